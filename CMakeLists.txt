@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.24)
+project(halfweight VERSION 0.1.0 LANGUAGES CXX)
+
+set(HALFWEIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(HALFWEIGHT_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/Cuda.cmake)
+include(cmake/Layers.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+if(HALFWEIGHT_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+endif()
+
+foreach(layer base format checkpoint model sampling backend engine prune inspect bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+  if(HALFWEIGHT_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/cpp/${layer}/CMakeLists.txt)
+    add_subdirectory(tests/cpp/${layer})
+  endif()
+endforeach()

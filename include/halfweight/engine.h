@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "halfweight/error.h"
+#include "halfweight/options.h"
+#include "halfweight/request.h"
+
+namespace halfweight {
+
+/// What an engine settled on at load.
+struct EngineInfo {
+  Device device = Device::kCpu;
+  std::string device_name;
+  DType dtype = DType::kBFloat16;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  std::int64_t kv_cache_tokens = 0;
+  std::int64_t kv_bytes_per_token = 0;
+  /// All weights as they lie on the device.
+  std::int64_t weight_bytes = 0;
+  /// The part of them that every step reads.
+  std::int64_t step_weight_bytes = 0;
+  std::vector<Token> eos_token_ids;
+  /// One line for each thing that the user should be told, such as float32 weights running in bfloat16.
+  std::vector<std::string> notices;
+};
+
+/// Runs one model for many requests at once: token ids in, token ids out. Use it from one thread at a time.
+class Engine {
+ public:
+  /// `token_count`, if not 0, is the number of ids that the tokenizer knows; the ids past it are never sampled.
+  explicit Engine(const ModelSource& source, const EngineOptions& options = {}, int token_count = 0,
+                  const Progress& progress = {});
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  [[nodiscard]] const EngineInfo& info() const;
+
+  /// Queues a request, or throws `InvalidArgument`.
+  RequestId add(std::vector<Token> prompt, const SamplingParams& params);
+  /// Drops a request and frees its cache. It produces no further output; an unknown id is ignored.
+  void abort(RequestId request);
+  /// Whether `step` has work left.
+  [[nodiscard]] bool busy() const;
+  /// Advances the running requests and returns what is new.
+  std::vector<Output> step();
+
+  /// Runs the prompts as one batch on an idle engine and returns their whole outputs, in order.
+  std::vector<Output> generate(const std::vector<std::vector<Token>>& prompts, const SamplingParams& params);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace halfweight

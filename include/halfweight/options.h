@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace halfweight {
+
+enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
+
+/// The family of weight layouts. `kAuto` chooses for each matrix.
+enum class Format : std::uint8_t { kAuto, kBitmap, kDense };
+
+/// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
+enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };
+
+/// A named model shape with generated weights, for benchmarks.
+struct SyntheticModel {
+  std::string shape;
+  double sparsity = 0.5;
+};
+
+/// A Hugging Face checkpoint folder, or generated weights.
+using ModelSource = std::variant<std::filesystem::path, SyntheticModel>;
+
+/// Reports long work on the calling thread. An exception thrown from it cancels that work.
+using Progress = std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)>;
+
+struct EngineOptions {
+  Device device = Device::kAuto;
+  Format format = Format::kAuto;
+  DType dtype = DType::kAuto;
+  /// The longest prompt plus output. 0 is the model's own limit, capped to fit the KV cache.
+  int max_model_len = 0;
+  /// The size of the KV cache. 0 follows `gpu_memory_utilization` on a GPU and is a modest fixed size on the CPU.
+  std::int64_t kv_cache_tokens = 0;
+  /// The KV cache's share of the GPU memory that is free after weights, scratch and graphs.
+  double gpu_memory_utilization = 0.9;
+  /// The most requests that run at once.
+  int max_num_seqs = 256;
+  /// The most tokens in one step; longer prompts are processed in chunks. 0 suits the device.
+  int max_num_batched_tokens = 0;
+};
+
+/// Whether this build has the CUDA back end and this machine has a GPU that it supports.
+[[nodiscard]] bool cuda_available();
+
+}  // namespace halfweight

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace halfweight {
+
+using Token = std::int32_t;
+using RequestId = std::int64_t;
+
+/// As a count of log-probabilities: the whole vocabulary.
+inline constexpr int kAllLogprobs = -1;
+
+/// Names and meanings follow vLLM.
+struct SamplingParams {
+  /// Unset: until the context is full.
+  std::optional<int> max_tokens = 16;
+  /// 0 is greedy.
+  float temperature = 1;
+  /// 0 or -1 keeps every token.
+  int top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+  /// Unset: a fresh random seed.
+  std::optional<std::uint64_t> seed;
+  std::vector<Token> stop_token_ids;
+  bool ignore_eos = false;
+  /// Set: report each output token's log-probability and this many of the likeliest alternatives.
+  std::optional<int> logprobs;
+  /// The same for each prompt token after the first.
+  std::optional<int> prompt_logprobs;
+};
+
+/// A log-probability under the model, before penalties and temperature. The likeliest token has rank 1.
+struct Logprob {
+  Token token = 0;
+  float logprob = 0;
+  int rank = 0;
+};
+
+struct PositionLogprobs {
+  Logprob chosen;
+  /// Likeliest first.
+  std::vector<Logprob> top;
+};
+
+enum class FinishReason : std::uint8_t { kNone, kStop, kLength, kAbort, kError };
+
+/// What a request produced: since the last step from `Engine::step`, in all from `Engine::generate`.
+struct Output {
+  RequestId request = 0;
+  std::vector<Token> tokens;
+  std::vector<PositionLogprobs> logprobs;
+  /// Entry i belongs to prompt token i + 1.
+  std::vector<PositionLogprobs> prompt_logprobs;
+  FinishReason finish_reason = FinishReason::kNone;
+  /// The cause, with `FinishReason::kError`.
+  std::string error;
+};
+
+}  // namespace halfweight

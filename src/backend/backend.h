@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "halfweight/options.h"
+#include "model/plan.h"
+#include "sampling/query.h"
+
+namespace halfweight {
+
+/// Tokens in one page of the KV cache.
+inline constexpr int kPageTokens = 16;
+/// As an entry of `Step::tokens`: the token that the segment's slot drew last, which the host may not have seen yet.
+inline constexpr Token kLastDrawn = -1;
+
+/// One request's consecutive tokens in a step.
+struct Segment {
+  int slot = 0;
+  /// The position of the first of them; all earlier ones are in the cache, or will be once the last step has run.
+  int position = 0;
+  int count = 0;
+  /// The request's cache pages, enough for `position + count` tokens. Valid during the call that takes the step.
+  std::span<const int> pages;
+};
+
+struct Step {
+  /// The segments of one token come first.
+  std::vector<Segment> segments;
+  /// The segments' tokens, joined.
+  std::vector<Token> tokens;
+  /// By rising row. May be empty.
+  std::vector<Query> queries;
+  /// Applied before the queries.
+  std::vector<History> histories;
+};
+
+struct BackendOptions {
+  Format format = Format::kAuto;
+  /// Bounds the slots, and so a step's segments.
+  int max_slots = 0;
+  /// Bounds a step's tokens.
+  int max_tokens = 0;
+  /// Bounds a step's queries; at least `max_slots`.
+  int max_queries = 0;
+  /// Bounds a request's length.
+  int max_positions = 0;
+  /// Ids from here on are never drawn.
+  int token_count = 0;
+};
+
+struct Footprint {
+  std::int64_t weight_bytes = 0;
+  /// The weights that every step reads: all but the embedding table.
+  std::int64_t step_weight_bytes = 0;
+  /// One page of the cache, over all layers.
+  std::int64_t page_bytes = 0;
+};
+
+/// Executes one plan on one device. It holds the weights in its own layout and needs their source no longer.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend(Backend&&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  Backend& operator=(Backend&&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string device_name() const = 0;
+  [[nodiscard]] virtual Footprint footprint() const = 0;
+  /// The device memory that is left for the cache.
+  [[nodiscard]] virtual std::int64_t free_bytes() const = 0;
+  /// Call once, before the first step.
+  virtual void allocate_cache(int pages) = 0;
+
+  /// How many steps may be submitted and not yet collected: 2 where the host can work ahead, else 1.
+  [[nodiscard]] virtual int pipeline_depth() const = 0;
+  /// Starts a step of a whole model's plan. Steps run in order.
+  virtual void submit(const Step& step) = 0;
+  /// Waits for the oldest step and returns one answer a query.
+  virtual std::vector<Answer> collect() = 0;
+
+  /// Runs a block's plan on `stream`, a row for each token of the segments, in place. If `taps` is not empty, it has an
+  /// entry for each operation, and the square of every input channel of that operation's matrix is added to it.
+  virtual void run_block(std::span<const Segment> segments, std::span<float> stream,
+                         std::span<std::vector<double>> taps) = 0;
+};
+
+/// Turns `kAuto` into a device, and refuses `kCuda` with the reason where it cannot run.
+Device resolve_device(Device device);
+
+/// Loads a plan's weights. `device` is resolved.
+std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,
+                                      const BackendOptions& options, const Progress& progress);
+
+}  // namespace halfweight

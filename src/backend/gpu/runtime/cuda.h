@@ -1,0 +1,100 @@
+// Owners for CUDA's handles and memory, and the check for its calls.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "halfweight/error.h"
+
+namespace halfweight::gpu {
+
+/// An allocation found too little free GPU memory.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Throws unless `status` is success. `action` completes "the GPU failed while ...".
+void check(cudaError_t status, const char* action);
+
+template <auto Destroy>
+struct Destroyer {
+  template <typename T>
+  void operator()(T* handle) const {
+    Destroy(handle);
+  }
+};
+
+template <typename Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+Stream make_stream();
+Event make_event(unsigned flags = cudaEventDisableTiming);
+void synchronize(cudaStream_t stream);
+
+struct DeviceMemory {
+  /// Zeroed, and visible to every stream.
+  static void* allocate(std::size_t bytes);
+  static void release(void* data);
+};
+
+struct PinnedMemory {
+  static void* allocate(std::size_t bytes);
+  static void release(void* data);
+};
+
+template <typename T, typename Memory>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(std::size_t size)
+      : data_(size == 0 ? nullptr : static_cast<T*>(Memory::allocate(size * sizeof(T)))), size_(size) {}
+
+  /// Null if the buffer is empty.
+  [[nodiscard]] T* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] std::size_t bytes() const { return size_ * sizeof(T); }
+
+ private:
+  Owned<T*, Memory::release> data_;
+  std::size_t size_ = 0;
+};
+
+template <typename T>
+using DeviceBuffer = Buffer<T, DeviceMemory>;
+template <typename T>
+using PinnedBuffer = Buffer<T, PinnedMemory>;
+
+/// Queues a copy of `count` values in any direction.
+template <typename T>
+void copy(T* to, const T* from, std::size_t count, cudaStream_t stream) {
+  if (count > 0) check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, stream), "copying memory");
+}
+
+/// Copies values into a new buffer and waits for them to arrive.
+template <typename T>
+DeviceBuffer<T> upload(const std::vector<T>& values, cudaStream_t stream) {
+  DeviceBuffer<T> buffer(values.size());
+  copy(buffer.data(), values.data(), values.size(), stream);
+  synchronize(stream);
+  return buffer;
+}
+
+/// Waits for the stream and returns `count` values.
+template <typename T>
+std::vector<T> download(const T* from, std::size_t count, cudaStream_t stream) {
+  std::vector<T> values(count);
+  copy(values.data(), from, count, stream);
+  synchronize(stream);
+  return values;
+}
+
+}  // namespace halfweight::gpu

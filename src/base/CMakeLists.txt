@@ -1,0 +1,1 @@
+halfweight_layer(base SOURCES parallel.cpp PRIVATE OpenMP::OpenMP_CXX)

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/half.h"
+
+namespace halfweight::format {
+
+/// What a matrix becomes on the GPU.
+struct Survey {
+  /// "bitmap12", "bitmap16", "dense12" or "dense16".
+  std::string_view codec;
+  std::int64_t nonzeros = 0;
+  /// Weights that the 12-bit code cannot hold.
+  std::int64_t residuals = 0;
+  /// Tiles, their index and the row scales.
+  std::int64_t bytes = 0;
+};
+
+/// Works on the host, on all threads. `weights` is row-major.
+Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Format format);
+
+}  // namespace halfweight::format

@@ -1,0 +1,1 @@
+halfweight_layer(model SOURCES plan.cpp USES base)

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+
+#include "halfweight/request.h"
+
+namespace halfweight {
+
+/// As a `Query::target`: draw a token.
+inline constexpr Token kDraw = -1;
+/// As a `Query::top`: no log-probabilities.
+inline constexpr int kNoLogprobs = -1;
+
+/// What a step asks of one row of logits. Plain data, so that it can be copied to a device.
+struct Query {
+  /// Which of the step's tokens.
+  int row = 0;
+  /// The request's slot: it holds the token last drawn and the history that penalties count.
+  int slot = 0;
+  /// The token to score, or `kDraw`.
+  Token target = kDraw;
+  /// How many of the likeliest tokens to list, at most the vocabulary's size; or `kNoLogprobs`.
+  int top = kNoLogprobs;
+
+  /// The draw depends on the logits, the seed and the position alone.
+  std::uint64_t seed = 0;
+  int position = 0;
+  float temperature = 0;
+  /// 0 keeps every token.
+  int top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+};
+
+/// The answer to a `Query`. Without log-probabilities only `logprobs.chosen.token` is set.
+struct Answer {
+  PositionLogprobs logprobs;
+  /// False if a logit was NaN or infinite. The token is then a valid id with no meaning.
+  bool finite = true;
+};
+
+/// Gives a slot to a request that uses penalties. The tokens that the slot draws afterwards join its history.
+struct History {
+  int slot = 0;
+  std::vector<Token> prompt;
+  std::vector<Token> output;
+};
+
+}  // namespace halfweight
