@@ -20,7 +20,7 @@ if(HALFWEIGHT_TESTS)
   find_package(GTest REQUIRED)
 endif()
 
-foreach(layer base format checkpoint model sampling backend engine prune inspect bench)
+foreach(layer base format checkpoint model sampling backend cpu gpu engine prune inspect bench)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()

@@ -1,0 +1,32 @@
+#include "backend/cpu/cpu.h"
+#include "backend/gpu/gpu.h"
+#include "base/text.h"
+#include "halfweight/error.h"
+
+namespace halfweight {
+
+bool cuda_available() { return gpu::obstacle().empty(); }
+
+Device resolve_device(Device device) {
+  if (device == Device::kCpu) return device;
+  const std::string obstacle = gpu::obstacle();
+  if (obstacle.empty()) return Device::kCuda;
+  if (device == Device::kAuto) return Device::kCpu;
+  throw Error(text("cannot run on the GPU: ", obstacle, ", or use --device cpu"));
+}
+
+std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,
+                                      const BackendOptions& options, const Progress& progress) {
+  return (device == Device::kCuda ? gpu::make_backend : cpu::make_backend)(plan, tensors, options, progress);
+}
+
+LinearTiming time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+                         std::span<const int> batches) {
+  return (device == Device::kCuda ? gpu::time_linear : cpu::time_linear)(linear, tensors, dtype, format, batches);
+}
+
+double measure_bandwidth(Device device) {
+  return device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
+}
+
+}  // namespace halfweight

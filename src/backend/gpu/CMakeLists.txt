@@ -1,0 +1,1 @@
+halfweight_layer(gpu SOURCES absent.cpp USES model)

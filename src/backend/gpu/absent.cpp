@@ -1,0 +1,21 @@
+// Stands in for the GPU back end in a build without CUDA.
+#include "backend/gpu/gpu.h"
+#include "halfweight/error.h"
+
+namespace halfweight::gpu {
+
+std::string obstacle() { return "this build of halfweight has no CUDA support; reinstall it with nvcc on the PATH"; }
+
+std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& /*tensors*/,
+                                      const BackendOptions& /*options*/, const Progress& /*progress*/) {
+  throw Error(obstacle());
+}
+
+LinearTiming time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/, Format /*format*/,
+                         std::span<const int> /*batches*/) {
+  throw Error(obstacle());
+}
+
+double measure_bandwidth() { throw Error(obstacle()); }
+
+}  // namespace halfweight::gpu

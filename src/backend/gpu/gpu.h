@@ -1,0 +1,18 @@
+// The GPU back end's entry points; backend.h and linear_timing.h state their contracts.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/linear_timing.h"
+
+namespace halfweight::gpu {
+
+/// Why the back end cannot run on this machine, or nothing if it can.
+std::string obstacle();
+
+std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
+                                      const Progress& progress);
+LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+                         std::span<const int> batches);
+double measure_bandwidth();
+
+}  // namespace halfweight::gpu
