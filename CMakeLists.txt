@@ -3,21 +3,23 @@ project(halfweight VERSION 0.1.0 LANGUAGES CXX)
 
 set(HALFWEIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 option(HALFWEIGHT_TESTS "Build the C++ tests" OFF)
+option(HALFWEIGHT_PYTHON "Build the Python module" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Cuda.cmake)
 include(cmake/Layers.cmake)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/Dependencies.cmake)
 
 if(HALFWEIGHT_TESTS)
   enable_testing()
-  find_package(GTest REQUIRED)
 endif()
 
 foreach(layer base format checkpoint model sampling backend cpu gpu engine prune inspect bench)
