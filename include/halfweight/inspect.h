@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "halfweight/error.h"
+#include "halfweight/options.h"
+
+namespace halfweight {
+
+/// What some weights become on the GPU.
+struct WeightSummary {
+  std::int64_t weights = 0;
+  std::int64_t nonzeros = 0;
+  /// Weights that the 12-bit code cannot hold, and that are stored apart.
+  std::int64_t residuals = 0;
+  std::int64_t bytes = 0;
+
+  [[nodiscard]] double sparsity() const;
+  [[nodiscard]] double bits_per_weight() const;
+  /// Of all positions.
+  [[nodiscard]] double residual_share() const;
+};
+
+/// One matrix as the engine loads it: q, k and v are one matrix, and so are gate and up.
+struct MatrixReport {
+  /// Such as "layers.3.qkv", "layers.3.attention_out", "layers.3.gate_up", "layers.3.down", "embedding" or "head".
+  std::string name;
+  int rows = 0;
+  int columns = 0;
+  /// "bitmap12", "bitmap16", "dense12", "dense16", or "table16" for the embedding, which is looked up.
+  std::string format;
+  WeightSummary summary;
+};
+
+struct ModelReport {
+  /// The config's `model_type`.
+  std::string family;
+  DType dtype = DType::kBFloat16;
+  int layers = 0;
+  int max_model_len = 0;
+  /// In the order in which they run.
+  std::vector<MatrixReport> matrices;
+  /// The matrices of the blocks, which are the ones that pruning touches.
+  WeightSummary blocks;
+  /// All matrices. Its `bytes` is the memory that the weights need on the GPU.
+  WeightSummary total;
+  /// The matrices as plain 16-bit tensors, a tied head counted once.
+  std::int64_t dense_bytes = 0;
+  /// The memory that the weights need on the CPU.
+  std::int64_t cpu_bytes = 0;
+  std::int64_t kv_bytes_per_token = 0;
+  /// One line for each thing that the user should be told.
+  std::vector<std::string> notices;
+};
+
+/// Reads every matrix of a model, one at a time. It needs no GPU.
+ModelReport inspect(const ModelSource& source, Format format = Format::kAuto, DType dtype = DType::kAuto,
+                    const Progress& progress = {});
+
+}  // namespace halfweight

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "halfweight/error.h"
+#include "halfweight/options.h"
+#include "halfweight/request.h"
+
+namespace halfweight {
+
+enum class PruneMethod : std::uint8_t {
+  /// In each row, drops the weights whose magnitude times the norm of their input channel is least.
+  kWanda,
+  /// In each matrix, drops the weights whose magnitude is least. It needs no calibration.
+  kMagnitude,
+};
+
+struct PruneOptions {
+  PruneMethod method = PruneMethod::kWanda;
+  /// The share of each block matrix that becomes zero, from 0 to 1.
+  double sparsity = 0.5;
+  /// Where calibration runs, and in which type. The output keeps the source's types.
+  Device device = Device::kAuto;
+  DType dtype = DType::kAuto;
+  /// Windows of tokens, of any lengths within the model's context. With none, the model writes its own.
+  std::vector<std::vector<Token>> calibration;
+  /// How many windows the model writes, and of how many tokens. 0 suits the device.
+  int samples = 0;
+  int window = 0;
+  /// Seeds the text that the model writes.
+  std::uint64_t seed = 0;
+  /// If not 0, the number of ids that the tokenizer knows; the model writes no id past it.
+  int token_count = 0;
+};
+
+struct PruneReport {
+  /// Where calibration ran; the CPU if there was none.
+  Device device = Device::kCpu;
+  /// The checkpoint matrices that were pruned, their weights, and how many of those are now zero.
+  int matrices = 0;
+  std::int64_t weights = 0;
+  std::int64_t zeros = 0;
+  int calibration_windows = 0;
+  std::int64_t calibration_tokens = 0;
+  /// The size of the output's weight files.
+  std::int64_t bytes = 0;
+  double seconds = 0;
+  /// One line for each thing that the user should be told.
+  std::vector<std::string> notices;
+};
+
+/// Prunes the checkpoint in the folder `model` into the new folder `output`, which appears whole or not at all.
+/// The embedding and the head stay dense, and every weight that is kept is kept bit for bit.
+PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output,
+                  const PruneOptions& options = {}, const Progress& progress = {});
+
+}  // namespace halfweight

@@ -1,0 +1,26 @@
+// Generated weights with the shapes of real models, for benchmarks. They are the same on every run.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "model/model.h"
+
+namespace halfweight {
+
+/// The names that `SyntheticModel::shape` takes.
+std::vector<std::string> synthetic_shapes();
+
+/// What `open_model` returns for a `SyntheticModel`. The embedding and the head are dense; no token ends the text.
+Model open_synthetic(const SyntheticModel& source, DType dtype);
+
+struct SyntheticMatrix {
+  Linear linear;
+  std::shared_ptr<const TensorSource> tensors;
+};
+
+/// One matrix like those of a synthetic model's blocks. It can be read as either 16-bit type.
+SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity);
+
+}  // namespace halfweight
