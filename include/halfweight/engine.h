@@ -18,12 +18,16 @@ struct EngineInfo {
   DType dtype = DType::kBFloat16;
   int vocab_size = 0;
   int max_model_len = 0;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
   std::int64_t kv_cache_tokens = 0;
   std::int64_t kv_bytes_per_token = 0;
   /// All weights as they lie on the device.
   std::int64_t weight_bytes = 0;
   /// The part of them that every step reads.
   std::int64_t step_weight_bytes = 0;
+  /// What that part would take as dense 16-bit matrices.
+  std::int64_t dense_step_weight_bytes = 0;
   std::vector<Token> eos_token_ids;
   /// One line for each thing that the user should be told, such as float32 weights running in bfloat16.
   std::vector<std::string> notices;
@@ -49,10 +53,12 @@ class Engine {
   void abort(RequestId request);
   /// Whether `step` has work left.
   [[nodiscard]] bool busy() const;
-  /// Advances the running requests and returns what is new.
+  /// Advances the running requests and returns what is new, which may be nothing. A failure of the device throws
+  /// `Error`, as does every later call.
   std::vector<Output> step();
 
-  /// Runs the prompts as one batch on an idle engine and returns their whole outputs, in order.
+  /// Runs the prompts as one batch on an idle engine and returns their whole outputs, in order. If one prompt is
+  /// refused, none runs.
   std::vector<Output> generate(const std::vector<std::vector<Token>>& prompts, const SamplingParams& params);
 
  private:

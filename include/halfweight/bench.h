@@ -1,0 +1,89 @@
+// Benchmarks. Each reports our time, a baseline's and the memory floor, from one run.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "halfweight/engine.h"
+#include "halfweight/options.h"
+
+namespace halfweight {
+
+struct DecodeWorkload {
+  /// Each is run in turn on one loaded engine.
+  std::vector<int> batches = {1};
+  int prompt_tokens = 1024;
+  int new_tokens = 128;
+};
+
+struct DecodeReport {
+  struct Batch {
+    int batch = 0;
+    /// The timed steps: those after every request has its first token, each drawing one token for every request.
+    int steps = 0;
+    double step_microseconds = 0;
+    /// Of the whole batch.
+    double tokens_per_second = 0;
+    /// If a step took as long as a plain read of its weights and its part of the KV cache.
+    double floor_tokens_per_second = 0;
+    /// The same with dense 16-bit weights.
+    double baseline_tokens_per_second = 0;
+    /// From adding the batch to a request's first token: the mean over the batch.
+    double first_token_seconds = 0;
+  };
+  EngineInfo engine;
+  double load_seconds = 0;
+  /// The speed of a plain read of the device's memory.
+  double bytes_per_second = 0;
+  /// What the baseline is, in words.
+  std::string baseline;
+  std::vector<Batch> batches;
+};
+
+/// Times greedy decoding of random prompts through `Engine`, after a warm-up at each batch size.
+DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options = {},
+                          const Progress& progress = {});
+
+/// A matrix with generated weights. `rows` counts its outputs.
+struct SyntheticMatrix {
+  int rows = 0;
+  int columns = 0;
+  double sparsity = 0.5;
+};
+
+struct LinearReport {
+  struct Batch {
+    int batch = 0;
+    double microseconds = 0;
+    double baseline_microseconds = 0;
+    /// The packed bytes at the speed of a plain read.
+    double floor_microseconds = 0;
+    /// Relative L2 distance between our result and the baseline's.
+    double error = 0;
+  };
+  /// "synthetic", or the matrix's job in its block: "qkv", "attention output", "gate and up" or "down".
+  std::string name;
+  int rows = 0;
+  int columns = 0;
+  std::string device_name;
+  /// The dense library that was timed beside ours.
+  std::string baseline;
+  std::string format;
+  double bits_per_weight = 0;
+  /// Of all positions.
+  double residual_share = 0;
+  /// The speed of a plain read of the device's memory.
+  double bytes_per_second = 0;
+  std::vector<Batch> batches;
+};
+
+/// Times y = x W^T for each count of rows in `batches`. Of the options, the device, format and dtype apply.
+LinearReport bench_linear(const SyntheticMatrix& matrix, const std::vector<int>& batches,
+                          const EngineOptions& options = {});
+
+/// The same for each matrix of a model's first block.
+std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
+                                       const EngineOptions& options = {}, const Progress& progress = {});
+
+}  // namespace halfweight

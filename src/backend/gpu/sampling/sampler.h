@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "backend/gpu/runtime/cuda.h"
+#include "sampling/query.h"
+#include "sampling/rules.h"
+
+namespace halfweight::gpu {
+
+/// The most alternatives that the device lists. For a larger `Query::top` it lists none: fill the answer's list with
+/// `sampling::top_logprobs`, if the answer is finite.
+inline constexpr int kMaxDeviceTop = 20;
+
+/// An `Answer` as the device writes it. It writes only what the query asks for, and never reads it.
+struct DeviceAnswer {
+  struct Entry {
+    Token token;
+    float logprob;
+  };
+  Token token;
+  int finite;
+  float logprob;
+  int rank;
+  std::array<Entry, kMaxDeviceTop> top;
+};
+
+Answer to_answer(const DeviceAnswer& answer, const Query& query);
+
+/// Answers queries on the GPU, with the tokens that `sampling::Sampler` would draw. It keeps each slot's history and
+/// the token that the slot drew last.
+class Sampler {
+ public:
+  /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`]. Takes two bytes of device memory for each
+  /// token of each slot.
+  Sampler(int vocab_size, int token_count, int max_slots, int max_queries);
+
+  /// Queues the change without waiting for the stream. Not for use in a graph.
+  void set_history(const History& history, cudaStream_t stream);
+
+  /// Queues one dependent launch, whose shape follows from `count` alone. Query i is about the logits at
+  /// `logits + i * logits_stride`, whatever its `row`, and is answered in `out[i]`, which may be pinned host memory. A
+  /// query with a negative slot is skipped. At most one query draws for each slot. The logits are left as they are.
+  ///
+  /// The queries are read before `await_inputs`, so no kernel of the step may write them.
+  void launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count, DeviceAnswer* out,
+              cudaStream_t stream);
+
+  /// On the device, by slot. Always a valid id.
+  [[nodiscard]] const Token* last_drawn() const { return last_drawn_.data(); }
+
+ private:
+  int vocab_size_;
+  int token_count_;
+  int max_queries_;
+  DeviceBuffer<Token> last_drawn_;
+  /// `vocab_size_` for each slot.
+  DeviceBuffer<sampling::Tally> tallies_;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "sampling/query.h"
+#include "sampling/rules.h"
+
+namespace halfweight::sampling {
+
+/// The tokens of a history, each with its tally.
+using Tallies = std::unordered_map<Token, Tally>;
+
+Tallies tally(const History& history);
+
+/// The `count` likeliest tokens of a row of finite logits, likeliest first.
+std::vector<Logprob> top_logprobs(std::span<const float> logits, int count);
+
+/// Answers queries on the host. It keeps each slot's history and the token that the slot drew last.
+class Sampler {
+ public:
+  /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`].
+  Sampler(int vocab_size, int token_count, int max_slots);
+
+  void set_history(const History& history);
+  [[nodiscard]] Token last_drawn(int slot) const { return slots_[slot].last_drawn; }
+
+  /// Query i is about the logits at `logits + i * stride`, whatever its `row`. At most one query draws for each slot.
+  /// Runs on all threads.
+  std::vector<Answer> answer(const float* logits, std::size_t stride, std::span<const Query> queries);
+
+ private:
+  struct Slot {
+    Tallies tallies;
+    Token last_drawn = 0;
+  };
+
+  Answer answer_one(std::span<const float> logits, const Query& query);
+
+  int vocab_size_;
+  int token_count_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace halfweight::sampling
