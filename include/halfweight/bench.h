@@ -46,7 +46,7 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
                           const Progress& progress = {});
 
 /// A matrix with generated weights. `rows` counts its outputs.
-struct SyntheticMatrix {
+struct MatrixShape {
   int rows = 0;
   int columns = 0;
   double sparsity = 0.5;
@@ -79,7 +79,7 @@ struct LinearReport {
 };
 
 /// Times y = x W^T for each count of rows in `batches`. Of the options, the device, format and dtype apply.
-LinearReport bench_linear(const SyntheticMatrix& matrix, const std::vector<int>& batches,
+LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches,
                           const EngineOptions& options = {});
 
 /// The same for each matrix of a model's first block.

@@ -1,0 +1,1 @@
+halfweight_layer(bench SOURCES decode.cpp linear.cpp USES engine)

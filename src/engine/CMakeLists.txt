@@ -1,0 +1,1 @@
+halfweight_layer(engine SOURCES engine.cpp scheduler.cpp sequence.cpp sizing.cpp validation.cpp USES backend)

@@ -1,0 +1,111 @@
+#include "engine/sequence.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/portable.h"
+#include "sampling/rules.h"
+
+namespace halfweight {
+
+Sequence::Sequence(RequestId id, std::vector<Token> prompt, SamplingParams params, int max_model_len)
+    : id_(id),
+      params_(std::move(params)),
+      tokens_(std::move(prompt)),
+      prompt_length_(static_cast<int>(tokens_.size())),
+      max_length_(prompt_length_ +
+                  std::min(params_.max_tokens.value_or(max_model_len), max_model_len - prompt_length_)),
+      rows_to_score_(params_.prompt_logprobs ? prompt_length_ - 1 : 0) {
+  std::ranges::sort(params_.stop_token_ids);
+}
+
+int Sequence::missing_pages() const {
+  return std::max(0, ceil_div(position_ + backlog(), kPageTokens) - static_cast<int>(pages_.size()));
+}
+
+void Sequence::start(Pool& slots, Step& step) {
+  slot_ = slots.take();
+  if (!sampling::has_penalties(draw_query(0))) return;
+  const auto output = tokens_.begin() + prompt_length_;
+  step.histories.push_back({.slot = slot_, .prompt = {tokens_.begin(), output}, .output = {output, tokens_.end()}});
+}
+
+void Sequence::take_pages(Pool& pages) {
+  for (int missing = missing_pages(); missing > 0; --missing) pages_.push_back(pages.take());
+}
+
+void Sequence::release(Pool& slots, Pool& pages) {
+  if (slot_ >= 0) slots.give_back(std::exchange(slot_, -1));
+  for (; !pages_.empty(); pages_.pop_back()) pages.give_back(pages_.back());
+  position_ = 0;
+}
+
+int Sequence::chunk(int tokens, int queries) const {
+  const int count = std::min(backlog(), tokens);
+  // While the prompt is being scored, every row from `scores_asked_` on makes a query, the draw included.
+  return scores_asked_ < rows_to_score_ ? std::min(count, scores_asked_ + queries - position_) : count;
+}
+
+int Sequence::queries_in(int count) const {
+  const int scores = std::max(0, std::min(position_ + count, rows_to_score_) - scores_asked_);
+  return scores + (position_ + count == length() ? 1 : 0);
+}
+
+void Sequence::advance(int count, Step& step) {
+  const int end = position_ + count;
+  const int row_of_position_zero = static_cast<int>(step.tokens.size()) - position_;
+  step.segments.push_back({.slot = slot_, .position = position_, .count = count, .pages = pages_});
+  if (awaits_draw()) {
+    step.tokens.push_back(kLastDrawn);
+  } else {
+    step.tokens.insert(step.tokens.end(), tokens_.begin() + position_, tokens_.begin() + end);
+  }
+  for (; scores_asked_ < std::min(end, rows_to_score_); ++scores_asked_) {
+    step.queries.push_back({.row = row_of_position_zero + scores_asked_,
+                            .slot = slot_,
+                            .target = tokens_[scores_asked_ + 1],
+                            .top = *params_.prompt_logprobs});
+  }
+  position_ = end;
+  if (end == length()) {
+    step.queries.push_back(draw_query(row_of_position_zero + end - 1));
+    ++draws_in_flight_;
+  }
+}
+
+void Sequence::accept(Answer answer, std::span<const Token> eos_token_ids, Output& output) {
+  if (scores_received_ < rows_to_score_) {
+    ++scores_received_;
+    output.prompt_logprobs.push_back(std::move(answer.logprobs));
+    return;
+  }
+  const Token token = answer.logprobs.chosen.token;
+  --draws_in_flight_;
+  tokens_.push_back(token);
+  output.tokens.push_back(token);
+  if (params_.logprobs) output.logprobs.push_back(std::move(answer.logprobs));
+
+  const bool is_eos = !params_.ignore_eos && std::ranges::count(eos_token_ids, token) > 0;
+  if (is_eos || std::ranges::binary_search(params_.stop_token_ids, token)) {
+    output.finish_reason = FinishReason::kStop;
+  } else if (std::ssize(tokens_) == max_length_) {
+    output.finish_reason = FinishReason::kLength;
+  }
+}
+
+Query Sequence::draw_query(int row) const {
+  return {.row = row,
+          .slot = slot_,
+          .top = params_.logprobs.value_or(kNoLogprobs),
+          .seed = *params_.seed,
+          .position = length(),
+          .temperature = params_.temperature,
+          .top_k = params_.top_k,
+          .top_p = params_.top_p,
+          .min_p = params_.min_p,
+          .presence_penalty = params_.presence_penalty,
+          .frequency_penalty = params_.frequency_penalty,
+          .repetition_penalty = params_.repetition_penalty};
+}
+
+}  // namespace halfweight

@@ -1,0 +1,84 @@
+#include "engine/sizing.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/portable.h"
+#include "base/text.h"
+#include "halfweight/error.h"
+
+namespace halfweight {
+namespace {
+
+constexpr int kGpuStepTokens = 2048;
+constexpr int kGpuStepQueries = 256;
+constexpr int kCpuStepTokens = 512;
+constexpr int kCpuStepQueries = 64;
+constexpr std::int64_t kCpuCacheBytes = std::int64_t{1} << 30U;
+/// Keeps the index of a token in the cache within an int.
+constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageTokens;
+
+std::int64_t pages_for(std::int64_t tokens) { return ceil_div<std::int64_t>(tokens, kPageTokens); }
+
+int max_positions(const EngineOptions& options, int model_positions) {
+  if (options.max_model_len > model_positions) {
+    throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but the model's context is ",
+                               model_positions, " tokens; lower --max-model-len"));
+  }
+  const int positions = options.max_model_len > 0 ? options.max_model_len : model_positions;
+  if (options.kv_cache_tokens == 0) return positions;
+  const std::int64_t capacity = pages_for(options.kv_cache_tokens) * kPageTokens;
+  if (options.max_model_len > capacity) {
+    throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but kv_cache_tokens is only ",
+                               options.kv_cache_tokens, "; lower --max-model-len or raise --kv-cache-tokens"));
+  }
+  return static_cast<int>(std::min<std::int64_t>(positions, capacity));
+}
+
+}  // namespace
+
+int step_tokens(const EngineOptions& options) {
+  if (options.max_num_batched_tokens > 0) return options.max_num_batched_tokens;
+  return std::max(options.device == Device::kCuda ? kGpuStepTokens : kCpuStepTokens, options.max_num_seqs);
+}
+
+BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
+  const int tokens = step_tokens(options);
+  const int slots = std::min(options.max_num_seqs, tokens);
+  return {.format = options.format,
+          .max_slots = slots,
+          .max_tokens = tokens,
+          .max_queries = std::clamp(options.device == Device::kCuda ? kGpuStepQueries : kCpuStepQueries, slots, tokens),
+          .max_positions = max_positions(options, model_positions),
+          .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size};
+}
+
+int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std::int64_t page_bytes,
+                std::int64_t free_bytes) {
+  const bool on_gpu = options.device == Device::kCuda;
+  const auto shortage = [&](std::int64_t tokens, std::int64_t available, const char* remedy) {
+    return Error(text("a KV cache of ", tokens, " tokens needs ", size_text(pages_for(tokens) * page_bytes), ", but ",
+                      size_text(available), " of ", on_gpu ? "GPU memory" : "memory",
+                      " is left for it after the weights; ", remedy));
+  };
+
+  if (options.kv_cache_tokens > 0) {
+    const std::int64_t pages = pages_for(options.kv_cache_tokens);
+    if (pages > free_bytes / page_bytes) throw shortage(options.kv_cache_tokens, free_bytes, "lower --kv-cache-tokens");
+    return static_cast<int>(pages);
+  }
+
+  const auto share = static_cast<std::int64_t>(static_cast<double>(free_bytes) * options.gpu_memory_utilization);
+  const std::int64_t available = on_gpu ? share : free_bytes;
+  const int least_tokens = std::max(options.max_model_len, kPageTokens);
+  if (pages_for(least_tokens) > available / page_bytes) {
+    throw shortage(least_tokens, available,
+                   options.max_model_len > 0 ? "lower --max-model-len, or free some memory"
+                                             : "free some memory, or use a smaller model");
+  }
+  const std::int64_t budget = on_gpu ? share : std::min(kCpuCacheBytes, free_bytes / 2);
+  const std::int64_t usable = std::min(bounds.max_slots * pages_for(bounds.max_positions), kMostPages);
+  return static_cast<int>(std::min(std::max(budget / page_bytes, pages_for(least_tokens)), usable));
+}
+
+}  // namespace halfweight

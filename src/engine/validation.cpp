@@ -1,0 +1,80 @@
+#include "engine/validation.h"
+
+#include <cmath>
+#include <optional>
+
+namespace halfweight {
+namespace {
+
+constexpr int kMostSequences = 4096;
+constexpr int kMostBatchedTokens = 65536;
+constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
+/// The range of the presence and frequency penalties, as in OpenAI's API.
+constexpr float kLargestPenalty = 2;
+
+void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size) {
+  for (const Token token : tokens) {
+    if (token < 0 || token >= vocab_size) {
+      throw InvalidArgument(text(name, " holds the token id ", token, "; this model's ids run from 0 to ",
+                                 vocab_size - 1, ", so check that the tokenizer is the model's"));
+    }
+  }
+}
+
+void check_prompt(std::span<const Token> prompt, const EngineInfo& info) {
+  if (prompt.empty()) throw InvalidArgument("the prompt is empty; give at least one token");
+  if (std::ssize(prompt) >= info.max_model_len) {
+    throw InvalidArgument(text("the prompt has ", prompt.size(), " tokens, but the context holds ", info.max_model_len,
+                               ", output included; shorten the prompt, or raise --max-model-len if the model allows"));
+  }
+  check_tokens(prompt, "the prompt", info.vocab_size);
+}
+
+void check_penalty(float penalty, std::string_view name) {
+  require(std::abs(penalty) <= kLargestPenalty, name, penalty, "from ", -kLargestPenalty, " to ", kLargestPenalty);
+}
+
+std::optional<int> checked_logprobs(std::optional<int> count, std::string_view name, int vocab_size) {
+  if (!count) return count;
+  require(*count >= kAllLogprobs && *count <= vocab_size, name, *count, "from 0 to ", vocab_size, ", or -1 for all");
+  return *count == kAllLogprobs ? vocab_size : *count;
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options, int token_count) {
+  require(options.max_model_len == 0 || options.max_model_len >= 2, "max_model_len", options.max_model_len,
+          "at least 2, or 0 for the model's limit");
+  require(options.kv_cache_tokens >= 0 && options.kv_cache_tokens <= kMostCacheTokens, "kv_cache_tokens",
+          options.kv_cache_tokens, "from 1 to ", kMostCacheTokens, ", or 0 to suit the device");
+  require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1, "gpu_memory_utilization",
+          options.gpu_memory_utilization, "above 0 and at most 1");
+  require(options.max_num_seqs >= 1 && options.max_num_seqs <= kMostSequences, "max_num_seqs", options.max_num_seqs,
+          "from 1 to ", kMostSequences);
+  require(options.max_num_batched_tokens >= 0 && options.max_num_batched_tokens <= kMostBatchedTokens,
+          "max_num_batched_tokens", options.max_num_batched_tokens, "from 1 to ", kMostBatchedTokens,
+          ", or 0 to suit the device");
+  require(token_count >= 0, "token_count", token_count, "positive, or 0 for the whole vocabulary");
+}
+
+SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info) {
+  check_prompt(prompt, info);
+  check_tokens(params.stop_token_ids, "stop_token_ids", info.vocab_size);
+  if (params.max_tokens) require(*params.max_tokens >= 1, "max_tokens", *params.max_tokens, "at least 1");
+  require(params.temperature >= 0 && std::isfinite(params.temperature), "temperature", params.temperature,
+          "finite and at least 0");
+  require(params.top_k >= -1, "top_k", params.top_k, "at least 1, or 0 or -1 to keep every token");
+  require(params.top_p > 0 && params.top_p <= 1, "top_p", params.top_p, "above 0 and at most 1");
+  require(params.min_p >= 0 && params.min_p <= 1, "min_p", params.min_p, "from 0 to 1");
+  check_penalty(params.presence_penalty, "presence_penalty");
+  check_penalty(params.frequency_penalty, "frequency_penalty");
+  require(params.repetition_penalty > 0 && std::isfinite(params.repetition_penalty), "repetition_penalty",
+          params.repetition_penalty, "finite and above 0");
+
+  if (params.top_k < 0 || params.top_k >= info.vocab_size) params.top_k = 0;
+  params.logprobs = checked_logprobs(params.logprobs, "logprobs", info.vocab_size);
+  params.prompt_logprobs = checked_logprobs(params.prompt_logprobs, "prompt_logprobs", info.vocab_size);
+  return params;
+}
+
+}  // namespace halfweight

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "base/text.h"
+#include "halfweight/engine.h"
+
+namespace halfweight {
+
+/// Throws `InvalidArgument` unless `valid`. `rule` completes "it must be ...".
+template <typename Value, typename... Rule>
+void require(bool valid, std::string_view name, const Value& value, const Rule&... rule) {
+  if (!valid) throw InvalidArgument(text(name, " is ", value, "; it must be ", rule...));
+}
+
+/// Refuses the options that no model could run with.
+void check_options(const EngineOptions& options, int token_count);
+
+/// Refuses a request that the engine cannot run. Returns its parameters in the form that queries take: `top_k` is 0 if
+/// it keeps every token, and `kAllLogprobs` is the vocabulary's size.
+SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info);
+
+}  // namespace halfweight
