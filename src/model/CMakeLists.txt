@@ -1,1 +1,5 @@
-halfweight_layer(model SOURCES plan.cpp USES base)
+halfweight_layer(model
+  SOURCES decoder.cpp model.cpp plan.cpp synthetic.cpp synthetic_tensors.cpp
+          families/families.cpp families/llama.cpp families/mistral.cpp families/qwen2.cpp families/qwen3.cpp
+          families/rope.cpp families/settings.cpp
+  USES base checkpoint)

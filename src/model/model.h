@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,13 @@ struct Model {
   /// From `generation_config.json` and `config.json`.
   std::vector<Token> eos_token_ids;
   std::vector<std::string> notices;
+  std::optional<Token> bos_token_id;
 };
 
+/// For a folder, `tensors` is a `Checkpoint`. No weight is read yet, so a value that is not finite is refused later.
 Model open_model(const ModelSource& source, DType dtype);
+
+/// Refuses a share of zeros that is not from 0 to 1.
+void check_sparsity(double sparsity);
 
 }  // namespace halfweight

@@ -54,14 +54,15 @@ inline std::string tiny_config(const TinySpec& spec) {
               R"(, "num_key_value_heads": )", spec.kv_heads, R"(, "head_dim": )", spec.head_dim,
               R"(, "intermediate_size": )", spec.ffn_size, R"(, "vocab_size": )", spec.vocab_size,
               R"(, "max_position_embeddings": )", spec.max_positions, R"(, "sliding_window": )",
-              spec.window > 0 ? text(spec.window) : "null", R"(, "use_sliding_window": )", spec.window > 0,
-              R"(, "max_window_layers": 0, "tie_word_embeddings": )", spec.tied_head, R"(, "attention_bias": )",
-              spec.biases, R"(, "mlp_bias": )", spec.biases, R"(, "bos_token_id": 1, "eos_token_id": )",
-              spec.eos_token_id, spec.extra_config.empty() ? "" : ", ", spec.extra_config, "}");
+              spec.window > 0 && spec.family != "llama" ? text(spec.window) : "null", R"(, "use_sliding_window": )",
+              spec.window > 0, R"(, "max_window_layers": 0, "tie_word_embeddings": )", spec.tied_head,
+              R"(, "attention_bias": )", spec.biases, R"(, "mlp_bias": )", spec.biases,
+              R"(, "bos_token_id": 1, "eos_token_id": )", spec.eos_token_id, spec.extra_config.empty() ? "" : ", ",
+              spec.extra_config, "}");
 }
 
 inline Plan tiny_plan(const TinySpec& spec) {
-  return make_plan(describe_decoder(Config::parse(tiny_config(spec), "config.json")), spec.dtype);
+  return make_plan(describe_decoder(JsonObject::parse(tiny_config(spec), "config.json")), spec.dtype);
 }
 
 /// The tensors of `tiny_plan(spec)`. Every value is exact in `spec.dtype`, and activations stay near 1.
@@ -90,7 +91,8 @@ inline Model tiny_model(const TinySpec& spec = {}) {
           .plan = tiny_plan(spec),
           .tensors = tiny_tensors(spec),
           .max_positions = spec.max_positions,
-          .eos_token_ids = {spec.eos_token_id}};
+          .eos_token_ids = {spec.eos_token_id},
+          .bos_token_id = 1};
 }
 
 /// Writes `config.json` and `model.safetensors`, with `tensors` in place of the random ones.

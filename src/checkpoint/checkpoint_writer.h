@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/safetensors_writer.h"
+
+namespace halfweight {
+
+/// A folder that appears whole or not at all. It is built under a temporary name beside its place, and is removed
+/// unless it is published.
+class StagedFolder {
+ public:
+  /// Refuses a `target` that exists, and one whose disk has less than `bytes` free.
+  StagedFolder(const std::filesystem::path& target, std::int64_t bytes);
+  StagedFolder(const StagedFolder&) = delete;
+  StagedFolder(StagedFolder&&) = delete;
+  StagedFolder& operator=(const StagedFolder&) = delete;
+  StagedFolder& operator=(StagedFolder&&) = delete;
+  ~StagedFolder();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return staging_; }
+  void publish();
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path staging_;
+};
+
+/// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
+/// template and licence files.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(const Checkpoint& source, const std::filesystem::path& output);
+
+  /// Writes a tensor's bytes, or the next piece of them.
+  void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }
+  /// Makes the output appear, once every tensor is written. Returns the size of its weight files.
+  std::int64_t publish();
+
+ private:
+  const Checkpoint* source_;
+  StagedFolder folder_;
+  std::deque<SafetensorsWriter> shards_;
+  std::map<std::string, SafetensorsWriter*> shard_of_;
+};
+
+}  // namespace halfweight

@@ -1,0 +1,53 @@
+// Tensors as a checkpoint stores them, and their conversion to the types that the engine computes with.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/half.h"
+
+namespace halfweight {
+
+/// An element type of the safetensors format. Weights are of the three below; the others can only be copied.
+struct ElementType {
+  std::string_view name;
+  int bytes = 0;
+
+  bool operator==(const ElementType&) const = default;
+};
+
+inline constexpr ElementType kStoredBFloat16{"BF16", 2};
+inline constexpr ElementType kStoredFloat16{"F16", 2};
+inline constexpr ElementType kStoredFloat32{"F32", 4};
+
+std::optional<ElementType> find_element_type(std::string_view name);
+/// `dtype` is not `kAuto`.
+ElementType element_type(DType dtype);
+/// "bfloat16", "float16" or "float32"; for any other type, its name in the format.
+std::string_view long_name(ElementType type);
+
+struct TensorInfo {
+  std::string name;
+  ElementType type;
+  std::vector<std::int64_t> shape;
+
+  [[nodiscard]] std::int64_t elements() const;
+  [[nodiscard]] std::int64_t bytes() const { return elements() * type.bytes; }
+  /// Refuses a type that weights cannot have.
+  void require_float() const;
+};
+
+/// Such as "[4096, 128]", which is also JSON.
+std::string shape_text(std::span<const std::int64_t> shape);
+
+/// Fills `out` from `stored`, which holds as many of the tensor's elements at any alignment. Rounds to nearest, ties to
+/// even. Refuses by tensor name a value that is not finite, before or after.
+void convert(const TensorInfo& tensor, std::span<const std::byte> stored, DType dtype, std::span<Half> out);
+void convert(const TensorInfo& tensor, std::span<const std::byte> stored, std::span<float> out);
+
+}  // namespace halfweight

@@ -1,0 +1,147 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "checkpoint/checkpoint.h"
+#include "halfweight/error.h"
+#include "model/decoder.h"
+#include "model/families/families.h"
+#include "model/synthetic.h"
+
+namespace halfweight {
+namespace {
+
+constexpr std::string_view kCheckConfig = "; check that config.json belongs to these weights";
+
+bool same_values(const Checkpoint& checkpoint, const std::string& first, const std::string& second) {
+  const TensorInfo& a = checkpoint.info(first);
+  const TensorInfo& b = checkpoint.info(second);
+  if (a.type != b.type || a.shape != b.shape) return false;
+  const auto characters = [&](const TensorInfo& tensor) {
+    const std::span<const std::byte> bytes = checkpoint.stored(tensor.name, 0, tensor.elements());
+    return std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  };
+  return characters(a) == characters(b);
+}
+
+// A tied pair may be saved under either name or both. If the two differ, the head was trained by itself, and
+// transformers uses it too.
+void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vector<std::string>& notices) {
+  ModuleNames& names = decoder.names;
+  const std::string embedding = names.embedding + ".weight";
+  const std::string head = names.head + ".weight";
+  if (!decoder.tied_head || !checkpoint.contains(head)) return;
+  if (!checkpoint.contains(embedding)) {
+    names.embedding = names.head;
+  } else if (!same_values(checkpoint, embedding, head)) {
+    decoder.tied_head = false;
+    notices.push_back(text("config.json ties the head to the embedding, but ", head, " differs from it and is used"));
+  }
+}
+
+DType native_dtype(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
+  const auto matrix = std::ranges::find(planned, TensorRole::kBlockMatrix, &PlannedTensor::role);
+  return checkpoint.info(matrix->name).type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
+void check_planned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
+  for (const PlannedTensor& tensor : planned) {
+    const TensorInfo& stored = checkpoint.info(tensor.name);
+    stored.require_float();
+    if (stored.shape != tensor.shape) {
+      throw Error(text("tensor ", shown(tensor.name), " has shape ", shape_text(stored.shape),
+                       ", but the config asks for ", shape_text(tensor.shape), kCheckConfig));
+    }
+  }
+}
+
+// A tensor inside the decoder that the plan would skip means that the config describes another function. One outside
+// it, such as a value head from fine-tuning, cannot change the logits.
+void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned, const Decoder& decoder,
+                     std::vector<std::string>& notices) {
+  const ModuleNames& names = decoder.names;
+  std::set<std::string> used = {names.head + ".weight"};
+  for (const PlannedTensor& tensor : planned) used.insert(tensor.name);
+  const std::string root = names.blocks.substr(0, names.blocks.find('.') + 1);
+
+  std::vector<std::string> outside;
+  for (const SafetensorsFile& shard : checkpoint.files()) {
+    for (const StoredTensor& tensor : shard.tensors) {
+      const std::string& name = tensor.info.name;
+      const bool is_rope_table = name.find(".rotary_emb.") != std::string::npos;
+      if (used.contains(name) || is_rope_table) continue;
+      if (name.starts_with(root) || name.starts_with(names.head + ".")) {
+        throw Error(text("the checkpoint has tensor ", shown(name), ", but the config describes a ", decoder.family,
+                         " model of ", decoder.windows.size(), " layers without it", kCheckConfig));
+      }
+      outside.push_back(name);
+    }
+  }
+  if (!outside.empty()) {
+    notices.push_back(text("tensors outside the language model are not used: ", shown(outside.front()),
+                           outside.size() > 1 ? text(" and ", outside.size() - 1, " more") : ""));
+  }
+}
+
+void note_rounding(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned, DType dtype,
+                   std::vector<std::string>& notices) {
+  std::set<std::string_view> rounded;
+  for (const PlannedTensor& tensor : planned) {
+    const ElementType type = checkpoint.info(tensor.name).type;
+    if (tensor.shape.size() == 2 && type != element_type(dtype)) rounded.insert(long_name(type));
+  }
+  for (const std::string_view type : rounded) {
+    notices.push_back(text("the checkpoint's ", type, " weights run in ", long_name(element_type(dtype))));
+  }
+}
+
+// Ids outside the vocabulary, such as -1, are a way to say that there is no such token.
+std::vector<Token> special_tokens(std::span<const JsonObject> configs, const std::string& key, int vocab_size) {
+  std::vector<Token> tokens;
+  std::set<std::int64_t> seen;
+  for (const JsonObject& config : configs) {
+    for (const std::int64_t id : config.find<std::vector<std::int64_t>>(key).value_or(std::vector<std::int64_t>{})) {
+      if (id >= 0 && id < vocab_size && seen.insert(id).second) tokens.push_back(static_cast<Token>(id));
+    }
+  }
+  return tokens;
+}
+
+Model open_folder(const std::filesystem::path& folder, DType dtype) {
+  const JsonObject config = read_config(folder);
+  Decoder decoder = describe_decoder(config);
+  const auto checkpoint = std::make_shared<const Checkpoint>(folder);
+
+  Model model{.family = decoder.family, .tensors = checkpoint, .max_positions = decoder.max_positions};
+  settle_tied_head(*checkpoint, decoder, model.notices);
+  model.plan = make_plan(decoder, DType::kBFloat16);
+  const std::vector<PlannedTensor> planned = tensors_of(model.plan);
+  check_planned(*checkpoint, planned);
+  check_unplanned(*checkpoint, planned, decoder, model.notices);
+  // The tensors decide, not the config's `dtype` or `torch_dtype`, which converters often leave stale.
+  model.plan.dtype = dtype == DType::kAuto ? native_dtype(*checkpoint, planned) : dtype;
+  note_rounding(*checkpoint, planned, model.plan.dtype, model.notices);
+
+  const std::vector configs = {read_generation_config(folder), config};
+  model.eos_token_ids = special_tokens(configs, "eos_token_id", decoder.vocab_size);
+  const std::vector<Token> starts = special_tokens(configs, "bos_token_id", decoder.vocab_size);
+  if (!starts.empty()) model.bos_token_id = starts.front();
+  return model;
+}
+
+}  // namespace
+
+Model open_model(const ModelSource& source, DType dtype) {
+  if (const auto* synthetic = std::get_if<SyntheticModel>(&source)) return open_synthetic(*synthetic, dtype);
+  return open_folder(std::get<std::filesystem::path>(source), dtype);
+}
+
+void check_sparsity(double sparsity) {
+  if (!(sparsity >= 0 && sparsity <= 1)) {
+    throw InvalidArgument(text("a sparsity of ", sparsity, " is out of range; give a share from 0 to 1, such as 0.5"));
+  }
+}
+
+}  // namespace halfweight

@@ -1,0 +1,87 @@
+#include "model/synthetic.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+#include "halfweight/error.h"
+#include "model/families/families.h"
+#include "model/synthetic_tensors.h"
+
+namespace halfweight {
+namespace {
+
+constexpr int kMaxMatrixSide = 1 << 20;
+
+struct Preset {
+  std::string_view name;
+  std::string_view family;
+  int hidden_size, layers, heads, kv_heads, head_dim, ffn_size, vocab_size, max_positions;
+  double rope_base;
+  DType dtype = DType::kBFloat16;
+  bool tied_head = false;
+};
+
+// RoPE scaling is left out: it changes a table of constants, not the work of a step.
+constexpr auto kPresets = std::to_array<Preset>({
+    {"llama-2-7b", "llama", 4096, 32, 32, 32, 128, 11008, 32000, 4096, 1e4, DType::kFloat16},
+    {"llama-3.1-8b", "llama", 4096, 32, 32, 8, 128, 14336, 128256, 131072, 5e5},
+    {"llama-3.1-70b", "llama", 8192, 80, 64, 8, 128, 28672, 128256, 131072, 5e5},
+    {"llama-3.2-1b", "llama", 2048, 16, 32, 8, 64, 8192, 128256, 131072, 5e5, DType::kBFloat16, true},
+    {"mistral-7b", "mistral", 4096, 32, 32, 8, 128, 14336, 32768, 32768, 1e6},
+    {"qwen2.5-7b", "qwen2", 3584, 28, 28, 4, 128, 18944, 152064, 32768, 1e6},
+    {"qwen3-8b", "qwen3", 4096, 36, 32, 8, 128, 12288, 151936, 40960, 1e6},
+});
+
+const Preset& find_preset(const std::string& name) {
+  const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
+  if (preset != kPresets.end()) return *preset;
+  std::string known;
+  for (const Preset& each : kPresets) known += text(known.empty() ? "" : ", ", each.name);
+  throw InvalidArgument(text("there is no shape ", shown(name), "; choose one of ", known));
+}
+
+// A preset passes through its family like any config, so it gets the family's biases and norms.
+JsonObject config_of(const Preset& preset) {
+  return JsonObject::parse(
+      text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
+           R"(, "num_hidden_layers": )", preset.layers, R"(, "num_attention_heads": )", preset.heads,
+           R"(, "num_key_value_heads": )", preset.kv_heads, R"(, "head_dim": )", preset.head_dim,
+           R"(, "intermediate_size": )", preset.ffn_size, R"(, "vocab_size": )", preset.vocab_size,
+           R"(, "max_position_embeddings": )", preset.max_positions, R"(, "rope_theta": )", preset.rope_base,
+           R"(, "tie_word_embeddings": )", std::boolalpha, preset.tied_head, R"(, "sliding_window": null})"),
+      std::string(preset.name));
+}
+
+}  // namespace
+
+std::vector<std::string> synthetic_shapes() {
+  std::vector<std::string> names;
+  names.reserve(kPresets.size());
+  for (const Preset& preset : kPresets) names.emplace_back(preset.name);
+  return names;
+}
+
+Model open_synthetic(const SyntheticModel& source, DType dtype) {
+  const Preset& preset = find_preset(source.shape);
+  check_sparsity(source.sparsity);
+  const Decoder decoder = describe_decoder(config_of(preset));
+  Model model{.family = decoder.family,
+              .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
+              .max_positions = decoder.max_positions};
+  model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity);
+  return model;
+}
+
+SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity) {
+  if (std::min(rows, columns) < 1 || std::max(rows, columns) > kMaxMatrixSide) {
+    throw InvalidArgument(
+        text("a matrix of ", rows, " x ", columns, " is out of range; give sides of 1 to ", kMaxMatrixSide));
+  }
+  check_sparsity(sparsity);
+  const PlannedTensor tensor{.name = "matrix", .shape = {rows, columns}, .role = TensorRole::kBlockMatrix};
+  return {.linear = {{{.weight = tensor.name, .rows = rows}}, columns},
+          .tensors = std::make_shared<SyntheticTensors>(std::span(&tensor, 1), sparsity)};
+}
+
+}  // namespace halfweight
