@@ -1,0 +1,31 @@
+#include "prune/block_weights.h"
+
+#include <algorithm>
+
+#include "base/parallel.h"
+
+namespace halfweight {
+
+BlockWeights::BlockWeights(const Plan& block, const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
+  for (std::size_t operation = 0; operation < block.operations.size(); ++operation) {
+    for (const LinearPart& part : matrix_of(block.operations[operation]).parts) {
+      matrices_.push_back({.info = checkpoint.info(part.weight), .operation = operation});
+    }
+  }
+  parallel_for(std::ssize(matrices_), [&](std::int64_t i) {
+    StoredMatrix& matrix = matrices_[i];
+    const std::span<const std::byte> stored = checkpoint.stored(matrix.info.name, 0, matrix.info.elements());
+    matrix.bytes.assign(stored.begin(), stored.end());
+  });
+  checkpoint.release_pages();
+}
+
+void BlockWeights::read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const {
+  const StoredMatrix& matrix =
+      *std::ranges::find_if(matrices_, [&](const StoredMatrix& each) { return each.info.name == name; });
+  convert(matrix.info, std::span(matrix.bytes).subspan(first_row * matrix.row_bytes()), dtype, out);
+}
+
+std::vector<float> BlockWeights::read_vector(const std::string& name) const { return checkpoint_->read_vector(name); }
+
+}  // namespace halfweight

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "model/plan.h"
+
+namespace halfweight {
+
+/// A checkpoint matrix in memory, in its stored type, so that what pruning keeps is kept bit for bit.
+struct StoredMatrix {
+  TensorInfo info;
+  std::vector<std::byte> bytes;
+  /// The operation of the block's plan that reads it.
+  std::size_t operation = 0;
+
+  [[nodiscard]] std::int64_t rows() const { return info.shape[0]; }
+  [[nodiscard]] std::int64_t columns() const { return info.shape[1]; }
+  [[nodiscard]] std::int64_t row_bytes() const { return columns() * info.type.bytes; }
+};
+
+/// The tensors of one block: its matrices as they are now, and its norms and biases from the checkpoint.
+class BlockWeights : public TensorSource {
+ public:
+  BlockWeights(const Plan& block, const Checkpoint& checkpoint);
+
+  [[nodiscard]] std::span<StoredMatrix> matrices() { return matrices_; }
+
+  void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const override;
+  [[nodiscard]] std::vector<float> read_vector(const std::string& name) const override;
+
+ private:
+  const Checkpoint* checkpoint_;
+  std::vector<StoredMatrix> matrices_;
+};
+
+}  // namespace halfweight

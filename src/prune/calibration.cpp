@@ -1,0 +1,124 @@
+#include "prune/calibration.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "backend/backend.h"
+#include "base/parallel.h"
+#include "base/portable.h"
+#include "base/text.h"
+#include "checkpoint/json.h"
+#include "halfweight/error.h"
+
+namespace halfweight {
+namespace {
+
+// 64 times what the papers use.
+constexpr std::int64_t kMaxTokens = 1 << 24;
+constexpr int kTokensPerRun = 1024;
+
+std::vector<Token> checked_tokens(const Windows& windows, const Model& model) {
+  std::vector<Token> tokens;
+  for (const std::vector<Token>& window : windows) {
+    if (std::ssize(window) > model.max_positions) {
+      throw InvalidArgument(text("a calibration window has ", window.size(), " tokens, but the model's context is ",
+                                 model.max_positions, "; lower --window"));
+    }
+    tokens.insert(tokens.end(), window.begin(), window.end());
+  }
+  if (tokens.empty()) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
+  check_calibration_size(std::ssize(tokens), model);
+  for (const Token token : tokens) {
+    if (token < 0 || token >= model.plan.vocab_size) {
+      throw InvalidArgument(text("the calibration holds the token id ", token, "; this model's ids run from 0 to ",
+                                 model.plan.vocab_size - 1, ", so check that the tokenizer is the model's"));
+    }
+  }
+  return tokens;
+}
+
+void check_finite(const Plan& block, const Taps& taps) {
+  for (std::size_t i = 0; i < taps.size(); ++i) {
+    if (std::ranges::all_of(taps[i], [](double sum) { return sum <= std::numeric_limits<float>::max(); })) continue;
+    throw Error(text(
+        "the input of ", shown(matrix_of(block.operations[i]).parts.front().weight), " overflowed during calibration; ",
+        block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
+  }
+}
+
+}  // namespace
+
+void check_calibration_size(std::int64_t tokens, const Model& model) {
+  constexpr std::string_view kRemedy = "; lower --samples or --window";
+  if (tokens > kMaxTokens) {
+    throw InvalidArgument(text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, kRemedy));
+  }
+  const std::int64_t needed = tokens * model.plan.hidden_size * std::int64_t{sizeof(float)};
+  const std::int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (needed > memory) {
+    throw InvalidArgument(text("a calibration of ", tokens, " tokens needs ", size_text(needed),
+                               " of memory, but this machine has ", size_text(memory), kRemedy));
+  }
+}
+
+Calibration::Calibration(const Model& model, const Windows& windows, Device device, std::function<void()> tick)
+    : device_(device), tick_(std::move(tick)), hidden_size_(model.plan.hidden_size) {
+  const std::vector<Token> tokens = checked_tokens(windows, model);
+  for (const std::vector<Token>& window : windows) {
+    if (!window.empty()) lengths_.push_back(static_cast<int>(window.size()));
+  }
+  stream_.resize(tokens.size() * hidden_size_);
+  const std::string& table = std::get<Embed>(model.plan.operations.front()).table.parts.front().weight;
+  const DType dtype = model.plan.dtype;
+  parallel_for(std::ssize(tokens), [&](std::int64_t i) {
+    std::vector<Half> row(hidden_size_);
+    model.tensors->read_rows(table, tokens[i], dtype, row);
+    std::ranges::transform(row, &stream_[i * hidden_size_], [dtype](Half value) { return to_float(value, dtype); });
+  });
+}
+
+Taps Calibration::measure(const Plan& block, const TensorSource& tensors) {
+  Taps taps;
+  for (const Operation& operation : block.operations) taps.emplace_back(matrix_of(operation).columns);
+  run(block, tensors, taps);
+  check_finite(block, taps);
+  return taps;
+}
+
+void Calibration::advance(const Plan& block, const TensorSource& tensors) { run(block, tensors, {}); }
+
+void Calibration::run(const Plan& block, const TensorSource& tensors, std::span<std::vector<double>> taps) {
+  const int longest = std::ranges::max(lengths_);
+  const BackendOptions options{
+      .format = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
+      .max_slots = 1,
+      .max_tokens = std::min(longest, kTokensPerRun),
+      .max_queries = 1,
+      .max_positions = longest,
+      .token_count = block.vocab_size};
+  const std::unique_ptr<Backend> backend = make_backend(device_, block, tensors, options, {});
+  // Windows run one after another, so they all use the same pages.
+  std::vector<int> pages(ceil_div(longest, kPageTokens));
+  std::iota(pages.begin(), pages.end(), 0);
+  backend->allocate_cache(static_cast<int>(pages.size()));
+
+  std::vector<float> copy;
+  std::span<float> rest = stream_;
+  for (const int length : lengths_) {
+    for (int position = 0; position < length; position += options.max_tokens) {
+      const Segment segment{
+          .position = position, .count = std::min(options.max_tokens, length - position), .pages = pages};
+      const std::span<float> rows = rest.first(segment.count * hidden_size_);
+      rest = rest.subspan(rows.size());
+      if (!taps.empty()) copy.assign(rows.begin(), rows.end());
+      backend->run_block({&segment, 1}, taps.empty() ? rows : std::span(copy), taps);
+      tick_();
+    }
+  }
+}
+
+}  // namespace halfweight
