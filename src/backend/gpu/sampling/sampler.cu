@@ -1,0 +1,290 @@
+// One kernel answers all of a step's queries, with a `Team` for each. Thread t of a team takes the tokens t,
+// t + Team::kThreads, ... in every pass over the row, which stays in L2:
+//
+//   every query         1 pass    the peak, and whether all logits are finite; a greedy draw ends here
+//   penalties           1         the peak after them
+//   top-k, top-p        3 each    a radix select on depth
+//   a random draw       1         the Gumbel race
+//   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
+//
+// Every branch around a barrier depends on the query and on reduced values alone, so a team never diverges there.
+#include "backend/gpu/sampling/sampler.h"
+
+#include "backend/gpu/sampling/team.cuh"
+#include "base/text.h"
+#include "sampling/sampler.h"
+
+namespace halfweight::gpu {
+namespace {
+
+using sampling::cast_bits;
+using sampling::Scale;
+using sampling::Standing;
+using sampling::standing;
+using sampling::Tally;
+using sampling::token_of;
+using sampling::value_of;
+
+/// Above the standing of every finite value.
+constexpr Standing kNotFinite = ~Standing{0};
+/// Loads that a thread has in flight. The first pass is short and bound by their latency; the others are unrolled less.
+constexpr int kDeepUnroll = 16;
+constexpr int kUnroll = 8;
+
+struct Larger {
+  __device__ Standing operator()(Standing a, Standing b) const { return a > b ? a : b; }
+};
+
+/// The first `size` logits of a row. With `tallies`, they are seen after the query's penalties.
+struct Row {
+  const float* logits;
+  int size;
+  const Tally* tallies = nullptr;
+  const Query* query = nullptr;
+
+  /// Calls `visit(token, logit)` for this thread's tokens, by rising id.
+  template <int Unroll = kUnroll, typename Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll 1
+    for (Token first = Team::thread(); first < size; first += Unroll * Team::kThreads) {
+      float values[Unroll];
+      Tally past[Unroll];
+#pragma unroll
+      for (int i = 0; i < Unroll; ++i) {
+        const Token token = first + (i * Team::kThreads);
+        values[i] = token < size ? logits[token] : 0;
+        past[i] = token < size && tallies != nullptr ? tallies[token] : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < Unroll; ++i) {
+        const Token token = first + (i * Team::kThreads);
+        if (token < size) visit(token, past[i] == 0 ? values[i] : sampling::penalized(values[i], past[i], *query));
+      }
+    }
+  }
+};
+
+/// The largest of the logits offered, and the first token to have it.
+struct Peak {
+  float logit = -INFINITY;
+  Token token = 0;
+
+  __device__ void offer(Token candidate, float value) {
+    if (value > logit) *this = {.logit = value, .token = candidate};
+  }
+};
+
+/// The standing of the largest of the first `candidates` logits, or `kNotFinite` if any in the row is not finite.
+__device__ Standing survey(Team& team, const Row& row, int candidates) {
+  Peak peak;
+  float zero = 0;  // Turns NaN with the first logit that is NaN or infinite.
+  row.for_each<kDeepUnroll>([&](Token token, float logit) {
+    zero = fmaf(logit, 0, zero);
+    if (token < candidates) peak.offer(token, logit);
+  });
+  return team.reduce(zero == 0 ? standing(peak.logit, peak.token) : kNotFinite, Larger{});
+}
+
+__device__ Standing peak_of(Team& team, const Row& row) {
+  Peak peak;
+  row.for_each([&](Token token, float logit) { peak.offer(token, logit); });
+  return team.reduce(standing(peak.logit, peak.token), Larger{});
+}
+
+/// The depth of the last token that a cut keeps.
+template <typename Cut>
+__device__ int last_depth(Team& team, const Row& row, const Scale& scale, const Cut& cut) {
+  using sampling::kDigitBits;
+  constexpr int kFirstShift = sampling::kDepthBits - kDigitBits;
+  int prefix = 0;
+  std::uint64_t quota = 0;
+#pragma unroll 1
+  for (int shift = kFirstShift; shift >= 0; shift -= kDigitBits) {
+    const Team::Selection selection = team.select(
+        [&](auto add) {
+          row.for_each([&](Token /*token*/, float logit) {
+            const int digits = scale.depth(logit) >> shift;
+            if ((digits >> kDigitBits) != prefix || !scale.keeps(logit)) return;
+            const std::uint32_t weight = Cut::weight(scale, logit);
+            if (weight != 0) add(digits & (sampling::kDigitValues - 1), weight);
+          });
+        },
+        [&](std::uint64_t total) { return shift == kFirstShift ? cut.quota(total) : quota; });
+    prefix = (prefix << kDigitBits) | selection.digit;
+    quota = selection.quota;
+  }
+  return prefix;
+}
+
+/// `peak` is that of the row before penalties. If the row has tallies, the last barrier follows the last read of them.
+__device__ Token draw(Team& team, const Row& row, Standing peak, const Query& query) {
+  if (row.tallies != nullptr) peak = peak_of(team, row);
+  if (sampling::is_greedy(query)) return token_of(peak);
+
+  Scale scale(query, value_of(peak));
+  if (query.top_k > 0) scale.cut_below(last_depth(team, row, scale, sampling::TopK{query.top_k}));
+  if (query.top_p < 1) scale.cut_below(last_depth(team, row, scale, sampling::TopP{query.top_p}));
+  sampling::Race race(query, token_of(peak));
+  row.for_each([&](Token token, float logit) { race.enter(scale, token, logit); });
+  return token_of(team.reduce(race.leader(), Larger{}));
+}
+
+/// The best standing below `bound` among this thread's tokens, or 0.
+__device__ Standing best_below(const Row& row, Standing bound) {
+  Standing best = 0;
+  row.for_each([&](Token token, float logit) {
+    const Standing own = standing(logit, token);
+    if (own < bound && own > best) best = own;
+  });
+  return best;
+}
+
+/// Writes the log-probability and rank of `chosen`, and `top` alternatives. `peak` is the row's.
+__device__ void score(Team& team, const Row& row, Standing peak, Token chosen, int top, DeviceAnswer& out) {
+  struct Sums {
+    float weight;
+    int ahead;
+  };
+  const float largest = value_of(peak);
+  const Standing mark = standing(row.logits[chosen], chosen);
+  Sums sums{};
+  Standing best = 0;
+  row.for_each([&](Token token, float logit) {
+    const Standing own = standing(logit, token);
+    sums.weight += __expf(logit - largest);
+    sums.ahead += own > mark ? 1 : 0;
+    best = Larger{}(best, own);
+  });
+  sums = cast_bits<Sums>(team.reduce(cast_bits<std::uint64_t>(sums), [](std::uint64_t a, std::uint64_t b) {
+    const auto x = cast_bits<Sums>(a);
+    const auto y = cast_bits<Sums>(b);
+    return cast_bits<std::uint64_t>(Sums{.weight = x.weight + y.weight, .ahead = x.ahead + y.ahead});
+  }));
+  const float log_sum = logf(sums.weight);
+
+  // Thread i holds alternative i until the end, so that no barrier waits for a write to host memory.
+  Standing held = 0;
+#pragma unroll 1
+  for (int i = 0; i < top; ++i) {
+    const Standing next = i == 0 ? peak : team.reduce(best, Larger{});
+    if (Team::thread() == i) held = next;
+    if (best == next && i + 1 < top) best = best_below(row, next);
+  }
+  if (Team::thread() < top) {
+    out.top[Team::thread()] = {.token = token_of(held), .logprob = value_of(held) - largest - log_sum};
+  }
+  if (Team::thread() == 0) {
+    out.logprob = value_of(mark) - largest - log_sum;
+    out.rank = sums.ahead + 1;
+  }
+}
+
+struct SampleArguments {
+  const float* logits;
+  std::size_t logits_stride;
+  const Query* queries;
+  DeviceAnswer* out;
+  Token* last_drawn;
+  Tally* tallies;
+  int vocab_size;
+  int token_count;
+};
+
+__global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArguments arguments) {
+  extern __shared__ Team::Shared team_memory[];
+  const unsigned index = blockIdx.x / Team::kBlocks;
+  const Query query = arguments.queries[index];
+  Team team(team_memory[0]);
+  await_inputs();
+  release_next_kernel();
+  if (query.slot < 0) return;
+
+  const bool draws = query.target == kDraw;
+  const Row row{.logits = arguments.logits + (index * arguments.logits_stride), .size = arguments.vocab_size};
+  const int candidates = draws ? arguments.token_count : row.size;
+  const Standing peak = survey(team, row, candidates);
+  const bool finite = peak != kNotFinite;
+
+  Token token = query.target;
+  if (draws) {
+    Tally* tallies = sampling::has_penalties(query)
+                         ? arguments.tallies + (static_cast<std::size_t>(query.slot) * arguments.vocab_size)
+                         : nullptr;
+    const Row drawable{.logits = row.logits, .size = candidates, .tallies = tallies, .query = &query};
+    token = finite ? draw(team, drawable, peak, query) : 0;
+    if (Team::thread() == 0) {
+      arguments.last_drawn[query.slot] = token;
+      if (tallies != nullptr) tallies[token] = sampling::counted(tallies[token]);
+    }
+  }
+
+  DeviceAnswer& out = arguments.out[index];
+  if (finite && query.top != kNoLogprobs) {
+    const int top = query.top <= kMaxDeviceTop ? query.top : 0;
+    score(team, row, candidates == row.size ? peak : peak_of(team, row), token, top, out);
+  }
+  if (Team::thread() == 0) {
+    out.token = token;
+    out.finite = finite ? 1 : 0;
+  }
+}
+
+/// Part of a history. It travels as a kernel's argument, so no host buffer has to outlive the call.
+struct TallyUpdate {
+  /// Keeps the arguments within 4 KB.
+  static constexpr int kCapacity = 640;
+
+  Tally* row;
+  Token tokens[kCapacity];
+  Tally tallies[kCapacity];
+};
+
+__global__ void write_tallies(const __grid_constant__ TallyUpdate update) {
+  update.row[update.tokens[threadIdx.x]] = update.tallies[threadIdx.x];
+}
+
+}  // namespace
+
+Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_queries)
+    : vocab_size_(vocab_size),
+      token_count_(token_count),
+      max_queries_(max_queries),
+      last_drawn_(max_slots),
+      tallies_(static_cast<std::size_t>(max_slots) * vocab_size) {}
+
+void Sampler::set_history(const History& history, cudaStream_t stream) {
+  TallyUpdate update{.row = tallies_.data() + (static_cast<std::size_t>(history.slot) * vocab_size_)};
+  check(cudaMemsetAsync(update.row, 0, vocab_size_ * sizeof(Tally), stream), "clearing a request's history");
+  const sampling::Tallies tallies = sampling::tally(history);
+  for (auto entry = tallies.begin(); entry != tallies.end();) {
+    int count = 0;
+    for (; count < TallyUpdate::kCapacity && entry != tallies.end(); ++count, ++entry) {
+      update.tokens[count] = entry->first;
+      update.tallies[count] = entry->second;
+    }
+    // An ordinary launch, so that it starts after everything before it has ended.
+    void* argument = &update;
+    check(cudaLaunchKernel(write_tallies, dim3(1), dim3(count), &argument, 0, stream), "writing a request's history");
+  }
+}
+
+void Sampler::launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count,
+                     DeviceAnswer* out, cudaStream_t stream) {
+  if (count > max_queries_) throw Error(text("a step has ", count, " queries, but the limit is ", max_queries_));
+  if (count == 0) return;
+  gpu::launch<sample>({.blocks = dim3(count * Team::kBlocks),
+                       .threads = Team::kBlockThreads,
+                       .shared_bytes = sizeof(Team::Shared),
+                       .cluster = Team::kBlocks},
+                      stream,
+                      SampleArguments{.logits = logits,
+                                      .logits_stride = logits_stride,
+                                      .queries = device_queries,
+                                      .out = out,
+                                      .last_drawn = last_drawn_.data(),
+                                      .tallies = tallies_.data(),
+                                      .vocab_size = vocab_size_,
+                                      .token_count = token_count_});
+}
+
+}  // namespace halfweight::gpu

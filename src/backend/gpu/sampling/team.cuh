@@ -1,0 +1,144 @@
+// The threads that answer one query: a cluster of blocks, with reductions and a histogram through each other's shared
+// memory.
+//
+// Every thread of the cluster makes the same calls in the same order, and each call ends with the same result in all of
+// them. A call holds one cluster barrier. Calls of a kind alternate between two buffers, so a buffer is written again
+// only after a later barrier, which no thread reaches before it has finished reading.
+//
+// `reduce` writes to other blocks before its barrier and reads only its own block's memory after it, so a block may
+// exit after a `reduce`. `select` reads other blocks after its barrier, so a `reduce` must follow it.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cstdint>
+
+#include "backend/gpu/runtime/launch.cuh"
+#include "sampling/rules.h"
+
+namespace halfweight::gpu {
+
+class Team {
+ public:
+  /// The largest cluster that every Hopper GPU can run.
+  static constexpr int kBlocks = 8;
+  /// Half of an SM's registers at most, so that the blocks can start while the head's kernel runs.
+  static constexpr int kBlockThreads = 512;
+  static constexpr int kThreads = kBlocks * kBlockThreads;
+  static constexpr int kBlockWarps = kBlockThreads / kWarpSize;
+  static constexpr int kWarps = kBlocks * kBlockWarps;
+  static_assert(sampling::kDigitValues == kWarpSize * kWarpSize, "a warp searches the groups, then one group's bins");
+
+  /// A digit, and what is left of the quota once the weights of all lower digits are taken from it.
+  struct Selection {
+    int digit;
+    std::uint64_t quota;
+  };
+
+  struct Shared {
+    /// Shared memory adds 32-bit integers natively, so a bin is two words and a carry.
+    struct alignas(std::uint64_t) Bin {
+      std::uint32_t low;
+      std::uint32_t high;
+    };
+    struct Histogram {
+      Bin bins[sampling::kDigitValues];
+      std::uint64_t groups[kWarpSize];
+    };
+    std::uint64_t mailboxes[2][kWarps];
+    Histogram histograms[2];
+    Selection selection;
+  };
+
+  /// Waits until every block runs, since only then does its shared memory exist.
+  __device__ explicit Team(Shared& shared) : shared_(shared) { Cluster::sync(); }
+
+  /// In [0, kThreads).
+  [[nodiscard]] __device__ static int thread() {
+    return static_cast<int>((Cluster::block_rank() * kBlockThreads) + threadIdx.x);
+  }
+
+  /// Combines a value of every thread, in a fixed order. `combine` is commutative.
+  template <typename Combine>
+  __device__ std::uint64_t reduce(std::uint64_t value, Combine combine) {
+    std::uint64_t* mailbox = shared_.mailboxes[reductions_++ % 2];
+    value = reduce_warp(value, combine);
+    if (lane() < kBlocks) *Cluster::map_shared_rank(&mailbox[thread() / kWarpSize], lane()) = value;
+    Cluster::sync();
+    value = mailbox[lane()];
+#pragma unroll
+    for (int i = kWarpSize; i < kWarps; i += kWarpSize) value = combine(value, mailbox[i + lane()]);
+    return reduce_warp(value, combine);
+  }
+
+  /// Finds the least digit at which the weights reach a quota. `fill(add)` calls `add(digit, weight)` any number of
+  /// times; `quota_of(total)` lies in [1, total].
+  template <typename Fill, typename QuotaOf>
+  __device__ Selection select(Fill fill, QuotaOf quota_of) {
+    Shared::Histogram& histogram = shared_.histograms[selections_++ % 2];
+    for (int bin = threadIdx.x; bin < sampling::kDigitValues; bin += kBlockThreads) histogram.bins[bin] = {};
+    __syncthreads();
+    fill([&](int digit, std::uint32_t weight) {
+      Shared::Bin& bin = histogram.bins[digit];
+      if (atomicAdd(&bin.low, weight) > ~weight) atomicAdd(&bin.high, 1U);
+    });
+    __syncthreads();
+    for (int bin = threadIdx.x; bin < sampling::kDigitValues; bin += kBlockThreads) {
+      const std::uint64_t sum = reduce_warp(weight_of(histogram.bins[bin]), [](auto a, auto b) { return a + b; });
+      if (lane() == 0) histogram.groups[bin / kWarpSize] = sum;
+    }
+    Cluster::sync();
+
+    if (threadIdx.x < kWarpSize) {
+      const Selection group = search(sum_over_blocks(&histogram.groups[lane()]), quota_of);
+      const int first_bin = group.digit * kWarpSize;
+      const Selection bin =
+          search(sum_over_blocks(&histogram.bins[first_bin + lane()]), [&](std::uint64_t) { return group.quota; });
+      if (lane() == 0) shared_.selection = {.digit = first_bin + bin.digit, .quota = bin.quota};
+    }
+    __syncthreads();
+    return shared_.selection;
+  }
+
+ private:
+  using Cluster = cooperative_groups::cluster_group;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  __device__ static std::uint64_t weight_of(std::uint64_t sum) { return sum; }
+  __device__ static std::uint64_t weight_of(Shared::Bin bin) { return (std::uint64_t{bin.high} << 32U) | bin.low; }
+
+  template <typename Combine>
+  __device__ static std::uint64_t reduce_warp(std::uint64_t value, Combine combine) {
+#pragma unroll
+    for (int step = kWarpSize / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+    return value;
+  }
+
+  template <typename T>
+  __device__ static std::uint64_t sum_over_blocks(T* own) {
+    std::uint64_t sum = 0;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) sum += weight_of(*Cluster::map_shared_rank(own, block));
+    return sum;
+  }
+
+  /// The first lane at which the lanes' weights reach the quota.
+  template <typename QuotaOf>
+  __device__ static Selection search(std::uint64_t weight, QuotaOf quota_of) {
+    std::uint64_t running = weight;
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const std::uint64_t below = __shfl_up_sync(kAllLanes, running, step);
+      if (lane() >= step) running += below;
+    }
+    const std::uint64_t quota = quota_of(__shfl_sync(kAllLanes, running, kWarpSize - 1));
+    const int found = __popc(__ballot_sync(kAllLanes, running < quota));
+    return {.digit = found, .quota = quota - __shfl_sync(kAllLanes, running - weight, found)};
+  }
+
+  Shared& shared_;
+  unsigned reductions_ = 0;
+  unsigned selections_ = 0;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,185 @@
+#include "backend/gpu/sampling/sampler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "backend/gpu/gpu.h"
+#include "sampling/random_queries.h"
+#include "sampling/sampler.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kSlots = 8;
+
+void expect_same(const Logprob& ours, const Logprob& host) {
+  EXPECT_EQ(ours.token, host.token);
+  EXPECT_EQ(ours.rank, host.rank);
+  EXPECT_NEAR(ours.logprob, host.logprob, 1e-5 * (1 - host.logprob));
+}
+
+/// Both samplers, given the same work. The parameter is the vocabulary's size.
+class DeviceSampler : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    if (const std::string reason = obstacle(); !reason.empty()) GTEST_SKIP() << reason;
+    stream_ = make_stream();
+    logits_ = DeviceBuffer<float>(kSlots * stride());
+    queries_ = DeviceBuffer<Query>(kSlots);
+    answers_ = PinnedBuffer<DeviceAnswer>(kSlots);
+    reset(GetParam());
+  }
+
+  void reset(int token_count) {
+    device_.emplace(GetParam(), token_count, kSlots, kSlots);
+    host_.emplace(GetParam(), token_count, kSlots);
+  }
+
+  void set_history(const History& history) {
+    device_->set_history(history, stream_.get());
+    host_->set_history(history);
+  }
+
+  /// Rows are unaligned, with NaN between them.
+  static std::size_t stride() { return GetParam() + 3; }
+
+  static std::vector<float> random_rows(std::mt19937& random) {
+    std::vector<float> rows(kSlots * stride(), NAN);
+    for (int i = 0; i < kSlots; ++i) std::ranges::copy(test::random_logits(random, GetParam()), &rows[i * stride()]);
+    return rows;
+  }
+
+  static std::vector<Query> random_draws(std::mt19937& random) {
+    std::vector<Query> queries;
+    for (int i = 0; i < kSlots; ++i) queries.emplace_back(test::random_draw(random)).slot = kSlots - 1 - i;
+    return queries;
+  }
+
+  void launch(int count) {
+    device_->launch(logits_.data(), stride(), queries_.data(), count, answers_.data(), stream_.get());
+  }
+
+  /// Later comparisons replay this graph.
+  void capture() {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "capturing");
+    launch(kSlots);
+    check(cudaStreamEndCapture(stream_.get(), &graph), "capturing");
+    const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph, 0), "capturing");
+    graph_.reset(executable);
+  }
+
+  void compare(const std::vector<float>& rows, const std::vector<Query>& queries) {
+    constexpr Token kUntouched = -7;
+    std::fill_n(answers_.data(), kSlots, DeviceAnswer{.token = kUntouched});
+    copy(logits_.data(), rows.data(), rows.size(), stream_.get());
+    copy(queries_.data(), queries.data(), queries.size(), stream_.get());
+    if (graph_) {
+      check(cudaGraphLaunch(graph_.get(), stream_.get()), "replaying");
+    } else {
+      launch(static_cast<int>(queries.size()));
+    }
+    const std::vector<Token> last_drawn = download(device_->last_drawn(), kSlots, stream_.get());
+
+    for (std::size_t i = 0; i < queries.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << "query " << i << ", top-k " << queries[i].top_k << ", top-p "
+                                      << queries[i].top_p << ", temperature " << queries[i].temperature);
+      if (queries[i].slot < 0) {
+        EXPECT_EQ(answers_.data()[i].token, kUntouched);
+        continue;
+      }
+      const Answer ours = to_answer(answers_.data()[i], queries[i]);
+      Answer host = host_->answer(&rows[i * stride()], stride(), std::span(&queries[i], 1)).front();
+      if (queries[i].top > kMaxDeviceTop) host.logprobs.top.clear();
+      EXPECT_EQ(ours.finite, host.finite);
+      expect_same(ours.logprobs.chosen, host.logprobs.chosen);
+      ASSERT_EQ(ours.logprobs.top.size(), host.logprobs.top.size());
+      for (std::size_t j = 0; j < host.logprobs.top.size(); ++j)
+        expect_same(ours.logprobs.top[j], host.logprobs.top[j]);
+    }
+    for (int slot = 0; slot < kSlots; ++slot) EXPECT_EQ(last_drawn[slot], host_->last_drawn(slot));
+  }
+
+ private:
+  Stream stream_;
+  DeviceBuffer<float> logits_;
+  DeviceBuffer<Query> queries_;
+  PinnedBuffer<DeviceAnswer> answers_;
+  std::optional<Sampler> device_;
+  std::optional<sampling::Sampler> host_;
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+};
+
+TEST_P(DeviceSampler, DrawsWhatTheHostDraws) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 12; ++trial) {
+    const std::vector<float> rows = random_rows(random);
+    compare(rows, random_draws(random));
+  }
+}
+
+TEST_P(DeviceSampler, ScoresLikeTheHostWithAndWithoutPaddingIds) {
+  std::mt19937 random(2);
+  for (const int token_count : {GetParam(), GetParam() / 2}) {
+    reset(token_count);
+    std::vector<Query> queries = random_draws(random);
+    for (int i = 0; i < kSlots; ++i) {
+      queries[i].top = std::min(GetParam(), std::array{0, 1, kMaxDeviceTop, kMaxDeviceTop + 1}[i / 2]);
+      if (i % 2 == 1) queries[i].target = static_cast<Token>(random() % GetParam());
+    }
+    compare(random_rows(random), queries);
+  }
+}
+
+TEST_P(DeviceSampler, KeepsHistoriesLikeTheHost) {
+  std::mt19937 random(3);
+  const std::vector<float> rows = random_rows(random);
+  for (const int length : {3000, 0, 5}) {
+    std::vector<Query> queries = random_draws(random);
+    for (Query& query : queries) {
+      History history{.slot = query.slot};
+      for (int i = 0; i < length; ++i) {
+        (i % 2 == 0 ? history.prompt : history.output).push_back(static_cast<Token>(random() % GetParam()));
+      }
+      set_history(history);
+      query.presence_penalty = test::one_of(random, {0.0F, -1.0F, 1.5F});
+      query.frequency_penalty = test::one_of(random, {0.0F, -0.3F, 0.7F});
+      query.repetition_penalty = test::one_of(random, {1.0F, 0.8F, 1.3F});
+    }
+    for (int step = 0; step < 3; ++step) {
+      compare(rows, queries);
+      for (Query& query : queries) ++query.position;
+    }
+  }
+}
+
+TEST_P(DeviceSampler, ANonFiniteRowFailsAlone) {
+  std::mt19937 random(4);
+  std::vector<float> rows = random_rows(random);
+  rows[0] = NAN;
+  rows[(2 * stride()) + GetParam() - 1] = INFINITY;
+  rows[(4 * stride()) + (GetParam() / 2)] = -INFINITY;
+  std::vector<Query> queries = random_draws(random);
+  for (Query& query : queries) query.top = 2;
+  compare(rows, queries);
+}
+
+TEST_P(DeviceSampler, ReplaysAsAGraphAndSkipsPadding) {
+  std::mt19937 random(5);
+  capture();
+  for (const int used : {kSlots, 3, 0}) {
+    std::vector<Query> queries = random_draws(random);
+    for (int i = used; i < kSlots; ++i) queries[i].slot = -1;
+    compare(random_rows(random), queries);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Vocabularies, DeviceSampler, testing::Values(7, 4097, 128'256, 262'144));
+
+}  // namespace
+}  // namespace halfweight::gpu
