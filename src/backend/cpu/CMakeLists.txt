@@ -1,0 +1,16 @@
+halfweight_layer(
+  cpu
+  SOURCES interpreter.cpp
+          layout.cpp
+          matrix.cpp
+          memory.cpp
+          multiplier.cpp
+          paged_attention.cpp
+          processor.cpp
+          timing.cpp
+          weights.cpp
+          kernels/avx2.cpp
+          kernels/avx512.cpp
+          kernels/dispatch.cpp
+          kernels/portable.cpp
+  USES model sampling)

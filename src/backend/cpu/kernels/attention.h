@@ -1,0 +1,181 @@
+// Attention with an online softmax (Milakov and Gimelshein, arXiv 1805.02867), over blocks of `kDepth` keys that start
+// at multiples of `kDepth`, so that a query's result does not depend on the task that it is part of.
+//
+// A page may hold anything past its last token, NaN included. Such keys have their scores overwritten, and such values
+// are never read.
+#pragma once
+
+#include "backend/cpu/kernels/elementwise.h"
+#include "backend/cpu/kernels/tile.h"
+
+namespace halfweight::cpu {
+
+static_assert(kPanelRows == 2 * kPageTokens && kDepth % kPanelRows == 0);
+
+/// Two pages of keys as a panel: a column is a channel.
+template <typename Isa, DType kType>
+struct KeySource {
+  const Half* pages[2] = {};
+  /// From a page's keys to its values, which are fetched on the way.
+  std::int64_t values_start = 0;
+  std::int64_t at = 0;
+
+  void begin(std::int64_t column) {
+    at = column * kPageTokens;
+    __builtin_prefetch(pages[column % 2] + values_start + at);
+  }
+  typename Isa::Floats load(int vector) {
+    const int token = vector * Isa::kLanes;
+    return Isa::template widen<kType>(pages[token / kPageTokens] + at + (token % kPageTokens));
+  }
+  [[nodiscard]] static Upcoming upcoming() { return {}; }
+};
+
+/// `kPanelRows` channels of a block's values as a panel: a column is a token.
+template <typename Isa, DType kType>
+struct ValueSource {
+  const Half* const* pages = nullptr;
+  std::int64_t start = 0;
+  const Half* values = nullptr;
+
+  void begin(std::uint64_t column) {
+    values = pages[column / kPageTokens] + start + (column % kPageTokens * kPanelRows);
+  }
+  typename Isa::Floats load(std::int64_t vector) { return Isa::template widen<kType>(values + (vector * Isa::kLanes)); }
+  [[nodiscard]] static Upcoming upcoming() { return {}; }
+};
+
+template <typename Isa, DType kType>
+class AttentionKernel {
+ public:
+  // The arrays are large, and only what the task needs is initialized.
+  explicit AttentionKernel(const AttentionTask& task)
+      : task_(task), shape_{task.head_dim}, width_(round_up(task.head_dim, kPanelRows)) {}
+
+  void run() {
+    load_queries();
+    const std::int64_t end = position(task_.rows - 1) + 1;
+    for (std::int64_t first = first_visible(0) / kDepth * kDepth; first < end; first += kDepth) {
+      const std::int64_t keys = std::min(kDepth, end - first);
+      find_pages(first, keys);
+      score(keys);
+      for (std::int64_t row = 0; row < task_.rows; ++row) weigh(row, first, round_up(keys, kPanelRows));
+      gather(keys);
+    }
+    for (std::int64_t row = 0; row < task_.rows; ++row) {
+      float* out = task_.out + offset(row, task_.out_stride);
+      const float scale = 1 / sum_lanes<Isa>(totals_[row]);
+      for (std::int64_t c = 0; c < task_.head_dim; ++c) out[c] = sums_[(row * width_) + c] * scale;
+    }
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+  static constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+  [[nodiscard]] std::int64_t token(std::int64_t row) const { return (task_.first_row + row) / task_.group; }
+  [[nodiscard]] std::int64_t position(std::int64_t row) const { return positions_[row]; }
+  [[nodiscard]] std::int64_t first_visible(std::int64_t row) const {
+    return task_.window > 0 ? std::max<std::int64_t>(0, position(row) + 1 - task_.window) : 0;
+  }
+  [[nodiscard]] std::int64_t offset(std::int64_t row, std::int64_t stride) const {
+    return (token(row) * stride) + ((task_.first_row + row) % task_.group * task_.head_dim);
+  }
+
+  void load_queries() {
+    const float scale = 1 / std::sqrt(static_cast<float>(task_.head_dim));
+    for (std::int64_t row = 0; row < task_.rows; ++row) {
+      const float* query = task_.queries + offset(row, task_.query_stride);
+      for (std::int64_t first = 0; first < task_.head_dim; first += kDepth) {
+        float* to = queries_[first / kDepth] + (row * kDepth);
+        for (std::int64_t c = 0; c < std::min(kDepth, task_.head_dim - first); ++c) to[c] = query[first + c] * scale;
+      }
+      positions_[row] = task_.position + token(row);
+      // Finite, so that a block which the row cannot see leaves it as it is.
+      maxima_[row] = std::numeric_limits<float>::lowest();
+      totals_[row] = Isa::broadcast(0);
+    }
+    std::fill_n(sums_, task_.rows * width_, 0.0F);
+  }
+
+  /// The last page stands in for those that the block lacks.
+  void find_pages(std::int64_t first, std::int64_t keys) {
+    for (std::int64_t i = 0; i < kDepth / kPageTokens; ++i) {
+      pages_[i] =
+          task_.cache + (task_.pages[(first + std::min(i * kPageTokens, keys - 1)) / kPageTokens] * shape_.size());
+    }
+  }
+
+  void score(std::int64_t keys) {
+    std::fill_n(scores_, task_.rows * kDepth, 0.0F);
+    for (std::int64_t key = 0; key < keys; key += kPanelRows) {
+      const Half* const* pages = pages_ + (key / kPageTokens);
+      for (std::int64_t first = 0; first < task_.head_dim; first += kDepth) {
+        KeySource<Isa, kType> source{.pages = {pages[0] + (first * kPageTokens), pages[1] + (first * kPageTokens)},
+                                     .values_start = shape_.values_start()};
+        multiply_block<Isa>(source, {.rows = task_.rows,
+                                     .depth = std::min(kDepth, task_.head_dim - first),
+                                     .x = queries_[first / kDepth],
+                                     .y = scores_ + key,
+                                     .y_stride = kDepth});
+      }
+    }
+  }
+
+  /// Turns a row's scores into weights, and brings what it has summed so far to the new maximum.
+  void weigh(std::int64_t row, std::int64_t first, std::int64_t count) {
+    float* scores = scores_ + (row * kDepth);
+    std::fill(scores, scores + std::clamp<std::int64_t>(first_visible(row) - first, 0, count), kHidden);
+    std::fill(scores + std::clamp<std::int64_t>(position(row) + 1 - first, 0, count), scores + count, kHidden);
+
+    Floats highest = Isa::broadcast(maxima_[row]);
+    for (std::int64_t i = 0; i < count; i += Isa::kLanes) {
+      const Floats score = load<Isa>(scores + i);
+      highest = score > highest ? score : highest;
+    }
+    float maximum = highest[0];
+    for (int lane = 1; lane < Isa::kLanes; ++lane) maximum = highest[lane] > maximum ? highest[lane] : maximum;
+
+    Floats total = totals_[row];
+    if (maximum > maxima_[row]) {
+      const Floats factor = exp_nonpositive<Isa>(Isa::broadcast(maxima_[row] - maximum));
+      float* sums = sums_ + (row * width_);
+      for (std::int64_t c = 0; c < width_; c += Isa::kLanes) store<Isa>(sums + c, load<Isa>(sums + c) * factor);
+      total *= factor;
+      maxima_[row] = maximum;
+    }
+    for (std::int64_t i = 0; i < count; i += Isa::kLanes) {
+      const Floats weight = exp_nonpositive<Isa>(load<Isa>(scores + i) - maximum);
+      store<Isa>(scores + i, weight);
+      total += weight;
+    }
+    totals_[row] = total;
+  }
+
+  void gather(std::int64_t keys) {
+    for (std::int64_t channel = 0; channel < width_; channel += kPanelRows) {
+      ValueSource<Isa, kType> source{.pages = pages_, .start = shape_.values_start() + (channel * kPageTokens)};
+      multiply_block<Isa>(source,
+                          {.rows = task_.rows, .depth = keys, .x = scores_, .y = sums_ + channel, .y_stride = width_});
+    }
+  }
+
+  const AttentionTask& task_;
+  PageShape shape_;
+  std::int64_t width_;
+  const Half* pages_[kDepth / kPageTokens];
+  std::int64_t positions_[kTaskQueries];
+  float maxima_[kTaskQueries];
+  alignas(kCacheLine) Floats totals_[kTaskQueries];
+  alignas(kCacheLine) float queries_[kMaxHeadDim / kDepth][kTaskQueries * kDepth];
+  alignas(kCacheLine) float scores_[kTaskQueries * kDepth];
+  alignas(kCacheLine) float sums_[kTaskQueries * kMaxHeadDim];
+};
+
+template <typename Isa>
+void attend(const AttentionTask& task) {
+  if (task.dtype == DType::kBFloat16) return AttentionKernel<Isa, DType::kBFloat16>(task).run();
+  AttentionKernel<Isa, DType::kFloat16>(task).run();
+}
+
+}  // namespace halfweight::cpu

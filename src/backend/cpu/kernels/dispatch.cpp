@@ -1,0 +1,33 @@
+#include <cstdlib>
+#include <string>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "base/text.h"
+#include "halfweight/error.h"
+
+namespace halfweight::cpu {
+
+const Kernels* find_kernels(std::string_view instruction_set) {
+#ifdef __x86_64__
+  // Every processor that has these has F16C and POPCNT too.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  if (instruction_set == "avx2" && avx2) return &kAvx2Kernels;
+  if (instruction_set == "avx512" && avx2 && __builtin_cpu_supports("avx512f")) return &kAvx512Kernels;
+#endif
+  return instruction_set == "portable" ? &kPortableKernels : nullptr;
+}
+
+std::string_view chosen_instruction_set() {
+  const char* variable = std::getenv("HALFWEIGHT_CPU_ISA");
+  const std::string_view wanted = variable == nullptr ? "" : variable;
+  std::string present;
+  for (auto name = kInstructionSets.rbegin(); name != kInstructionSets.rend(); ++name) {
+    if (find_kernels(*name) == nullptr) continue;
+    if (wanted.empty() || wanted == *name) return *name;
+    present += text(present.empty() ? "" : " or ", *name);
+  }
+  throw InvalidArgument(
+      text("HALFWEIGHT_CPU_ISA is '", wanted, "', which this machine cannot run; unset it, or use ", present));
+}
+
+}  // namespace halfweight::cpu

@@ -1,0 +1,109 @@
+// The single-threaded kernels, and their choice at run time.
+//
+// Their logic is written once, in tile.h, linear.h, attention.h and elementwise.h, as templates over a small layer that
+// each instruction set's source file supplies. That file includes this header first and turns its instructions on
+// afterwards, with a pragma in place of a compiler flag, and its layer has internal linkage. So no inline function that
+// other files share is ever compiled with instructions that the machine may lack. For the same reason those four
+// headers include nothing from outside this folder: what they need is included here.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <span>
+#include <string_view>
+
+#include "backend/backend.h"
+#include "backend/cpu/layout.h"
+#include "base/half.h"
+#include "base/portable.h"
+
+namespace halfweight::cpu {
+
+/// Products run over this many columns at a time: decoded to fp32, they fill half of the smallest level 1 cache.
+inline constexpr std::int64_t kDepth = 128;
+/// Bounds `LinearTask::tokens`, so that a block of inputs and its sums stay in the level 2 cache.
+inline constexpr std::int64_t kTaskTokens = 192;
+/// Bounds `AttentionTask::rows`.
+inline constexpr std::int64_t kTaskQueries = 48;
+inline constexpr std::int64_t kMaxHeadDim = 256;
+
+/// y = x W^T + bias, for some tokens and some panels of W.
+struct LinearTask {
+  MatrixView matrix;
+  std::int64_t first_panel = 0;
+  std::int64_t end_panel = 0;
+  std::int64_t tokens = 0;
+  /// Column c of token t is at x[c / kDepth * x_block_stride + t * kDepth + c % kDepth].
+  const float* x = nullptr;
+  std::int64_t x_block_stride = 0;
+  /// One value a row of W, or null.
+  const float* bias = nullptr;
+  /// A row for each token, with a value for each row of W.
+  float* y = nullptr;
+  /// Adds to y in place of setting it.
+  bool add = false;
+};
+
+/// One KV head's share of a page: keys as [channel][token], then values as [channel / kPanelRows][token][kPanelRows].
+/// Both are panels as they lie: of tokens for the scores, and of channels for the weighted sum.
+struct PageShape {
+  std::int64_t head_dim = 0;
+
+  [[nodiscard]] std::int64_t values_start() const { return head_dim * kPageTokens; }
+  [[nodiscard]] std::int64_t size() const { return values_start() + (round_up(head_dim, kPanelRows) * kPageTokens); }
+};
+
+/// Causal attention for some of one segment's queries that share a KV head. Query i is head i % group of token
+/// i / group.
+struct AttentionTask {
+  DType dtype = DType::kBFloat16;
+  std::int64_t head_dim = 0;
+  std::int64_t group = 0;
+  /// 0 is unlimited.
+  std::int64_t window = 0;
+  /// Of the segment's first token.
+  std::int64_t position = 0;
+  std::int64_t first_row = 0;
+  std::int64_t rows = 0;
+  /// The KV head's share of page 0; the others follow it.
+  const Half* cache = nullptr;
+  const int* pages = nullptr;
+  /// The group's heads, joined, for each token.
+  const float* queries = nullptr;
+  std::int64_t query_stride = 0;
+  float* out = nullptr;
+  std::int64_t out_stride = 0;
+};
+
+struct Kernels {
+  void (*multiply)(const LinearTask& task);
+  void (*attend)(const AttentionTask& task);
+  /// out = silu(gate) * up.
+  void (*gate)(const float* gate, const float* up, std::int64_t count, float* out);
+  float (*sum_of_squares)(const float* values, std::int64_t count);
+  /// Rounds into every `stride`th place. What overflows becomes NaN, which softmax cannot hide as it can hide -inf.
+  void (*narrow)(const float* values, std::int64_t count, DType dtype, Half* out, std::int64_t stride);
+};
+
+/// "portable", "avx2" and "avx512", slowest first.
+inline constexpr std::array<std::string_view, 3> kInstructionSets = {"portable", "avx2", "avx512"};
+
+/// Null if this machine lacks the instruction set.
+const Kernels* find_kernels(std::string_view instruction_set);
+
+/// The best that the machine has, or the one that HALFWEIGHT_CPU_ISA names.
+std::string_view chosen_instruction_set();
+
+extern const Kernels kPortableKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+}  // namespace halfweight::cpu

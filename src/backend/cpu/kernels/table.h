@@ -1,0 +1,16 @@
+#pragma once
+
+#include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/elementwise.h"
+#include "backend/cpu/kernels/linear.h"
+
+namespace halfweight::cpu {
+
+template <typename Isa>
+inline constexpr Kernels kKernelsOf = {.multiply = multiply<Isa>,
+                                       .attend = attend<Isa>,
+                                       .gate = gate<Isa>,
+                                       .sum_of_squares = sum_of_squares<Isa>,
+                                       .narrow = narrow<Isa>};
+
+}  // namespace halfweight::cpu

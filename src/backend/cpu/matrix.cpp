@@ -1,0 +1,130 @@
+#include "backend/cpu/matrix.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/parallel.h"
+#include "base/portable.h"
+
+namespace halfweight::cpu {
+namespace {
+
+constexpr std::int64_t kSampledRows = 16;
+/// A slice stays in the last-level cache between being read and being packed.
+constexpr std::int64_t kSliceValues = 1 << 22;
+/// Columns that are transposed together: one cache line of each row.
+constexpr std::int64_t kStripColumns = 32;
+
+bool is_nonzero(Half value) { return (value & 0x7FFFU) != 0; }
+
+std::int64_t count_nonzeros(std::span<const Half> values) { return std::ranges::count_if(values, is_nonzero); }
+
+/// Packs `kPanelRows` row-major rows. `masks` is null for the dense layout.
+void pack_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
+  Half strip[kPanelRows][kStripColumns] = {};
+  for (std::int64_t first = 0; first < columns; first += kStripColumns) {
+    const std::int64_t width = std::min(kStripColumns, columns - first);
+    std::uint32_t found[kStripColumns] = {};
+    for (std::int64_t r = 0; r < kPanelRows; ++r) {
+      std::copy_n(rows + (r * columns) + first, width, strip[r]);
+      for (std::int64_t c = 0; c < kStripColumns; ++c) found[c] |= std::uint32_t{is_nonzero(strip[r][c])} << r;
+    }
+    for (std::int64_t c = 0; c < width; ++c) {
+      if (masks == nullptr) {
+        for (const auto& row : strip) *values++ = row[c];
+      } else {
+        masks[first + c] = found[c];
+        for (std::uint32_t rest = found[c]; rest != 0; rest &= rest - 1) *values++ = strip[std::countr_zero(rest)][c];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors, DType dtype) {
+  const std::int64_t rows = linear.rows();
+  const std::int64_t samples = std::min(rows, kSampledRows);
+  std::vector<Half> sample(samples * linear.columns);
+  for (std::int64_t i = 0; i < samples; ++i) {
+    linear.read_rows(tensors, i * rows / samples, dtype, std::span(sample).subspan(i * linear.columns, linear.columns));
+  }
+  return count_nonzeros(sample) * rows / samples;
+}
+
+void require_weight_memory(std::int64_t bytes) {
+  require_memory(bytes, "the model's weights", "close other programs, or use a smaller or sparser model");
+}
+
+Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Format format)
+    : format_(format), view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
+  const auto layout_for = [&](std::int64_t nonzeros) {
+    return choose_layout(view_.rows, view_.columns, nonzeros, format);
+  };
+  // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
+  pack(linear, tensors, layout_for(estimate_nonzeros(linear, tensors, dtype)));
+  if (layout_for(nonzeros_) != view_.layout) pack(linear, tensors, layout_for(nonzeros_));
+}
+
+void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layout) {
+  const bool bitmap = layout == Layout::kBitmap;
+  const std::int64_t columns = view_.columns;
+  const std::int64_t panels = ceil_div(view_.rows, kPanelRows);
+  const std::int64_t panel_values = kPanelRows * columns;
+  // Room for the worst case costs address space only.
+  values_ = Buffer<Half>((panels * panel_values) + kPanelRows, Paging::kHuge);
+  masks_ = bitmap ? Buffer<std::uint32_t>(panels * columns, Paging::kHuge) : Buffer<std::uint32_t>();
+  offsets_.assign(panels, 0);
+  nonzeros_ = 0;
+  value_count_ = 0;
+
+  const std::int64_t slice_panels =
+      std::min(panels, round_up<std::int64_t>(ceil_div(kSliceValues, panel_values), thread_count()));
+  Buffer<Half> slice(slice_panels * panel_values, Paging::kHuge);
+  std::vector<std::int64_t> counts(slice_panels);
+  for (std::int64_t first = 0; first < panels; first += slice_panels) {
+    const std::int64_t count = std::min(slice_panels, panels - first);
+    parallel_for(count, [&](std::int64_t i) {
+      const std::span<Half> panel(slice.data() + (i * panel_values), panel_values);
+      const std::int64_t row = (first + i) * kPanelRows;
+      const std::int64_t present = std::min(kPanelRows, view_.rows - row) * columns;
+      linear.read_rows(tensors, row, view_.dtype, panel.first(present));
+      std::ranges::fill(panel.subspan(present), 0);
+      counts[i] = count_nonzeros(panel);
+    });
+    for (std::int64_t i = 0; i < count; ++i) {
+      offsets_[first + i] = value_count_;
+      value_count_ += bitmap ? counts[i] : panel_values;
+      nonzeros_ += counts[i];
+    }
+    // The estimate that admitted the model may have been low, and other programs take memory too.
+    if (count * panel_values >= kSliceValues) require_weight_memory(count * panel_values * std::int64_t{sizeof(Half)});
+    parallel_for(count, [&](std::int64_t i) {
+      pack_panel(slice.data() + (i * panel_values), columns, values_.data() + offsets_[first + i],
+                 bitmap ? masks_.data() + ((first + i) * columns) : nullptr);
+    });
+  }
+  values_.shrink(value_count_ + kPanelRows);
+  view_.layout = layout;
+  view_.values = values_.data();
+  view_.offsets = offsets_.data();
+  view_.masks = masks_.data();
+}
+
+void Matrix::read_row(std::int64_t row, float* out) const {
+  const std::int64_t panel = row / kPanelRows;
+  const std::int64_t lane = row % kPanelRows;
+  const Half* values = view_.values + view_.offsets[panel];
+  if (view_.layout == Layout::kDense) {
+    for (std::int64_t c = 0; c < view_.columns; ++c) out[c] = to_float(values[(c * kPanelRows) + lane], view_.dtype);
+    return;
+  }
+  const std::uint32_t bit = 1U << lane;
+  for (std::int64_t c = 0; c < view_.columns; ++c) {
+    const std::uint32_t mask = view_.masks[(panel * view_.columns) + c];
+    out[c] = (mask & bit) != 0 ? to_float(values[std::popcount(mask & (bit - 1))], view_.dtype) : 0;
+    values += std::popcount(mask);
+  }
+}
+
+}  // namespace halfweight::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/cpu/layout.h"
+#include "backend/cpu/memory.h"
+#include "model/plan.h"
+
+namespace halfweight::cpu {
+
+/// The non-zeros of a matrix, judged from a few rows spread over it.
+std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors, DType dtype);
+
+/// Throws unless `bytes` of weights fit in the free memory.
+void require_weight_memory(std::int64_t bytes);
+
+/// A matrix in the layout that `choose_layout` gives it.
+class Matrix {
+ public:
+  /// Reads and packs a slice at a time, on all threads.
+  Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Format format);
+
+  [[nodiscard]] const MatrixView& view() const { return view_; }
+  [[nodiscard]] std::int64_t bytes() const { return packed_bytes(view_.rows, view_.columns, nonzeros_, format_); }
+  /// The length of `view().values`.
+  [[nodiscard]] std::int64_t value_count() const { return value_count_; }
+  /// Unpacks one row, for an embedding.
+  void read_row(std::int64_t row, float* out) const;
+
+ private:
+  void pack(const Linear& linear, const TensorSource& tensors, Layout layout);
+
+  Format format_;
+  std::int64_t nonzeros_ = 0;
+  std::int64_t value_count_ = 0;
+  Buffer<Half> values_;
+  Buffer<std::uint32_t> masks_;
+  std::vector<std::int64_t> offsets_;
+  MatrixView view_;
+};
+
+}  // namespace halfweight::cpu

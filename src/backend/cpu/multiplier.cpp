@@ -1,0 +1,60 @@
+#include "backend/cpu/multiplier.h"
+
+#include "backend/cpu/tasks.h"
+
+namespace halfweight::cpu {
+namespace {
+
+/// Enough that a delayed thread holds the others up little, few enough that each is a long stream.
+constexpr std::int64_t kTasksPerThread = 8;
+
+}  // namespace
+
+Multiplier::Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int64_t max_columns)
+    : kernels_(&kernels), input_(max_tokens * round_up(max_columns, kDepth), Paging::kHuge) {}
+
+void Multiplier::set_input(const float* x, std::int64_t tokens, std::int64_t columns, const RmsNorm& norm) {
+  tokens_ = tokens;
+  columns_ = columns;
+  for_each_token(tokens, [&](std::int64_t t) {
+    const float* row = x + (t * columns);
+    const float scale = norm.scale(*kernels_, row);
+    for (std::int64_t first = 0; first < columns; first += kDepth) {
+      norm.apply(row, scale, first, std::min(kDepth, columns - first), input_.data() + (first * tokens) + (t * kDepth));
+    }
+  });
+}
+
+void Multiplier::add_squares(std::span<double> sums) const {
+  run_tasks(ceil_div(columns_, kDepth), [&](std::int64_t block) {
+    const std::int64_t first = block * kDepth;
+    const std::int64_t count = std::min(kDepth, columns_ - first);
+    for (std::int64_t t = 0; t < tokens_; ++t) {
+      const float* x = input_.data() + (first * tokens_) + (t * kDepth);
+      for (std::int64_t c = 0; c < count; ++c) sums[first + c] += static_cast<double>(x[c]) * x[c];
+    }
+  });
+}
+
+void Multiplier::multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write) const {
+  if (tokens_ == 0) return;
+  const std::int64_t panels = ceil_div(matrix.rows, kPanelRows);
+  const std::int64_t token_parts = ceil_div(tokens_, kTaskTokens);
+  const std::int64_t panel_parts = std::min(panels, kTasksPerThread * thread_count());
+  run_tasks(token_parts * panel_parts, [&](std::int64_t task) {
+    const std::int64_t token_part = task / panel_parts;
+    const std::int64_t panel_part = task % panel_parts;
+    const std::int64_t first_token = token_part * tokens_ / token_parts;
+    kernels_->multiply({.matrix = matrix,
+                        .first_panel = panel_part * panels / panel_parts,
+                        .end_panel = (panel_part + 1) * panels / panel_parts,
+                        .tokens = ((token_part + 1) * tokens_ / token_parts) - first_token,
+                        .x = input_.data() + (first_token * kDepth),
+                        .x_block_stride = tokens_ * kDepth,
+                        .bias = bias.empty() ? nullptr : bias.data(),
+                        .y = y + (first_token * matrix.rows),
+                        .add = write == Write::kAdd});
+  });
+}
+
+}  // namespace halfweight::cpu

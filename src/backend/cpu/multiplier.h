@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/memory.h"
+#include "backend/cpu/norm.h"
+
+namespace halfweight::cpu {
+
+/// Whether a product replaces its output or is added to it.
+enum class Write : std::uint8_t { kSet, kAdd };
+
+/// Linear layers on all threads. It holds the input in blocks of `kDepth` columns, so that kernels read it in order.
+class Multiplier {
+ public:
+  Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int64_t max_columns);
+
+  /// Takes norm(x) as the input; x is row-major.
+  void set_input(const float* x, std::int64_t tokens, std::int64_t columns, const RmsNorm& norm = {});
+  /// Adds the square of each input to its column's entry.
+  void add_squares(std::span<double> sums) const;
+  /// y = input W^T + bias, row-major. `bias` may be empty.
+  void multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write) const;
+
+ private:
+  const Kernels* kernels_;
+  Buffer<float> input_;
+  std::int64_t tokens_ = 0;
+  std::int64_t columns_ = 0;
+};
+
+}  // namespace halfweight::cpu

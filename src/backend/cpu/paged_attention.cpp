@@ -1,0 +1,134 @@
+#include "backend/cpu/paged_attention.h"
+
+#include <cmath>
+
+#include "backend/cpu/tasks.h"
+#include "base/text.h"
+#include "halfweight/error.h"
+
+namespace halfweight::cpu {
+
+PagedAttention::PagedAttention(const Kernels& kernels, const Plan& plan, std::int64_t max_tokens)
+    : kernels_(&kernels),
+      dtype_(plan.dtype),
+      heads_(plan.heads),
+      kv_heads_(plan.kv_heads),
+      head_dim_(plan.head_dim),
+      layers_(plan.cache_layers),
+      rope_(plan.rope),
+      shape_{head_dim_},
+      turns_(max_tokens * head_dim_) {
+  if (head_dim_ > kMaxHeadDim || head_dim_ % 2 != 0) {
+    throw Error(text("head size ", head_dim_, " is not supported; use a model with an even one up to ", kMaxHeadDim));
+  }
+  places_.reserve(max_tokens);
+  shares_.reserve(max_tokens * (heads_ / kv_heads_));
+}
+
+std::int64_t PagedAttention::page_bytes() const {
+  return layers_ * kv_heads_ * shape_.size() * std::int64_t{sizeof(Half)};
+}
+
+void PagedAttention::allocate(int pages) {
+  require_memory(pages * page_bytes(), "the KV cache", "lower --kv-cache-tokens");
+  pages_ = pages;
+  cache_ = Buffer<Half>(layers_ * kv_heads_ * pages_ * shape_.size());
+}
+
+Half* PagedAttention::head_cache(int layer, std::int64_t kv_head) {
+  return cache_.data() + (((layer * kv_heads_) + kv_head) * pages_ * shape_.size());
+}
+
+void PagedAttention::begin_step(std::span<const Segment> segments) {
+  places_.clear();
+  for (const Segment& segment : segments) {
+    for (int position = segment.position; position < segment.position + segment.count; ++position) {
+      places_.push_back({.position = position, .page = segment.pages[position / kPageTokens]});
+    }
+  }
+
+  // Queries that share a task share the reading of the cache; a small step gives that up to occupy every thread.
+  const std::int64_t rows_per_task =
+      std::clamp<std::int64_t>(std::ssize(places_) * heads_ / thread_count(), 1, kTaskQueries);
+  shares_.clear();
+  std::int64_t first_token = 0;
+  for (const Segment& segment : segments) {
+    const std::int64_t rows = segment.count * (heads_ / kv_heads_);
+    for (std::int64_t row = 0; row < rows; row += rows_per_task) {
+      shares_.push_back({&segment, first_token, row, std::min(rows_per_task, rows - row)});
+    }
+    first_token += segment.count;
+  }
+
+  const std::int64_t half = head_dim_ / 2;
+  for_each_token(std::ssize(places_), [&](std::int64_t token) {
+    float* turns = turns_.data() + (token * head_dim_);
+    for (std::int64_t i = 0; i < half; ++i) {
+      const float angle = static_cast<float>(places_[token].position) * rope_.frequencies[i];
+      turns[i] = std::cos(angle) * rope_.scale;
+      turns[half + i] = std::sin(angle) * rope_.scale;
+    }
+  });
+}
+
+void PagedAttention::turn(const RmsNorm& norm, std::int64_t token, float* head) const {
+  norm.apply(head, norm.scale(*kernels_, head), 0, head_dim_, head);
+  const std::int64_t half = head_dim_ / 2;
+  const float* cosines = turns_.data() + (token * head_dim_);
+  const float* sines = cosines + half;
+  for (std::int64_t i = 0; i < half; ++i) {
+    const float low = head[i];
+    const float high = head[half + i];
+    head[i] = (low * cosines[i]) - (high * sines[i]);
+    head[half + i] = (high * cosines[i]) + (low * sines[i]);
+  }
+}
+
+void PagedAttention::append(int layer, const OperationWeights& weights, std::int64_t token, float* qkv) {
+  for (std::int64_t head = 0; head < heads_; ++head) turn(weights.query_norm, token, qkv + (head * head_dim_));
+  const std::int64_t lane = places_[token].position % kPageTokens;
+  for (std::int64_t head = 0; head < kv_heads_; ++head) {
+    float* key = qkv + ((heads_ + head) * head_dim_);
+    const float* value = key + (kv_heads_ * head_dim_);
+    Half* page = head_cache(layer, head) + (places_[token].page * shape_.size());
+    turn(weights.key_norm, token, key);
+    kernels_->narrow(key, head_dim_, dtype_, page + lane, kPageTokens);
+    for (std::int64_t first = 0; first < head_dim_; first += kPanelRows) {
+      kernels_->narrow(value + first, std::min(kPanelRows, head_dim_ - first), dtype_,
+                       page + shape_.values_start() + (first * kPageTokens) + (lane * kPanelRows), 1);
+    }
+  }
+}
+
+void PagedAttention::run(const Attend& attend, const OperationWeights& weights, float* qkv, float* out) {
+  const std::int64_t qkv_width = (heads_ + (2 * kv_heads_)) * head_dim_;
+  const std::int64_t out_width = heads_ * head_dim_;
+  const std::int64_t group = heads_ / kv_heads_;
+  // A page's worth of tokens a task, because neighbouring keys share their cache lines.
+  for_each_token(
+      std::ssize(places_),
+      [&](std::int64_t token) { append(attend.cache_layer, weights, token, qkv + (token * qkv_width)); }, kPageTokens);
+
+  const std::int64_t shares = std::ssize(shares_);
+  run_tasks(shares * kv_heads_, [&](std::int64_t task) {
+    // A prompt's last queries take longest, so they start first.
+    const Share& share = shares_[shares - 1 - (task % shares)];
+    const std::int64_t kv_head = task / shares;
+    const std::int64_t first_channel = kv_head * group * head_dim_;
+    kernels_->attend({.dtype = dtype_,
+                      .head_dim = head_dim_,
+                      .group = group,
+                      .window = attend.window,
+                      .position = share.segment->position,
+                      .first_row = share.first_row,
+                      .rows = share.rows,
+                      .cache = head_cache(attend.cache_layer, kv_head),
+                      .pages = share.segment->pages.data(),
+                      .queries = qkv + (share.first_token * qkv_width) + first_channel,
+                      .query_stride = qkv_width,
+                      .out = out + (share.first_token * out_width) + first_channel,
+                      .out_stride = out_width});
+  });
+}
+
+}  // namespace halfweight::cpu

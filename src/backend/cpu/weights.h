@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/matrix.h"
+#include "backend/cpu/norm.h"
+
+namespace halfweight::cpu {
+
+/// What one operation reads.
+struct OperationWeights {
+  /// A tied embedding and head share theirs.
+  std::shared_ptr<const Matrix> matrix;
+  std::vector<float> bias;
+  RmsNorm norm;
+  RmsNorm query_norm;
+  RmsNorm key_norm;
+};
+
+struct Weights {
+  /// In the plan's order.
+  std::vector<OperationWeights> operations;
+  std::int64_t bytes = 0;
+  /// Without the embedding table, unless it is the head too.
+  std::int64_t step_bytes = 0;
+};
+
+/// Refuses weights that will not fit in the free memory before it packs any.
+Weights load_weights(const Plan& plan, const TensorSource& tensors, Format format, const Progress& progress);
+
+}  // namespace halfweight::cpu
