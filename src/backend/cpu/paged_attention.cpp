@@ -92,10 +92,10 @@ void PagedAttention::append(int layer, const OperationWeights& weights, std::int
     const float* value = key + (kv_heads_ * head_dim_);
     Half* page = head_cache(layer, head) + (places_[token].page * shape_.size());
     turn(weights.key_norm, token, key);
-    kernels_->narrow(key, head_dim_, dtype_, page + lane, kPageTokens);
+    kernels_->narrow(key, head_dim_, dtype_, page + PageShape::key_at(lane, 0), kPageTokens);
     for (std::int64_t first = 0; first < head_dim_; first += kPanelRows) {
       kernels_->narrow(value + first, std::min(kPanelRows, head_dim_ - first), dtype_,
-                       page + shape_.values_start() + (first * kPageTokens) + (lane * kPanelRows), 1);
+                       page + shape_.value_at(lane, first), 1);
     }
   }
 }

@@ -154,7 +154,7 @@ class AttentionKernel {
 
   void gather(std::int64_t keys) {
     for (std::int64_t channel = 0; channel < width_; channel += kPanelRows) {
-      ValueSource<Isa, kType> source{.pages = pages_, .start = shape_.values_start() + (channel * kPageTokens)};
+      ValueSource<Isa, kType> source{.pages = pages_, .start = shape_.value_at(0, channel)};
       multiply_block<Isa>(source,
                           {.rows = task_.rows, .depth = keys, .x = scores_, .y = sums_ + channel, .y_stride = width_});
     }

@@ -56,6 +56,12 @@ struct PageShape {
   std::int64_t head_dim = 0;
 
   [[nodiscard]] std::int64_t values_start() const { return head_dim * kPageTokens; }
+  [[nodiscard]] static std::int64_t key_at(std::int64_t token, std::int64_t channel) {
+    return (channel * kPageTokens) + token;
+  }
+  [[nodiscard]] std::int64_t value_at(std::int64_t token, std::int64_t channel) const {
+    return values_start() + (((channel / kPanelRows * kPageTokens) + token) * kPanelRows) + (channel % kPanelRows);
+  }
   [[nodiscard]] std::int64_t size() const { return values_start() + (round_up(head_dim, kPanelRows) * kPageTokens); }
 };
 

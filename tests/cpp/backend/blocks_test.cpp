@@ -1,0 +1,100 @@
+// `run_block`, which calibration uses.
+#include <numeric>
+
+#include "backend/harness.h"
+#include "support/tiny_model.h"
+
+namespace halfweight::test {
+namespace {
+
+class Blocks : public DeviceTest {};
+
+Rows to_rows(std::span<const float> values, std::size_t width) {
+  Rows rows;
+  for (; !values.empty(); values = values.subspan(width)) rows.emplace_back(values.begin(), values.begin() + width);
+  return rows;
+}
+
+Rows empty_taps(const Plan& plan) {
+  Rows taps;
+  for (const Operation& operation : plan.operations) taps.emplace_back(matrix_of(operation).columns);
+  return taps;
+}
+
+/// Sequences of the given lengths go through a model's second block, the first sequence in two calls.
+void check(Device device, const TinySpec& spec, const std::vector<int>& lengths) {
+  const Plan plan = block_plans(tiny_plan(spec)).at(1);
+  const auto tensors = tiny_tensors(spec);
+  const std::size_t hidden = spec.hidden_size;
+  const int tokens = std::reduce(lengths.begin(), lengths.end());
+  const int slots = static_cast<int>(lengths.size());
+  const auto backend = make_backend(device, plan, *tensors,
+                                    {.max_slots = slots,
+                                     .max_tokens = tokens,
+                                     .max_queries = slots,
+                                     .max_positions = 512,
+                                     .token_count = spec.vocab_size},
+                                    {});
+  constexpr int kPagesEach = 512 / kPageTokens;
+  backend->allocate_cache(slots * kPagesEach);
+  std::vector<int> pages(lengths.size() * kPagesEach);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  std::vector<Segment> segments(slots);
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    segments[i] = {.slot = static_cast<int>(i),
+                   .count = lengths[i],
+                   .pages = std::span(pages).subspan(i * kPagesEach, kPagesEach)};
+  }
+
+  std::mt19937 random(3);
+  std::normal_distribution<float> normal;
+  std::vector<float> input(tokens * hidden);
+  std::ranges::generate(input, [&] { return normal(random); });
+
+  std::vector<float> untapped = input;
+  backend->run_block(segments, untapped, {});
+
+  constexpr int kFirstCall = 5;
+  std::vector<float> stream = input;
+  Rows taps = empty_taps(plan);
+  Segment start = segments[0];
+  start.count = kFirstCall;
+  backend->run_block({&start, 1}, std::span(stream).first(kFirstCall * hidden), taps);
+  segments[0].position += kFirstCall;
+  segments[0].count -= kFirstCall;
+  backend->run_block(segments, std::span(stream).subspan(kFirstCall * hidden), taps);
+
+  const auto expected = [&](Rounding rounding, Rows& expected_taps) {
+    const Reference reference(plan, *tensors, rounding);
+    Rows rows;
+    for (const int length : lengths) {
+      const auto sequence = std::span(input).subspan(rows.size() * hidden, length * hidden);
+      std::ranges::move(reference.run_block(to_rows(sequence, hidden), expected_taps), std::back_inserter(rows));
+    }
+    return rows;
+  };
+  Rows exact_taps = empty_taps(plan);
+  Rows rounded_taps = empty_taps(plan);
+  const Rows exact = expected(Rounding::kNone, exact_taps);
+  const Rows rounded = expected(Rounding::kHalf, rounded_taps);
+  expect_within_rounding(to_rows(stream, hidden), exact, rounded);
+  expect_within_rounding(to_rows(untapped, hidden), exact, rounded);
+  for (std::size_t i = 0; i < taps.size(); ++i) {
+    SCOPED_TRACE(text("tap ", i));
+    expect_within_rounding({taps[i]}, {exact_taps[i]}, {rounded_taps[i]});
+  }
+}
+
+TEST_P(Blocks, RaggedSequences) { check(GetParam(), {.family = "qwen3"}, {40, 2, 133, 16}); }
+
+TEST_P(Blocks, FewTokens) { check(GetParam(), {.family = "qwen2", .dtype = DType::kFloat16, .sparsity = 0}, {6}); }
+
+TEST_P(Blocks, ManyTokensOfOddWidth) {
+  check(GetParam(), {.dtype = DType::kFloat16, .hidden_size = 139, .head_dim = 20, .ffn_size = 277, .biases = true},
+        {256, 300, 129});
+}
+
+INSTANTIATE_TEST_SUITE_P(Backend, Blocks, all_devices(), device_label);
+
+}  // namespace
+}  // namespace halfweight::test

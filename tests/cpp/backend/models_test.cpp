@@ -1,0 +1,140 @@
+// Every kind of model gives the reference's log-probabilities, through prefill, a mixed step and decode.
+#include "backend/harness.h"
+#include "support/tiny_model.h"
+
+namespace halfweight::test {
+namespace {
+
+using Ask = Harness::Ask;
+
+class Models : public DeviceTest {
+ protected:
+  static void check(const TinySpec& spec, const MemoryTensors& tensors, Format format = Format::kAuto,
+                    int length = 70) {
+    Harness harness(GetParam(), tiny_plan(spec), tensors, format);
+    const int longer = harness.add_random(length);
+    const int shorter = harness.add_random(15);
+    harness.step({{longer, length - 21, Ask::kAll}, {shorter, 15, Ask::kAll}});
+    harness.step({{longer, 21, Ask::kAll}, {shorter}});
+    harness.decode({longer, shorter}, 3);
+    harness.decode({longer}, 2);
+    harness.expect_correct();
+  }
+  static void check(const TinySpec& spec, Format format = Format::kAuto, int length = 70) {
+    check(spec, *tiny_tensors(spec), format, length);
+  }
+};
+
+constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
+
+const char* type_name(DType dtype) { return dtype == DType::kBFloat16 ? "bfloat16" : "float16"; }
+
+TEST_P(Models, FamiliesInBothTypes) {
+  for (const char* family : kFamilies) {
+    for (const DType dtype : kTypes) {
+      SCOPED_TRACE(text(family, " ", type_name(dtype)));
+      check({.family = family, .dtype = dtype});
+    }
+  }
+}
+
+TEST_P(Models, FormatsAtEachSparsity) {
+  for (const Format format : {Format::kAuto, Format::kBitmap, Format::kDense}) {
+    for (const double sparsity : {0.0, 0.5, 0.95, 1.0}) {
+      for (const DType dtype : kTypes) {
+        SCOPED_TRACE(text("format ", static_cast<int>(format), ", sparsity ", sparsity, ", ", type_name(dtype)));
+        check({.dtype = dtype, .sparsity = sparsity, .layers = 1, .tied_head = sparsity == 0.5}, format, 30);
+      }
+    }
+  }
+}
+
+TEST_P(Models, GroupsOfHeads) {
+  for (const int group : {1, 3, 7, 16, 20}) {
+    SCOPED_TRACE(text("group ", group));
+    check({.dtype = kTypes[group % 2], .layers = 1, .heads = 2 * group, .kv_heads = 2});
+  }
+}
+
+TEST_P(Models, HeadSizes) {
+  for (const int head_dim : {16, 64, 80, 100, 128, 256}) {
+    for (const DType dtype : kTypes) {
+      SCOPED_TRACE(text("head size ", head_dim, ", ", type_name(dtype)));
+      const char* family = dtype == DType::kBFloat16 ? "qwen3" : "qwen2";
+      check({.family = family, .dtype = dtype, .hidden_size = 64, .layers = 1, .head_dim = head_dim}, Format::kAuto,
+            140);
+    }
+  }
+}
+
+TEST_P(Models, Windows) {
+  for (const int window : {1, 5, 16, 33, 130}) {
+    SCOPED_TRACE(text("window ", window));
+    check({.family = "mistral", .dtype = DType::kFloat16, .hidden_size = 64, .window = window}, Format::kAuto, 260);
+  }
+}
+
+TEST_P(Models, SizesThatAreMultiplesOfNothing) {
+  for (const DType dtype : kTypes) {
+    for (const auto& [hidden, ffn] : {std::pair{67, 131}, {263, 37}, {29, 521}}) {
+      SCOPED_TRACE(text("hidden ", hidden, ", ffn ", ffn, ", ", type_name(dtype)));
+      check({.dtype = dtype,
+             .hidden_size = hidden,
+             .heads = 3,
+             .kv_heads = 1,
+             .head_dim = 22,
+             .ffn_size = ffn,
+             .vocab_size = 211,
+             .tied_head = dtype == DType::kFloat16,
+             .biases = true});
+    }
+  }
+}
+
+TEST_P(Models, MatricesOfManyTiles) {
+  check({.hidden_size = 640, .layers = 1, .heads = 8, .head_dim = 64, .ffn_size = 1100, .vocab_size = 1000},
+        Format::kAuto, 30);
+}
+
+TEST_P(Models, ScaledRope) {
+  check({.dtype = DType::kFloat16,
+         .extra_config = R"("rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64})"});
+}
+
+TEST_P(Models, WeightsOfVeryDifferentSizes) {
+  const TinySpec spec{.layers = 1};
+  const auto tensors = tiny_tensors(spec);
+  for (const char* name : {"model.layers.0.mlp.up_proj.weight", "model.layers.0.self_attn.o_proj.weight"}) {
+    std::vector<float>& values = tensors->values(name);
+    for (std::size_t i = 0; i < values.size(); i += 7) values[i] *= 0x1p-20F;
+    for (std::size_t i = 3; i < values.size(); i += 211) values[i] *= 1024;
+  }
+  check(spec, *tensors);
+}
+
+TEST_P(Models, ScoresBeyondFloat16) {
+  // The slowest channel of every q and k is 1024, which adds about 185,000 to every score.
+  const TinySpec spec{
+      .family = "qwen2", .dtype = DType::kFloat16, .layers = 1, .extra_config = R"("rope_theta": 1e12)"};
+  const auto tensors = tiny_tensors(spec);
+  for (const char* name : {"model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.k_proj"}) {
+    std::vector<float>& bias = tensors->values(text(name, ".bias"));
+    for (std::size_t row = spec.head_dim - 1; row < bias.size(); row += spec.head_dim) {
+      bias[row] = 1024;
+      std::fill_n(&tensors->values(text(name, ".weight"))[row * spec.hidden_size], spec.hidden_size, 0.0F);
+    }
+  }
+  // Float32 resolves such scores to 1/64 only, so this asks for no more than finite answers.
+  Harness harness(GetParam(), tiny_plan(spec), *tensors);
+  const int request = harness.add_random(40);
+  harness.step({{request, 40, Ask::kAll}});
+  harness.decode({request}, 2);
+  harness.drain();
+  ASSERT_EQ(harness.request(request).answers.size(), 42);
+  for (const auto& [position, row] : harness.request(request).answers) EXPECT_FALSE(row.empty()) << position;
+}
+
+INSTANTIATE_TEST_SUITE_P(Backend, Models, all_devices(), device_label);
+
+}  // namespace
+}  // namespace halfweight::test

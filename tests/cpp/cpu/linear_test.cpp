@@ -1,0 +1,223 @@
+// Packing and the matrix product, against float64.
+#include <cmath>
+#include <functional>
+#include <random>
+
+#include "backend/cpu/matrix.h"
+#include "backend/cpu/multiplier.h"
+#include "base/text.h"
+#include "cpu/instruction_sets.h"
+#include "support/memory_tensors.h"
+
+namespace halfweight::test {
+namespace {
+
+using cpu::Layout;
+using cpu::Matrix;
+
+constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
+constexpr std::array kFormats = {Format::kBitmap, Format::kDense};
+
+/// The chance that the weight at a row and a column is kept.
+using Density = std::function<double(std::int64_t row, std::int64_t column)>;
+
+Density uniform(double density) {
+  return [density](std::int64_t /*row*/, std::int64_t /*column*/) { return density; };
+}
+
+struct Sample {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  DType dtype = DType::kBFloat16;
+  std::vector<float> weights;
+
+  [[nodiscard]] Matrix pack(Format format) const {
+    MemoryTensors tensors;
+    tensors.set_matrix("w", columns, weights);
+    const Linear linear{.parts = {{.weight = "w", .rows = static_cast<int>(rows)}},
+                        .columns = static_cast<int>(columns)};
+    return {linear, tensors, dtype, format};
+  }
+};
+
+Sample random_sample(std::int64_t rows, std::int64_t columns, DType dtype, const Density& density = uniform(0.5)) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  Sample sample{rows, columns, dtype, std::vector<float>(rows * columns)};
+  for (std::int64_t i = 0; i < rows * columns; ++i) {
+    if (!std::bernoulli_distribution(density(i / columns, i % columns))(random)) continue;
+    sample.weights[i] = to_float(to_half(normal(random), dtype), dtype);
+  }
+  return sample;
+}
+
+void expect_rows(const Matrix& matrix, const Sample& sample) {
+  std::vector<float> unpacked(sample.weights.size());
+  for (std::int64_t r = 0; r < sample.rows; ++r) matrix.read_row(r, &unpacked[r * sample.columns]);
+  EXPECT_TRUE(unpacked == sample.weights);
+}
+
+class Product : public InstructionSetTest {
+ protected:
+  static std::vector<float> multiply(const Matrix& matrix, std::span<const float> x, std::span<const float> bias = {},
+                                     cpu::Write write = cpu::Write::kSet) {
+    const cpu::MatrixView& view = matrix.view();
+    const std::int64_t tokens = std::ssize(x) / view.columns;
+    cpu::Multiplier multiplier(kernels(), tokens, view.columns);
+    std::vector<float> y(tokens * view.rows, 1);
+    multiplier.set_input(x.data(), tokens, view.columns);
+    multiplier.multiply(view, bias, y.data(), write);
+    return y;
+  }
+
+  static std::vector<float> random_values(std::int64_t count) {
+    std::mt19937 random(2);
+    std::normal_distribution<float> normal;
+    std::vector<float> values(count);
+    std::ranges::generate(values, [&] { return normal(random); });
+    return values;
+  }
+
+  static void check(const Sample& sample, std::initializer_list<std::int64_t> batches) {
+    for (const Format format : kFormats) {
+      const Matrix matrix = sample.pack(format);
+      SCOPED_TRACE(text(sample.rows, " x ", sample.columns, " ", cpu::layout_name(matrix.view().layout)));
+      expect_rows(matrix, sample);
+      for (const std::int64_t tokens : batches) {
+        const std::vector<float> x = random_values(tokens * sample.columns);
+        const std::vector<float> y = multiply(matrix, x);
+        for (std::int64_t i = 0; i < std::ssize(y); ++i) {
+          double sum = 0;
+          double size = 0;
+          for (std::int64_t c = 0; c < sample.columns; ++c) {
+            const double term = static_cast<double>(sample.weights[(i % sample.rows * sample.columns) + c]) *
+                                x[(i / sample.rows * sample.columns) + c];
+            sum += term;
+            size += std::abs(term);
+          }
+          // The roundings of a block's sum add up like a random walk.
+          const double tolerance = std::sqrt(cpu::kDepth) * std::numeric_limits<float>::epsilon() * size;
+          ASSERT_NEAR(y[i], sum, tolerance) << "output " << i << " of " << tokens << " tokens";
+        }
+      }
+    }
+  }
+};
+
+TEST_P(Product, EveryKindOfMask) {
+  const std::pair<const char*, Density> masks[] = {
+      {"0%", uniform(1)},
+      {"30%", uniform(0.7)},
+      {"50%", uniform(0.5)},
+      {"70%", uniform(0.3)},
+      {"95%", uniform(0.05)},
+      {"100%", uniform(0)},
+      {"2:4", [](auto row, auto column) { return ((row + (column / 4) + column) % 4) < 2 ? 1.0 : 0.0; }},
+      {"empty rows", [](auto row, auto /*column*/) { return row % 3 == 0 || row / 32 == 1 ? 0 : 0.5; }},
+      {"dense tiles", [](auto row, auto column) { return ((row / 32) + (column / 64)) % 2 == 0 ? 1 : 0.1; }},
+      {"uneven rows", [](auto row, auto /*column*/) { return static_cast<double>(row % 11) / 10; }},
+      {"uneven columns", [](auto /*row*/, auto column) { return static_cast<double>(column % 11) / 10; }},
+  };
+  for (const auto& [name, density] : masks) {
+    SCOPED_TRACE(name);
+    for (const DType dtype : kTypes) check(random_sample(100, 300, dtype, density), {1, 14});
+  }
+}
+
+TEST_P(Product, OddShapes) {
+  for (const std::int64_t rows : {1, 31, 32, 33, 577}) {
+    for (const std::int64_t columns : {1, 7, 127, 128, 129, 515}) {
+      check(random_sample(rows, columns, kTypes[columns % 2]), {1, 5});
+    }
+  }
+}
+
+TEST_P(Product, EveryTileHeight) {
+  for (const DType dtype : kTypes) {
+    check(random_sample(70, 140, dtype), {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 192, 193, 400});
+  }
+}
+
+TEST_P(Product, InputsLargerThanTheCache) { check(random_sample(2600, 350, DType::kBFloat16), {190}); }
+
+TEST_P(Product, Outliers) {
+  for (const DType dtype : kTypes) {
+    Sample sample = random_sample(65, 200, dtype);
+    for (std::size_t i = 0; i < sample.weights.size(); i += 97) sample.weights[i] *= 1024;
+    check(sample, {1, 14});
+  }
+}
+
+TEST_P(Product, EveryFiniteValueIsExact) {
+  // Multiplying by rows of the identity returns the weights: subnormals and the largest values among them.
+  constexpr std::int64_t kColumns = 16;
+  for (const DType dtype : kTypes) {
+    Sample sample{.columns = kColumns, .dtype = dtype};
+    for (std::uint32_t bits = 0; bits <= 0xFFFF; ++bits) {
+      const float value = to_float(static_cast<Half>(bits), dtype);
+      sample.weights.push_back(std::isfinite(value) ? value : 0);
+      if (bits % 3 == 0) sample.weights.push_back(-0.0F);
+    }
+    sample.rows = ceil_div(std::ssize(sample.weights), kColumns);
+    sample.weights.resize(sample.rows * kColumns);
+    std::vector<float> identity(kColumns * kColumns);
+    std::vector<float> transposed(sample.weights.size());
+    for (std::int64_t c = 0; c < kColumns; ++c) {
+      identity[(c * kColumns) + c] = 1;
+      for (std::int64_t r = 0; r < sample.rows; ++r)
+        transposed[(c * sample.rows) + r] = sample.weights[(r * kColumns) + c];
+    }
+    for (const Format format : kFormats) {
+      const Matrix matrix = sample.pack(format);
+      expect_rows(matrix, sample);
+      EXPECT_TRUE(multiply(matrix, identity) == transposed);
+    }
+  }
+}
+
+TEST_P(Product, BiasAndAdding) {
+  const Matrix matrix = random_sample(45, 50, DType::kBFloat16).pack(Format::kAuto);
+  const std::vector<float> x = random_values(350);
+  const std::vector<float> bias = random_values(45);
+  const std::vector<float> plain = multiply(matrix, x);
+  const std::vector<float> added = multiply(matrix, x, bias, cpu::Write::kAdd);
+  for (std::size_t i = 0; i < plain.size(); ++i) ASSERT_EQ(added[i], 1 + (plain[i] + bias[i % 45])) << i;
+}
+
+TEST_P(Product, ResultDependsOnNeitherBatchNorLayout) {
+  const Sample sample = random_sample(50, 300, DType::kFloat16);
+  const std::vector<float> x = random_values(20 * sample.columns);
+  const std::vector<float> alone = multiply(sample.pack(Format::kBitmap), std::span(x).first(sample.columns));
+  EXPECT_TRUE(std::ranges::equal(alone, std::span(multiply(sample.pack(Format::kDense), x).data(), alone.size())));
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Product, all_instruction_sets(), instruction_set_label);
+
+TEST(CpuMatrix, AutoFollowsTheWholeMatrixWhenSampledRowsMislead) {
+  // The estimate reads every fourth row.
+  const auto every_fourth = [](double sampled) {
+    return [sampled](std::int64_t row, std::int64_t /*column*/) { return row % 4 == 0 ? sampled : 1.3 - sampled; };
+  };
+  for (const auto& [sampled, layout] : {std::pair{1.0, Layout::kBitmap}, {0.3, Layout::kDense}}) {
+    const Sample sample = random_sample(64, 200, DType::kBFloat16, every_fourth(sampled));
+    const Matrix matrix = sample.pack(Format::kAuto);
+    EXPECT_EQ(matrix.view().layout, layout);
+    expect_rows(matrix, sample);
+  }
+}
+
+TEST(CpuMatrix, PacksAcrossSlices) {
+  const Sample sample = random_sample(4400, 1001, DType::kBFloat16, uniform(0.1));
+  for (const Format format : kFormats) expect_rows(sample.pack(format), sample);
+}
+
+TEST(CpuMatrix, HalfSparseTakesNineBitsAWeight) {
+  const auto bits = [](Format format) {
+    return 8.0 * cpu::packed_bytes(2048, 2048, 2048 * 1024, format) / (2048 * 2048);
+  };
+  EXPECT_NEAR(bits(Format::kAuto), 9, 0.01);
+  EXPECT_NEAR(bits(Format::kDense), 16, 0.01);
+}
+
+}  // namespace
+}  // namespace halfweight::test
