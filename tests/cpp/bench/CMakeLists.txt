@@ -1,0 +1,1 @@
+halfweight_test(bench SOURCES bench_test.cpp USES bench)

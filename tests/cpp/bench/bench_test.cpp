@@ -1,0 +1,67 @@
+#include "halfweight/bench.h"
+
+#include "engine/on_each_device.h"
+#include "engine/refusal.h"
+
+namespace halfweight {
+namespace {
+
+using test::refuses;
+using testing::SizeIs;
+
+class Bench : public test::OnEachDevice {};
+
+TEST_P(Bench, DecodeTimesWholeBatchesBesideTheirFloors) {
+  // The prompts of the larger batch take more steps than there are new tokens.
+  const DecodeReport report = bench_decode(folder(), {.batches = {1, 6}, .prompt_tokens = 40, .new_tokens = 5},
+                                           on_device({.max_num_batched_tokens = 24}));
+  ASSERT_THAT(report.batches, SizeIs(2));
+  for (const DecodeReport::Batch& batch : report.batches) {
+    EXPECT_EQ(batch.steps, 4);
+    EXPECT_NEAR(batch.tokens_per_second * batch.step_microseconds * 1e-6, batch.batch, 1e-9);
+  }
+  // The four steps of the lone request read 41 to 44 cached tokens.
+  const double cache_bytes = 42.5 * report.engine.kv_bytes_per_token;
+  EXPECT_DOUBLE_EQ(report.batches[0].floor_tokens_per_second,
+                   report.bytes_per_second / (report.engine.step_weight_bytes + cache_bytes));
+  EXPECT_DOUBLE_EQ(report.batches[0].baseline_tokens_per_second,
+                   report.bytes_per_second / (report.engine.dense_step_weight_bytes + cache_bytes));
+}
+
+TEST_P(Bench, DecodeRefusesABatchThatCannotRunTogether) {
+  const auto run = [&](const DecodeWorkload& workload, const EngineOptions& options = {}) {
+    return [=, this] { bench_decode(folder(), workload, on_device(options)); };
+  };
+  EXPECT_THAT(run({.batches = {}}), refuses("no batch size"));
+  EXPECT_THAT(run({.batches = {0}}), refuses("a batch size is 0"));
+  EXPECT_THAT(run({.new_tokens = 1}), refuses("new_tokens is 1"));
+  EXPECT_THAT(run({.prompt_tokens = 500, .new_tokens = 20}), refuses("at most the context, 512"));
+  EXPECT_THAT(run({.batches = {4}, .prompt_tokens = 30, .new_tokens = 2}, {.kv_cache_tokens = 64}),
+              refuses("needs a KV cache of 128 tokens"));
+  EXPECT_THAT(
+      run({.batches = {4}, .prompt_tokens = 30, .new_tokens = 2}, {.max_model_len = 32, .max_num_batched_tokens = 8}),
+      refuses("cannot decode together"));
+}
+
+TEST_P(Bench, LinearAgreesWithItsBaseline) {
+  const LinearReport report = bench_linear(MatrixShape{.rows = 1024, .columns = 2048}, {1, 3}, on_device());
+  EXPECT_EQ(report.rows, 1024);
+  EXPECT_EQ(report.columns, 2048);
+  EXPECT_LT(report.bits_per_weight, 12);
+  ASSERT_THAT(report.batches, SizeIs(2));
+  for (const LinearReport::Batch& batch : report.batches) EXPECT_LT(batch.error, 0.01);
+}
+
+TEST_P(Bench, LinearCoversEachMatrixOfABlock) {
+  std::vector<std::tuple<std::string, int, int>> matrices;
+  for (const LinearReport& report : bench_linear(folder(), {1}, on_device())) {
+    matrices.emplace_back(report.name, report.rows, report.columns);
+  }
+  EXPECT_THAT(matrices, testing::ElementsAre(std::tuple("qkv", 256, 96), std::tuple("attention output", 96, 128),
+                                             std::tuple("gate and up", 320, 96), std::tuple("down", 96, 160)));
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, Bench, testing::ValuesIn(test::kDevices), test::device_name);
+
+}  // namespace
+}  // namespace halfweight

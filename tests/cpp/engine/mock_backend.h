@@ -1,0 +1,102 @@
+// A back end whose model is a hash of the tokens that it finds in the paged cache, so that a wrong page, position or
+// token changes the text. It checks every step against the contract of backend.h.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <set>
+
+#include "backend/backend.h"
+#include "base/portable.h"
+#include "sampling/sampler.h"
+
+namespace halfweight::test {
+
+inline constexpr int kMockVocab = 24;
+/// Never drawn. From this token on, a text's logits are NaN.
+inline constexpr Token kPoison = kMockVocab - 1;
+
+inline std::vector<float> mock_logits(std::span<const Token> tokens) {
+  std::uint64_t state = 0;
+  for (const Token token : tokens) state = sampling::split_mix(state, token);
+  std::vector<float> logits(kMockVocab, NAN);
+  if (std::ranges::count(tokens, kPoison) > 0) return logits;
+  for (int i = 0; i < kMockVocab; ++i) logits[i] = static_cast<float>(sampling::split_mix(state, i) % 1000) / 300;
+  return logits;
+}
+
+class MockBackend : public Backend {
+ public:
+  MockBackend(const BackendOptions& options, int depth)
+      : options_(options), depth_(depth), sampler_(kMockVocab, kPoison, options.max_slots) {}
+
+  [[nodiscard]] std::string device_name() const override { return "mock"; }
+  [[nodiscard]] Footprint footprint() const override { return {}; }
+  [[nodiscard]] std::int64_t free_bytes() const override { return 0; }
+  void allocate_cache(int pages) override { cache_.resize(static_cast<std::size_t>(pages) * kPageTokens); }
+  [[nodiscard]] int pipeline_depth() const override { return depth_; }
+  void run_block(std::span<const Segment> /*segments*/, std::span<float> /*stream*/,
+                 std::span<std::vector<double>> /*taps*/) override {}
+
+  void submit(const Step& step) override {
+    check(step);
+    std::vector<std::vector<float>> rows;
+    for (const Segment& segment : step.segments) {
+      std::vector<Token> seen;
+      for (int position = 0; position < segment.position + segment.count; ++position) {
+        Token& cell = cache_.at((segment.pages[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
+        const bool is_new = position >= segment.position;
+        if (is_new) cell = step.tokens.at(rows.size());
+        if (cell == kLastDrawn) cell = sampler_.last_drawn(segment.slot);
+        seen.push_back(cell);
+        if (is_new) rows.push_back(mock_logits(seen));
+      }
+    }
+    EXPECT_EQ(rows.size(), step.tokens.size());
+    for (const History& history : step.histories) sampler_.set_history(history);
+    std::vector<Answer>& answers = answers_.emplace_back();
+    for (const Query& query : step.queries) {
+      answers.push_back(sampler_.answer(rows.at(query.row).data(), 0, std::span(&query, 1)).front());
+    }
+    steps_.push_back(step.tokens);
+  }
+
+  std::vector<Answer> collect() override {
+    std::vector<Answer> answers = std::move(answers_.at(0));
+    answers_.pop_front();
+    return answers;
+  }
+
+  /// The tokens of each step so far.
+  [[nodiscard]] const std::vector<std::vector<Token>>& steps() const { return steps_; }
+
+ private:
+  void check(const Step& step) const {
+    EXPECT_LT(std::ssize(answers_), depth_);
+    EXPECT_FALSE(step.segments.empty());
+    EXPECT_LE(std::ssize(step.tokens), options_.max_tokens);
+    EXPECT_LE(std::ssize(step.queries), options_.max_queries);
+    EXPECT_TRUE(std::ranges::is_partitioned(step.segments, [](const Segment& segment) { return segment.count == 1; }));
+    EXPECT_EQ(std::ranges::adjacent_find(step.queries, std::greater_equal{}, &Query::row), step.queries.end());
+    std::set<int> slots;
+    std::set<int> pages;
+    for (const Segment& segment : step.segments) {
+      EXPECT_GT(segment.count, 0);
+      EXPECT_LT(segment.position + segment.count, options_.max_positions);
+      EXPECT_TRUE(segment.slot >= 0 && segment.slot < options_.max_slots && slots.insert(segment.slot).second);
+      EXPECT_GE(std::ssize(segment.pages), ceil_div(segment.position + segment.count, kPageTokens));
+      for (const int page : segment.pages) EXPECT_TRUE(pages.insert(page).second);
+    }
+  }
+
+  BackendOptions options_;
+  int depth_;
+  sampling::Sampler sampler_;
+  std::vector<Token> cache_;
+  std::deque<std::vector<Answer>> answers_;
+  std::vector<std::vector<Token>> steps_;
+};
+
+}  // namespace halfweight::test

@@ -1,0 +1,58 @@
+#include "engine/sizing.h"
+
+#include "engine/refusal.h"
+
+namespace halfweight {
+namespace {
+
+using test::refuses;
+
+constexpr int kModelPositions = 131'072;
+constexpr std::int64_t kPageBytes = 2'000'000;
+constexpr std::int64_t kGigabyte = 1'000'000'000;
+
+BackendOptions bounds(const EngineOptions& options) { return backend_options(options, kModelPositions, 1000, 0); }
+
+int pages(const EngineOptions& options, std::int64_t free_bytes) {
+  return cache_pages(options, bounds(options), kPageBytes, free_bytes);
+}
+
+TEST(Sizing, AStepHasRoomForEverySlot) {
+  EXPECT_THAT(bounds({.device = Device::kCuda}),
+              testing::FieldsAre(Format::kAuto, 256, 2048, 256, kModelPositions, 1000));
+  EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
+              testing::FieldsAre(Format::kAuto, 1000, 1000, 1000, kModelPositions, 1000));
+  EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
+              testing::FieldsAre(Format::kAuto, 7, 7, 7, 32, 1000));
+}
+
+TEST(Sizing, TheTokenizerCannotWidenTheVocabulary) {
+  EXPECT_EQ(backend_options({}, 64, 1000, 990).token_count, 990);
+  EXPECT_EQ(backend_options({}, 64, 1000, 1010).token_count, 1000);
+}
+
+TEST(Sizing, TheGpuCacheTakesItsShareOrAllThatRequestsCanUse) {
+  EXPECT_EQ(pages({.device = Device::kCuda}, 10 * kGigabyte), 4500);
+  EXPECT_EQ(pages({.device = Device::kCuda, .gpu_memory_utilization = 0.5}, 10 * kGigabyte), 2500);
+  EXPECT_EQ(pages({.device = Device::kCuda, .max_model_len = 32}, 10 * kGigabyte), 2 * 256);
+  EXPECT_EQ(pages({.device = Device::kCuda, .kv_cache_tokens = 17}, 10 * kGigabyte), 2);
+}
+
+TEST(Sizing, TheCpuCacheIsModestUnlessTheContextNeedsMore) {
+  EXPECT_EQ(pages({.device = Device::kCpu}, 100 * kGigabyte), 536);
+  EXPECT_EQ(pages({.device = Device::kCpu}, kGigabyte), 250);
+  EXPECT_EQ(pages({.device = Device::kCpu, .max_model_len = 32'000}, 100 * kGigabyte), 2000);
+}
+
+TEST(Sizing, RefusesWhatWasAskedForAndDoesNotFit) {
+  EXPECT_THAT([] { bounds({.max_model_len = 200'000}); }, refuses("the model's context is 131072"));
+  EXPECT_THAT([] { bounds({.max_model_len = 100, .kv_cache_tokens = 50}); }, refuses("kv_cache_tokens is only 50"));
+  EXPECT_THAT([] { pages({.device = Device::kCuda, .kv_cache_tokens = 16'000}, kGigabyte); },
+              refuses<Error>("16000 tokens needs 2.0 GB, but 1.0 GB of GPU memory"));
+  EXPECT_THAT([] { pages({.device = Device::kCuda, .max_model_len = 16'000}, kGigabyte); },
+              refuses<Error>("lower --max-model-len"));
+  EXPECT_THAT([] { pages({.device = Device::kCpu}, 0); }, refuses<Error>("smaller model"));
+}
+
+}  // namespace
+}  // namespace halfweight
