@@ -30,3 +30,11 @@ foreach(layer base format checkpoint model sampling backend cpu gpu engine prune
     add_subdirectory(tests/cpp/${layer})
   endif()
 endforeach()
+
+include(cmake/Package.cmake)
+if(HALFWEIGHT_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+if(HALFWEIGHT_TESTS)
+  add_subdirectory(tests/cpp/package)
+endif()

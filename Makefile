@@ -1,0 +1,72 @@
+# Every target sets up what it needs, in .venv and build. The machine needs only a C++20 compiler and Python 3.11.
+
+PYTHON ?= python3
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+JOBS ?= $(shell nproc)
+
+BUILD := build/cmake
+DEMO := build/demo/$(notdir $(DEMO_MODEL))-wanda-50
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip
+export PATH := $(BIN):$(PATH)
+
+# $(call requirements,KEYS) prints a list of pyproject.toml.
+requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
+# $(call build,ON|OFF) builds the library, the Python module and, with ON, the C++ tests, all in one CMake tree.
+build = CMAKE_PREFIX_PATH="$(CURDIR)/build/googletest:$$CMAKE_PREFIX_PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	$(PIP) install --no-build-isolation --editable . \
+	--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.HALFWEIGHT_TESTS=$(1)
+
+CXX_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: help install demo build test lint format clean
+.NOTPARALLEL:
+
+help:  ## Show this list
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+install: .venv/.build  ## Build halfweight and install it in .venv
+	$(call build,OFF)
+
+demo: install  ## Download a small model, prune it to 50% and generate
+	@mkdir -p $(dir $(DEMO))
+	test -d $(DEMO) || $(BIN)/halfweight prune $(DEMO_MODEL) $(DEMO) --method wanda --sparsity 0.5 --samples 16 --window 256
+	$(BIN)/halfweight inspect $(DEMO) | tail -n 6
+	$(BIN)/halfweight generate $(DEMO) --prompt "The capital of France is" --max-tokens 48 --temperature 0 \
+		--repetition-penalty 1.2
+
+build: .venv/.build build/googletest  ## The same as install, with the C++ tests
+	$(call build,ON)
+
+test: build .venv/.test  ## Run the C++ and Python tests
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+lint: build .venv/.lint  ## Run the formatters' checks, the linters and the type checker
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: .venv/.lint  ## Format all code
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:  ## Remove .venv and build
+	rm -rf .venv build
+
+.venv/.build: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(call requirements,["build-system"]["requires"]) | $(PIP) install --quiet cmake ninja -r /dev/stdin
+	@touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.build
+	$(call requirements,["project"]["optional-dependencies"]["$*"]) | $(PIP) install --quiet -r /dev/stdin
+	@touch $@
+
+# Used only if the system has no GoogleTest.
+build/googletest: | .venv/.build
+	PYTHON=$(BIN)/python scripts/fetch-googletest.sh $@

@@ -1,0 +1,3 @@
+from halfweight.cli import main
+
+main()

@@ -1,0 +1,215 @@
+"""The C++ library. include/halfweight documents each name."""
+
+import enum
+import os
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+__version__: str
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Source: TypeAlias = pathlib.Path | SyntheticModel
+_Progress: TypeAlias = Callable[[str, int, int], object]
+
+class Device(enum.Enum):
+    auto = 0
+    cpu = 1
+    cuda = 2
+
+class Format(enum.Enum):
+    auto = 0
+    bitmap = 1
+    dense = 2
+
+class DType(enum.Enum):
+    auto = 0
+    bfloat16 = 1
+    float16 = 2
+
+class SyntheticModel:
+    shape: str
+    sparsity: float
+    def __init__(self, shape: str, sparsity: float = 0.5) -> None: ...
+
+class EngineOptions:
+    device: Device
+    format: Format
+    dtype: DType
+    max_model_len: int
+    kv_cache_tokens: int
+    gpu_memory_utilization: float
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+def cuda_available() -> bool: ...
+
+class SamplingParams:
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    seed: int | None
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+class PositionLogprobs:
+    def entries(self) -> list[tuple[int, float, int]]:
+        """Token, log-probability and rank: of the chosen token, then of the likeliest."""
+
+class FinishReason(enum.Enum):
+    none = 0
+    stop = 1
+    length = 2
+    abort = 3
+    error = 4
+
+class Output:
+    request: int
+    tokens: list[int]
+    logprobs: list[PositionLogprobs]
+    prompt_logprobs: list[PositionLogprobs]
+    finish_reason: FinishReason
+    error: str
+
+class EngineInfo:
+    device: Device
+    device_name: str
+    dtype: DType
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_tokens: int
+    kv_bytes_per_token: int
+    weight_bytes: int
+    step_weight_bytes: int
+    dense_step_weight_bytes: int
+    eos_token_ids: list[int]
+    notices: list[str]
+
+class Engine:
+    info: EngineInfo
+    def __init__(self, source: _Source, options: EngineOptions, token_count: int, progress: _Progress, /) -> None: ...
+    def add(self, prompt: Sequence[int], params: SamplingParams, /) -> int: ...
+    def abort(self, request: int, /) -> None: ...
+    def step(self) -> list[Output]: ...
+
+class PruneMethod(enum.Enum):
+    wanda = 0
+    magnitude = 1
+
+class PruneOptions:
+    method: PruneMethod
+    sparsity: float
+    device: Device
+    dtype: DType
+    calibration: list[list[int]]
+    samples: int
+    window: int
+    seed: int
+    token_count: int
+
+class PruneReport:
+    device: Device
+    matrices: int
+    weights: int
+    zeros: int
+    calibration_windows: int
+    calibration_tokens: int
+    bytes: int
+    seconds: float
+    notices: list[str]
+
+def prune(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneReport: ...
+
+class WeightSummary:
+    weights: int
+    nonzeros: int
+    residuals: int
+    bytes: int
+    sparsity: float
+    bits_per_weight: float
+    residual_share: float
+
+class MatrixReport:
+    name: str
+    rows: int
+    columns: int
+    format: str
+    summary: WeightSummary
+
+class ModelReport:
+    family: str
+    dtype: DType
+    layers: int
+    max_model_len: int
+    matrices: list[MatrixReport]
+    blocks: WeightSummary
+    total: WeightSummary
+    dense_bytes: int
+    cpu_bytes: int
+    kv_bytes_per_token: int
+    notices: list[str]
+
+def inspect(source: _Source, options: EngineOptions, progress: _Progress, /) -> ModelReport: ...
+
+class DecodeWorkload:
+    batches: list[int]
+    prompt_tokens: int
+    new_tokens: int
+
+class DecodeBatch:
+    batch: int
+    steps: int
+    step_microseconds: float
+    tokens_per_second: float
+    floor_tokens_per_second: float
+    baseline_tokens_per_second: float
+    first_token_seconds: float
+
+class DecodeReport:
+    engine: EngineInfo
+    load_seconds: float
+    bytes_per_second: float
+    baseline: str
+    batches: list[DecodeBatch]
+
+def bench_decode(
+    source: _Source, workload: DecodeWorkload, options: EngineOptions, progress: _Progress, /
+) -> DecodeReport: ...
+
+class MatrixShape:
+    rows: int
+    columns: int
+    sparsity: float
+
+class LinearBatch:
+    batch: int
+    microseconds: float
+    baseline_microseconds: float
+    floor_microseconds: float
+    error: float
+
+class LinearReport:
+    name: str
+    rows: int
+    columns: int
+    device_name: str
+    baseline: str
+    format: str
+    bits_per_weight: float
+    residual_share: float
+    bytes_per_second: float
+    batches: list[LinearBatch]
+
+def bench_matrix(matrix: MatrixShape, batches: Sequence[int], options: EngineOptions, /) -> LinearReport: ...
+def bench_block(
+    source: _Source, batches: Sequence[int], options: EngineOptions, progress: _Progress, /
+) -> list[LinearReport]: ...

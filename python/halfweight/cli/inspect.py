@@ -1,0 +1,41 @@
+"""`inspect`."""
+
+from halfweight import _native
+from halfweight.cli.display import print_json, print_table, say_all, size_text
+from halfweight.cli.options import EngineFlags, Json, SourceFlags
+from halfweight.progress import progress_bars
+
+
+def inspect(source: SourceFlags, engine: EngineFlags, json: Json = False) -> None:
+    """Show each matrix's sparsity, format and size, and the memory that the model needs."""
+    options = engine.native()
+    weights = source.resolve()
+    with progress_bars() as progress:
+        report = _native.inspect(weights, options, progress)
+    say_all(report.notices)
+    if json:
+        print_json(report)
+        return
+
+    rows = [[m.name, f"{m.rows}x{m.columns}", m.format, *_figures(m.summary)] for m in report.matrices]
+    rows += [["all blocks", "", "", *_figures(report.blocks)], ["all", "", "", *_figures(report.total)]]
+    print_table(["matrix", "shape", "format", "sparsity", "bits/weight", "residual", "size"], rows)
+    context = engine.kv_cache_tokens or engine.max_model_len or report.max_model_len
+    print(f"\n{report.family}, {report.layers} layers, {report.dtype.name}")
+    print(
+        f"Weights: {size_text(report.total.bytes)} on the GPU, {size_text(report.cpu_bytes)} on the CPU, "
+        f"{size_text(report.dense_bytes)} dense"
+    )
+    print(
+        f"KV cache: {size_text(report.kv_bytes_per_token)} a token, "
+        f"{size_text(report.kv_bytes_per_token * context)} for {context:,} tokens"
+    )
+
+
+def _figures(summary: _native.WeightSummary) -> list[str]:
+    return [
+        f"{summary.sparsity:.1%}",
+        f"{summary.bits_per_weight:.2f}",
+        f"{summary.residual_share:.3%}",
+        size_text(summary.bytes),
+    ]

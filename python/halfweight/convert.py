@@ -1,0 +1,28 @@
+"""Fills the native option structs. The C++ library judges the values; here they only have to fit its types."""
+
+import enum
+import reprlib
+from typing import TypeVar
+
+from halfweight.errors import InvalidArgument
+
+Struct = TypeVar("Struct")
+
+
+def fill(struct: Struct, **values: object) -> Struct:
+    """Sets the fields of `struct`, an enumeration by its name. None leaves the library's default."""
+    for name, value in values.items():
+        if value is None:
+            continue
+        default = getattr(struct, name)
+        if isinstance(default, enum.Enum):
+            choices = type(default).__members__
+            if not isinstance(value, str) or value not in choices:
+                raise InvalidArgument(f"{name} is {value!r}: choose one of {', '.join(choices)}")
+            setattr(struct, name, choices[value])
+            continue
+        try:
+            setattr(struct, name, value)
+        except TypeError:
+            raise InvalidArgument(f"{name} cannot be {reprlib.repr(value)}: check its type and range") from None
+    return struct

@@ -1,0 +1,69 @@
+"""Turns a folder or a Hub id into a local folder, downloading only what halfweight reads or carries along."""
+
+import glob
+import os
+from pathlib import Path
+
+from halfweight.errors import Error
+from halfweight.files import read_json_object
+
+Location = str | os.PathLike[str]
+
+_INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", _INDEX, "LICENSE*", "NOTICE*"]
+
+
+def model_folder(model: Location) -> Path:
+    if (folder := _local_folder(model)) is not None:
+        return folder
+    folder = _download(str(model), _MODEL_FILES + _TOKENIZER_FILES)
+    # Shards go by the index, since some repositories hold a second copy of the weights under other names.
+    shards = read_json_object(folder / _INDEX).get("weight_map")
+    if isinstance(shards, dict) and shards:
+        return _download(str(model), sorted({glob.escape(str(name)) for name in shards.values()}))
+    return folder
+
+
+def tokenizer_folder(tokenizer: Location) -> Path:
+    path = Path(tokenizer).expanduser()
+    if path.name == "tokenizer.json" and path.is_file():
+        return path.parent
+    return _local_folder(tokenizer) or _download(str(tokenizer), _TOKENIZER_FILES)
+
+
+def _local_folder(location: Location) -> Path | None:
+    """The folder, or None if `location` may be a Hub id."""
+    if location == "":
+        raise Error("the model's name is empty: give a checkpoint folder or a Hub id")
+    path = Path(location).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise Error(f"{path} is a file: give the folder of a Hugging Face checkpoint")
+    if not isinstance(location, str) or location.startswith(("/", ".", "~")) or location.count("/") > 1:
+        raise Error(f"there is no folder {path}: give a checkpoint folder or a Hub id such as org/model")
+    return None
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise Error(f"{repository} is gated: accept its terms on the Hub, then run `hf auth login`") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Error(
+            f"{repository} is neither a folder nor a model on the Hub: "
+            "check the name, or run `hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # The HTTP library, and so its exceptions, differs between versions of the client.
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(f"{repository} is not a folder, and downloading it from the Hub failed: {cause}") from error

@@ -1,0 +1,34 @@
+"""Progress bars on standard error, if that is a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def progress_bars(*, enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of a stage, the work done and the total, that keeps one bar for each stage."""
+    if not (enabled and sys.stderr and sys.stderr.isatty()):
+        yield lambda stage, done, total: None
+        return
+
+    from rich import console, progress
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage)
+        bars.update(tasks[stage], completed=done, total=total)
+
+    with bars:
+        yield report

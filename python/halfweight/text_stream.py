@@ -1,0 +1,62 @@
+"""Turns tokens into text as they arrive, releasing only what will not have to be taken back."""
+
+from collections.abc import Sequence
+
+from halfweight.tokenizer import Tokenizer
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """Holds back the bytes of a character that is split over tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._pending: list[int] = []  # The tokens since the text last ended on a whole character.
+        self._released = 0  # The characters of theirs that have been returned.
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        self._pending.append(token_id)
+        text = self._tokenizer.decode_continuation(self._pending)
+        whole = text.rstrip(_REPLACEMENT)
+        new = whole[self._released :]
+        if whole == text:
+            self._pending, self._released = [], 0
+        else:
+            self._released += len(new)
+        return new
+
+    def finish(self) -> str:
+        """Bytes that never became a character, as replacement characters."""
+        return self._tokenizer.decode_continuation(self._pending)[self._released :]
+
+
+class StopScanner:
+    """Cuts a text at the first stop string to be completed, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._longest = max(map(len, stops), default=0)
+        self._held = ""
+        self.found: str | None = None
+
+    def add(self, piece: str) -> str:
+        if self.found is not None:
+            return ""
+        text = self._held + piece
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
+            self._held, self.found = "", text[start:end]
+            return text[: end if self._include_stop else start]
+        starts = range(max(0, len(text) - self._longest + 1), len(text))
+        safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        return self._held

@@ -1,0 +1,89 @@
+#include "halfweight/engine.h"
+
+#include <new>
+
+#include "bindings/bindings.h"
+
+namespace halfweight::bindings {
+namespace {
+
+/// Tuples, not objects: a position can have as many entries as the vocabulary.
+nb::list entries(const PositionLogprobs& position) {
+  nb::list result;
+  const auto append = [&](const Logprob& entry) {
+    result.append(nb::make_tuple(entry.token, entry.logprob, entry.rank));
+  };
+  append(position.chosen);
+  for (const Logprob& entry : position.top) append(entry);
+  return result;
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init<>())
+      .def_rw("max_tokens", &SamplingParams::max_tokens, nb::for_setter(nb::arg("value").none()))
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("seed", &SamplingParams::seed)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
+      .def_rw("logprobs", &SamplingParams::logprobs)
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
+
+  nb::class_<PositionLogprobs>(module, "PositionLogprobs").def("entries", &entries);
+
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("none", FinishReason::kNone)
+      .value("stop", FinishReason::kStop)
+      .value("length", FinishReason::kLength)
+      .value("abort", FinishReason::kAbort)
+      .value("error", FinishReason::kError);
+
+  nb::class_<Output>(module, "Output")
+      .def_ro("request", &Output::request)
+      .def_ro("tokens", &Output::tokens)
+      .def_ro("logprobs", &Output::logprobs)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs)
+      .def_ro("finish_reason", &Output::finish_reason)
+      .def_ro("error", &Output::error);
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_request(module);
+
+  nb::class_<EngineInfo>(module, "EngineInfo")
+      .def_ro("device", &EngineInfo::device)
+      .def_ro("device_name", &EngineInfo::device_name)
+      .def_ro("dtype", &EngineInfo::dtype)
+      .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("max_model_len", &EngineInfo::max_model_len)
+      .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
+      .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
+      .def_ro("kv_cache_tokens", &EngineInfo::kv_cache_tokens)
+      .def_ro("kv_bytes_per_token", &EngineInfo::kv_bytes_per_token)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("step_weight_bytes", &EngineInfo::step_weight_bytes)
+      .def_ro("dense_step_weight_bytes", &EngineInfo::dense_step_weight_bytes)
+      .def_ro("eos_token_ids", &EngineInfo::eos_token_ids)
+      .def_ro("notices", &EngineInfo::notices);
+
+  nb::class_<Engine>(module, "Engine")
+      .def(
+          "__init__",
+          [](Engine* self, const ModelSource& source, const EngineOptions& options, int token_count,
+             nb::handle progress) { new (self) Engine(source, options, token_count, reporting_to(progress)); },
+          ReleaseGil())
+      .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)  // A reference would keep the device's memory.
+      .def("add", &Engine::add)
+      .def("abort", &Engine::abort)
+      .def("step", &Engine::step, ReleaseGil());
+}
+
+}  // namespace halfweight::bindings

@@ -1,0 +1,71 @@
+#include <exception>
+#include <string_view>
+
+#include "bindings/bindings.h"
+#include "halfweight/error.h"
+
+namespace halfweight::bindings {
+namespace {
+
+/// Raises a class of `halfweight.errors`. Messages quote names from files, which need not be UTF-8.
+void set_error(const char* type, std::string_view message) {
+  const auto text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+  PyErr_SetObject(nb::module_::import_("halfweight.errors").attr(type).ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const InvalidArgument& error) {
+    set_error("InvalidArgument", error.what());
+  } catch (const Error& error) {
+    set_error("Error", error.what());
+  }
+}
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Device>(module, "Device")
+      .value("auto", Device::kAuto)
+      .value("cpu", Device::kCpu)
+      .value("cuda", Device::kCuda);
+  nb::enum_<Format>(module, "Format")
+      .value("auto", Format::kAuto)
+      .value("bitmap", Format::kBitmap)
+      .value("dense", Format::kDense);
+  nb::enum_<DType>(module, "DType")
+      .value("auto", DType::kAuto)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16);
+
+  nb::class_<SyntheticModel>(module, "SyntheticModel", "A named model shape with generated weights, for benchmarks.")
+      .def(nb::init<std::string, double>(), nb::arg("shape"), nb::arg("sparsity") = SyntheticModel{}.sparsity)
+      .def_ro("shape", &SyntheticModel::shape)
+      .def_ro("sparsity", &SyntheticModel::sparsity);
+
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("format", &EngineOptions::format)
+      .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("max_model_len", &EngineOptions::max_model_len)
+      .def_rw("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
+      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens);
+
+  module.def("cuda_available", &cuda_available, ReleaseGil(),
+             "Whether this build has the CUDA back end and this machine has a GPU that it supports.");
+}
+
+}  // namespace
+}  // namespace halfweight::bindings
+
+NB_MODULE(_native, module) {
+  namespace bindings = halfweight::bindings;
+  nanobind::set_leak_warnings(false);  // An engine that a traceback keeps alive until exit is no leak.
+  nanobind::register_exception_translator(bindings::translate);
+  module.attr("__version__") = HALFWEIGHT_VERSION;
+  bindings::bind_options(module);
+  bindings::bind_engine(module);
+  bindings::bind_tools(module);
+}

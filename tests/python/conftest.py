@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import halfweight
+from checkpoints import write_byte_tokenizer, write_model
+from command import Command
+from halfweight import hub
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not halfweight.cuda_available():
+        pytest.skip("needs a GPU and a build with CUDA")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a real chat model: HALFWEIGHT_TEST_MODEL, or the Hub's copy."""
+    if folder := os.environ.get("HALFWEIGHT_TEST_MODEL"):
+        return Path(folder)
+    try:
+        return hub.model_folder(REAL_MODEL)
+    except halfweight.Error as error:
+        pytest.skip(f"{error}; set HALFWEIGHT_TEST_MODEL to a copy")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A small Llama with a byte-level tokenizer and a chat template. Tests do not change it."""
+    folder = write_model(tmp_path_factory.mktemp("tiny"))
+    write_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    return Command(capfd, monkeypatch)

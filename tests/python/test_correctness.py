@@ -1,0 +1,141 @@
+"""The bar for a model: at every position of a prompt and of a decoded continuation, our logits are no further from
+transformers in float32 than twice as far as transformers in the model's own 16-bit type is."""
+
+import pytest
+import torch
+import transformers
+
+from checkpoints import VOCAB_SIZE, edit_json, read_tensors, use_old_spelling, write_model
+from halfweight import LLM, SamplingParams
+
+BF16, FP16 = torch.bfloat16, torch.float16
+# Steps of 32 tokens split the longer prompt into chunks, and mix them with the other's decoding.
+SMALL_ENGINE = {"kv_cache_tokens": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+PROMPTS = [torch.randint(VOCAB_SIZE, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 75)]
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+HIGH_BASE = {"rope_type": "default", "rope_theta": 1e6}
+
+FAMILIES = {
+    "llama2": {"family": "llama", "num_key_value_heads": 4},
+    "llama3": {"family": "llama", "rope_parameters": LLAMA3, "head_dim": 128, "num_key_value_heads": 1},
+    "mistral": {"family": "mistral", "sliding_window": 24},
+    "qwen2": {"family": "qwen2", "rope_parameters": HIGH_BASE, "sliding_window": 8, "use_sliding_window": False},
+    "qwen3": {"family": "qwen3", "rope_parameters": HIGH_BASE, "head_dim": 128},
+}
+VARIANTS = {
+    "tied": {"tie_word_embeddings": True},
+    "sharded": {"shard_size": "500KB"},
+    "biases": {"attention_bias": True, "mlp_bias": True, "dtype": FP16},
+    "linear-rope": {"rope_parameters": LINEAR},
+    "yarn-rope": {"family": "qwen2", "rope_parameters": YARN},
+    "head-80": {"hidden_size": 320, "head_dim": 80},
+    "head-96": {"hidden_size": 288, "head_dim": 96, "num_attention_heads": 3, "num_key_value_heads": 1},
+    "head-100": {"hidden_size": 400, "head_dim": 100, "num_key_value_heads": 4, "dtype": FP16},
+    "group-of-7": {"family": "qwen2", "hidden_size": 448, "num_attention_heads": 7, "num_key_value_heads": 1},
+    "window-in-one-layer": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "very-sparse": {"sparsity": 0.95},
+}
+
+
+def run(folder, device, prompts=PROMPTS, new_tokens=20, **options):
+    """For each prompt: its tokens with the continuation, and our log-probabilities after each but the last."""
+    llm = LLM(folder, device=device, **SMALL_ENGINE, **options)
+    params = SamplingParams(
+        max_tokens=new_tokens, seed=0, ignore_eos=True, logprobs=-1, prompt_logprobs=-1, detokenize=False
+    )
+    runs = []
+    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params):
+        (output,) = result.outputs
+        assert len(output.token_ids) == new_tokens
+        positions = result.prompt_logprobs[1:] + output.logprobs
+        logprobs = [[position[token].logprob for token in range(llm.info.vocab_size)] for position in positions]
+        runs.append((result.prompt_token_ids + output.token_ids, torch.tensor(logprobs)))
+    return runs
+
+
+@torch.no_grad()
+def distance_ratios(folder, dtype, runs):
+    """At each position, our distance from float32 over that of transformers in `dtype`."""
+    exact, rounded = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=kind, attn_implementation="eager")
+        for kind in (torch.float32, dtype)
+    )
+    ratios = []
+    for tokens, ours in runs:
+        truth, theirs = (model(torch.tensor([tokens[:-1]])).logits[0].double() for model in (exact, rounded))
+        # Log-probabilities are logits less a constant, which the standard deviation does not see.
+        ratios.append((ours - truth).std(dim=1) / (theirs - truth).std(dim=1))
+    return torch.cat(ratios)
+
+
+def assert_meets_the_bar(folder, dtype, runs):
+    ratios = distance_ratios(folder, dtype, runs)
+    assert ratios.max() <= 2, f"position {ratios.argmax()} of {len(ratios)}; the median ratio is {ratios.median():.2f}"
+
+
+@pytest.mark.parametrize("sparsity", [0.0, 0.5], ids=["dense", "pruned"])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(tmp_path, device, family, dtype, sparsity):
+    write_model(tmp_path, dtype=dtype, sparsity=sparsity, **FAMILIES[family])
+    assert_meets_the_bar(tmp_path, dtype, run(tmp_path, device))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant(tmp_path, device, variant):
+    settings = {"dtype": BF16, "sparsity": 0.5} | VARIANTS[variant]
+    write_model(tmp_path, **settings)
+    assert ("lm_head.weight" not in read_tensors(tmp_path)) == (variant == "tied")
+    assert (tmp_path / "model.safetensors.index.json").exists() == (variant == "sharded")
+    assert_meets_the_bar(tmp_path, settings["dtype"], run(tmp_path, device))
+
+
+@pytest.mark.parametrize(("weight_format", "sparsity"), [("bitmap", 0.0), ("dense", 0.5)])
+def test_forced_format(tmp_path, device, weight_format, sparsity):
+    write_model(tmp_path, sparsity=sparsity)
+    assert_meets_the_bar(tmp_path, BF16, run(tmp_path, device, format=weight_format))
+
+
+def test_float32_runs_in_bfloat16_and_says_so(tmp_path, device, caplog):
+    write_model(tmp_path, dtype=torch.float32)
+    assert_meets_the_bar(tmp_path, BF16, run(tmp_path, device))
+    assert "bfloat16" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rope", "type_key"), [(HIGH_BASE, "type"), (LINEAR, "type"), (LLAMA3, "rope_type"), (YARN, "type")]
+)
+def test_both_config_spellings_give_the_same_logits(tmp_path, rope, type_key):
+    write_model(tmp_path, rope_parameters=rope)
+    new = run(tmp_path, "cpu")
+    use_old_spelling(tmp_path, type_key)
+    torch.testing.assert_close(run(tmp_path, "cpu"), new, rtol=0, atol=0)
+
+
+def test_the_bar_notices_a_window_that_is_off_by_one(tmp_path):
+    write_model(tmp_path, **FAMILIES["mistral"])
+    runs = run(tmp_path, "cpu")
+    with edit_json(tmp_path / "config.json") as config:
+        config["sliding_window"] += 1
+    assert distance_ratios(tmp_path, BF16, runs).max() > 4
+
+
+@pytest.mark.parametrize("pruned", [False, True], ids=["dense", "pruned"])
+def test_real_model(real_model, tmp_path, device, command, pruned):
+    folder = real_model
+    if pruned:
+        folder = tmp_path / "pruned"
+        report = command.json("prune", real_model, folder, "--samples", 4, "--window", 48, "--device", device)
+        assert report["zeros"] / report["weights"] == pytest.approx(0.5, abs=1e-3)
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).encode("The river rises in the hills north of the")
+    assert_meets_the_bar(folder, BF16, run(folder, device, [prompt], new_tokens=10))

@@ -1,0 +1,137 @@
+"""Pruning through the command, against the papers' rules stated in PyTorch."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from checkpoints import read_tensors, write_byte_tokenizer, write_model
+from halfweight.calibration import calibration_windows
+from halfweight.tokenizer import Tokenizer
+
+WORDS = ["the", "river", "rises", "in", "hills", "north", "of", "a", "quiet", "town,", "1850.", "Café", "\n"]
+TEXT = " ".join(random.Random(0).choices(WORDS, k=400))
+SMALL = ["--samples", 8, "--window", 64]
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "calibration.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@torch.no_grad()
+def wanda_masks(folder, windows, sparsity, pruned):
+    """Sun et al., arXiv 2306.11695. Each block sees the output of the pruned blocks before it.
+
+    Those are taken from `pruned`, since a near tie that falls the other way would change all that follows.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    norms, masks = {}, {}
+
+    def record(layer, inputs):
+        norms[layer] = inputs[0].flatten(0, 1).norm(dim=0)
+
+    for number, block in enumerate(model.model.layers):
+        layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, torch.nn.Linear)}
+        hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
+        model(torch.tensor(windows))
+        for hook, (name, layer) in zip(hooks, layers.items(), strict=True):
+            hook.remove()
+            order = (layer.weight.abs() * norms[layer]).argsort(dim=1, stable=True)
+            key = f"model.layers.{number}.{name}.weight"
+            masks[key] = layer.weight.scatter(1, order[:, : int(layer.in_features * sparsity)], 0) != 0
+            layer.weight.copy_(pruned[key])
+    return masks
+
+
+def pruned_matrices(source, output):
+    """Each block matrix before and after. Checks that pruning did nothing but write zeros into those."""
+    before, after = read_tensors(source), read_tensors(output)
+    assert before.keys() == after.keys()
+    matrices = {name: (before[name], after[name]) for name in before if name.endswith("_proj.weight")}
+    for name, tensor in before.items():
+        assert torch.equal(after[name], tensor * (after[name] != 0) if name in matrices else tensor), name
+    return matrices
+
+
+@pytest.mark.parametrize(("family", "sparsity"), [("llama", 0.5), ("qwen3", 0.75)])
+def test_wanda_follows_its_rule(tmp_path, text_file, command, device, family, sparsity):
+    source = write_byte_tokenizer(write_model(tmp_path / "source", family, num_hidden_layers=3, shard_size="1MB"))
+    output = tmp_path / "output"
+    options = ["--sparsity", sparsity, "--calibration", text_file, "--device", device, *SMALL]
+    report = command.json("prune", source, output, *options)
+    assert (report["matrices"], report["calibration_tokens"], report["device"]) == (21, 8 * 64, device)
+
+    windows = calibration_windows(text_file, Tokenizer(source), 8, 64)
+    masks = wanda_masks(source, windows, sparsity, read_tensors(output))
+    for name, (_, pruned) in pruned_matrices(source, output).items():
+        assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name
+        assert ((pruned == 0).sum(dim=1) == int(pruned.shape[1] * sparsity)).all(), name
+
+
+def test_magnitude_follows_its_rule(tiny_model, tmp_path, command):
+    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude")
+    for name, (original, pruned) in pruned_matrices(tiny_model, tmp_path / "output").items():
+        # Stated on the sorted magnitudes, since ties may fall either way.
+        expected = original.abs().flatten().sort().values
+        expected[: len(expected) // 2] = 0
+        assert torch.equal(pruned.abs().flatten().sort().values, expected), name
+
+
+def test_the_model_can_write_its_own_calibration(tiny_model, tmp_path, command, device):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for output in (first, second):
+        assert "50.0% zeros" in command.output("prune", tiny_model, output, "--device", device, *SMALL)
+    torch.testing.assert_close(read_tensors(first), read_tensors(second), rtol=0, atol=0)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        assert (first / name).read_bytes() == (tiny_model / name).read_bytes()
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(tiny_model, text_file):
+    clean = calibration_windows(text_file, Tokenizer(tiny_model), 8, 64)
+    text_file.write_text(TEXT + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert calibration_windows(text_file, Tokenizer(tiny_model), 8, 64) == clean
+
+
+def test_windows_are_spread_over_a_large_file(tiny_model, text_file):
+    text_file.write_text("".join(letter * 10_000 for letter in "abcd"))
+    tokenizer = Tokenizer(tiny_model)
+    windows = calibration_windows(text_file, tokenizer, 4, 16)
+    assert [len(window) for window in windows] == [16] * 4
+    assert [(window[0], tokenizer.decode(window[-1:])) for window in windows] == [(0, letter) for letter in "abcd"]
+
+
+def test_a_short_file_gives_fewer_windows_and_says_so(tiny_model, tmp_path, text_file, command):
+    text_file.write_text("x" * 200)
+    result = command.run("prune", tiny_model, tmp_path / "output", "--calibration", text_file, *SMALL)
+    assert result.status == 0
+    assert "only 3 of 8 windows" in result.err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "too short"),
+        (b"Just a line.", "too short"),
+        (bytes(range(256)) * 20, "not UTF-8 text"),
+        (TEXT.encode("utf-16"), "not UTF-8 text"),
+        (b"a\0" * 1000, "not UTF-8 text"),
+        (None, "No such file"),
+    ],
+    ids=["empty", "short", "binary", "utf-16", "utf-16-unmarked", "missing"],
+)
+def test_a_bad_calibration_file_is_refused(tiny_model, tmp_path, command, content, message):
+    path = tmp_path / "file"
+    if content is not None:
+        path.write_bytes(content)
+    assert message in command.error("prune", tiny_model, tmp_path / "output", "--calibration", path)
+    assert not (tmp_path / "output").exists()
+
+
+def test_an_existing_output_is_left_alone(tiny_model, tmp_path, command):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "exists" in command.error("prune", tiny_model, tmp_path, *SMALL)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,110 @@
+"""The tokenizer, the detokenizer and stop strings."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from checkpoints import edit_json, write_byte_tokenizer, write_sentencepiece_tokenizer
+from halfweight.text_stream import Detokenizer, StopScanner
+from halfweight.tokenizer import Tokenizer
+
+TEXTS = ["", "Hello, world!", " two  spaces\r\n\tand a tab ", "naïve 日本語 🙂👍🏽", "In 2024 it cost $3.50", "a</s>b"]
+
+
+@pytest.fixture(scope="module", params=[write_byte_tokenizer, write_sentencepiece_tokenizer], ids=["bytes", "pieces"])
+def folder(request, tmp_path_factory):
+    return request.param(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer(folder)
+
+
+def stream(tokenizer, token_ids, **options):
+    detokenizer = Detokenizer(tokenizer, **options)
+    return [*map(detokenizer.add, token_ids), detokenizer.finish()]
+
+
+def assert_same_ids_as_transformers(folder):
+    ours, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    assert (ours.token_count, ours.eos_token_id) == (len(theirs), theirs.eos_token_id)
+
+
+def test_ids_match_transformers(folder):
+    assert_same_ids_as_transformers(folder)
+
+
+def test_the_real_tokenizers_ids_match_transformers(real_model):
+    assert_same_ids_as_transformers(real_model)
+
+
+def test_tokens_listed_only_in_the_config_are_added(tmp_path):
+    count = Tokenizer(write_byte_tokenizer(tmp_path)).token_count
+    with edit_json(tmp_path / "tokenizer_config.json") as config:
+        config["added_tokens_decoder"] = {str(count): {"content": "world", "special": False, "normalized": False}}
+    assert Tokenizer(tmp_path).encode("world") == [0, count]
+    assert_same_ids_as_transformers(tmp_path)
+
+
+def test_truncation_and_padding_in_the_file_are_ignored(tmp_path):
+    path = str(write_byte_tokenizer(tmp_path) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    backend.enable_truncation(8)
+    backend.enable_padding(length=8)
+    backend.save(path)
+    assert [len(Tokenizer(tmp_path).encode("x" * length)) for length in (2, 50_000)] == [3, 50_001]
+
+
+@given(st.text(st.sampled_from("ab c\n日🙂é\N{REPLACEMENT CHARACTER}")))
+def test_the_stream_adds_up_to_the_text(tokenizer, text):
+    token_ids = tokenizer.encode("a" + text, add_special_tokens=False)
+    assert "".join(stream(tokenizer, token_ids)).removeprefix(" ") == "a" + text
+
+
+def test_a_split_character_is_held_back(tokenizer):
+    token_ids = tokenizer.encode("日🙂")[-7:]
+    assert stream(tokenizer, token_ids) == ["", "", "日", "", "", "", "🙂", ""]
+
+    cut_short = stream(tokenizer, token_ids[:-3])
+    assert cut_short == ["", "", "日", "", "\N{REPLACEMENT CHARACTER}"]
+    assert json.dumps(cut_short, ensure_ascii=False).encode()
+
+
+def test_sentencepiece_spaces_are_kept_from_the_first_token(tmp_path):
+    tokenizer = Tokenizer(write_sentencepiece_tokenizer(tmp_path))
+    token_ids = tokenizer.encode("ab b</s>a", add_special_tokens=False)
+    assert stream(tokenizer, token_ids) == [" ab", " b", "", " a", ""]
+    assert stream(tokenizer, token_ids, skip_special_tokens=False) == [" ab", " b", "</s>", " a", ""]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "sent", "found"),
+    [
+        (["DE", "F", "G"], ["", "", "", ""], "DEFG"),
+        (["DE", "X"], ["", "DEX", ""], None),
+        (["aD", "E"], ["a", "", "DE"], None),
+        (["DEDEF", "Gh", "i"], ["DE", "", "", ""], "DEFG"),
+    ],
+)
+def test_a_stop_string_is_never_sent(pieces, sent, found):
+    scanner = StopScanner(["DEFG"])
+    assert [*map(scanner.add, pieces), scanner.finish()] == sent
+    assert scanner.found == found
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_the_cut_does_not_depend_on_how_the_text_is_split(pieces, stops):
+    text = "".join(pieces)
+    expected = text
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(lengths)]
+            break
+    scanner = StopScanner(stops)
+    assert "".join(map(scanner.add, pieces)) + scanner.finish() == expected
