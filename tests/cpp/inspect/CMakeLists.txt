@@ -1,0 +1,1 @@
+halfweight_test(inspect SOURCES inspect_test.cpp USES inspect engine)
