@@ -10,9 +10,8 @@ Scheduler::Scheduler(Backend& backend, SchedulerOptions options)
 
 RequestId Scheduler::add(std::vector<Token> prompt, SamplingParams params) {
   const RequestId id = next_id_++;
-  const auto entry =
-      sequences_.try_emplace(id, id, std::move(prompt), std::move(params), options_.backend.max_positions).first;
-  waiting_.push_back(&entry->second);
+  Sequence sequence(id, std::move(prompt), std::move(params), options_.backend.max_positions);
+  waiting_.push_back(&sequences_.emplace(id, std::move(sequence)).first->second);
   return id;
 }
 

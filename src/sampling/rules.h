@@ -92,6 +92,7 @@ class Scale {
   [[nodiscard]] HALFWEIGHT_SHARED std::uint32_t mass(float logit) const {
     constexpr float kWeightless = -23;  // exp(-23) rounds to no unit.
     const float x = log_weight(logit);
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): the value is positive, and lround is a call on the host.
     return x < kWeightless ? 0 : static_cast<std::uint32_t>(times(exact_exp(x), 0x1p31F) + 0.5F);
   }
 
@@ -165,8 +166,8 @@ class Race {
         token_(favourite) {}
 
   HALFWEIGHT_SHARED void enter(const Scale& scale, Token token, float logit) {
+    if (!scale.keeps(logit)) return;
     const float log_weight = scale.log_weight(logit);
-    if (log_weight + gumbel_bound(0) < score_ || !scale.keeps(logit)) return;
     const std::uint32_t bits = random_bits(token);
     if (log_weight + gumbel_bound(bits) < score_) return;
     const float score = log_weight + gumbel(bits);

@@ -11,7 +11,7 @@
 namespace halfweight::sampling {
 namespace {
 
-// The loops over a whole row work on integers and have no early exit, so that the compiler vectorizes them.
+// The two passes that every draw makes reduce integers and have no early exit, so that the compiler vectorizes them.
 
 bool all_finite(std::span<const float> logits) {
   constexpr int kInfinityBits = 0xFF << kMantissaBits;

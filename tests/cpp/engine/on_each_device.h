@@ -30,6 +30,7 @@ class OnEachDevice : public testing::TestWithParam<Device> {
 
 inline constexpr std::array kDevices = {Device::kCpu, Device::kCuda};
 
+// NOLINTNEXTLINE(modernize-use-string-view): GoogleTest wants a string.
 inline std::string device_name(const testing::TestParamInfo<Device>& info) {
   return info.param == Device::kCpu ? "cpu" : "cuda";
 }

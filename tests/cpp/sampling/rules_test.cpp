@@ -37,7 +37,6 @@ TEST(Gumbel, IsAccurateAndBelowItsBoundInBothTails) {
   for (const std::uint32_t bits : cases) {
     ASSERT_NEAR(gumbel(bits), -std::log(-std::log1p(-(bits + 0.5) * 0x1p-32)), 4e-6) << bits;
     ASSERT_LT(gumbel(bits), gumbel_bound(bits)) << bits;
-    ASSERT_LE(gumbel_bound(bits), gumbel_bound(0)) << bits;
   }
 }
 
