@@ -11,22 +11,24 @@
 namespace halfweight::cpu {
 
 static_assert(kPanelRows == 2 * kPageTokens && kDepth % kPanelRows == 0);
+inline constexpr std::int64_t kBlockPages = kDepth / kPageTokens;
 
 /// Two pages of keys as a panel: a column is a channel.
 template <typename Isa, DType kType>
 struct KeySource {
-  const Half* pages[2] = {};
+  const Half* first_page = nullptr;
+  const Half* second_page = nullptr;
   /// From a page's keys to its values, which are fetched on the way.
   std::int64_t values_start = 0;
   std::int64_t at = 0;
 
   void begin(std::int64_t column) {
     at = column * kPageTokens;
-    __builtin_prefetch(pages[column % 2] + values_start + at);
+    __builtin_prefetch((column % 2 == 0 ? first_page : second_page) + values_start + at);
   }
   typename Isa::Floats load(int vector) {
     const int token = vector * Isa::kLanes;
-    return Isa::template widen<kType>(pages[token / kPageTokens] + at + (token % kPageTokens));
+    return Isa::template widen<kType>((token < kPageTokens ? first_page : second_page) + at + (token % kPageTokens));
   }
   [[nodiscard]] static Upcoming upcoming() { return {}; }
 };
@@ -34,12 +36,17 @@ struct KeySource {
 /// `kPanelRows` channels of a block's values as a panel: a column is a token.
 template <typename Isa, DType kType>
 struct ValueSource {
+  /// The block's pages, then the next block's, whose keys are fetched on the way.
   const Half* const* pages = nullptr;
-  std::int64_t start = 0;
+  std::int64_t values_start = 0;
+  /// Of the channels, among a page's values.
+  std::int64_t offset = 0;
   const Half* values = nullptr;
 
   void begin(std::uint64_t column) {
-    values = pages[column / kPageTokens] + start + (column % kPageTokens * kPanelRows);
+    const std::uint64_t at = offset + (column % kPageTokens * kPanelRows);
+    values = pages[column / kPageTokens] + values_start + at;
+    __builtin_prefetch(pages[kBlockPages + (column / kPageTokens)] + at);
   }
   typename Isa::Floats load(std::int64_t vector) { return Isa::template widen<kType>(values + (vector * Isa::kLanes)); }
   [[nodiscard]] static Upcoming upcoming() { return {}; }
@@ -57,7 +64,7 @@ class AttentionKernel {
     const std::int64_t end = position(task_.rows - 1) + 1;
     for (std::int64_t first = first_visible(0) / kDepth * kDepth; first < end; first += kDepth) {
       const std::int64_t keys = std::min(kDepth, end - first);
-      find_pages(first, keys);
+      find_pages(first, end);
       score(keys);
       for (std::int64_t row = 0; row < task_.rows; ++row) weigh(row, first, round_up(keys, kPanelRows));
       gather(keys);
@@ -98,11 +105,11 @@ class AttentionKernel {
     std::fill_n(sums_, task_.rows * width_, 0.0F);
   }
 
-  /// The last page stands in for those that the block lacks.
-  void find_pages(std::int64_t first, std::int64_t keys) {
-    for (std::int64_t i = 0; i < kDepth / kPageTokens; ++i) {
+  /// Of this block and the next. The last page stands in for those past the end.
+  void find_pages(std::int64_t first, std::int64_t end) {
+    for (std::int64_t i = 0; i < 2 * kBlockPages; ++i) {
       pages_[i] =
-          task_.cache + (task_.pages[(first + std::min(i * kPageTokens, keys - 1)) / kPageTokens] * shape_.size());
+          task_.cache + (task_.pages[std::min(first + (i * kPageTokens), end - 1) / kPageTokens] * shape_.size());
     }
   }
 
@@ -111,7 +118,8 @@ class AttentionKernel {
     for (std::int64_t key = 0; key < keys; key += kPanelRows) {
       const Half* const* pages = pages_ + (key / kPageTokens);
       for (std::int64_t first = 0; first < task_.head_dim; first += kDepth) {
-        KeySource<Isa, kType> source{.pages = {pages[0] + (first * kPageTokens), pages[1] + (first * kPageTokens)},
+        KeySource<Isa, kType> source{.first_page = pages[0] + (first * kPageTokens),
+                                     .second_page = pages[1] + (first * kPageTokens),
                                      .values_start = shape_.values_start()};
         multiply_block<Isa>(source, {.rows = task_.rows,
                                      .depth = std::min(kDepth, task_.head_dim - first),
@@ -154,7 +162,8 @@ class AttentionKernel {
 
   void gather(std::int64_t keys) {
     for (std::int64_t channel = 0; channel < width_; channel += kPanelRows) {
-      ValueSource<Isa, kType> source{.pages = pages_, .start = shape_.value_at(0, channel)};
+      ValueSource<Isa, kType> source{
+          .pages = pages_, .values_start = shape_.values_start(), .offset = channel * kPageTokens};
       multiply_block<Isa>(source,
                           {.rows = task_.rows, .depth = keys, .x = scores_, .y = sums_ + channel, .y_stride = width_});
     }
@@ -163,7 +172,7 @@ class AttentionKernel {
   const AttentionTask& task_;
   PageShape shape_;
   std::int64_t width_;
-  const Half* pages_[kDepth / kPageTokens];
+  const Half* pages_[2 * kBlockPages];
   std::int64_t positions_[kTaskQueries];
   float maxima_[kTaskQueries];
   alignas(kCacheLine) Floats totals_[kTaskQueries];

@@ -48,24 +48,31 @@ struct Avx2 {
 
   template <DType kType>
   static Floats widen(const Half* values) {
-    if constexpr (kType == DType::kBFloat16) return place_bfloat16(0xFF, values);
-    return _mm256_cvtph_ps(load_bytes(values));
+    if constexpr (kType == DType::kFloat16) return _mm256_cvtph_ps(load_bytes(values));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_bytes(values)), 16));
   }
 
+  /// Decoding is bound by its count of instructions. One rotation and one AND make the table's offset, which has as
+  /// many bits set as the mask's byte.
   template <DType kType>
-  static Floats expand(std::uint64_t bits, const Half*& values) {
-    const Half* first = values;
-    values += _mm_popcnt_u64(bits);
-    if constexpr (kType == DType::kBFloat16) return place_bfloat16(bits, first);
-    return _mm256_cvtph_ps(_mm_shuffle_epi8(load_bytes(first), load_bytes(&kToHalves[bits])));
+  static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
+    constexpr int kShift = kType == DType::kBFloat16 ? 5 : 4;
+    const void* table = kType == DType::kBFloat16 ? static_cast<const void*>(&kToFloats) : &kToHalves;
+    const std::uint64_t offset = std::rotr(mask, (vector * kLanes) - kShift) & (0xFFU << kShift);
+    const Floats placed = place<kType>(values + at, static_cast<const std::uint8_t*>(table) + offset);
+    at += _mm_popcnt_u64(offset);
+    return placed;
   }
 
   static __m128i load_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
-  /// A bfloat16 is the top half of a float, so one shuffle both places and widens.
-  static Floats place_bfloat16(std::uint64_t bits, const Half* values) {
-    const __m256i shuffle = _mm256_load_si256(reinterpret_cast<const __m256i*>(&kToFloats[bits]));
-    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bytes(values)), shuffle));
+  /// A bfloat16 is the top half of a float, so its shuffle widens it too.
+  template <DType kType>
+  static Floats place(const Half* values, const std::uint8_t* shuffle) {
+    if constexpr (kType == DType::kFloat16)
+      return _mm256_cvtph_ps(_mm_shuffle_epi8(load_bytes(values), load_bytes(shuffle)));
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bytes(values)),
+                                                   _mm256_load_si256(reinterpret_cast<const __m256i*>(shuffle))));
   }
 };
 

@@ -5,37 +5,45 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/target.h"
 
-HALFWEIGHT_BEGIN_TARGET("avx512f,avx2,fma,f16c,bmi,bmi2,popcnt")
+HALFWEIGHT_BEGIN_TARGET("avx512f,avx512bw,avx512vbmi2,avx2,fma,f16c,bmi,bmi2,popcnt")
 
 #include "backend/cpu/kernels/table.h"
 
 namespace halfweight::cpu {
 namespace {
 
-/// Expanding after widening needs only the foundation instructions, which every AVX-512 processor has.
 struct Avx512 {
   using Floats = float __attribute__((vector_size(64)));
   using Bits = std::uint32_t __attribute__((vector_size(64)));
   static constexpr std::int64_t kLanes = 16;
   static constexpr int kTileRows = 12;
+  /// Unmasked intrinsics compile to the same instructions, but draw false warnings from GCC 12.
+  static constexpr __mmask16 kAll = 0xFFFF;
 
   static Floats broadcast(float value) { return _mm512_set1_ps(value); }
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
   template <DType kType>
   static Floats widen(const Half* values) {
-    // The unmasked intrinsics compile to the same, but draw false warnings from GCC 12.
-    constexpr __mmask16 kAll = 0xFFFF;
     const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
     if constexpr (kType == DType::kFloat16) return _mm512_maskz_cvtph_ps(kAll, halves);
     return reinterpret_cast<Floats>(reinterpret_cast<Bits>(_mm512_maskz_cvtepu16_epi32(kAll, halves)) << 16);
   }
 
+  /// One expansion covers the column; the compiler shares it between the two vectors.
   template <DType kType>
-  static Floats expand(std::uint64_t bits, const Half*& values) {
-    const Floats packed = widen<kType>(values);
-    values += _mm_popcnt_u64(bits);
-    return _mm512_maskz_expand_ps(static_cast<__mmask16>(bits), packed);
+  static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
+    const __m512i column = _mm512_maskz_expand_epi16(mask, _mm512_loadu_si512(values + at));
+    if (vector == 1) at += _mm_popcnt_u64(mask);
+    if constexpr (kType == DType::kFloat16) {
+      return _mm512_maskz_cvtph_ps(kAll, vector == 0 ? _mm512_maskz_extracti64x4_epi64(0xF, column, 0)
+                                                     : _mm512_maskz_extracti64x4_epi64(0xF, column, 1));
+    }
+    // A bfloat16 is the top half of a float: that half of each lane picks its value, and the other is zeroed.
+    constexpr __mmask32 kTopHalves = 0xAAAAAAAA;
+    const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Bits picks = (lanes + static_cast<std::uint32_t>(vector * kLanes)) << 16;
+    return _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(kTopHalves, reinterpret_cast<__m512i>(picks), column));
   }
 };
 

@@ -25,20 +25,21 @@ struct BitmapSource {
   const Half* values = nullptr;
   const std::uint32_t* masks = nullptr;
   std::uint32_t mask = 0;
+  /// An index steps with one addition; a pointer would need a scaled one, which takes twice as long on AMD.
+  std::int64_t at = 0;
 
   void open(const MatrixView& matrix, std::int64_t panel) {
     values = matrix.values + matrix.offsets[panel];
     masks = matrix.masks + (panel * matrix.columns);
+    at = 0;
   }
-  void begin(std::int64_t /*column*/) {
-    __builtin_prefetch(values + kPrefetchValues);
+  void begin(std::int64_t column) {
+    if (column % 2 == 0) __builtin_prefetch(values + kPrefetchValues + at);  // About once a cache line.
     mask = *masks++;
   }
-  typename Isa::Floats load(int vector) {
-    return Isa::template expand<kType>((mask >> (vector * Isa::kLanes)) & ((1U << Isa::kLanes) - 1), values);
-  }
+  typename Isa::Floats load(int vector) { return Isa::template expand<kType>(mask, vector, values, at); }
   /// A block at 50%.
-  [[nodiscard]] Upcoming upcoming() const { return {values, kDepth * kPanelRows * sizeof(Half) / 2}; }
+  [[nodiscard]] Upcoming upcoming() const { return {values + at, kDepth * kPanelRows * sizeof(Half) / 2}; }
 };
 
 /// Writes one panel's sums to the task's output.

@@ -24,13 +24,13 @@ struct Portable {
   }
 
   template <DType kType>
-  static Floats expand(std::uint64_t bits, const Half*& values) {
+  static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
     Bits halves{};
 #pragma GCC unroll 4
     for (int lane = 0; lane < kLanes; ++lane) {
-      const std::uint32_t present = (bits >> lane) & 1U;
-      halves[lane] = *values * present;
-      values += present;
+      const std::uint32_t present = (mask >> ((vector * kLanes) + lane)) & 1U;
+      halves[lane] = values[at] * present;
+      at += present;
     }
     return convert<kType>(halves);
   }

@@ -5,8 +5,10 @@
 //   kTileRows                how many rows of sums fit in registers, kPanelRows sums each;
 //   broadcast(x), fma(a, b, c);
 //   widen<dtype>(values)     kLanes 16-bit values as fp32;
-//   expand<dtype>(bits, values)   the same for a bitmap: it places values where `bits` are set, and steps past them.
-//                            It may read kLanes values whatever `bits` are.
+//   expand<dtype>(mask, vector, values, at)
+//                            the same for each vector of a bitmap's column in turn: it places values from values[at]
+//                            on where the mask's bits are set, and the last leaves `at` past the column. It may read
+//                            kPanelRows values in any case.
 //
 // A source yields a panel's block: `begin(column)`, then `load(vector)` for each vector of that column, all in order.
 #pragma once
@@ -52,35 +54,58 @@ struct Product {
   /// `kPanelRows` sums a row.
   float* y = nullptr;
   std::int64_t y_stride = 0;
+
+  [[nodiscard]] Product part(std::int64_t first, std::int64_t count) const {
+    return {
+        .rows = count, .depth = depth, .x = x + (first * kDepth), .y = y + (first * y_stride), .y_stride = y_stride};
+  }
 };
 
-/// The product for up to `kRows` rows, with all sums in registers. Each sum is the same chain of operations whatever
-/// the rows, so a result does not depend on its batch.
+/// Holds whichever are fewer in registers, the inputs or the weights, and streams the others past them.
 template <typename Isa, int kRows, typename Source>
-void multiply_tile(Source& source, const Product& product) {
-  if constexpr (kRows > 1) {
-    if (product.rows < kRows) return multiply_tile<Isa, kRows - 1>(source, product);
-  }
-  Source local = source;  // A copy whose address never escapes stays in registers.
-  typename Isa::Floats sums[kRows][kPanelVectors<Isa>];
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kPanelVectors<Isa>; ++i)
-    sums[i / kPanelVectors<Isa>][i % kPanelVectors<Isa>] = Isa::broadcast(0);
-  const float* x = product.x;
-  const std::int64_t depth = product.depth;
-#pragma GCC unroll 2
-  for (std::int64_t column = 0; column < depth; ++column) {
-    local.begin(column);
-    typename Isa::Floats weights[kPanelVectors<Isa>];
-#pragma GCC unroll 8
-    for (int v = 0; v < kPanelVectors<Isa>; ++v) weights[v] = local.load(v);
+[[gnu::always_inline]] inline void multiply_column(Source& source, std::int64_t column, const float* x,
+                                                   typename Isa::Floats (&sums)[kRows][kPanelVectors<Isa>]) {
+  constexpr int kVectors = kPanelVectors<Isa>;
+  source.begin(column);
+  if constexpr (kRows < kVectors) {
+    typename Isa::Floats inputs[kRows];
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) inputs[r] = Isa::broadcast(x[(r * kDepth) + column]);
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const auto weights = source.load(v);
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r) sums[r][v] = Isa::fma(weights, inputs[r], sums[r][v]);
+    }
+  } else {
+    typename Isa::Floats weights[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) weights[v] = source.load(v);
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
       const auto input = Isa::broadcast(x[(r * kDepth) + column]);
-#pragma GCC unroll 8
-      for (int v = 0; v < kPanelVectors<Isa>; ++v) sums[r][v] = Isa::fma(weights[v], input, sums[r][v]);
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::fma(weights[v], input, sums[r][v]);
     }
   }
+}
+
+/// The product for `kRows` rows, with all sums in registers, which a caller's variables must not compete for. Each sum
+/// is the same chain of operations whatever the rows, so a result does not depend on its batch.
+template <typename Isa, int kRows, typename Source>
+[[gnu::noinline]] void multiply_rows(Source& source, const Product& product) {
+  Source local = source;  // A copy whose address never escapes stays in registers.
+  typename Isa::Floats sums[kRows][kPanelVectors<Isa>] = {};
+  const float* x = product.x;
+  const std::int64_t depth = product.depth;
+  constexpr std::int64_t kUnroll = 4;
+  std::int64_t column = 0;
+  for (; column + kUnroll <= depth; column += kUnroll) {
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < kUnroll; ++i) multiply_column<Isa, kRows>(local, column + i, x, sums);
+  }
+#pragma GCC unroll 1
+  for (; column < depth; ++column) multiply_column<Isa, kRows>(local, column, x, sums);
   float* y = product.y;
   const std::int64_t y_stride = product.y_stride;
 #pragma GCC unroll 16
@@ -94,14 +119,26 @@ void multiply_tile(Source& source, const Product& product) {
   source = local;
 }
 
+/// The same for any number of rows up to `kMaxRows`.
+template <typename Isa, int kMaxRows, typename Source>
+void multiply_tile(Source& source, const Product& product) {
+  if constexpr (kMaxRows > 1) {
+    if (product.rows < kMaxRows) return multiply_tile<Isa, kMaxRows - 1>(source, product);
+  }
+  multiply_rows<Isa, kMaxRows>(source, product);
+}
+
 template <typename Isa, typename Source>
 void decode_block(Source& source, std::int64_t depth, float* block) {
   Source local = source;
   for (std::int64_t column = 0; column < depth; ++column) {
     local.begin(column);
+    typename Isa::Floats weights[kPanelVectors<Isa>];
+#pragma GCC unroll 8
+    for (int v = 0; v < kPanelVectors<Isa>; ++v) weights[v] = local.load(v);
 #pragma GCC unroll 8
     for (int v = 0; v < kPanelVectors<Isa>; ++v)
-      store<Isa>(block + (column * kPanelRows) + (v * Isa::kLanes), local.load(v));
+      store<Isa>(block + (column * kPanelRows) + (v * Isa::kLanes), weights[v]);
   }
   source = local;
 }
@@ -121,23 +158,29 @@ void multiply_decoded(const float* block, const Product& product, Upcoming upcom
   const std::int64_t short_rows = product.rows / tiles;
   const std::int64_t share = round_up(ceil_div(upcoming.bytes, tiles), kCacheLine);
   DecodedSource<Isa> source{.block = block};
-  Product tile = product;
   for (std::int64_t i = 0; i < tiles; ++i) {
     for (std::int64_t at = i * share; at < std::min((i + 1) * share, upcoming.bytes); at += kCacheLine) {
       __builtin_prefetch(static_cast<const char*>(upcoming.start) + at, 0, 2);
     }
-    tile.rows = short_rows + (i < longer_tiles ? 1 : 0);
-    multiply_tile<Isa, Isa::kTileRows>(source, tile);
-    tile.x += tile.rows * kDepth;
-    tile.y += tile.rows * tile.y_stride;
+    const std::int64_t first = (i * short_rows) + std::min(i, longer_tiles);
+    multiply_tile<Isa, Isa::kTileRows>(source, product.part(first, short_rows + (i < longer_tiles ? 1 : 0)));
   }
 }
 
-/// A few rows multiply the weights as they are decoded. More rows share one decoding through the level 1 cache.
+/// A few rows multiply the weights as they are decoded, in one or two tiles. More rows share one decoding through the
+/// level 1 cache.
 template <typename Isa, typename Source>
 void multiply_block(Source& source, const Product& product) {
   constexpr int kDirectRows = std::min(Isa::kTileRows, 4);
-  if (product.rows <= kDirectRows) return multiply_tile<Isa, kDirectRows>(source, product);
+  if (product.rows <= 2 * kDirectRows) {
+    const std::int64_t part = product.rows <= kDirectRows ? product.rows : ceil_div<std::int64_t>(product.rows, 2);
+    const Source start = source;
+    for (std::int64_t row = 0; row < product.rows; row += part) {
+      source = start;
+      multiply_tile<Isa, kDirectRows>(source, product.part(row, std::min(part, product.rows - row)));
+    }
+    return;
+  }
   alignas(kCacheLine) float block[kDepth * kPanelRows];
   decode_block<Isa>(source, product.depth, block);
   multiply_decoded<Isa>(block, product, source.upcoming());
