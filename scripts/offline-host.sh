@@ -2,7 +2,8 @@
 # Builds halfweight on a GPU host that has no network.
 #
 #   scripts/offline-host.sh gather [--model]   where there is a network: fills .offline/ with nlohmann/json and
-#                                              GoogleTest; --model adds the tests' real model (270 MB)
+#                                              GoogleTest; --model adds the tests' real model (270 MB), for
+#                                              which halfweight must be installed
 #   scripts/offline-host.sh install            on the host, once the checkout and .offline/ are copied there
 #   scripts/offline-host.sh test [PYTEST ARGS] on the host: the C++ and Python tests
 #
@@ -26,14 +27,14 @@ case ${1:-} in
   install)
     [[ -d $supplies ]] || { echo "there is no .offline/: run '$0 gather' where there is a network" >&2; exit 1; }
     CMAKE_PREFIX_PATH=$supplies/python/nlohmann_json:$supplies/googletest:${CMAKE_PREFIX_PATH:-} \
-      "$PYTHON" -m pip install --no-index --no-build-isolation --no-deps . --config-settings=build-dir=$build \
+      "$PYTHON" -m pip install --no-index --no-build-isolation --no-deps . --config-settings=build-dir="$build" \
       --config-settings=cmake.define.HALFWEIGHT_TESTS=ON \
       --config-settings=cmake.define.HALFWEIGHT_CUDA="${HALFWEIGHT_CUDA:-ON}"
     ;;
   test)
     export HF_HUB_OFFLINE=1
     [[ ! -d $supplies/model ]] || export HALFWEIGHT_TEST_MODEL=$supplies/model
-    ctest --test-dir $build --output-on-failure --no-tests=error
+    ctest --test-dir "$build" --output-on-failure --no-tests=error
     "$PYTHON" -m pytest "${@:2}"
     ;;
   *)

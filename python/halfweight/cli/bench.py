@@ -16,7 +16,10 @@ _WORKLOAD = _native.DecodeWorkload()
 
 
 def linear(*, source: SourceFlags, batch: Batches = None, engine: EngineFlags, json: Json = False) -> None:
-    """Time the matrices of a block. --shape also takes one matrix's OUTPUTSxINPUTS, such as 28672x7168."""
+    """Time the matrices of a block.
+
+    --shape also takes the size of one matrix, outputs by inputs, such as 28672x7168.
+    """
     batches, options, weights = _batch_sizes(batch), engine.native(), source.resolve()
     if isinstance(weights, SyntheticModel) and (size := re.fullmatch(r"(\d{1,20})[xX](\d{1,20})", weights.shape)):
         matrix = fill(_native.MatrixShape(), rows=int(size[1]), columns=int(size[2]), sparsity=weights.sparsity)

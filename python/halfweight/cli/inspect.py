@@ -7,7 +7,7 @@ from halfweight.progress import progress_bars
 
 
 def inspect(source: SourceFlags, engine: EngineFlags, json: Json = False) -> None:
-    """Show each matrix's sparsity, format and size, and the memory that the model needs."""
+    """Show each matrix's sparsity and format, and the memory needed."""
     options = engine.native()
     weights = source.resolve()
     with progress_bars() as progress:

@@ -56,7 +56,7 @@ class SourceFlags:
     """A model or generated weights."""
 
     model: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A checkpoint folder or a Hub id. Or give --shape.")
+        str | None, Argument(metavar="MODEL", help="A checkpoint folder or a Hub id. Or give --shape.")
     ] = None
     shape: Annotated[str | None, Option(help="Generate weights of this shape, such as llama-3.1-8b.")] = None
     sparsity: Annotated[float | None, Option(help="The share of zeros with --shape.  [default: 0.5]")] = None

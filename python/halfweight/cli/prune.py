@@ -30,7 +30,7 @@ def prune(
     engine: EngineFlags,
     json: Json = False,
 ) -> None:
-    """Write a copy of a model with its least important weights set to zero."""
+    """Write a copy of a model with its least useful weights zeroed."""
     if calibration is not None and method == "magnitude":
         raise InvalidArgument("--method magnitude needs no calibration: leave out --calibration, or use wanda")
     folder = hub.model_folder(model)
@@ -66,7 +66,7 @@ def prune(
 
 
 def _default_size(folder: Path, device: str) -> tuple[int, int]:
-    """The windows to take from a file, and their length: the papers' on a GPU, and what takes a minute on a CPU."""
+    """The windows to take from a file, and their length: the papers' on a GPU, and far less on a CPU."""
     samples, window = (128, 2048) if device != "cpu" and cuda_available() else (16, 256)
     context = read_json_object(folder / "config.json").get("max_position_embeddings")
     return samples, min(window, context) if isinstance(context, int) and context > 0 else window
