@@ -1,9 +1,9 @@
 #include "halfweight/inspect.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "backend/cpu/layout.h"
+#include "backend/cpu/memory.h"
 #include "base/text.h"
 #include "format/survey.h"
 #include "model/model.h"
@@ -80,12 +80,13 @@ ModelReport inspect(const ModelSource& source, Format format, DType dtype, const
                      .notices = model.notices};
 
   const std::int64_t largest = weights_of(*std::ranges::max_element(plan.operations, {}, weights_of));
-  const auto buffer = std::make_unique_for_overwrite<Half[]>(largest);
+  cpu::require_memory(largest * kHalfBytes, "the model's largest matrix", "free some memory");
+  cpu::Buffer<Half> buffer(largest, cpu::Paging::kHuge);
   const std::string& embedding = matrix_of(plan.operations.front()).parts.front().weight;
   Namer namer;
   for (const Operation& operation : plan.operations) {
     MatrixReport& matrix =
-        report.matrices.emplace_back(survey_matrix(model, operation, format, std::span(buffer.get(), largest)));
+        report.matrices.emplace_back(survey_matrix(model, operation, format, std::span(buffer.data(), largest)));
     matrix.name = std::visit(namer, operation);
     const WeightSummary& summary = matrix.summary;
     const bool is_table = std::holds_alternative<Embed>(operation);

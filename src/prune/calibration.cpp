@@ -1,13 +1,12 @@
 #include "prune/calibration.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <limits>
 #include <numeric>
 #include <utility>
 
 #include "backend/backend.h"
+#include "backend/cpu/memory.h"
 #include "base/parallel.h"
 #include "base/portable.h"
 #include "base/text.h"
@@ -53,16 +52,13 @@ void check_finite(const Plan& block, const Taps& taps) {
 }  // namespace
 
 void check_calibration_size(std::int64_t tokens, const Model& model) {
-  constexpr std::string_view kRemedy = "; lower --samples or --window";
+  constexpr std::string_view kRemedy = "lower --samples or --window";
   if (tokens > kMaxTokens) {
-    throw InvalidArgument(text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, kRemedy));
+    throw InvalidArgument(
+        text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, "; ", kRemedy));
   }
-  const std::int64_t needed = tokens * model.plan.hidden_size * std::int64_t{sizeof(float)};
-  const std::int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  if (needed > memory) {
-    throw InvalidArgument(text("a calibration of ", tokens, " tokens needs ", size_text(needed),
-                               " of memory, but this machine has ", size_text(memory), kRemedy));
-  }
+  cpu::require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
+                      text("a calibration of ", tokens, " tokens"), kRemedy);
 }
 
 Calibration::Calibration(const Model& model, const Windows& windows, Device device, std::function<void()> tick)

@@ -13,7 +13,7 @@ using Windows = std::vector<std::vector<Token>>;
 /// For each operation of a block, the sum of squares of each of its matrix's input channels.
 using Taps = std::vector<std::vector<double>>;
 
-/// Refuses more calibration tokens than the limit, or than this machine's memory can hold.
+/// Refuses more calibration tokens than the limit, or than the free memory can hold.
 void check_calibration_size(std::int64_t tokens, const Model& model);
 
 /// The residual stream of every calibration token, on its way through the model one block at a time.

@@ -23,8 +23,12 @@ std::string entry(std::string_view name, std::string_view shape, std::string_vie
 
 class SafetensorsTest : public testing::Test {
  protected:
-  std::string error_for(const std::string& contents) {
+  void replace_file(const std::string& contents) const {
+    std::filesystem::remove(path);  // Some file systems wait for the disk when a file is overwritten.
     test::write_file(path, contents);
+  }
+  std::string error_for(const std::string& contents) {
+    replace_file(contents);
     return error_of([&] { SafetensorsFile{path}; });
   }
   std::string error_for(const std::string& entries, std::size_t data_bytes) {
@@ -96,8 +100,8 @@ TEST_F(SafetensorsTest, AMutatedFileIsRefusedOrKeepsItsTensorsInside) {
   int refused = 0;
   constexpr int kTrials = 2000;
   for (int trial = 0; trial < kTrials; ++trial) {
-    test::write_file(path, trial % 4 == 0 ? test::mutated(file_of(valid_header, 16), 24, random)
-                                          : file_of(test::mutated(valid_header, valid_header.size(), random), 16));
+    replace_file(trial % 4 == 0 ? test::mutated(file_of(valid_header, 16), 24, random)
+                                : file_of(test::mutated(valid_header, valid_header.size(), random), 16));
     const std::string error = error_of([&] {
       const SafetensorsFile read(path);
       for (const StoredTensor& tensor : read.tensors) EXPECT_LE(tensor.offset + tensor.info.bytes(), read.file.size());
