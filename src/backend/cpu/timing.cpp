@@ -32,10 +32,12 @@ template <typename Call>
 double median_seconds(const Call& call) {
   call();
   std::vector<double> times;
-  for (double total = 0; std::ssize(times) < kMinRuns || total < kMinSeconds; total += times.back()) {
+  double total = 0;
+  while (std::ssize(times) < kMinRuns || total < kMinSeconds) {
     const auto start = std::chrono::steady_clock::now();
     call();
     times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    total += times.back();
   }
   std::ranges::sort(times);
   return times[times.size() / 2];

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <deque>
 #include <map>
 #include <memory>
@@ -24,7 +25,7 @@ class DeviceTest : public testing::TestWithParam<Device> {
 
 inline auto all_devices() { return testing::Values(Device::kCpu, Device::kCuda); }
 inline std::string device_label(const testing::TestParamInfo<Device>& info) {
-  return info.param == Device::kCpu ? "cpu" : "cuda";
+  return std::array{"auto", "cpu", "cuda"}[static_cast<int>(info.param)];
 }
 
 /// Expects each row to be about as near to `exact` as `rounded` is.

@@ -22,10 +22,10 @@ std::string_view chosen_instruction_set() {
   const char* variable = std::getenv("HALFWEIGHT_CPU_ISA");
   const std::string_view wanted = variable == nullptr ? "" : variable;
   std::string present;
-  for (auto name = kInstructionSets.rbegin(); name != kInstructionSets.rend(); ++name) {
-    if (find_kernels(*name) == nullptr) continue;
-    if (wanted.empty() || wanted == *name) return *name;
-    present += text(present.empty() ? "" : " or ", *name);
+  for (const std::string_view name : kInstructionSets) {
+    if (find_kernels(name) == nullptr) continue;
+    if (wanted.empty() || wanted == name) return name;
+    present += text(present.empty() ? "" : " or ", name);
   }
   throw InvalidArgument(
       text("HALFWEIGHT_CPU_ISA is '", wanted, "', which this machine cannot run; unset it, or use ", present));

@@ -4,13 +4,13 @@
 
 namespace halfweight::cpu {
 
-/// e^x for x <= 0, within 2 units in the last place. It is 0 below the normal range, and NaN for NaN.
+/// e^x for x <= 0, to about float's precision. It is 0 below the normal range, and NaN for NaN.
 template <typename Isa>
 typename Isa::Floats exp_nonpositive(typename Isa::Floats x) {
   using Floats = typename Isa::Floats;
   constexpr float kLog2E = std::numbers::log2e_v<float>;
   // ln 2 in two parts, the first short enough that its multiples are exact.
-  constexpr float kLn2High = 0.693359375F;
+  constexpr float kLn2High = 355.0F / 512;
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
   constexpr float kRounder = 0x1.8p23F + 127;

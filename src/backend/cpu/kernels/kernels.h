@@ -97,8 +97,8 @@ struct Kernels {
   void (*narrow)(const float* values, std::int64_t count, DType dtype, Half* out, std::int64_t stride);
 };
 
-/// "portable", "avx2" and "avx512", slowest first.
-inline constexpr std::array<std::string_view, 3> kInstructionSets = {"portable", "avx2", "avx512"};
+/// Fastest first.
+inline constexpr std::array<std::string_view, 3> kInstructionSets = {"avx512", "avx2", "portable"};
 
 /// Null if this machine lacks the instruction set.
 const Kernels* find_kernels(std::string_view instruction_set);

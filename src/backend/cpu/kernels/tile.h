@@ -172,7 +172,7 @@ void multiply_decoded(const float* block, const Product& product, Upcoming upcom
 template <typename Isa, typename Source>
 void multiply_block(Source& source, const Product& product) {
   constexpr int kDirectRows = std::min(Isa::kTileRows, 4);
-  if (product.rows <= 2 * kDirectRows) {
+  if (product.rows <= std::int64_t{2} * kDirectRows) {
     const std::int64_t part = product.rows <= kDirectRows ? product.rows : ceil_div<std::int64_t>(product.rows, 2);
     const Source start = source;
     for (std::int64_t row = 0; row < product.rows; row += part) {
