@@ -32,7 +32,7 @@ demo: install  ## Download a small model, prune it to 50% and generate
 	@mkdir -p $(dir $(DEMO))
 	test -d $(DEMO) || $(BIN)/halfweight prune $(DEMO_MODEL) $(DEMO) --method wanda --sparsity 0.5 --samples 16 --window 256
 	$(BIN)/halfweight inspect $(DEMO) | tail -n 6
-	$(BIN)/halfweight generate $(DEMO) --prompt "The capital of France is" --max-tokens 48 --temperature 0 \
+	$(BIN)/halfweight generate $(DEMO) --prompt "Once upon a time" --max-tokens 48 --temperature 0 \
 		--repetition-penalty 1.2
 
 build: .venv/.build build/googletest  ## The same as install, with the C++ tests

@@ -18,10 +18,13 @@ def commands(build: Path, sources: list[Path]) -> list[list[str]]:
     compiled = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
     nvcc: list[str] = next((command.split() for path, command in compiled.items() if path.suffix == ".cu"), [])
     toolkit = next((Path(word).resolve().parents[1] for word in nvcc if word.endswith("/nvcc")), None)
+    # clang-tidy comes without omp.h, so it borrows the compiler's.
+    compiler = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.+)", (build / "CMakeCache.txt").read_text(), re.MULTILINE)[0]
+    headers = subprocess.check_output([compiler, "-print-file-name=include"], text=True)
 
     result = []
     for source in sources:
-        tidy = ["clang-tidy", "--quiet", str(source)]
+        tidy = ["clang-tidy", "--quiet", f"--extra-arg=-idirafter{headers.strip()}", str(source)]
         if source.suffix == ".cpp" and source in compiled:
             result.append([*tidy, "-p", str(build)])
         elif toolkit is None and "gpu" in source.relative_to(ROOT).parts:

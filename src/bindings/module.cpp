@@ -1,5 +1,5 @@
 #include <exception>
-#include <string_view>
+#include <string>
 
 #include "bindings/bindings.h"
 #include "halfweight/error.h"
@@ -8,7 +8,7 @@ namespace halfweight::bindings {
 namespace {
 
 /// Raises a class of `halfweight.errors`. Messages quote names from files, which need not be UTF-8.
-void set_error(const char* type, std::string_view message) {
+void set_error(const char* type, const std::string& message) {
   const auto text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
   PyErr_SetObject(nb::module_::import_("halfweight.errors").attr(type).ptr(), text.ptr());
 }

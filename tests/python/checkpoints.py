@@ -52,6 +52,23 @@ def write_model(folder, family="llama", *, dtype=torch.bfloat16, sparsity=0.0, s
     return folder
 
 
+def write_hollow_model(folder, **settings):
+    """A Llama of any size that takes no room on disk: its weights are one hole in the file."""
+    config = transformers.LlamaConfig(**(SHAPE | settings), dtype=torch.bfloat16)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(config).state_dict()
+    entries, size = {}, 0
+    for name, tensor in tensors.items():
+        entries[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [size, size + 2 * tensor.numel()]}
+        size += 2 * tensor.numel()
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+
+
 @contextlib.contextmanager
 def edit_json(path):
     content = json.loads(path.read_text())

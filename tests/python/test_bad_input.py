@@ -1,12 +1,13 @@
 """Each bad input gets one line that names its cause, and no text."""
 
+import re
 import shutil
 
 import pytest
 import torch
 
 import halfweight
-from checkpoints import CONTEXT, edit_json, edit_tensors, write_model
+from checkpoints import CONTEXT, edit_json, edit_tensors, write_hollow_model, write_model
 
 WEIGHT = "model.layers.1.mlp.down_proj.weight"
 
@@ -85,6 +86,12 @@ def test_a_prompt_too_long_for_the_context(tiny_model, command, device):
     arguments = ["generate", tiny_model, "--device", device, "--kv-cache-tokens", 512, "--prompt"]
     assert f"has 1001 tokens, but the context holds {CONTEXT}" in command.error(*arguments, "x" * 1000)
     assert "context holds 32" in command.error(*arguments, "x" * 40, "--max-model-len", 32)
+
+
+def test_a_model_too_large_for_the_memory(tmp_path, command):
+    write_hollow_model(tmp_path, hidden_size=2**17, intermediate_size=2**18, num_hidden_layers=5)
+    message = command.error("bench", "decode", tmp_path, "--device", "cpu", "--format", "dense")
+    assert re.search(r"memory for the model's weights: [\d.]+ GB needed", message)
 
 
 def test_a_cache_too_large_for_the_memory(tiny_model, command, device):

@@ -199,6 +199,12 @@ def test_bad_options_name_the_choices(tiny_model):
         LLM(SyntheticModel("llama-9"))
 
 
+def test_a_synthetic_shape_runs(device):
+    llm = LLM(SyntheticModel("llama-3.2-1b", sparsity=0.9), device=device, kv_cache_tokens=64, max_num_seqs=1)
+    assert llm.info.step_weight_bytes < llm.info.dense_step_weight_bytes / 2
+    assert len(complete(llm, GREEDY, {"prompt_token_ids": [1, 128_255]}, max_tokens=2).token_ids) == 2
+
+
 def test_the_real_model_answers(real_model, device):
     llm = LLM(real_model, device=device, kv_cache_tokens=256, max_num_seqs=1)
     question = [{"role": "user", "content": "What is the capital of France?"}]
