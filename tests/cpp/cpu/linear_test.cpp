@@ -1,12 +1,12 @@
 // Packing and the matrix product, against float64.
 #include <cmath>
-#include <functional>
 #include <random>
 
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/multiplier.h"
 #include "base/text.h"
 #include "cpu/instruction_sets.h"
+#include "support/masks.h"
 #include "support/memory_tensors.h"
 
 namespace halfweight::test {
@@ -17,13 +17,6 @@ using cpu::Matrix;
 
 constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
 constexpr std::array kFormats = {Format::kBitmap, Format::kDense};
-
-/// The chance that the weight at a row and a column is kept.
-using Density = std::function<double(std::int64_t row, std::int64_t column)>;
-
-Density uniform(double density) {
-  return [density](std::int64_t /*row*/, std::int64_t /*column*/) { return density; };
-}
 
 struct Sample {
   std::int64_t rows = 0;
@@ -105,20 +98,7 @@ class Product : public InstructionSetTest {
 };
 
 TEST_P(Product, EveryKindOfMask) {
-  const std::pair<const char*, Density> masks[] = {
-      {"0%", uniform(1)},
-      {"30%", uniform(0.7)},
-      {"50%", uniform(0.5)},
-      {"70%", uniform(0.3)},
-      {"95%", uniform(0.05)},
-      {"100%", uniform(0)},
-      {"2:4", [](auto row, auto column) { return ((row + (column / 4) + column) % 4) < 2 ? 1.0 : 0.0; }},
-      {"empty rows", [](auto row, auto /*column*/) { return row % 3 == 0 || row / 32 == 1 ? 0 : 0.5; }},
-      {"dense tiles", [](auto row, auto column) { return ((row / 32) + (column / 64)) % 2 == 0 ? 1 : 0.1; }},
-      {"uneven rows", [](auto row, auto /*column*/) { return static_cast<double>(row % 11) / 10; }},
-      {"uneven columns", [](auto /*row*/, auto column) { return static_cast<double>(column % 11) / 10; }},
-  };
-  for (const auto& [name, density] : masks) {
+  for (const auto& [name, density] : every_mask()) {
     SCOPED_TRACE(name);
     for (const DType dtype : kTypes) check(random_sample(100, 300, dtype, density), {1, 14});
   }

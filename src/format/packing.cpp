@@ -1,0 +1,69 @@
+#include "format/packing.h"
+
+#include <algorithm>
+#include <array>
+
+namespace halfweight::format {
+namespace {
+
+// The kernel spends about as long on a residual as on reading this many bits.
+constexpr double kResidualCost = 1000;
+constexpr double kBitmapOverhead = 8.0 * kLowPlaneAt / (kTileRows * kTileColumns);
+
+Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
+  Packing packing{.codec = codec, .starts = {0}};
+  for (std::size_t strip = 0; strip < counts.size(); strip += kStrips) {
+    const int bytes = lay_out_tile(codec, &counts[strip]).end;
+    packing.starts.push_back(packing.starts.back() + (bytes / kTileAlignment));
+    packing.largest_tile = std::max(packing.largest_tile, bytes);
+  }
+  for (const StripCounts& strip : counts) packing.residuals += strip.residuals;
+  return packing;
+}
+
+}  // namespace
+
+std::string_view name_of(Codec codec) {
+  constexpr std::array<std::string_view, 4> kNames{"bitmap12", "bitmap16", "dense12", "dense16"};
+  return kNames[static_cast<std::size_t>(codec)];
+}
+
+Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Format format) {
+  double nonzeros = 0;
+  double outside = 0;
+  double scattered_zeros = 0;
+  for (const RowSummary& row : rows) {
+    nonzeros += row.nonzeros;
+    outside += row.outside;
+    if (row.nonzeros > 0) scattered_zeros += columns - row.nonzeros;
+  }
+  const double weights = static_cast<double>(rows.size()) * columns;
+  const auto cost = [&](Codec codec) {
+    const double bits = is_12_bit(codec) ? 12 : 16;
+    const double residuals = is_12_bit(codec) ? outside + (is_bitmap(codec) ? 0 : scattered_zeros) : 0;
+    return (is_bitmap(codec) ? (kBitmapOverhead * weights) + (bits * nonzeros) : bits * weights) +
+           (kResidualCost * residuals);
+  };
+  std::vector<Codec> candidates;
+  for (const Codec codec : {Codec::kDense16, Codec::kDense12, Codec::kBitmap16, Codec::kBitmap12}) {
+    const bool wanted = format == Format::kAuto || is_bitmap(codec) == (format == Format::kBitmap);
+    if (wanted && (dtype == DType::kBFloat16 || !is_12_bit(codec))) candidates.push_back(codec);
+  }
+  return std::ranges::min(candidates, {}, cost);
+}
+
+Packing plan_packing(Codec codec, std::span<const RowSummary> rows,
+                     const std::function<std::vector<StripCounts>(Codec)>& count_strips) {
+  Packing packing = index_tiles(codec, count_strips(codec));
+  if (packing.largest_tile > kMaxTileBytes) {
+    const Codec sibling = is_bitmap(codec) ? Codec::kBitmap16 : Codec::kDense16;
+    return index_tiles(sibling, count_strips(sibling));
+  }
+  if (is_12_bit(codec)) {
+    packing.scales.resize(round_up<std::size_t>(rows.size(), kTileRows));
+    std::ranges::transform(rows, packing.scales.begin(), &RowSummary::scale);
+  }
+  return packing;
+}
+
+}  // namespace halfweight::format

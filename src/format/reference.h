@@ -1,0 +1,27 @@
+// Packing and unpacking on the host: the reference for the GPU's packer and decoders.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/half.h"
+#include "format/packing.h"
+
+namespace halfweight::format {
+
+std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int columns);
+std::vector<StripCounts> count_strips(const Source& source);
+
+struct HostMatrix {
+  int rows = 0;
+  int columns = 0;
+  Packing packing;
+  std::vector<std::uint8_t> tiles;
+};
+
+HostMatrix pack(std::span<const Half> weights, int columns, Codec codec);
+/// Row-major; -0.0 comes back as 0.0.
+std::vector<Half> unpack(const HostMatrix& matrix);
+
+}  // namespace halfweight::format

@@ -1,0 +1,1 @@
+halfweight_test(format SOURCES format_test.cpp USES format)

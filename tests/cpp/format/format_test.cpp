@@ -1,0 +1,97 @@
+#include <gtest/gtest.h>
+
+#include "format/reference.h"
+#include "format/samples.h"
+#include "format/survey.h"
+
+namespace halfweight::test {
+namespace {
+
+using format::Codec;
+
+class RoundTrip : public testing::TestWithParam<Coding> {
+ protected:
+  static format::Packing check(const Sample& sample) {
+    const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec);
+    EXPECT_TRUE(format::unpack(packed) == sample.without_negative_zeros()) << sample.name;
+    EXPECT_LE(packed.packing.largest_tile, format::kMaxTileBytes) << sample.name;
+    return packed.packing;
+  }
+};
+
+TEST_P(RoundTrip, EveryMaskAndShape) {
+  for (const Sample& sample : ordinary_samples(GetParam().dtype)) check(sample);
+}
+
+TEST_P(RoundTrip, ExtremeValues) {
+  const std::vector<Sample> samples = extreme_samples(GetParam().dtype);
+  const format::Packing scattered = check(samples[0]);
+  EXPECT_EQ(scattered.codec, GetParam().codec);
+  EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec));
+  EXPECT_FALSE(is_12_bit(check(samples[1]).codec));
+}
+
+TEST_P(RoundTrip, RandomShapesAndDensities) {
+  std::mt19937 random(7);
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    const auto rows = static_cast<int>(1 + (random() % 140));
+    const auto columns = static_cast<int>(1 + (random() % 300));
+    check(random_sample(rows, columns, GetParam().dtype, uniform(static_cast<double>(random() % 11) / 10), seed));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Codecs, RoundTrip, testing::ValuesIn(kCodings), [](auto info) { return label(info.param); });
+
+TEST(RowScale, MovesAnySixteenBinadesIntoTheWindow) {
+  for (int lowest = 1; lowest + format::kWindowBinades < 254; ++lowest) {
+    std::vector<Half> row(format::kWindowBinades);
+    for (int i = 0; i < format::kWindowBinades; ++i) row[i] = static_cast<Half>(((lowest + i) << 7U) | 0x55U);
+    const format::HostMatrix packed = format::pack(row, format::kWindowBinades, Codec::kBitmap12);
+    EXPECT_EQ(packed.packing.residuals, 0) << lowest;
+    EXPECT_EQ(format::unpack(packed), row) << lowest;
+  }
+}
+
+TEST(RowScale, LeavesAnOutlierOutsideRatherThanTheRest) {
+  std::vector<Half> row(100, to_half(0.01F, DType::kBFloat16));
+  row[3] = to_half(1e6F, DType::kBFloat16);
+  EXPECT_EQ(format::summarize_rows(row, 100).front().outside, 1);
+}
+
+/// Gaussian weights that keep every `stride`th one, or none of the first `empty_rows` rows.
+format::Survey survey_of(int stride, DType dtype, Format format, int empty_rows = 0) {
+  constexpr int kRows = 256;
+  constexpr int kColumns = 1024;
+  std::mt19937 random(5);
+  std::normal_distribution<float> normal(0, 0.02F);
+  std::vector<Half> weights(std::size_t{kRows} * kColumns);
+  for (int i = empty_rows * kColumns; i < kRows * kColumns; i += stride) weights[i] = to_half(normal(random), dtype);
+  return format::survey(weights, kRows, kColumns, dtype, format);
+}
+
+TEST(Choice, FollowsSparsityAndType) {
+  EXPECT_EQ(survey_of(2, DType::kBFloat16, Format::kAuto).codec, "bitmap12");
+  EXPECT_EQ(survey_of(2, DType::kFloat16, Format::kAuto).codec, "bitmap16");
+  EXPECT_EQ(survey_of(1, DType::kBFloat16, Format::kAuto).codec, "dense12");
+  EXPECT_EQ(survey_of(1, DType::kFloat16, Format::kAuto).codec, "dense16");
+}
+
+TEST(Choice, ObeysTheFormat) {
+  EXPECT_EQ(survey_of(1, DType::kBFloat16, Format::kBitmap).codec, "bitmap12");
+  EXPECT_EQ(survey_of(2, DType::kBFloat16, Format::kDense).codec, "dense16");
+}
+
+TEST(Choice, EmptyRowsCostNoResiduals) {
+  const format::Survey survey = survey_of(1, DType::kBFloat16, Format::kAuto, 4);
+  EXPECT_EQ(survey.codec, "dense12");
+  EXPECT_LT(survey.residuals, 100);
+}
+
+TEST(Size, HalfSparseTakesAboutSevenBits) {
+  const format::Survey survey = survey_of(2, DType::kBFloat16, Format::kAuto);
+  EXPECT_EQ(survey.nonzeros, 256 * 512);
+  EXPECT_NEAR(8.0 * static_cast<double>(survey.bytes) / (256 * 1024), 7.16, 0.03);
+}
+
+}  // namespace
+}  // namespace halfweight::test

@@ -1,0 +1,98 @@
+// Matrices for the tests of the tile formats, on the host and on the GPU.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "base/half.h"
+#include "base/text.h"
+#include "format/row_scale.h"
+#include "support/masks.h"
+
+namespace halfweight::test {
+
+struct Coding {
+  format::Codec codec;
+  DType dtype;
+};
+
+inline constexpr std::array<Coding, 6> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
+                                                 {format::Codec::kDense12, DType::kBFloat16},
+                                                 {format::Codec::kBitmap16, DType::kBFloat16},
+                                                 {format::Codec::kDense16, DType::kBFloat16},
+                                                 {format::Codec::kBitmap16, DType::kFloat16},
+                                                 {format::Codec::kDense16, DType::kFloat16}}};
+
+inline std::string label(const Coding& coding) {
+  return text(name_of(coding.codec), coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
+}
+
+struct Sample {
+  std::string name;
+  int rows = 0;
+  int columns = 0;
+  std::vector<Half> weights;
+
+  /// What unpacking must return.
+  [[nodiscard]] std::vector<Half> without_negative_zeros() const {
+    std::vector<Half> result = weights;
+    for (Half& value : result) value = format::is_zero(value) ? 0 : value;
+    return result;
+  }
+};
+
+/// Rows differ in size, and one weight in 200 is far smaller or 1000 times larger than the rest.
+inline Sample random_sample(int rows, int columns, DType dtype, const Density& density, unsigned seed = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, 0.02F);
+  Sample sample{.name = text(rows, " x ", columns), .rows = rows, .columns = columns};
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      const auto luck = random() % 400;
+      const float rare = luck == 0 ? 1000 : 1e-7F;
+      const float value = std::ldexp(normal(random), (row % 7) - 3) * (luck < 2 ? rare : 1);
+      const bool kept = std::bernoulli_distribution(density(row, column))(random);
+      sample.weights.push_back(to_half(kept ? value : value * 0, dtype));
+    }
+  }
+  return sample;
+}
+
+/// Every mask, and shapes on both sides of each boundary of the layout.
+inline std::vector<Sample> ordinary_samples(DType dtype) {
+  std::vector<Sample> samples;
+  for (const auto& [name, density] : every_mask()) {
+    samples.push_back(random_sample(136, 300, dtype, density));
+    samples.back().name = name;
+  }
+  for (const auto& [rows, columns] : {std::pair{1, 1}, {7, 129}, {64, 128}, {65, 127}, {257, 9}, {520, 1030}}) {
+    samples.push_back(random_sample(rows, columns, dtype, uniform(0.5)));
+    samples.push_back(random_sample(rows, columns, dtype, uniform(1)));
+  }
+  return samples;
+}
+
+/// Subnormals and the largest finite values: among ordinary weights, in rows of their own, and together.
+inline std::vector<Sample> extreme_samples(DType dtype) {
+  const unsigned largest = dtype == DType::kBFloat16 ? 0x7F7F : 0x7BFF;
+  std::mt19937 random(3);
+  const auto signed_below = [&](unsigned top, unsigned spread) {
+    return static_cast<Half>((top - (random() % spread)) | (random() & 0x8000U));
+  };
+  Sample scattered = random_sample(70, 200, dtype, uniform(1));
+  scattered.name = "scattered extremes";
+  for (int i = 0; i < std::ssize(scattered.weights); ++i) {
+    const int row = i / scattered.columns;
+    if (row == 5 || (row % 2 == 0 && i % 61 == 0)) scattered.weights[i] = signed_below(0x7F, 0x7F);
+    if (row == 7 || (row % 3 == 0 && i % 67 == 0)) scattered.weights[i] = signed_below(largest, 3);
+  }
+  Sample any = scattered;
+  any.name = "any finite bits";
+  for (Half& value : any.weights) value = signed_below(largest, largest + 1);
+  return {scattered, any};
+}
+
+}  // namespace halfweight::test
