@@ -1,5 +1,3 @@
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
-  add_subdirectory(cpu)
-endif()
+add_subdirectory(cpu)
 add_subdirectory(gpu)
 halfweight_layer(backend SOURCES devices.cpp USES cpu gpu)

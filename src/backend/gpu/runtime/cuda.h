@@ -43,6 +43,7 @@ void synchronize(cudaStream_t stream);
 struct DeviceMemory {
   /// Zeroed, and visible to every stream.
   static void* allocate(std::size_t bytes);
+  /// No queued work may use the memory any more.
   static void release(void* data);
 };
 

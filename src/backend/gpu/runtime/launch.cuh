@@ -11,6 +11,7 @@
 #include <cstddef>
 
 #include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/device.h"
 
 namespace halfweight::gpu {
 
@@ -30,9 +31,6 @@ struct Grid {
   /// Blocks in a cluster, along x.
   unsigned cluster = 1;
 };
-
-/// Allows a kernel all the shared memory of an SM. With one carve-out for all, kernels can share an SM.
-void configure_kernel(const void* kernel);
 
 template <auto Kernel, typename Arguments>
 void launch(const Grid& grid, cudaStream_t stream, const Arguments& arguments) {

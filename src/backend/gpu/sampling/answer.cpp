@@ -1,4 +1,4 @@
-#include "backend/gpu/sampling/sampler.h"
+#include "backend/gpu/sampling/device_sampler.h"
 
 namespace halfweight::gpu {
 

@@ -8,7 +8,7 @@
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
 //
 // Every branch around a barrier depends on the query and on reduced values alone, so a team never diverges there.
-#include "backend/gpu/sampling/sampler.h"
+#include "backend/gpu/sampling/device_sampler.h"
 
 #include "backend/gpu/sampling/team.cuh"
 #include "base/text.h"

@@ -1,0 +1,177 @@
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+
+#include "backend/gpu/executor.h"
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/runtime/device.h"
+#include "backend/gpu/runtime/graph.h"
+#include "backend/gpu/sampling/device_sampler.h"
+#include "base/text.h"
+#include "sampling/sampler.h"
+
+namespace halfweight::gpu {
+namespace {
+
+// For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
+constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
+// Kernels put a step's tokens on the y axis of their grid.
+constexpr int kMaxStepTokens = 32768;
+
+/// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
+struct Flight {
+  Flight(std::size_t table_bytes, int max_queries)
+      : host_tables(table_bytes), device_tables(table_bytes), answers(max_queries) {}
+
+  PinnedBuffer<std::byte> host_tables;
+  DeviceBuffer<std::byte> device_tables;
+  /// The sampler writes them straight into host memory.
+  PinnedBuffer<DeviceAnswer> answers;
+  /// The rows of the queries that want more alternatives than the device lists.
+  PinnedBuffer<float> logits;
+  std::vector<Query> queries;
+  std::map<StepShape, Graph> graphs;
+  Event uploaded = make_event();
+  Event done = make_event();
+};
+
+bool listed_on_host(const Query& query) { return query.top > kMaxDeviceTop; }
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Progress& progress)
+      : layout_(options, std::max(1, device_info().multiprocessors / head_shape(plan).teams())),
+        executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), stream()),
+        flights_{Flight(layout_.max_bytes(), layout_.largest().queries),
+                 Flight(layout_.max_bytes(), layout_.largest().queries)} {
+    if (std::holds_alternative<Head>(plan.operations.back())) {
+      sampler_ =
+          std::make_unique<Sampler>(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().queries);
+    }
+  }
+  GpuBackend(const GpuBackend&) = delete;
+  GpuBackend(GpuBackend&&) = delete;
+  GpuBackend& operator=(const GpuBackend&) = delete;
+  GpuBackend& operator=(GpuBackend&&) = delete;
+  ~GpuBackend() override { cudaStreamSynchronize(stream()); }
+
+  [[nodiscard]] std::string device_name() const override { return device_info().name; }
+  [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
+  [[nodiscard]] std::int64_t free_bytes() const override {
+    return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
+  }
+  void allocate_cache(int pages) override { executor_.allocate_cache(pages); }
+  [[nodiscard]] int pipeline_depth() const override { return static_cast<int>(flights_.size()); }
+
+  void submit(const Step& step) override {
+    Flight& flight = flights_[submitted_ % flights_.size()];
+    Executor::Pass pass = upload_tables(step, flight);
+    pass.last_drawn = sampler_->last_drawn();
+    for (const History& history : step.histories) sampler_->set_history(history, stream());
+    const auto enqueue = [&] {
+      executor_.enqueue(pass);
+      if (pass.shape.queries == 0) return;
+      sampler_->launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.queries, pass.shape.queries,
+                       flight.answers.data(), stream());
+    };
+    // Steps with prompt tokens come in too many shapes to record.
+    if (pass.shape.prefill_items == 0 && pass.shape.queries <= pass.shape.rows) {
+      flight.graphs.try_emplace(pass.shape, stream(), enqueue).first->second.launch(stream());
+    } else {
+      enqueue();
+    }
+    flight.queries = step.queries;
+    download_logits(flight);
+    check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
+    ++submitted_;
+  }
+
+  std::vector<Answer> collect() override {
+    const Flight& flight = flights_[collected_++ % flights_.size()];
+    check(cudaEventSynchronize(flight.done.get()), "running a step");
+    std::vector<Answer> answers;
+    answers.reserve(flight.queries.size());
+    const float* logits = flight.logits.data();
+    for (const Query& query : flight.queries) {
+      Answer& answer = answers.emplace_back(to_answer(flight.answers.data()[answers.size()], query));
+      if (!listed_on_host(query)) continue;
+      if (answer.finite) answer.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, query.top);
+      logits += vocab_size();
+    }
+    return answers;
+  }
+
+  void run_block(std::span<const Segment> segments, std::span<float> stream_values,
+                 std::span<std::vector<double>> taps) override {
+    Executor::Pass pass = upload_tables({.segments = {segments.begin(), segments.end()}}, flights_[0]);
+    std::vector<DeviceBuffer<double>> device_taps;
+    for (const std::vector<double>& tap : taps) device_taps.push_back(upload(tap, stream()));
+    pass.taps = device_taps;
+    // Padding rows would count towards the taps.
+    const int hidden_size = executor_.plan().hidden_size;
+    const std::size_t rows = stream_values.size() / hidden_size;
+    pass.shape.rows = static_cast<int>(rows);
+
+    const std::size_t width = hidden_size * sizeof(float);
+    const std::size_t pitch = pitch_of(hidden_size) * sizeof(float);
+    float* const on_device = executor_.residual_stream();
+    check(cudaMemcpy2DAsync(on_device, pitch, stream_values.data(), width, width, rows, cudaMemcpyDefault, stream()),
+          "copying activations");
+    executor_.enqueue(pass);
+    check(cudaMemcpy2DAsync(stream_values.data(), width, on_device, pitch, width, rows, cudaMemcpyDefault, stream()),
+          "copying activations");
+    for (std::size_t i = 0; i < taps.size(); ++i) copy(taps[i].data(), device_taps[i].data(), taps[i].size(), stream());
+    synchronize(stream());
+  }
+
+ private:
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
+
+  /// The copy has a stream of its own, so that it overlaps the step before.
+  Executor::Pass upload_tables(const Step& step, Flight& flight) {
+    const StepShape shape = layout_.shape_of(step);
+    const std::size_t bytes = layout_.write(step, shape, flight.host_tables.data());
+    copy(flight.device_tables.data(), flight.host_tables.data(), bytes, upload_stream_.get());
+    check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
+    check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
+    return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data()), .stream = stream()};
+  }
+
+  void download_logits(Flight& flight) {
+    const std::size_t needed = std::ranges::count_if(flight.queries, listed_on_host) * vocab_size();
+    if (flight.logits.size() < needed) flight.logits = PinnedBuffer<float>(needed);
+    float* to = flight.logits.data();
+    for (std::size_t i = 0; i < flight.queries.size(); ++i) {
+      if (!listed_on_host(flight.queries[i])) continue;
+      copy(to, executor_.logits() + (i * pitch_of(vocab_size())), vocab_size(), stream());
+      to += vocab_size();
+    }
+  }
+
+  Stream stream_ = make_stream();
+  Stream upload_stream_ = make_stream();
+  StepLayout layout_;
+  Executor executor_;
+  std::unique_ptr<Sampler> sampler_;
+  std::array<Flight, 2> flights_;
+  std::size_t submitted_ = 0;
+  std::size_t collected_ = 0;
+};
+
+void require_at_most(const char* what, int value, int limit) {
+  if (value > limit) throw Error(text(what, " is ", value, ", and the GPU back end takes at most ", limit));
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
+                                      const Progress& progress) {
+  require_at_most("the hidden size", plan.hidden_size, kMaxHiddenSize);
+  require_at_most("the head size", plan.head_dim, kMaxHeadDim);
+  require_at_most("max_num_batched_tokens", std::max(options.max_tokens, options.max_queries), kMaxStepTokens);
+  return std::make_unique<GpuBackend>(plan, tensors, options, progress);
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,143 @@
+#include "backend/gpu/executor.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace halfweight::gpu {
+namespace {
+
+std::vector<Multiplier::Use> uses_of(const Plan& plan, const std::vector<Weights>& weights, const StepShape& largest) {
+  std::vector<Multiplier::Use> uses;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (std::holds_alternative<Embed>(plan.operations[i])) continue;
+    uses.push_back({.matrix = &weights[i].matrix,
+                    .max_tokens = std::holds_alternative<Head>(plan.operations[i]) ? largest.queries : largest.rows});
+  }
+  return uses;
+}
+
+template <typename T>
+DeviceBuffer<T> rows_of(int rows, int columns) {
+  return DeviceBuffer<T>(static_cast<std::size_t>(rows) * pitch_of(columns));
+}
+
+}  // namespace
+
+/// One pass over the operations. `Embed` and `Project` only note what the stream is owed; the next norm pays it.
+class Executor::Walk {
+ public:
+  Walk(const Executor& executor, const Pass& pass) : executor_(executor), pass_(pass) {}
+
+  void run() {
+    for (; index_ < executor_.weights_.size(); ++index_) std::visit(*this, executor_.plan_.operations[index_]);
+    if (std::holds_alternative<Project>(executor_.plan_.operations.back())) settle(pass_.shape.rows);
+  }
+
+  void operator()(const Embed& /*operation*/) {
+    owed_.embeddings = weights().table.data();
+    owed_.rows = pass_.tables.rows;
+    owed_.last_drawn = pass_.last_drawn;
+  }
+
+  void operator()(const Attend& operation) {
+    const Product qkv = multiply_normed(operation.norm, pass_.shape.rows);
+    const AttentionArguments args{.shape = executor_.heads_,
+                                  .dtype = executor_.plan_.dtype,
+                                  .window = operation.window,
+                                  .tables = pass_.tables,
+                                  .qkv = qkv,
+                                  .query_norm = weights().query_norm.data(),
+                                  .key_norm = weights().key_norm.data(),
+                                  .query_epsilon = operation.query_norm.epsilon,
+                                  .key_epsilon = operation.key_norm.epsilon,
+                                  .rope_frequencies = executor_.rope_frequencies_.data(),
+                                  .rope_scale = executor_.plan_.rope.scale,
+                                  .cache = executor_.cache_.data() + (operation.cache_layer * executor_.layer_values_),
+                                  .queries = executor_.queries_.data(),
+                                  .partials = executor_.attention_partials_.data(),
+                                  .out = executor_.branch_.data()};
+    launch_decode_attention(args, pass_.shape, pass_.stream);
+    launch_prefill_attention(args, pass_.shape, pass_.stream);
+  }
+
+  void operator()(const Gate& operation) {
+    launch_gate(multiply_normed(operation.norm, pass_.shape.rows), operation.gate_up.parts.front().rows,
+                pass_.shape.rows, executor_.plan_.dtype, executor_.branch_.data(), pass_.stream);
+  }
+
+  void operator()(const Project& /*operation*/) { owed_.addend = multiply(executor_.branch_.data(), pass_.shape.rows); }
+
+  void operator()(const Head& operation) {
+    if (pass_.shape.queries == 0) return;
+    owed_.queries = pass_.tables.queries;
+    launch_sum(multiply_normed(operation.norm, pass_.shape.queries), pass_.shape.queries, executor_.logits_.data(),
+               pass_.stream);
+  }
+
+ private:
+  [[nodiscard]] const Weights& weights() const { return executor_.weights_[index_]; }
+
+  void settle(int tokens) {
+    owed_.stream = executor_.stream_.data();
+    owed_.hidden_size = executor_.plan_.hidden_size;
+    owed_.dtype = executor_.plan_.dtype;
+    launch_norm(std::exchange(owed_, {}), tokens, pass_.stream);
+  }
+
+  [[nodiscard]] Product multiply(const Half* x, int tokens) const {
+    const PackedMatrix& matrix = weights().matrix;
+    if (!pass_.taps.empty()) {
+      launch_tap(x, matrix.columns, tokens, matrix.dtype, pass_.taps[index_].data(), pass_.stream);
+    }
+    Product product = executor_.multiplier_.multiply(matrix, x, tokens, pass_.stream);
+    product.bias = weights().bias.data();
+    return product;
+  }
+
+  Product multiply_normed(const Norm& norm, int tokens) {
+    owed_.weight = weights().norm.data();
+    owed_.epsilon = norm.epsilon;
+    owed_.out = executor_.normed_.data();
+    settle(tokens);
+    return multiply(executor_.normed_.data(), tokens);
+  }
+
+  const Executor& executor_;
+  const Pass& pass_;
+  std::size_t index_ = 0;
+  NormArguments owed_;
+};
+
+Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, cudaStream_t stream)
+    : plan_(std::move(plan)),
+      heads_(head_shape(plan_)),
+      weights_(std::move(weights)),
+      multiplier_(uses_of(plan_, weights_, largest)),
+      rope_frequencies_(upload(plan_.rope.frequencies, stream)),
+      stream_(rows_of<float>(largest.rows, plan_.hidden_size)),
+      normed_(rows_of<Half>(std::max(largest.rows, largest.queries), plan_.hidden_size)),
+      branch_(rows_of<Half>(
+          largest.rows, std::ranges::max_element(weights_, {}, [](const Weights& each) { return each.matrix.columns; })
+                            ->matrix.columns)),
+      queries_(rows_of<Half>(largest.rows * plan_.heads, plan_.head_dim)),
+      attention_partials_(rows_of<float>(largest.decode_items * heads_.teams(), heads_.partial_floats())),
+      logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
+                             plan_.vocab_size)) {}
+
+Footprint Executor::footprint() const {
+  Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_layers * std::int64_t{sizeof(Half)}};
+  for (const Weights& weights : weights_) {
+    footprint.weight_bytes += weights.bytes();
+    if (weights.table.size() == 0) footprint.step_weight_bytes += weights.bytes();
+  }
+  return footprint;
+}
+
+void Executor::allocate_cache(int pages) {
+  layer_values_ = heads_.page_values() * pages;
+  cache_ = DeviceBuffer<Half>(layer_values_ * plan_.cache_layers);
+}
+
+void Executor::enqueue(const Pass& pass) const { Walk(*this, pass).run(); }
+
+}  // namespace halfweight::gpu

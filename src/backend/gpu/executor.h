@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/gpu/attention/attention.h"
+#include "backend/gpu/linear/multiplier.h"
+#include "backend/gpu/ops/ops.h"
+#include "backend/gpu/weights.h"
+
+namespace halfweight::gpu {
+
+/// Turns a plan into kernel launches. It owns the weights, the activations and the cache, and allocates nothing while
+/// it runs, so that a step can be recorded as a graph.
+class Executor {
+ public:
+  /// What one run of the plan works on.
+  struct Pass {
+    StepShape shape;
+    StepTables tables;
+    const Token* last_drawn = nullptr;
+    /// None, or for each operation a sum for each input channel.
+    std::span<const DeviceBuffer<double>> taps;
+    cudaStream_t stream = nullptr;
+  };
+
+  Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, cudaStream_t stream);
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] Footprint footprint() const;
+  void allocate_cache(int pages);
+
+  void enqueue(const Pass& pass) const;
+
+  /// [token][pitch]: the input and the output of a block's plan.
+  [[nodiscard]] float* residual_stream() const { return stream_.data(); }
+  /// [query][pitch].
+  [[nodiscard]] const float* logits() const { return logits_.data(); }
+
+ private:
+  class Walk;
+
+  Plan plan_;
+  HeadShape heads_;
+  std::vector<Weights> weights_;
+  Multiplier multiplier_;
+  DeviceBuffer<float> rope_frequencies_;
+  DeviceBuffer<float> stream_;
+  DeviceBuffer<Half> normed_;
+  DeviceBuffer<Half> branch_;
+  DeviceBuffer<Half> queries_;
+  DeviceBuffer<float> attention_partials_;
+  DeviceBuffer<float> logits_;
+  DeviceBuffer<Half> cache_;
+  std::int64_t layer_values_ = 0;
+};
+
+inline HeadShape head_shape(const Plan& plan) {
+  return {.heads = plan.heads, .kv_heads = plan.kv_heads, .head_dim = plan.head_dim};
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,93 @@
+#include "backend/gpu/linear/cublas.h"
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backend/gpu/linear/product.h"
+#include "base/text.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // NVIDIA's advice for Hopper.
+
+void* library() {
+  static void* const handle = [] {
+    const std::string name = text("libcublasLt.so.", CUBLAS_VER_MAJOR);
+    for (const std::string& path : {name, text(HALFWEIGHT_CUDA_LIBRARY_DIR, "/", name)}) {
+      if (void* opened = dlopen(path.c_str(), RTLD_NOW)) return opened;
+    }
+    throw Error(text("cannot load ", name, "; add the CUDA toolkit's library folder to LD_LIBRARY_PATH"));
+  }();
+  return handle;
+}
+
+template <typename Function, typename... Arguments>
+void call(const char* name, Arguments... arguments) {
+  auto* const function = reinterpret_cast<Function*>(dlsym(library(), name));
+  if (function == nullptr) throw Error(text("cuBLASLt lacks ", name, "; reinstall the CUDA toolkit"));
+  const cublasStatus_t status = function(arguments...);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) check(cudaErrorMemoryAllocation, "starting cuBLASLt");
+  if (status != CUBLAS_STATUS_SUCCESS) throw Error(text("the GPU failed in ", name, " with status ", status));
+}
+
+#define HALFWEIGHT_CUBLAS(function, ...) call<decltype(function)>(#function, __VA_ARGS__)
+
+// Descriptors that live on the stack need no destructor.
+cublasLtMatrixLayoutOpaque_t layout(cudaDataType type, int rows, int columns, int pitch) {
+  cublasLtMatrixLayoutOpaque_t result{};
+  HALFWEIGHT_CUBLAS(cublasLtMatrixLayoutInit_internal, &result, sizeof result, type, rows, columns, pitch);
+  return result;
+}
+
+void destroy(cublasLtHandle_t handle) {
+  reinterpret_cast<decltype(cublasLtDestroy)*>(dlsym(library(), "cublasLtDestroy"))(handle);
+}
+
+}  // namespace
+
+struct Cublas::State {
+  Owned<cublasLtHandle_t, destroy> handle;
+  DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
+};
+
+Cublas::Cublas() : state_(std::make_unique<State>()) {
+  cublasLtHandle_t handle = nullptr;
+  HALFWEIGHT_CUBLAS(cublasLtCreate, &handle);
+  state_->handle.reset(handle);
+}
+
+Cublas::~Cublas() = default;
+
+void Cublas::multiply(const DenseProblem& problem, cudaStream_t stream, int candidate) const {
+  const cudaDataType type = problem.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
+  auto weights = layout(type, problem.columns, problem.rows, pitch_of(problem.columns));
+  auto x = layout(type, problem.columns, problem.tokens, pitch_of(problem.columns));
+  auto out = layout(problem.float_out ? CUDA_R_32F : type, problem.rows, problem.tokens, problem.out_pitch);
+
+  cublasLtMatmulDescOpaque_t operation{};
+  const cublasOperation_t transpose = CUBLAS_OP_T;
+  HALFWEIGHT_CUBLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  HALFWEIGHT_CUBLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
+                    sizeof transpose);
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  HALFWEIGHT_CUBLAS(cublasLtMatmulPreferenceInit_internal, &preference, sizeof preference);
+  HALFWEIGHT_CUBLAS(cublasLtMatmulPreferenceSetAttribute, &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                    &kWorkspaceBytes, sizeof kWorkspaceBytes);
+
+  std::array<cublasLtMatmulHeuristicResult_t, kCandidates> found{};
+  int count = 0;
+  HALFWEIGHT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, state_->handle.get(), &operation, &weights, &x, &out, &out,
+                    &preference, candidate + 1, found.data(), &count);
+  if (count == 0) throw Error(text("cuBLASLt has no kernel for a ", problem.rows, " x ", problem.columns, " matrix"));
+  const float one = 1;
+  const float zero = 0;
+  HALFWEIGHT_CUBLAS(cublasLtMatmul, state_->handle.get(), &operation, &one, problem.weights, &weights, problem.x, &x,
+                    &zero, problem.out, &out, problem.out, &out, &found[count - 1].algo, state_->workspace.data(),
+                    kWorkspaceBytes, stream);
+}
+
+}  // namespace halfweight::gpu

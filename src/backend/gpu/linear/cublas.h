@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "backend/gpu/runtime/cuda.h"
+#include "base/half.h"
+
+namespace halfweight::gpu {
+
+/// out = x W^T on plain matrices. Weights and x are [row][pitch]; out is [token][out_pitch].
+struct DenseProblem {
+  const Half* weights = nullptr;
+  const Half* x = nullptr;
+  void* out = nullptr;
+  int rows = 0;
+  int columns = 0;
+  int tokens = 0;
+  int out_pitch = 0;
+  DType dtype = DType::kBFloat16;
+  /// Else out has the type of the inputs.
+  bool float_out = true;
+};
+
+/// cuBLASLt, loaded at first use: it is large, and a process that never touches the GPU should not pay for it.
+class Cublas {
+ public:
+  Cublas();
+  Cublas(const Cublas&) = delete;
+  Cublas(Cublas&&) = delete;
+  Cublas& operator=(const Cublas&) = delete;
+  Cublas& operator=(Cublas&&) = delete;
+  ~Cublas();
+
+  static constexpr int kCandidates = 8;
+  /// Uses the heuristic's candidate of this rank, or its last if it has fewer.
+  void multiply(const DenseProblem& problem, cudaStream_t stream, int candidate = 0) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,92 @@
+// Expands packed tiles to plain 16-bit rows. A block takes a tile, and each warp a strip of it. The fragments pass
+// through shared memory, so that whole rows are written at once.
+#include "backend/gpu/linear/decoder.cuh"
+#include "backend/gpu/linear/expand.h"
+#include "backend/gpu/linear/product.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kThreads = format::kStrips * kWarpSize;
+constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
+constexpr int kRowPieces = format::kTileColumns / kPieceValues;
+
+struct Arguments {
+  TileView matrix;
+  int first_tile_row;
+  int rows;
+  int pitch;
+  Half* out;
+};
+
+__device__ u32 scale_pair(u32 pair, float scale) {
+  const u32 factor = pack_halves(scale, scale, DType::kBFloat16);
+  asm("mul.bf16x2 %0,%0,%1;" : "+r"(pair) : "r"(factor));
+  return pair;
+}
+
+template <format::Codec C>
+__global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
+  extern __shared__ uint4 tile[];
+  __shared__ uint4 plain[format::kTileRows][kRowPieces + 1];  // The extra piece spreads rows over the banks.
+  const int tile_row = args.first_tile_row + static_cast<int>(blockIdx.y);
+  const u32* starts = args.matrix.starts + (tile_row * args.matrix.tiles_per_row) + blockIdx.x;
+  const auto* packed = reinterpret_cast<const uint4*>(args.matrix.tiles) + starts[0];
+  const u32 pieces = starts[1] - starts[0];
+  for (u32 i = threadIdx.x; i < pieces; i += kThreads) copy_16(shared_address(&tile[i]), packed + i, true);
+  commit_copies();
+  const int strip = warp_index();
+  const int lane = lane_index();
+  const int strip_row = strip * format::kStepSize;
+  float scales[2] = {};
+  if constexpr (format::is_12_bit(C)) {
+    const float* first = args.matrix.scales + (tile_row * format::kTileRows) + strip_row + (lane / 4);
+    scales[0] = first[0], scales[1] = first[8];
+  }
+  await_copies<0>();
+  __syncthreads();
+
+  const StripDecoder<C> decoder(shared_address(tile), strip, lane);
+#pragma unroll
+  for (int word = 0; word < format::kWords; ++word) {
+    Word a;
+    decoder.decode(word, a);
+#pragma unroll
+    for (int j = 0; j < format::kStepsPerWord; ++j) {
+      if constexpr (format::is_12_bit(C)) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[j][i] = scale_pair(a[j][i], scales[i % 2]);
+      }
+      const int step = (word * format::kStepsPerWord) + j;
+      store_matrices(shared_address(&plain[strip_row + (lane % 16)][(2 * step) + (lane / 16)]), a[j]);
+    }
+  }
+  __syncwarp();
+
+  await_inputs();  // The previous product may still be reading `out`.
+  const int column = (static_cast<int>(blockIdx.x) * format::kTileColumns) + (lane % kRowPieces * kPieceValues);
+#pragma unroll
+  for (int i = 0; i < format::kStepSize; i += kWarpSize / kRowPieces) {
+    const int within = strip_row + i + (lane / kRowPieces);
+    const int row = (static_cast<int>(blockIdx.y) * format::kTileRows) + within;
+    if (row < args.rows && column < args.pitch) {
+      *reinterpret_cast<uint4*>(args.out + (u64(row) * args.pitch) + column) = plain[within][lane % kRowPieces];
+    }
+  }
+}
+
+}  // namespace
+
+void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* out, cudaStream_t stream) {
+  const Arguments args{.matrix = matrix.view(),
+                       .first_tile_row = first_row / format::kTileRows,
+                       .rows = rows,
+                       .pitch = pitch_of(matrix.columns),
+                       .out = out};
+  const Grid grid{.blocks = dim3(args.matrix.tiles_per_row, ceil_div(rows, format::kTileRows)),
+                  .threads = kThreads,
+                  .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
+  with_codec(matrix, [&]<format::Codec C, DType>() { launch<expand<C>>(grid, stream, args); });
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "backend/gpu/runtime/cuda.h"
+#include "base/half.h"
+#include "format/tile.h"
+
+namespace halfweight::gpu {
+
+/// What a kernel needs of a packed matrix; see `format::Packing`.
+struct TileView {
+  const std::uint8_t* tiles = nullptr;
+  const std::uint32_t* starts = nullptr;
+  const float* scales = nullptr;
+  /// The size of the tile grid.
+  int tile_rows = 0;
+  int tiles_per_row = 0;
+};
+
+struct PackedMatrix {
+  int rows = 0;
+  int columns = 0;
+  DType dtype = DType::kBFloat16;
+  format::Codec codec = format::Codec::kDense16;
+  int largest_tile = 0;
+  std::int64_t residuals = 0;
+  DeviceBuffer<std::uint8_t> tiles;
+  DeviceBuffer<std::uint32_t> starts;
+  DeviceBuffer<float> scales;
+
+  [[nodiscard]] std::int64_t bytes() const {
+    return static_cast<std::int64_t>(tiles.bytes() + starts.bytes() + scales.bytes());
+  }
+  [[nodiscard]] TileView view() const {
+    return {.tiles = tiles.data(),
+            .starts = starts.data(),
+            .scales = scales.data(),
+            .tile_rows = ceil_div(rows, format::kTileRows),
+            .tiles_per_row = ceil_div(columns, format::kTileColumns)};
+  }
+};
+
+/// A family of codecs to choose from, or one codec.
+using CodecChoice = std::variant<Format, format::Codec>;
+
+/// Packs a row-major matrix that lies on the GPU, and waits for the result.
+PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, CodecChoice choice, cudaStream_t stream);
+
+/// Calls `body.template operator()<Codec, DType>()` for the matrix.
+template <typename Body>
+void with_codec(const PackedMatrix& matrix, const Body& body) {
+  using enum format::Codec;
+  const auto with_either_type = [&]<format::Codec C>() {
+    if (matrix.dtype == DType::kBFloat16) return body.template operator()<C, DType::kBFloat16>();
+    return body.template operator()<C, DType::kFloat16>();
+  };
+  switch (matrix.codec) {
+    case kBitmap12:
+      return body.template operator()<kBitmap12, DType::kBFloat16>();
+    case kDense12:
+      return body.template operator()<kDense12, DType::kBFloat16>();
+    case kBitmap16:
+      return with_either_type.template operator()<kBitmap16>();
+    case kDense16:
+      return with_either_type.template operator()<kDense16>();
+  }
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,94 @@
+// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a tap.
+#include "backend/gpu/linear/reduce.cuh"
+#include "backend/gpu/ops/ops.h"
+#include "backend/gpu/ptx/bits.cuh"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+// Tall matrices, which are the ones that end here, have up to three partial sums.
+constexpr int kDepth = 3;
+
+struct Arguments {
+  Product product;
+  int pitch;
+  DType dtype;
+  Half* halves;
+  float* floats;
+};
+
+__device__ float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+template <bool Gated>
+__global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
+  release_next_kernel();
+  const auto token = static_cast<int>(blockIdx.y);
+  const auto row = static_cast<int>(4 * ((blockIdx.x * kThreads) + threadIdx.x));
+  if (row >= args.pitch) return;
+  Reduction<float4, Gated ? 2 : 1, Gated ? kDepth : 2 * kDepth> sums;
+  sums.locate(0, args.product, token, row);
+  if constexpr (Gated) sums.locate(1, args.product, token, args.pitch + row);
+
+  await_inputs();
+  sums.finish(args.product);
+  float4 value = sums[0];
+  if constexpr (Gated) {
+    const float4 up = sums[1];
+    value = {gated(value.x, up.x), gated(value.y, up.y), gated(value.z, up.z), gated(value.w, up.w)};
+  }
+  const u64 at = (u64(token) * args.pitch) + row;
+  if (args.halves != nullptr) {
+    *reinterpret_cast<uint2*>(args.halves + at) = pack_halves(value, args.dtype);
+  } else {
+    *reinterpret_cast<float4*>(args.floats + at) = value;
+  }
+}
+
+template <bool Gated>
+void launch_finish(const Arguments& args, int tokens, cudaStream_t stream) {
+  launch<finish<Gated>>({.blocks = dim3(ceil_div(args.pitch, 4 * kThreads), tokens), .threads = kThreads}, stream,
+                        args);
+}
+
+struct TapArguments {
+  const Half* x;
+  int columns;
+  int tokens;
+  DType dtype;
+  double* sums;
+};
+
+__global__ void __launch_bounds__(kThreads) tap(const TapArguments args) {
+  const auto column = static_cast<int>((blockIdx.x * kThreads) + threadIdx.x);
+  if (column >= args.columns) return;
+  await_inputs();
+  double sum = 0;
+#pragma unroll 16
+  for (int token = 0; token < args.tokens; ++token) {
+    const double value = widen_half(args.x[(u64(token) * pitch_of(args.columns)) + column], args.dtype);
+    sum += value * value;
+  }
+  args.sums[column] += sum;
+}
+
+}  // namespace
+
+void launch_gate(const Product& product, int width, int tokens, DType dtype, Half* out, cudaStream_t stream) {
+  launch_finish<true>({.product = product, .pitch = pitch_of(width), .dtype = dtype, .halves = out}, tokens, stream);
+}
+
+void launch_sum(const Product& product, int tokens, float* out, cudaStream_t stream) {
+  launch_finish<false>({.product = product, .pitch = product.pitch, .floats = out}, tokens, stream);
+}
+
+void launch_sum(const Product& product, int tokens, DType dtype, Half* out, cudaStream_t stream) {
+  launch_finish<false>({.product = product, .pitch = product.pitch, .dtype = dtype, .halves = out}, tokens, stream);
+}
+
+void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream) {
+  launch<tap>({.blocks = ceil_div(columns, kThreads), .threads = kThreads}, stream,
+              TapArguments{.x = x, .columns = columns, .tokens = tokens, .dtype = dtype, .sums = sums});
+}
+
+}  // namespace halfweight::gpu

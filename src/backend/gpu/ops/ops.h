@@ -1,0 +1,46 @@
+// The small kernels between matrix products. Each sums the `Product` that it is given on the way.
+// Activations are [token][pitch], and vectors are padded with zeros to the pitch.
+#pragma once
+
+#include "backend/gpu/linear/product.h"
+#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/step_tables.h"
+
+namespace halfweight::gpu {
+
+inline constexpr int kMaxHiddenSize = 16384;
+
+/// Brings the residual stream up to date, and normalizes it.
+struct NormArguments {
+  float* stream = nullptr;
+  int hidden_size = 0;
+  DType dtype = DType::kBFloat16;
+
+  /// If set, the stream starts anew as the rows' embeddings.
+  const Half* embeddings = nullptr;
+  const TokenRow* rows = nullptr;
+  const Token* last_drawn = nullptr;
+  /// If it has data, it is added to the stream.
+  Product addend;
+
+  /// If set, out = RMSNorm(stream).
+  const float* weight = nullptr;
+  float epsilon = 0;
+  Half* out = nullptr;
+  /// If set, row i of out belongs to this query's token, and the stream is left as it was.
+  const Query* queries = nullptr;
+};
+
+void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
+
+/// out = silu(gate) * up, where the product has the gate's `pitch_of(width)` rows and then the up's.
+void launch_gate(const Product& product, int width, int tokens, DType dtype, Half* out, cudaStream_t stream);
+
+/// Writes the product out as [token][pitch].
+void launch_sum(const Product& product, int tokens, float* out, cudaStream_t stream);
+void launch_sum(const Product& product, int tokens, DType dtype, Half* out, cudaStream_t stream);
+
+/// Adds each column's sum of squares to `sums`.
+void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream);
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,52 @@
+#include "backend/gpu/runtime/cuda.h"
+
+#include "base/text.h"
+
+namespace halfweight::gpu {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Later calls would report it again.
+  if (status == cudaErrorMemoryAllocation) {
+    throw OutOfMemory(text("the GPU ran out of memory while ", action, "; free some, or use --device cpu"));
+  }
+  throw Error(text("the GPU failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
+  return Stream(stream);
+}
+
+Event make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+void synchronize(cudaStream_t stream) { check(cudaStreamSynchronize(stream), "running kernels"); }
+
+// The pool packs allocations tightly, where cudaMalloc would round each matrix up to 2 MiB.
+void* DeviceMemory::allocate(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocAsync(&data, bytes, cudaStreamPerThread), "allocating");
+  check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "clearing memory");
+  synchronize(cudaStreamPerThread);
+  return data;
+}
+
+void DeviceMemory::release(void* data) {
+  cudaFreeAsync(data, cudaStreamPerThread);
+  cudaStreamSynchronize(cudaStreamPerThread);  // Hands the memory back to the driver.
+}
+
+void* PinnedMemory::allocate(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "pinning host memory");
+  return data;
+}
+
+void PinnedMemory::release(void* data) { cudaFreeHost(data); }
+
+}  // namespace halfweight::gpu

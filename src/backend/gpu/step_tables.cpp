@@ -1,0 +1,110 @@
+#include "backend/gpu/step_tables.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/portable.h"
+
+namespace halfweight::gpu {
+namespace {
+
+// A block of the decode kernel has a warp for each of this many pages; a smaller split would save no time.
+constexpr int kMinSplitPages = 4;
+
+int padded_batch(int rows) {
+  if (rows <= 8) return static_cast<int>(std::bit_ceil<unsigned>(rows));
+  return round_up(rows, rows <= 64 ? 8 : 32);
+}
+
+int pages_of(const Segment& segment) { return ceil_div(segment.position + segment.count, kPageTokens); }
+
+std::size_t fixed_bytes(const StepShape& shape) {
+  return (shape.queries * sizeof(Query)) + (shape.rows * sizeof(TokenRow)) + (shape.decode_items * sizeof(DecodeItem)) +
+         (shape.prefill_items * sizeof(PrefillItem));
+}
+
+}  // namespace
+
+StepLayout::StepLayout(const BackendOptions& options, int wave_items) : options_(options), wave_items_(wave_items) {}
+
+StepShape StepLayout::largest() const {
+  const int batch = padded_batch(options_.max_slots);
+  return {.decode_rows = batch,
+          .rows = std::max(options_.max_tokens, batch),
+          .queries = std::max(options_.max_queries, batch),
+          .decode_items = batch + wave_items_,
+          .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
+}
+
+std::size_t StepLayout::max_bytes() const {
+  return fixed_bytes(largest()) + (sizeof(int) * options_.max_slots * ceil_div(options_.max_positions, kPageTokens));
+}
+
+StepShape StepLayout::shape_of(const Step& step) const {
+  StepShape shape{.queries = static_cast<int>(step.queries.size())};
+  for (const Segment& segment : step.segments) {
+    if (segment.count == 1 && shape.prefill_items == 0) {
+      ++shape.decode_rows;
+    } else {
+      shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
+    }
+    shape.rows += segment.count;
+  }
+  if (shape.prefill_items == 0) {
+    shape.rows = shape.decode_rows = padded_batch(shape.rows);
+    if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
+  }
+  // Rounding a token's share of the wave adds less than one item.
+  if (shape.decode_rows > 0) shape.decode_items = shape.decode_rows + wave_items_ - (shape.decode_rows == 1 ? 1 : 0);
+  return shape;
+}
+
+StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
+  StepTables tables{.queries = reinterpret_cast<Query*>(block)};
+  tables.rows = reinterpret_cast<TokenRow*>(tables.queries + shape.queries);
+  tables.decode_items = reinterpret_cast<DecodeItem*>(tables.rows + shape.rows);
+  tables.prefill_items = reinterpret_cast<PrefillItem*>(tables.decode_items + shape.decode_items);
+  tables.pages = reinterpret_cast<int*>(tables.prefill_items + shape.prefill_items);
+  return tables;
+}
+
+/// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
+void StepLayout::split_contexts(std::span<const Segment> segments, DecodeItem* items) const {
+  std::int64_t total = 0;
+  for (const Segment& segment : segments) total += pages_of(segment);
+  for (int row = 0; row < std::ssize(segments); ++row) {
+    const int pages = pages_of(segments[row]);
+    const auto share = static_cast<int>(((std::int64_t{pages} * wave_items_) + (total / 2)) / total);
+    const int splits = std::clamp(share, 1, ceil_div(pages, kMinSplitPages));
+    for (int split = 0; split < splits; ++split) *items++ = {.row = row, .split = split, .splits = splits};
+  }
+}
+
+std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byte* block) const {
+  const StepTables tables = locate(shape, block);
+  std::fill(std::ranges::copy(step.queries, tables.queries).out, tables.queries + shape.queries, Query{.slot = -1});
+  std::fill_n(tables.rows, shape.rows, TokenRow{});
+  std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
+  const std::span segments(step.segments);
+  split_contexts(segments.first(std::min<std::size_t>(segments.size(), shape.decode_rows)), tables.decode_items);
+
+  PrefillItem* item = tables.prefill_items;
+  int row = 0;
+  int pages = 0;
+  for (const Segment& segment : segments) {
+    for (int i = 0; i < segment.count; ++i, ++row) {
+      if (row >= shape.decode_rows && i % kPrefillItemTokens == 0) {
+        *item++ = {.row = row, .count = std::min(kPrefillItemTokens, segment.count - i)};
+      }
+      tables.rows[row] = {.token = step.tokens.empty() ? 0 : step.tokens[row],
+                          .slot = segment.slot,
+                          .position = segment.position + i,
+                          .pages = pages};
+    }
+    std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
+    pages += pages_of(segment);
+  }
+  return fixed_bytes(shape) + (pages * sizeof(int));
+}
+
+}  // namespace halfweight::gpu

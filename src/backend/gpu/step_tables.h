@@ -1,0 +1,79 @@
+// What kernels need to know about a step, in one block of memory that is uploaded before them.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <span>
+
+#include "backend/backend.h"
+
+namespace halfweight::gpu {
+
+struct TokenRow {
+  /// Or `kLastDrawn`.
+  Token token = 0;
+  int slot = 0;
+  int position = 0;
+  /// Where the request's pages start in `StepTables::pages`.
+  int pages = 0;
+};
+
+/// One share of the context of a one-token segment. A token's splits are consecutive; padding has none.
+struct DecodeItem {
+  int row = 0;
+  int split = 0;
+  int splits = 0;
+};
+
+inline constexpr int kPrefillItemTokens = 64;
+
+/// Consecutive tokens of a longer segment.
+struct PrefillItem {
+  int row = 0;
+  int count = 0;
+};
+
+/// All that kernel launches depend on: steps of one shape can replay one graph.
+struct StepShape {
+  /// The one-token segments' rows come first.
+  int decode_rows = 0;
+  int rows = 0;
+  int queries = 0;
+  int decode_items = 0;
+  int prefill_items = 0;
+
+  auto operator<=>(const StepShape&) const = default;
+};
+
+struct StepTables {
+  Query* queries = nullptr;
+  TokenRow* rows = nullptr;
+  DecodeItem* decode_items = nullptr;
+  PrefillItem* prefill_items = nullptr;
+  int* pages = nullptr;
+};
+
+class StepLayout {
+ public:
+  /// `wave_items` is the number of decode items that keeps the whole GPU busy.
+  StepLayout(const BackendOptions& options, int wave_items);
+
+  /// No step's shape exceeds this in any field.
+  [[nodiscard]] StepShape largest() const;
+  [[nodiscard]] std::size_t max_bytes() const;
+
+  /// A step that only decodes is padded to one of a few sizes.
+  [[nodiscard]] StepShape shape_of(const Step& step) const;
+  /// Where the tables of such a step lie in a block.
+  [[nodiscard]] static StepTables locate(const StepShape& shape, std::byte* block);
+  /// Returns the bytes used. Without tokens, the step's rows get token 0.
+  std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
+
+ private:
+  void split_contexts(std::span<const Segment> segments, DecodeItem* items) const;
+
+  BackendOptions options_;
+  int wave_items_;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+
+#include "backend/gpu/runtime/cuda.h"
+#include "model/plan.h"
+
+namespace halfweight::gpu {
+
+/// The rows of a matrix on the GPU, where each part is padded with zero rows to its pitch.
+int padded_rows(const Linear& linear);
+
+/// Streams tensors to the GPU through two pinned buffers: all threads fill one while the other is copied.
+class Uploader {
+ public:
+  Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream);
+  Uploader(const Uploader&) = delete;
+  Uploader(Uploader&&) = delete;
+  Uploader& operator=(const Uploader&) = delete;
+  Uploader& operator=(Uploader&&) = delete;
+  ~Uploader();
+
+  /// Fills `padded_rows(linear)` rows that lie `pitch` values apart, and waits for them to arrive.
+  void matrix(const Linear& linear, Half* to, int pitch);
+  /// A value for each padded row, or none.
+  [[nodiscard]] DeviceBuffer<float> bias(const Linear& linear) const;
+  /// Padded to its pitch; empty if there is no such norm.
+  [[nodiscard]] DeviceBuffer<float> norm(const Norm& norm) const;
+
+ private:
+  struct Staging {
+    PinnedBuffer<Half> values;
+    Event copied = make_event();
+  };
+
+  const TensorSource& tensors_;
+  DType dtype_;
+  cudaStream_t stream_;
+  std::array<Staging, 2> staging_;
+  std::size_t turn_ = 0;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,150 @@
+// The GPU's packer, decoders and products, against the host's encoder and float64.
+#include <gtest/gtest.h>
+
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/linear/expand.h"
+#include "backend/gpu/linear/multiplier.h"
+#include "backend/gpu/ops/ops.h"
+#include "base/parallel.h"
+#include "format/reference.h"
+#include "format/samples.h"
+
+namespace halfweight::test {
+namespace {
+
+using gpu::DeviceBuffer;
+using gpu::pitch_of;
+
+class GpuLinear : public testing::TestWithParam<Coding> {
+ protected:
+  void SetUp() override {
+    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
+    stream_ = gpu::make_stream();
+  }
+
+  static DType dtype() { return GetParam().dtype; }
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+    const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
+    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), GetParam().codec, stream());
+  }
+
+  /// [token][pitch]. The padding is NaN, which no product may read.
+  static std::vector<Half> random_input(int tokens, int columns) {
+    std::mt19937 random(tokens);
+    std::normal_distribution<float> normal;
+    std::vector<Half> x(static_cast<std::size_t>(tokens) * pitch_of(columns));
+    for (int i = 0; i < std::ssize(x); ++i)
+      x[i] = to_half(i % pitch_of(columns) < columns ? normal(random) : NAN, dtype());
+    return x;
+  }
+
+  [[nodiscard]] std::vector<float> multiply(const gpu::Multiplier& multiplier, const gpu::PackedMatrix& matrix,
+                                            const std::vector<Half>& x) const {
+    const int tokens = static_cast<int>(x.size()) / pitch_of(matrix.columns);
+    const DeviceBuffer<Half> input = gpu::upload(x, stream());
+    const DeviceBuffer<float> out =
+        gpu::upload(std::vector<float>(static_cast<std::size_t>(tokens) * pitch_of(matrix.rows), NAN), stream());
+    gpu::launch_sum(multiplier.multiply(matrix, input.data(), tokens, stream()), tokens, out.data(), stream());
+    return gpu::download(out.data(), out.size(), stream());
+  }
+
+  void check_products(const Sample& sample, std::initializer_list<int> batches) const {
+    const gpu::PackedMatrix matrix = pack(sample);
+    const gpu::Multiplier multiplier(
+        std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}});
+    const std::vector<float> weights = widen(sample.weights);
+    for (const int tokens : batches) {
+      const std::vector<Half> x = random_input(tokens, sample.columns);
+      const std::vector<float> inputs = widen(x);
+      const std::vector<float> y = multiply(multiplier, matrix, x);
+      std::vector<int> wrong(tokens);
+      parallel_for(tokens, [&](std::int64_t token) {
+        for (std::int64_t row = 0; row < pitch_of(sample.rows); ++row) {
+          double sum = 0;
+          double size = 0;
+          for (int column = 0; row < sample.rows && column < sample.columns; ++column) {
+            const double term =
+                double{weights[(row * sample.columns) + column]} * inputs[(token * pitch_of(sample.columns)) + column];
+            sum += term;
+            size += std::abs(term);
+          }
+          // Tensor cores truncate, so each step of 16 can lose two fp32 roundings of the running sum.
+          const double tolerance = size * 0x1p-22 * (2 + (sample.columns / 16.0));
+          if (!(std::abs(y[(token * pitch_of(sample.rows)) + row] - sum) <= tolerance)) ++wrong[token];
+        }
+      });
+      EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
+      EXPECT_TRUE(y == multiply(multiplier, matrix, x)) << sample.name << ", " << tokens << " tokens, repeated";
+    }
+  }
+
+ private:
+  static std::vector<float> widen(const std::vector<Half>& values) {
+    std::vector<float> result(values.size());
+    std::ranges::transform(values, result.begin(), [](Half value) { return to_float(value, dtype()); });
+    return result;
+  }
+
+  gpu::Stream stream_;
+};
+
+TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
+  std::vector<Sample> samples = ordinary_samples(dtype());
+  std::ranges::copy(extreme_samples(dtype()), std::back_inserter(samples));
+  for (const Sample& sample : samples) {
+    const gpu::PackedMatrix matrix = pack(sample);
+    const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec);
+    EXPECT_EQ(matrix.bytes(), expected.packing.bytes()) << sample.name;
+    EXPECT_TRUE(gpu::download(matrix.tiles.data(), matrix.tiles.size(), stream()) == expected.tiles) << sample.name;
+
+    const DeviceBuffer<Half> out(static_cast<std::size_t>(sample.rows) * pitch_of(sample.columns));
+    gpu::launch_expand(matrix, 0, sample.rows, out.data(), stream());
+    const std::vector<Half> padded = gpu::download(out.data(), out.size(), stream());
+    std::vector<Half> weights;
+    for (int i = 0; i < std::ssize(padded); ++i) {
+      if (i % pitch_of(sample.columns) < sample.columns) weights.push_back(padded[i]);
+    }
+    EXPECT_TRUE(weights == sample.without_negative_zeros()) << sample.name;
+  }
+}
+
+TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
+  for (const Sample& sample : ordinary_samples(dtype())) check_products(sample, {1, 13, 70});
+}
+
+// Large enough that every block's ring wraps, and that runs cross panels.
+TEST_P(GpuLinear, MultipliesEveryBatchSize) {
+  const Density density = uniform(is_bitmap(GetParam().codec) ? 0.5 : 1);
+  Sample large = random_sample(67, 12000, dtype(), density);
+  for (int copy = 0; copy < 6; ++copy) {
+    const std::vector<Half> rows = large.weights;
+    large.weights.insert(large.weights.end(), rows.rbegin(), rows.rend());
+    large.rows *= 2;
+  }
+  check_products(large, {1, 9});
+  check_products(random_sample(520, 700, dtype(), density),
+                 {2, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 768, 769});
+}
+
+// A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
+TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
+  for (const Sample& sample : extreme_samples(dtype())) {
+    const gpu::PackedMatrix matrix = pack(sample);
+    const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = sample.columns}});
+    std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
+    for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
+    const std::vector<float> y = multiply(multiplier, matrix, x);
+    for (int i = 0; i < std::ssize(sample.weights); ++i) {
+      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)],
+                to_float(sample.weights[i], dtype()))
+          << sample.name << ", weight " << i;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Codecs, GpuLinear, testing::ValuesIn(kCodings), [](auto info) { return label(info.param); });
+
+}  // namespace
+}  // namespace halfweight::test
