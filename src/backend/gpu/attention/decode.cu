@@ -74,7 +74,7 @@ __device__ __forceinline__ Merged receive(Merged total, const Partial<D>* boxes,
 template <DType T>
 __device__ void write_out(const AttentionArguments& args, int row, int head, int quad, const Merged& merged) {
   const int dim = args.shape.head_dim;
-  auto* out = reinterpret_cast<u32*>(args.out + (u64(row) * pitch_of(args.shape.heads * dim)) + (head * dim));
+  auto* out = reinterpret_cast<u32*>(row_at(args.out, row, pitch_of(args.shape.heads * dim)) + (head * dim));
   const float scale = __frcp_rn(merged.weight);
   if (4 * quad < dim) out[2 * quad] = pack_halves(merged.sum.x * scale, merged.sum.y * scale, T);
   if ((4 * quad) + 2 < dim) out[(2 * quad) + 1] = pack_halves(merged.sum.z * scale, merged.sum.w * scale, T);

@@ -27,7 +27,7 @@ struct Team {
 
 /// A KV head's part of a page.
 __device__ inline Half* head_page(const AttentionArguments& args, int page, int kv_head) {
-  return args.cache + (((u64(page) * args.shape.kv_heads) + kv_head) * args.shape.head_page_values());
+  return row_at(args.cache, (page * args.shape.kv_heads) + kv_head, args.shape.head_page_values());
 }
 
 /// Shared memory. The vectors are the key, the value, and then the team's queries.

@@ -18,7 +18,7 @@ struct Arguments : AttentionArguments {
 };
 
 __device__ Half* query_of(const AttentionArguments& args, int row, int head) {
-  return args.queries + (((u64(row) * args.shape.heads) + head) * pitch_of(args.shape.head_dim));
+  return row_at(args.queries, (row * args.shape.heads) + head, pitch_of(args.shape.head_dim));
 }
 
 template <DType T, int D>
@@ -47,7 +47,7 @@ __device__ __forceinline__ void write_out(const AttentionArguments& args, Runnin
   for (int o = 0; o < kOctets; ++o) {
     const int token = (o * 8) + (lane / 4);
     auto* out =
-        reinterpret_cast<u32*>(args.out + (u64(first_row + token) * pitch_of(args.shape.heads * dim)) + (head * dim));
+        reinterpret_cast<u32*>(row_at(args.out, first_row + token, pitch_of(args.shape.heads * dim)) + (head * dim));
     const float2 scales{__frcp_rn(attention.weight[o][0]), __frcp_rn(attention.weight[o][1])};
 #pragma unroll
     for (int i = 0; i < D / 8; ++i) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cfloat>
+#include <numbers>
 
 #include "backend/gpu/attention/heads.cuh"
 #include "backend/gpu/ptx/mma.cuh"
@@ -53,7 +54,7 @@ struct RunningAttention {
   float score_scale;
 
   __device__ explicit RunningAttention(int head_dim)
-      : score_scale(1.4426950409F * rsqrtf(static_cast<float>(head_dim))) {
+      : score_scale(std::numbers::log2e_v<float> * rsqrtf(static_cast<float>(head_dim))) {
 #pragma unroll
     for (auto& pair : largest) pair[0] = pair[1] = kNoScore;
   }

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
     const int within = strip_row + i + (lane / kRowPieces);
     const int row = (static_cast<int>(blockIdx.y) * format::kTileRows) + within;
     if (row < args.rows && column < args.pitch) {
-      *reinterpret_cast<uint4*>(args.out + (u64(row) * args.pitch) + column) = plain[within][lane % kRowPieces];
+      *reinterpret_cast<uint4*>(row_at(args.out, row, args.pitch) + column) = plain[within][lane % kRowPieces];
     }
   }
 }

@@ -14,6 +14,11 @@ namespace halfweight::gpu {
 inline constexpr int kPitchMultiple = 8;
 HALFWEIGHT_SHARED constexpr int pitch_of(int columns) { return round_up(columns, kPitchMultiple); }
 
+template <typename T>
+HALFWEIGHT_SHARED constexpr T* row_at(T* matrix, std::int64_t row, int pitch) {
+  return matrix + (row * pitch);
+}
+
 /// How the flat kernel divides a product. A panel is a band of matrix rows times a chunk of tokens, and an item is one
 /// column of tiles of a panel. Each block takes an equal run of items, and writes a partial sum, [token][row], for each
 /// panel that it touches, into slot `block + panel`.
@@ -52,13 +57,12 @@ struct Product {
   int pitch = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED Terms terms(int token, int row) const {
-    if (split.blocks == 0) return {.first = data + (static_cast<std::size_t>(token) * pitch) + row, .count = 1};
+    if (split.blocks == 0) return {.first = row_at(data, token, pitch) + row, .count = 1};
     const int panel = (row / split.band_rows * split.chunks) + (token / split.chunk_tokens);
     const int first = split.block_of(panel * split.items_per_panel);
     const int last = split.block_of(((panel + 1) * split.items_per_panel) - 1);
     const int within = (token % split.chunk_tokens * split.band_rows) + (row % split.band_rows);
-    return {.first = data + (static_cast<std::size_t>(first + panel) * split.slot_floats()) + within,
-            .count = last - first + 1};
+    return {.first = row_at(data, first + panel, split.slot_floats()) + within, .count = last - first + 1};
   }
 };
 

@@ -37,11 +37,10 @@ __global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
     const float4 up = sums[1];
     value = {gated(value.x, up.x), gated(value.y, up.y), gated(value.z, up.z), gated(value.w, up.w)};
   }
-  const u64 at = (u64(token) * args.pitch) + row;
   if (args.halves != nullptr) {
-    *reinterpret_cast<uint2*>(args.halves + at) = pack_halves(value, args.dtype);
+    *reinterpret_cast<uint2*>(row_at(args.halves, token, args.pitch) + row) = pack_halves(value, args.dtype);
   } else {
-    *reinterpret_cast<float4*>(args.floats + at) = value;
+    *reinterpret_cast<float4*>(row_at(args.floats, token, args.pitch) + row) = value;
   }
 }
 
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) tap(const TapArguments args) {
   double sum = 0;
 #pragma unroll 16
   for (int token = 0; token < args.tokens; ++token) {
-    const double value = widen_half(args.x[(u64(token) * pitch_of(args.columns)) + column], args.dtype);
+    const double value = widen_half(row_at(args.x, token, pitch_of(args.columns))[column], args.dtype);
     sum += value * value;
   }
   args.sums[column] += sum;

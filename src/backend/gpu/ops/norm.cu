@@ -20,7 +20,7 @@ __device__ float4 embedding(const NormArguments& args, int token, int channel) {
   const TokenRow row = args.rows[token];
   const Token id = row.token == kLastDrawn ? __ldcg(args.last_drawn + row.slot) : row.token;
   const auto values =
-      *reinterpret_cast<const ushort4*>(args.embeddings + (u64(id) * pitch_of(args.hidden_size)) + channel);
+      *reinterpret_cast<const ushort4*>(row_at(args.embeddings, id, pitch_of(args.hidden_size)) + channel);
   return {widen_half(values.x, args.dtype), widen_half(values.y, args.dtype), widen_half(values.z, args.dtype),
           widen_half(values.w, args.dtype)};
 }
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm(const NormArguments args)
   const int channel = 4 * thread;
   const bool active = channel < pitch;
   const int token = args.queries == nullptr ? static_cast<int>(blockIdx.y) : args.queries[blockIdx.y].row;
-  auto* stream = reinterpret_cast<float4*>(args.stream + (u64(token) * pitch) + channel);
+  auto* stream = reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel);
   Reduction<float4, 1, kDepth> addend;
   if (active && args.addend.data != nullptr) addend.locate(0, args.addend, token, channel);
   const float4 weight =
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm(const NormArguments args)
   if (!active) return;
   if (args.queries == nullptr) *stream = value;
   if (args.weight == nullptr) return;
-  reinterpret_cast<uint2*>(args.out + (u64{blockIdx.y} * pitch))[thread] = pack_halves(
+  reinterpret_cast<uint2*>(row_at(args.out, blockIdx.y, pitch))[thread] = pack_halves(
       {value.x * scale * weight.x, value.y * scale * weight.y, value.z * scale * weight.z, value.w * scale * weight.w},
       args.dtype);
 }
