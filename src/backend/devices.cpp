@@ -20,7 +20,7 @@ std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const Ten
   return (device == Device::kCuda ? gpu::make_backend : cpu::make_backend)(plan, tensors, options, progress);
 }
 
-LinearTiming time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches) {
   return (device == Device::kCuda ? gpu::time_linear : cpu::time_linear)(linear, tensors, dtype, format, batches);
 }

@@ -14,24 +14,10 @@ constexpr int kLargestBatch = 8192;
 
 LinearReport measure(std::string_view name, const Linear& linear, const TensorSource& tensors, DType dtype,
                      std::span<const int> batches, const EngineOptions& options) {
-  const LinearTiming timing =
-      time_linear(resolve_device(options.device), linear, tensors, dtype, options.format, batches);
-  LinearReport report{.name = std::string(name),
-                      .rows = linear.rows(),
-                      .columns = linear.columns,
-                      .device_name = timing.device_name,
-                      .baseline = timing.baseline,
-                      .format = timing.format,
-                      .bits_per_weight = timing.bits_per_weight,
-                      .residual_share = timing.residual_share,
-                      .bytes_per_second = timing.bytes_per_second};
-  for (const auto& [batch, ours, baseline, floor, error] : timing.batches) {
-    report.batches.push_back({.batch = batch,
-                              .microseconds = ours,
-                              .baseline_microseconds = baseline,
-                              .floor_microseconds = floor,
-                              .error = error});
-  }
+  LinearReport report = time_linear(resolve_device(options.device), linear, tensors, dtype, options.format, batches);
+  report.name = name;
+  report.rows = linear.rows();
+  report.columns = linear.columns;
   return report;
 }
 

@@ -7,7 +7,8 @@ namespace halfweight {
 namespace {
 
 constexpr int kMostSequences = 4096;
-constexpr int kMostBatchedTokens = 65536;
+/// GPU kernels put a step's tokens on a grid axis that ends at 65535.
+constexpr int kMostBatchedTokens = 32768;
 constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
 /// The range of the presence and frequency penalties, as in OpenAI's API.
 constexpr float kLargestPenalty = 2;

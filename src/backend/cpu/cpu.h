@@ -8,7 +8,7 @@ namespace halfweight::cpu {
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
                                       const Progress& progress);
-LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches);
 double measure_bandwidth();
 

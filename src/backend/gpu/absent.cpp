@@ -11,7 +11,7 @@ std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& 
   throw Error(obstacle());
 }
 
-LinearTiming time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/, Format /*format*/,
+LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/, Format /*format*/,
                          std::span<const int> /*batches*/) {
   throw Error(obstacle());
 }

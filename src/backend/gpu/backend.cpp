@@ -16,8 +16,6 @@ namespace {
 
 // For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
-// Kernels put a step's tokens on the y axis of their grid.
-constexpr int kMaxStepTokens = 32768;
 
 /// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
 struct Flight {
@@ -59,12 +57,17 @@ class GpuBackend final : public Backend {
   [[nodiscard]] std::string device_name() const override { return device_info().name; }
   [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
   [[nodiscard]] std::int64_t free_bytes() const override {
+    const DeviceScope device;
     return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
   }
-  void allocate_cache(int pages) override { executor_.allocate_cache(pages); }
+  void allocate_cache(int pages) override {
+    const DeviceScope device;
+    executor_.allocate_cache(pages);
+  }
   [[nodiscard]] int pipeline_depth() const override { return static_cast<int>(flights_.size()); }
 
   void submit(const Step& step) override {
+    const DeviceScope device;
     Flight& flight = flights_[submitted_ % flights_.size()];
     Executor::Pass pass = upload_tables(step, flight);
     pass.last_drawn = sampler_->last_drawn();
@@ -76,7 +79,7 @@ class GpuBackend final : public Backend {
                        flight.answers.data(), stream());
     };
     // Steps with prompt tokens come in too many shapes to record.
-    if (pass.shape.prefill_items == 0 && pass.shape.queries <= pass.shape.rows) {
+    if (pass.shape.prefill_items == 0) {
       flight.graphs.try_emplace(pass.shape, stream(), enqueue).first->second.launch(stream());
     } else {
       enqueue();
@@ -104,6 +107,7 @@ class GpuBackend final : public Backend {
 
   void run_block(std::span<const Segment> segments, std::span<float> stream_values,
                  std::span<std::vector<double>> taps) override {
+    const DeviceScope device;
     Executor::Pass pass = upload_tables({.segments = {segments.begin(), segments.end()}}, flights_[0]);
     std::vector<DeviceBuffer<double>> device_taps;
     for (const std::vector<double>& tap : taps) device_taps.push_back(upload(tap, stream()));
@@ -160,17 +164,15 @@ class GpuBackend final : public Backend {
   std::size_t collected_ = 0;
 };
 
-void require_at_most(const char* what, int value, int limit) {
-  if (value > limit) throw Error(text(what, " is ", value, ", and the GPU back end takes at most ", limit));
-}
-
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
                                       const Progress& progress) {
-  require_at_most("the hidden size", plan.hidden_size, kMaxHiddenSize);
-  require_at_most("the head size", plan.head_dim, kMaxHeadDim);
-  require_at_most("max_num_batched_tokens", std::max(options.max_tokens, options.max_queries), kMaxStepTokens);
+  if (plan.hidden_size > kMaxHiddenSize || plan.head_dim > kMaxHeadDim) {
+    throw Error(text("the hidden size is ", plan.hidden_size, " and the head size ", plan.head_dim,
+                     ", but the GPU takes at most ", kMaxHiddenSize, " and ", kMaxHeadDim, "; use --device cpu"));
+  }
+  const DeviceScope device;
   return std::make_unique<GpuBackend>(plan, tensors, options, progress);
 }
 

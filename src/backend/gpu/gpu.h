@@ -11,7 +11,7 @@ std::string obstacle();
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
                                       const Progress& progress);
-LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches);
 double measure_bandwidth();
 

@@ -100,7 +100,7 @@ TEST(CpuBackend, RefusesACacheBeyondTheFreeMemory) {
 TEST(CpuBackend, TimesAMatrixBesideItsDenseForm) {
   const TinySpec spec{.hidden_size = 256, .layers = 1, .ffn_size = 512};
   const Plan plan = tiny_plan(spec);
-  const LinearTiming timing = cpu::time_linear(std::get<Gate>(plan.operations.at(3)).gate_up, *tiny_tensors(spec),
+  const LinearReport timing = cpu::time_linear(std::get<Gate>(plan.operations.at(3)).gate_up, *tiny_tensors(spec),
                                                spec.dtype, Format::kAuto, std::array{5});
   EXPECT_EQ(timing.format, "bitmap16");
   EXPECT_THAT(timing.baseline, HasSubstr("dense16"));

@@ -14,13 +14,12 @@ namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // NVIDIA's advice for Hopper.
 
+/// Null if it is not installed.
 void* library() {
   static void* const handle = [] {
     const std::string name = text("libcublasLt.so.", CUBLAS_VER_MAJOR);
-    for (const std::string& path : {name, text(HALFWEIGHT_CUDA_LIBRARY_DIR, "/", name)}) {
-      if (void* opened = dlopen(path.c_str(), RTLD_NOW)) return opened;
-    }
-    throw Error(text("cannot load ", name, "; add the CUDA toolkit's library folder to LD_LIBRARY_PATH"));
+    void* const found = dlopen(name.c_str(), RTLD_NOW);
+    return found != nullptr ? found : dlopen(text(HALFWEIGHT_CUDA_LIBRARY_DIR, "/", name).c_str(), RTLD_NOW);
   }();
   return handle;
 }
@@ -54,7 +53,10 @@ struct Cublas::State {
   DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
 };
 
+bool Cublas::available() { return library() != nullptr; }
+
 Cublas::Cublas() : state_(std::make_unique<State>()) {
+  if (!available()) throw Error("cannot load cuBLASLt; add the CUDA toolkit's library folder to LD_LIBRARY_PATH");
   cublasLtHandle_t handle = nullptr;
   HALFWEIGHT_CUBLAS(cublasLtCreate, &handle);
   state_->handle.reset(handle);

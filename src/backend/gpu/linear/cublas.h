@@ -25,6 +25,8 @@ struct DenseProblem {
 /// cuBLASLt, loaded at first use: it is large, and a process that never touches the GPU should not pay for it.
 class Cublas {
  public:
+  [[nodiscard]] static bool available();
+
   Cublas();
   Cublas(const Cublas&) = delete;
   Cublas(Cublas&&) = delete;

@@ -12,6 +12,8 @@ namespace {
 constexpr int kMaxFlatTokens = 768;
 constexpr std::int64_t kMaxSlabValues = std::int64_t{1} << 27U;
 
+bool expands(int tokens) { return tokens > kMaxFlatTokens && Cublas::available(); }
+
 int slab_rows(const PackedMatrix& matrix) {
   const auto slabs = ceil_div(std::int64_t{matrix.rows} * pitch_of(matrix.columns), kMaxSlabValues);
   return round_up(ceil_div(matrix.rows, static_cast<int>(slabs)), format::kTileRows);
@@ -23,10 +25,10 @@ Multiplier::Multiplier(std::span<const Use> uses) {
   std::size_t products = 0;
   std::size_t slab = 0;
   for (const auto& [matrix, max_tokens] : uses) {
-    for (int tokens = 1; tokens <= std::min(max_tokens, kMaxFlatTokens); ++tokens) {
+    for (int tokens = 1; tokens <= max_tokens && !expands(tokens); ++tokens) {
       products = std::max(products, split_flat(*matrix, tokens).floats());
     }
-    if (max_tokens <= kMaxFlatTokens) continue;
+    if (!expands(max_tokens)) continue;
     products = std::max(products, static_cast<std::size_t>(max_tokens) * pitch_of(matrix->rows));
     slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
   }
@@ -37,7 +39,7 @@ Multiplier::Multiplier(std::span<const Use> uses) {
 
 Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const {
   Product product{.data = products_.data(), .pitch = pitch_of(matrix.rows)};
-  if (tokens <= kMaxFlatTokens) {
+  if (!expands(tokens)) {
     product.split = split_flat(matrix, tokens);
     launch_flat(matrix, x, tokens, product.split, products_.data(), stream);
     return product;

@@ -9,7 +9,7 @@
 namespace halfweight::gpu {
 
 /// Multiplies by packed matrices: with the flat kernel for few tokens, and for many by expanding a slab of rows at a
-/// time for cuBLASLt. It owns the scratch memory of both.
+/// time for cuBLASLt, if that is installed. It owns the scratch memory of both.
 class Multiplier {
  public:
   struct Use {

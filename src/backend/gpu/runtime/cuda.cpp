@@ -37,14 +37,16 @@ void* DeviceMemory::allocate(std::size_t bytes) {
 }
 
 void DeviceMemory::release(void* data) {
+  const DeviceScope device;
   cudaFreeAsync(data, cudaStreamPerThread);
   cudaStreamSynchronize(cudaStreamPerThread);  // Hands the memory back to the driver.
 }
 
 void* PinnedMemory::allocate(std::size_t bytes) {
   void* data = nullptr;
-  check(cudaMallocHost(&data, bytes), "pinning host memory");
-  return data;
+  if (cudaMallocHost(&data, bytes) == cudaSuccess) return data;
+  throw Error(text("cannot pin ", size_text(static_cast<std::int64_t>(bytes)), " of host memory for the GPU (",
+                   cudaGetErrorString(cudaGetLastError()), "); free some host memory"));
 }
 
 void PinnedMemory::release(void* data) { cudaFreeHost(data); }

@@ -22,6 +22,25 @@ class OutOfMemory : public Error {
 /// Throws unless `status` is success. `action` completes "the GPU failed while ...".
 void check(cudaError_t status, const char* action);
 
+/// Makes the first visible GPU the thread's current one for as long as it lives: the caller, or a library such as
+/// PyTorch, may have chosen another. Every entry into the back end holds one.
+class DeviceScope {
+ public:
+  DeviceScope() {
+    if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope(DeviceScope&&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  DeviceScope& operator=(DeviceScope&&) = delete;
+  ~DeviceScope() {
+    if (previous_ != 0) cudaSetDevice(previous_);
+  }
+
+ private:
+  int previous_ = 0;
+};
+
 template <auto Destroy>
 struct Destroyer {
   template <typename T>

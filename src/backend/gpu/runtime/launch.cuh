@@ -2,7 +2,8 @@
 //
 // Every kernel launched here calls `await_inputs` in at least one thread of each block that has work, before it touches
 // anything that an earlier kernel of the step reads or writes. Weights and the step's uploaded tables may be read
-// before that.
+// before that, and so may the cache entries of earlier steps: a step's last kernel releases only after it has awaited,
+// and prefill attention never releases.
 #pragma once
 
 #include <cuda_runtime.h>

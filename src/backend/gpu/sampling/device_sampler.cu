@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArg
   const Query query = arguments.queries[index];
   Team team(team_memory[0]);
   await_inputs();
-  release_next_kernel();
+  release_next_kernel();  // Not sooner: the next step reads the cache before it awaits anything.
   if (query.slot < 0) return;
 
   const bool draws = query.target == kDraw;

@@ -23,6 +23,7 @@ __global__ void read_all(uint4* data, std::size_t count) {
 }  // namespace
 
 double measure_bandwidth() {
+  const DeviceScope device;
   const Stream stream = make_stream();
   const DeviceBuffer<uint4> data(kBytes / sizeof(uint4));
   const int blocks = device_info().multiprocessors * kBlocksPerSm;

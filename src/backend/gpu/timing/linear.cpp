@@ -45,8 +45,9 @@ double relative_error(const std::vector<Half>& values, const std::vector<Half>& 
 
 }  // namespace
 
-LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches) {
+  const DeviceScope device;
   const Stream owned_stream = make_stream();
   cudaStream_t stream = owned_stream.get();
   const int rows = padded_rows(linear);
@@ -65,7 +66,7 @@ LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DTyp
 
   const PackedMatrix& matrix = packed.front();
   const double weights = static_cast<double>(linear.rows()) * linear.columns;
-  LinearTiming timing{.device_name = device_info().name,
+  LinearReport timing{.device_name = device_info().name,
                       .baseline = "cuBLASLt",
                       .format = std::string(name_of(matrix.codec)),
                       .bits_per_weight = 8 * static_cast<double>(matrix.bytes()) / weights,
@@ -76,7 +77,7 @@ LinearTiming time_linear(const Linear& linear, const TensorSource& tensors, DTyp
     const Multiplier multiplier(std::array{Multiplier::Use{.matrix = &matrix, .max_tokens = batch}});
     const DeviceBuffer<Half> x = random_input(batch, linear.columns, dtype, stream);
     const DeviceBuffer<Half> out(static_cast<std::size_t>(batch) * rows);
-    LinearTiming::Batch result{
+    LinearReport::Batch result{
         .batch = batch,
         .baseline_microseconds = std::numeric_limits<double>::infinity(),
         .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second};
