@@ -36,7 +36,7 @@ void Linear::read_rows(const TensorSource& source, std::int64_t first_row, DType
     const std::int64_t to = std::clamp(part_start + part.rows, from, std::max(from, end_row));
     parallel_for(ceil_div(to - from, rows_per_read), [&](std::int64_t i) {
       const std::int64_t row = from + (i * rows_per_read);
-      source.read_rows(part.weight, row - part_start, dtype,
+      source.read_rows(part.weight, part.first_row + row - part_start, dtype,
                        out.subspan((row - first_row) * columns, std::min(rows_per_read, to - row) * columns));
     });
     part_start += part.rows;
@@ -49,7 +49,8 @@ std::vector<float> Linear::read_bias(const TensorSource& source) const {
   for (const LinearPart& part : parts) {
     if (!part.bias.empty()) {
       bias.resize(rows());
-      std::ranges::copy(source.read_vector(part.bias), bias.begin() + part_start);
+      const std::vector<float> stored = source.read_vector(part.bias);
+      std::copy_n(stored.begin() + part.first_row, part.rows, bias.begin() + part_start);
     }
     part_start += part.rows;
   }

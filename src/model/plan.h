@@ -2,9 +2,12 @@
 //
 // Each token of a step has a row in three buffers:
 //   the stream   fp32, `hidden_size` wide: the residual stream;
-//   the branch   what `Attend` or `Gate` leaves for the `Project` that follows it;
+//   the branch   what an operation leaves for the next, as `Attend` and `Gate` do for `Project`;
 //   the logits   fp32, for the rows that the step asks about.
 // Operations run in order. The input of each `Linear` is a calibration tap.
+//
+// A model is `Embed`, then `Attend`, `Project`, `Gate`, `Project` for each block, then `Head`. An embedding of another
+// width than the stream passes through the branch: a `Project` follows `Embed`, and a `Gate` precedes `Head`.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +19,13 @@
 
 namespace halfweight {
 
-/// One checkpoint matrix, and its bias if `bias` is not empty.
+/// Consecutive rows of a checkpoint matrix, and of its bias if `bias` is not empty.
 struct LinearPart {
   std::string weight;
   std::string bias;
   int rows = 0;
+  /// Where they start in the tensors. `Linear`'s readers apply it.
+  int first_row = 0;
 };
 
 /// Checkpoint matrices that share an input, stacked in order into one.
@@ -35,15 +40,23 @@ struct Linear {
   [[nodiscard]] std::vector<float> read_bias(const TensorSource& source) const;
 };
 
-/// RMSNorm. An empty `weight` means that there is none.
+/// RMSNorm or LayerNorm. An empty `weight` means that there is none: values pass as they are.
 struct Norm {
   std::string weight;
   float epsilon = 0;
+  /// If not empty, it is a LayerNorm: the mean is subtracted first, and this is added last.
+  std::string bias;
+  /// Post-norm: the result, in fp32, also becomes the stream. Never set for a `Head`.
+  bool replaces_stream = false;
 };
 
-/// stream = table[token].
+/// stream = table[token] + positions[position].
 struct Embed {
   Linear table;
+  /// Without parts, it counts as zeros. A checkpoint's offset is the part's `first_row`, so row 0 is position 0.
+  Linear positions;
+  /// Instead, branch = table[token] and stream = positions[position].
+  bool to_branch = false;
 };
 
 /// q, k, v = qkv(norm(stream)); the head norms, then RoPE, on q and k; k and v join the cache;
@@ -51,6 +64,7 @@ struct Embed {
 struct Attend {
   Norm norm;
   Linear qkv;
+  /// These two are only ever RMSNorms.
   Norm query_norm;
   Norm key_norm;
   /// Which of the plan's `cache_layers` it uses.
@@ -59,10 +73,20 @@ struct Attend {
   int window = 0;
 };
 
-/// gate, up = gate_up(norm(stream)); branch = silu(gate) * up.
+enum class Activation : std::uint8_t {
+  /// silu(gate) * up, of a matrix with those two parts.
+  kSwiGlu,
+  /// max(up, 0), of a matrix with one part. NaN stays NaN.
+  kRelu,
+  /// The one part's output as it is.
+  kNone,
+};
+
+/// branch = activation(gate_up(norm(stream))).
 struct Gate {
   Norm norm;
   Linear gate_up;
+  Activation activation = Activation::kSwiGlu;
 };
 
 /// stream += linear(branch).
@@ -74,17 +98,22 @@ struct Project {
 struct Head {
   Norm norm;
   Linear linear;
+  /// Instead, logits = linear(branch), and there is no norm.
+  bool from_branch = false;
 };
 
 using Operation = std::variant<Embed, Attend, Gate, Project, Head>;
 
-/// The matrix that an operation reads.
+/// The matrix that an operation reads; of an `Embed`, the tokens' table.
 const Linear& matrix_of(const Operation& operation);
 
-/// Turns channels i and i + head_dim / 2 of a head by the fp32 angle position * frequencies[i], and scales both.
+/// Turns pair i of a head's channels by the fp32 angle position * frequencies[i], and scales both. With n frequencies,
+/// channels from 2 n on stay as they are; n is 0 for a model without RoPE.
 struct Rope {
   std::vector<float> frequencies;
   float scale = 1;
+  /// Pair i is channels 2 i and 2 i + 1, in place of i and i + n.
+  bool adjacent = false;
 };
 
 /// A whole model runs from `Embed` to `Head`. The plan of one block, for calibration, has neither.
