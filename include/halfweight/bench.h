@@ -62,7 +62,7 @@ struct LinearReport {
     /// Relative L2 distance between our result and the baseline's.
     double error = 0;
   };
-  /// "synthetic", or the matrix's job in its block: "qkv", "attention output", "gate and up" or "down".
+  /// "synthetic", or the matrix's job in its block: "qkv", "attention output", "gate and up", "up" or "down".
   std::string name;
   int rows = 0;
   int columns = 0;

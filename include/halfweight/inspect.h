@@ -26,10 +26,11 @@ struct WeightSummary {
 /// One matrix as the engine loads it: q, k and v are one matrix, and so are gate and up.
 struct MatrixReport {
   /// Such as "layers.3.qkv", "layers.3.attention_out", "layers.3.gate_up", "layers.3.down", "embedding" or "head".
+  /// OPT has "layers.3.up" and "positions", and may have "project_in" and "project_out".
   std::string name;
   int rows = 0;
   int columns = 0;
-  /// "bitmap12", "bitmap16", "dense12", "dense16", or "table16" for the embedding, which is looked up.
+  /// "bitmap12", "bitmap16", "dense12", "dense16", or "table16" for the tables that are looked up.
   std::string format;
   WeightSummary summary;
 };

@@ -34,6 +34,8 @@ struct PruneOptions {
   std::uint64_t seed = 0;
   /// If not 0, the number of ids that the tokenizer knows; the model writes no id past it.
   int token_count = 0;
+  /// The tokens that start each text that the model writes. With none, the config's `bos_token_id`, if it has one.
+  std::vector<Token> prompt_start;
 };
 
 struct PruneReport {

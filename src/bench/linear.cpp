@@ -5,6 +5,7 @@
 #include "backend/linear_timing.h"
 #include "bench/batches.h"
 #include "halfweight/bench.h"
+#include "model/decoder.h"
 #include "model/synthetic.h"
 
 namespace halfweight {
@@ -46,17 +47,18 @@ LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& bat
 
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
                                        const EngineOptions& options, const Progress& progress) {
-  // The operations that follow a plan's embedding.
-  constexpr std::array<std::string_view, 4> kNames = {"qkv", "attention output", "gate and up", "down"};
   check_batches(batches, kLargestBatch);
   const Model model = open_model(source, options.dtype);
+  const Plan block = block_plans(model.plan).front();
+  const bool gated = std::get<Gate>(block.operations.at(2)).activation == Activation::kSwiGlu;
+  const std::array<std::string_view, 4> names = {"qkv", "attention output", gated ? "gate and up" : "up", "down"};
   std::vector<LinearReport> reports;
-  for (const std::string_view name : kNames) {
-    if (progress) progress("Timing", std::ssize(reports), std::ssize(kNames));
-    const Linear& linear = matrix_of(model.plan.operations.at(1 + reports.size()));
+  for (const std::string_view name : names) {
+    if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
+    const Linear& linear = matrix_of(block.operations.at(reports.size()));
     reports.push_back(measure(name, linear, *model.tensors, model.plan.dtype, batches, options));
   }
-  if (progress) progress("Timing", std::ssize(reports), std::ssize(kNames));
+  if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
   return reports;
 }
 

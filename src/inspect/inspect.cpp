@@ -6,6 +6,7 @@
 #include "backend/cpu/memory.h"
 #include "base/text.h"
 #include "format/survey.h"
+#include "model/decoder.h"
 #include "model/model.h"
 
 namespace halfweight {
@@ -24,40 +25,58 @@ void add(WeightSummary& sum, const WeightSummary& term) {
   sum.bytes += term.bytes;
 }
 
+struct Entry {
+  std::string name;
+  const Linear* linear = nullptr;
+  TensorRole role = TensorRole::kBlockMatrix;
+
+  [[nodiscard]] std::int64_t weights() const { return std::int64_t{linear->rows()} * linear->columns; }
+};
+
 // Names the matrices of a plan's operations, which it must see in order.
 struct Namer {
   int layer = -1;
-  /// What the next `Project` ends.
-  std::string_view projection;
+  /// What the next `Project` is.
+  std::string projection = "project_in";
 
   std::string operator()(const Embed& /*unused*/) const { return "embedding"; }
   std::string operator()(const Attend& /*unused*/) {
-    projection = "attention_out";
-    return text("layers.", ++layer, ".qkv");
+    projection = text("layers.", ++layer, ".attention_out");
+    return text("layers.", layer, ".qkv");
   }
-  std::string operator()(const Gate& /*unused*/) {
-    projection = "down";
-    return text("layers.", layer, ".gate_up");
+  std::string operator()(const Gate& gate) {
+    if (gate.activation == Activation::kNone) return "project_out";
+    projection = text("layers.", layer, ".down");
+    return text("layers.", layer, gate.activation == Activation::kSwiGlu ? ".gate_up" : ".up");
   }
-  std::string operator()(const Project& /*unused*/) const { return text("layers.", layer, ".", projection); }
+  std::string operator()(const Project& /*unused*/) const { return projection; }
   std::string operator()(const Head& /*unused*/) const { return "head"; }
 };
 
-std::int64_t weights_of(const Operation& operation) {
-  return std::int64_t{matrix_of(operation).rows()} * matrix_of(operation).columns;
+std::vector<Entry> entries_of(const Plan& plan) {
+  std::vector<Entry> entries;
+  Namer namer;
+  for (const Operation& operation : plan.operations) {
+    entries.push_back({std::visit(namer, operation), &matrix_of(operation), role_of(plan, operation)});
+    if (const auto* embed = std::get_if<Embed>(&operation); embed != nullptr && !embed->positions.parts.empty()) {
+      entries.push_back({"positions", &embed->positions, TensorRole::kEmbedding});
+    }
+  }
+  return entries;
 }
 
-MatrixReport survey_matrix(const Model& model, const Operation& operation, Format format, std::span<Half> buffer) {
-  const Linear& linear = matrix_of(operation);
-  const std::span<Half> weights = buffer.first(weights_of(operation));
+MatrixReport survey_matrix(const Model& model, const Entry& entry, Format format, std::span<Half> buffer) {
+  const Linear& linear = *entry.linear;
+  const std::span<Half> weights = buffer.first(entry.weights());
   linear.read_rows(*model.tensors, 0, model.plan.dtype, weights);
   const format::Survey survey =
-      std::holds_alternative<Embed>(operation)
+      entry.role == TensorRole::kEmbedding
           ? format::Survey{.codec = "table16",
                            .nonzeros = std::ranges::count_if(weights, [](Half value) { return (value & 0x7FFF) != 0; }),
                            .bytes = std::ssize(weights) * kHalfBytes}
           : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, format);
-  return {.rows = linear.rows(),
+  return {.name = entry.name,
+          .rows = linear.rows(),
           .columns = linear.columns,
           .format = std::string(survey.codec),
           .summary = {std::ssize(weights), survey.nonzeros, survey.residuals, survey.bytes}};
@@ -79,27 +98,24 @@ ModelReport inspect(const ModelSource& source, Format format, DType dtype, const
                      .kv_bytes_per_token = 2 * kHalfBytes * plan.cache_layers * plan.kv_heads * plan.head_dim,
                      .notices = model.notices};
 
-  const std::int64_t largest = weights_of(*std::ranges::max_element(plan.operations, {}, weights_of));
+  const std::vector<Entry> entries = entries_of(plan);
+  const std::int64_t largest = std::ranges::max_element(entries, {}, &Entry::weights)->weights();
   cpu::require_memory(largest * kHalfBytes, "the model's largest matrix", "free some memory");
   cpu::Buffer<Half> buffer(largest, cpu::Paging::kHuge);
   const std::string& embedding = matrix_of(plan.operations.front()).parts.front().weight;
-  Namer namer;
-  for (const Operation& operation : plan.operations) {
-    MatrixReport& matrix =
-        report.matrices.emplace_back(survey_matrix(model, operation, format, std::span(buffer.data(), largest)));
-    matrix.name = std::visit(namer, operation);
+  for (const Entry& entry : entries) {
+    const MatrixReport& matrix =
+        report.matrices.emplace_back(survey_matrix(model, entry, format, std::span(buffer.data(), largest)));
     const WeightSummary& summary = matrix.summary;
-    const bool is_table = std::holds_alternative<Embed>(operation);
-    const bool is_head = std::holds_alternative<Head>(operation);
-    const bool is_tied = is_head && matrix_of(operation).parts.front().weight == embedding;
+    const bool is_tied = entry.role == TensorRole::kHead && entry.linear->parts.front().weight == embedding;
 
     add(report.total, summary);
-    if (!is_table && !is_head) add(report.blocks, summary);
+    if (entry.role == TensorRole::kBlockMatrix) add(report.blocks, summary);
     if (!is_tied) {  // The CPU looks tokens up in the packed matrix, which a tied head shares.
       report.dense_bytes += summary.weights * kHalfBytes;
       report.cpu_bytes += cpu::packed_bytes(matrix.rows, matrix.columns, summary.nonzeros, format);
     }
-    if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(plan.operations));
+    if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(entries));
   }
   return report;
 }

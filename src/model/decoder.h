@@ -1,8 +1,9 @@
-// The one decoder that every family is a variation of: an embedding, blocks of attention and a gated feed-forward
-// network that each start with an RMSNorm, a last norm and a head.
+// The one decoder that every family is a variation of: an embedding, blocks of attention and a feed-forward network,
+// each with its norm, a last norm and a head.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,13 @@
 
 namespace halfweight {
 
-/// Modules as the checkpoint names them. A module's tensors add ".weight" and ".bias".
+/// Modules as the checkpoint names them. A module's tensors add ".weight" and ".bias". Modules that share an input
+/// may share a name too: they are then consecutive rows of one fused tensor.
 struct ModuleNames {
   std::string embedding = "model.embed_tokens";
+  std::string positions;
+  std::string project_in;
+  std::string project_out;
   std::string final_norm = "model.norm";
   std::string head = "lm_head";
   /// A block's modules follow this, the block's number and a dot.
@@ -28,12 +33,18 @@ struct ModuleNames {
   std::string gate = "mlp.gate_proj";
   std::string up = "mlp.up_proj";
   std::string down = "mlp.down_proj";
+  /// What some checkpoints leave out at the start of every name.
+  std::string optional_prefix;
+  /// Tensors whose names hold this are constants that some checkpoints store and no model reads.
+  std::string ignored = ".rotary_emb.";
 };
 
 struct Decoder {
   /// The config's `model_type`.
   std::string family;
   int hidden_size = 0;
+  /// The width of the embedding and the head. If it is not `hidden_size`, a projection leads to and from the stream.
+  int embedding_size = 0;
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
@@ -43,7 +54,15 @@ struct Decoder {
   /// An entry for each block: its sliding window, or 0 for none.
   std::vector<int> windows;
   float norm_epsilon = 0;
+  /// LayerNorm in place of RMSNorm.
+  bool layer_norm = false;
+  /// Each norm of a block follows its residual sum, and there is no other before the head.
+  bool post_norm = false;
+  bool final_norm = true;
   Rope rope;
+  /// If positions are learned, the row of their table that holds position 0.
+  std::optional<int> position_offset;
+  Activation activation = Activation::kSwiGlu;
   bool qkv_bias = false;
   bool attention_out_bias = false;
   bool ffn_bias = false;
@@ -60,7 +79,11 @@ Plan make_plan(const Decoder& decoder, DType dtype);
 /// The plan of each block of a whole model's plan, with a cache of one layer.
 std::vector<Plan> block_plans(const Plan& plan);
 
-enum class TensorRole : std::uint8_t { kEmbedding, kBlockMatrix, kHead, kNorm, kBias };
+/// `kProjection` is a matrix between the embedding or the head and the blocks.
+enum class TensorRole : std::uint8_t { kEmbedding, kProjection, kBlockMatrix, kHead, kNorm, kBias };
+
+/// The role of an operation's matrix. `operation` is one of `plan`'s own, not a copy.
+TensorRole role_of(const Plan& plan, const Operation& operation);
 
 struct PlannedTensor {
   std::string name;

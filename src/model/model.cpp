@@ -26,6 +26,16 @@ bool same_values(const Checkpoint& checkpoint, const std::string& first, const s
   return characters(a) == characters(b);
 }
 
+// A model that was saved without its head's wrapper has no prefix on its names.
+void settle_prefix(const Checkpoint& checkpoint, ModuleNames& names) {
+  const std::size_t length = names.optional_prefix.size();
+  if (length == 0 || !checkpoint.contains(text(names.blocks.substr(length), "0.", names.down, ".weight"))) return;
+  for (std::string* name :
+       {&names.embedding, &names.positions, &names.project_in, &names.project_out, &names.final_norm, &names.blocks}) {
+    name->erase(0, length);
+  }
+}
+
 // A tied pair may be saved under either name or both. If the two differ, the head was trained by itself, and
 // transformers uses it too.
 void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vector<std::string>& notices) {
@@ -70,8 +80,7 @@ void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTens
   for (const SafetensorsFile& shard : checkpoint.files()) {
     for (const StoredTensor& tensor : shard.tensors) {
       const std::string& name = tensor.info.name;
-      const bool is_rope_table = name.find(".rotary_emb.") != std::string::npos;
-      if (used.contains(name) || is_rope_table) continue;
+      if (used.contains(name) || name.find(names.ignored) != std::string::npos) continue;
       if (name.starts_with(root) || name.starts_with(names.head + ".")) {
         throw Error(text("the checkpoint has tensor ", shown(name), ", but the config describes a ", decoder.family,
                          " model of ", decoder.windows.size(), " layers without it", kCheckConfig));
@@ -115,6 +124,7 @@ Model open_folder(const std::filesystem::path& folder, DType dtype) {
   const auto checkpoint = std::make_shared<const Checkpoint>(folder);
 
   Model model{.family = decoder.family, .tensors = checkpoint, .max_positions = decoder.max_positions};
+  settle_prefix(*checkpoint, decoder.names);
   settle_tied_head(*checkpoint, decoder, model.notices);
   model.plan = make_plan(decoder, DType::kBFloat16);
   const std::vector<PlannedTensor> planned = tensors_of(model.plan);

@@ -31,6 +31,10 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"mistral-7b", "mistral", 4096, 32, 32, 8, 128, 14336, 32768, 32768, 1e6},
     {"qwen2.5-7b", "qwen2", 3584, 28, 28, 4, 128, 18944, 152064, 32768, 1e6},
     {"qwen3-8b", "qwen3", 4096, 36, 32, 8, 128, 12288, 151936, 40960, 1e6},
+    {"opt-6.7b", "opt", 4096, 32, 32, 32, 128, 16384, 50272, 2048, 0, DType::kFloat16, true},
+    {"opt-30b", "opt", 7168, 48, 56, 56, 128, 28672, 50272, 2048, 0, DType::kFloat16, true},
+    {"opt-66b", "opt", 9216, 64, 72, 72, 128, 36864, 50272, 2048, 0, DType::kFloat16, true},
+    {"chatglm2-6b", "chatglm", 4096, 28, 32, 2, 128, 13696, 65024, 32768, 1e4, DType::kFloat16},
 });
 
 const Preset& find_preset(const std::string& name) {
@@ -41,16 +45,28 @@ const Preset& find_preset(const std::string& name) {
   throw InvalidArgument(text("there is no shape ", shown(name), "; choose one of ", known));
 }
 
+// The settings that families spell differently.
+std::string own_settings(const Preset& preset) {
+  if (preset.family == "chatglm") {
+    return text(R"("num_layers": )", preset.layers, R"(, "multi_query_group_num": )", preset.kv_heads,
+                R"(, "kv_channels": )", preset.head_dim, R"(, "ffn_hidden_size": )", preset.ffn_size,
+                R"(, "padded_vocab_size": )", preset.vocab_size, R"(, "seq_length": )", preset.max_positions,
+                R"(, "multi_query_attention": true, "add_qkv_bias": true)");
+  }
+  const std::string sizes = text(R"("num_hidden_layers": )", preset.layers, R"(, "vocab_size": )", preset.vocab_size,
+                                 R"(, "max_position_embeddings": )", preset.max_positions);
+  if (preset.family == "opt") return text(sizes, R"(, "ffn_dim": )", preset.ffn_size);
+  return text(sizes, R"(, "num_key_value_heads": )", preset.kv_heads, R"(, "head_dim": )", preset.head_dim,
+              R"(, "intermediate_size": )", preset.ffn_size, R"(, "rope_theta": )", preset.rope_base,
+              R"(, "sliding_window": null)");
+}
+
 // A preset passes through its family like any config, so it gets the family's biases and norms.
 JsonObject config_of(const Preset& preset) {
-  return JsonObject::parse(
-      text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
-           R"(, "num_hidden_layers": )", preset.layers, R"(, "num_attention_heads": )", preset.heads,
-           R"(, "num_key_value_heads": )", preset.kv_heads, R"(, "head_dim": )", preset.head_dim,
-           R"(, "intermediate_size": )", preset.ffn_size, R"(, "vocab_size": )", preset.vocab_size,
-           R"(, "max_position_embeddings": )", preset.max_positions, R"(, "rope_theta": )", preset.rope_base,
-           R"(, "tie_word_embeddings": )", std::boolalpha, preset.tied_head, R"(, "sliding_window": null})"),
-      std::string(preset.name));
+  return JsonObject::parse(text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
+                                R"(, "num_attention_heads": )", preset.heads, R"(, "tie_word_embeddings": )",
+                                std::boolalpha, preset.tied_head, ", ", own_settings(preset), "}"),
+                           std::string(preset.name));
 }
 
 }  // namespace

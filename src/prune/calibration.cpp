@@ -40,6 +40,47 @@ std::vector<Token> checked_tokens(const Windows& windows, const Model& model) {
   return tokens;
 }
 
+// All that comes before the first block.
+class Embedder {
+ public:
+  explicit Embedder(const Model& model) : model_(&model), embed_(&std::get<Embed>(model.plan.operations.front())) {
+    if (!embed_->to_branch) return;
+    const Linear& projection = matrix_of(model.plan.operations[1]);
+    columns_.resize(projection.columns);
+    for (int row = 0; row < projection.rows(); ++row) {
+      const std::vector<float> values = read_row(projection, row);
+      for (int column = 0; column < projection.columns; ++column) columns_[column].push_back(values[column]);
+    }
+  }
+
+  void add(Token token, int position, float* stream) const {
+    const std::vector<float> embedding = read_row(embed_->table, token);
+    if (!embed_->to_branch) add_multiple(1, embedding, stream);
+    for (std::size_t i = 0; i < columns_.size(); ++i) add_multiple(embedding[i], columns_[i], stream);
+    if (!embed_->positions.parts.empty()) add_multiple(1, read_row(embed_->positions, position), stream);
+  }
+
+ private:
+  static void add_multiple(float factor, std::span<const float> values, float* sums) {
+    for (std::size_t i = 0; i < values.size(); ++i) sums[i] += factor * values[i];
+  }
+
+  [[nodiscard]] std::vector<float> read_row(const Linear& linear, int row) const {
+    const DType dtype = model_->plan.dtype;
+    const LinearPart& part = linear.parts.front();
+    std::vector<Half> stored(linear.columns);
+    model_->tensors->read_rows(part.weight, part.first_row + row, dtype, stored);
+    std::vector<float> values(stored.size());
+    std::ranges::transform(stored, values.begin(), [dtype](Half value) { return to_float(value, dtype); });
+    return values;
+  }
+
+  const Model* model_;
+  const Embed* embed_;
+  /// Of the projection that follows the embedding, if there is one.
+  std::vector<std::vector<float>> columns_;
+};
+
 void check_finite(const Plan& block, const Taps& taps) {
   for (std::size_t i = 0; i < taps.size(); ++i) {
     if (std::ranges::all_of(taps[i], [](double sum) { return sum <= std::numeric_limits<float>::max(); })) continue;
@@ -67,14 +108,18 @@ Calibration::Calibration(const Model& model, const Windows& windows, Device devi
   for (const std::vector<Token>& window : windows) {
     if (!window.empty()) lengths_.push_back(static_cast<int>(window.size()));
   }
+  std::vector<int> positions;
+  for (const int length : lengths_) {
+    for (int position = 0; position < length; ++position) positions.push_back(position);
+  }
   stream_.resize(tokens.size() * hidden_size_);
-  const std::string& table = std::get<Embed>(model.plan.operations.front()).table.parts.front().weight;
-  const DType dtype = model.plan.dtype;
-  parallel_for(std::ssize(tokens), [&](std::int64_t i) {
-    std::vector<Half> row(hidden_size_);
-    model.tensors->read_rows(table, tokens[i], dtype, row);
-    std::ranges::transform(row, &stream_[i * hidden_size_], [dtype](Half value) { return to_float(value, dtype); });
-  });
+  const Embedder embedder(model);
+  for (std::int64_t first = 0; first < std::ssize(tokens); first += kTokensPerRun) {
+    parallel_for(std::min<std::int64_t>(kTokensPerRun, std::ssize(tokens) - first), [&](std::int64_t i) {
+      embedder.add(tokens[first + i], positions[first + i], &stream_[(first + i) * hidden_size_]);
+    });
+    tick_();
+  }
 }
 
 Taps Calibration::measure(const Plan& block, const TensorSource& tensors) {

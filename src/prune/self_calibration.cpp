@@ -22,7 +22,8 @@ constexpr int kEndOpenings = 16384;
 class Writer {
  public:
   Writer(Engine& engine, const Model& model, const PruneOptions& options, int samples, int window)
-      : engine_(&engine), bos_(model.bos_token_id), window_(window), windows_(samples) {
+      : engine_(&engine), start_(options.prompt_start), window_(window), windows_(samples) {
+    if (start_.empty() && model.bos_token_id) start_ = {*model.bos_token_id};
     const int known = options.token_count > 0 ? options.token_count : model.plan.vocab_size;
     end_opening_ = std::min({known, model.plan.vocab_size, kEndOpenings});
     first_opening_ = end_opening_ > 2 * kFirstOpening ? kFirstOpening : 0;
@@ -52,8 +53,7 @@ class Writer {
 
   void open_document(std::size_t index) {
     std::minstd_rand& random = randoms_[index];
-    std::vector<Token> prompt;
-    if (bos_) prompt.push_back(*bos_);
+    std::vector<Token> prompt = start_;
     prompt.push_back(first_opening_ + static_cast<Token>(random() % (end_opening_ - first_opening_)));
     append(index, prompt);
     if (room(index) == 0) return;
@@ -70,7 +70,7 @@ class Writer {
   }
 
   Engine* engine_;
-  std::optional<Token> bos_;
+  std::vector<Token> start_;
   int window_;
   Windows windows_;
   Token first_opening_ = 0;

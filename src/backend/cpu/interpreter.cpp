@@ -1,5 +1,6 @@
 // The CPU's `Backend`: it runs a plan's operations one after the other, each on all threads.
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "backend/cpu/cpu.h"
@@ -45,7 +46,7 @@ class Interpreter final : public Backend {
     const std::int64_t queries = std::holds_alternative<Head>(plan.operations.back()) ? options.max_queries : 0;
     const std::int64_t rows = std::max(options.max_tokens, options.max_queries);
     stream_ = scratch(options.max_tokens * hidden_);
-    projected_ = scratch(options.max_tokens * max_projected(plan));
+    projected_ = scratch(rows * max_projected(plan));
     branch_ = scratch(rows * std::max(max_columns(plan), max_projected(plan) / 2));
     logits_ = scratch(queries * plan.vocab_size);
     scratch_bytes_ += rows * max_columns(plan) * std::int64_t{sizeof(float)};  // The multiplier's.
@@ -101,46 +102,72 @@ class Interpreter final : public Backend {
     }
   }
 
-  void linear(const OperationWeights& weights, const float* x, std::int64_t tokens, float* y, Write write) {
+  void linear(const OperationWeights& weights, const Normalizer& norm, const float* x, std::int64_t tokens, float* y,
+              Write write) {
     const MatrixView& matrix = weights.matrix->view();
-    multiplier_.set_input(x, tokens, matrix.columns, weights.norm);
+    multiplier_.set_input(x, tokens, matrix.columns, norm);
     multiplier_.multiply(matrix, weights.bias, y, write);
   }
 
-  void execute(const Embed& /*embed*/, const OperationWeights& weights, const Pass& pass) {
+  /// y = matrix(norm(stream)).
+  void read_stream(const Norm& norm, const OperationWeights& weights, const Pass& pass, float* y) {
+    if (!norm.replaces_stream) return linear(weights, weights.norm, pass.stream, pass.tokens, y, Write::kSet);
+    for_each_token(pass.tokens,
+                   [&](std::int64_t t) { weights.norm.apply_in_place(kernels_, pass.stream + (t * hidden_)); });
+    linear(weights, {}, pass.stream, pass.tokens, y, Write::kSet);
+  }
+
+  void execute(const Embed& embed, const OperationWeights& weights, const Pass& pass) {
     tokens_.assign(pass.step->tokens.begin(), pass.step->tokens.end());
     auto token = tokens_.begin();
     for (const Segment& segment : pass.segments) {
       std::replace(token, token + segment.count, kLastDrawn, sampler_.last_drawn(segment.slot));
       token += segment.count;
     }
-    for_each_token(pass.tokens,
-                   [&](std::int64_t t) { weights.matrix->read_row(tokens_[t], pass.stream + (t * hidden_)); });
+    for_each_token(pass.tokens, [&](std::int64_t t) {
+      float* row = pass.stream + (t * hidden_);
+      float* embedding = branch_.data() + (t * embed.table.columns);
+      weights.matrix->read_row(tokens_[t], embedding);
+      if (weights.positions) {
+        weights.positions->read_row(attention_.position(t), row);
+      } else {
+        std::fill_n(row, hidden_, 0.0F);
+      }
+      if (!embed.to_branch) std::transform(row, row + hidden_, embedding, row, std::plus{});
+    });
   }
 
   void execute(const Attend& attend, const OperationWeights& weights, const Pass& pass) {
-    linear(weights, pass.stream, pass.tokens, projected_.data(), Write::kSet);
+    read_stream(attend.norm, weights, pass, projected_.data());
     attention_.run(attend, weights, projected_.data(), branch_.data());
   }
 
-  void execute(const Gate& /*gate*/, const OperationWeights& weights, const Pass& pass) {
-    linear(weights, pass.stream, pass.tokens, projected_.data(), Write::kSet);
-    const std::int64_t width = weights.matrix->view().rows / 2;
+  void execute(const Gate& gate, const OperationWeights& weights, const Pass& pass) {
+    if (gate.activation == Activation::kNone) return read_stream(gate.norm, weights, pass, branch_.data());
+    read_stream(gate.norm, weights, pass, projected_.data());
+    const std::int64_t width = gate.gate_up.parts.front().rows;
     for_each_token(pass.tokens, [&](std::int64_t t) {
-      const float* gate = projected_.data() + (2 * t * width);
-      kernels_.gate(gate, gate + width, width, branch_.data() + (t * width));
+      const float* in = projected_.data() + (t * weights.matrix->view().rows);
+      float* out = branch_.data() + (t * width);
+      if (gate.activation == Activation::kSwiGlu) {
+        kernels_.gate(in, in + width, width, out);
+      } else {
+        std::transform(in, in + width, out, [](float value) { return value < 0 ? 0 : value; });
+      }
     });
   }
 
   void execute(const Project& /*project*/, const OperationWeights& weights, const Pass& pass) {
-    linear(weights, branch_.data(), pass.tokens, pass.stream, Write::kAdd);
+    linear(weights, {}, branch_.data(), pass.tokens, pass.stream, Write::kAdd);
   }
 
-  void execute(const Head& /*head*/, const OperationWeights& weights, const Pass& pass) {
-    float* asked = branch_.data();
-    for (const Query& query : pass.step->queries)
-      asked = std::copy_n(pass.stream + (query.row * hidden_), hidden_, asked);
-    linear(weights, branch_.data(), std::ssize(pass.step->queries), logits_.data(), Write::kSet);
+  void execute(const Head& head, const OperationWeights& weights, const Pass& pass) {
+    const std::int64_t width = head.linear.columns;
+    const float* rows = head.from_branch ? branch_.data() : pass.stream;
+    float* asked = head.from_branch ? projected_.data() : branch_.data();
+    float* next = asked;
+    for (const Query& query : pass.step->queries) next = std::copy_n(rows + (query.row * width), width, next);
+    linear(weights, weights.norm, asked, std::ssize(pass.step->queries), logits_.data(), Write::kSet);
   }
 
   Plan plan_;

@@ -13,14 +13,15 @@ constexpr std::int64_t kTasksPerThread = 8;
 Multiplier::Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int64_t max_columns)
     : kernels_(&kernels), input_(max_tokens * round_up(max_columns, kDepth), Paging::kHuge) {}
 
-void Multiplier::set_input(const float* x, std::int64_t tokens, std::int64_t columns, const RmsNorm& norm) {
+void Multiplier::set_input(const float* x, std::int64_t tokens, std::int64_t columns, const Normalizer& norm) {
   tokens_ = tokens;
   columns_ = columns;
   for_each_token(tokens, [&](std::int64_t t) {
     const float* row = x + (t * columns);
-    const float scale = norm.scale(*kernels_, row);
+    const Normalizer::Moments moments = norm.measure(*kernels_, row);
     for (std::int64_t first = 0; first < columns; first += kDepth) {
-      norm.apply(row, scale, first, std::min(kDepth, columns - first), input_.data() + (first * tokens) + (t * kDepth));
+      norm.apply(row, moments, first, std::min(kDepth, columns - first),
+                 input_.data() + (first * tokens) + (t * kDepth));
     }
   });
 }

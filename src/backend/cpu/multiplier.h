@@ -18,7 +18,7 @@ class Multiplier {
   Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int64_t max_columns);
 
   /// Takes norm(x) as the input; x is row-major.
-  void set_input(const float* x, std::int64_t tokens, std::int64_t columns, const RmsNorm& norm = {});
+  void set_input(const float* x, std::int64_t tokens, std::int64_t columns, const Normalizer& norm = {});
   /// Adds the square of each input to its column's entry.
   void add_squares(std::span<double> sums) const;
   /// y = input W^T + bias, row-major. `bias` may be empty.

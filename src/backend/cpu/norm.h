@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include "backend/cpu/kernels/kernels.h"
@@ -11,33 +13,54 @@
 namespace halfweight::cpu {
 
 /// A loaded `Norm`; the identity if that has no weight.
-class RmsNorm {
+class Normalizer {
  public:
-  RmsNorm() = default;
-  RmsNorm(const Norm& norm, const TensorSource& tensors) : epsilon_(norm.epsilon) {
+  /// What a row's values are moved and multiplied by, before the weight.
+  struct Moments {
+    float mean = 0;
+    float scale = 1;
+  };
+
+  Normalizer() = default;
+  Normalizer(const Norm& norm, const TensorSource& tensors) : epsilon_(norm.epsilon) {
     if (!norm.weight.empty()) weight_ = tensors.read_vector(norm.weight);
+    if (!norm.bias.empty()) bias_ = tensors.read_vector(norm.bias);
   }
 
-  [[nodiscard]] std::int64_t bytes() const { return std::ssize(weight_) * std::int64_t{sizeof(float)}; }
+  [[nodiscard]] std::int64_t bytes() const {
+    return (std::ssize(weight_) + std::ssize(bias_)) * std::int64_t{sizeof(float)};
+  }
 
-  /// The factor that `apply` needs for a row.
-  [[nodiscard]] float scale(const Kernels& kernels, const float* row) const {
-    if (weight_.empty()) return 1;
-    const float squares = kernels.sum_of_squares(row, std::ssize(weight_));
-    return 1 / std::sqrt((squares / static_cast<float>(weight_.size())) + epsilon_);
+  [[nodiscard]] Moments measure(const Kernels& kernels, const float* row) const {
+    if (weight_.empty()) return {};
+    const std::int64_t size = std::ssize(weight_);
+    const auto scale = [&](float squares) { return 1 / std::sqrt((squares / static_cast<float>(size)) + epsilon_); };
+    if (bias_.empty()) return {.scale = scale(kernels.sum_of_squares(row, size))};
+    // In two passes, since the mean may be far larger than the spread.
+    const float mean = std::reduce(row, row + size) / static_cast<float>(size);
+    const auto square = [mean](float value) { return (value - mean) * (value - mean); };
+    return {.mean = mean, .scale = scale(std::transform_reduce(row, row + size, 0.0F, std::plus{}, square))};
   }
 
   /// Normalizes `count` channels of `row`, from `first` on, into the start of `out`.
-  void apply(const float* row, float scale, std::int64_t first, std::int64_t count, float* out) const {
+  void apply(const float* row, Moments moments, std::int64_t first, std::int64_t count, float* out) const {
     if (weight_.empty()) {
       std::memmove(out, row + first, count * sizeof(float));
-    } else {
-      for (std::int64_t i = 0; i < count; ++i) out[i] = row[first + i] * scale * weight_[first + i];
+      return;
     }
+    for (std::int64_t i = 0; i < count; ++i)
+      out[i] = (row[first + i] - moments.mean) * moments.scale * weight_[first + i];
+    if (bias_.empty()) return;
+    for (std::int64_t i = 0; i < count; ++i) out[i] += bias_[first + i];
+  }
+
+  void apply_in_place(const Kernels& kernels, float* row) const {
+    apply(row, measure(kernels, row), 0, std::ssize(weight_), row);
   }
 
  private:
   std::vector<float> weight_;
+  std::vector<float> bias_;
   float epsilon_ = 0;
 };
 

@@ -60,27 +60,29 @@ void PagedAttention::begin_step(std::span<const Segment> segments) {
     first_token += segment.count;
   }
 
-  const std::int64_t half = head_dim_ / 2;
+  const std::int64_t pairs = std::ssize(rope_.frequencies);
   for_each_token(std::ssize(places_), [&](std::int64_t token) {
     float* turns = turns_.data() + (token * head_dim_);
-    for (std::int64_t i = 0; i < half; ++i) {
+    for (std::int64_t i = 0; i < pairs; ++i) {
       const float angle = static_cast<float>(places_[token].position) * rope_.frequencies[i];
       turns[i] = std::cos(angle) * rope_.scale;
-      turns[half + i] = std::sin(angle) * rope_.scale;
+      turns[pairs + i] = std::sin(angle) * rope_.scale;
     }
   });
 }
 
-void PagedAttention::turn(const RmsNorm& norm, std::int64_t token, float* head) const {
-  norm.apply(head, norm.scale(*kernels_, head), 0, head_dim_, head);
-  const std::int64_t half = head_dim_ / 2;
+void PagedAttention::turn(const Normalizer& norm, std::int64_t token, float* head) const {
+  norm.apply_in_place(*kernels_, head);
+  const std::int64_t pairs = std::ssize(rope_.frequencies);
+  const std::int64_t stride = rope_.adjacent ? 2 : 1;
+  float* partners = head + (rope_.adjacent ? 1 : pairs);
   const float* cosines = turns_.data() + (token * head_dim_);
-  const float* sines = cosines + half;
-  for (std::int64_t i = 0; i < half; ++i) {
-    const float low = head[i];
-    const float high = head[half + i];
-    head[i] = (low * cosines[i]) - (high * sines[i]);
-    head[half + i] = (high * cosines[i]) + (low * sines[i]);
+  const float* sines = cosines + pairs;
+  for (std::int64_t i = 0; i < pairs; ++i) {
+    const float low = head[i * stride];
+    const float high = partners[i * stride];
+    head[i * stride] = (low * cosines[i]) - (high * sines[i]);
+    partners[i * stride] = (high * cosines[i]) + (low * sines[i]);
   }
 }
 

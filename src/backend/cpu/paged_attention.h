@@ -21,6 +21,8 @@ class PagedAttention {
 
   /// Works out what the layers of a step share. `segments` must outlive the step.
   void begin_step(std::span<const Segment> segments);
+  /// Of a token of the step.
+  [[nodiscard]] int position(std::int64_t token) const { return places_[token].position; }
   /// `qkv` and `out` have a row for each token; `qkv` is changed.
   void run(const Attend& attend, const OperationWeights& weights, float* qkv, float* out);
 
@@ -38,7 +40,7 @@ class PagedAttention {
   };
 
   [[nodiscard]] Half* head_cache(int layer, std::int64_t kv_head);
-  void turn(const RmsNorm& norm, std::int64_t token, float* head) const;
+  void turn(const Normalizer& norm, std::int64_t token, float* head) const;
   void append(int layer, const OperationWeights& weights, std::int64_t token, float* qkv);
 
   const Kernels* kernels_;

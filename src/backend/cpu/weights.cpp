@@ -18,12 +18,12 @@ void load_vectors(const Operation& operation, const TensorSource& tensors, Opera
   weights.bias = matrix_of(operation).read_bias(tensors);
   std::visit(
       [&](const auto& kind) {
-        if constexpr (requires { kind.norm; }) weights.norm = RmsNorm(kind.norm, tensors);
+        if constexpr (requires { kind.norm; }) weights.norm = Normalizer(kind.norm, tensors);
       },
       operation);
   if (const auto* attend = std::get_if<Attend>(&operation)) {
-    weights.query_norm = RmsNorm(attend->query_norm, tensors);
-    weights.key_norm = RmsNorm(attend->key_norm, tensors);
+    weights.query_norm = Normalizer(attend->query_norm, tensors);
+    weights.key_norm = Normalizer(attend->key_norm, tensors);
   }
 }
 
@@ -59,6 +59,10 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, Format forma
       weights.bytes += loaded.matrix->bytes();
       done += positions(matrix_of(operation));
       if (progress) progress("Loading weights", done, total);
+    }
+    if (const auto* embed = std::get_if<Embed>(&operation); embed != nullptr && !embed->positions.parts.empty()) {
+      loaded.positions = std::make_unique<Matrix>(embed->positions, tensors, plan.dtype, format);
+      weights.bytes += loaded.positions->bytes();
     }
     if (!std::holds_alternative<Embed>(operation)) weights.step_bytes += loaded.matrix->bytes() + vector_bytes(loaded);
     weights.operations.push_back(std::move(loaded));

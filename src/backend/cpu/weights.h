@@ -13,17 +13,19 @@ namespace halfweight::cpu {
 struct OperationWeights {
   /// A tied embedding and head share theirs.
   std::shared_ptr<const Matrix> matrix;
+  /// An `Embed`'s table of positions, or null.
+  std::unique_ptr<const Matrix> positions;
   std::vector<float> bias;
-  RmsNorm norm;
-  RmsNorm query_norm;
-  RmsNorm key_norm;
+  Normalizer norm;
+  Normalizer query_norm;
+  Normalizer key_norm;
 };
 
 struct Weights {
   /// In the plan's order.
   std::vector<OperationWeights> operations;
   std::int64_t bytes = 0;
-  /// Without the embedding table, unless it is the head too.
+  /// Without the embedding's tables, unless one is the head too.
   std::int64_t step_bytes = 0;
 };
 

@@ -18,7 +18,13 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"mistral", describe_mistral},
     {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},
+    {"opt", describe_opt},
+    {"chatglm", describe_chatglm},
 });
+
+bool generates_text(const std::string& name) {
+  return name.ends_with("CausalLM") || name == "ChatGLMModel" || name == "ChatGLMForConditionalGeneration";
+}
 
 }  // namespace
 
@@ -31,7 +37,7 @@ Decoder describe_decoder(const JsonObject& config) {
     config.refuse("model_type", text("so halfweight does not know the architecture; use a model of type ", known));
   }
   const auto classes = config.find<std::vector<std::string>>("architectures").value_or(std::vector<std::string>{});
-  if (!classes.empty() && std::ranges::none_of(classes, [](const auto& name) { return name.ends_with("CausalLM"); })) {
+  if (!classes.empty() && std::ranges::none_of(classes, generates_text)) {
     config.refuse("architectures", "which does not generate text; use a causal language model");
   }
   Decoder decoder = family->describe(config);

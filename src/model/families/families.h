@@ -9,8 +9,10 @@ namespace halfweight {
 /// Hands the config to the family of its `model_type`.
 Decoder describe_decoder(const JsonObject& config);
 
+Decoder describe_chatglm(const JsonObject& config);
 Decoder describe_llama(const JsonObject& config);
 Decoder describe_mistral(const JsonObject& config);
+Decoder describe_opt(const JsonObject& config);
 Decoder describe_qwen2(const JsonObject& config);
 Decoder describe_qwen3(const JsonObject& config);
 

@@ -13,7 +13,6 @@
 namespace halfweight {
 namespace {
 
-constexpr double kDefaultBase = 10000;
 constexpr double kTurn = 2 * std::numbers::pi;
 
 constexpr auto kKnownKeys = std::to_array<std::string_view>({
@@ -97,6 +96,16 @@ void scale_yarn(const JsonObject& scaling, double base, int context, Decoder& de
 
 }  // namespace
 
+std::vector<float> rope_frequencies(double base, int channels) {
+  std::vector<float> frequencies;
+  // In float32, as the models were trained.
+  for (int channel = 0; channel < channels; channel += 2) {
+    const float exponent = static_cast<float>(channel) / static_cast<float>(channels);
+    frequencies.push_back(1 / std::pow(static_cast<float>(base), exponent));
+  }
+  return frequencies;
+}
+
 void read_rope(const JsonObject& config, Decoder& decoder) {
   // `rope_scaling` wins, as in transformers: model cards tell users to add it to a config that has `rope_parameters`.
   const JsonObject parameters = config.object("rope_parameters");
@@ -105,13 +114,9 @@ void read_rope(const JsonObject& config, Decoder& decoder) {
   const std::string type_key = scaling.is_set("rope_type") ? "rope_type" : "type";
   const std::string type = scaling.find<std::string>(type_key).value_or("default");
 
-  const double base =
-      scaling.positive("rope_theta", config.positive("rope_theta", parameters.positive("rope_theta", kDefaultBase)));
-  // In float32, as the models were trained.
-  for (int channel = 0; channel < decoder.head_dim; channel += 2) {
-    const float exponent = static_cast<float>(channel) / static_cast<float>(decoder.head_dim);
-    decoder.rope.frequencies.push_back(1 / std::pow(static_cast<float>(base), exponent));
-  }
+  const double base = scaling.positive(
+      "rope_theta", config.positive("rope_theta", parameters.positive("rope_theta", kDefaultRopeBase)));
+  decoder.rope.frequencies = rope_frequencies(base, decoder.head_dim);
 
   if (type == "linear") {
     scale_linear(scaling, decoder);

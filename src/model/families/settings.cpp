@@ -9,12 +9,7 @@
 namespace halfweight {
 namespace {
 
-// Several times the largest published models, and small enough that the rows of a stacked matrix fit an int.
-constexpr int kMaxLayers = 1024;
-constexpr int kMaxHeads = 1024;
 constexpr int kMaxHeadDim = 256;
-constexpr int kMaxWidth = 1 << 18;
-constexpr int kMaxVocabulary = 1 << 21;
 constexpr int kAnyCount = std::numeric_limits<int>::max();
 
 constexpr int kDefaultWindow = 4096;
@@ -45,7 +40,7 @@ void refuse_foreign_settings(const JsonObject& config) {
   for (const char* key : kForeignSettings) {
     if (config.is_set(key)) config.refuse(key, kNotImplemented);
   }
-  if (!config.find<bool>("is_causal").value_or(true)) config.refuse("is_causal", kNotImplemented);
+  require_flag(config, "is_causal", true);
   const std::string activation = config.find<std::string>("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") config.refuse("hidden_act", kNotImplemented);
 }
@@ -56,24 +51,32 @@ void read_heads(const JsonObject& config, const FamilyDefaults& defaults, Decode
   const std::string kv_key = "num_key_value_heads";
   const int kv_fallback = config.contains(kv_key) ? decoder.heads : defaults.kv_heads.value_or(decoder.heads);
   decoder.kv_heads = config.integer(kv_key, 1, kMaxHeads, kv_fallback);
-  if (decoder.heads % decoder.kv_heads != 0) {
-    config.refuse(kv_key, text("but it must divide the ", decoder.heads, " attention heads; correct the file"));
-  }
-
   decoder.head_dim =
       config.integer("head_dim", 0, kAnyCount, defaults.head_dim.value_or(decoder.hidden_size / decoder.heads));
-  if (decoder.head_dim == 0 || decoder.head_dim > kMaxHeadDim || decoder.head_dim % 2 != 0) {
-    config.refuse("head_dim", text("so a head has ", decoder.head_dim,
-                                   " channels; halfweight takes any even number up to ", kMaxHeadDim));
-  }
+  check_heads(config, kv_key, "head_dim", decoder);
 }
 
 }  // namespace
 
+void require_flag(const JsonObject& config, const std::string& key, bool value) {
+  if (config.find<bool>(key).value_or(value) != value) config.refuse(key, kNotImplemented);
+}
+
+void check_heads(const JsonObject& config, const std::string& kv_heads_key, const std::string& head_dim_key,
+                 const Decoder& decoder) {
+  if (decoder.heads % decoder.kv_heads != 0) {
+    config.refuse(kv_heads_key, text("but it must divide the ", decoder.heads, " attention heads; correct the file"));
+  }
+  if (decoder.head_dim == 0 || decoder.head_dim > kMaxHeadDim || decoder.head_dim % 2 != 0) {
+    config.refuse(head_dim_key, text("so a head has ", decoder.head_dim,
+                                     " channels; halfweight takes any even number up to ", kMaxHeadDim));
+  }
+}
+
 Decoder read_common_settings(const JsonObject& config, const FamilyDefaults& defaults) {
   refuse_foreign_settings(config);
   Decoder decoder;
-  decoder.hidden_size = config.integer("hidden_size", 1, kMaxWidth);
+  decoder.hidden_size = decoder.embedding_size = config.integer("hidden_size", 1, kMaxWidth);
   decoder.ffn_size = config.integer("intermediate_size", 1, kMaxWidth);
   decoder.vocab_size = config.integer("vocab_size", 1, kMaxVocabulary);
   decoder.windows.resize(config.integer("num_hidden_layers", 1, kMaxLayers));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "checkpoint/json.h"
@@ -9,7 +10,13 @@
 
 namespace halfweight {
 
+// Several times the largest published models, and small enough that the rows of a stacked matrix fit an int.
+inline constexpr int kMaxLayers = 1024;
+inline constexpr int kMaxHeads = 1024;
+inline constexpr int kMaxWidth = 1 << 18;
+inline constexpr int kMaxVocabulary = 1 << 21;
 inline constexpr int kMaxPositions = 1 << 24;
+
 /// For `JsonObject::refuse`.
 inline constexpr std::string_view kNotImplemented = "which halfweight does not implement; use a model without it";
 
@@ -20,7 +27,14 @@ struct FamilyDefaults {
   std::optional<int> head_dim;
 };
 
-/// Sizes, norms, RoPE and the tied head; no biases and no windows.
+/// Refuses a flag that is there with another value.
+void require_flag(const JsonObject& config, const std::string& key, bool value);
+
+/// Refuses groups and sizes of heads that cannot run, by the keys that gave them.
+void check_heads(const JsonObject& config, const std::string& kv_heads_key, const std::string& head_dim_key,
+                 const Decoder& decoder);
+
+/// Llama's sizes, norms, RoPE and the tied head; no biases and no windows.
 Decoder read_common_settings(const JsonObject& config, const FamilyDefaults& defaults);
 
 /// `sliding_window`, or 0 for none.

@@ -89,6 +89,12 @@ TEST_P(Blocks, RaggedSequences) { check(GetParam(), {.family = "qwen3"}, {40, 2,
 
 TEST_P(Blocks, FewTokens) { check(GetParam(), {.family = "qwen2", .dtype = DType::kFloat16, .sparsity = 0}, {6}); }
 
+TEST_P(Blocks, LayerNormAndRelu) { check(GetParam(), {.family = "opt", .dtype = DType::kFloat16}, {40, 19}); }
+
+TEST_P(Blocks, PostNorm) { check(GetParam(), {.family = "opt", .extra_config = kLikeOpt350m}, {40, 19}); }
+
+TEST_P(Blocks, FusedTensors) { check(GetParam(), {.family = "chatglm", .dtype = DType::kFloat16}, {40, 19}); }
+
 TEST_P(Blocks, ManyTokensOfOddWidth) {
   check(GetParam(), {.dtype = DType::kFloat16, .hidden_size = 139, .head_dim = 20, .ffn_size = 277, .biases = true},
         {256, 300, 129});

@@ -38,6 +38,55 @@ TEST_P(Models, FamiliesInBothTypes) {
   }
 }
 
+TEST_P(Models, VariantsOfOpt) {
+  for (const char* variant : {kLikeOpt350m, R"("do_layer_norm_before": false)", R"("word_embed_proj_dim": 131)",
+                              R"("_remove_final_layer_norm": true)", R"("enable_bias": false)"}) {
+    for (const DType dtype : kTypes) {
+      SCOPED_TRACE(text(variant, " ", type_name(dtype)));
+      check({.family = "opt",
+             .dtype = dtype,
+             .hidden_size = 66,
+             .heads = 3,
+             .ffn_size = 101,
+             .tied_head = dtype == DType::kFloat16,
+             .extra_config = variant},
+            Format::kAuto, 40);
+    }
+  }
+}
+
+TEST_P(Models, TheLastLearnedPosition) {
+  const TinySpec spec{.family = "opt", .dtype = DType::kFloat16, .layers = 1, .max_positions = 35};
+  Harness harness(GetParam(), tiny_plan(spec), *tiny_tensors(spec), Format::kBitmap, {.positions = 35});
+  const int request = harness.add_random(33);
+  harness.step({{request, 33, Ask::kAll}});
+  harness.decode({request}, 2);
+  harness.expect_correct();
+}
+
+TEST_P(Models, LayerNormOfAStreamFarFromZero) {
+  // The mean is thousands of times the spread, which a variance taken in one pass of float32 cannot resolve.
+  const TinySpec spec{.family = "opt", .layers = 1};
+  const auto tensors = tiny_tensors(spec);
+  std::ranges::fill(tensors->values("model.decoder.embed_positions.weight"), 512.0F);
+  check(spec, *tensors);
+}
+
+TEST_P(Models, RopeOnAdjacentPairsInHalfAHead) {
+  for (const int head_dim : {20, 64, 128}) {
+    SCOPED_TRACE(text("head size ", head_dim));
+    check({.family = "chatglm",
+           .dtype = DType::kFloat16,
+           .hidden_size = 64,
+           .layers = 1,
+           .heads = 16,
+           .kv_heads = 1,
+           .head_dim = head_dim,
+           .ffn_size = 107,
+           .biases = head_dim == 64});
+  }
+}
+
 TEST_P(Models, FormatsAtEachSparsity) {
   for (const Format format : {Format::kAuto, Format::kBitmap, Format::kDense}) {
     for (const double sparsity : {0.0, 0.5, 0.95, 1.0}) {

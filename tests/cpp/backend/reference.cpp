@@ -13,8 +13,16 @@ namespace {
 
 double dot(const double* a, const double* b, std::size_t count) { return std::transform_reduce(a, a + count, b, 0.0); }
 
-Rows gated(Rows gate_up) {
+void add(const Rows& terms, Rows& sums) {
+  for (std::size_t t = 0; t < sums.size(); ++t) std::ranges::transform(sums[t], terms[t], sums[t].begin(), std::plus{});
+}
+
+Rows activated(Activation activation, Rows gate_up) {
   for (std::vector<double>& row : gate_up) {
+    if (activation == Activation::kRelu) {
+      for (double& value : row) value = std::max(value, 0.0);
+    }
+    if (activation != Activation::kSwiGlu) continue;
     const std::size_t width = row.size() / 2;
     for (std::size_t i = 0; i < width; ++i) row[i] = row[i] / (1 + std::exp(-row[i])) * row[width + i];
     row.resize(width);
@@ -57,25 +65,39 @@ Rows Reference::run(std::span<const Token> tokens, Rows stream, Rows* taps) cons
     const Operation& operation = plan_.operations[i];
     const Linear& linear = matrix_of(operation);
     std::vector<double>* tap = taps == nullptr ? nullptr : &(*taps)[i];
-    if (std::holds_alternative<Embed>(operation)) {
-      for (const std::int64_t token : tokens) {
-        const auto row = tensors_.at(linear.parts[0].weight).begin() + (token * linear.columns);
-        stream.emplace_back(row, row + linear.columns);
-      }
+    if (const auto* embedding = std::get_if<Embed>(&operation)) {
+      embed(*embedding, tokens, stream, branch);
     } else if (const auto* attention = std::get_if<Attend>(&operation)) {
-      branch = attend(*attention, multiply(linear, attention->norm, stream, tap));
+      branch = attend(*attention, multiply(linear, normed(attention->norm, stream), tap));
     } else if (const auto* gate = std::get_if<Gate>(&operation)) {
-      branch = gated(multiply(linear, gate->norm, stream, tap));
+      branch = activated(gate->activation, multiply(linear, normed(gate->norm, stream), tap));
     } else if (const auto* head = std::get_if<Head>(&operation)) {
-      return multiply(linear, head->norm, stream, tap);
+      return multiply(linear, head->from_branch ? branch : normed(head->norm, stream), tap);
     } else {
-      const Rows update = multiply(linear, {}, branch, tap);
-      for (std::size_t t = 0; t < stream.size(); ++t) {
-        std::ranges::transform(stream[t], update[t], stream[t].begin(), std::plus{});
-      }
+      add(multiply(linear, branch, tap), stream);
     }
   }
   return stream;
+}
+
+void Reference::embed(const Embed& embed, std::span<const Token> tokens, Rows& stream, Rows& branch) const {
+  const auto row_of = [&](const Linear& table, std::int64_t row) {
+    if (table.parts.empty()) return std::vector<double>(plan_.hidden_size);
+    const auto start = tensors_.at(table.parts[0].weight).begin() + ((table.parts[0].first_row + row) * table.columns);
+    return std::vector<double>(start, start + table.columns);
+  };
+  for (const Token token : tokens) {
+    stream.push_back(row_of(embed.positions, std::ssize(stream)));
+    branch.push_back(row_of(embed.table, token));
+  }
+  if (!embed.to_branch) add(branch, stream);
+}
+
+Rows Reference::normed(const Norm& norm, Rows& stream) const {
+  Rows rows = stream;
+  for (std::vector<double>& row : rows) normalize(norm, row);
+  if (norm.replaces_stream) stream = rows;
+  return rows;
 }
 
 double Reference::rounded(double value) const {
@@ -86,22 +108,26 @@ double Reference::rounded(double value) const {
 void Reference::normalize(const Norm& norm, std::span<double> row) const {
   if (norm.weight.empty()) return;
   const std::vector<double>& weight = tensors_.at(norm.weight);
+  if (!norm.bias.empty()) {
+    const double mean = std::reduce(row.begin(), row.end()) / static_cast<double>(row.size());
+    for (double& value : row) value -= mean;
+  }
   const double mean_square = dot(row.data(), row.data(), row.size()) / static_cast<double>(row.size());
   const double scale = 1 / std::sqrt(mean_square + norm.epsilon);
   for (std::size_t i = 0; i < row.size(); ++i) row[i] *= scale * weight[i];
+  if (!norm.bias.empty()) std::ranges::transform(row, tensors_.at(norm.bias), row.begin(), std::plus{});
 }
 
-Rows Reference::multiply(const Linear& linear, const Norm& norm, Rows input, std::vector<double>* tap) const {
+Rows Reference::multiply(const Linear& linear, Rows input, std::vector<double>* tap) const {
   Rows output(input.size());
   for (std::size_t t = 0; t < input.size(); ++t) {
     std::vector<double>& x = input[t];
-    normalize(norm, x);
     for (double& value : x) value = rounded(value);
     for (std::size_t c = 0; tap != nullptr && c < x.size(); ++c) (*tap)[c] += x[c] * x[c];
     for (const LinearPart& part : linear.parts) {
       const double* weights = tensors_.at(part.weight).data();
       const double* bias = part.bias.empty() ? nullptr : tensors_.at(part.bias).data();
-      for (int r = 0; r < part.rows; ++r) {
+      for (int r = part.first_row; r < part.first_row + part.rows; ++r) {
         output[t].push_back(dot(weights + (r * x.size()), x.data(), x.size()) + (bias == nullptr ? 0 : bias[r]));
       }
     }
@@ -111,13 +137,15 @@ Rows Reference::multiply(const Linear& linear, const Norm& norm, Rows input, std
 
 void Reference::turn(const Norm& norm, std::size_t position, std::span<double> head) const {
   normalize(norm, head);
-  const std::size_t half = head.size() / 2;
-  for (std::size_t i = 0; i < half; ++i) {
+  const std::size_t pairs = plan_.rope.frequencies.size();
+  for (std::size_t i = 0; i < pairs; ++i) {
+    double& first = head[plan_.rope.adjacent ? 2 * i : i];
+    double& second = head[plan_.rope.adjacent ? (2 * i) + 1 : pairs + i];
     const double angle = static_cast<float>(position) * plan_.rope.frequencies[i];
-    const double low = head[i] * plan_.rope.scale;
-    const double high = head[half + i] * plan_.rope.scale;
-    head[i] = rounded((low * std::cos(angle)) - (high * std::sin(angle)));
-    head[half + i] = rounded((high * std::cos(angle)) + (low * std::sin(angle)));
+    const double low = first * plan_.rope.scale;
+    const double high = second * plan_.rope.scale;
+    first = rounded((low * std::cos(angle)) - (high * std::sin(angle)));
+    second = rounded((high * std::cos(angle)) + (low * std::sin(angle)));
   }
 }
 

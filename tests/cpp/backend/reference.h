@@ -32,9 +32,13 @@ class Reference {
 
  private:
   [[nodiscard]] Rows run(std::span<const Token> tokens, Rows stream, Rows* taps) const;
+  /// Sets `stream` and `branch` to a row for each token.
+  void embed(const Embed& embed, std::span<const Token> tokens, Rows& stream, Rows& branch) const;
+  /// norm(stream), which a post-norm also leaves in `stream`.
+  [[nodiscard]] Rows normed(const Norm& norm, Rows& stream) const;
   [[nodiscard]] double rounded(double value) const;
   void normalize(const Norm& norm, std::span<double> row) const;
-  [[nodiscard]] Rows multiply(const Linear& linear, const Norm& norm, Rows input, std::vector<double>* tap) const;
+  [[nodiscard]] Rows multiply(const Linear& linear, Rows input, std::vector<double>* tap) const;
   void turn(const Norm& norm, std::size_t position, std::span<double> head) const;
   [[nodiscard]] Rows attend(const Attend& attend, Rows qkv) const;
 

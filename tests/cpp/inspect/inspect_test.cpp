@@ -32,6 +32,18 @@ TEST_F(InspectTest, ListsMatricesAsTheEngineLoadsThem) {
                                  "layers.0.down 512x512 bitmap12", "head 256x512 dense12"));
 }
 
+TEST_F(InspectTest, NamesThePositionsAndProjectionsOfOpt) {
+  const ModelReport opt = report({.family = "opt", .layers = 1, .extra_config = test::kLikeOpt350m});
+  std::vector<std::string> lines;
+  lines.reserve(opt.matrices.size());
+  for (const MatrixReport& matrix : opt.matrices)
+    lines.push_back(text(matrix.name, " ", matrix.rows, "x", matrix.columns));
+  EXPECT_THAT(lines, ElementsAre("embedding 200x40", "positions 512x96", "project_in 96x40", "layers.0.qkv 288x96",
+                                 "layers.0.attention_out 96x96", "layers.0.up 160x96", "layers.0.down 96x160",
+                                 "project_out 40x96", "head 200x40"));
+  EXPECT_EQ(opt.blocks.weights, (288 + 96 + 160 + 160) * 96);
+}
+
 TEST_F(InspectTest, BitsAWeightFollowTypeAndFormat) {
   const WeightSummary pruned = report(wide).blocks;
   EXPECT_NEAR(pruned.sparsity(), 0.5, 0.005);

@@ -44,7 +44,8 @@ TEST(SyntheticTest, PresetsHaveTheSizesOfTheirModels) {
   }
   const std::map<std::string, long> published = {{"llama-2-7b", 67},   {"llama-3.1-8b", 80}, {"llama-3.1-70b", 706},
                                                  {"llama-3.2-1b", 12}, {"mistral-7b", 72},   {"qwen2.5-7b", 76},
-                                                 {"qwen3-8b", 82}};
+                                                 {"qwen3-8b", 82},     {"opt-6.7b", 67},     {"opt-30b", 300},
+                                                 {"opt-66b", 657},     {"chatglm2-6b", 62}};
   EXPECT_EQ(hundred_millions, published);
 }
 

@@ -42,8 +42,10 @@ class PruneTest : public testing::Test {
   void expect_half_pruned(const PruneReport& report) {
     test::RawTensors expected = test::read_tensors(model);
     const test::RawTensors pruned = test::read_tensors(output);
+    int matrices = 0;
     for (auto& [name, tensor] : expected) {
-      if (!name.ends_with("proj.weight")) continue;
+      if (tensor.shape.size() != 2 || name.find(".layers.") == std::string::npos) continue;
+      ++matrices;
       const std::vector<float> values = test::floats_of(pruned.at(name));
       const std::int64_t group = options.method == PruneMethod::kWanda ? tensor.shape[1] : std::ssize(values);
       for (auto start = values.begin(); start != values.end(); start += group) {
@@ -54,7 +56,8 @@ class PruneTest : public testing::Test {
       }
     }
     EXPECT_TRUE(pruned == expected);
-    EXPECT_EQ(report.matrices, 14);
+    EXPECT_GE(matrices, 8);
+    EXPECT_EQ(report.matrices, matrices);
     EXPECT_EQ(2 * report.zeros, report.weights);
     EXPECT_EQ(report.bytes, fs::file_size(output / kWeightsName));
   }
@@ -80,6 +83,11 @@ TEST_F(PruneTest, EveryFamilyTypeAndMethodGivesAModelThatRuns) {
       }
     }
   }
+}
+
+TEST_F(PruneTest, ProjectionsOfTheEmbeddingStayDense) {
+  test::write_tiny_checkpoint(model, {.family = "opt", .sparsity = 0, .extra_config = test::kLikeOpt350m});
+  expect_half_pruned(prune(model, output, options));
 }
 
 TEST_F(PruneTest, Float32WeightsKeepAllTheirBits) {

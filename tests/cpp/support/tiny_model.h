@@ -21,7 +21,9 @@
 
 namespace halfweight::test {
 
-inline constexpr std::array kFamilies = {"llama", "mistral", "qwen2", "qwen3"};
+inline constexpr std::array kFamilies = {"llama", "mistral", "qwen2", "qwen3", "opt", "chatglm"};
+/// As an OPT's `extra_config`: post-norm, and an embedding that is narrower than the stream.
+inline constexpr const char* kLikeOpt350m = R"("do_layer_norm_before": false, "word_embed_proj_dim": 40)";
 
 struct TinySpec {
   std::string family = "llama";
@@ -31,6 +33,7 @@ struct TinySpec {
   int hidden_size = 96;
   int layers = 2;
   int heads = 4;
+  /// OPT ignores these two: it has no groups, and its heads share out `hidden_size`.
   int kv_heads = 2;
   int head_dim = 32;
   int ffn_size = 160;
@@ -39,7 +42,7 @@ struct TinySpec {
   /// The sliding window of every layer, or 0. Llama has none.
   int window = 0;
   bool tied_head = false;
-  /// Sets `attention_bias` and `mlp_bias`, for the families that read them.
+  /// Sets the keys that ask for biases, in the families that have them off by default.
   bool biases = false;
   Token eos_token_id = 2;
   std::uint32_t seed = 1;
@@ -47,10 +50,20 @@ struct TinySpec {
   std::string extra_config;
 };
 
+/// The members that OPT and ChatGLM spell in their own ways, each with a comma after it.
+inline std::string tiny_family_config(const TinySpec& spec) {
+  if (spec.family == "opt") return text(R"("ffn_dim": )", spec.ffn_size, ", ");
+  if (spec.family != "chatglm") return "";
+  return text(std::boolalpha, R"("num_layers": )", spec.layers, R"(, "multi_query_group_num": )", spec.kv_heads,
+              R"(, "kv_channels": )", spec.head_dim, R"(, "ffn_hidden_size": )", spec.ffn_size,
+              R"(, "padded_vocab_size": )", spec.vocab_size, R"(, "seq_length": )", spec.max_positions,
+              R"(, "add_bias_linear": )", spec.biases, R"(, "add_qkv_bias": true, "multi_query_attention": true, )");
+}
+
 /// The text of `config.json`.
 inline std::string tiny_config(const TinySpec& spec) {
-  return text(std::boolalpha, R"({"model_type": ")", spec.family, R"(", "hidden_size": )", spec.hidden_size,
-              R"(, "num_hidden_layers": )", spec.layers, R"(, "num_attention_heads": )", spec.heads,
+  return text(std::boolalpha, "{", tiny_family_config(spec), R"("model_type": ")", spec.family, R"(", "hidden_size": )",
+              spec.hidden_size, R"(, "num_hidden_layers": )", spec.layers, R"(, "num_attention_heads": )", spec.heads,
               R"(, "num_key_value_heads": )", spec.kv_heads, R"(, "head_dim": )", spec.head_dim,
               R"(, "intermediate_size": )", spec.ffn_size, R"(, "vocab_size": )", spec.vocab_size,
               R"(, "max_position_embeddings": )", spec.max_positions, R"(, "sliding_window": )",
