@@ -115,6 +115,7 @@ class PruneOptions:
     window: int
     seed: int
     token_count: int
+    prompt_start: list[int]
 
 class PruneReport:
     device: Device
@@ -213,3 +214,9 @@ def bench_matrix(matrix: MatrixShape, batches: Sequence[int], options: EngineOpt
 def bench_block(
     source: _Source, batches: Sequence[int], options: EngineOptions, progress: _Progress, /
 ) -> list[LinearReport]: ...
+def check_config(folder: _Path, /) -> None: ...
+
+class SafetensorsWriter:
+    def __init__(self, path: _Path, tensors: Sequence[tuple[str, str, Sequence[int]]], /) -> None: ...
+    def write(self, name: str, byte_array: object, /) -> None: ...
+    def finish(self) -> int: ...

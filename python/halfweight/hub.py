@@ -6,34 +6,43 @@ from pathlib import Path
 
 from halfweight.errors import Error
 from halfweight.files import read_json_object
+from halfweight.torch_weights import BIN, BIN_INDEX, SAFETENSORS, SAFETENSORS_INDEX, as_safetensors, has_safetensors
 
 Location = str | os.PathLike[str]
 
-_INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = [
+    "config.json",  # It tells the kind of a tokenizer whose own files do not.
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-_MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", _INDEX, "LICENSE*", "NOTICE*"]
+_MODEL_FILES = ["generation_config.json", SAFETENSORS, SAFETENSORS_INDEX, "LICENSE*", "NOTICE*"]
 
 
 def model_folder(model: Location) -> Path:
-    if (folder := _local_folder(model)) is not None:
-        return folder
-    folder = _download(str(model), _MODEL_FILES + _TOKENIZER_FILES)
+    """A folder that the native library can read."""
+    return as_safetensors(_local_folder(model) or _download_model(str(model)))
+
+
+def _download_model(repository: str) -> Path:
+    folder, index = _download(repository, _MODEL_FILES + _TOKENIZER_FILES), SAFETENSORS_INDEX
+    if not has_safetensors(folder):
+        folder, index = _download(repository, [BIN, BIN_INDEX]), BIN_INDEX
     # Shards go by the index, since some repositories hold a second copy of the weights under other names.
-    shards = read_json_object(folder / _INDEX).get("weight_map")
+    shards = read_json_object(folder / index).get("weight_map")
     if isinstance(shards, dict) and shards:
-        return _download(str(model), sorted({glob.escape(str(name)) for name in shards.values()}))
+        return _download(repository, sorted({glob.escape(str(name)) for name in shards.values()}))
     return folder
 
 
 def tokenizer_folder(tokenizer: Location) -> Path:
     path = Path(tokenizer).expanduser()
-    if path.name == "tokenizer.json" and path.is_file():
+    if path.name in ("tokenizer.json", "tokenizer.model", "vocab.json") and path.is_file():
         return path.parent
     return _local_folder(tokenizer) or _download(str(tokenizer), _TOKENIZER_FILES)
 

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer and chat template."""
 
-import copy
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,55 +7,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from halfweight import hub
 from halfweight.errors import Error, InvalidArgument
-from halfweight.files import read_json_object, read_text
+from halfweight.files import read_text
+from halfweight.vocabulary import Vocabulary, find_vocabulary, read_tokenizer_config
 
 Message = Mapping[str, Any]
 
+_FILES = "tokenizer.json, nor OPT's vocab.json and merges.txt, nor ChatGLM2's tokenizer.model"
+
 
 class Tokenizer:
-    """Runs the `tokenizer.json` of a folder."""
+    """Runs the tokenizer of a folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vocabulary: Vocabulary | None = None) -> None:
+        """`vocabulary` is the folder's, if that has been read."""
+        vocabulary = vocabulary or find_vocabulary(folder)
+        if vocabulary is None:
+            raise Error(f"{folder} has no {_FILES}: name the folder or Hub id of the model's tokenizer")
         self._folder = folder
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library has no exception type of its own.
-            raise Error(f"{path} is not a valid tokenizer ({error}): download it again") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-
-        self._config = read_json_object(folder / "special_tokens_map.json")
-        self._config |= {
-            key: value for key, value in read_json_object(folder / "tokenizer_config.json").items() if value is not None
-        }
-        self._add_tokens_of_config()
-        added = self._backend.get_added_tokens_decoder()
-        self._special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
-        self.special_token_ids = frozenset(self._special_ids.values())
+        self._vocabulary = vocabulary
+        self._config = read_tokenizer_config(folder)
+        self.special_token_ids = vocabulary.special_token_ids
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str] = {}
 
-    def _add_tokens_of_config(self) -> None:
-        """Some checkpoints, Qwen's among them, list added tokens in `tokenizer_config.json` alone."""
-        try:
-            listed = sorted(self._config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-            missing = [token for _, token in listed if self._backend.token_to_id(token["content"]) is None]
-            self._backend.add_tokens([tokenizers.AddedToken(**token) for token in missing])
-        except (AttributeError, KeyError, TypeError, ValueError):
-            path = self._folder / "tokenizer_config.json"
-            raise Error(f"added_tokens_decoder in {path} is malformed: download the file again") from None
-
     @cached_property
     def token_count(self) -> int:
         """One more than the highest id."""
-        return int(max(self._backend.get_vocab().values(), default=-1)) + 1
+        return self._vocabulary.token_count()
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
@@ -68,13 +48,13 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         token = self.special_tokens.get("eos_token")
-        return None if token is None else self._backend.token_to_id(token)
+        return None if token is None else self._vocabulary.token_to_id(token)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return _encode(self._backend, text, add_special_tokens=add_special_tokens)
+        return self._vocabulary.encode(_checked(text), add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+        return self._vocabulary.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def decode_continuation(self, token_ids: Sequence[int]) -> str:
         """What the tokens add to a text. SentencePiece drops a leading space, so they are decoded after a letter."""
@@ -89,6 +69,8 @@ class Tokenizer:
     def chat_template(self, *, with_tools: bool = False) -> str:
         path = self._folder / "chat_template.jinja"
         template = read_text(path) if path.exists() else self._config.get("chat_template")
+        if template is None:
+            template = self._vocabulary.default_chat_template
         if isinstance(template, list):
             named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
             template = named.get("tool_use" if with_tools and "tool_use" in named else "default")
@@ -105,55 +87,48 @@ class Tokenizer:
         """
         from halfweight.chat_template import plain_messages, render
 
-        spellings = "|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True))) or "(?!)"
+        special_ids = self._vocabulary.spellings
+        spellings = "|".join(map(re.escape, sorted(special_ids, key=len, reverse=True))) or "(?!)"
         mark = secrets.token_hex(8)  # Put inside a spelling, it hides it until the template's own have been found.
         conversation = plain_messages(messages)
         for message in conversation:
             if message["role"] != "assistant":
                 message["content"] = re.sub(f"(?s)(?={spellings}).", rf"\g<0>{mark}", message["content"])
         source = chat_template or self.chat_template(with_tools=bool(variables.get("tools")))
-        text = render(source, {**self.special_tokens, **variables, "messages": conversation})
+        text = _checked(render(source, {**self.special_tokens, **variables, "messages": conversation}))
         if mark not in text:
-            return text, self.encode(text, add_special_tokens=False)
+            return text, self._vocabulary.encode_conversation(text)
 
         token_ids = []
         for number, part in enumerate(re.split(f"({spellings})", text)):
             if number % 2:
-                token_ids.append(self._special_ids[part])
+                token_ids.append(special_ids[part])
             else:
-                token_ids += _encode(self._literal_backend, part.replace(mark, ""), add_special_tokens=False)
+                token_ids += self._vocabulary.encode_literal(part.replace(mark, ""))
         return text.replace(mark, ""), token_ids
 
-    @cached_property
-    def _literal_backend(self) -> tokenizers.Tokenizer:
-        backend = copy.deepcopy(self._backend)
-        backend.encode_special_tokens = True
-        return backend
 
-
-def _encode(backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InvalidArgument(f"character {error.start} of the text is not valid Unicode: use UTF-8") from None
-    # Unlike `encode`, this releases the GIL and computes no offsets.
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+    return text
 
 
 def find_tokenizer(model_folder: Path | None, override: hub.Location | None) -> Tokenizer | None:
     """The tokenizer that the user named, or else the checkpoint's if it has one."""
     if override is not None:
         return Tokenizer(hub.tokenizer_folder(override))
-    if model_folder is not None and (model_folder / "tokenizer.json").exists():
-        return Tokenizer(model_folder)
+    if model_folder is not None and (vocabulary := find_vocabulary(model_folder)):
+        return Tokenizer(model_folder, vocabulary)
     return None
 
 
 def require(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise InvalidArgument(
-            "text needs a tokenizer, and the model has no tokenizer.json: "
+            f"text needs a tokenizer, and the model has no {_FILES}: "
             "name the folder or Hub id of one with the tokenizer option"
         )
     return tokenizer

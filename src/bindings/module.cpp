@@ -68,4 +68,5 @@ NB_MODULE(_native, module) {
   bindings::bind_options(module);
   bindings::bind_engine(module);
   bindings::bind_tools(module);
+  bindings::bind_conversion(module);
 }

@@ -24,7 +24,8 @@ void bind_prune(nb::module_& module) {
       .def_rw("samples", &PruneOptions::samples)
       .def_rw("window", &PruneOptions::window)
       .def_rw("seed", &PruneOptions::seed)
-      .def_rw("token_count", &PruneOptions::token_count);
+      .def_rw("token_count", &PruneOptions::token_count)
+      .def_rw("prompt_start", &PruneOptions::prompt_start);
 
   nb::class_<PruneReport>(module, "PruneReport")
       .def_ro("device", &PruneReport::device)

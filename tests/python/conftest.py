@@ -44,6 +44,14 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Where converted checkpoints go. The Hub's cache stays where it is, since its client has read the variable."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def command(capfd, monkeypatch):
     return Command(capfd, monkeypatch)

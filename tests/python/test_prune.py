@@ -32,16 +32,17 @@ def wanda_masks(folder, windows, sparsity, pruned):
     norms, masks = {}, {}
 
     def record(layer, inputs):
-        norms[layer] = inputs[0].flatten(0, 1).norm(dim=0)
+        norms[layer] = inputs[0].flatten(0, -2).norm(dim=0)
 
-    for number, block in enumerate(model.model.layers):
+    names = {module: name for name, module in model.named_modules()}
+    for block in model.get_decoder().layers:
         layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, torch.nn.Linear)}
         hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
         model(torch.tensor(windows))
         for hook, (name, layer) in zip(hooks, layers.items(), strict=True):
             hook.remove()
             order = (layer.weight.abs() * norms[layer]).argsort(dim=1, stable=True)
-            key = f"model.layers.{number}.{name}.weight"
+            key = f"{names[block]}.{name}.weight"
             masks[key] = layer.weight.scatter(1, order[:, : int(layer.in_features * sparsity)], 0) != 0
             layer.weight.copy_(pruned[key])
     return masks
@@ -51,7 +52,7 @@ def pruned_matrices(source, output):
     """Each block matrix before and after. Checks that pruning did nothing but write zeros into those."""
     before, after = read_tensors(source), read_tensors(output)
     assert before.keys() == after.keys()
-    matrices = {name: (before[name], after[name]) for name in before if name.endswith("_proj.weight")}
+    matrices = {name: (before[name], after[name]) for name in before if ".layers." in name and before[name].ndim == 2}
     for name, tensor in before.items():
         assert torch.equal(after[name], tensor * (after[name] != 0) if name in matrices else tensor), name
     return matrices

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import edit_json, write_byte_tokenizer, write_sentencepiece_tokenizer
+from family_checkpoints import write_chatglm_tokenizer, write_opt_tokenizer
 from halfweight.text_stream import Detokenizer, StopScanner
 from halfweight.tokenizer import Tokenizer
 
@@ -20,9 +21,13 @@ def folder(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp("tokenizer"))
 
 
-@pytest.fixture(scope="module")
-def tokenizer(folder):
-    return Tokenizer(folder)
+@pytest.fixture(
+    scope="module",
+    params=[write_byte_tokenizer, write_sentencepiece_tokenizer, write_opt_tokenizer, write_chatglm_tokenizer],
+    ids=["bytes", "pieces", "opt", "chatglm"],
+)
+def tokenizer(request, tmp_path_factory):
+    return Tokenizer(request.param(tmp_path_factory.mktemp("tokenizer")))
 
 
 def stream(tokenizer, token_ids, **options):

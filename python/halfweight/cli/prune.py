@@ -45,6 +45,7 @@ def prune(
         window=window,
         seed=seed,
         token_count=tokenizer.token_count if tokenizer else None,
+        prompt_start=tokenizer.encode("") if tokenizer else None,
     )
     if calibration is not None:
         default_samples, default_window = _default_size(folder, engine.device)
@@ -68,5 +69,6 @@ def prune(
 def _default_size(folder: Path, device: str) -> tuple[int, int]:
     """The windows to take from a file, and their length: the papers' on a GPU, and far less on a CPU."""
     samples, window = (128, 2048) if device != "cpu" and cuda_available() else (16, 256)
-    context = read_json_object(folder / "config.json").get("max_position_embeddings")
+    config = read_json_object(folder / "config.json")
+    context = config.get("max_position_embeddings", config.get("seq_length"))
     return samples, min(window, context) if isinstance(context, int) and context > 0 else window

@@ -1,0 +1,212 @@
+"""Rewrites PyTorch `.bin` weights as safetensors, once, in a cache.
+
+Each source folder has a slot there, with at most one copy. A copy is named after the state of the files that it was
+made from, and gets that name only when it is whole, so neither a stale nor a partial one is ever found.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import pickle
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from halfweight import _native
+from halfweight.errors import Error
+from halfweight.files import read_json_object
+from halfweight.progress import progress_bars
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BIN = "pytorch_model.bin"
+BIN_INDEX = "pytorch_model.bin.index.json"
+SAFETENSORS = "model.safetensors"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+
+# Before it, a crafted file could run code in spite of `weights_only` (CVE-2025-32434).
+_OLDEST_TORCH = "2.6"
+_TYPES = {
+    "torch.bfloat16": "BF16",
+    "torch.float16": "F16",
+    "torch.float32": "F32",
+    "torch.float64": "F64",
+    "torch.bool": "BOOL",
+    "torch.uint8": "U8",
+    "torch.int8": "I8",
+    "torch.int16": "I16",
+    "torch.int32": "I32",
+    "torch.int64": "I64",
+}
+
+_log = logging.getLogger("halfweight")
+
+
+def has_safetensors(folder: Path) -> bool:
+    return os.path.lexists(folder / SAFETENSORS) or os.path.lexists(folder / SAFETENSORS_INDEX)
+
+
+def as_safetensors(folder: Path) -> Path:
+    """`folder`, or if it has only `.bin` weights, a folder with them converted and with links to its other files."""
+    shards = [] if has_safetensors(folder) else _shards(folder)
+    if not shards:
+        return folder
+    _native.check_config(folder)
+    source = folder.resolve()
+    slot = _cache() / _digest(source)
+    copy = slot / _state(shards)
+    try:
+        slot.mkdir(parents=True, exist_ok=True)
+        with (slot / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            _link(slot / "source", source)
+            if not copy.exists():
+                _remove_unusable_copies(slot)
+                _write_copy(shards, copy)
+                _log.warning("converted the .bin weights to safetensors; the copy in %s serves later runs", slot)
+            _link_other_files(source, copy)
+    except OSError as error:
+        raise Error(f"cannot write to {slot}: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
+    return copy
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "halfweight" / "converted"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def _shards(folder: Path) -> list[Path]:
+    if os.path.lexists(folder / BIN):
+        return [folder / BIN]
+    if not (folder / BIN_INDEX).exists():
+        return []
+    shard_of = read_json_object(folder / BIN_INDEX).get("weight_map")
+    names = list(shard_of.values()) if isinstance(shard_of, dict) else []
+    if not names or not all(isinstance(name, str) and name.isprintable() and "/" not in name for name in names):
+        raise Error(f"{folder / BIN_INDEX} does not map tensors to files of its own folder: download it again")
+    return [folder / name for name in sorted(set(names))]
+
+
+def _state(shards: list[Path]) -> str:
+    """Changes whenever a file does: unlike its modification time, its change time cannot be set back."""
+    try:
+        stats = [shard.stat() for shard in shards]
+    except OSError as error:
+        raise Error(f"cannot read {error.filename}: {error.strerror}; download the model again") from None
+    return _digest([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+
+def _link(link: Path, target: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(target)
+
+
+def _link_other_files(source: Path, copy: Path) -> None:
+    """Through links, the config and the tokenizer are always the source's as they are now."""
+    for entry in copy.iterdir():
+        if entry.is_symlink() and not os.path.lexists(source / entry.name):
+            entry.unlink()
+    for entry in source.iterdir():
+        if entry.suffix not in (".bin", ".safetensors"):
+            _link(copy / entry.name, entry)
+
+
+def _remove_unusable_copies(slot: Path) -> None:
+    """The locked slot's stale and partial copies, and the slots of sources that are gone."""
+    for entry in slot.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+    for link in (other / "source" for other in slot.parent.iterdir()):
+        if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110 - this one never raises
+            shutil.rmtree(link.parent, ignore_errors=True)
+
+
+def _write_copy(shards: list[Path], copy: Path) -> None:
+    needed, free = sum(shard.stat().st_size for shard in shards), shutil.disk_usage(copy.parent).free
+    if needed > free:
+        raise Error(
+            f"converting the .bin weights takes {needed / 1e9:.1f} GB, but the disk of {copy.parent} has "
+            f"{free / 1e9:.1f} GB free: make room, or set XDG_CACHE_HOME to another folder"
+        )
+    partial = copy.with_name("partial")
+    partial.mkdir()
+    try:
+        file_of: dict[str, str] = {}
+        with progress_bars() as progress:
+            for number, shard in enumerate(shards, 1):
+                name = SAFETENSORS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+                file_of |= dict.fromkeys(_convert(shard, partial / name, progress), name)
+        if len(shards) > 1:
+            with (partial / SAFETENSORS_INDEX).open("w") as index:
+                json.dump({"metadata": {}, "weight_map": file_of}, index)
+                index.flush()
+                os.fsync(index)
+        if _state(shards) != copy.name:
+            raise Error(f"the weights in {shards[0].parent} changed while they were read: try again")
+        partial.rename(copy)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _convert(shard: Path, output: Path, progress: Callable[[str, int, int], None]) -> list[str]:
+    """Returns the names of the tensors."""
+    tensors = _load(shard)
+    import torch
+
+    writer = _native.SafetensorsWriter(output, [(n, _TYPES[str(t.dtype)], list(t.shape)) for n, t in tensors.items()])
+    for done, (name, tensor) in enumerate(tensors.items(), 1):
+        values = tensor.detach().contiguous().as_strided([tensor.numel()], [1])  # A lone value may have any stride.
+        writer.write(name, values.view(torch.uint8))
+        progress(f"Converting {shard.name}", done, len(tensors))
+    writer.finish()
+    return list(tensors)
+
+
+def _load(shard: Path) -> "dict[str, Tensor]":
+    """Maps the file into memory, so its tensors take none of their own."""
+    remedy = f"pip install 'torch>={_OLDEST_TORCH}', or use the model's safetensors release"
+    try:
+        import torch
+    except ImportError:
+        raise Error(f"reading {shard} takes PyTorch, which is not installed: {remedy}") from None
+    if torch.__version__ < _OLDEST_TORCH:  # Its type compares as versions do.
+        raise Error(f"PyTorch {torch.__version__} cannot read {shard} safely: {remedy}")
+
+    if not zipfile.is_zipfile(shard):
+        raise Error(
+            f"{shard} is unreadable, cut short, a Git LFS pointer, or in the unsafe format from before PyTorch 1.6: "
+            "download it again, or save it with a newer PyTorch"
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(shard, map_location="cpu", weights_only=True, mmap=True)
+    except MemoryError:
+        raise
+    except pickle.UnpicklingError:
+        raise Error(
+            f"{shard} holds more than tensors, and halfweight never runs code: save only the model's state_dict"
+        ) from None
+    except Exception as error:  # A damaged file can fail in any way.
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise Error(f"PyTorch cannot read {shard} ({cause!r:.120}): download it again") from None
+
+    if not isinstance(content, dict) or not content:
+        raise Error(f"{shard} does not hold tensors by name: save the model's state_dict")
+    for name, tensor in content.items():
+        is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+        if not (isinstance(name, str) and name.isprintable() and is_plain and str(tensor.dtype) in _TYPES):
+            raise Error(f"{name!r:.80} in {shard} is not a dense, unquantized tensor: save the model's state_dict")
+        # A saved view can repeat a few values without bound. Real ones, such as position ids, are tiny.
+        if tensor.nbytes > max(tensor.untyped_storage().nbytes(), 1 << 20):
+            raise Error(f"{name!r:.80} in {shard} is larger than its data: download the file again")
+    return content
