@@ -43,8 +43,8 @@ void refuse_gguf(const fs::path& folder) {
   refuse_gguf(folder);
   if (is_listed(folder / "pytorch_model.bin") || is_listed(folder / "pytorch_model.bin.index.json")) {
     throw Error(text(folder,
-                     " has only PyTorch .bin weights, which halfweight cannot read; load the model with "
-                     "transformers and write safetensors with save_pretrained"));
+                     " has only PyTorch .bin weights, which the C++ library cannot read; give it the folder that "
+                     "halfweight.hub.model_folder returns in Python, or save the model as safetensors"));
   }
   throw Error(text(folder, " has no weights: ", kWeightsName, " is missing", kDownloadAgain));
 }
