@@ -8,9 +8,10 @@ halfweight_layer(gpu
     attention/decode.cu attention/prefill.cu
     linear/cublas.cpp linear/expand.cu linear/flat_gemm.cu linear/multiplier.cpp linear/packer.cu
     ops/elementwise.cu ops/norm.cu
-    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp
+    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp
     sampling/answer.cpp sampling/device_sampler.cu
     timing/bandwidth.cu timing/linear.cpp timing/stopwatch.cpp
+    tuning/tuning.cpp
     backend.cpp executor.cpp step_tables.cpp uploader.cpp weights.cpp
   USES format model sampling
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

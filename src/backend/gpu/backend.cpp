@@ -38,9 +38,11 @@ bool listed_on_host(const Query& query) { return query.top > kMaxDeviceTop; }
 
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Progress& progress)
-      : layout_(options, std::max(1, device_info().multiprocessors / head_shape(plan).teams())),
-        executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), stream()),
+  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
+             const Progress& progress)
+      : layout_(options, tuning.wave_items(head_shape(plan))),
+        executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), tuning,
+                  stream()),
         flights_{Flight(layout_.max_bytes(), layout_.largest().queries),
                  Flight(layout_.max_bytes(), layout_.largest().queries)} {
     if (std::holds_alternative<Head>(plan.operations.back())) {
@@ -173,7 +175,7 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
                      ", but the GPU takes at most ", kMaxHiddenSize, " and ", kMaxHeadDim, "; use --device cpu"));
   }
   const DeviceScope device;
-  return std::make_unique<GpuBackend>(plan, tensors, options, progress);
+  return std::make_unique<GpuBackend>(plan, tensors, options, Tuning{}, progress);
 }
 
 }  // namespace halfweight::gpu

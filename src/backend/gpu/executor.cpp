@@ -33,17 +33,29 @@ class Executor::Walk {
     if (std::holds_alternative<Project>(executor_.plan_.operations.back())) settle(pass_.shape.rows);
   }
 
-  void operator()(const Embed& /*operation*/) {
-    owed_.embeddings = weights().table.data();
+  void operator()(const Embed& operation) {
     owed_.rows = pass_.tables.rows;
     owed_.last_drawn = pass_.last_drawn;
+    owed_.positions = weights().positions.data();
+    if (!operation.to_branch) {
+      owed_.embeddings = weights().table.data();
+      return;
+    }
+    launch_gather({.table = weights().table.data(),
+                   .columns = operation.table.columns,
+                   .rows = pass_.tables.rows,
+                   .last_drawn = pass_.last_drawn,
+                   .out = executor_.branch_.data()},
+                  pass_.shape.rows, pass_.stream);
   }
 
   void operator()(const Attend& operation) {
     const Product qkv = multiply_normed(operation.norm, pass_.shape.rows);
+    const std::int64_t layer_values = executor_.heads_.page_values() * executor_.cache_pages_;
     const AttentionArguments args{.shape = executor_.heads_,
                                   .dtype = executor_.plan_.dtype,
                                   .window = operation.window,
+                                  .unified_softmax = executor_.unified_softmax_,
                                   .tables = pass_.tables,
                                   .qkv = qkv,
                                   .query_norm = weights().query_norm.data(),
@@ -51,27 +63,41 @@ class Executor::Walk {
                                   .query_epsilon = operation.query_norm.epsilon,
                                   .key_epsilon = operation.key_norm.epsilon,
                                   .rope_frequencies = executor_.rope_frequencies_.data(),
+                                  .rope_pairs = static_cast<int>(executor_.rope_frequencies_.size()),
+                                  .rope_adjacent = executor_.plan_.rope.adjacent,
                                   .rope_scale = executor_.plan_.rope.scale,
-                                  .cache = executor_.cache_.data() + (operation.cache_layer * executor_.layer_values_),
+                                  .cache = executor_.cache_.data() + (operation.cache_layer * layer_values),
+                                  .cache_pages = executor_.cache_pages_,
                                   .queries = executor_.queries_.data(),
                                   .partials = executor_.attention_partials_.data(),
+                                  .fallbacks = executor_.fallbacks_.data(),
                                   .out = executor_.branch_.data()};
     launch_decode_attention(args, pass_.shape, pass_.stream);
     launch_prefill_attention(args, pass_.shape, pass_.stream);
   }
 
   void operator()(const Gate& operation) {
-    launch_gate(multiply_normed(operation.norm, pass_.shape.rows), operation.gate_up.parts.front().rows,
-                pass_.shape.rows, executor_.plan_.dtype, executor_.branch_.data(), pass_.stream);
+    launch_activation(multiply_normed(operation.norm, pass_.shape.rows), operation.activation, pass_.shape.rows,
+                      executor_.plan_.dtype, executor_.branch_.data(), pass_.stream);
   }
 
   void operator()(const Project& /*operation*/) { owed_.addend = multiply(executor_.branch_.data(), pass_.shape.rows); }
 
   void operator()(const Head& operation) {
-    if (pass_.shape.queries == 0) return;
+    const int queries = pass_.shape.queries;
+    if (queries == 0) return;
     owed_.queries = pass_.tables.queries;
-    launch_sum(multiply_normed(operation.norm, pass_.shape.queries), pass_.shape.queries, executor_.logits_.data(),
-               pass_.stream);
+    Half* const gathered = executor_.normed_.data();
+    if (operation.from_branch) {
+      launch_gather({.table = executor_.branch_.data(),
+                     .columns = operation.linear.columns,
+                     .queries = pass_.tables.queries,
+                     .out = gathered},
+                    queries, pass_.stream);
+    }
+    const Product logits =
+        operation.from_branch ? multiply(gathered, queries) : multiply_normed(operation.norm, queries);
+    launch_sum(logits, queries, executor_.logits_.data(), pass_.stream);
   }
 
  private:
@@ -96,7 +122,9 @@ class Executor::Walk {
 
   Product multiply_normed(const Norm& norm, int tokens) {
     owed_.weight = weights().norm.data();
+    owed_.bias = weights().norm_bias.data();
     owed_.epsilon = norm.epsilon;
+    owed_.replaces_stream = norm.replaces_stream;
     owed_.out = executor_.normed_.data();
     settle(tokens);
     return multiply(executor_.normed_.data(), tokens);
@@ -108,19 +136,22 @@ class Executor::Walk {
   NormArguments owed_;
 };
 
-Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, cudaStream_t stream)
+Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, const Tuning& tuning,
+                   cudaStream_t stream)
     : plan_(std::move(plan)),
       heads_(head_shape(plan_)),
+      unified_softmax_(tuning.unified_softmax),
       weights_(std::move(weights)),
-      multiplier_(uses_of(plan_, weights_, largest)),
+      multiplier_(uses_of(plan_, weights_, largest), tuning),
       rope_frequencies_(upload(plan_.rope.frequencies, stream)),
       stream_(rows_of<float>(largest.rows, plan_.hidden_size)),
-      normed_(rows_of<Half>(std::max(largest.rows, largest.queries), plan_.hidden_size)),
+      normed_(rows_of<Half>(std::max(largest.rows, largest.queries),
+                            std::max(plan_.hidden_size, matrix_of(plan_.operations.back()).columns))),
       branch_(rows_of<Half>(
           largest.rows, std::ranges::max_element(weights_, {}, [](const Weights& each) { return each.matrix.columns; })
                             ->matrix.columns)),
       queries_(rows_of<Half>(largest.rows * plan_.heads, plan_.head_dim)),
-      attention_partials_(rows_of<float>(largest.decode_items * heads_.teams(), heads_.partial_floats())),
+      attention_partials_(make_decode_partials(heads_, largest.decode_items, stream)),
       logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
                              plan_.vocab_size)) {}
 
@@ -134,8 +165,8 @@ Footprint Executor::footprint() const {
 }
 
 void Executor::allocate_cache(int pages) {
-  layer_values_ = heads_.page_values() * pages;
-  cache_ = DeviceBuffer<Half>(layer_values_ * plan_.cache_layers);
+  cache_pages_ = pages;
+  cache_ = DeviceBuffer<Half>(heads_.page_values() * pages * plan_.cache_layers);
 }
 
 void Executor::enqueue(const Pass& pass) const { Walk(*this, pass).run(); }

@@ -24,7 +24,8 @@ class Executor {
     cudaStream_t stream = nullptr;
   };
 
-  Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, cudaStream_t stream);
+  Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, const Tuning& tuning,
+           cudaStream_t stream);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] Footprint footprint() const;
@@ -36,12 +37,15 @@ class Executor {
   [[nodiscard]] float* residual_stream() const { return stream_.data(); }
   /// [query][pitch].
   [[nodiscard]] const float* logits() const { return logits_.data(); }
+  /// On the device: the heads that decode attention has recomputed so far.
+  [[nodiscard]] const unsigned long long* fallbacks() const { return fallbacks_.data(); }
 
  private:
   class Walk;
 
   Plan plan_;
   HeadShape heads_;
+  bool unified_softmax_;
   std::vector<Weights> weights_;
   Multiplier multiplier_;
   DeviceBuffer<float> rope_frequencies_;
@@ -50,9 +54,10 @@ class Executor {
   DeviceBuffer<Half> branch_;
   DeviceBuffer<Half> queries_;
   DeviceBuffer<float> attention_partials_;
+  DeviceBuffer<unsigned long long> fallbacks_{1};
   DeviceBuffer<float> logits_;
   DeviceBuffer<Half> cache_;
-  std::int64_t layer_values_ = 0;
+  int cache_pages_ = 0;
 };
 
 inline HeadShape head_shape(const Plan& plan) {

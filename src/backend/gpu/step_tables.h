@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backend/backend.h"
+#include "base/portable.h"
 
 namespace halfweight::gpu {
 
@@ -18,6 +19,10 @@ struct TokenRow {
   int pages = 0;
 };
 
+HALFWEIGHT_SHARED inline Token token_id(const TokenRow& row, const Token* last_drawn) {
+  return row.token == kLastDrawn ? last_drawn[row.slot] : row.token;
+}
+
 /// One share of the context of a one-token segment. A token's splits are consecutive; padding has none.
 struct DecodeItem {
   int row = 0;
@@ -25,7 +30,7 @@ struct DecodeItem {
   int splits = 0;
 };
 
-inline constexpr int kPrefillItemTokens = 64;
+inline constexpr int kPrefillItemTokens = 128;
 
 /// Consecutive tokens of a longer segment.
 struct PrefillItem {

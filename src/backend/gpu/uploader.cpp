@@ -48,6 +48,13 @@ void Uploader::matrix(const Linear& linear, Half* to, int pitch) {
   synchronize(stream_);
 }
 
+DeviceBuffer<Half> Uploader::table(const Linear& linear) {
+  if (linear.parts.empty()) return {};
+  DeviceBuffer<Half> values(static_cast<std::size_t>(padded_rows(linear)) * pitch_of(linear.columns));
+  matrix(linear, values.data(), pitch_of(linear.columns));
+  return values;
+}
+
 DeviceBuffer<float> Uploader::bias(const Linear& linear) const {
   const std::vector<float> values = linear.read_bias(tensors_);
   if (values.empty()) return {};
@@ -61,9 +68,9 @@ DeviceBuffer<float> Uploader::bias(const Linear& linear) const {
   return upload(padded, stream_);
 }
 
-DeviceBuffer<float> Uploader::norm(const Norm& norm) const {
-  if (norm.weight.empty()) return {};
-  std::vector<float> values = tensors_.read_vector(norm.weight);
+DeviceBuffer<float> Uploader::vector(const std::string& name) const {
+  if (name.empty()) return {};
+  std::vector<float> values = tensors_.read_vector(name);
   values.resize(pitch_of(static_cast<int>(values.size())));
   return upload(values, stream_);
 }

@@ -22,10 +22,12 @@ class Uploader {
 
   /// Fills `padded_rows(linear)` rows that lie `pitch` values apart, and waits for them to arrive.
   void matrix(const Linear& linear, Half* to, int pitch);
+  /// [row][pitch]; empty if the matrix has no parts.
+  [[nodiscard]] DeviceBuffer<Half> table(const Linear& linear);
   /// A value for each padded row, or none.
   [[nodiscard]] DeviceBuffer<float> bias(const Linear& linear) const;
-  /// Padded to its pitch; empty if there is no such norm.
-  [[nodiscard]] DeviceBuffer<float> norm(const Norm& norm) const;
+  /// Padded to its pitch; empty if the name is.
+  [[nodiscard]] DeviceBuffer<float> vector(const std::string& name) const;
 
  private:
   struct Staging {

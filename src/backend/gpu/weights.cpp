@@ -19,9 +19,9 @@ Weights load_operation(const Operation& operation, DType dtype, Format format, U
                        DeviceBuffer<Half>& unpacked, cudaStream_t stream) {
   const Linear& linear = matrix_of(operation);
   Weights weights;
-  if (std::holds_alternative<Embed>(operation)) {
-    weights.table = DeviceBuffer<Half>(static_cast<std::size_t>(padded_rows(linear)) * pitch_of(linear.columns));
-    uploader.matrix(linear, weights.table.data(), pitch_of(linear.columns));
+  if (const auto* embed = std::get_if<Embed>(&operation)) {
+    weights.table = uploader.table(embed->table);
+    weights.positions = uploader.table(embed->positions);
     return weights;
   }
   if (std::cmp_less(unpacked.size(), values_of(operation))) {
@@ -33,10 +33,13 @@ Weights load_operation(const Operation& operation, DType dtype, Format format, U
   weights.bias = uploader.bias(linear);
   std::visit(
       [&](const auto& fused) {
-        if constexpr (requires { fused.norm; }) weights.norm = uploader.norm(fused.norm);
+        if constexpr (requires { fused.norm; }) {
+          weights.norm = uploader.vector(fused.norm.weight);
+          weights.norm_bias = uploader.vector(fused.norm.bias);
+        }
         if constexpr (requires { fused.query_norm; }) {
-          weights.query_norm = uploader.norm(fused.query_norm);
-          weights.key_norm = uploader.norm(fused.key_norm);
+          weights.query_norm = uploader.vector(fused.query_norm.weight);
+          weights.key_norm = uploader.vector(fused.key_norm.weight);
         }
       },
       operation);

@@ -9,17 +9,20 @@ namespace halfweight::gpu {
 
 /// One operation's weights on the GPU. What the operation does not have is empty.
 struct Weights {
-  /// `Embed` alone: [token][pitch].
+  /// `Embed` alone: [token or position][pitch].
   DeviceBuffer<Half> table;
+  DeviceBuffer<Half> positions;
   PackedMatrix matrix;
   DeviceBuffer<float> bias;
   DeviceBuffer<float> norm;
+  DeviceBuffer<float> norm_bias;
   DeviceBuffer<float> query_norm;
   DeviceBuffer<float> key_norm;
 
   [[nodiscard]] std::int64_t bytes() const {
-    return matrix.bytes() + static_cast<std::int64_t>(table.bytes() + bias.bytes() + norm.bytes() + query_norm.bytes() +
-                                                      key_norm.bytes());
+    return matrix.bytes() +
+           static_cast<std::int64_t>(table.bytes() + positions.bytes() + norm_bias.bytes() + bias.bytes() +
+                                     norm.bytes() + query_norm.bytes() + key_norm.bytes());
   }
 };
 

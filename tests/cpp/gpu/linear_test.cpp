@@ -12,6 +12,7 @@
 namespace halfweight::test {
 namespace {
 
+using gpu::Crossovers;
 using gpu::DeviceBuffer;
 using gpu::pitch_of;
 
@@ -50,10 +51,12 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     return gpu::download(out.data(), out.size(), stream());
   }
 
-  void check_products(const Sample& sample, std::initializer_list<int> batches) const {
+  void check_products(const Sample& sample, std::initializer_list<int> batches,
+                      Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
     const gpu::PackedMatrix matrix = pack(sample);
     const gpu::Multiplier multiplier(
-        std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}});
+        std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}},
+        {.matrices = {{gpu::MatrixKey::of(matrix), crossovers}}});
     const std::vector<float> weights = widen(sample.weights);
     for (const int tokens : batches) {
       const std::vector<Half> x = random_input(tokens, sample.columns);
@@ -111,7 +114,8 @@ TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
 }
 
 TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
-  for (const Sample& sample : ordinary_samples(dtype())) check_products(sample, {1, 13, 70});
+  for (const Sample& sample : ordinary_samples(dtype()))
+    check_products(sample, {1, 5, 13, 70}, {.gemv_tokens = 1, .flat_tokens = 69});
 }
 
 // Large enough that every block's ring wraps, and that runs cross panels.
@@ -123,9 +127,10 @@ TEST_P(GpuLinear, MultipliesEveryBatchSize) {
     large.weights.insert(large.weights.end(), rows.rbegin(), rows.rend());
     large.rows *= 2;
   }
-  check_products(large, {1, 9});
+  check_products(large, {1, 2, 9}, {.gemv_tokens = 1, .flat_tokens = 9});
   check_products(random_sample(520, 700, dtype(), density),
-                 {2, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 768, 769});
+                 {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 193, 256, 257, 600});
+  check_products(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});
 }
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.

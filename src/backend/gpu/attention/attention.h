@@ -1,7 +1,7 @@
 // Attention over the paged cache, from the qkv product to the input of the output projection.
 #pragma once
 
-#include <algorithm>
+#include <compare>
 
 #include "backend/gpu/linear/product.h"
 #include "backend/gpu/runtime/cuda.h"
@@ -24,17 +24,21 @@ struct HeadShape {
   [[nodiscard]] HALFWEIGHT_SHARED int teams_per_group() const { return ceil_div(group(), +kTeamHeads); }
   [[nodiscard]] HALFWEIGHT_SHARED int teams() const { return kv_heads * teams_per_group(); }
   /// The head size that the kernels are compiled for.
-  [[nodiscard]] int padded_dim() const { return head_dim <= 64 ? 64 : round_up(head_dim, 128); }
+  [[nodiscard]] constexpr int padded_dim() const { return head_dim <= 64 ? 64 : round_up(head_dim, 128); }
   [[nodiscard]] HALFWEIGHT_SHARED int head_page_values() const { return 2 * kPageTokens * pitch_of(head_dim); }
   [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
-  /// One decode item's scratch for one team: sums of values, and for each head its largest score and total weight.
-  [[nodiscard]] int partial_floats() const { return kTeamHeads * (padded_dim() + 2); }
+  /// What one split of one team sends: for each head, the sums of the values, their level and their weight.
+  [[nodiscard]] constexpr int partial_floats() const { return kTeamHeads * (padded_dim() + 4); }
+
+  auto operator<=>(const HeadShape&) const = default;
 };
 
 struct AttentionArguments {
   HeadShape shape;
   DType dtype = DType::kBFloat16;
   int window = 0;
+  /// See `Tuning`.
+  bool unified_softmax = true;
   StepTables tables;
 
   /// q, k and v, each padded to its pitch.
@@ -44,17 +48,26 @@ struct AttentionArguments {
   const float* key_norm = nullptr;
   float query_epsilon = 0;
   float key_epsilon = 0;
+  /// See `Rope`.
   const float* rope_frequencies = nullptr;
+  int rope_pairs = 0;
+  bool rope_adjacent = false;
   float rope_scale = 1;
 
   Half* cache = nullptr;
+  int cache_pages = 0;
   /// Scratch: [token][head][pitch_of(head_dim)].
   Half* queries = nullptr;
-  /// [decode item][team][partial_floats]; zero between launches.
+  /// From `make_decode_partials`.
   float* partials = nullptr;
+  /// Counts the heads that had to be recomputed with a running maximum.
+  unsigned long long* fallbacks = nullptr;
   /// [token][pitch_of(heads * head_dim)].
   Half* out = nullptr;
 };
+
+/// The mailboxes of the splits. Each launch leaves them as it found them.
+DeviceBuffer<float> make_decode_partials(const HeadShape& shape, int decode_items, cudaStream_t stream);
 
 /// The rows before `decode_rows`.
 void launch_decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);

@@ -7,8 +7,8 @@
 
 namespace halfweight::gpu {
 
-inline constexpr int kAttentionWarps = 4;
-inline constexpr int kAttentionThreads = kAttentionWarps * kWarpSize;
+inline constexpr int kHeadWarps = 4;
+inline constexpr int kHeadThreads = kHeadWarps * kWarpSize;
 
 struct Team {
   int kv_head;
@@ -30,135 +30,139 @@ __device__ inline Half* head_page(const AttentionArguments& args, int page, int 
   return row_at(args.cache, (page * args.shape.kv_heads) + kv_head, args.shape.head_page_values());
 }
 
-/// Shared memory. The vectors are the key, the value, and then the team's queries.
+/// Where a request keeps the key of a position. The value lies `kPageTokens` rows further on.
+__device__ inline Half* cached_key(const AttentionArguments& args, const TokenRow& token, int position, int kv_head) {
+  const int page = args.tables.pages[token.pages + (position / kPageTokens)];
+  return row_at(head_page(args, page, kv_head), position % kPageTokens, pitch_of(args.shape.head_dim));
+}
+
+inline constexpr int kKeyVector = 0;
+inline constexpr int kValueVector = 1;
+inline constexpr int kFirstQueryVector = 2;
+inline constexpr int kHeadVectors = kFirstQueryVector + kTeamHeads;
+
+/// Shared memory.
 template <int D>
 struct HeadVectors {
-  static constexpr int kFirstQuery = 2;
-  static constexpr int kCount = kFirstQuery + kTeamHeads;
   /// Zero past the head size and the team's heads. The extra values spread the rows over the banks.
-  alignas(16) Half finished[kCount][D + 8];
-  alignas(16) float sums[kCount][D];
-  float norms[2][D];
-  /// The cosine and the sine of each pair of channels.
-  float2 turns[D / 2];
+  alignas(16) Half finished[kHeadVectors][D + 8];
+  alignas(16) float sums[kHeadVectors][D];
+  /// Of each warp's part of a vector.
+  float squares[kHeadVectors][D / 2 / kWarpSize];
 };
 
-/// A whole block runs this. The constructor belongs before `await_inputs`, and `finish` after it.
-template <DType T, int D>
+/// A block of `kHeadThreads` runs this. A thread takes the same two channels of several vectors, with `Depth` partial
+/// sums of each in flight. The constructor belongs before `await_inputs`, and `finish` after it.
+template <DType T, int D, int Depth>
 class HeadBuilder {
  public:
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, const TokenRow& token, bool with_key_value)
-      : args_(args),
-        vectors_(vectors),
-        team_(team),
-        row_(row),
-        first_(with_key_value ? 0 : kFirstQuery),
-        end_(kFirstQuery + team.heads) {
-    const int dim = args.shape.head_dim;
-    const auto thread = static_cast<int>(threadIdx.x);
-    if (with_key_value && team.leads) {
-      const int page = args.tables.pages[token.pages + (token.position / kPageTokens)];
-      cached_ = head_page(args, page, team.kv_head) + (token.position % kPageTokens * pitch_of(dim));
+                                         int row, const TokenRow& token, bool writes_cache)
+      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads) {
+    const HeadShape& shape = args.shape;
+    if (channel() >= shape.head_dim) return;
+    if (writes_cache) cached_ = cached_key(args, token, token.position, team.kv_head) + channel();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) turns_[i] = turn(channel() + i, token.position);
+    const int keys_at = pitch_of(shape.heads * shape.head_dim) + (team.kv_head * shape.head_dim);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const int vector = vector_of(i);
+      const int start = vector >= kFirstQueryVector ? (team.first_head + vector - kFirstQueryVector) * shape.head_dim
+                                                    : keys_at + (vector * pitch_of(shape.kv_heads * shape.head_dim));
+      if (vector < end_) reduction_.locate(i, args.qkv, row, start + channel());
     }
-    auto* finished = reinterpret_cast<uint4*>(vectors.finished);
-    for (unsigned i = thread; i < sizeof vectors.finished / sizeof(uint4); i += kAttentionThreads) finished[i] = {};
-    for (int i = thread; i < dim; i += kAttentionThreads) {
-      vectors.norms[0][i] = args.key_norm == nullptr ? 1 : args.key_norm[i];
-      vectors.norms[1][i] = args.query_norm == nullptr ? 1 : args.query_norm[i];
-    }
-    if (thread < dim / 2) {
-      float sine = 0;
-      float cosine = 0;
-      sincosf(static_cast<float>(token.position) * args.rope_frequencies[thread], &sine, &cosine);
-      vectors.turns[thread] = {cosine * args.rope_scale, sine * args.rope_scale};
-    }
-    locate(first_);
   }
 
   /// Ends with a block barrier.
   __device__ __forceinline__ void finish() {
-#pragma unroll 1
-    for (int from = first_; from < end_; from += kRoundVectors) {
-      if (from != first_) locate(from);
-      reduction_.finish(args_.qkv);
+    reduction_.finish(args_.qkv);
+    const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const int vector = vector_of(from, i);
-        if (vector < end_) *reinterpret_cast<float2*>(&vectors_.sums[vector][channel()]) = reduction_[i];
+    for (int i = 0; i < kVectors; ++i) {
+      if (vector_of(i) >= end_) continue;
+      const float2 own = reduction_[i];
+      *reinterpret_cast<float2*>(&vectors_.sums[vector_of(i)][channel()]) = own;
+      if (normed) {
+        vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] = warp_total((own.x * own.x) + (own.y * own.y));
       }
     }
     __syncthreads();
-#pragma unroll 1
-    for (int vector = first_ + warp_index(); vector < end_; vector += kAttentionWarps) finish_vector(vector);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const int vector = vector_of(i);
+      if (vector >= kHeadVectors) continue;
+      u32 pair = 0;
+      if (vector < end_) pair = finish_pair(vector, reduction_[i]);
+      *reinterpret_cast<u32*>(&vectors_.finished[vector][channel()]) = pair;
+      if (vector < kFirstQueryVector && cached_ != nullptr) {
+        *reinterpret_cast<u32*>(row_at(cached_, vector * kPageTokens, pitch_of(args_.shape.head_dim))) = pair;
+      }
+    }
     __syncthreads();
   }
 
  private:
-  static constexpr int kFirstQuery = HeadVectors<D>::kFirstQuery;
-  /// Pairs of channels that a thread sums at once: one round covers four 128-wide queries with their key and value.
-  static constexpr int kPairs = 3;
-  static constexpr int kRoundVectors = kPairs * 2 * kAttentionThreads / D;
-  /// A 6144-row matrix on 132 SMs has up to seven partial sums.
-  static constexpr int kDepth = 7;
+  static constexpr int kVectorsAtOnce = 2 * kHeadThreads / D;
+  static constexpr int kVectors = ceil_div(kHeadVectors, kVectorsAtOnce);
 
-  static __device__ int vector_of(int from, int i) {
-    return from + (((i * kAttentionThreads) + static_cast<int>(threadIdx.x)) / (D / 2));
-  }
+  /// A channel after the norm's weight and RoPE is `own * x[channel] + other * x[partner]`; index 0 is the key's.
+  struct Turn {
+    int partner = 0;
+    float own[2] = {};
+    float other[2] = {};
+  };
+
+  static __device__ int vector_of(int i) { return (i * kVectorsAtOnce) + (static_cast<int>(threadIdx.x) / (D / 2)); }
   static __device__ int channel() { return static_cast<int>(threadIdx.x) % (D / 2) * 2; }
 
-  __device__ __forceinline__ void locate(int from) {
-    const HeadShape& shape = args_.shape;
-    reduction_ = {};
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const int vector = vector_of(from, i);
-      const int start = vector >= kFirstQuery ? (team_.first_head + vector - kFirstQuery) * shape.head_dim
-                                              : pitch_of(shape.heads * shape.head_dim) +
-                                                    (vector * pitch_of(shape.kv_heads * shape.head_dim)) +
-                                                    (team_.kv_head * shape.head_dim);
-      if (vector < end_ && channel() < shape.head_dim) reduction_.locate(i, args_.qkv, row_, start + channel());
+  __device__ __forceinline__ Turn turn(int channel, int position) const {
+    const int pairs = args_.rope_pairs;
+    Turn result{.partner = channel};
+    float sine = 0;
+    float cosine = 1;
+    if (channel < 2 * pairs) {
+      const bool second = args_.rope_adjacent ? channel % 2 == 1 : channel >= pairs;
+      const int distance = args_.rope_adjacent ? 1 : pairs;
+      result.partner = second ? channel - distance : channel + distance;
+      const int pair = args_.rope_adjacent ? channel / 2 : min(channel, result.partner);
+      sincosf(static_cast<float>(position) * args_.rope_frequencies[pair], &sine, &cosine);
+      cosine *= args_.rope_scale;
+      sine *= second ? args_.rope_scale : -args_.rope_scale;
     }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const float* norm = query == 1 ? args_.query_norm : args_.key_norm;
+      result.own[query] = norm == nullptr ? cosine : cosine * norm[channel];
+      result.other[query] = norm == nullptr ? sine : sine * norm[result.partner];
+    }
+    return result;
   }
 
-  __device__ __forceinline__ void finish_vector(int vector) {
-    const int dim = args_.shape.head_dim;
-    const float* sums = vectors_.sums[vector];
-    const bool query = vector >= kFirstQuery;
+  __device__ __forceinline__ u32 finish_pair(int vector, float2 own) const {
+    if (vector == kValueVector) return pack_halves(own.x, own.y, T);
+    const bool query = vector >= kFirstQueryVector;
     float scale = 1;
     if ((query ? args_.query_norm : args_.key_norm) != nullptr) {
       float squares = 0;
 #pragma unroll
-      for (int i = 0; i < D; i += kWarpSize) squares += sums[i + lane_index()] * sums[i + lane_index()];
-      scale =
-          rsqrtf((warp_total(squares) / static_cast<float>(dim)) + (query ? args_.query_epsilon : args_.key_epsilon));
+      for (const float part : vectors_.squares[vector]) squares += part;
+      scale = rsqrtf(__fdividef(squares, static_cast<float>(args_.shape.head_dim)) +
+                     (query ? args_.query_epsilon : args_.key_epsilon));
     }
-#pragma unroll
-    for (int base = 0; base < D / 2; base += kWarpSize) {
-      const int low = base + lane_index();
-      const int high = low + (dim / 2);
-      if (high >= dim) continue;
-      u32 pair = pack_halves(sums[low], sums[high], T);
-      if (vector != 1) {
-        const float a = sums[low] * scale * vectors_.norms[query ? 1 : 0][low];
-        const float b = sums[high] * scale * vectors_.norms[query ? 1 : 0][high];
-        const float2 turn = vectors_.turns[low];
-        pair = pack_halves((a * turn.x) - (b * turn.y), (b * turn.x) + (a * turn.y), T);
-      }
-      const auto store = [&](Half* to) { to[low] = pair & 0xFFFFU, to[high] = pair >> 16U; };
-      store(vectors_.finished[vector]);
-      if (!query && cached_ != nullptr) store(cached_ + (vector * kPageTokens * pitch_of(dim)));
-    }
+    const auto turned = [&](const Turn& turn, float value) {
+      return scale * (((query ? turn.own[1] : turn.own[0]) * value) +
+                      ((query ? turn.other[1] : turn.other[0]) * vectors_.sums[vector][turn.partner]));
+    };
+    return pack_halves(turned(turns_[0], own.x), turned(turns_[1], own.y), T);
   }
 
   const AttentionArguments& args_;
   HeadVectors<D>& vectors_;
-  Team team_;
-  int row_;
-  int first_;
   int end_;
   Half* cached_ = nullptr;
-  Reduction<float2, kPairs, kDepth> reduction_;
+  Turn turns_[2];
+  Reduction<float2, kVectors, Depth> reduction_;
 };
 
 }  // namespace halfweight::gpu

@@ -1,7 +1,7 @@
 #include "backend/gpu/linear/flat_gemm.h"
 
 #include <algorithm>
-#include <bit>
+#include <array>
 
 #include "backend/gpu/linear/flat_gemm.cuh"
 
@@ -10,27 +10,23 @@ namespace {
 
 // Leaves an SM's other shared memory to decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
-constexpr int kMinChunkTokens = 8;
-constexpr int kMaxChunkTokens = 256;
 
-CUtensorMap map_input(const Half* x, int tokens, int columns, int chunk_tokens) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "starting up");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  const cuuint64_t size[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(tokens)};
-  const cuuint64_t pitch[] = {pitch_of(columns) * sizeof(Half)};
-  const cuuint32_t box[] = {flat::kBoxColumns, static_cast<cuuint32_t>(chunk_tokens)};
-  const cuuint32_t stride[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<Half*>(x), size, pitch, box,
-                                 stride, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(static_cast<cudaError_t>(status), "describing activations");
-  return map;
-}
+/// The compiled tiles, by rising tokens. A block's accumulators take at most half of the SM's registers.
+constexpr std::array<FlatTile, 15> kTiles{{{1, 4},
+                                           {2, 4},
+                                           {4, 4},
+                                           {8, 4},
+                                           {16, 4},
+                                           {32, 4},
+                                           {32, 2},
+                                           {64, 4},
+                                           {64, 2},
+                                           {96, 4},
+                                           {96, 2},
+                                           {128, 4},
+                                           {128, 2},
+                                           {192, 2},
+                                           {256, 2}}};
 
 template <typename K>
 void launch_as(flat::Arguments args, cudaStream_t stream) {
@@ -46,20 +42,25 @@ void launch_as(flat::Arguments args, cudaStream_t stream) {
                             args);
 }
 
-template <format::Codec C, DType T, int Tokens = kMinChunkTokens>
-void launch_for_chunk(const flat::Arguments& args, cudaStream_t stream) {
-  if constexpr (Tokens < kMaxChunkTokens) {
-    if (args.split.chunk_tokens > Tokens) return launch_for_chunk<C, T, 2 * Tokens>(args, stream);
+template <format::Codec C, DType T, std::size_t Index = 0>
+void launch_tile(const flat::Arguments& args, cudaStream_t stream) {
+  if constexpr (Index + 1 < kTiles.size()) {
+    const FlatTile tile{.tokens = args.split.chunk_tokens, .groups = args.split.band_rows / format::kTileRows};
+    if (tile != kTiles[Index]) return launch_tile<C, T, Index + 1>(args, stream);
   }
-  launch_as<flat::Config<C, T, Tokens>>(args, stream);
+  launch_as<flat::Config<C, T, kTiles[Index]>>(args, stream);
 }
 
 }  // namespace
 
-StreamK split_flat(const PackedMatrix& matrix, int tokens) {
-  StreamK split;
-  split.chunk_tokens = std::clamp(static_cast<int>(std::bit_ceil<unsigned>(tokens)), kMinChunkTokens, kMaxChunkTokens);
-  split.band_rows = flat::groups_for(split.chunk_tokens) * format::kTileRows;
+FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
+  const int chunk = std::max(least_tokens, ceil_div(tokens, ceil_div(tokens, kTiles.back().tokens)));
+  FlatTile tile = *std::ranges::lower_bound(kTiles, chunk, {}, &FlatTile::tokens);
+  return tile;
+}
+
+StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
+  StreamK split{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
   split.chunks = ceil_div(tokens, split.chunk_tokens);
   split.items_per_panel = matrix.view().tiles_per_row;
   split.items = ceil_div(matrix.rows, split.band_rows) * split.chunks * split.items_per_panel;
@@ -69,13 +70,14 @@ StreamK split_flat(const PackedMatrix& matrix, int tokens) {
 
 void launch_flat(const PackedMatrix& matrix, const Half* x, int tokens, const StreamK& split, float* partials,
                  cudaStream_t stream) {
-  const flat::Arguments args{.x = map_input(x, tokens, matrix.columns, split.chunk_tokens),
-                             .matrix = matrix.view(),
-                             .split = split,
-                             .partials = partials,
-                             .tokens = tokens,
-                             .slot_bytes = round_up(matrix.largest_tile, 128)};
-  with_codec(matrix, [&]<format::Codec C, DType T>() { launch_for_chunk<C, T>(args, stream); });
+  const flat::Arguments args{
+      .x = map_boxes(x, {matrix.columns, tokens}, pitch_of(matrix.columns), flat::box_rows(split.chunk_tokens)),
+      .matrix = matrix.view(),
+      .split = split,
+      .partials = partials,
+      .tokens = tokens,
+      .slot_bytes = round_up(matrix.largest_tile, 128)};
+  with_codec(matrix, [&]<format::Codec C, DType T>() { launch_tile<C, T>(args, stream); });
 }
 
 }  // namespace halfweight::gpu

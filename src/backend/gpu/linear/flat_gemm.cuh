@@ -1,18 +1,19 @@
-// The flat GEMM for Hopper: few tokens times a packed matrix.
+// The flat GEMM for Hopper, and the GEMV on the same pipeline: tokens times a packed matrix.
 //
 // The weights are the tensor core's A operand and go from shared memory through the decoder straight into registers.
 // The tokens are its N dimension, so they pad to 8, not 64. Work is divided as `StreamK` describes, one block an SM.
 //
-// Warps. Each consumer warpgroup owns one tile of every item. One producer warp follows them.
-// Shared memory. A ring of stages: for each, the item's columns of x as two swizzled boxes, and a slot for each tile.
-// Barriers. A stage's `full` counts one producer lane a warpgroup, and the bytes; its `empty` counts the consumer
-// warps. Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
+// - Warps. Each consumer warpgroup owns one tile of every item. One producer warp follows them.
+// - Shared memory. A ring of stages: for each, the item's columns of x as two swizzled boxes, and a slot for each tile.
+// - Barriers. A stage's `full` counts a producer lane for each tile, and the bytes; its `empty` counts consumer warps.
+// - Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
 #pragma once
 
-#include "backend/gpu/linear/decoder.cuh"
-#include "backend/gpu/linear/packed_matrix.h"
-#include "backend/gpu/linear/product.h"
-#include "backend/gpu/ptx/wgmma.cuh"
+#include <type_traits>
+
+#include "backend/gpu/linear/accumulators.cuh"
+#include "backend/gpu/linear/flat_gemm.h"
+#include "backend/gpu/runtime/tensor_map.h"
 
 namespace halfweight::gpu::flat {
 
@@ -20,24 +21,26 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kBarriersBytes = 2 * kMaxStages * kBarrierBytes;
 /// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
 inline constexpr int kEarlyStages = 2;
-inline constexpr int kBoxColumns = kSwizzleBytes / sizeof(Half);
 
-/// The consumer warpgroups of a block. Its accumulators take at most half of the SM's registers.
-constexpr int groups_for(int tokens) { return tokens > 128 ? 2 : 4; }
+/// A box of x has a whole group of swizzled rows.
+constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
 
-template <format::Codec C, DType T, int Tokens>
+template <format::Codec C, DType T, FlatTile Tile, int Mode = 0>
 struct Config {
+  static constexpr int kMode = Mode;
+  using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
   static constexpr format::Codec kCodec = C;
-  static constexpr DType kType = T;
-  static constexpr int kTokens = Tokens;
-  static constexpr int kGroups = groups_for(Tokens);
+  static constexpr int kTokens = Tile.tokens;
+  static constexpr int kGroups = Tile.groups;
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
   /// The accumulators need registers that only a whole producer warpgroup can give up.
-  static constexpr bool kWide = Tokens > 64;
+  static constexpr bool kWide = kTokens * kGroups > 256;
+  /// Finds the next tile's pivots beside the work on this one. It would stall a wide kernel's ring of two stages.
+  static constexpr bool kLooksAhead = format::is_bitmap(C) && !kWide;
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
-  static constexpr int kRegisters = Tokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
-  static constexpr int kBoxBytes = Tokens * kSwizzleBytes;
+  static constexpr int kRegisters = kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
 };
 
@@ -113,7 +116,7 @@ struct Fetch {
   __device__ void inputs(const Arguments& args, const Ring<K>& ring) const {
 #pragma unroll
     for (int word = 0; word < format::kWords; ++word) {
-      copy_box(ring.x() + (word * K::kBoxBytes), args.x, column + (word * kBoxColumns), token, ring.full());
+      copy_box(ring.x() + (word * K::kBoxBytes), args.x, {column + (word * kBoxColumns), token, 0}, ring.full());
     }
   }
 };
@@ -154,18 +157,6 @@ __device__ void produce(const Arguments& args, Ring<K> ring, int first, int last
   }
 }
 
-/// Adds one word of a strip to the sums. `box` is the word's columns of x.
-template <typename K>
-__device__ __forceinline__ void multiply_word(const Word& a, u32 box, float (&sums)[K::kTokens / 2]) {
-  begin_wgmmas();
-#pragma unroll
-  for (int j = 0; j < format::kStepsPerWord; ++j) {
-    wgmma<K::kType, K::kTokens>(sums, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
-  }
-  commit_wgmmas();
-  await_wgmmas<0>();
-}
-
 template <typename K>
 __device__ __forceinline__ void consume(const Arguments& args, Ring<K> ring, int first, int last, int warp) {
   using Decoder = StripDecoder<K::kCodec>;
@@ -187,32 +178,43 @@ __device__ __forceinline__ void consume(const Arguments& args, Ring<K> ring, int
       const float* tile_scales = args.matrix.scales + (tile_row_of<K>(args, panel, group) * format::kTileRows);
       scales[0] = tile_scales[row], scales[1] = tile_scales[row + 8];
     }
-    float sums[K::kTokens / 2] = {};
+    typename K::Sums sums;
+    u32 held = 0;
 #pragma unroll 1
     for (const int end = min(last, (panel + 1) * args.split.items_per_panel); item < end;) {
       const u32 x = ring.x();
       const u32 empty = ring.empty();
-      Word a;
+      Word a, a1;
+      Word& b = K::kMode == 1 ? a1 : a;
       decoder.decode(0, a);
-      multiply_word<K>(a, x, sums);
+      if (K::kMode == 1) {
+        await_wgmmas<0>();
+        if (lane == 0 && held != 0) arrive(held);
+      }
+      sums.template add<K::kMode>(a, x);
       // After the last item, the next decoder is one more for the same tile, and is never used.
       if (++item < last) ring.advance();
       const Decoder current = decoder;
-      if constexpr (!K::kWide) decoder = await_tile();
-      current.decode(1, a);
-      multiply_word<K>(a, x + K::kBoxBytes, sums);
-      if (lane == 0) arrive(empty);
-      if constexpr (K::kWide) decoder = await_tile();  // With a ring of two stages, looking ahead would stall it.
+      if constexpr (K::kLooksAhead) decoder = await_tile();
+      current.decode(1, b);
+      sums.template add<K::kMode>(b, x + K::kBoxBytes);
+      if (K::kMode == 0 && lane == 0) arrive(empty);
+      held = empty;
+      if constexpr (!K::kLooksAhead) decoder = await_tile();
     }
-    pin(sums);
+    if (K::kMode == 1) {
+      await_wgmmas<0>();
+      if (lane == 0) arrive(held);
+    }
+    sums.finish();
 
     const int tokens = args.tokens - (panel % args.split.chunks * K::kTokens) - (lane % 4 * 2);
     float* out = args.partials + ((u64{blockIdx.x} + panel) * kBandRows * K::kTokens) + (lane % 4 * 2 * kBandRows) +
                  (group * format::kTileRows) + row;
 #pragma unroll
-    for (int i = 0; i < K::kTokens / 2; ++i) {
+    for (int i = 0; i < K::Sums::kValues; ++i) {
       const int token = (i / 4 * 8) + (i % 2);
-      if (token < tokens) out[(token * kBandRows) + (i / 2 % 2 * 8)] = sums[i] * scales[i / 2 % 2];
+      if (token < tokens) out[(token * kBandRows) + (i / 2 % 2 * 8)] = sums.values[i] * scales[i / 2 % 2];
     }
   }
 }

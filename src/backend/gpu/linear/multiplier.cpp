@@ -1,18 +1,14 @@
 #include "backend/gpu/linear/multiplier.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/gpu/linear/expand.h"
-#include "backend/gpu/linear/flat_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
 
-// Past this, decoding the matrix again for each chunk of tokens costs more than expanding it once.
-constexpr int kMaxFlatTokens = 768;
 constexpr std::int64_t kMaxSlabValues = std::int64_t{1} << 27U;
-
-bool expands(int tokens) { return tokens > kMaxFlatTokens && Cublas::available(); }
 
 int slab_rows(const PackedMatrix& matrix) {
   const auto slabs = ceil_div(std::int64_t{matrix.rows} * pitch_of(matrix.columns), kMaxSlabValues);
@@ -21,26 +17,33 @@ int slab_rows(const PackedMatrix& matrix) {
 
 }  // namespace
 
-Multiplier::Multiplier(std::span<const Use> uses) {
+Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::move(tuning)) {
   std::size_t products = 0;
   std::size_t slab = 0;
   for (const auto& [matrix, max_tokens] : uses) {
-    for (int tokens = 1; tokens <= max_tokens && !expands(tokens); ++tokens) {
-      products = std::max(products, split_flat(*matrix, tokens).floats());
+    for (int tokens = 1; tokens <= max_tokens; ++tokens) {
+      const StreamK work = split(*matrix, tokens);
+      products = std::max(products,
+                          work.blocks > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
+      if (work.blocks == 0)
+        slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
     }
-    if (!expands(max_tokens)) continue;
-    products = std::max(products, static_cast<std::size_t>(max_tokens) * pitch_of(matrix->rows));
-    slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
   }
   products_ = DeviceBuffer<float>(products);
   slab_ = DeviceBuffer<Half>(slab);
   if (slab > 0) cublas_ = std::make_unique<Cublas>();
 }
 
+StreamK Multiplier::split(const PackedMatrix& matrix, int tokens) const {
+  const Path path = tuning_.crossovers(MatrixKey::of(matrix)).path(tokens);
+  if (path == Path::kExpand && Cublas::available()) return {};
+  const int padding = tuning_.flat_gemm ? 8 : 64;
+  return split_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding));
+}
+
 Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const {
-  Product product{.data = products_.data(), .pitch = pitch_of(matrix.rows)};
-  if (!expands(tokens)) {
-    product.split = split_flat(matrix, tokens);
+  const Product product{.data = products_.data(), .split = split(matrix, tokens), .pitch = pitch_of(matrix.rows)};
+  if (product.split.blocks > 0) {
     launch_flat(matrix, x, tokens, product.split, products_.data(), stream);
     return product;
   }

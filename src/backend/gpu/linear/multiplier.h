@@ -3,13 +3,13 @@
 #include <span>
 
 #include "backend/gpu/linear/cublas.h"
-#include "backend/gpu/linear/packed_matrix.h"
-#include "backend/gpu/linear/product.h"
+#include "backend/gpu/linear/flat_gemm.h"
+#include "backend/gpu/tuning/tuning.h"
 
 namespace halfweight::gpu {
 
-/// Multiplies by packed matrices: with the flat kernel for few tokens, and for many by expanding a slab of rows at a
-/// time for cuBLASLt, if that is installed. It owns the scratch memory of both.
+/// Multiplies by packed matrices, on the `Path` that the tuning names. It owns the scratch memory of all paths.
+/// Without cuBLASLt the flat kernel takes every count of tokens.
 class Multiplier {
  public:
   struct Use {
@@ -17,12 +17,16 @@ class Multiplier {
     int max_tokens = 0;
   };
 
-  explicit Multiplier(std::span<const Use> uses);
+  explicit Multiplier(std::span<const Use> uses, Tuning tuning = {});
 
   /// Queues x W^T, for x as [token][pitch]. The product lasts until the next call.
   Product multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const;
 
  private:
+  /// Has no blocks if the product is expanded.
+  [[nodiscard]] StreamK split(const PackedMatrix& matrix, int tokens) const;
+
+  Tuning tuning_;
   DeviceBuffer<float> products_;
   DeviceBuffer<Half> slab_;
   std::unique_ptr<Cublas> cublas_;

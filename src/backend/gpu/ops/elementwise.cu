@@ -1,4 +1,5 @@
-// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a tap.
+// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a tap
+// or of a gather.
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
 #include "backend/gpu/ptx/bits.cuh"
@@ -13,12 +14,16 @@ constexpr int kDepth = 3;
 struct Arguments {
   Product product;
   int pitch;
+  bool rectifies;
   DType dtype;
   Half* halves;
   float* floats;
 };
 
 __device__ float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+/// NaN stays NaN.
+__device__ float rectified(float value) { return value < 0 ? 0 : value; }
 
 template <bool Gated>
 __global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
@@ -36,6 +41,8 @@ __global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
   if constexpr (Gated) {
     const float4 up = sums[1];
     value = {gated(value.x, up.x), gated(value.y, up.y), gated(value.z, up.z), gated(value.w, up.w)};
+  } else if (args.rectifies) {
+    value = {rectified(value.x), rectified(value.y), rectified(value.z), rectified(value.w)};
   }
   if (args.halves != nullptr) {
     *reinterpret_cast<uint2*>(row_at(args.halves, token, args.pitch) + row) = pack_halves(value, args.dtype);
@@ -48,6 +55,16 @@ template <bool Gated>
 void launch_finish(const Arguments& args, int tokens, cudaStream_t stream) {
   launch<finish<Gated>>({.blocks = dim3(ceil_div(args.pitch, 4 * kThreads), tokens), .threads = kThreads}, stream,
                         args);
+}
+
+__global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
+  const auto column = static_cast<int>((blockIdx.x * kThreads) + threadIdx.x);
+  if (column >= args.columns) return;
+  await_inputs();
+  const int row =
+      args.queries != nullptr ? args.queries[blockIdx.y].row : token_id(args.rows[blockIdx.y], args.last_drawn);
+  const int pitch = pitch_of(args.columns);
+  row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
 
 struct TapArguments {
@@ -73,16 +90,23 @@ __global__ void __launch_bounds__(kThreads) tap(const TapArguments args) {
 
 }  // namespace
 
-void launch_gate(const Product& product, int width, int tokens, DType dtype, Half* out, cudaStream_t stream) {
-  launch_finish<true>({.product = product, .pitch = pitch_of(width), .dtype = dtype, .halves = out}, tokens, stream);
+void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
+                       cudaStream_t stream) {
+  const bool gated = activation == Activation::kSwiGlu;
+  const Arguments args{.product = product,
+                       .pitch = gated ? product.pitch / 2 : product.pitch,
+                       .rectifies = activation == Activation::kRelu,
+                       .dtype = dtype,
+                       .halves = out};
+  (gated ? launch_finish<true> : launch_finish<false>)(args, tokens, stream);
 }
 
 void launch_sum(const Product& product, int tokens, float* out, cudaStream_t stream) {
   launch_finish<false>({.product = product, .pitch = product.pitch, .floats = out}, tokens, stream);
 }
 
-void launch_sum(const Product& product, int tokens, DType dtype, Half* out, cudaStream_t stream) {
-  launch_finish<false>({.product = product, .pitch = product.pitch, .dtype = dtype, .halves = out}, tokens, stream);
+void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
+  launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
 }
 
 void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream) {

@@ -16,16 +16,20 @@ struct NormArguments {
   int hidden_size = 0;
   DType dtype = DType::kBFloat16;
 
-  /// If set, the stream starts anew as the rows' embeddings.
-  const Half* embeddings = nullptr;
+  /// If set, the stream starts anew, as the sum of the rows' entries in those of the two tables that are set.
   const TokenRow* rows = nullptr;
+  const Half* embeddings = nullptr;
+  const Half* positions = nullptr;
   const Token* last_drawn = nullptr;
   /// If it has data, it is added to the stream.
   Product addend;
 
-  /// If set, out = RMSNorm(stream).
+  /// See `Norm`.
   const float* weight = nullptr;
+  const float* bias = nullptr;
   float epsilon = 0;
+  bool replaces_stream = false;
+  /// If set, it receives the result.
   Half* out = nullptr;
   /// If set, row i of out belongs to this query's token, and the stream is left as it was.
   const Query* queries = nullptr;
@@ -33,12 +37,24 @@ struct NormArguments {
 
 void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
 
-/// out = silu(gate) * up, where the product has the gate's `pitch_of(width)` rows and then the up's.
-void launch_gate(const Product& product, int width, int tokens, DType dtype, Half* out, cudaStream_t stream);
+/// Writes the activation of the product. For SwiGLU, it has the gate's pitch of rows and then the up's.
+void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
+                       cudaStream_t stream);
 
 /// Writes the product out as [token][pitch].
 void launch_sum(const Product& product, int tokens, float* out, cudaStream_t stream);
-void launch_sum(const Product& product, int tokens, DType dtype, Half* out, cudaStream_t stream);
+
+/// Row i of out becomes a row of the table: that of query i if there are queries, else that of row i's token.
+struct GatherArguments {
+  const Half* table = nullptr;
+  int columns = 0;
+  const Query* queries = nullptr;
+  const TokenRow* rows = nullptr;
+  const Token* last_drawn = nullptr;
+  Half* out = nullptr;
+};
+
+void launch_gather(const GatherArguments& args, int count, cudaStream_t stream);
 
 /// Adds each column's sum of squares to `sums`.
 void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream);

@@ -63,9 +63,19 @@ __device__ inline u32 inclusive_scan(u32 value) {
   return value;
 }
 
-__device__ inline float warp_total(float value) {
+/// The sum over the lanes that differ from this one only in the bits from `First` up to `End`.
+template <int First, int End>
+__device__ inline float lanes_total(float value) {
 #pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int bit = First; bit < End; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+__device__ inline float warp_total(float value) { return lanes_total<1, kWarpSize>(value); }
+
+/// One instruction; results below 2^-126 become zero.
+__device__ inline float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(value));
   return value;
 }
 
@@ -89,6 +99,12 @@ __device__ inline uint2 pack_halves(float4 values, DType dtype) {
 
 __device__ inline float widen_half(std::uint16_t value, DType dtype) {
   return dtype == DType::kBFloat16 ? __uint_as_float(u32{value} << 16U) : __half2float(__ushort_as_half(value));
+}
+
+template <DType T>
+__device__ inline float2 widen_pair(u32 pair) {
+  if constexpr (T == DType::kBFloat16) return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xFFFF0000U)};
+  return {widen_half(pair & 0xFFFFU, T), widen_half(pair >> 16U, T)};
 }
 
 }  // namespace halfweight::gpu

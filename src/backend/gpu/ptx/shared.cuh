@@ -62,11 +62,12 @@ __device__ inline void stream_bulk(u32 to, const void* from, u32 bytes, u32 barr
       : "memory");
 }
 
-/// Copies the box of a two-dimensional tensor map; what lies outside the tensor arrives as zeros.
-__device__ inline void copy_box(u32 to, const CUtensorMap& map, int column, int row, u32 barrier) {
+/// Copies the box of `map_boxes` that starts at a column, row and plane; what lies outside the tensor arrives as zeros.
+__device__ inline void copy_box(u32 to, const CUtensorMap& map, int3 at, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3}],[%4];" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3,%4}],[%5];" ::"r"(
+          to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
       : "memory");
 }
 

@@ -82,8 +82,8 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
         .baseline_microseconds = std::numeric_limits<double>::infinity(),
         .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second};
     result.microseconds = time_calls(round_up(kMinCalls, static_cast<int>(packed.size())), stream, [&](int i) {
-      launch_sum(multiplier.multiply(packed[i % packed.size()], x.data(), batch, stream), batch, dtype, out.data(),
-                 stream);
+      launch_activation(multiplier.multiply(packed[i % packed.size()], x.data(), batch, stream), Activation::kNone,
+                        batch, dtype, out.data(), stream);
     });
     const std::vector<Half> ours = download(out.data(), out.size(), stream);
 

@@ -1,0 +1,196 @@
+// One warp's attention of a team's queries over its share of a request's pages.
+//
+// Both products are transposed, scores = K Q^T and out = V^T P^T, so that the queries are the tensor core's narrow
+// side. A lane holds queries 2 * (lane % 4) and the next: their scores for keys lane / 4 and lane / 4 + 8 of a page,
+// and their outputs for channels lane / 4 and lane / 4 + 8 of each 16.
+#pragma once
+
+#include "backend/gpu/attention/heads.cuh"
+#include "backend/gpu/attention/softmax.cuh"
+#include "backend/gpu/ptx/mma.cuh"
+#include "backend/gpu/ptx/shared.cuh"
+
+namespace halfweight::gpu {
+
+/// A warp's ring in shared memory. A stage is 16 key rows and 16 value rows, padded to spread them over the banks.
+template <int D>
+struct PageRing {
+  static constexpr int kStages = 2;
+  static constexpr int kRowPieces = D * sizeof(Half) / 16;
+  static constexpr int kRowBytes = (kRowPieces + 1) * 16;
+  static constexpr int kValuesAt = kPageTokens * kRowBytes;
+  static constexpr int kStageBytes = 2 * kValuesAt;
+  static constexpr int kBytes = kStages * kStageBytes;
+};
+
+__device__ inline int first_visible(const AttentionArguments& args, const TokenRow& token) {
+  return args.window > 0 ? max(0, token.position + 1 - args.window) : 0;
+}
+
+template <DType T, int D>
+struct RunningAttention {
+  using Ring = PageRing<D>;
+  static constexpr int kSlices = D / 16;
+
+  /// B fragments: channels 2 * (lane % 4) and the next of each eight, of query lane / 4.
+  u32 queries[2 * kSlices];
+  float out[kSlices][4] = {};
+  float level[2] = {kNoScore, kNoScore};
+  /// Of this lane's keys.
+  float weight[2] = {};
+  float scale;
+  float headroom = 0;
+
+  __device__ __forceinline__ RunningAttention(const HeadVectors<D>& vectors, int head_dim)
+      : scale(score_scale(head_dim)) {
+    const auto* query = reinterpret_cast<const u32*>(vectors.finished[kFirstQueryVector + (lane_index() / 4)]);
+#pragma unroll
+    for (int i = 0; i < 2 * kSlices; ++i) queries[i] = query[(4 * i) + (lane_index() % 4)];
+  }
+
+  /// Lane i gives the shared address of key i % 16.
+  __device__ __forceinline__ void score(u32 key, float (&scores)[4]) const {
+    float chains[2][4] = {};  // Two, so that an instruction need not wait for the one before it.
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Fragment a;
+      load_matrices(a, key + (lane_index() / 16 * 16) + (slice * 32));
+      mma<T>(chains[slice % 2], a, queries[2 * slice], queries[(2 * slice) + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = (chains[0][i] + chains[1][i]) * scale;
+  }
+
+  /// Starts from the larger of each query's scores for two keys, in place of a running maximum.
+  __device__ __forceinline__ void unify(u32 one_key, u32 other_key) {
+    float scores[4];
+    score(lane_index() % 16 < 8 ? one_key : other_key, scores);
+    level[0] = fmaxf(scores[0], scores[2]);
+    level[1] = fmaxf(scores[1], scores[3]);
+    headroom = kHeadroom<T>;
+  }
+
+  /// Takes in the keys `from` to `to`, inclusive, of a stage.
+  __device__ __forceinline__ void attend(u32 stage, int from, int to) {
+    const int lane = lane_index();
+    float scores[4];
+    score(stage + (lane % 16 * Ring::kRowBytes), scores);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = (lane / 4) + (i / 2 * 8);
+      if (key < from || key > to) scores[i] = -INFINITY;
+    }
+    const float seen[] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
+    if (__any_sync(kAllLanes, seen[0] - level[0] > headroom || seen[1] - level[1] > headroom) != 0) raise_levels(seen);
+
+    u32 weights[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float first = fast_exp2(scores[2 * i] - level[0]);
+      const float second = fast_exp2(scores[(2 * i) + 1] - level[1]);
+      weight[0] += first, weight[1] += second;
+      weights[i] = transpose(pack_halves(first, second, T));
+    }
+    const u32 values =
+        stage + Ring::kValuesAt + (((lane % 8) + (lane / 16 * 8)) * Ring::kRowBytes) + (lane / 8 % 2 * 16);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Fragment a;
+      load_matrices_transposed(a, values + (slice * 32));
+      mma<T>(out[slice], a, weights[0], weights[1]);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void raise_levels(const float (&seen)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float raised = fmaxf(level[i], largest_of_lanes<4, kWarpSize>(seen[i]));
+      const float shrink = fast_exp2(level[i] - raised);
+      level[i] = raised;
+      weight[i] *= shrink;
+#pragma unroll
+      for (auto& slice : out) slice[i] *= shrink, slice[i + 2] *= shrink;
+    }
+  }
+};
+
+/// The block's warps take turns at the pages of one split of the context.
+template <int D>
+class PageWalk {
+ public:
+  /// Starts to fill the warp's ring. The cached tokens do not depend on this step, so this may precede `await_inputs`.
+  __device__ __forceinline__ PageWalk(const AttentionArguments& args, const TokenRow& token, int kv_head, int split,
+                                      int splits, u32 ring)
+      : args_(args), token_(token), kv_head_(kv_head), ring_(ring) {
+    const int first_page = first_visible(args, token) / kPageTokens;
+    const int pages = (token.position / kPageTokens) + 1 - first_page;
+    first_ = first_page + (split * pages / splits) + warp_index();
+    end_ = first_page + ((split + 1) * pages / splits);
+#pragma unroll 1
+    for (int turn = 0; turn < Ring::kStages; ++turn) fetch(turn);
+  }
+
+  /// The new token's key and value come from `vectors`.
+  template <DType T>
+  __device__ __forceinline__ void run(RunningAttention<T, D>& attention, const HeadVectors<D>& vectors) {
+    const int first_key = first_visible(args_, token_);
+#pragma unroll 1
+    for (int turn = 0, page = first_; page < end_; ++turn, page += kHeadWarps) {
+      const int newest = token_.position - (page * kPageTokens);
+      await_copies<Ring::kStages - 1>();
+      __syncwarp();
+      if (newest < kPageTokens) {
+#pragma unroll
+        for (int base = 0; base < 2 * Ring::kRowPieces; base += kWarpSize) {
+          const int vector = (base + lane_index()) / Ring::kRowPieces;
+          const int piece = lane_index() % Ring::kRowPieces;
+          if (vector > kValueVector) continue;
+          shared_at<uint4>(stage(turn) + (vector * Ring::kValuesAt) + (newest * Ring::kRowBytes) + (piece * 16)) =
+              reinterpret_cast<const uint4*>(vectors.finished[vector])[piece];
+        }
+        __syncwarp();
+      }
+      attention.attend(stage(turn), first_key - (page * kPageTokens), newest);
+      __syncwarp();
+      fetch(turn + Ring::kStages);
+    }
+  }
+
+ private:
+  using Ring = PageRing<D>;
+
+  __device__ u32 stage(int turn) const { return ring_ + (turn % Ring::kStages * Ring::kStageBytes); }
+
+  /// Rows from the new token on become zero: they may hold anything, and a weight of zero would not cancel a NaN.
+  __device__ __forceinline__ void fetch(int turn) {
+    const int lane = lane_index();
+    const int page = first_ + (turn * kHeadWarps);
+    if (page < end_) {
+      // Each lane looks up one of the warp's next 32 pages.
+      if (turn % kWarpSize == 0)
+        page_ids_ = args_.tables.pages[token_.pages + min(page + (lane * kHeadWarps), end_ - 1)];
+      const int pitch = pitch_of(args_.shape.head_dim);
+      const int piece = lane % Ring::kRowPieces;
+      const int tokens = piece * 8 < pitch ? token_.position - (page * kPageTokens) : 0;
+      const Half* from =
+          head_page(args_, __shfl_sync(kAllLanes, page_ids_, turn), kv_head_) + min(piece * 8, pitch - 8);
+#pragma unroll
+      for (int i = 0; i < 2 * kPageTokens; i += kWarpSize / Ring::kRowPieces) {
+        const int row = i + (lane / Ring::kRowPieces);
+        copy_16(stage(turn) + (row * Ring::kRowBytes) + (piece * 16), from + (row * pitch), row % kPageTokens < tokens);
+      }
+    }
+    commit_copies();
+  }
+
+  const AttentionArguments& args_;
+  TokenRow token_;
+  int kv_head_;
+  u32 ring_;
+  int first_;
+  int end_;
+  int page_ids_ = 0;
+};
+
+}  // namespace halfweight::gpu

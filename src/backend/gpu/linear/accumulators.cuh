@@ -1,0 +1,68 @@
+// A warp's sums for its 16 rows of a `FlatTile`, on tensor cores or on CUDA cores.
+//
+// `add` takes a decoded word and the shared address of its box of x. After `finish`, value i of a lane belongs to row
+// lane / 4 + i / 2 % 2 * 8 and token i / 4 * 8 + lane % 4 * 2 + i % 2.
+#pragma once
+
+#include "backend/gpu/linear/decoder.cuh"
+#include "backend/gpu/ptx/wgmma.cuh"
+
+namespace halfweight::gpu {
+
+template <DType T, int Tokens>
+struct TensorSums {
+  static constexpr int kValues = Tokens / 2;
+  float values[kValues] = {};
+
+  template <int Pending = 0>
+  __device__ __forceinline__ void add(const Word& a, u32 box) {
+    begin_wgmmas();
+#pragma unroll
+    for (int j = 0; j < format::kStepsPerWord; ++j) {
+      wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
+    }
+    commit_wgmmas();
+    await_wgmmas<Pending>();
+  }
+
+  __device__ __forceinline__ void finish() { pin(values); }
+};
+
+template <DType T, int Tokens>
+struct ScalarSums {
+  static constexpr int kValues = 4;
+  float values[kValues] = {};
+
+  template <int Pending = 0>
+  __device__ __forceinline__ void add(const Word& a, u32 box) {
+#pragma unroll
+    for (int i = 0; i < Tokens * format::kStepsPerWord / 2; ++i) {
+      const int token = i % Tokens;
+      const int step = i / Tokens * 2;
+      // With every row of the four matrices at one token, each lane gets the columns that it has of two steps.
+      Fragment x;
+      load_matrices(x, box + (token * kSwizzleBytes) + ((((lane_index() / 8) + (2 * step)) ^ token) * 16));
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        const float2 weights = widen_pair<T>(a[step + (k / 4)][k % 4]);
+        const float2 inputs = widen_pair<T>(x[k / 2]);
+        float2& sum = pairs_[token][k % 2];
+        sum = {fmaf(weights.x, inputs.x, sum.x), fmaf(weights.y, inputs.y, sum.y)};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (int i = 0; i < Tokens * 2; ++i) {
+      const int token = i / 2;
+      const float total = lanes_total<1, 4>(pairs_[token][i % 2].x + pairs_[token][i % 2].y);
+      if (lane_index() % 4 == token / 2) values[(i % 2 * 2) + (token % 2)] = total;
+    }
+  }
+
+ private:
+  float2 pairs_[Tokens][2] = {};
+};
+
+}  // namespace halfweight::gpu

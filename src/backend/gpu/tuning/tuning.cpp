@@ -1,0 +1,29 @@
+#include "backend/gpu/tuning/tuning.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "backend/gpu/runtime/device.h"
+
+namespace halfweight::gpu {
+namespace {
+
+/// From profiles of the presets' shapes.
+Crossovers built_in(const MatrixKey& /*matrix*/) { return {.gemv_tokens = 0, .flat_tokens = 1024}; }
+
+}  // namespace
+
+Crossovers Tuning::crossovers(const MatrixKey& matrix) const {
+  if (!dispatch) return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
+  const auto found = matrices.find(matrix);
+  Crossovers result = found == matrices.end() ? built_in(matrix) : found->second;
+  if (!flat_gemm) result.gemv_tokens = 0;
+  return result;
+}
+
+int Tuning::wave_items(const HeadShape& shape) const {
+  const auto found = waves.find(shape);
+  return found == waves.end() ? std::max(1, device_info().multiprocessors / shape.teams()) : found->second;
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,63 @@
+// The choices that depend on the GPU: which kernel takes a product, and how finely attention is split.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+
+#include "backend/gpu/attention/attention.h"
+#include "backend/gpu/linear/packed_matrix.h"
+
+namespace halfweight::gpu {
+
+enum class Path : std::uint8_t {
+  /// The flat kernel's pipeline, multiplying on CUDA cores. At most `kMaxGemvTokens`.
+  kGemv,
+  /// Tiles decoded straight into tensor cores.
+  kFlat,
+  /// Expansion into scratch memory, then cuBLASLt.
+  kExpand,
+};
+
+inline constexpr int kMaxGemvTokens = 4;
+
+/// The largest counts of tokens that take the first and the second path.
+struct Crossovers {
+  int gemv_tokens = 0;
+  int flat_tokens = 0;
+
+  [[nodiscard]] Path path(int tokens) const {
+    if (tokens <= gemv_tokens) return Path::kGemv;
+    return tokens <= flat_tokens ? Path::kFlat : Path::kExpand;
+  }
+};
+
+struct MatrixKey {
+  int rows = 0;
+  int columns = 0;
+  format::Codec codec = format::Codec::kDense16;
+  DType dtype = DType::kBFloat16;
+
+  static MatrixKey of(const PackedMatrix& matrix) { return {matrix.rows, matrix.columns, matrix.codec, matrix.dtype}; }
+  auto operator<=>(const MatrixKey&) const = default;
+};
+
+/// What the tables lack gets the built-in choice.
+struct Tuning {
+  std::map<MatrixKey, Crossovers> matrices;
+  /// For `StepLayout`: the decode items that keep the whole GPU busy.
+  std::map<HeadShape, int> waves;
+
+  // Each of FlashDecoding++'s techniques can be switched off, to measure what it gains.
+  /// Off: attention's splits each keep their own maximum, and are rescaled when they merge.
+  bool unified_softmax = true;
+  /// Off: the tokens are padded to 64, as in a square GEMM, and there is no GEMV.
+  bool flat_gemm = true;
+  /// Off: every product takes the flat kernel.
+  bool dispatch = true;
+
+  [[nodiscard]] Crossovers crossovers(const MatrixKey& matrix) const;
+  [[nodiscard]] int wave_items(const HeadShape& shape) const;
+};
+
+}  // namespace halfweight::gpu
