@@ -10,7 +10,7 @@ halfweight_layer(gpu
     ops/elementwise.cu ops/norm.cu
     runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp
     sampling/answer.cpp sampling/device_sampler.cu
-    timing/bandwidth.cu timing/linear.cpp timing/stopwatch.cpp
+    timing/attention_rig.cpp timing/bandwidth.cu timing/linear.cpp timing/stopwatch.cpp
     tuning/tuning.cpp
     backend.cpp executor.cpp step_tables.cpp uploader.cpp weights.cpp
   USES format model sampling

@@ -1,0 +1,358 @@
+// The GPU's decode and prefill attention, against float64.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/timing/attention_rig.h"
+#include "base/parallel.h"
+#include "base/text.h"
+
+namespace halfweight::test {
+namespace {
+
+using gpu::AttentionProblem;
+using gpu::AttentionRig;
+using gpu::HeadShape;
+using gpu::pitch_of;
+using Request = AttentionProblem::Request;
+
+constexpr Half kNan = 0x7FFF;  // In both types.
+/// e^200 is far past float32, and e^20 well within it, though past float16.
+constexpr float kHuge = 200;
+constexpr float kMiddling = 20;
+
+struct Case {
+  HeadShape shape;
+  std::vector<Request> requests;
+  int window = 0;
+  int wave_items = 64;
+  /// Added to every score.
+  float shift = 0;
+  /// Added to the scores of one key of each request, if `outlier_at` names their positions.
+  float outlier = 0;
+  std::vector<int> outlier_at;
+
+  [[nodiscard]] int first_visible(int position) const { return window > 0 ? std::max(0, position + 1 - window) : 0; }
+};
+
+struct Row {
+  int request = 0;
+  int position = 0;
+};
+
+enum Kind : std::uint8_t { kQuery, kKey, kValue };
+
+/// A case's vectors, all exact in the 16-bit type. Each is a stretch of one random pool, but for channel 0: there all
+/// queries have one value, so that a key can set the level of its scores.
+class Vectors {
+ public:
+  Vectors(const Case& test, DType dtype) : case_(&test), dtype_(dtype), halves_(kStarts + gpu::kMaxHeadDim) {
+    std::mt19937 random(1);
+    std::normal_distribution<float> normal;
+    for (Half& half : halves_) {
+      half = to_half(normal(random), dtype);
+      floats_.push_back(to_float(half, dtype));
+    }
+  }
+
+  void write(Kind kind, Row row, int head, Half* to) const {
+    std::copy_n(&halves_[start(kind, row, head)], dim(), to);
+    if (kind != kValue) to[0] = first_channel(kind, row);
+  }
+  void write(Kind kind, Row row, int head, float* to) const {
+    std::copy_n(&floats_[start(kind, row, head)], dim(), to);
+    if (kind != kValue) to[0] = to_float(first_channel(kind, row), dtype_);
+  }
+
+ private:
+  static constexpr std::size_t kStarts = 16381;
+  static constexpr float kQueryChannel = 16;
+
+  [[nodiscard]] int dim() const { return case_->shape.head_dim; }
+
+  static std::size_t start(Kind kind, Row row, int head) {
+    std::uint64_t hash = 0;
+    for (const int part : {int{kind}, row.request, row.position, head}) {
+      hash = (hash + part + 1) * 0x9E3779B97F4A7C15U;
+      hash ^= hash >> 32U;
+    }
+    return hash % kStarts;
+  }
+
+  [[nodiscard]] Half first_channel(Kind kind, Row row) const {
+    if (kind == kQuery) return to_half(kQueryChannel, dtype_);
+    const bool stands_out = !case_->outlier_at.empty() && case_->outlier_at[row.request] == row.position;
+    const float level = case_->shift + (stands_out ? case_->outlier : 0);
+    return to_half(level * std::sqrt(static_cast<float>(dim())) / kQueryChannel, dtype_);
+  }
+
+  const Case* case_;
+  DType dtype_;
+  std::vector<Half> halves_;
+  std::vector<float> floats_;
+};
+
+struct Expected {
+  double value = 0;
+  /// The weighted mean of the values' magnitudes, which scales the rounding errors.
+  double size = 0;
+};
+
+/// One case in one type, on the GPU and in float64.
+class Trial {
+ public:
+  Trial(const Case& test, DType dtype, cudaStream_t stream)
+      : case_(test),
+        dtype_(dtype),
+        stream_(stream),
+        vectors_(test, dtype),
+        rig_({.shape = test.shape, .dtype = dtype, .window = test.window, .requests = test.requests}, test.wave_items,
+             1, stream) {
+    for (int request = 0; request < std::ssize(test.requests); ++request) {
+      const auto [position, count] = test.requests[request];
+      for (int i = 0; i < count; ++i) rows_.push_back({.request = request, .position = position + i});
+    }
+    upload_qkv();
+    build_cache();
+    expected_.resize(rows_.size() * width());
+    parallel_for(std::ssize(rows_) * test.shape.heads, [&](std::int64_t i) {
+      attend(rows_[i / test.shape.heads], static_cast<int>(i % test.shape.heads), &expected_[i * test.shape.head_dim]);
+    });
+  }
+
+  /// Returns the heads that one launch recomputed.
+  [[nodiscard]] std::int64_t check(bool unified) const {
+    SCOPED_TRACE(unified ? "unified" : "synchronized");
+    gpu::copy(rig_.cache().data(), cache_.data(), cache_.size(), stream_);
+    const std::int64_t before = rig_.fallbacks();
+    const std::vector<Half> out = run(unified);
+    const std::int64_t fallbacks = rig_.fallbacks() - before;
+    EXPECT_EQ(first_wrong(out), "");
+    EXPECT_EQ(fallbacks, unified ? overflowing_heads() : 0);
+    EXPECT_TRUE(out == run(unified)) << "a repeat differs";
+    EXPECT_EQ(wrongly_cached(), 0);
+    return fallbacks;
+  }
+
+ private:
+  [[nodiscard]] int width() const { return case_.shape.heads * case_.shape.head_dim; }
+
+  [[nodiscard]] std::int64_t cached_at(Kind kind, Row row, int kv_head) const {
+    const int distance = kind == kValue ? kPageTokens * pitch_of(case_.shape.head_dim) : 0;
+    return rig_.key_offset(row.request, row.position, kv_head) + distance;
+  }
+
+  void upload_qkv() const {
+    std::vector<float> qkv(rig_.qkv().size());
+    for (int i = 0; i < std::ssize(rows_); ++i) {
+      float* to = gpu::row_at(qkv.data(), i, rig_.qkv_pitch());
+      for (const Kind kind : {kQuery, kKey, kValue}) {
+        const int heads = kind == kQuery ? case_.shape.heads : case_.shape.kv_heads;
+        for (int head = 0; head < heads; ++head) {
+          vectors_.write(kind, rows_[i], head, gpu::row_at(to, head, case_.shape.head_dim));
+        }
+        to += pitch_of(heads * case_.shape.head_dim);
+      }
+    }
+    gpu::copy(rig_.qkv().data(), qkv.data(), qkv.size(), stream_);
+    gpu::synchronize(stream_);
+  }
+
+  /// All past a request's cached tokens is NaN, as an earlier request may have left it.
+  void build_cache() {
+    cache_.assign(rig_.cache().size(), kNan);
+    parallel_for(std::ssize(case_.requests), [&](std::int64_t request) {
+      for (Row row{.request = static_cast<int>(request)}; row.position < case_.requests[request].position;
+           ++row.position) {
+        for (int head = 0; head < case_.shape.kv_heads; ++head) {
+          for (const Kind kind : {kKey, kValue}) vectors_.write(kind, row, head, &cache_[cached_at(kind, row, head)]);
+        }
+      }
+    });
+  }
+
+  void attend(Row row, int head, Expected* out) const {
+    const int dim = case_.shape.head_dim;
+    const int kv_head = head / case_.shape.group();
+    std::vector<float> query(dim);
+    std::vector<float> other(dim);
+    vectors_.write(kQuery, row, head, query.data());
+    double total = 0;
+    for (Row key{row.request, case_.first_visible(row.position)}; key.position <= row.position; ++key.position) {
+      vectors_.write(kKey, key, kv_head, other.data());
+      double score = 0;
+      for (int i = 0; i < dim; ++i) score += double{query[i]} * other[i];
+      const double weight = std::exp(score / std::sqrt(dim));  // float64 reaches e^709.
+      total += weight;
+      vectors_.write(kValue, key, kv_head, other.data());
+      for (int i = 0; i < dim; ++i) out[i].value += weight * other[i], out[i].size += weight * std::abs(other[i]);
+    }
+    for (int i = 0; i < dim; ++i) out[i].value /= total, out[i].size /= total;
+  }
+
+  [[nodiscard]] std::vector<Half> run(bool unified) const {
+    const std::vector<Half> unwritten(rows_.size() * pitch_of(width()), kNan);
+    gpu::copy(rig_.out().data(), unwritten.data(), unwritten.size(), stream_);
+    gpu::synchronize(stream_);
+    rig_.launch(unified);
+    return gpu::download(rig_.out().data(), unwritten.size(), stream_);
+  }
+
+  [[nodiscard]] std::string first_wrong(const std::vector<Half>& out) const {
+    // The weights and the result are each rounded to the 16-bit type. A score of 200 is off by some ulps of float32,
+    // and weights below float16's range are lost.
+    const double relative = (2 * (dtype_ == DType::kBFloat16 ? 0x1p-8 : 0x1p-11)) + 0x1p-10;
+    constexpr double kAbsolute = 0x1p-13;
+    for (std::int64_t i = 0; i < std::ssize(expected_); ++i) {
+      const Row row = rows_[i / width()];
+      const float value = to_float(gpu::row_at(out.data(), i / width(), pitch_of(width()))[i % width()], dtype_);
+      if (std::abs(value - expected_[i].value) <= (relative * expected_[i].size) + kAbsolute) continue;
+      return text("request ", row.request, " (", rig_.splits(row.request), " splits), position ", row.position,
+                  ", head ", i % width() / case_.shape.head_dim, ", channel ", i % case_.shape.head_dim, " is ", value,
+                  ", not ", expected_[i].value);
+    }
+    return "";
+  }
+
+  /// The reference is the score of the first visible key or the newest, and a lone split needs none.
+  [[nodiscard]] std::int64_t overflowing_heads() const {
+    std::int64_t heads = 0;
+    for (int request = 0; case_.outlier == kHuge && request < std::ssize(case_.requests); ++request) {
+      const int newest = case_.requests[request].position;
+      const int at = case_.outlier_at[request];
+      if (rig_.splits(request) > 1 && at > case_.first_visible(newest) && at < newest) heads += case_.shape.heads;
+    }
+    return heads;
+  }
+
+  [[nodiscard]] int wrongly_cached() const {
+    const std::vector<Half> cache = gpu::download(rig_.cache().data(), cache_.size(), stream_);
+    std::vector<Half> expected(case_.shape.head_dim);
+    const auto same = [&](Half a, Half b) { return a == b || to_float(a, dtype_) == to_float(b, dtype_); };  // +-0
+    int wrong = 0;
+    for (const Row& row : rows_) {
+      for (int head = 0; head < case_.shape.kv_heads; ++head) {
+        for (const Kind kind : {kKey, kValue}) {
+          vectors_.write(kind, row, head, expected.data());
+          if (!std::equal(expected.begin(), expected.end(), &cache[cached_at(kind, row, head)], same)) ++wrong;
+        }
+      }
+    }
+    return wrong;
+  }
+
+  Case case_;
+  DType dtype_;
+  cudaStream_t stream_;
+  Vectors vectors_;
+  AttentionRig rig_;
+  std::vector<Row> rows_;
+  std::vector<Half> cache_;
+  std::vector<Expected> expected_;
+};
+
+class GpuAttention : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
+    stream_ = gpu::make_stream();
+  }
+
+  /// In both types and with both kinds of softmax. Returns all fallbacks.
+  std::int64_t check(const Case& test) {
+    std::int64_t fallbacks = 0;
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      SCOPED_TRACE(text(test.shape.heads, "/", test.shape.kv_heads, " heads of ", test.shape.head_dim, ", ",
+                        dtype == DType::kBFloat16 ? "bfloat16" : "float16", ", window ", test.window, ", wave ",
+                        test.wave_items, ", shift ", test.shift, ", outlier ", test.outlier));
+      const Trial trial(test, dtype, stream_.get());
+      for (const bool unified : {true, false}) fallbacks += trial.check(unified);
+    }
+    return fallbacks;
+  }
+
+ private:
+  gpu::Stream stream_;
+};
+
+/// Decoding at the edges of pages; prompts from the start, and in chunks that cross items and tiles.
+const std::vector<Request> kRagged = {{0}, {1}, {15}, {16}, {17}, {1100}, {63}, {300}, {0, 2}, {0, 131}, {250, 19}};
+
+/// A request for each position of the outlier.
+Case with_outliers(const HeadShape& shape, Request request, int splits, float outlier, std::vector<int> positions) {
+  return {.shape = shape,
+          .requests = std::vector(positions.size(), request),
+          .wave_items = splits * static_cast<int>(positions.size()),
+          .outlier = outlier,
+          .outlier_at = std::move(positions)};
+}
+
+std::vector<int> every_position(int count) {
+  std::vector<int> positions(count);
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
+}
+
+TEST_F(GpuAttention, TakesEveryHeadSizeAndGroupOnRaggedBatches) {
+  for (const HeadShape& shape : {HeadShape{3, 3, 64},
+                                 {4, 2, 80},
+                                 {9, 3, 96},
+                                 {8, 2, 128},
+                                 {7, 1, 128},
+                                 {8, 1, 160},
+                                 {9, 1, 64},
+                                 {32, 2, 128},
+                                 {2, 2, 256},
+                                 {16, 1, 256}}) {
+    check({.shape = shape, .requests = kRagged});
+  }
+}
+
+TEST_F(GpuAttention, TakesEveryWindowAndWave) {
+  for (const int window : {1, 16, 37, 200}) check({.shape = {4, 2, 128}, .requests = kRagged, .window = window});
+  // One split makes a warp look up its pages twice; the largest wave makes the last split gather in several rounds.
+  for (const int wave : {1, 2, 16, 17, 132}) check({.shape = {4, 2, 64}, .requests = {{4200}}, .wave_items = wave});
+  check({.shape = {4, 2, 64}, .requests = {{700}, {5}, {2000}}});  // Padded to four rows.
+}
+
+TEST_F(GpuAttention, IsUnmovedByShiftedScores) {
+  for (const float shift : {kHuge, -kHuge}) {
+    for (const int dim : {64, 128, 256}) check({.shape = {4, 2, dim}, .requests = kRagged, .shift = shift});
+    check({.shape = {4, 1, 128}, .requests = kRagged, .window = 100, .shift = shift});
+  }
+}
+
+TEST_F(GpuAttention, FallsBackOnlyForAnOutlierThatOverflows) {
+  // Splits begin and end with pages.
+  std::vector<int> page_edges;
+  for (int first = 0; first < 68 * kPageTokens; first += kPageTokens) {
+    page_edges.insert(page_edges.end(), {first, first + kPageTokens - 1});
+  }
+  for (const float outlier : {kHuge, kMiddling}) {
+    Case windowed = with_outliers({9, 1, 64}, {149}, 2, outlier, every_position(150));
+    windowed.window = 130;
+    windowed.shift = -kHuge;
+    for (const Case& test :
+         {with_outliers({4, 1, 128}, {199}, 3, outlier, every_position(200)),
+          with_outliers({1, 1, 64}, {page_edges.back()}, 17, outlier, page_edges),
+          with_outliers({4, 2, 256}, {199}, 3, outlier, {0, 1, 63, 64, 127, 128, 198, 199}), windowed}) {
+      EXPECT_EQ(check(test) > 0, outlier == kHuge);
+    }
+    check(with_outliers({2, 1, 128}, {69}, 1, outlier, every_position(70)));
+  }
+}
+
+TEST_F(GpuAttention, PrefillTakesAnOutlier) {
+  for (const float outlier : {kHuge, kMiddling}) {
+    for (const int dim : {64, 128, 256}) {
+      check(with_outliers({1, 1, dim}, {120, 150}, 1, outlier, {0, 16, 63, 64, 119, 120, 127, 128, 248, 256, 269}));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace halfweight::test
