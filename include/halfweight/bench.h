@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,8 @@ struct DecodeReport {
     double first_token_seconds = 0;
   };
   EngineInfo engine;
+  /// Of the whole run, with its warm-ups.
+  EngineStats stats;
   double load_seconds = 0;
   /// The speed of a plain read of the device's memory.
   double bytes_per_second = 0;
@@ -53,6 +56,11 @@ struct MatrixShape {
 };
 
 struct LinearReport {
+  struct PathTime {
+    /// "gemv", "flat" or "expand".
+    std::string path;
+    double microseconds = 0;
+  };
   struct Batch {
     int batch = 0;
     double microseconds = 0;
@@ -61,6 +69,10 @@ struct LinearReport {
     double floor_microseconds = 0;
     /// Relative L2 distance between our result and the baseline's.
     double error = 0;
+    /// On the GPU, the path that the dispatcher took.
+    std::string path;
+    /// If asked for, every path that can take the batch.
+    std::vector<PathTime> paths;
   };
   /// "synthetic", or the matrix's job in its block: "qkv", "attention output", "gate and up", "up" or "down".
   std::string name;
@@ -79,11 +91,63 @@ struct LinearReport {
 };
 
 /// Times y = x W^T for each count of rows in `batches`. Of the options, the device, format and dtype apply.
-LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches,
-                          const EngineOptions& options = {});
+/// `each_path` needs the GPU.
+LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options = {},
+                          bool each_path = false);
 
 /// The same for each matrix of a model's first block.
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
-                                       const EngineOptions& options = {}, const Progress& progress = {});
+                                       const EngineOptions& options = {}, const Progress& progress = {},
+                                       bool each_path = false);
+
+struct AttentionCase {
+  int heads = 32;
+  int kv_heads = 8;
+  int head_dim = 128;
+  int batch = 1;
+  /// Of each request, with its new tokens.
+  int context = 1024;
+};
+
+/// What is unset is the model's, or else that of `AttentionCase`.
+struct AttentionWorkload {
+  std::optional<int> heads;
+  std::optional<int> kv_heads;
+  std::optional<int> head_dim;
+  /// Each batch is timed at each context. With neither, a standard set of cases is.
+  std::vector<int> batches;
+  std::vector<int> contexts;
+  /// Causal attention of the whole context, in place of its last token's.
+  bool prefill = false;
+
+  bool operator==(const AttentionWorkload&) const = default;
+};
+
+struct AttentionReport {
+  struct Timing {
+    AttentionCase size;
+    double microseconds = 0;
+    /// Decode attention without the unified softmax.
+    std::optional<double> synchronized_microseconds;
+    /// The keys and values at the speed of a plain read.
+    double floor_microseconds = 0;
+    /// The multiplications and additions of the two products, without the masked ones.
+    double operations = 0;
+  };
+  std::string device_name;
+  DType dtype = DType::kBFloat16;
+  /// The speed of a plain read of the device's memory.
+  double bytes_per_second = 0;
+  std::vector<Timing> cases;
+};
+
+/// Times one layer's attention on the GPU, from the qkv product on, over a paged cache that never stays in the L2
+/// cache. Of the options, the device and dtype apply.
+AttentionReport bench_attention(const AttentionWorkload& workload, const EngineOptions& options = {},
+                                const Progress& progress = {});
+
+/// The same with a model's heads and type.
+AttentionReport bench_attention(const ModelSource& source, AttentionWorkload workload, EngineOptions options = {},
+                                const Progress& progress = {});
 
 }  // namespace halfweight

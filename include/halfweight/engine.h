@@ -8,6 +8,7 @@
 #include "halfweight/error.h"
 #include "halfweight/options.h"
 #include "halfweight/request.h"
+#include "halfweight/stats.h"
 
 namespace halfweight {
 
@@ -46,6 +47,8 @@ class Engine {
   ~Engine();
 
   [[nodiscard]] const EngineInfo& info() const;
+  /// Waits for the device to finish the steps that it has begun.
+  [[nodiscard]] EngineStats stats() const;
 
   /// Queues a request, or throws `InvalidArgument`.
   RequestId add(std::vector<Token> prompt, const SamplingParams& params);

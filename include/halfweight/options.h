@@ -29,6 +29,18 @@ using ModelSource = std::variant<std::filesystem::path, SyntheticModel>;
 /// Reports long work on the calling thread. An exception thrown from it cancels that work.
 using Progress = std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)>;
 
+/// FlashDecoding++'s three techniques on the GPU. Switch one off only to measure what it gains.
+struct Techniques {
+  /// Off: the splits of decode attention each keep their own maximum, and are rescaled when they merge.
+  bool unified_softmax = true;
+  /// Off: a product's tokens are padded to 64, as in a square GEMM, and there is no GEMV.
+  bool flat_gemm = true;
+  /// Off: every product takes the flat kernel, whatever its count of tokens.
+  bool dispatch = true;
+
+  bool operator==(const Techniques&) const = default;
+};
+
 struct EngineOptions {
   Device device = Device::kAuto;
   Format format = Format::kAuto;
@@ -43,6 +55,7 @@ struct EngineOptions {
   int max_num_seqs = 256;
   /// The most tokens in one step; longer prompts are processed in chunks. 0 suits the device.
   int max_num_batched_tokens = 0;
+  Techniques techniques{};
 };
 
 /// Whether this build has the CUDA back end and this machine has a GPU that it supports.

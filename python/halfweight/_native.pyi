@@ -32,6 +32,13 @@ class SyntheticModel:
     sparsity: float
     def __init__(self, shape: str, sparsity: float = 0.5) -> None: ...
 
+def synthetic_config(shape: str, /) -> str: ...
+
+class Techniques:
+    unified_softmax: bool
+    flat_gemm: bool
+    dispatch: bool
+
 class EngineOptions:
     device: Device
     format: Format
@@ -41,6 +48,7 @@ class EngineOptions:
     gpu_memory_utilization: float
     max_num_seqs: int
     max_num_batched_tokens: int
+    techniques: Techniques
 
 def cuda_available() -> bool: ...
 
@@ -94,9 +102,14 @@ class EngineInfo:
     eos_token_ids: list[int]
     notices: list[str]
 
+class EngineStats:
+    attention_heads: int
+    softmax_fallbacks: int
+
 class Engine:
     info: EngineInfo
     def __init__(self, source: _Source, options: EngineOptions, token_count: int, progress: _Progress, /) -> None: ...
+    def stats(self) -> EngineStats: ...
     def add(self, prompt: Sequence[int], params: SamplingParams, /) -> int: ...
     def abort(self, request: int, /) -> None: ...
     def step(self) -> list[Output]: ...
@@ -177,6 +190,7 @@ class DecodeBatch:
 
 class DecodeReport:
     engine: EngineInfo
+    stats: EngineStats
     load_seconds: float
     bytes_per_second: float
     baseline: str
@@ -191,12 +205,18 @@ class MatrixShape:
     columns: int
     sparsity: float
 
+class PathTime:
+    path: str
+    microseconds: float
+
 class LinearBatch:
     batch: int
     microseconds: float
     baseline_microseconds: float
     floor_microseconds: float
     error: float
+    path: str
+    paths: list[PathTime]
 
 class LinearReport:
     name: str
@@ -210,10 +230,60 @@ class LinearReport:
     bytes_per_second: float
     batches: list[LinearBatch]
 
-def bench_matrix(matrix: MatrixShape, batches: Sequence[int], options: EngineOptions, /) -> LinearReport: ...
+def bench_matrix(
+    matrix: MatrixShape, batches: Sequence[int], options: EngineOptions, each_path: bool, /
+) -> LinearReport: ...
 def bench_block(
-    source: _Source, batches: Sequence[int], options: EngineOptions, progress: _Progress, /
+    source: _Source, batches: Sequence[int], options: EngineOptions, progress: _Progress, each_path: bool, /
 ) -> list[LinearReport]: ...
+
+class AttentionWorkload:
+    heads: int | None
+    kv_heads: int | None
+    head_dim: int | None
+    batches: list[int]
+    contexts: list[int]
+    prefill: bool
+
+class AttentionCase:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    batch: int
+    context: int
+
+class AttentionTiming:
+    size: AttentionCase
+    microseconds: float
+    synchronized_microseconds: float | None
+    floor_microseconds: float
+    operations: float
+
+class AttentionReport:
+    device_name: str
+    dtype: DType
+    bytes_per_second: float
+    cases: list[AttentionTiming]
+
+def bench_attention(
+    source: _Source | None, workload: AttentionWorkload, options: EngineOptions, progress: _Progress, /
+) -> AttentionReport: ...
+
+class TunedChoice:
+    subject: str
+    setting: str
+    built_in: int
+    tuned: int
+    built_in_loss: float
+    tuned_loss: float
+
+class TuneReport:
+    device_name: str
+    table: pathlib.Path
+    seconds: float
+    choices: list[TunedChoice]
+
+def tune(source: _Source, options: EngineOptions, progress: _Progress, /) -> TuneReport: ...
 def check_config(folder: _Path, /) -> None: ...
 
 class SafetensorsWriter:

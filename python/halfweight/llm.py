@@ -69,6 +69,11 @@ class LLM:
         eos = self._tokenizer.eos_token_id if self._tokenizer else None
         self._eos_token_id = eos if eos is not None and eos < self.info.vocab_size else None
 
+    def stats(self) -> _native.EngineStats:
+        """Counts since the model was loaded: `attention_heads`, and the `softmax_fallbacks` among them."""
+        with self._lock:
+            return self._engine.stats()
+
     def get_tokenizer(self) -> Tokenizer:
         return require(self._tokenizer)
 

@@ -4,9 +4,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "halfweight/options.h"
+#include "halfweight/stats.h"
 #include "model/plan.h"
 #include "sampling/query.h"
 
@@ -50,6 +52,7 @@ struct BackendOptions {
   int max_positions = 0;
   /// Ids from here on are never drawn.
   int token_count = 0;
+  Techniques techniques;
 };
 
 struct Footprint {
@@ -83,6 +86,8 @@ class Backend {
   virtual void submit(const Step& step) = 0;
   /// Waits for the oldest step and returns one answer a query.
   virtual std::vector<Answer> collect() = 0;
+  /// Waits for the steps that were submitted, and counts them too.
+  [[nodiscard]] virtual EngineStats stats() const { return {}; }
 
   /// Runs a block's plan on `stream`, a row for each token of the segments, in place. If `taps` is not empty, it has an
   /// entry for each operation, and the square of every input channel of that operation's matrix is added to it.
@@ -92,6 +97,9 @@ class Backend {
 
 /// Turns `kAuto` into a device, and refuses `kCuda` with the reason where it cannot run.
 Device resolve_device(Device device);
+
+/// For work that only the GPU can do. Throws `InvalidArgument`, starting with `refusal`, unless `device` leads to one.
+void require_gpu(Device device, std::string_view refusal);
 
 /// Loads a plan's weights. `device` is resolved.
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,

@@ -15,14 +15,22 @@ Device resolve_device(Device device) {
   throw Error(text("cannot run on the GPU: ", obstacle, ", or use --device cpu"));
 }
 
+void require_gpu(Device device, std::string_view refusal) {
+  const std::string obstacle = gpu::obstacle();
+  if (!obstacle.empty()) throw InvalidArgument(text(refusal, ", and no GPU can be used: ", obstacle));
+  if (device == Device::kCpu) throw InvalidArgument(text(refusal, "; use --device cuda"));
+}
+
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,
                                       const BackendOptions& options, const Progress& progress) {
   return (device == Device::kCuda ? gpu::make_backend : cpu::make_backend)(plan, tensors, options, progress);
 }
 
 LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
-                         std::span<const int> batches) {
-  return (device == Device::kCuda ? gpu::time_linear : cpu::time_linear)(linear, tensors, dtype, format, batches);
+                         std::span<const int> batches, bool each_path) {
+  if (each_path) require_gpu(device, "the CPU has no paths to compare");
+  return device == Device::kCuda ? gpu::time_linear(linear, tensors, dtype, format, batches, each_path)
+                                 : cpu::time_linear(linear, tensors, dtype, format, batches);
 }
 
 double measure_bandwidth(Device device) {

@@ -1,1 +1,1 @@
-halfweight_layer(bench SOURCES decode.cpp linear.cpp USES engine)
+halfweight_layer(bench SOURCES attention.cpp decode.cpp linear.cpp tune.cpp USES engine)

@@ -174,6 +174,7 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
       timings.push_back(Run(engine, batch, workload.prompt_tokens, random).measure(workload.new_tokens));
     }
     if (progress) progress("Timing", std::ssize(timings), std::ssize(workload.batches));
+    report.stats = engine.stats();
   }
 
   // The engine is gone by now, since its cache would leave the probe no memory.

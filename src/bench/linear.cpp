@@ -14,8 +14,9 @@ namespace {
 constexpr int kLargestBatch = 8192;
 
 LinearReport measure(std::string_view name, const Linear& linear, const TensorSource& tensors, DType dtype,
-                     std::span<const int> batches, const EngineOptions& options) {
-  LinearReport report = time_linear(resolve_device(options.device), linear, tensors, dtype, options.format, batches);
+                     std::span<const int> batches, const EngineOptions& options, bool each_path) {
+  LinearReport report =
+      time_linear(resolve_device(options.device), linear, tensors, dtype, options.format, batches, each_path);
   report.name = name;
   report.rows = linear.rows();
   report.columns = linear.columns;
@@ -24,15 +25,16 @@ LinearReport measure(std::string_view name, const Linear& linear, const TensorSo
 
 }  // namespace
 
-LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options) {
+LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options,
+                          bool each_path) {
   check_batches(batches, kLargestBatch);
   const SyntheticMatrix generated = synthetic_matrix(matrix.rows, matrix.columns, matrix.sparsity);
   const DType dtype = options.dtype == DType::kAuto ? DType::kBFloat16 : options.dtype;
-  return measure("synthetic", generated.linear, *generated.tensors, dtype, batches, options);
+  return measure("synthetic", generated.linear, *generated.tensors, dtype, batches, options, each_path);
 }
 
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
-                                       const EngineOptions& options, const Progress& progress) {
+                                       const EngineOptions& options, const Progress& progress, bool each_path) {
   check_batches(batches, kLargestBatch);
   const Model model = open_model(source, options.dtype);
   const Plan block = block_plans(model.plan).front();
@@ -42,7 +44,7 @@ std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vec
   for (const std::string_view name : names) {
     if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
     const Linear& linear = matrix_of(block.operations.at(reports.size()));
-    reports.push_back(measure(name, linear, *model.tensors, model.plan.dtype, batches, options));
+    reports.push_back(measure(name, linear, *model.tensors, model.plan.dtype, batches, options, each_path));
   }
   if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
   return reports;

@@ -74,6 +74,10 @@ void bind_engine(nb::module_& module) {
       .def_ro("eos_token_ids", &EngineInfo::eos_token_ids)
       .def_ro("notices", &EngineInfo::notices);
 
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("attention_heads", &EngineStats::attention_heads)
+      .def_ro("softmax_fallbacks", &EngineStats::softmax_fallbacks);
+
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",
@@ -81,6 +85,7 @@ void bind_engine(nb::module_& module) {
              nb::handle progress) { new (self) Engine(source, options, token_count, reporting_to(progress)); },
           ReleaseGil())
       .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)  // A reference would keep the device's memory.
+      .def("stats", &Engine::stats, ReleaseGil())
       .def("add", &Engine::add)
       .def("abort", &Engine::abort)
       .def("step", &Engine::step, ReleaseGil());

@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "halfweight/error.h"
+#include "model/synthetic.h"
 
 namespace halfweight::bindings {
 namespace {
@@ -42,6 +43,13 @@ void bind_options(nb::module_& module) {
       .def_ro("shape", &SyntheticModel::shape)
       .def_ro("sparsity", &SyntheticModel::sparsity);
 
+  module.def("synthetic_config", &synthetic_config);
+
+  nb::class_<Techniques>(module, "Techniques")
+      .def_rw("unified_softmax", &Techniques::unified_softmax)
+      .def_rw("flat_gemm", &Techniques::flat_gemm)
+      .def_rw("dispatch", &Techniques::dispatch);
+
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
@@ -51,7 +59,8 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens);
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("techniques", &EngineOptions::techniques);
 
   module.def("cuda_available", &cuda_available, ReleaseGil(),
              "Whether this build has the CUDA back end and this machine has a GPU that it supports.");
@@ -68,5 +77,6 @@ NB_MODULE(_native, module) {
   bindings::bind_options(module);
   bindings::bind_engine(module);
   bindings::bind_tools(module);
+  bindings::bind_tuning(module);
   bindings::bind_conversion(module);
 }

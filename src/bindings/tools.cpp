@@ -101,6 +101,7 @@ void bind_bench_decode(nb::module_& module) {
 
   nb::class_<DecodeReport>(module, "DecodeReport")
       .def_ro("engine", &DecodeReport::engine)
+      .def_ro("stats", &DecodeReport::stats)
       .def_ro("load_seconds", &DecodeReport::load_seconds)
       .def_ro("bytes_per_second", &DecodeReport::bytes_per_second)
       .def_ro("baseline", &DecodeReport::baseline)
@@ -121,12 +122,18 @@ void bind_bench_linear(nb::module_& module) {
       .def_rw("columns", &MatrixShape::columns)
       .def_rw("sparsity", &MatrixShape::sparsity);
 
+  nb::class_<LinearReport::PathTime>(module, "PathTime")
+      .def_ro("path", &LinearReport::PathTime::path)
+      .def_ro("microseconds", &LinearReport::PathTime::microseconds);
+
   nb::class_<LinearReport::Batch>(module, "LinearBatch")
       .def_ro("batch", &LinearReport::Batch::batch)
       .def_ro("microseconds", &LinearReport::Batch::microseconds)
       .def_ro("baseline_microseconds", &LinearReport::Batch::baseline_microseconds)
       .def_ro("floor_microseconds", &LinearReport::Batch::floor_microseconds)
-      .def_ro("error", &LinearReport::Batch::error);
+      .def_ro("error", &LinearReport::Batch::error)
+      .def_ro("path", &LinearReport::Batch::path)
+      .def_ro("paths", &LinearReport::Batch::paths);
 
   nb::class_<LinearReport>(module, "LinearReport")
       .def_ro("name", &LinearReport::name)
@@ -141,12 +148,12 @@ void bind_bench_linear(nb::module_& module) {
       .def_ro("batches", &LinearReport::batches);
 
   module.def("bench_matrix",
-             nb::overload_cast<const MatrixShape&, const std::vector<int>&, const EngineOptions&>(&bench_linear),
+             nb::overload_cast<const MatrixShape&, const std::vector<int>&, const EngineOptions&, bool>(&bench_linear),
              ReleaseGil());
   module.def(
       "bench_block",
-      [](const ModelSource& source, const std::vector<int>& batches, const EngineOptions& options,
-         nb::handle progress) { return bench_linear(source, batches, options, reporting_to(progress)); },
+      [](const ModelSource& source, const std::vector<int>& batches, const EngineOptions& options, nb::handle progress,
+         bool each_path) { return bench_linear(source, batches, options, reporting_to(progress), each_path); },
       ReleaseGil());
 }
 

@@ -43,6 +43,7 @@ class Engine::Impl {
  public:
   Impl(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress) {
     check_options(options, token_count);
+    if (options.techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
     options.device = resolve_device(options.device);
     const Model model = open_model(source, options.dtype);
     BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count);
@@ -79,6 +80,7 @@ class Engine::Impl {
   }
 
   [[nodiscard]] const EngineInfo& info() const { return info_; }
+  [[nodiscard]] EngineStats stats() const { return backend_->stats(); }
   [[nodiscard]] bool busy() const { return scheduler_->busy(); }
   void abort(RequestId request) { scheduler_->remove(request); }
 
@@ -114,6 +116,7 @@ Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
 const EngineInfo& Engine::info() const { return impl_->info(); }
+EngineStats Engine::stats() const { return impl_->stats(); }
 RequestId Engine::add(std::vector<Token> prompt, const SamplingParams& params) {
   return impl_->add(std::move(prompt), params);
 }

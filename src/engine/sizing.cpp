@@ -50,7 +50,8 @@ BackendOptions backend_options(const EngineOptions& options, int model_positions
           .max_tokens = tokens,
           .max_queries = std::clamp(options.device == Device::kCuda ? kGpuStepQueries : kCpuStepQueries, slots, tokens),
           .max_positions = max_positions(options, model_positions),
-          .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size};
+          .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size,
+          .techniques = options.techniques};
 }
 
 int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std::int64_t page_bytes,

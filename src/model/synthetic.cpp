@@ -61,14 +61,6 @@ std::string own_settings(const Preset& preset) {
               R"(, "sliding_window": null)");
 }
 
-// A preset passes through its family like any config, so it gets the family's biases and norms.
-JsonObject config_of(const Preset& preset) {
-  return JsonObject::parse(text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
-                                R"(, "num_attention_heads": )", preset.heads, R"(, "tie_word_embeddings": )",
-                                std::boolalpha, preset.tied_head, ", ", own_settings(preset), "}"),
-                           std::string(preset.name));
-}
-
 }  // namespace
 
 std::vector<std::string> synthetic_shapes() {
@@ -78,10 +70,18 @@ std::vector<std::string> synthetic_shapes() {
   return names;
 }
 
+std::string synthetic_config(const std::string& shape) {
+  const Preset& preset = find_preset(shape);
+  return text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
+              R"(, "num_attention_heads": )", preset.heads, R"(, "tie_word_embeddings": )", std::boolalpha,
+              preset.tied_head, ", ", own_settings(preset), "}");
+}
+
 Model open_synthetic(const SyntheticModel& source, DType dtype) {
   const Preset& preset = find_preset(source.shape);
   check_sparsity(source.sparsity);
-  const Decoder decoder = describe_decoder(config_of(preset));
+  // A preset passes through its family like any config, so it gets the family's biases and norms.
+  const Decoder decoder = describe_decoder(JsonObject::parse(synthetic_config(source.shape), source.shape));
   Model model{.family = decoder.family,
               .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
               .max_positions = decoder.max_positions};

@@ -12,6 +12,9 @@ namespace halfweight {
 /// The names that `SyntheticModel::shape` takes.
 std::vector<std::string> synthetic_shapes();
 
+/// A shape's `config.json`.
+std::string synthetic_config(const std::string& shape);
+
 /// What `open_model` returns for a `SyntheticModel`. The embedding and the head are dense; no token ends the text.
 Model open_synthetic(const SyntheticModel& source, DType dtype);
 

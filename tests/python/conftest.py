@@ -44,9 +44,17 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Keeps the fixtures that outlive a test, and so `cache`, out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    """Where converted checkpoints go. The Hub's cache stays where it is, since its client has read the variable."""
+    """For converted checkpoints and tuning tables. The Hub's cache stays, since its client has read the variable."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder

@@ -67,7 +67,9 @@ def test_bench_decode_runs_each_batch(tiny_model, command, device):
     assert "tokens/s" in command.output(*arguments)
 
 
-@pytest.mark.parametrize("name", ["generate", "chat", "prune", "inspect", "bench linear", "bench decode"])
+@pytest.mark.parametrize(
+    "name", ["generate", "chat", "prune", "inspect", "tune", "bench linear", "bench attention", "bench decode"]
+)
 def test_every_command_has_help_and_the_engine_options(command, name):
     text = command.output(*name.split(), "--help")
     for option in ("device", "format", "dtype", "tokenizer", "max-model-len", "kv-cache-tokens", "gpu-memory"):

@@ -9,16 +9,16 @@ from typing import Annotated, NoReturn
 import typer
 
 from halfweight import __version__
-from halfweight.cli import bench, generate, inspect, prune
+from halfweight.cli import bench, generate, inspect, prune, tune
 from halfweight.cli.display import say
 from halfweight.cli.options import with_option_groups
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (generate.generate, generate.chat, prune.prune, inspect.inspect):
+for command in (generate.generate, generate.chat, prune.prune, inspect.inspect, tune.tune):
     app.command()(with_option_groups(command))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)
-for benchmark in (bench.linear, bench.decode):
+for benchmark in (bench.linear, bench.attention, bench.decode):
     _bench.command()(with_option_groups(benchmark))
 app.add_typer(_bench, name="bench")
 

@@ -1,10 +1,12 @@
 """What commands print: results on standard output, everything else on standard error."""
 
+import dataclasses
 import enum
 import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 def say(message: str) -> None:
@@ -22,7 +24,7 @@ def print_json(report: object) -> None:
 
 
 def _plain(value: object) -> object:
-    """A value for JSON. A native report becomes an object of its fields."""
+    """A value for JSON. A native report or a dataclass becomes an object of its fields."""
     match value:
         case float():
             return value if math.isfinite(value) else None
@@ -30,12 +32,19 @@ def _plain(value: object) -> object:
             return value
         case enum.Enum():
             return value.name
+        case Path():
+            return str(value)
         case list():
             return [_plain(item) for item in value]
         case dict():
             return {key: _plain(item) for key, item in value.items()}
-    fields = [name for name, member in vars(type(value)).items() if isinstance(member, property)]
-    return {name: _plain(getattr(value, name)) for name in fields}
+    return _plain(fields_of(value))
+
+
+def fields_of(report: object) -> dict[str, object]:
+    if dataclasses.is_dataclass(report):
+        return vars(report)
+    return {name: getattr(report, name) for name, member in vars(type(report)).items() if isinstance(member, property)}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -12,10 +12,17 @@ std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& 
 }
 
 LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/, Format /*format*/,
-                         std::span<const int> /*batches*/) {
+                         std::span<const int> /*batches*/, bool /*each_path*/) {
   throw Error(obstacle());
 }
 
 double measure_bandwidth() { throw Error(obstacle()); }
+
+AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /*dtype*/, bool /*prefill*/,
+                               const Progress& /*progress*/) {
+  throw Error(obstacle());
+}
+
+TuneReport tune(const Model& /*model*/, Format /*format*/, const Progress& /*progress*/) { throw Error(obstacle()); }
 
 }  // namespace halfweight::gpu

@@ -8,6 +8,7 @@
 #include "backend/gpu/runtime/device.h"
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/sampling/device_sampler.h"
+#include "backend/gpu/tuning/table.h"
 #include "base/text.h"
 #include "sampling/sampler.h"
 
@@ -90,6 +91,7 @@ class GpuBackend final : public Backend {
     download_logits(flight);
     check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
     ++submitted_;
+    decoded_rows_ += std::min<std::int64_t>(std::ssize(step.segments), pass.shape.decode_rows);  // Without padding.
   }
 
   std::vector<Answer> collect() override {
@@ -105,6 +107,12 @@ class GpuBackend final : public Backend {
       logits += vocab_size();
     }
     return answers;
+  }
+
+  [[nodiscard]] EngineStats stats() const override {
+    const DeviceScope device;
+    return {.attention_heads = decoded_rows_ * executor_.plan().heads * executor_.plan().cache_layers,
+            .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front())};
   }
 
   void run_block(std::span<const Segment> segments, std::span<float> stream_values,
@@ -164,18 +172,27 @@ class GpuBackend final : public Backend {
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;
   std::size_t collected_ = 0;
+  std::int64_t decoded_rows_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
-                                      const Progress& progress) {
+void check_limits(const Plan& plan) {
   if (plan.hidden_size > kMaxHiddenSize || plan.head_dim > kMaxHeadDim) {
     throw Error(text("the hidden size is ", plan.hidden_size, " and the head size ", plan.head_dim,
                      ", but the GPU takes at most ", kMaxHiddenSize, " and ", kMaxHeadDim, "; use --device cpu"));
   }
+}
+
+std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
+                                      const Progress& progress) {
+  check_limits(plan);
   const DeviceScope device;
-  return std::make_unique<GpuBackend>(plan, tensors, options, Tuning{}, progress);
+  Tuning tuning = load_tuning(device_info());
+  tuning.unified_softmax = options.techniques.unified_softmax;
+  tuning.flat_gemm = options.techniques.flat_gemm;
+  tuning.dispatch = options.techniques.dispatch;
+  return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
 }
 
 }  // namespace halfweight::gpu

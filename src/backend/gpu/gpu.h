@@ -3,16 +3,26 @@
 
 #include "backend/backend.h"
 #include "backend/linear_timing.h"
+#include "halfweight/tune.h"
+#include "model/model.h"
 
 namespace halfweight::gpu {
 
 /// Why the back end cannot run on this machine, or nothing if it can.
 std::string obstacle();
 
+/// Refuses a plan that the kernels are too small for.
+void check_limits(const Plan& plan);
+
 std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
                                       const Progress& progress);
 LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
-                         std::span<const int> batches);
+                         std::span<const int> batches, bool each_path);
 double measure_bandwidth();
+
+// The CPU has no counterpart of these; halfweight/bench.h and halfweight/tune.h state their contracts.
+AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,
+                               const Progress& progress);
+TuneReport tune(const Model& model, Format format, const Progress& progress);
 
 }  // namespace halfweight::gpu

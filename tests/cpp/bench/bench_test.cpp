@@ -2,6 +2,7 @@
 
 #include "engine/on_each_device.h"
 #include "engine/refusal.h"
+#include "model/model.h"
 
 namespace halfweight {
 namespace {
@@ -59,6 +60,25 @@ TEST_P(Bench, LinearCoversEachMatrixOfABlock) {
   }
   EXPECT_THAT(matrices, testing::ElementsAre(std::tuple("qkv", 256, 96), std::tuple("attention output", 96, 128),
                                              std::tuple("gate and up", 320, 96), std::tuple("down", 96, 160)));
+}
+
+TEST_P(Bench, TheEngineCountsTheHeadsOfTheGpu) {
+  // The batch is padded to four rows, and only three count.
+  Engine engine(folder(), on_device({.kv_cache_tokens = 256}));
+  engine.generate({{1, 2}, {3, 4}, {5, 6}}, {.max_tokens = 5, .ignore_eos = true});
+  const Plan plan = open_model(folder(), DType::kAuto).plan;
+  EXPECT_EQ(engine.stats().attention_heads, GetParam() == Device::kCuda ? 3 * 4 * plan.heads * plan.cache_layers : 0);
+  EXPECT_EQ(engine.stats().softmax_fallbacks, 0);
+}
+
+TEST(BenchAttention, RefusesSizesThatNoKernelTakes) {
+  const auto run = [](const AttentionWorkload& workload) { return [=] { bench_attention(workload); }; };
+  EXPECT_THAT(run({.heads = 0}), refuses("heads is 0"));
+  EXPECT_THAT(run({.heads = 12}), refuses("a divisor of the 12 heads"));
+  EXPECT_THAT(run({.head_dim = 63}), refuses("head_dim is 63"));
+  EXPECT_THAT(run({.batches = {0}}), refuses("a batch size is 0"));
+  EXPECT_THAT(run({.contexts = {1}, .prefill = true}), refuses("a context is 1"));
+  EXPECT_THAT(run({.batches = {4096}, .contexts = {1 << 20}}), refuses("from 1 to 4096 at a batch of 4096"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, Bench, testing::ValuesIn(test::kDevices), test::device_name);

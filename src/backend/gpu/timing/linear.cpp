@@ -1,35 +1,31 @@
-// Times one matrix as a layer of a chain: each call waits for the whole result of the last, and includes the reduction
-// and the 16-bit output.
+// Times one matrix beside cuBLASLt on its dense weights.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
-#include <random>
 
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/linear/multiplier.h"
-#include "backend/gpu/ops/ops.h"
-#include "backend/gpu/runtime/device.h"
+#include "backend/gpu/timing/linear_rig.h"
 #include "backend/gpu/timing/stopwatch.h"
-#include "backend/gpu/uploader.h"
+#include "backend/gpu/timing/workload.h"
+#include "backend/gpu/tuning/table.h"
 
 namespace halfweight::gpu {
 namespace {
 
-// Calls rotate through copies of the weights that add up to several times the L2 cache.
-constexpr std::int64_t kRotatedBytes = std::int64_t{256} << 20U;
-constexpr int kMaxCopies = 512;
-constexpr int kMinCalls = 20;
-
-int copies_of(std::int64_t bytes) {
-  return static_cast<int>(std::clamp<std::int64_t>(ceil_div(kRotatedBytes, bytes), 2, kMaxCopies));
+std::string path_name(Path path) {
+  constexpr std::array kNames{"gemv", "flat", "expand"};
+  return kNames[static_cast<std::size_t>(path)];
 }
 
-DeviceBuffer<Half> random_input(int tokens, int columns, DType dtype, cudaStream_t stream) {
-  std::minstd_rand random(tokens);
-  std::normal_distribution<float> normal;
-  std::vector<Half> values(static_cast<std::size_t>(tokens) * pitch_of(columns));
-  for (Half& value : values) value = to_half(normal(random), dtype);
-  return upload(values, stream);
+std::vector<LinearReport::PathTime> time_paths(const LinearRig& rig, int tokens) {
+  std::vector<LinearReport::PathTime> times;
+  for (const Path path : {Path::kGemv, Path::kFlat, Path::kExpand}) {
+    if (path == Path::kGemv && tokens > kMaxGemvTokens) continue;
+    times.push_back(
+        {.path = path_name(path), .microseconds = rig.time(rig.multiplier(only(path, rig.key()), tokens), tokens)});
+  }
+  return times;
 }
 
 double relative_error(const std::vector<Half>& values, const std::vector<Half>& reference, DType dtype) {
@@ -46,25 +42,20 @@ double relative_error(const std::vector<Half>& values, const std::vector<Half>& 
 }  // namespace
 
 LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
-                         std::span<const int> batches) {
+                         std::span<const int> batches, bool each_path) {
   const DeviceScope device;
   const Stream owned_stream = make_stream();
   cudaStream_t stream = owned_stream.get();
+  const LinearRig rig(linear, tensors, dtype, format, std::ranges::max(batches), stream);
+
   const int rows = padded_rows(linear);
   const std::size_t dense_values = static_cast<std::size_t>(rows) * pitch_of(linear.columns);
   const int dense_copies = copies_of(static_cast<std::int64_t>(dense_values * sizeof(Half)));
   const DeviceBuffer<Half> dense(dense_values * dense_copies);
-
-  Uploader uploader(tensors, dtype, stream);
-  uploader.matrix(linear, dense.data(), linear.columns);
-  std::vector<PackedMatrix> packed;
-  while (packed.empty() || std::ssize(packed) < copies_of(packed.front().bytes())) {
-    packed.push_back(pack(dense.data(), rows, linear.columns, dtype, format, stream));
-  }
-  uploader.matrix(linear, dense.data(), pitch_of(linear.columns));
+  Uploader(tensors, dtype, stream).matrix(linear, dense.data(), pitch_of(linear.columns));
   for (int i = 1; i < dense_copies; ++i) copy(dense.data() + (i * dense_values), dense.data(), dense_values, stream);
 
-  const PackedMatrix& matrix = packed.front();
+  const PackedMatrix& matrix = rig.matrix();
   const double weights = static_cast<double>(linear.rows()) * linear.columns;
   LinearReport timing{.device_name = device_info().name,
                       .baseline = "cuBLASLt",
@@ -72,23 +63,20 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                       .bits_per_weight = 8 * static_cast<double>(matrix.bytes()) / weights,
                       .residual_share = static_cast<double>(matrix.residuals) / weights,
                       .bytes_per_second = measure_bandwidth()};
+  const Tuning tuning = load_tuning(device_info());
   const Cublas cublas;
   for (const int batch : batches) {
-    const Multiplier multiplier(std::array{Multiplier::Use{.matrix = &matrix, .max_tokens = batch}});
-    const DeviceBuffer<Half> x = random_input(batch, linear.columns, dtype, stream);
-    const DeviceBuffer<Half> out(static_cast<std::size_t>(batch) * rows);
     LinearReport::Batch result{
         .batch = batch,
+        .microseconds = rig.time(rig.multiplier(tuning, batch), batch),
         .baseline_microseconds = std::numeric_limits<double>::infinity(),
-        .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second};
-    result.microseconds = time_calls(round_up(kMinCalls, static_cast<int>(packed.size())), stream, [&](int i) {
-      launch_activation(multiplier.multiply(packed[i % packed.size()], x.data(), batch, stream), Activation::kNone,
-                        batch, dtype, out.data(), stream);
-    });
-    const std::vector<Half> ours = download(out.data(), out.size(), stream);
+        .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second,
+        .path = path_name(tuning.crossovers(rig.key()).path(batch))};
+    const std::vector<Half> ours = download(rig.out(), static_cast<std::size_t>(batch) * rows, stream);
+    if (each_path) result.paths = time_paths(rig, batch);
 
-    DenseProblem problem{.x = x.data(),
-                         .out = out.data(),
+    DenseProblem problem{.x = rig.x(),
+                         .out = rig.out(),
                          .rows = rows,
                          .columns = linear.columns,
                          .tokens = batch,
@@ -96,14 +84,14 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                          .dtype = dtype,
                          .float_out = false};
     for (int candidate = 0; candidate < Cublas::kCandidates; ++candidate) {
-      const double microseconds = time_calls(round_up(kMinCalls, dense_copies), stream, [&](int i) {
+      const double microseconds = time_calls(chain_calls(dense_copies, batch), stream, [&](int i) {
         problem.weights = dense.data() + (i % dense_copies * dense_values);
         cublas.multiply(problem, stream, candidate);
       });
       result.baseline_microseconds = std::min(result.baseline_microseconds, microseconds);
     }
-    result.error = relative_error(ours, download(out.data(), out.size(), stream), dtype);
-    timing.batches.push_back(result);
+    result.error = relative_error(ours, download(rig.out(), ours.size(), stream), dtype);
+    timing.batches.push_back(std::move(result));
   }
   return timing;
 }

@@ -3,6 +3,7 @@
 #include <halfweight/engine.h>
 #include <halfweight/inspect.h>
 #include <halfweight/prune.h>
+#include <halfweight/tune.h>
 
 #include <cstdlib>
 #include <iostream>

@@ -1,0 +1,42 @@
+"""The options and the output that benchmarks share."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Option
+
+from halfweight import InvalidArgument
+
+Batches = Annotated[list[str] | None, Option(metavar="N,...", help="The batch sizes to time.  [default: 1,16]")]
+
+
+def batch_sizes(values: list[str] | None) -> list[int]:
+    return sizes("--batch", values) or [1, 16]
+
+
+def sizes(option: str, values: list[str] | None) -> list[int]:
+    """The numbers of an option that takes a list and may be repeated."""
+    if not values:
+        return []
+    joined = ",".join(values)
+    if not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", joined):
+        raise InvalidArgument(f"{option} is {joined!r}: give sizes with commas between them, such as 1,16,64")
+    return [int(size) for size in joined.split(",")]
+
+
+def names(option: str, values: list[str] | None, choices: Sequence[str]) -> list[str]:
+    """The same for names, each of which is returned once."""
+    given = [name.strip() for value in values or [] for name in value.split(",")]
+    for name in given:
+        if name not in choices:
+            raise InvalidArgument(f"{option} is {name!r}: choose among {', '.join(choices)}")
+    return list(dict.fromkeys(given))
+
+
+def device_line(name: str, bytes_per_second: float) -> str:
+    return f"Device: {name}, reading {bytes_per_second / 1e9:,.0f} GB/s"
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}"

@@ -1,0 +1,114 @@
+"""`bench decode`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from halfweight import InvalidArgument, _native, cuda_available, peers
+from halfweight.cli.bench import chart
+from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
+from halfweight.cli.display import fields_of, print_json, print_table, say_all, size_text
+from halfweight.cli.options import EngineFlags, Json, SourceFlags
+from halfweight.convert import fill
+from halfweight.progress import progress_bars
+
+if TYPE_CHECKING:
+    from halfweight.peers.decode import Timing
+
+_WORKLOAD = _native.DecodeWorkload()
+_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch"]
+_PEERS = ["transformers-eager", "transformers-compiled"]
+
+
+def decode(
+    *,
+    source: SourceFlags,
+    batch: Batches = None,
+    prompt_tokens: Annotated[int, Option(help="The length of each prompt.")] = _WORKLOAD.prompt_tokens,
+    new_tokens: Annotated[int, Option(help="The tokens to generate for each.")] = _WORKLOAD.new_tokens,
+    without: Annotated[
+        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(_TECHNIQUES)}.")
+    ] = None,
+    against: Annotated[list[str] | None, Option(metavar="NAME,...", help=f"Also time: {', '.join(_PEERS)}.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")] = None,
+    engine: EngineFlags,
+    json: Json = False,
+) -> None:
+    """Time greedy decoding through the engine."""
+    workload = fill(
+        _native.DecodeWorkload(), batches=batch_sizes(batch), prompt_tokens=prompt_tokens, new_tokens=new_tokens
+    )
+    options = engine.native()
+    without, against = names("--without", without, _TECHNIQUES), names("--against", against, _PEERS)
+    fill(options.techniques, **{name.replace("-", "_"): False for name in without})
+    if against:
+        peers.require("--against", "torch", "transformers")
+    if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
+        raise InvalidArgument("transformers-compiled needs a GPU: on the CPU, use --against transformers-eager")
+    if plot:
+        chart.check(plot)
+
+    weights = source.resolve()
+    others: list[Timing] = []
+    with progress_bars() as progress:
+        report = _native.bench_decode(weights, workload, options, progress)
+        if against:
+            from halfweight.peers.decode import time_transformers
+
+            others = time_transformers(against, weights, workload, report.engine, progress)
+    say_all(report.engine.notices)
+    say_all(f"{peer.name} could not run a batch of {peer.batch}: {peer.error}" for peer in others if peer.error)
+
+    request = f"{prompt_tokens} prompt + {new_tokens} new tokens" + "".join(f", without {name}" for name in without)
+    if json:
+        print_json(fields_of(report) | {"without": without, "peers": others})
+    else:
+        _print_ours(report, request)
+        _print_peers(report, others)
+    if plot:
+        model = (
+            weights.shape + f" at {weights.sparsity:.0%} sparsity" if not isinstance(weights, Path) else source.model
+        )
+        title = f"{model}, {report.engine.dtype.name}\n{report.engine.device_name}; {request}"
+        chart.draw(plot, title, report, others)
+
+
+def _print_ours(report: _native.DecodeReport, request: str) -> None:
+    info, stats = report.engine, report.stats
+    print(f"{device_line(info.device_name, report.bytes_per_second)}\nBaseline: {report.baseline}")
+    print(f"Weights: {size_text(info.weight_bytes)}, {info.dtype.name}, loaded in {report.load_seconds:.1f} s")
+    if stats.attention_heads:
+        share = stats.softmax_fallbacks / stats.attention_heads
+        print(f"Softmax fallbacks: {stats.softmax_fallbacks:,} of {stats.attention_heads:,} heads ({share:.3%})")
+    print(f"Each request: {request}\n")
+    rows = [
+        [
+            str(row.batch),
+            figure(row.tokens_per_second),
+            figure(row.baseline_tokens_per_second),
+            figure(row.floor_tokens_per_second),
+            f"{row.step_microseconds / 1e3:.3f}",
+            figure(row.first_token_seconds * 1e3),
+        ]
+        for row in report.batches
+    ]
+    print_table(["batch", "tokens/s", "baseline", "at the floor", "step (ms)", "first token (ms)"], rows)
+
+
+def _print_peers(report: _native.DecodeReport, others: "list[Timing]") -> None:
+    ours = {row.batch: row.tokens_per_second for row in report.batches}
+    rows = [
+        [
+            peer.name,
+            str(peer.batch),
+            figure(peer.tokens_per_second),
+            f"{ours[peer.batch] / peer.tokens_per_second:.2f}x",
+            figure(peer.first_token_seconds * 1e3),
+        ]
+        for peer in others
+        if peer.tokens_per_second and peer.first_token_seconds
+    ]
+    if rows:
+        print()
+        print_table(["against", "batch", "tokens/s", "our speed-up", "first token (ms)"], rows)

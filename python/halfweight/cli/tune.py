@@ -1,0 +1,32 @@
+"""`tune`."""
+
+from halfweight import _native
+from halfweight.cli.display import print_json, print_table
+from halfweight.cli.options import EngineFlags, Json, SourceFlags
+from halfweight.progress import progress_bars
+
+
+def tune(*, source: SourceFlags, engine: EngineFlags, json: Json = False) -> None:
+    """Profile a model's kernels on this GPU, for all later runs."""
+    options, weights = engine.native(), source.resolve()
+    with progress_bars() as progress:
+        report = _native.tune(weights, options, progress)
+    if json:
+        print_json(report)
+        return
+
+    print(f"Device: {report.device_name}\n")
+    rows = [
+        [
+            row.subject,
+            row.setting,
+            str(row.built_in),
+            str(row.tuned),
+            f"{row.built_in_loss:.1%}",
+            f"{row.tuned_loss:.1%}",
+        ]
+        for row in report.choices
+    ]
+    print_table(["for", "setting", "built-in", "tuned", "built-in loss", "tuned loss"], rows)
+    print("\nA loss is the time over the best choice's, in the case where that is most.")
+    print(f"Tuned in {report.seconds:.1f} s, and saved in {report.table}")

@@ -1,0 +1,16 @@
+"""Other libraries, timed beside halfweight. They are optional, so only the modules of this package import them."""
+
+import importlib.util
+
+from halfweight.errors import Error
+
+
+def require(option: str, *packages: str) -> None:
+    """Refuses an option whose packages are missing, before any time is spent."""
+    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
+        raise Error(f"{option} needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+
+
+def cause(error: Exception) -> str:
+    """Why a peer could not run a case, in one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

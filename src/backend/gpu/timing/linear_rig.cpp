@@ -1,0 +1,54 @@
+#include "backend/gpu/timing/linear_rig.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "backend/gpu/ops/ops.h"
+#include "backend/gpu/timing/stopwatch.h"
+#include "backend/gpu/timing/workload.h"
+
+namespace halfweight::gpu {
+
+Tuning only(Path path, const MatrixKey& matrix) {
+  const Crossovers crossovers{.gemv_tokens = path == Path::kGemv ? kMaxGemvTokens : 0,
+                              .flat_tokens = path == Path::kExpand ? 0 : std::numeric_limits<int>::max()};
+  return {.matrices = {{matrix, crossovers}}};
+}
+
+int chain_calls(int copies, int tokens) {
+  constexpr int kMinCalls = 20;
+  // From here on arithmetic bounds a product, and a small matrix's hundreds of copies would only take time.
+  constexpr int kManyTokens = 512;
+  constexpr int kMaxLongCalls = 32;
+  return tokens < kManyTokens ? round_up(kMinCalls, copies) : std::min(copies, kMaxLongCalls);
+}
+
+LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Format format, int max_tokens,
+                     cudaStream_t stream)
+    : stream_(stream),
+      x_(static_cast<std::size_t>(max_tokens) * pitch_of(linear.columns)),
+      out_(static_cast<std::size_t>(max_tokens) * padded_rows(linear)) {
+  const int rows = padded_rows(linear);
+  const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * linear.columns);
+  Uploader(tensors, dtype, stream).matrix(linear, dense.data(), linear.columns);
+  while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
+    copies_.push_back(pack(dense.data(), rows, linear.columns, dtype, format, stream));
+  }
+  fill_randomly(x_, dtype, stream);
+}
+
+Multiplier LinearRig::multiplier(Tuning tuning, int max_tokens) const {
+  return Multiplier(std::array{Multiplier::Use{.matrix = &matrix(), .max_tokens = max_tokens}}, std::move(tuning));
+}
+
+double LinearRig::time(const Multiplier& multiplier, int tokens) const {
+  const auto copies = static_cast<int>(copies_.size());
+  return time_calls(chain_calls(copies, tokens), stream_, [&](int i) {
+    launch_activation(multiplier.multiply(copies_[i % copies], x(), tokens, stream_), Activation::kNone, tokens,
+                      matrix().dtype, out(), stream_);
+  });
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,41 @@
+// One matrix outside a model, for benchmarks and tuning. It is timed as a layer of a chain: its weights are never in
+// the L2 cache, and each call waits for the whole result of the last, and includes the reduction and the 16-bit output.
+#pragma once
+
+#include <vector>
+
+#include "backend/gpu/linear/multiplier.h"
+#include "backend/gpu/uploader.h"
+
+namespace halfweight::gpu {
+
+/// A tuning that sends all of a matrix's products down one path, as far as that path goes.
+Tuning only(Path path, const MatrixKey& matrix);
+
+class LinearRig {
+ public:
+  LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Format format, int max_tokens,
+            cudaStream_t stream);
+
+  [[nodiscard]] const PackedMatrix& matrix() const { return copies_.front(); }
+  [[nodiscard]] MatrixKey key() const { return MatrixKey::of(matrix()); }
+  /// Random values: [token][pitch].
+  [[nodiscard]] const Half* x() const { return x_.data(); }
+  /// [token][row].
+  [[nodiscard]] Half* out() const { return out_.data(); }
+
+  [[nodiscard]] Multiplier multiplier(Tuning tuning, int max_tokens) const;
+  /// Microseconds a call. The product is left in `out`.
+  [[nodiscard]] double time(const Multiplier& multiplier, int tokens) const;
+
+ private:
+  cudaStream_t stream_;
+  std::vector<PackedMatrix> copies_;
+  DeviceBuffer<Half> x_;
+  DeviceBuffer<Half> out_;
+};
+
+/// The length of a timed chain: enough calls to leave the L2 cache, and to hide the graph's start.
+int chain_calls(int copies, int tokens);
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,113 @@
+// Finds a model's crossovers and its attention wave by timing them.
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+
+#include "backend/gpu/executor.h"
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/timing/attention_rig.h"
+#include "backend/gpu/timing/linear_rig.h"
+#include "backend/gpu/tuning/choice.h"
+#include "backend/gpu/tuning/table.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr std::array kGemvTokens{1, 2, 3, 4};
+static_assert(kGemvTokens.back() == kMaxGemvTokens);
+constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192};
+/// A head multiplies only the rows that a step asks about.
+constexpr int kMostHeadTokens = 256;
+
+/// Batch and context.
+constexpr std::array<std::array<int, 2>, 5> kWaveCases{{{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {16, 1024}}};
+constexpr std::array kWaveMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
+
+/// The first operation with each shape of matrix.
+std::vector<const Operation*> distinct_matrices(const Plan& plan) {
+  std::set<std::pair<int, int>> shapes;
+  std::vector<const Operation*> operations;
+  for (const Operation& operation : plan.operations) {
+    if (std::holds_alternative<Embed>(operation)) continue;
+    const Linear& linear = matrix_of(operation);
+    if (shapes.emplace(padded_rows(linear), linear.columns).second) operations.push_back(&operation);
+  }
+  return operations;
+}
+
+/// Among `least` and `counts`, the most tokens that should take the lower path.
+TuneReport::Choice find_crossover(const LinearRig& rig, Path lower, Path upper, std::span<const int> counts, int least,
+                                  int built_in) {
+  const std::array multipliers{rig.multiplier(only(lower, rig.key()), counts.back()),
+                               rig.multiplier(only(upper, rig.key()), counts.back())};
+  std::vector<std::array<double, 2>> times;
+  for (const int tokens : counts) times.push_back({rig.time(multipliers[0], tokens), rig.time(multipliers[1], tokens)});
+  std::vector<int> candidates(counts.begin(), counts.end());
+  candidates.push_back(least);
+  return choose(built_in, candidates, static_cast<int>(counts.size()),
+                [&](int crossover, int i) { return times[i][counts[i] <= crossover ? 0 : 1]; });
+}
+
+TuneReport::Choice find_wave(const HeadShape& shape, DType dtype, int max_positions, cudaStream_t stream) {
+  const int built_in = Tuning{}.wave_items(shape);
+  std::array<int, kWaveMultiples.size()> candidates{};
+  std::ranges::transform(kWaveMultiples, candidates.begin(), [&](double multiple) {
+    return std::clamp(static_cast<int>(multiple * built_in), 1, kMaxWaveItems);
+  });
+  std::optional<AttentionRig> rig;
+  int rigged = -1;
+  return choose(built_in, candidates, kWaveCases.size(), [&](int wave_items, int i) {
+    if (std::exchange(rigged, i) != i) {
+      const auto [batch, context] = kWaveCases[i];
+      rig.reset();
+      rig = AttentionRig::for_timing(
+          AttentionProblem::uniform(shape, dtype, batch, std::min(context, max_positions), false), wave_items, stream);
+    }
+    rig->set_wave(wave_items);
+    return rig->time(true);
+  });
+}
+
+}  // namespace
+
+TuneReport tune(const Model& model, Format format, const Progress& progress) {
+  const Plan& plan = model.plan;
+  check_limits(plan);
+  const DeviceScope device;
+  const Stream stream = make_stream();
+  TuneReport report{.device_name = device_info().name, .table = table_path(device_info())};
+  const auto note = [&](const auto& subject, const char* setting, TuneReport::Choice choice) {
+    choice.subject = label(subject);
+    choice.setting = setting;
+    return report.choices.emplace_back(std::move(choice)).tuned;
+  };
+  const std::vector<const Operation*> operations = distinct_matrices(plan);
+  int done = 0;
+  const auto advance = [&] {
+    if (progress) progress("Tuning", done++, std::ssize(operations) + 1);
+  };
+
+  Tuning tuning;
+  advance();
+  const HeadShape heads = head_shape(plan);
+  tuning.waves[heads] = note(heads, "wave_items", find_wave(heads, plan.dtype, model.max_positions, stream.get()));
+  advance();
+  for (const Operation* operation : operations) {
+    const int most = std::holds_alternative<Head>(*operation) ? kMostHeadTokens : kFlatTokens.back();
+    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, format, most, stream.get());
+    Crossovers& found = tuning.matrices[rig.key()] = Tuning{}.crossovers(rig.key());
+    found.gemv_tokens = note(rig.key(), "gemv_tokens",
+                             find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
+    if (Cublas::available()) {
+      const std::span counts(kFlatTokens.begin(), std::ranges::upper_bound(kFlatTokens, most));
+      found.flat_tokens = note(rig.key(), "flat_tokens",
+                               find_crossover(rig, Path::kFlat, Path::kExpand, counts, counts[0], found.flat_tokens));
+    }
+    advance();
+  }
+  save_tuning(device_info(), std::move(tuning));
+  return report;
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,128 @@
+"""`tune`, `bench attention`, and the comparisons of `bench linear` and `bench decode`."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from halfweight import LLM, SamplingParams, SyntheticModel
+from halfweight.peers.decode import load
+
+SHORT_DECODE = ["--batch", "1,2", "--prompt-tokens", 16, "--new-tokens", 8, "--kv-cache-tokens", 256]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune"], "nothing to tune on the CPU"),
+        (["bench", "attention"], "only the GPU's kernels"),
+        (["bench", "attention", "--kv-heads", 3], "a divisor of the 4 heads"),
+        (["bench", "attention", "--context", "1k"], "--context is '1k'"),
+        (["bench", "linear", "--paths"], "the CPU has no paths"),
+        (["bench", "decode", "--without", "dispatch"], "the CPU has no techniques"),
+        (["bench", "decode", "--without", "softmax"], "choose among unified-softmax"),
+        (["bench", "decode", "--against", "transformers"], "choose among transformers-eager"),
+        (["bench", "decode", "--against", "transformers-compiled"], "needs a GPU"),
+        (["bench", "decode", "--plot", "chart.txt"], "ends in .png"),
+        (["bench", "decode", "--plot", "no-such-folder/chart.png"], "there is no folder"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(tiny_model, command, cache, arguments, message):
+    assert message in command.error(*arguments, tiny_model, "--device", "cpu")
+    assert not (cache / "halfweight").exists()
+
+
+def test_a_missing_package_is_named(tiny_model, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in command.error("bench", "decode", tiny_model, "--plot", "chart.png")
+
+
+def test_bench_decode_compares_with_transformers_and_plots(tiny_model, command, device, tmp_path):
+    arguments = ["bench", "decode", tiny_model, *SHORT_DECODE, "--device", device, "--against", "transformers-eager"]
+    peers = command.json(*arguments)["peers"]
+    assert [(peer["batch"], peer["steps"], peer["error"]) for peer in peers] == [(1, 7, None), (2, 7, None)]
+    assert all(peer["tokens_per_second"] > 0 and peer["first_token_seconds"] > 0 for peer in peers)
+    assert command.output(*arguments, "--plot", tmp_path / "chart.svg").count("transformers-eager") == 2
+    chart = (tmp_path / "chart.svg").read_text()
+    assert all(label in chart for label in ("transformers-eager", "Batch 2", "memory floor"))
+
+
+def test_a_peer_that_fails_leaves_our_results(tiny_model, command, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("out of memory\nand advice")
+
+    monkeypatch.setattr("halfweight.peers.decode.load", too_large)
+    result = command.run("bench", "decode", tiny_model, *SHORT_DECODE, "--device=cpu", "--against=transformers-eager")
+    assert (result.status, "tokens/s" in result.out) == (0, True)
+    assert "transformers-eager could not run a batch of 2: out of memory\n" in result.err
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"),
+    [
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.2-1b", 1_235_814_400),
+        ("qwen2.5-7b", 7_615_616_512),
+        ("opt-6.7b", 6_658_473_984),
+        ("chatglm2-6b", 6_243_584_000),
+    ],
+)
+def test_transformers_gets_a_preset_at_its_published_size(shape, parameters):
+    assert load(SyntheticModel(shape), "meta", torch.bfloat16).num_parameters() == parameters
+
+
+@pytest.mark.gpu
+def test_tune_writes_a_table_that_later_runs_follow(command, cache):
+    report = command.json("tune", "--shape", "llama-3.2-1b")
+    path = Path(report["table"])
+    table = json.loads(path.read_text())
+    assert path.parent == cache / "halfweight" / "tuning"
+    assert (len(table["matrices"]), len(table["attention"])) == (5, 1)
+    entries = table["matrices"] | table["attention"]
+    assert all(entries[choice["subject"]][choice["setting"]] == choice["tuned"] for choice in report["choices"])
+
+    matrix = {"rows": 4096, "columns": 4096, "format": "bitmap16", "dtype": "float16"}
+    table["matrices"]["another"] = matrix | {"gemv_tokens": 2, "flat_tokens": 4}
+    path.write_text(json.dumps(table))
+    arguments = ["--shape", "4096x4096", "--format", "bitmap", "--dtype", "float16", "--batch", "2,3,5", "--paths"]
+    (timed,) = command.json("bench", "linear", *arguments)["matrices"]
+    rows = [(row["path"], len(row["paths"]), row["error"] < 0.01) for row in timed["batches"]]
+    assert rows == [("gemv", 3, True), ("flat", 3, True), ("expand", 2, True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefill", [False, True])
+def test_bench_attention_times_each_case_beside_its_peers(command, prefill):
+    arguments = ["bench", "attention", "--batch", "1,3", "--context", 1000, "--peers", *["--prefill"] * prefill]
+    cases = command.json(*arguments)["cases"]
+    assert [(case["size"]["batch"], case["size"]["context"]) for case in cases] == [(1, 1000), (3, 1000)]
+    assert cases[0]["operations"] == 4 * 32 * 128 * (500_500 if prefill else 1000)
+    for case in cases:
+        assert case["microseconds"] > 0
+        assert (case["synchronized_microseconds"] is None) == prefill
+        assert [peer["name"] for peer in case["peers"]] == ["FlashAttention-2", "cuDNN"]
+
+
+@pytest.mark.gpu
+def test_bench_decode_runs_without_the_techniques(tiny_model, command):
+    without = ["--without", "unified-softmax,flat-gemm", "--without", "dispatch"]
+    report = command.json("bench", "decode", tiny_model, *SHORT_DECODE, *without)
+    assert report["without"] == ["unified-softmax", "flat-gemm", "dispatch"]
+    assert report["stats"]["attention_heads"] > report["stats"]["softmax_fallbacks"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_real_model_rarely_falls_back(real_model, dtype, capsys):
+    llm = LLM(real_model, device="cuda", dtype=dtype, max_model_len=2048, kv_cache_tokens=2048)
+    prompt = llm.get_tokenizer().encode((Path(__file__).parents[2] / "LICENSE").read_text())[:1000]
+    llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=301, seed=1, ignore_eos=True))
+    stats = llm.stats()
+    with capsys.disabled():
+        print(f"\n{dtype}: {stats.softmax_fallbacks} fallbacks in {stats.attention_heads} heads")
+    config = json.loads((real_model / "config.json").read_text())
+    assert len(prompt) == 1000
+    assert stats.attention_heads == 300 * config["num_attention_heads"] * config["num_hidden_layers"]
+    assert stats.softmax_fallbacks < 0.001 * stats.attention_heads
