@@ -59,7 +59,7 @@ def _time_calls(calls: Sequence[Callable[[], object]]) -> float:
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    milliseconds = []
+    milliseconds: list[float] = []
     for _ in range(5):
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # The timed replay is queued while this one runs, so that its launch is not counted.
