@@ -69,14 +69,16 @@ StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
 }
 
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
-void StepLayout::split_contexts(std::span<const Segment> segments, DecodeItem* items) const {
+void StepLayout::split_contexts(std::span<const Segment> segments, const StepTables& tables) const {
+  DecodeItem* items = tables.decode_items;
   std::int64_t total = 0;
   for (const Segment& segment : segments) total += pages_of(segment);
   for (int row = 0; row < std::ssize(segments); ++row) {
     const int pages = pages_of(segments[row]);
     const auto share = static_cast<int>(((std::int64_t{pages} * wave_items_) + (total / 2)) / total);
     const int splits = std::clamp(share, 1, ceil_div(pages, kMinSplitPages));
-    for (int split = 0; split < splits; ++split) *items++ = {.row = row, .split = split, .splits = splits};
+    for (int split = 0; split < splits; ++split)
+      *items++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
   }
 }
 
@@ -86,7 +88,6 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
   std::fill_n(tables.rows, shape.rows, TokenRow{});
   std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
   const std::span segments(step.segments);
-  split_contexts(segments.first(std::min<std::size_t>(segments.size(), shape.decode_rows)), tables.decode_items);
 
   PrefillItem* item = tables.prefill_items;
   int row = 0;
@@ -104,6 +105,7 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
     std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
     pages += pages_of(segment);
   }
+  split_contexts(segments.first(std::min<std::size_t>(segments.size(), shape.decode_rows)), tables);
   return fixed_bytes(shape) + (pages * sizeof(int));
 }
 

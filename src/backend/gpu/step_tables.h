@@ -28,6 +28,8 @@ struct DecodeItem {
   int row = 0;
   int split = 0;
   int splits = 0;
+  /// A copy of the row, which saves the kernel a trip to memory.
+  TokenRow token;
 };
 
 inline constexpr int kPrefillItemTokens = 128;
@@ -75,7 +77,7 @@ class StepLayout {
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:
-  void split_contexts(std::span<const Segment> segments, DecodeItem* items) const;
+  void split_contexts(std::span<const Segment> segments, const StepTables& tables) const;
 
   BackendOptions options_;
   int wave_items_;

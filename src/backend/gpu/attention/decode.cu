@@ -60,7 +60,7 @@ class Block {
 #pragma unroll 1
     for (int head = first_head(); head < team_.heads; head += kHeadsAtOnce) {
       const Part own = as_message<Unified>(merge_warps<D>(rings_, head, quad()));
-      const Part total = receive<Unified>(own, box_of(0), static_cast<int>(gridDim.x), item_.split, head, quad());
+      const Part total = receive<Unified>(own, box_of(0), item_.split, head, quad());
       write_out(head, total);
       overflowed |= isinf(total.sum.x + total.sum.y + total.sum.z + total.sum.w + total.weight);
     }
@@ -84,8 +84,8 @@ class Block {
   static __device__ int first_head() { return static_cast<int>(threadIdx.x / kQuads); }
 
   __device__ Partial<D>* box_of(int split) const {
-    return reinterpret_cast<Partial<D>*>(args_.partials) + ((blockIdx.y - item_.split + split) * gridDim.x) +
-           blockIdx.x;
+    return reinterpret_cast<Partial<D>*>(args_.partials) + ((blockIdx.x * gridDim.y) + blockIdx.y - item_.split) +
+           split;
   }
 
   __device__ __forceinline__ void write_out(int head, const Part& total) const {
@@ -103,6 +103,17 @@ class Block {
   u32 rings_;
 };
 
+/// The synchronized softmax over the whole context. Not inlined, so that it takes no registers from the usual path.
+template <DType T, int D>
+__device__ __noinline__ void recompute(const AttentionArguments& args, const HeadVectors<D>& vectors, u32 rings) {
+  const DecodeItem item = args.tables.decode_items[blockIdx.y];
+  const Block<T, D, false> block(args, item, rings);
+  if (threadIdx.x == 0) atomicAdd(args.fallbacks, block.team().heads);
+  PageWalk<D> walk(args, item.token, block.team().kv_head, 0, 1, block.ring());
+  block.attend(walk, vectors, 0);
+  block.write_alone();
+}
+
 // The registers are those that the flat GEMM leaves free on an SM.
 template <DType T, int D, bool Unified>
 __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ AttentionArguments args) {
@@ -115,33 +126,32 @@ __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__
   release_next_kernel();
   const DecodeItem item = args.tables.decode_items[blockIdx.y];
   if (item.splits == 0) return;
-  const TokenRow token = args.tables.rows[item.row];
+  const TokenRow token = item.token;
   const Block<T, D, Unified> block(args, item, shared_address(rings));
   const Team& team = block.team();
   const bool last = item.split + 1 == item.splits;
 
-  PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
   const int first_position = first_visible(args, token);
   const bool first_is_cached = first_position < token.position;
+  const Half* const oldest = cached_key(args, token, first_position, team.kv_head);
+  Half* const newest = cached_key(args, token, token.position, team.kv_head);
   if (Unified && threadIdx.x < PageRing<D>::kRowPieces) {
-    const bool present = first_is_cached && threadIdx.x * 8 < pitch_of(args.shape.head_dim);
-    const auto* key = reinterpret_cast<const uint4*>(cached_key(args, token, first_position, team.kv_head));
-    first_key[threadIdx.x] = present ? __ldcg(key + threadIdx.x) : uint4{};
+    const bool present = threadIdx.x * 8 < pitch_of(args.shape.head_dim);
+    copy_16(shared_address(&first_key[threadIdx.x]), oldest + (present ? threadIdx.x * 8 : 0), present);
   }
-  HeadBuilder<T, D, kDepth> builder(args, vectors, team, item.row, token, last && team.leads);
+  commit_copies();
+  PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
+  HeadBuilder<T, D, kDepth> builder(args, vectors, team, item.row, token.position,
+                                    last && team.leads ? newest : nullptr);
 
   await_inputs();
+  await_copies<PageRing<D>::kStages>();
   builder.finish();
   const u32 reference_key = first_is_cached ? shared_address(first_key) : shared_address(vectors.finished[kKeyVector]);
   block.attend(walk, vectors, Unified ? reference_key : 0);
-  if (item.splits > 1) {
-    if (!last) return block.send_split();
-    if (!block.gather_splits() || !Unified) return;
-    if (threadIdx.x == 0) atomicAdd(args.fallbacks, team.heads);
-    PageWalk<D> whole(args, token, team.kv_head, 0, 1, block.ring());
-    block.attend(whole, vectors, 0);
-  }
-  block.write_alone();
+  if (item.splits == 1) return block.write_alone();
+  if (!last) return block.send_split();
+  if (block.gather_splits() && Unified) recompute<T, D>(args, vectors, shared_address(rings));
 }
 
 }  // namespace

@@ -56,14 +56,15 @@ struct HeadVectors {
 template <DType T, int D, int Depth>
 class HeadBuilder {
  public:
+  /// If `cached_key` is set, the key and the value are written there.
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, const TokenRow& token, bool writes_cache)
+                                         int row, int position, Half* cached_key)
       : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads) {
     const HeadShape& shape = args.shape;
     if (channel() >= shape.head_dim) return;
-    if (writes_cache) cached_ = cached_key(args, token, token.position, team.kv_head) + channel();
+    if (cached_key != nullptr) cached_ = cached_key + channel();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) turns_[i] = turn(channel() + i, token.position);
+    for (int i = 0; i < 2; ++i) turns_[i] = turn(channel() + i, position);
     const int keys_at = pitch_of(shape.heads * shape.head_dim) + (team.kv_head * shape.head_dim);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -76,7 +77,12 @@ class HeadBuilder {
 
   /// Ends with a block barrier.
   __device__ __forceinline__ void finish() {
-    reduction_.finish(args_.qkv);
+    constexpr int kHalfTeamVectors = ceil_div(kFirstQueryVector + (kTeamHeads / 2), kVectorsAtOnce);
+    if (end_ <= kHalfTeamVectors * kVectorsAtOnce) {
+      reduction_.template finish<kHalfTeamVectors>(args_.qkv);
+    } else {
+      reduction_.finish(args_.qkv);
+    }
     const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {

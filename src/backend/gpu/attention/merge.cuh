@@ -77,17 +77,16 @@ __device__ __forceinline__ Part as_message(const Part& part) {
 
 /// Waits for `count` consecutive boxes, and merges them into `total`.
 template <bool Unified, int D>
-__device__ __forceinline__ Part receive(Part total, const Partial<D>* boxes, int stride, int count, int head,
-                                        int quad) {
+__device__ __forceinline__ Part receive(Part total, const Partial<D>* boxes, int count, int head, int quad) {
   constexpr int kDepth = 15;  // With eight KV heads, 132 SMs take 16 splits.
 #pragma unroll 1
-  for (; count > 0; count -= kDepth, boxes += kDepth * stride) {
+  for (; count > 0; count -= kDepth, boxes += kDepth) {
     Part parts[kDepth + 1];
     parts[kDepth] = total;
     for (bool arrived = false; !arrived;) {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const float4* quads = boxes[i * stride].quads[head];
+        const float4* quads = boxes[i].quads[head];
         peek(parts[i].sum, quads + quad, i < count);
         peek(parts[i].weight, &quads[Partial<D>::kQuads].y, i < count);
         if constexpr (!Unified) peek(parts[i].level, &quads[Partial<D>::kQuads].x, i < count);

@@ -23,7 +23,8 @@ static_assert(kPrefillItemTokens == 16 * kConsumerWarps);
 
 template <int D>
 struct Tile {
-  static constexpr int kKeys = D <= 128 ? 128 : 64;
+  /// The widest heads leave few registers for scores.
+  static constexpr int kKeys = D <= 128 ? 128 : 32;
   static constexpr int kPages = kKeys / kPageTokens;
   static constexpr int kBoxes = D / kBoxColumns;
   static constexpr int kBoxBytes = kKeys * kSwizzleBytes;
@@ -47,7 +48,8 @@ __global__ void __launch_bounds__(kHeadThreads) build_heads(const __grid_constan
   const int row = args.first_row + static_cast<int>(blockIdx.x);
   const TokenRow token = args.tables.rows[row];
   const Team team(args.shape, static_cast<int>(blockIdx.y));
-  HeadBuilder<T, D, 2> builder(args, vectors, team, row, token, team.leads);
+  Half* const key = cached_key(args, token, token.position, team.kv_head);
+  HeadBuilder<T, D, 2> builder(args, vectors, team, row, token.position, team.leads ? key : nullptr);
   await_inputs();
   builder.finish();
   const int pieces = pitch_of(args.shape.head_dim) / 8;
@@ -57,8 +59,7 @@ __global__ void __launch_bounds__(kHeadThreads) build_heads(const __grid_constan
   }
   // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
   if (!team.leads || (blockIdx.x + 1 < gridDim.x && args.tables.rows[row + 1].pages == token.pages)) return;
-  auto* rest =
-      reinterpret_cast<uint4*>(cached_key(args, token, token.position, team.kv_head)) + ((kPageTokens + 1) * pieces);
+  auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
   const int count = (kPageTokens - 1 - (token.position % kPageTokens)) * pieces;
   for (auto i = static_cast<int>(threadIdx.x); i < count; i += kHeadThreads) rest[i] = {};
 }

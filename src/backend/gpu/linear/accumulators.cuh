@@ -1,7 +1,7 @@
 // A warp's sums for its 16 rows of a `FlatTile`, on tensor cores or on CUDA cores.
 //
-// `add` takes a decoded word and the shared address of its box of x. After `finish`, value i of a lane belongs to row
-// lane / 4 + i / 2 % 2 * 8 and token i / 4 * 8 + lane % 4 * 2 + i % 2.
+// `add` takes a decoded word and the shared address of its box of x; both are in use until `await`. After `finish`,
+// value i of a lane belongs to row lane / 4 + i / 2 % 2 * 8 and token i / 4 * 8 + lane % 4 * 2 + i % 2.
 #pragma once
 
 #include "backend/gpu/linear/decoder.cuh"
@@ -14,7 +14,6 @@ struct TensorSums {
   static constexpr int kValues = Tokens / 2;
   float values[kValues] = {};
 
-  template <int Pending = 0>
   __device__ __forceinline__ void add(const Word& a, u32 box) {
     begin_wgmmas();
 #pragma unroll
@@ -22,8 +21,9 @@ struct TensorSums {
       wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
     }
     commit_wgmmas();
-    await_wgmmas<Pending>();
   }
+
+  __device__ __forceinline__ void await() { await_wgmmas<0>(); }
 
   __device__ __forceinline__ void finish() { pin(values); }
 };
@@ -33,7 +33,6 @@ struct ScalarSums {
   static constexpr int kValues = 4;
   float values[kValues] = {};
 
-  template <int Pending = 0>
   __device__ __forceinline__ void add(const Word& a, u32 box) {
 #pragma unroll
     for (int i = 0; i < Tokens * format::kStepsPerWord / 2; ++i) {
@@ -51,6 +50,8 @@ struct ScalarSums {
       }
     }
   }
+
+  __device__ __forceinline__ void await() {}
 
   __device__ __forceinline__ void finish() {
 #pragma unroll

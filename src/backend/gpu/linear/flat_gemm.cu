@@ -10,6 +10,7 @@ namespace {
 
 // Leaves an SM's other shared memory to decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
+constexpr int kShortRun = 8;
 
 /// The compiled tiles, by rising tokens. A block's accumulators take at most half of the SM's registers.
 constexpr std::array<FlatTile, 15> kTiles{{{1, 4},
@@ -56,6 +57,11 @@ void launch_tile(const flat::Arguments& args, cudaStream_t stream) {
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
   const int chunk = std::max(least_tokens, ceil_div(tokens, ceil_div(tokens, kTiles.back().tokens)));
   FlatTile tile = *std::ranges::lower_bound(kTiles, chunk, {}, &FlatTile::tokens);
+  if (tile.tokens < 32 || tile.groups == 2) return tile;
+  // A lower band halves the partial sums, which weigh more the fewer items a block has. But it
+  // leaves half the warps to decode bitmaps.
+  const int items_per_block = split_flat(matrix, tokens, tile).items / device_info().multiprocessors;
+  if (!is_bitmap(matrix.codec) || items_per_block < kShortRun) tile.groups = 2;
   return tile;
 }
 
@@ -65,6 +71,10 @@ StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
   split.items_per_panel = matrix.view().tiles_per_row;
   split.items = ceil_div(matrix.rows, split.band_rows) * split.chunks * split.items_per_panel;
   split.blocks = std::min(split.items, device_info().multiprocessors);
+  // Runs that end with their panels write fewer partial sums, which can be worth a few idle SMs.
+  const int run = ceil_div(split.items, split.blocks);
+  const bool aligned = split.items_per_panel % run == 0 || run % split.items_per_panel == 0;
+  if (tile.tokens >= 32 && aligned && split.items % run == 0) split.blocks = split.items / run;
   return split;
 }
 

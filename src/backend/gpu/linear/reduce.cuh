@@ -19,13 +19,15 @@ class Reduction {
     if (product.bias != nullptr) sums_[i] = *reinterpret_cast<const Vector*>(product.bias + row);
   }
 
+  /// Only the first `Used` outputs can have been located.
+  template <int Used = Count>
   __device__ __forceinline__ void finish(const Product& product) {
     const int stride = product.split.slot_floats();
 #pragma unroll 1
     for (int done = 0; done < longest_; done += Depth) {
-      Vector loaded[Count][Depth] = {};
+      Vector loaded[Used][Depth] = {};
 #pragma unroll
-      for (int i = 0; i < Count * Depth; ++i) {
+      for (int i = 0; i < Used * Depth; ++i) {
         const Terms& terms = terms_[i / Depth];
         const int term = done + (i % Depth);
         if (term < terms.count) {
@@ -34,7 +36,7 @@ class Reduction {
       }
       // Last first: in load order, the compiler would start adding, and so waiting, before it has issued every load.
 #pragma unroll
-      for (int i = (Count * Depth) - 1; i >= 0; --i) sums_[i / Depth] += loaded[i / Depth][i % Depth];
+      for (int i = (Used * Depth) - 1; i >= 0; --i) sums_[i / Depth] += loaded[i / Depth][i % Depth];
     }
   }
 

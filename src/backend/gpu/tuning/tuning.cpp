@@ -8,8 +8,11 @@
 namespace halfweight::gpu {
 namespace {
 
-/// From profiles of the presets' shapes.
-Crossovers built_in(const MatrixKey& /*matrix*/) { return {.gemv_tokens = 0, .flat_tokens = 1024}; }
+/// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token, and a bitmap costs
+/// more than a dense tile to decode again for each chunk of tokens.
+Crossovers built_in(const MatrixKey& matrix) {
+  return {.gemv_tokens = 0, .flat_tokens = is_bitmap(matrix.codec) ? 1536 : 2048};
+}
 
 }  // namespace
 

@@ -1,0 +1,87 @@
+// What the flat kernel's producer and consumers share: its configuration, its arguments and the ring.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/gpu/linear/accumulators.cuh"
+#include "backend/gpu/linear/flat_gemm.h"
+#include "backend/gpu/runtime/tensor_map.h"
+
+namespace halfweight::gpu::flat {
+
+inline constexpr int kMaxStages = 8;
+inline constexpr int kBarriersBytes = 4 * kMaxStages * kBarrierBytes;
+/// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
+inline constexpr int kEarlyStages = 2;
+
+/// A box of x has a whole group of swizzled rows.
+constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
+
+template <format::Codec C, DType T, FlatTile Tile>
+struct Config {
+  using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
+  static constexpr format::Codec kCodec = C;
+  static constexpr int kTokens = Tile.tokens;
+  static constexpr int kGroups = Tile.groups;
+  static constexpr int kConsumerWarps = kGroups * format::kStrips;
+  /// The accumulators need registers that only a whole producer warpgroup can give up.
+  static constexpr bool kWide = kTokens * kGroups > 256;
+  /// Where decoding takes longest, a warp finds the next tile's pivots beside its work on this one.
+  static constexpr bool kLooksAhead = format::is_bitmap(C) && kTokens <= 64;
+  /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
+  /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
+  static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
+  static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
+  /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
+  static constexpr int kRegisters = kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
+  static constexpr int kXBytes = format::kWords * kBoxBytes;
+};
+
+struct Arguments {
+  CUtensorMap x;
+  TileView matrix;
+  StreamK split;
+  float* partials;
+  int tokens;
+  int stages;
+  int slot_bytes;
+};
+
+/// Walks the ring.
+template <typename K>
+class Ring {
+ public:
+  __device__ Ring(const Arguments& args, u32 memory, u32 barriers)
+      : x_(memory), tiles_(memory + (args.stages * K::kXBytes)), barriers_(barriers), args_(args) {}
+
+  __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
+  __device__ u32 tile(int group) const { return tiles_ + (((stage_ * K::kGroups) + group) * args_.slot_bytes); }
+  /// The barriers of a word's box of x. The tiles go with the first.
+  __device__ u32 full(int word = 0) const {
+    return barriers_ + ((stage_ + (K::kOverlaps ? word * 2 * kMaxStages : 0)) * kBarrierBytes);
+  }
+  __device__ u32 empty(int word = 0) const { return full(word) + (kMaxStages * kBarrierBytes); }
+  __device__ u32 parity() const { return parity_; }
+
+  __device__ void advance(int stages = 1) {
+    stage_ += stages;
+    if (stage_ >= args_.stages) stage_ -= args_.stages, parity_ ^= 1U;
+  }
+
+ private:
+  u32 x_;
+  u32 tiles_;
+  u32 barriers_;
+  const Arguments& args_;
+  int stage_ = 0;
+  u32 parity_ = 0;
+};
+
+/// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.
+template <typename K>
+__device__ int tile_row_of(const Arguments& args, int panel, int group) {
+  return min((panel / args.split.chunks * K::kGroups) + group, args.matrix.tile_rows - 1);
+}
+
+}  // namespace halfweight::gpu::flat
