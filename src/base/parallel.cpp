@@ -1,10 +1,19 @@
 #include "base/parallel.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <exception>
 
 namespace halfweight {
+namespace {
+
+// A forked child would wait forever for the threads of GNU OpenMP's pool, which it does not inherit. So the pool ends
+// before a fork, and each process starts another when it needs one.
+void end_pool() { omp_pause_resource_all(omp_pause_hard); }
+[[gnu::constructor]] void end_pool_before_forks() { pthread_atfork(end_pool, nullptr, nullptr); }
+
+}  // namespace
 
 int thread_count() { return omp_get_max_threads(); }
 
