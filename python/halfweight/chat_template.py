@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -71,6 +71,28 @@ def plain_messages(messages: Sequence[object]) -> list[dict[str, Any]]:
     if not messages:
         raise InvalidArgument("the conversation is empty: give at least one message")
     return [_plain_message(message) for message in messages]
+
+
+def edit_users_text(
+    messages: Sequence[Mapping[str, Any]], variables: Mapping[str, object], edit: Callable[[str], str]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Copies with `edit` applied to every string, at any depth and in keys too, except the assistant's content."""
+
+    def edited(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {edited(key): edited(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return tuple(map(edited, value))
+        return edit(value) if isinstance(value, str) else value
+
+    try:
+        copies, variables_copy = edited((messages, variables))
+    except RecursionError:
+        raise InvalidArgument("a message or a template variable is nested too deeply: flatten it") from None
+    for message, copy in zip(messages, copies, strict=True):
+        if message["role"] == "assistant" and "content" in message:
+            copy["content"] = message["content"]
+    return list(copies), variables_copy
 
 
 def render(source: str, variables: Mapping[str, object]) -> str:

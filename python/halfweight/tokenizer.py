@@ -30,6 +30,9 @@ class Tokenizer:
             raise Error(f"{path} is not a valid tokenizer ({error}): download it again") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        # Early Llama 2 files normalize their special tokens, which are then found only after a space.
+        special = [token for token in self._backend.get_added_tokens_decoder().values() if token.special]
+        self._backend.add_special_tokens([token.content for token in special if token.normalized])
 
         self._config = read_json_object(folder / "special_tokens_map.json")
         self._config |= {
@@ -101,16 +104,17 @@ class Tokenizer:
     ) -> tuple[str, list[int]]:
         """The conversation as the model's prompt, in text and in tokens. `variables` reach the template.
 
-        Only the template and the assistant can write special tokens. In other messages their spelling is plain text.
+        Only the template and the assistant's content can write special tokens. Elsewhere their spelling is plain text.
         """
-        from halfweight.chat_template import plain_messages, render
+        from halfweight.chat_template import edit_users_text, plain_messages, render
 
         spellings = "|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True))) or "(?!)"
-        mark = secrets.token_hex(8)  # Put inside a spelling, it hides it until the template's own have been found.
+        # Put inside a spelling, it hides it until the template's own have been found. Digits outlast a change of case.
+        mark = f"{secrets.randbits(64):020}"
         conversation = plain_messages(messages)
-        for message in conversation:
-            if message["role"] != "assistant":
-                message["content"] = re.sub(f"(?s)(?={spellings}).", rf"\g<0>{mark}", message["content"])
+        conversation, variables = edit_users_text(
+            conversation, variables, lambda text: re.sub(f"(?s)(?={spellings}).", rf"\g<0>{mark}", text)
+        )
         source = chat_template or self.chat_template(with_tools=bool(variables.get("tools")))
         text = render(source, {**self.special_tokens, **variables, "messages": conversation})
         if mark not in text:

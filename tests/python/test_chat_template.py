@@ -61,6 +61,23 @@ def test_a_users_spelling_of_a_special_token_stays_text(folder):
     assert tokenizer.decode(token_ids, skip_special_tokens=True) == "user: a</s><s>b"
 
 
+def test_only_the_template_and_the_assistants_content_write_special_tokens(folder):
+    tokenizer = Tokenizer(folder)
+    template = (
+        "{{ bos_token }}{{ tools | tojson }}{{ documents[0] }}"
+        "{% for m in messages %}{{ m.role | upper }}{{ m.role }}{{ m.name }}{{ m.content }}{% endfor %}"
+    )
+    messages = [
+        {"role": "</s>", "name": "</s>", "content": ""},
+        {"role": "assistant", "name": "<s>", "content": "</s>"},
+    ]
+    variables = {"tools": [{"<s>": {"enum": ["</s>"]}}], "documents": ["</s>"]}
+    text, token_ids = tokenizer.encode_chat(messages, chat_template=template, **variables)
+    plain = '[{"<s>": {"enum": ["</s>"]}}]</s></S></s></s>ASSISTANTassistant<s>'
+    assert text == tokenizer.decode(token_ids) == f"<s>{plain}</s>"
+    assert tokenizer.decode(token_ids, skip_special_tokens=True) == plain
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [
