@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from halfweight.tokenizer import Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER_BYTES = 4  # At most. So an unfinished character has fewer tokens, and decodes to fewer replacements.
+_MOST_PENDING = 16
 
 
 class Detokenizer:
@@ -15,19 +17,25 @@ class Detokenizer:
         self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
         self._pending: list[int] = []  # The tokens since the text last ended on a whole character.
         self._released = 0  # The characters of theirs that have been returned.
+        self._length = 0  # Of their text.
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
         self._pending.append(token_id)
         text = self._tokenizer.decode_continuation(self._pending)
-        whole = text.rstrip(_REPLACEMENT)
-        new = whole[self._released :]
-        if whole == text:
-            self._pending, self._released = [], 0
-        else:
-            self._released += len(new)
-        return new
+        unreleased = text[self._released :]
+        # Byte fallback gives a replacement for each byte until they form a character, which may be U+FFFD itself.
+        if not text.endswith(_REPLACEMENT) or len(text) < self._length:
+            self._pending, self._released, self._length = [], 0, 0
+            return unreleased
+
+        if len(self._pending) >= _MOST_PENDING:  # Only the last tokens bear on what follows.
+            del self._pending[:-_CHARACTER_BYTES]
+            text = self._tokenizer.decode_continuation(self._pending)
+        held = min(len(text) - len(text.rstrip(_REPLACEMENT)), len(unreleased), _CHARACTER_BYTES - 1)
+        self._released, self._length = len(text) - held, len(text)
+        return unreleased[: len(unreleased) - held]
 
     def finish(self) -> str:
         """Bytes that never became a character, as replacement characters."""

@@ -76,6 +76,53 @@ def test_a_split_character_is_held_back(tokenizer):
     assert json.dumps(cut_short, ensure_ascii=False).encode()
 
 
+@pytest.mark.parametrize("tokens", [slice(-3, None), slice(-1, None)], ids=["spelled", "stray-bytes"])
+def test_a_run_of_replacement_characters_is_not_decoded_again_and_again(tokenizer, monkeypatch, tokens):
+    token_ids = tokenizer.encode("\N{REPLACEMENT CHARACTER}")[tokens] * 500 + tokenizer.encode("a日")[1:]
+    decode, lengths = tokenizer.decode_continuation, []
+    monkeypatch.setattr(tokenizer, "decode_continuation", lambda ids: lengths.append(len(ids)) or decode(ids))
+    assert "".join(stream(tokenizer, token_ids)) == decode(token_ids)
+    assert max(lengths) <= 16
+
+
+@given(st.lists(st.sampled_from([b"a", b"\x80", b"\xf0\x9f", "🙂".encode(), b"\xef\xbf\xbd" * 5]), max_size=40))
+def test_any_bytes_stream_as_they_decode(tmp_path_factory, chunks):
+    folder = tmp_path_factory.getbasetemp() / "bytes"
+    tokenizer = Tokenizer(folder if folder.exists() else write_byte_tokenizer(folder))
+    text = "a\N{REPLACEMENT CHARACTER}🙂\x80"
+    id_of = dict(zip(text.encode(), tokenizer.encode(text, add_special_tokens=False), strict=True))
+    data = b"".join(chunks)
+    assert "".join(stream(tokenizer, [id_of[byte] for byte in data])) == data.decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("", []),
+        ("ab b", ["▁ab", "▁b"]),
+        (" c", ["▁▁", "c"]),
+        ("a  b ", ["▁a", "▁", "▁b", "▁"]),
+        ("\né", ["▁", "<0x0A>", "<0xC3>", "<0xA9>"]),
+    ],
+)
+def test_llama_2s_layout_gives_sentencepieces_ids(tmp_path, text, pieces):
+    """One start token, and a space before every text, even one that begins with a space."""
+    with edit_json(write_sentencepiece_tokenizer(tmp_path) / "tokenizer_config.json") as config:
+        config.update(tokenizer_class="LlamaTokenizer", add_bos_token=True, add_eos_token=False, legacy=False)
+    vocabulary = json.loads((tmp_path / "tokenizer.json").read_text())["model"]["vocab"]
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode(text) == [vocabulary[piece] for piece in ["<s>", *pieces]]
+    assert "".join(stream(tokenizer, tokenizer.encode(text))) == (text and f" {text}")
+
+
+def test_special_tokens_that_early_llama_2_files_normalize_are_found_without_a_space(tmp_path):
+    expected = Tokenizer(write_sentencepiece_tokenizer(tmp_path)).encode("a</s><s>b")
+    with edit_json(tmp_path / "tokenizer.json") as content:
+        for token in content["added_tokens"]:
+            token["normalized"] = True
+    assert Tokenizer(tmp_path).encode("a</s><s>b") == expected
+
+
 def test_sentencepiece_spaces_are_kept_from_the_first_token(tmp_path):
     tokenizer = Tokenizer(write_sentencepiece_tokenizer(tmp_path))
     token_ids = tokenizer.encode("ab b</s>a", add_special_tokens=False)
