@@ -1,10 +1,11 @@
 """Offline generation, with vLLM's names."""
 
+import contextlib
 import itertools
 import logging
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
 from halfweight import _native, hub
@@ -59,7 +60,8 @@ class LLM:
         token_count = self._tokenizer.token_count if self._tokenizer else 0
         with progress_bars() as progress:
             self._engine = _native.Engine(source, options, token_count, progress)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._generating = False
         self._request_ids = itertools.count()
 
         self.info = self._engine.info
@@ -87,29 +89,35 @@ class LLM:
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if sampling_params is None or isinstance(sampling_params, SamplingParams):
             sampling_params = [sampling_params or SamplingParams()] * len(batch)
+        if not isinstance(sampling_params, Sequence) or not all(isinstance(p, SamplingParams) for p in sampling_params):
+            raise InvalidArgument(f"sampling_params is {sampling_params!r:.60}: give SamplingParams(...) or a list")
         if len(sampling_params) != len(batch):
             raise InvalidArgument(
                 f"there are {len(batch)} prompts and {len(sampling_params)} sampling_params: give one, or one for each"
             )
-        results = [self._new_result(prompt) for prompt in batch]
+        results = []
+        for number, prompt in enumerate(batch):
+            with _naming_prompt(number, len(batch)):
+                results.append(self._new_result(prompt))
 
         running: dict[int, tuple[int, Completion]] = {}
-        with self._lock, progress_bars(enabled=use_tqdm) as progress:
+        with self._turn(), progress_bars(enabled=use_tqdm) as progress:
             try:
                 for number, (result, params) in enumerate(zip(results, sampling_params, strict=True)):
                     if params.prompt_logprobs is not None:
                         result.prompt_logprobs = [None]
-                    for index in range(params.n):
-                        completion = Completion(result, params, self._tokenizer)
-                        native = native_params(params, index, self._eos_token_id)
-                        running[self._engine.add(result.prompt_token_ids, native)] = number, completion
+                    with _naming_prompt(number, len(batch)):
+                        for index in range(params.n):
+                            completion = Completion(result, params, self._tokenizer)
+                            native = native_params(params, index, self._eos_token_id)
+                            running[self._engine.add(result.prompt_token_ids, native)] = number, completion
                 failures = self._run(running, on_text, progress)
             finally:
                 for request in running:
                     self._engine.abort(request)
         if failures:
             number, cause = failures[0]
-            raise GenerationError(cause if len(results) == 1 else f"prompt {number}: {cause}", results)
+            raise GenerationError(_about_prompt(number, len(batch), cause), results)
         return results
 
     def chat(
@@ -126,12 +134,29 @@ class LLM:
     ) -> list[RequestOutput]:
         """Replies to a conversation, or to each of a list of them, through the model's chat template."""
         tokenizer = self.get_tokenizer()
+        if isinstance(messages, str) or not isinstance(messages, Sequence):
+            raise InvalidArgument(f'messages is {messages!r:.60}: give a list of {{"role": ..., "content": ...}}')
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast("Sequence[Sequence[Message]]", messages if is_batch else [messages])
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
-        encoded = [tokenizer.encode_chat(c, chat_template=chat_template, **variables) for c in conversations]
-        prompts = [{"prompt": text, "prompt_token_ids": token_ids} for text, token_ids in encoded]
+        prompts = []
+        for number, conversation in enumerate(conversations):
+            with _naming_prompt(number, len(conversations)):
+                text, token_ids = tokenizer.encode_chat(conversation, chat_template=chat_template, **variables)
+            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, on_text=on_text)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Waits for other threads' calls. A call from within this thread's own could never have its turn."""
+        with self._lock:
+            if self._generating:
+                raise InvalidArgument("the LLM was called from its own on_text: call it after generate or chat returns")
+            try:
+                self._generating = True
+                yield
+            finally:
+                self._generating = False
 
     def _new_result(self, prompt: Prompt) -> RequestOutput:
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
@@ -166,6 +191,18 @@ class LLM:
                     self._engine.abort(step.request)  # The engine does not know of stop strings.
                     del running[step.request]
         return failures
+
+
+def _about_prompt(number: int, count: int, cause: object) -> str:
+    return f"{cause}" if count == 1 else f"prompt {number}: {cause}"
+
+
+@contextlib.contextmanager
+def _naming_prompt(number: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(_about_prompt(number, count, error)) from error.__cause__
 
 
 def _token_ids(values: Any) -> list[int]:

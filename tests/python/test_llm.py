@@ -2,6 +2,8 @@ import concurrent.futures
 import dataclasses
 import math
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -117,6 +119,27 @@ def test_an_interrupted_call_leaves_nothing_behind(llm):
     assert complete(llm, GREEDY) == expected
 
 
+def test_a_call_from_on_text_is_refused(llm):
+    with pytest.raises(InvalidArgument, match="from its own on_text"):
+        llm.generate("a", SAMPLED, on_text=lambda *_: llm.generate("b"))
+    assert complete(llm, GREEDY).finish_reason == "length"
+
+
+def test_a_forked_child_generates_after_its_parent(tiny_model):
+    program = """
+import multiprocessing, os, sys
+os.environ["OMP_NUM_THREADS"] = "2"
+from halfweight import LLM, SamplingParams
+llm = LLM(sys.argv[1], device="cpu")
+def tokens():
+    return llm.generate("Once upon", SamplingParams(temperature=0))[0].outputs[0].token_ids
+before = tokens()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(tokens).get(timeout=120) == before == tokens()
+"""
+    subprocess.run([sys.executable, "-c", program, tiny_model], check=True)
+
+
 def test_threads_take_turns(llm):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda _: complete(llm, GREEDY), range(8)))
@@ -148,6 +171,24 @@ def test_a_bad_request_is_refused_and_the_model_goes_on(llm, prompt, changes, me
     with pytest.raises(InvalidArgument, match=message):
         llm.generate(["good", prompt], [GREEDY, dataclasses.replace(GREEDY, **changes)])
     assert complete(llm, GREEDY).finish_reason == "length"
+
+
+@pytest.mark.parametrize("bad", [{"tokens": [1]}, {"prompt_token_ids": [VOCAB_SIZE]}])
+def test_a_bad_prompt_in_a_batch_is_named(llm, bad):
+    with pytest.raises(InvalidArgument, match=r"^prompt 1: "):
+        llm.generate(["a", bad, "b"])
+    with pytest.raises(InvalidArgument, match=r"^prompt 1: "):
+        llm.chat([[{"role": "user", "content": "a"}], [bad]])
+    with pytest.raises(InvalidArgument, match=r"^(?!prompt 0)"):
+        llm.generate(bad)
+
+
+def test_a_dictionary_in_the_wrong_place_is_refused(llm):
+    with pytest.raises(InvalidArgument, match="give a list"):
+        llm.chat({"role": "user", "content": "Hi"})
+    for params in ({"max_tokens": 1}, [{"max_tokens": 1}]):
+        with pytest.raises(InvalidArgument, match="give SamplingParams"):
+            llm.generate("a", params)
 
 
 def test_chat_takes_one_conversation_or_many(llm):
