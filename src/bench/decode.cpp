@@ -8,6 +8,7 @@
 #include "bench/batches.h"
 #include "engine/sizing.h"
 #include "halfweight/bench.h"
+#include "model/model.h"
 
 namespace halfweight {
 namespace {
@@ -157,6 +158,10 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
   if (settled.device == Device::kCpu && options.kv_cache_tokens == 0) {
     settled.kv_cache_tokens =
         std::max<std::int64_t>(cache_tokens_for(largest, workload, step_tokens(settled)), options.max_model_len);
+    if (options.max_model_len == 0) {  // Left to the engine, this cap would come with a notice.
+      const int context = open_model(source, options.dtype).max_positions;
+      settled.max_model_len = static_cast<int>(std::min<std::int64_t>(settled.kv_cache_tokens, context));
+    }
   }
 
   DecodeReport report{.baseline = "the memory floor of any dense 16-bit engine"};
