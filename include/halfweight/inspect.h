@@ -55,8 +55,8 @@ struct ModelReport {
   std::vector<std::string> notices;
 };
 
-/// Reads every matrix of a model, one at a time. It needs no GPU.
-ModelReport inspect(const ModelSource& source, Format format = Format::kAuto, DType dtype = DType::kAuto,
-                    const Progress& progress = {});
+/// Reads every matrix of a model, one at a time. It needs no GPU. Options that the model could run with on no
+/// device are refused.
+ModelReport inspect(const ModelSource& source, const EngineOptions& options = {}, const Progress& progress = {});
 
 }  // namespace halfweight

@@ -25,6 +25,8 @@ struct PruneOptions {
   /// Where calibration runs, and in which type. The output keeps the source's types.
   Device device = Device::kAuto;
   DType dtype = DType::kAuto;
+  /// If not empty, the folder whose tokenizer and chat templates the output gets in place of the model's.
+  std::filesystem::path tokenizer;
   /// Windows of tokens, of any lengths within the model's context. With none, the model writes its own.
   std::vector<std::vector<Token>> calibration;
   /// How many windows the model writes, and of how many tokens. 0 suits the device.
@@ -51,6 +53,16 @@ struct PruneReport {
   /// One line for each thing that the user should be told.
   std::vector<std::string> notices;
 };
+
+struct CalibrationSize {
+  int samples = 0;
+  int window = 0;
+  /// A text that fills no window may be one shorter window, down to this length.
+  int least_window = 0;
+};
+
+/// How to cut a text into `PruneOptions::calibration`: `samples` and `window` as given, or else to suit the device.
+CalibrationSize text_calibration_size(const std::filesystem::path& model, const PruneOptions& options = {});
 
 /// Prunes the checkpoint in the folder `model` into the new folder `output`, which appears whole or not at all.
 /// The embedding and the head stay dense, and every weight that is kept is kept bit for bit.

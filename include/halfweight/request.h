@@ -49,7 +49,7 @@ struct PositionLogprobs {
   std::vector<Logprob> top;
 };
 
-enum class FinishReason : std::uint8_t { kNone, kStop, kLength, kAbort, kError };
+enum class FinishReason : std::uint8_t { kNone, kStop, kLength, kError };
 
 /// What a request produced: since the last step from `Engine::step`, in all from `Engine::generate`.
 struct Output {

@@ -67,8 +67,7 @@ class FinishReason(enum.Enum):
     none = 0
     stop = 1
     length = 2
-    abort = 3
-    error = 4
+    error = 3
 
 class Output:
     request: int
@@ -110,6 +109,7 @@ class PruneOptions:
     sparsity: float
     device: Device
     dtype: DType
+    tokenizer: _Path
     calibration: list[list[int]]
     samples: int
     window: int
@@ -127,6 +127,12 @@ class PruneReport:
     seconds: float
     notices: list[str]
 
+class CalibrationSize:
+    samples: int
+    window: int
+    least_window: int
+
+def text_calibration_size(model: _Path, options: PruneOptions, /) -> CalibrationSize: ...
 def prune(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneReport: ...
 
 class WeightSummary:

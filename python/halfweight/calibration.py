@@ -10,8 +10,13 @@ from halfweight.tokenizer import Tokenizer
 _CHARACTERS_PER_TOKEN = 16
 
 
-def calibration_windows(path: Path, tokenizer: Tokenizer, samples: int, window: int) -> list[list[int]]:
-    """Up to `samples` windows that do not overlap, spread evenly over the file. Each begins as a prompt does."""
+def calibration_windows(
+    path: Path, tokenizer: Tokenizer, samples: int, window: int, least_window: int | None = None
+) -> list[list[int]]:
+    """Up to `samples` windows that do not overlap, spread evenly over the file. Each begins as a prompt does.
+
+    A file that fills none is one shorter window, if that has `least_window` tokens.
+    """
     start = tokenizer.encode("")
     body = window - len(start)
     if body < 1:
@@ -24,9 +29,12 @@ def calibration_windows(path: Path, tokenizer: Tokenizer, samples: int, window: 
     tokens = tokenizer.encode(text.strip(), add_special_tokens=False)
     count = min(samples, len(tokens) // body)
     if count == 0:
+        least_window = least_window or window
+        if len(start) + len(tokens) >= least_window:
+            return [start + tokens]
         raise Error(
-            f"{path} is too short to calibrate on: it has {len(tokens)} tokens and one window takes {window}; "
-            "give more text, or leave --calibration out and the model writes its own"
+            f"{path} is too short to calibrate on: it has {len(tokens)} tokens and one window takes {least_window}; "
+            "give more text, lower --window, or leave --calibration out and the model writes its own"
         )
     return [start + tokens[offset : offset + body] for offset in _spread(count, len(tokens))]
 

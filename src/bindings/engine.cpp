@@ -41,7 +41,6 @@ void bind_request(nb::module_& module) {
       .value("none", FinishReason::kNone)
       .value("stop", FinishReason::kStop)
       .value("length", FinishReason::kLength)
-      .value("abort", FinishReason::kAbort)
       .value("error", FinishReason::kError);
 
   nb::class_<Output>(module, "Output")

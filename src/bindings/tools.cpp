@@ -20,6 +20,7 @@ void bind_prune(nb::module_& module) {
       .def_rw("sparsity", &PruneOptions::sparsity)
       .def_rw("device", &PruneOptions::device)
       .def_rw("dtype", &PruneOptions::dtype)
+      .def_rw("tokenizer", &PruneOptions::tokenizer)
       .def_rw("calibration", &PruneOptions::calibration)
       .def_rw("samples", &PruneOptions::samples)
       .def_rw("window", &PruneOptions::window)
@@ -37,6 +38,12 @@ void bind_prune(nb::module_& module) {
       .def_ro("seconds", &PruneReport::seconds)
       .def_ro("notices", &PruneReport::notices);
 
+  nb::class_<CalibrationSize>(module, "CalibrationSize")
+      .def_ro("samples", &CalibrationSize::samples)
+      .def_ro("window", &CalibrationSize::window)
+      .def_ro("least_window", &CalibrationSize::least_window);
+
+  module.def("text_calibration_size", &text_calibration_size, ReleaseGil());
   module.def(
       "prune",
       [](const std::filesystem::path& model, const std::filesystem::path& output, const PruneOptions& options,
@@ -77,7 +84,7 @@ void bind_inspect(nb::module_& module) {
   module.def(
       "inspect",
       [](const ModelSource& source, const EngineOptions& options, nb::handle progress) {
-        return inspect(source, options.format, options.dtype, reporting_to(progress));
+        return inspect(source, options, reporting_to(progress));
       },
       ReleaseGil());
 }

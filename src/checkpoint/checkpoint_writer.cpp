@@ -18,25 +18,15 @@ namespace fs = std::filesystem;
 
 // How the names of the files that belong with a model begin, in lower case. Other copies of the weights and the model
 // card describe the source, so they stay behind.
-constexpr auto kCompanions = std::to_array<std::string_view>({
-    "generation_config",
-    "tokenizer",
-    "special_tokens_map",
-    "added_tokens",
-    "vocab",
-    "merges",
-    "tekken",
-    "chat_template",
-    "licen",
-    "notice",
-    "copying",
-    "use_policy",
-});
+constexpr auto kModelFiles =
+    std::to_array<std::string_view>({"generation_config", "licen", "notice", "copying", "use_policy"});
 constexpr const char* kTemplateFolder = "additional_chat_templates";
+constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
+    {"tokenizer", "special_tokens_map", "added_tokens", "vocab", "merges", "tekken", "chat_template", kTemplateFolder});
 
-bool is_companion(std::string name) {
+bool is_companion(std::string name, std::span<const std::string_view> starts) {
   std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return std::ranges::any_of(kCompanions, [&](std::string_view start) { return name.starts_with(start); });
+  return std::ranges::any_of(starts, [&](std::string_view start) { return name.starts_with(start); });
 }
 
 // Copies the contents, since the source may be a link into a cache.
@@ -45,12 +35,13 @@ void copy_contents(const fs::path& from, const fs::path& to) {
   write_new_file(to, file.characters(0, file.size()));
 }
 
-void copy_companions(const fs::path& from, const fs::path& to) {
+void copy_companions(const fs::path& from, const fs::path& to, std::span<const std::string_view> starts) {
   try {
     for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
       const fs::path name = entry.path().filename();
+      if (!is_companion(name, starts)) continue;
       if (!entry.is_directory()) {
-        if (is_companion(name)) copy_contents(entry.path(), to / name);
+        copy_contents(entry.path(), to / name);
       } else if (name == kTemplateFolder) {
         fs::create_directory(to / name);
         for (const fs::path& file : fs::directory_iterator(entry.path())) {
@@ -113,9 +104,10 @@ void StagedFolder::publish() {
   }
 }
 
-CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& output)
+CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& output, const fs::path& tokenizer)
     : source_(&source), folder_(output, file_bytes(source)) {
-  copy_companions(source.folder(), folder_.path());
+  copy_companions(source.folder(), folder_.path(), kModelFiles);
+  copy_companions(tokenizer.empty() ? source.folder() : tokenizer, folder_.path(), kTokenizerFiles);
   for (const SafetensorsFile& shard : source.files()) {
     std::vector<TensorInfo> tensors;
     tensors.reserve(shard.tensors.size());

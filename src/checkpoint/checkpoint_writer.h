@@ -37,7 +37,9 @@ class StagedFolder {
 /// template and licence files.
 class CheckpointWriter {
  public:
-  CheckpointWriter(const Checkpoint& source, const std::filesystem::path& output);
+  /// The tokenizer's files and the chat templates come from the folder `tokenizer`, unless that is empty.
+  CheckpointWriter(const Checkpoint& source, const std::filesystem::path& output,
+                   const std::filesystem::path& tokenizer = {});
 
   /// Writes a tensor's bytes, or the next piece of them.
   void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }

@@ -21,21 +21,24 @@ constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageToken
 std::int64_t pages_for(std::int64_t tokens) { return ceil_div<std::int64_t>(tokens, kPageTokens); }
 
 int max_positions(const EngineOptions& options, int model_positions) {
+  check_context(options, model_positions);
+  const int positions = options.max_model_len > 0 ? options.max_model_len : model_positions;
+  if (options.kv_cache_tokens == 0) return positions;
+  return static_cast<int>(std::min<std::int64_t>(positions, pages_for(options.kv_cache_tokens) * kPageTokens));
+}
+
+}  // namespace
+
+void check_context(const EngineOptions& options, int model_positions) {
   if (options.max_model_len > model_positions) {
     throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but the model's context is ",
                                model_positions, " tokens; lower --max-model-len"));
   }
-  const int positions = options.max_model_len > 0 ? options.max_model_len : model_positions;
-  if (options.kv_cache_tokens == 0) return positions;
-  const std::int64_t capacity = pages_for(options.kv_cache_tokens) * kPageTokens;
-  if (options.max_model_len > capacity) {
+  if (options.kv_cache_tokens > 0 && pages_for(options.max_model_len) > pages_for(options.kv_cache_tokens)) {
     throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but kv_cache_tokens is only ",
                                options.kv_cache_tokens, "; lower --max-model-len or raise --kv-cache-tokens"));
   }
-  return static_cast<int>(std::min<std::int64_t>(positions, capacity));
 }
-
-}  // namespace
 
 int step_tokens(const EngineOptions& options) {
   if (options.max_num_batched_tokens > 0) return options.max_num_batched_tokens;

@@ -9,10 +9,13 @@
 
 namespace halfweight {
 
+/// Refuses a context that the model, or a cache of the size asked for, cannot hold.
+void check_context(const EngineOptions& options, int model_positions);
+
 /// The most tokens in one step.
 int step_tokens(const EngineOptions& options);
 
-/// The bounds to load a model with. Refuses a context that the model, or a cache of the size asked for, cannot hold.
+/// The bounds to load a model with. Calls `check_context`.
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count);
 
 /// The pages of the KV cache, once the weights are loaded. Refuses a cache or a context that was asked for and does not

@@ -13,15 +13,6 @@ constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
 /// The range of the presence and frequency penalties, as in OpenAI's API.
 constexpr float kLargestPenalty = 2;
 
-void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size) {
-  for (const Token token : tokens) {
-    if (token < 0 || token >= vocab_size) {
-      throw InvalidArgument(text(name, " holds the token id ", token, "; this model's ids run from 0 to ",
-                                 vocab_size - 1, ", so check that the tokenizer is the model's"));
-    }
-  }
-}
-
 void check_prompt(std::span<const Token> prompt, const EngineInfo& info) {
   if (prompt.empty()) throw InvalidArgument("the prompt is empty; give at least one token");
   if (std::ssize(prompt) >= info.max_model_len) {
@@ -42,6 +33,15 @@ std::optional<int> checked_logprobs(std::optional<int> count, std::string_view n
 }
 
 }  // namespace
+
+void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size) {
+  for (const Token token : tokens) {
+    if (token < 0 || token >= vocab_size) {
+      throw InvalidArgument(text(name, " holds the token id ", token, "; this model's ids run from 0 to ",
+                                 vocab_size - 1, ", so check that the tokenizer is the model's"));
+    }
+  }
+}
 
 void check_options(const EngineOptions& options, int token_count) {
   require(options.max_model_len == 0 || options.max_model_len >= 2, "max_model_len", options.max_model_len,

@@ -14,6 +14,9 @@ void require(bool valid, std::string_view name, const Value& value, const Rule&.
   if (!valid) throw InvalidArgument(text(name, " is ", value, "; it must be ", rule...));
 }
 
+/// Refuses an id outside the vocabulary. `name` says whose the tokens are.
+void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size);
+
 /// Refuses the options that no model could run with.
 void check_options(const EngineOptions& options, int token_count);
 

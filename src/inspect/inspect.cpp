@@ -5,6 +5,8 @@
 #include "backend/cpu/layout.h"
 #include "backend/cpu/memory.h"
 #include "base/text.h"
+#include "engine/sizing.h"
+#include "engine/validation.h"
 #include "format/survey.h"
 #include "model/model.h"
 
@@ -69,8 +71,11 @@ double WeightSummary::sparsity() const { return ratio(weights - nonzeros, weight
 double WeightSummary::bits_per_weight() const { return ratio(8 * bytes, weights); }
 double WeightSummary::residual_share() const { return ratio(residuals, weights); }
 
-ModelReport inspect(const ModelSource& source, Format format, DType dtype, const Progress& progress) {
-  const Model model = open_model(source, dtype);
+ModelReport inspect(const ModelSource& source, const EngineOptions& options, const Progress& progress) {
+  check_options(options, 0);
+  const Model model = open_model(source, options.dtype);
+  check_context(options, model.max_positions);
+  const Format format = options.format;
   const Plan& plan = model.plan;
   ModelReport report{.family = model.family,
                      .dtype = plan.dtype,

@@ -11,6 +11,7 @@
 #include "base/portable.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
+#include "engine/validation.h"
 #include "halfweight/error.h"
 
 namespace halfweight {
@@ -31,12 +32,7 @@ std::vector<Token> checked_tokens(const Windows& windows, const Model& model) {
   }
   if (tokens.empty()) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
   check_calibration_size(std::ssize(tokens), model);
-  for (const Token token : tokens) {
-    if (token < 0 || token >= model.plan.vocab_size) {
-      throw InvalidArgument(text("the calibration holds the token id ", token, "; this model's ids run from 0 to ",
-                                 model.plan.vocab_size - 1, ", so check that the tokenizer is the model's"));
-    }
-  }
+  check_tokens(tokens, "the calibration", model.plan.vocab_size);
   return tokens;
 }
 

@@ -77,7 +77,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
   const Model source = open_model(model, options.dtype);
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
-  CheckpointWriter writer(checkpoint, output);
+  CheckpointWriter writer(checkpoint, output, options.tokenizer);
 
   const std::vector<Plan> blocks = block_plans(source.plan);
   Stage stage{&progress, "Pruning blocks", std::ssize(blocks)};

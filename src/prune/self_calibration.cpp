@@ -6,14 +6,12 @@
 
 #include "base/text.h"
 #include "halfweight/engine.h"
+#include "prune/calibration_size.h"
 
 namespace halfweight {
 namespace {
 
-constexpr int kCpuSamples = 16;
-constexpr int kCpuWindow = 256;
-constexpr int kGpuSamples = 128;
-constexpr int kGpuWindow = 512;
+constexpr int kMostWindowsAtOnce = 128;
 
 // Vocabularies list bytes and control tokens first and then words by falling frequency, so this range is common words.
 constexpr int kFirstOpening = 512;
@@ -80,27 +78,33 @@ class Writer {
   std::int64_t written_ = 0;
 };
 
+// Nothing else in pruning needs the whole model, so the engine's own remedy for too little memory is replaced.
+Engine load_whole_model(const std::filesystem::path& folder, const EngineOptions& options, int token_count,
+                        const Progress& progress) {
+  try {
+    return Engine(folder, options, token_count, progress);
+  } catch (const Error& error) {
+    const std::string_view message = error.what();
+    const std::string_view cause = message.substr(0, message.rfind("; "));
+    if (cause.find(" memory") == std::string_view::npos) throw;
+    throw Error(text("the model cannot write its own calibration text: ", cause,
+                     "; give --calibration FILE, with which only one block is loaded at a time"));
+  }
+}
+
 }  // namespace
 
 Windows write_calibration(const std::filesystem::path& folder, const Model& model, Device device,
                           const PruneOptions& options, const Progress& progress) {
-  const bool on_gpu = device == Device::kCuda;
-  const int samples = options.samples != 0 ? options.samples : (on_gpu ? kGpuSamples : kCpuSamples);
-  const int window =
-      options.window != 0 ? options.window : std::min(on_gpu ? kGpuWindow : kCpuWindow, model.max_positions);
-  if (samples < 1) throw InvalidArgument(text("samples is ", samples, "; give at least 1, or 0 to suit the device"));
-  if (window < 2 || window > model.max_positions) {
-    throw InvalidArgument(text("window is ", window, "; give from 2 to the model's context of ", model.max_positions,
-                               " tokens, or 0 to suit the device"));
-  }
-  check_calibration_size(std::int64_t{samples} * window, model);
+  const CalibrationSize size = written_calibration_size(model, device, options);
+  check_calibration_size(std::int64_t{size.samples} * size.window, model);
 
   const EngineOptions engine_options{.device = device,
                                      .dtype = model.plan.dtype,
-                                     .max_model_len = window,
-                                     .max_num_seqs = std::min(samples, kGpuSamples)};
-  Engine engine(folder, engine_options, options.token_count, progress);
-  return Writer(engine, model, options, samples, window).write(progress);
+                                     .max_model_len = size.window,
+                                     .max_num_seqs = std::min(size.samples, kMostWindowsAtOnce)};
+  Engine engine = load_whole_model(folder, engine_options, options.token_count, progress);
+  return Writer(engine, model, options, size.samples, size.window).write(progress);
 }
 
 }  // namespace halfweight

@@ -94,6 +94,15 @@ def test_a_model_too_large_for_the_memory(tmp_path, command):
     assert re.search(r"memory for the model's weights: [\d.]+ GB needed", message)
 
 
+def test_too_little_memory_to_write_calibration_text(tmp_path, command):
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 64}  # A cache of 1 MB a token.
+    write_hollow_model(tmp_path, hidden_size=64, num_hidden_layers=64, max_position_embeddings=2**20, **heads)
+    message = command.error(
+        "prune", tmp_path, tmp_path / "output", "--samples", 1, "--window", 2**20, "--device", "cpu"
+    )
+    assert re.search(r"B of memory[^;]*; give --calibration FILE", message)
+
+
 def test_a_cache_too_large_for_the_memory(tiny_model, command, device):
     message = command.error("generate", tiny_model, "--prompt", "Hi", "--device", device, "--kv-cache-tokens", 10**9)
     assert "memory" in message
@@ -139,8 +148,10 @@ def test_chat_without_a_template(folder, command):
         ("generate MODEL --prompt a --gpu-memory-utilization 90", "at most 1"),
         ("prune MODEL OUT --sparsity 50", "0.5"),
         ("prune MODEL OUT --method best", "wanda"),
-        ("prune MODEL OUT --method magnitude --calibration text", "no calibration"),
         ("prune MODEL OUT --window 100000", "context"),
+        ("inspect MODEL --kv-cache-tokens -5", "kv_cache_tokens is -5"),
+        ("inspect MODEL --max-model-len 100000", "--max-model-len"),
+        ("inspect MODEL --max-model-len 200 --kv-cache-tokens 64", "only 64"),
         ("inspect MODEL --sparsity 0.5", "--shape"),
         ("bench decode", "--shape"),
         ("bench decode --shape llama-9", "llama-3.1-8b"),

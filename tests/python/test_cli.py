@@ -67,6 +67,12 @@ def test_bench_decode_runs_each_batch(tiny_model, command, device):
     assert "tokens/s" in command.output(*arguments)
 
 
+def test_bench_decode_has_no_notice_about_the_cache_that_it_sizes(tiny_model, command):
+    workload = ["--batch", 1, "--prompt-tokens", 16, "--new-tokens", 8]
+    result = command.run("bench", "decode", tiny_model, *workload, "--device", "cpu")
+    assert (result.status, result.err) == (0, "")
+
+
 @pytest.mark.parametrize("name", ["generate", "chat", "prune", "inspect", "bench linear", "bench decode"])
 def test_every_command_has_help_and_the_engine_options(command, name):
     text = command.output(*name.split(), "--help")
@@ -92,7 +98,8 @@ def test_the_process_reports_an_error_in_one_line(tmp_path):
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
 
 
-def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_output(tiny_model, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_a_terminal_shows_progress_and_a_signal_leaves_no_output(tiny_model, tmp_path, number):
     ours, theirs = pty.openpty()
     arguments = ["prune", tiny_model, tmp_path / "output", "--samples", "4000", "--window", "250", "--device", "cpu"]
     process = subprocess.Popen([*PROGRAM, *arguments], stderr=theirs, env=os.environ | {"TERM": "xterm"})
@@ -101,8 +108,8 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_output(tiny_model, tmp_p
         shown = b""
         while b"%" not in shown:
             shown += os.read(ours, 4096)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(timeout=120) == 130
+        process.send_signal(number)
+        assert process.wait(timeout=120) == 128 + number
     finally:
         process.kill()
         os.close(ours)

@@ -1,12 +1,13 @@
 """Pruning through the command, against the papers' rules stated in PyTorch."""
 
 import random
+import shutil
 
 import pytest
 import torch
 import transformers
 
-from checkpoints import read_tensors, write_byte_tokenizer, write_model
+from checkpoints import read_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
 from halfweight.calibration import calibration_windows
 from halfweight.tokenizer import Tokenizer
 
@@ -90,6 +91,29 @@ def test_the_model_can_write_its_own_calibration(tiny_model, tmp_path, command, 
         assert (first / name).read_bytes() == (tiny_model / name).read_bytes()
 
 
+def test_magnitude_runs_with_a_calibration_file_and_says_that_it_is_unused(tiny_model, tmp_path, text_file, command):
+    report = command.json("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--calibration", text_file)
+    assert report["notices"] == ["magnitude pruning does not use the calibration text"]
+
+
+def test_the_output_has_the_tokenizer_that_was_named_and_no_other(tiny_model, tmp_path, command):
+    other, output = write_sentencepiece_tokenizer(tmp_path / "other"), tmp_path / "output"
+    (other / "chat_template.jinja").unlink()
+    shutil.copy(other / "tokenizer_config.json", other / "generation_config.json")
+    command.output("prune", tiny_model, output, "--method", "magnitude", "--tokenizer", other / "tokenizer.json")
+    for name, source in {"tokenizer": other, "tokenizer_config": other, "generation_config": tiny_model}.items():
+        assert (output / f"{name}.json").read_bytes() == (source / f"{name}.json").read_bytes()
+    assert not (output / "chat_template.jinja").exists()
+
+
+def test_a_file_that_fills_the_cpus_window_is_taken_on_every_device(tmp_path, text_file, command, device):
+    source = write_byte_tokenizer(write_model(tmp_path / "source", max_position_embeddings=4096))
+    text_file.write_text("x" * 300)
+    report = command.json("prune", source, tmp_path / "output", "--calibration", text_file, "--device", device)
+    assert report["calibration_tokens"] == {"cpu": 256, "cuda": 301}[device]
+    assert [len(window) for window in calibration_windows(text_file, Tokenizer(source), 128, 2048, 256)] == [301]
+
+
 def test_a_byte_order_mark_and_crlf_change_nothing(tiny_model, text_file):
     clean = calibration_windows(text_file, Tokenizer(tiny_model), 8, 64)
     text_file.write_text(TEXT + "\n\n", encoding="utf-8-sig", newline="\r\n")
@@ -115,7 +139,7 @@ def test_a_short_file_gives_fewer_windows_and_says_so(tiny_model, tmp_path, text
     ("content", "message"),
     [
         (b"", "too short"),
-        (b"Just a line.", "too short"),
+        (b"Just a line.", "lower --window"),
         (bytes(range(256)) * 20, "not UTF-8 text"),
         (TEXT.encode("utf-16"), "not UTF-8 text"),
         (b"a\0" * 1000, "not UTF-8 text"),

@@ -1,20 +1,37 @@
 """`prune`."""
 
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from halfweight import InvalidArgument, _native, cuda_available, hub
+from halfweight import _native, hub
 from halfweight.calibration import calibration_windows
 from halfweight.cli.display import print_json, say, say_all, size_text
 from halfweight.cli.options import EngineFlags, Json, Model
 from halfweight.convert import fill
-from halfweight.files import read_json_object
 from halfweight.progress import progress_bars
 from halfweight.tokenizer import find_tokenizer, require
 
 
+@contextlib.contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Makes the signals that ask a process to end raise, as Ctrl-C does, so that the partial output is removed."""
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@_unwinding_on_termination()
 def prune(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to create.")],
@@ -31,27 +48,30 @@ def prune(
     json: Json = False,
 ) -> None:
     """Write a copy of a model with its least useful weights zeroed."""
-    if calibration is not None and method == "magnitude":
-        raise InvalidArgument("--method magnitude needs no calibration: leave out --calibration, or use wanda")
     folder = hub.model_folder(model)
-    tokenizer = find_tokenizer(folder, engine.tokenizer)
+    tokenizer_folder = None if engine.tokenizer is None else hub.tokenizer_folder(engine.tokenizer)
+    tokenizer = find_tokenizer(folder, tokenizer_folder)
     options = fill(
         _native.PruneOptions(),
         method=method,
         sparsity=sparsity,
         device=engine.device,
         dtype=engine.dtype,
+        tokenizer=tokenizer_folder,
         samples=samples,
         window=window,
         seed=seed,
         token_count=tokenizer.token_count if tokenizer else None,
     )
-    if calibration is not None:
-        default_samples, default_window = _default_size(folder, engine.device)
-        samples, window = samples or default_samples, window or default_window
-        options.calibration = windows = calibration_windows(calibration, require(tokenizer), samples, window)
-        if len(windows) < samples:
-            say(f"{calibration} fills only {len(windows)} of {samples} windows of {window} tokens; using those")
+    if calibration is not None and method == "magnitude":
+        options.calibration = [[]]  # The file need not be read for the library to say that it is not used.
+    elif calibration is not None:
+        size = _native.text_calibration_size(folder, options)
+        windows = calibration_windows(calibration, require(tokenizer), size.samples, size.window, size.least_window)
+        options.calibration = windows
+        count, length = len(windows), len(windows[0])
+        if count < size.samples or length < size.window:
+            say(f"{calibration} fills only {count} of {size.samples} windows, of {length} tokens; using those")
 
     with progress_bars() as progress:
         report = _native.prune(folder, out, options, progress)
@@ -63,10 +83,3 @@ def prune(
     if report.calibration_windows:
         print(f"Calibrated on {report.calibration_tokens:,} tokens in {report.calibration_windows} windows")
     print(f"Wrote {size_text(report.bytes)} to {out}")
-
-
-def _default_size(folder: Path, device: str) -> tuple[int, int]:
-    """The windows to take from a file, and their length: the papers' on a GPU, and far less on a CPU."""
-    samples, window = (128, 2048) if device != "cpu" and cuda_available() else (16, 256)
-    context = read_json_object(folder / "config.json").get("max_position_embeddings")
-    return samples, min(window, context) if isinstance(context, int) and context > 0 else window

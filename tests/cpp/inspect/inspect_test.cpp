@@ -14,7 +14,7 @@ class InspectTest : public testing::Test {
  protected:
   ModelReport report(const test::TinySpec& spec, Format format = Format::kAuto) {
     test::write_tiny_checkpoint(folder.path(), spec);
-    return inspect(folder.path(), format);
+    return inspect(folder.path(), {.format = format});
   }
 
   test::TempFolder folder;
