@@ -100,6 +100,9 @@ def _read_tokenizer_json(folder: Path, config: Mapping[str, Any]) -> tokenizers.
         raise Error(f"{path} is not a valid tokenizer ({error}): download it again") from None
     backend.no_truncation()
     backend.no_padding()
+    # Early Llama 2 files normalize their special tokens, which are then found only after a space.
+    special = [token for token in backend.get_added_tokens_decoder().values() if token.special]
+    backend.add_special_tokens([token.content for token in special if token.normalized])
     # Some checkpoints, Qwen's among them, list added tokens in the config alone.
     backend.add_tokens([t for t in _listed_tokens(folder, config) if backend.token_to_id(t.content) is None])
     return backend
