@@ -150,7 +150,6 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
   require(workload.new_tokens >= 2 && workload.new_tokens <= kLongestText, "new_tokens", workload.new_tokens,
           "from 2 to ", kLongestText);
 
-  const auto start = Clock::now();
   const int largest = std::ranges::max(workload.batches);
   EngineOptions settled = options;
   settled.device = resolve_device(options.device);
@@ -164,29 +163,24 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
     }
   }
 
-  DecodeReport report{.baseline = "the memory floor of any dense 16-bit engine"};
-  std::vector<Timing> timings;
-  {
-    Engine engine(source, settled, 0, progress);
-    report.load_seconds = seconds_since(start);
-    report.engine = engine.info();
-    check_fit(largest, workload, engine.info());
+  // Before the engine: its cache leaves the probe no memory, and the driver is busy for a while after it is freed.
+  DecodeReport report{.bytes_per_second = measure_bandwidth(settled.device),
+                      .baseline = "the memory floor of any dense 16-bit engine"};
+  const auto start = Clock::now();
+  Engine engine(source, settled, 0, progress);
+  report.load_seconds = seconds_since(start);
+  report.engine = engine.info();
+  check_fit(largest, workload, engine.info());
 
-    std::mt19937 random(1);
-    for (const int batch : workload.batches) {
-      if (progress) progress("Timing", std::ssize(timings), std::ssize(workload.batches));
-      Run(engine, batch, workload.prompt_tokens, random).measure(std::min(kWarmUpTokens, workload.new_tokens));
-      timings.push_back(Run(engine, batch, workload.prompt_tokens, random).measure(workload.new_tokens));
-    }
-    if (progress) progress("Timing", std::ssize(timings), std::ssize(workload.batches));
-    report.stats = engine.stats();
-  }
-
-  // The engine is gone by now, since its cache would leave the probe no memory.
-  report.bytes_per_second = measure_bandwidth(settled.device);
-  for (const Timing& timing : timings) {
+  std::mt19937 random(1);
+  for (const int batch : workload.batches) {
+    if (progress) progress("Timing", std::ssize(report.batches), std::ssize(workload.batches));
+    Run(engine, batch, workload.prompt_tokens, random).measure(std::min(kWarmUpTokens, workload.new_tokens));
+    const Timing timing = Run(engine, batch, workload.prompt_tokens, random).measure(workload.new_tokens);
     report.batches.push_back(summarize(timing, report.engine, report.bytes_per_second));
   }
+  if (progress) progress("Timing", std::ssize(report.batches), std::ssize(workload.batches));
+  report.stats = engine.stats();
   return report;
 }
 

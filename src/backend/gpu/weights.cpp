@@ -65,7 +65,7 @@ OutOfMemory too_large(const Plan& plan, const std::vector<Weights>& loaded, std:
   const double rate = packed_values > 0 ? static_cast<double>(packed_bytes) / static_cast<double>(packed_values) : 2;
   const auto needed =
       static_cast<std::int64_t>(rate * static_cast<double>(block_values)) + (2 * (other_values + largest));
-  return OutOfMemory{text("the model does not fit in the GPU's free memory: loading it takes ",
+  return OutOfMemory{text("the model does not fit in the free GPU memory: loading it takes ",
                           packed_values > 0 ? "about " : "up to ", size_text(needed), ", and ", size_text(free_bytes),
                           " is free; free some, or use --device cpu")};
 }
