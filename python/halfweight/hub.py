@@ -20,8 +20,15 @@ _TOKENIZER_FILES = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
-_MODEL_FILES = ["generation_config.json", SAFETENSORS, SAFETENSORS_INDEX, "LICENSE*", "NOTICE*"]
+# `prune` carries them into its output.
+_LEGAL_FILES = [
+    f"{case(start)}*"
+    for start in ("licen", "model_licen", "notice", "copying", "use_policy")
+    for case in (str.upper, str.lower, str.capitalize)
+]
+_MODEL_FILES = ["generation_config.json", SAFETENSORS, SAFETENSORS_INDEX, *_LEGAL_FILES]
 
 
 def model_folder(model: Location) -> Path:

@@ -31,8 +31,8 @@ BIN_INDEX = "pytorch_model.bin.index.json"
 SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 
-# Before it, a crafted file could run code in spite of `weights_only` (CVE-2025-32434).
-_OLDEST_TORCH = "2.6"
+# Earlier releases have known ways for a crafted file to get past `weights_only`.
+_OLDEST_TORCH = "2.10"
 _TYPES = {
     "torch.bfloat16": "BF16",
     "torch.float16": "F16",
@@ -55,7 +55,8 @@ def has_safetensors(folder: Path) -> bool:
 
 def as_safetensors(folder: Path) -> Path:
     """`folder`, or if it has only `.bin` weights, a folder with them converted and with links to its other files."""
-    shards = [] if has_safetensors(folder) else _shards(folder)
+    # An index alone is what a download leaves that skips the safetensors of a repository with both kinds.
+    shards = [] if any(folder.glob("*.safetensors")) and has_safetensors(folder) else _shards(folder)
     if not shards:
         return folder
     _native.check_config(folder)
@@ -67,7 +68,7 @@ def as_safetensors(folder: Path) -> Path:
         with (slot / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             _link(slot / "source", source)
-            if not copy.exists():
+            if not all((copy / name).exists() for name in _converted_names(shards)):
                 _remove_unusable_copies(slot)
                 _write_copy(shards, copy)
                 _log.warning("converted the .bin weights to safetensors; the copy in %s serves later runs", slot)
@@ -106,6 +107,14 @@ def _state(shards: list[Path]) -> str:
     return _digest([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
 
 
+def _converted_names(shards: list[Path]) -> list[str]:
+    """The files of a whole copy: one for each shard, then the index if there is one."""
+    count = len(shards)
+    if count == 1:
+        return [SAFETENSORS]
+    return [*(f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)), SAFETENSORS_INDEX]
+
+
 def _link(link: Path, target: Path) -> None:
     with contextlib.suppress(FileExistsError):
         link.symlink_to(target)
@@ -117,7 +126,7 @@ def _link_other_files(source: Path, copy: Path) -> None:
         if entry.is_symlink() and not os.path.lexists(source / entry.name):
             entry.unlink()
     for entry in source.iterdir():
-        if entry.suffix not in (".bin", ".safetensors"):
+        if entry.suffix not in (".bin", ".safetensors") and entry.name != SAFETENSORS_INDEX:
             _link(copy / entry.name, entry)
 
 
@@ -126,9 +135,13 @@ def _remove_unusable_copies(slot: Path) -> None:
     for entry in slot.iterdir():
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
-    for link in (other / "source" for other in slot.parent.iterdir()):
-        if link.is_symlink() and not os.path.exists(link):  # noqa: PTH110 - this one never raises
-            shutil.rmtree(link.parent, ignore_errors=True)
+    for other in slot.parent.iterdir():
+        with contextlib.suppress(OSError), (other / "lock").open() as lock:  # A slot in use or out of reach stays.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                (other / "source").stat()
+            except FileNotFoundError:
+                shutil.rmtree(other)
 
 
 def _write_copy(shards: list[Path], copy: Path) -> None:
@@ -143,8 +156,7 @@ def _write_copy(shards: list[Path], copy: Path) -> None:
     try:
         file_of: dict[str, str] = {}
         with progress_bars() as progress:
-            for number, shard in enumerate(shards, 1):
-                name = SAFETENSORS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+            for shard, name in zip(shards, _converted_names(shards), strict=False):
                 file_of |= dict.fromkeys(_convert(shard, partial / name, progress), name)
         if len(shards) > 1:
             with (partial / SAFETENSORS_INDEX).open("w") as index:

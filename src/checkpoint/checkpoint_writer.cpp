@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 // How the names of the files that belong with a model begin, in lower case. Other copies of the weights and the model
 // card describe the source, so they stay behind.
 constexpr auto kModelFiles =
-    std::to_array<std::string_view>({"generation_config", "licen", "notice", "copying", "use_policy"});
+    std::to_array<std::string_view>({"generation_config", "licen", "model_licen", "notice", "copying", "use_policy"});
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
     {"tokenizer", "special_tokens_map", "added_tokens", "vocab", "merges", "tekken", "chat_template", kTemplateFolder});

@@ -41,6 +41,18 @@ def test_the_logits_are_those_of_safetensors(original, source, shards):
     assert sorted(source.iterdir()) == before
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_copy_that_lost_a_file_is_made_again(original, source, shards):
+    next(hub.model_folder(use_bin_weights(source, shards=shards)).glob("*.safetensors")).unlink()
+    assert_same_tensors(hub.model_folder(source), read_tensors(original))
+
+
+def test_an_index_without_its_safetensors_does_not_hide_the_bin_weights(original, source):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (use_bin_weights(source) / "model.safetensors.index.json").write_text(json.dumps(index))
+    torch.testing.assert_close(run(source, "cpu", new_tokens=2), run(original, "cpu", new_tokens=2), rtol=0, atol=0)
+
+
 def test_shared_storage_views_and_parameters_keep_their_values(source):
     base = torch.arange(24.0).reshape(4, 6).bfloat16()
     tensors = {"a": base, "tied": base, "turned": base.T, "column": base[:, 1], "one": base[2:3, 4], "none": base[:0]}
@@ -160,8 +172,8 @@ def test_a_model_that_cannot_run_is_refused_before_it_is_converted(source, cache
 
 def test_a_missing_or_unsafe_torch_is_named(source, command, monkeypatch):
     use_bin_weights(source)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
-    assert "2.5.1 cannot read" in command.error("inspect", source)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    assert "2.9.1 cannot read" in command.error("inspect", source)
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "not installed: pip install 'torch" in command.error("inspect", source)
 

@@ -37,11 +37,23 @@ struct Flight {
 
 bool listed_on_host(const Query& query) { return query.top > kMaxDeviceTop; }
 
+/// 0 if a layer sees everything.
+int widest_window(const Plan& plan) {
+  int widest = 0;
+  for (const Operation& operation : plan.operations) {
+    const auto* attend = std::get_if<Attend>(&operation);
+    if (attend == nullptr) continue;
+    if (attend->window == 0) return 0;
+    widest = std::max(widest, attend->window);
+  }
+  return widest;
+}
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
              const Progress& progress)
-      : layout_(options, tuning.wave_items(head_shape(plan))),
+      : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
         executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), tuning,
                   stream()),
         flights_{Flight(layout_.max_bytes(), layout_.largest().queries),

@@ -25,7 +25,8 @@ std::size_t fixed_bytes(const StepShape& shape) {
 
 }  // namespace
 
-StepLayout::StepLayout(const BackendOptions& options, int wave_items) : options_(options), wave_items_(wave_items) {}
+StepLayout::StepLayout(const BackendOptions& options, int wave_items, int window)
+    : options_(options), wave_items_(wave_items), window_(window) {}
 
 StepShape StepLayout::largest() const {
   const int batch = padded_batch(options_.max_slots);
@@ -71,10 +72,13 @@ StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
 void StepLayout::split_contexts(std::span<const Segment> segments, const StepTables& tables) const {
   DecodeItem* items = tables.decode_items;
+  const auto visible_pages = [&](const Segment& segment) {
+    return window_ > 0 ? std::min(pages_of(segment), ceil_div(window_, kPageTokens) + 1) : pages_of(segment);
+  };
   std::int64_t total = 0;
-  for (const Segment& segment : segments) total += pages_of(segment);
+  for (const Segment& segment : segments) total += visible_pages(segment);
   for (int row = 0; row < std::ssize(segments); ++row) {
-    const int pages = pages_of(segments[row]);
+    const int pages = visible_pages(segments[row]);
     const auto share = static_cast<int>(((std::int64_t{pages} * wave_items_) + (total / 2)) / total);
     const int splits = std::clamp(share, 1, ceil_div(pages, kMinSplitPages));
     for (int split = 0; split < splits; ++split)

@@ -63,7 +63,8 @@ struct StepTables {
 class StepLayout {
  public:
   /// `wave_items` is the number of decode items that keeps the whole GPU busy.
-  StepLayout(const BackendOptions& options, int wave_items);
+  /// No layer sees more than `window` tokens, unless that is 0.
+  StepLayout(const BackendOptions& options, int wave_items, int window = 0);
 
   /// No step's shape exceeds this in any field.
   [[nodiscard]] StepShape largest() const;
@@ -81,6 +82,7 @@ class StepLayout {
 
   BackendOptions options_;
   int wave_items_;
+  int window_;
 };
 
 }  // namespace halfweight::gpu

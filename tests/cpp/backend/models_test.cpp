@@ -145,6 +145,20 @@ TEST_P(Models, MatricesOfManyTiles) {
         Format::kAuto, 30);
 }
 
+// A GPU spreads the norm of a wide stream over several blocks.
+TEST_P(Models, WideStreams) {
+  check({.hidden_size = 4096, .layers = 1, .ffn_size = 32, .vocab_size = 50}, Format::kAuto, 23);
+  check({.family = "opt",
+         .hidden_size = 1152,
+         .layers = 1,
+         .heads = 9,
+         .kv_heads = 9,
+         .head_dim = 128,
+         .ffn_size = 32,
+         .vocab_size = 50},
+        Format::kAuto, 23);
+}
+
 TEST_P(Models, ScaledRope) {
   check({.dtype = DType::kFloat16,
          .extra_config = R"("rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64})"});

@@ -19,11 +19,11 @@ int pages(const EngineOptions& options, std::int64_t free_bytes) {
 
 TEST(Sizing, AStepHasRoomForEverySlot) {
   EXPECT_THAT(bounds({.device = Device::kCuda}),
-              testing::FieldsAre(Format::kAuto, 256, 2048, 256, kModelPositions, 1000));
+              testing::FieldsAre(Format::kAuto, 256, 2048, 256, kModelPositions, 1000, testing::_));
   EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
-              testing::FieldsAre(Format::kAuto, 1000, 1000, 1000, kModelPositions, 1000));
+              testing::FieldsAre(Format::kAuto, 1000, 1000, 1000, kModelPositions, 1000, testing::_));
   EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
-              testing::FieldsAre(Format::kAuto, 7, 7, 7, 32, 1000));
+              testing::FieldsAre(Format::kAuto, 7, 7, 7, 32, 1000, testing::_));
 }
 
 TEST(Sizing, TheTokenizerCannotWidenTheVocabulary) {

@@ -62,9 +62,11 @@ class GpuLinear : public testing::TestWithParam<Coding> {
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
       const std::vector<float> y = multiply(multiplier, matrix, x);
+      // Of a large product, each row is checked for one token.
+      const int stride = sample.weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
       parallel_for(tokens, [&](std::int64_t token) {
-        for (std::int64_t row = 0; row < pitch_of(sample.rows); ++row) {
+        for (std::int64_t row = token % stride; row < pitch_of(sample.rows); row += stride) {
           double sum = 0;
           double size = 0;
           for (int column = 0; row < sample.rows && column < sample.columns; ++column) {
@@ -121,13 +123,15 @@ TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
 // Large enough that every block's ring wraps, and that runs cross panels.
 TEST_P(GpuLinear, MultipliesEveryBatchSize) {
   const Density density = uniform(is_bitmap(GetParam().codec) ? 0.5 : 1);
-  Sample large = random_sample(67, 12000, dtype(), density);
+  // Its last columns are dense, so that the stages are as large as they get.
+  Sample large = random_sample(67, 12000, dtype(),
+                               [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
   for (int copy = 0; copy < 6; ++copy) {
     const std::vector<Half> rows = large.weights;
     large.weights.insert(large.weights.end(), rows.rbegin(), rows.rend());
     large.rows *= 2;
   }
-  check_products(large, {1, 2, 9}, {.gemv_tokens = 1, .flat_tokens = 9});
+  check_products(large, {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
   check_products(random_sample(520, 700, dtype(), density),
                  {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 193, 256, 257, 600});
   check_products(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});

@@ -10,6 +10,7 @@
 #include "backend/gpu/timing/linear_rig.h"
 #include "backend/gpu/tuning/choice.h"
 #include "backend/gpu/tuning/table.h"
+#include "format/reference.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -24,14 +25,19 @@ constexpr int kMostHeadTokens = 256;
 constexpr std::array<std::array<int, 2>, 5> kWaveCases{{{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {16, 1024}}};
 constexpr std::array kWaveMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
-/// The first operation with each shape of matrix.
-std::vector<const Operation*> distinct_matrices(const Plan& plan) {
-  std::set<std::pair<int, int>> shapes;
+/// The first operation with each shape and codec of matrix. The codec is that of the matrix's first tiles.
+std::vector<const Operation*> distinct_matrices(const Model& model, Format format) {
+  std::set<MatrixKey> seen;
   std::vector<const Operation*> operations;
-  for (const Operation& operation : plan.operations) {
+  const DType dtype = model.plan.dtype;
+  for (const Operation& operation : model.plan.operations) {
     if (std::holds_alternative<Embed>(operation)) continue;
     const Linear& linear = matrix_of(operation);
-    if (shapes.emplace(padded_rows(linear), linear.columns).second) operations.push_back(&operation);
+    std::vector<Half> sample(static_cast<std::size_t>(std::min(linear.rows(), format::kTileRows)) * linear.columns);
+    linear.read_rows(*model.tensors, 0, dtype, sample);
+    const format::Codec codec =
+        format::choose_codec(format::summarize_rows(sample, linear.columns), linear.columns, dtype, format);
+    if (seen.insert({padded_rows(linear), linear.columns, codec, dtype}).second) operations.push_back(&operation);
   }
   return operations;
 }
@@ -82,7 +88,7 @@ TuneReport tune(const Model& model, Format format, const Progress& progress) {
     choice.setting = setting;
     return report.choices.emplace_back(std::move(choice)).tuned;
   };
-  const std::vector<const Operation*> operations = distinct_matrices(plan);
+  const std::vector<const Operation*> operations = distinct_matrices(model, format);
   int done = 0;
   const auto advance = [&] {
     if (progress) progress("Tuning", done++, std::ssize(operations) + 1);
