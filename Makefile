@@ -42,7 +42,7 @@ test: build .venv/.test  ## Run the C++ and Python tests
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(BIN)/pytest
 
-lint: build .venv/.lint  ## Run the formatters' checks, the linters and the type checker
+lint: build .venv/.lint .venv/.test  ## Run the formatters' checks, the linters and the type checker
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
