@@ -83,7 +83,9 @@ def test_a_split_character_is_held_back(tokenizer):
 
 @pytest.mark.parametrize("tokens", [slice(-3, None), slice(-1, None)], ids=["spelled", "stray-bytes"])
 def test_a_run_of_replacement_characters_is_not_decoded_again_and_again(tokenizer, monkeypatch, tokens):
-    token_ids = tokenizer.encode("\N{REPLACEMENT CHARACTER}")[tokens] * 500 + tokenizer.encode("a日")[1:]
+    token_ids = tokenizer.encode("\N{REPLACEMENT CHARACTER}")[tokens] * 500 + tokenizer.encode(
+        "a日", add_special_tokens=False
+    )
     decode, lengths = tokenizer.decode_continuation, []
     monkeypatch.setattr(tokenizer, "decode_continuation", lambda ids: lengths.append(len(ids)) or decode(ids))
     assert "".join(stream(tokenizer, token_ids)) == decode(token_ids)

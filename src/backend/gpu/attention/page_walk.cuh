@@ -67,7 +67,7 @@ struct RunningAttention {
     score(lane_index() % 16 < 8 ? one_key : other_key, scores);
     level[0] = fmaxf(scores[0], scores[2]);
     level[1] = fmaxf(scores[1], scores[3]);
-    headroom = kHeadroom<T>;
+    headroom = headroom_of(T);
   }
 
   /// Takes in the keys `from` to `to`, inclusive, of a stage.

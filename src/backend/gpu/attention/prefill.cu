@@ -202,7 +202,8 @@ class Queries {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) seen[i / 2 % 2] = fmaxf(seen[i / 2 % 2], scores[i]);
     seen[0] *= scale_, seen[1] *= scale_;
-    if (__any_sync(kAllLanes, seen[0] - level_[0] > kHeadroom<T> || seen[1] - level_[1] > kHeadroom<T>) == 0) return;
+    if (__any_sync(kAllLanes, seen[0] - level_[0] > headroom_of(T) || seen[1] - level_[1] > headroom_of(T)) == 0)
+      return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float raised = fmaxf(level_[half], largest_of_lanes<1, 4>(seen[half]));

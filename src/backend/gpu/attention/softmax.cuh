@@ -12,9 +12,8 @@ namespace halfweight::gpu {
 inline constexpr float kNoScore = -FLT_MAX;
 
 /// A key's weight is 2^(score - level). The level need not be the maximum: it is raised only when a weight would pass
-/// 2^kHeadroom, near the top of the 16-bit type in which weights meet the values.
-template <DType T>
-inline constexpr float kHeadroom = T == DType::kFloat16 ? 15 : 60;
+/// 2^headroom, near the top of the 16-bit type in which weights meet the values.
+__device__ constexpr float headroom_of(DType dtype) { return dtype == DType::kFloat16 ? 15 : 60; }
 
 __device__ inline float score_scale(int head_dim) {
   return std::numbers::log2e_v<float> * rsqrtf(static_cast<float>(head_dim));
