@@ -1,18 +1,34 @@
 """`inspect`."""
 
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from halfweight import _native
+from halfweight.cli import charts, inspect_chart
 from halfweight.cli.display import print_json, print_table, say_all, size_text
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
 from halfweight.progress import progress_bars
 
 
-def inspect(source: SourceFlags, engine: EngineFlags, json: Json = False) -> None:
+def inspect(
+    *,
+    source: SourceFlags,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw sparsity and bits a weight by layer.")] = None,
+    engine: EngineFlags,
+    json: Json = False,
+) -> None:
     """Show each matrix's sparsity and format, and the memory needed."""
+    if plot is not None:
+        charts.check(plot)
     options = engine.native()
     weights = source.resolve()
     with progress_bars() as progress:
         report = _native.inspect(weights, options, progress)
     say_all(report.notices)
+    if plot is not None:
+        inspect_chart.draw(plot, source.model or f"{source.shape}, generated weights", report)
     if json:
         print_json(report)
         return

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from halfweight import InvalidArgument, _native, cuda_available, peers
+from halfweight.cli import charts
 from halfweight.cli.bench import chart
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
 from halfweight.cli.display import fields_of, print_json, print_table, say_all, size_text
@@ -47,7 +48,7 @@ def decode(
     if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
         raise InvalidArgument("transformers-compiled needs a GPU: on the CPU, use --against transformers-eager")
     if plot:
-        chart.check(plot)
+        charts.check(plot)
 
     weights = source.resolve()
     others: list[Timing] = []
