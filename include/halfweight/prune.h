@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,12 +17,23 @@ enum class PruneMethod : std::uint8_t {
   kWanda,
   /// In each matrix, drops the weights whose magnitude is least. It needs no calibration.
   kMagnitude,
+  /// In each matrix, drops the weights whose share of their row and of their column, times the root of the norm of
+  /// their input channel, is least.
+  kRia,
+};
+
+/// N:M sparsity: of every `group` consecutive weights in a row, the `kept` with the highest scores stay.
+struct Pattern {
+  int kept = 2;
+  int group = 4;
 };
 
 struct PruneOptions {
   PruneMethod method = PruneMethod::kWanda;
   /// The share of each block matrix that becomes zero, from 0 to 1.
   double sparsity = 0.5;
+  /// If set, it takes the place of `sparsity`.
+  std::optional<Pattern> pattern;
   /// Where calibration runs, and in which type. The output keeps the source's types.
   Device device = Device::kAuto;
   DType dtype = DType::kAuto;
@@ -29,6 +41,8 @@ struct PruneOptions {
   std::filesystem::path tokenizer;
   /// Windows of tokens, of any lengths within the model's context. With none, the model writes its own.
   std::vector<std::vector<Token>> calibration;
+  /// Windows that calibration does not see, for `measure_pruning`. With none, the model writes them with another seed.
+  std::vector<std::vector<Token>> held_out;
   /// How many windows the model writes, and of how many tokens. 0 suits the device.
   int samples = 0;
   int window = 0;
@@ -56,11 +70,30 @@ struct PruneReport {
   std::vector<std::string> notices;
 };
 
+/// What pruning cost, on text that calibration did not see.
+struct PruneQuality {
+  std::optional<double> perplexity_before;
+  std::optional<double> perplexity_after;
+  /// The tokens that were scored.
+  std::int64_t held_out_tokens = 0;
+  /// Whether the perplexity more than doubled.
+  bool badly_hurt = false;
+  /// The cause, if there are no figures.
+  std::optional<std::string> not_measured;
+};
+
+struct HeldOutSize {
+  int samples = 0;
+  int window = 0;
+};
+
 struct CalibrationSize {
   int samples = 0;
   int window = 0;
   /// A text that fills no window may be one shorter window, down to this length.
   int least_window = 0;
+  /// The size of `PruneOptions::held_out` that suits the device.
+  HeldOutSize held_out;
 };
 
 /// How to cut a text into `PruneOptions::calibration`: `samples` and `window` as given, or else to suit the device.
@@ -70,5 +103,10 @@ CalibrationSize text_calibration_size(const std::filesystem::path& model, const 
 /// The embedding and the head stay dense, and every weight that is kept is kept bit for bit.
 PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output,
                   const PruneOptions& options = {}, const Progress& progress = {});
+
+/// Scores a model and its pruned `output` on the same held-out text. Unlike `prune`, it loads each of them whole. An
+/// `Error`, such as too little memory for that, is not thrown but given in `not_measured`.
+PruneQuality measure_pruning(const std::filesystem::path& model, const std::filesystem::path& output,
+                             const PruneOptions& options = {}, const Progress& progress = {});
 
 }  // namespace halfweight

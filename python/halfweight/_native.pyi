@@ -116,14 +116,21 @@ class Engine:
 class PruneMethod(enum.Enum):
     wanda = 0
     magnitude = 1
+    ria = 2
+
+class Pattern:
+    kept: int
+    group: int
 
 class PruneOptions:
     method: PruneMethod
     sparsity: float
+    pattern: Pattern | None
     device: Device
     dtype: DType
     tokenizer: _Path
     calibration: list[list[int]]
+    held_out: list[list[int]]
     samples: int
     window: int
     seed: int
@@ -141,10 +148,46 @@ class PruneReport:
     seconds: float
     notices: list[str]
 
+class PruneQuality:
+    perplexity_before: float | None
+    perplexity_after: float | None
+    held_out_tokens: int
+    badly_hurt: bool
+    not_measured: str | None
+
+def measure_pruning(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneQuality: ...
+
+class EvalOptions:
+    window: int
+    max_windows: int
+
+class EvalReport:
+    device: Device
+    perplexity: float
+    tokens: int
+    windows: int
+    window: int
+    seconds: float
+    notices: list[str]
+
+def evaluate(
+    source: _Path | SyntheticModel,
+    tokens: list[int],
+    options: EvalOptions,
+    engine: EngineOptions,
+    progress: _Progress,
+    /,
+) -> EvalReport: ...
+
+class HeldOutSize:
+    samples: int
+    window: int
+
 class CalibrationSize:
     samples: int
     window: int
     least_window: int
+    held_out: HeldOutSize
 
 def text_calibration_size(model: _Path, options: PruneOptions, /) -> CalibrationSize: ...
 def prune(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneReport: ...

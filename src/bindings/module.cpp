@@ -77,6 +77,7 @@ NB_MODULE(_native, module) {
   bindings::bind_options(module);
   bindings::bind_engine(module);
   bindings::bind_tools(module);
+  bindings::bind_quality(module);
   bindings::bind_tuning(module);
   bindings::bind_conversion(module);
 }

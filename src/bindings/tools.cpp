@@ -12,16 +12,24 @@ namespace {
 void bind_prune(nb::module_& module) {
   nb::enum_<PruneMethod>(module, "PruneMethod")
       .value("wanda", PruneMethod::kWanda)
-      .value("magnitude", PruneMethod::kMagnitude);
+      .value("magnitude", PruneMethod::kMagnitude)
+      .value("ria", PruneMethod::kRia);
+
+  nb::class_<Pattern>(module, "Pattern")
+      .def(nb::init<>())
+      .def_rw("kept", &Pattern::kept)
+      .def_rw("group", &Pattern::group);
 
   nb::class_<PruneOptions>(module, "PruneOptions")
       .def(nb::init<>())
       .def_rw("method", &PruneOptions::method)
       .def_rw("sparsity", &PruneOptions::sparsity)
+      .def_rw("pattern", &PruneOptions::pattern)
       .def_rw("device", &PruneOptions::device)
       .def_rw("dtype", &PruneOptions::dtype)
       .def_rw("tokenizer", &PruneOptions::tokenizer)
       .def_rw("calibration", &PruneOptions::calibration)
+      .def_rw("held_out", &PruneOptions::held_out)
       .def_rw("samples", &PruneOptions::samples)
       .def_rw("window", &PruneOptions::window)
       .def_rw("seed", &PruneOptions::seed)
@@ -39,10 +47,15 @@ void bind_prune(nb::module_& module) {
       .def_ro("seconds", &PruneReport::seconds)
       .def_ro("notices", &PruneReport::notices);
 
+  nb::class_<HeldOutSize>(module, "HeldOutSize")
+      .def_ro("samples", &HeldOutSize::samples)
+      .def_ro("window", &HeldOutSize::window);
+
   nb::class_<CalibrationSize>(module, "CalibrationSize")
       .def_ro("samples", &CalibrationSize::samples)
       .def_ro("window", &CalibrationSize::window)
-      .def_ro("least_window", &CalibrationSize::least_window);
+      .def_ro("least_window", &CalibrationSize::least_window)
+      .def_ro("held_out", &CalibrationSize::held_out);
 
   module.def("text_calibration_size", &text_calibration_size, ReleaseGil());
   module.def(

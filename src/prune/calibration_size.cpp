@@ -14,6 +14,8 @@ constexpr int kCpuWindow = 256;
 constexpr int kGpuSamples = 128;
 constexpr int kGpuTextWindow = 2048;
 constexpr int kGpuWrittenWindow = 512;
+constexpr HeldOutSize kCpuHeldOut{.samples = 8, .window = 128};
+constexpr HeldOutSize kGpuHeldOut{.samples = 16, .window = 512};
 
 CalibrationSize settle(const Model& model, Device device, const PruneOptions& options, int gpu_window) {
   const bool on_gpu = device == Device::kCuda;
@@ -27,10 +29,18 @@ CalibrationSize settle(const Model& model, Device device, const PruneOptions& op
     throw InvalidArgument(text("window is ", window, "; give from 2 to the model's context of ", model.max_positions,
                                " tokens, or 0 to suit the device"));
   }
-  return {.samples = samples, .window = window, .least_window = window_or(kCpuWindow)};
+  return {.samples = samples,
+          .window = window,
+          .least_window = window_or(kCpuWindow),
+          .held_out = held_out_size(model, device)};
 }
 
 }  // namespace
+
+HeldOutSize held_out_size(const Model& model, Device device) {
+  const HeldOutSize usual = device == Device::kCuda ? kGpuHeldOut : kCpuHeldOut;
+  return {.samples = usual.samples, .window = std::min(usual.window, model.max_positions)};
+}
 
 CalibrationSize written_calibration_size(const Model& model, Device device, const PruneOptions& options) {
   return settle(model, device, options, kGpuWrittenWindow);

@@ -59,9 +59,11 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
   }
 }
 
-// Every matrix of a block is scored on the dense block's activations, as in the paper.
-std::int64_t prune_block_by_wanda(const Plan& block, BlockWeights& weights, Calibration& calibration, double sparsity) {
+// Every matrix of a block is scored on the dense block's activations, as in the papers.
+std::int64_t prune_calibrated(const Plan& block, BlockWeights& weights, Calibration& calibration, PruneMethod method,
+                              Sparsity sparsity) {
   const Taps taps = calibration.measure(block, weights);
+  if (method == PruneMethod::kRia) return prune_by_ria(weights.matrices(), taps, sparsity);
   std::int64_t zeros = 0;
   for (StoredMatrix& matrix : weights.matrices()) zeros += prune_by_wanda(matrix, taps[matrix.operation], sparsity);
   return zeros;
@@ -72,8 +74,8 @@ std::int64_t prune_block_by_wanda(const Plan& block, BlockWeights& weights, Cali
 PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output, const PruneOptions& options,
                   const Progress& progress) {
   const auto start = std::chrono::steady_clock::now();
-  check_sparsity(options.sparsity);
-  const bool calibrated = options.method == PruneMethod::kWanda;
+  const Sparsity sparsity = checked_sparsity(options);
+  const bool calibrated = options.method != PruneMethod::kMagnitude;
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
   const Model source = open_model(model, options.dtype);
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
@@ -98,8 +100,8 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   stage.report();
   for (const Plan& block : blocks) {
     BlockWeights weights(block, checkpoint);
-    report.zeros += calibration ? prune_block_by_wanda(block, weights, *calibration, options.sparsity)
-                                : prune_by_magnitude(weights.matrices(), options.sparsity);
+    report.zeros += calibration ? prune_calibrated(block, weights, *calibration, options.method, sparsity)
+                                : prune_by_magnitude(weights.matrices(), sparsity);
     if (calibration && &block != &blocks.back()) calibration->advance(block, weights);
     for (const StoredMatrix& matrix : weights.matrices()) {
       writer.write(matrix.info.name, matrix.bytes);

@@ -5,7 +5,6 @@
 #include <random>
 
 #include "base/text.h"
-#include "halfweight/engine.h"
 #include "prune/calibration_size.h"
 
 namespace halfweight {
@@ -59,7 +58,7 @@ class Writer {
   }
 
   void receive(const Output& output) {
-    if (output.finish_reason == FinishReason::kError) throw Error("cannot write calibration text: " + output.error);
+    if (output.finish_reason == FinishReason::kError) throw Error("the model cannot write text: " + output.error);
     const std::size_t index = window_of_.at(output.request);
     append(index, output.tokens);
     if (output.finish_reason == FinishReason::kNone) return;
@@ -94,6 +93,11 @@ Engine load_whole_model(const std::filesystem::path& folder, const EngineOptions
 
 }  // namespace
 
+Windows write_windows(Engine& engine, const Model& model, const PruneOptions& options, int samples, int window,
+                      const Progress& progress) {
+  return Writer(engine, model, options, samples, window).write(progress);
+}
+
 Windows write_calibration(const std::filesystem::path& folder, const Model& model, Device device,
                           const PruneOptions& options, const Progress& progress) {
   const CalibrationSize size = written_calibration_size(model, device, options);
@@ -104,7 +108,7 @@ Windows write_calibration(const std::filesystem::path& folder, const Model& mode
                                      .max_model_len = size.window,
                                      .max_num_seqs = std::min(size.samples, kMostWindowsAtOnce)};
   Engine engine = load_whole_model(folder, engine_options, options.token_count, progress);
-  return Writer(engine, model, options, size.samples, size.window).write(progress);
+  return write_windows(engine, model, options, size.samples, size.window, progress);
 }
 
 }  // namespace halfweight

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "halfweight/engine.h"
 #include "halfweight/prune.h"
 #include "prune/calibration.h"
 
@@ -12,5 +13,9 @@ namespace halfweight {
 /// until the window is full. `device` is resolved.
 Windows write_calibration(const std::filesystem::path& folder, const Model& model, Device device,
                           const PruneOptions& options, const Progress& progress);
+
+/// The same on an idle engine that holds `model`.
+Windows write_windows(Engine& engine, const Model& model, const PruneOptions& options, int samples, int window,
+                      const Progress& progress);
 
 }  // namespace halfweight

@@ -12,10 +12,10 @@ from torch.nn import functional
 from checkpoints import VOCAB_SIZE, edit_json, read_tensors
 from family_checkpoints import glm_parts, use_bin_weights, write_chatglm, write_chatglm_tokenizer
 from halfweight import LLM, Error, InvalidArgument, SamplingParams
-from halfweight.calibration import calibration_windows
+from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
 from test_correctness import BF16, FP16, PROMPTS, assert_meets_the_bar, run
-from test_prune import SMALL, TEXT, pruned_matrices, wanda_masks
+from test_prune import SMALL, TEXT, calibrated_masks, pruned_matrices
 from test_text import TEXTS, stream
 
 PIECES = 320
@@ -132,7 +132,7 @@ def test_wanda_follows_its_rule(folders, tokenizer, tmp_path, command, device):
     fused, pruned = read_tensors(output), read_tensors(reference)
     for name, parts in glm_parts(pruned).items():
         pruned |= zip(parts, fused[name].split([len(pruned[part]) for part in parts]), strict=True)
-    for name, mask in wanda_masks(reference, calibration_windows(text, tokenizer, 8, 64), 0.5, pruned).items():
+    for name, mask in calibrated_masks(reference, cut_windows(text, tokenizer, 8, 64).calibration, 0.5, pruned).items():
         assert ((pruned[name] != 0) == mask).float().mean() >= 0.998, name
 
 

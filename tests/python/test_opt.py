@@ -8,10 +8,10 @@ import transformers
 from checkpoints import CONTEXT, edit_json, read_tensors
 from family_checkpoints import OPT_350M, use_bin_weights, write_opt, write_opt_tokenizer
 from halfweight import LLM, Error, SamplingParams
-from halfweight.calibration import calibration_windows
+from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer, find_tokenizer
 from test_correctness import BF16, FP16, PROMPTS, assert_meets_the_bar, run
-from test_prune import SMALL, TEXT, pruned_matrices, wanda_masks
+from test_prune import SMALL, TEXT, calibrated_masks, pruned_matrices
 from test_text import assert_same_ids_as_transformers
 
 VARIANTS = {
@@ -86,7 +86,7 @@ def test_wanda_follows_its_rule(tmp_path, command, device, settings):
     text, output = tmp_path / "text", tmp_path / "output"
     text.write_text(TEXT, encoding="utf-8")
     assert command.json("prune", source, output, "--calibration", text, "--device", device, *SMALL)["matrices"] == 18
-    masks = wanda_masks(source, calibration_windows(text, Tokenizer(source), 8, 64), 0.5, read_tensors(output))
+    masks = calibrated_masks(source, cut_windows(text, Tokenizer(source), 8, 64).calibration, 0.5, read_tensors(output))
     for name, (_, pruned) in pruned_matrices(source, output).items():
         assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from checkpoints import read_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
-from halfweight.calibration import calibration_windows
+from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
 
 WORDS = ["the", "river", "rises", "in", "hills", "north", "of", "a", "quiet", "town,", "1850.", "Café", "\n"]
@@ -23,9 +23,30 @@ def text_file(tmp_path):
     return path
 
 
+def keep_best(scores, sparsity):
+    """The mask of a share of each row, or of N:M."""
+    if isinstance(sparsity, float):
+        return scores.argsort(dim=1, stable=True).argsort(dim=1) >= int(scores.shape[1] * sparsity)
+    kept, group = map(int, sparsity.split(":"))
+    ranks = [part.argsort(dim=1, stable=True).argsort(dim=1) - part.shape[1] for part in scores.split(group, dim=1)]
+    return torch.cat(ranks, dim=1) >= -kept
+
+
+def wanda(weight, norms, sparsity):
+    """Sun et al., arXiv 2306.11695."""
+    return keep_best(weight.abs() * norms, sparsity)
+
+
+def ria(weight, norms, sparsity):
+    """Zhang et al., ICLR 2024."""
+    size = weight.abs()
+    scores = (size / size.sum(dim=0) + size / size.sum(dim=1, keepdim=True)) * norms.sqrt()
+    return keep_best(scores.view(1, -1) if isinstance(sparsity, float) else scores, sparsity).view_as(weight)
+
+
 @torch.no_grad()
-def wanda_masks(folder, windows, sparsity, pruned):
-    """Sun et al., arXiv 2306.11695. Each block sees the output of the pruned blocks before it.
+def calibrated_masks(folder, windows, sparsity, pruned, rule=wanda):
+    """Each block sees the output of the pruned blocks before it.
 
     Those are taken from `pruned`, since a near tie that falls the other way would change all that follows.
     """
@@ -42,9 +63,8 @@ def wanda_masks(folder, windows, sparsity, pruned):
         model(torch.tensor(windows))
         for hook, (name, layer) in zip(hooks, layers.items(), strict=True):
             hook.remove()
-            order = (layer.weight.abs() * norms[layer]).argsort(dim=1, stable=True)
             key = f"{names[block]}.{name}.weight"
-            masks[key] = layer.weight.scatter(1, order[:, : int(layer.in_features * sparsity)], 0) != 0
+            masks[key] = rule(layer.weight, norms[layer], sparsity) & (layer.weight != 0)
             layer.weight.copy_(pruned[key])
     return masks
 
@@ -67,11 +87,37 @@ def test_wanda_follows_its_rule(tmp_path, text_file, command, device, family, sp
     report = command.json("prune", source, output, *options)
     assert (report["matrices"], report["calibration_tokens"], report["device"]) == (21, 8 * 64, device)
 
-    windows = calibration_windows(text_file, Tokenizer(source), 8, 64)
-    masks = wanda_masks(source, windows, sparsity, read_tensors(output))
+    windows = cut_windows(text_file, Tokenizer(source), 8, 64).calibration
+    masks = calibrated_masks(source, windows, sparsity, read_tensors(output))
     for name, (_, pruned) in pruned_matrices(source, output).items():
         assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name
         assert ((pruned == 0).sum(dim=1) == int(pruned.shape[1] * sparsity)).all(), name
+
+
+@pytest.mark.parametrize(("rule", "sparsity"), [(ria, 0.5), (ria, 0.75), (ria, "2:4"), (wanda, "2:4"), (wanda, "3:8")])
+def test_ria_and_patterns_follow_their_rules(tiny_model, tmp_path, text_file, command, device, rule, sparsity):
+    output = tmp_path / "output"
+    options = ["--method", rule.__name__, "--sparsity", sparsity, "--calibration", text_file, "--device", device]
+    command.output("prune", tiny_model, output, *options, *SMALL)
+    windows = cut_windows(text_file, Tokenizer(tiny_model), 8, 64).calibration
+    masks = calibrated_masks(tiny_model, windows, sparsity, read_tensors(output), rule)
+    for name, (_, pruned) in pruned_matrices(tiny_model, output).items():
+        assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name
+        group = pruned.numel() if isinstance(sparsity, float) else int(sparsity.split(":")[1])
+        assert torch.equal((pruned != 0).view(-1, group).sum(dim=1), masks[name].view(-1, group).sum(dim=1)), name
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "1:4", "5:7"])  # No row ends with a whole group of 7.
+def test_magnitude_follows_a_pattern(tiny_model, tmp_path, command, pattern):
+    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--sparsity", pattern)
+    for name, (original, pruned) in pruned_matrices(tiny_model, tmp_path / "output").items():
+        assert torch.equal(pruned, original * keep_best(original.abs(), pattern)), name
+
+
+@pytest.mark.parametrize("sparsity", ["4:2", "0:4", "2:0", "2:128", "2:", "half", "50", "nan"])
+def test_a_bad_sparsity_is_named(tiny_model, tmp_path, command, sparsity):
+    message = command.error("prune", tiny_model, tmp_path / "output", "--sparsity", sparsity)
+    assert sparsity in message.partition("sparsity")[2]
 
 
 def test_magnitude_follows_its_rule(tiny_model, tmp_path, command):
@@ -112,19 +158,19 @@ def test_a_file_that_fills_the_cpus_window_is_taken_on_every_device(tmp_path, te
     text_file.write_text("x" * 300)
     report = command.json("prune", source, tmp_path / "output", "--calibration", text_file, "--device", device)
     assert report["calibration_tokens"] == {"cpu": 256, "cuda": 301}[device]
-    assert [len(window) for window in calibration_windows(text_file, Tokenizer(source), 128, 2048, 256)] == [301]
+    assert [len(window) for window in cut_windows(text_file, Tokenizer(source), 128, 2048, 256).calibration] == [301]
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(tiny_model, text_file):
-    clean = calibration_windows(text_file, Tokenizer(tiny_model), 8, 64)
+    clean = cut_windows(text_file, Tokenizer(tiny_model), 8, 64).calibration
     text_file.write_text(TEXT + "\n\n", encoding="utf-8-sig", newline="\r\n")
-    assert calibration_windows(text_file, Tokenizer(tiny_model), 8, 64) == clean
+    assert cut_windows(text_file, Tokenizer(tiny_model), 8, 64).calibration == clean
 
 
 def test_windows_are_spread_over_a_large_file(tiny_model, text_file):
     text_file.write_text("".join(letter * 10_000 for letter in "abcd"))
     tokenizer = Tokenizer(tiny_model)
-    windows = calibration_windows(text_file, tokenizer, 4, 16)
+    windows = cut_windows(text_file, tokenizer, 4, 16).calibration
     assert [len(window) for window in windows] == [16] * 4
     assert [(window[0], tokenizer.decode(window[-1:])) for window in windows] == [(0, letter) for letter in "abcd"]
 

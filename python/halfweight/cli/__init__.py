@@ -9,13 +9,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from halfweight import __version__
-from halfweight.cli import bench, generate, inspect, prune, tune
+from halfweight.cli import bench, evaluate, generate, inspect, prune, tune
 from halfweight.cli.display import say
 from halfweight.cli.options import with_option_groups
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (generate.generate, generate.chat, prune.prune, inspect.inspect, tune.tune):
     app.command()(with_option_groups(command))
+app.command("eval")(with_option_groups(evaluate.evaluate))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)
 for benchmark in (bench.linear, bench.attention, bench.decode):

@@ -70,6 +70,19 @@ TEST(MasksTest, ZerosGoBeforeTheWeightsOfADeadChannel) {
   EXPECT_THAT(values_of(matrix), ElementsAre(9, 0, 1, 0));
 }
 
+TEST(MasksTest, RiaTakesEmptyRowsAndColumnsAndSubnormalSums) {
+  StoredMatrix matrix = matrix_from({0, 0, 0, 0, 0, 2e-45F, 4, 1, 0, 0, 1, 3}, 4);
+  const std::vector<std::vector<double>> taps{{1, 1, 1, 1}};
+  EXPECT_EQ(prune_by_ria({&matrix, 1}, taps, 0.75), 9);
+  EXPECT_THAT(values_of(matrix), ElementsAre(0, 0, 0, 0, 0, 2e-45F, 4, 0, 0, 0, 0, 3));
+}
+
+TEST(MasksTest, APatternDropsZerosAndThenTheEarlierOfEqualWeights) {
+  StoredMatrix matrix = matrix_from({1, -1, 1, 1, 5, 0, 0, 0, 3, 1, 2}, 11);
+  EXPECT_EQ(prune_by_magnitude({&matrix, 1}, Pattern{.kept = 2, .group = 4}), 6);
+  EXPECT_THAT(values_of(matrix), ElementsAre(0, 0, 1, 1, 5, 0, 0, 0, 3, 0, 2));
+}
+
 TEST(MasksTest, OrdersSubnormalsAndScoresThatOverflow) {
   StoredMatrix matrix = matrix_from({3e38F, 2e-45F, -4e-45F, 1}, 4);
   EXPECT_EQ(prune_by_wanda(matrix, std::vector{1e10, 1.0, 1.0, 1.0}, 0.25), 1);

@@ -1,0 +1,1 @@
+halfweight_layer(eval SOURCES eval.cpp USES engine)

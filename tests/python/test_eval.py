@@ -1,0 +1,85 @@
+"""`eval` against transformers."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from checkpoints import CONTEXT
+from halfweight.tokenizer import Tokenizer
+from test_prune import TEXT
+
+PROSE = (
+    "The lighthouse stands on a low ridge at the mouth of the river. It was built in 1871, after two ships had run "
+    "aground in a single winter, and its lamp burned oil until the town was given electricity. The last keeper left "
+    "in 1964. Today the tower is a museum, and visitors who climb its stairs can see the whole of the bay."
+)
+
+
+@torch.no_grad()
+def reference_perplexity(folder, windows):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor(windows)
+    return math.exp(model(ids, labels=ids).loss)
+
+
+def cut(folder, text, window):
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+    return [tokens[i * window : (i + 1) * window] for i in range(len(tokens) // window)]
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "window", "count"),
+    [
+        ([], CONTEXT, None),
+        (["--window", 100, "--max-windows", 7], 100, 7),
+        (["--window", 64, "--kv-cache-tokens", 64], 64, None),
+        (["--window", 2, "--max-model-len", 2, "--max-windows", 200], 2, 200),
+    ],
+    ids=["whole context", "first windows", "whole cache", "only last tokens"],
+)
+def test_it_agrees_with_transformers(tiny_model, text_file, command, device, options, window, count):
+    windows = cut(tiny_model, TEXT, window)[:count]
+    report = command.json("eval", tiny_model, "--text", text_file, "--device", device, *options)
+    assert (report["windows"], report["window"], report["device"]) == (len(windows), window, device)
+    assert report["tokens"] == len(windows) * (window - 1)
+    assert report["perplexity"] == pytest.approx(reference_perplexity(tiny_model, windows), rel=0.005)
+
+
+def test_it_agrees_with_transformers_on_a_real_model(real_model, text_file, command, device):
+    text = " ".join([PROSE, TEXT[:600], PROSE.upper()])
+    text_file.write_text(text, encoding="utf-8")
+    report = command.json("eval", real_model, "--text", text_file, "--window", 128, "--device", device)
+    assert report["perplexity"] == pytest.approx(
+        reference_perplexity(real_model, cut(real_model, text, 128)), rel=0.005
+    )
+
+
+def test_a_short_text_is_one_window_unless_a_longer_one_is_asked_for(tiny_model, text_file, command):
+    text_file.write_text("Just a line.")
+    length = len(Tokenizer(tiny_model).encode("Just a line."))
+    assert f"in 1 window of {length}" in command.output("eval", tiny_model, "--text", text_file)
+    assert "lower --window" in command.error("eval", tiny_model, "--text", text_file, "--window", 64)
+    text_file.write_text("")
+    assert "too short" in command.error("eval", tiny_model, "--text", text_file)
+
+
+def test_the_first_windows_of_a_large_file_are_those_of_its_start(tiny_model, text_file, command, monkeypatch):
+    monkeypatch.setattr("halfweight.cli.evaluate._FIRST_CHARACTERS", 10)
+    report = command.json("eval", tiny_model, "--text", text_file, "--window", 100, "--max-windows", 2)
+    assert report["perplexity"] == pytest.approx(
+        reference_perplexity(tiny_model, cut(tiny_model, TEXT, 100)[:2]), rel=0.005
+    )
+
+
+def test_a_window_past_the_context_is_refused(tiny_model, text_file, command):
+    message = command.error("eval", tiny_model, "--text", text_file, "--window", CONTEXT + 1)
+    assert f"context of {CONTEXT}" in message
