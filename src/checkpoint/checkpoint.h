@@ -1,15 +1,19 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/sparse_tensor.h"
 #include "checkpoint/tensor_source.h"
 
 namespace halfweight {
@@ -18,24 +22,36 @@ inline constexpr const char* kConfigName = "config.json";
 inline constexpr const char* kGenerationConfigName = "generation_config.json";
 inline constexpr const char* kWeightsName = "model.safetensors";
 inline constexpr const char* kIndexName = "model.safetensors.index.json";
+/// The keys of a config that can say how its weights are stored. The first is the one in use today.
+inline constexpr std::array kCompressionKeys = {"quantization_config", "compression_config", "quantization"};
 
-/// The config of a model folder. Refuses one that describes quantized or compressed weights.
+/// The config of a model folder. Refuses one that describes weights in a form that cannot be read.
 JsonObject read_config(const std::filesystem::path& folder);
+/// Whether a config from `read_config` says that tensors are stored with bitmasks.
+bool declares_bitmasks(const JsonObject& config);
 /// The folder's generation config, or an empty object if it has none.
 JsonObject read_generation_config(const std::filesystem::path& folder);
 
-/// The weights of a model folder: one safetensors file, or the shards that an index names.
+/// The weights of a model folder: one safetensors file, or the shards that an index names. A tensor that is stored
+/// in parts, with a bitmask or a mask, appears as the one dense tensor that they stand for.
 class Checkpoint : public TensorSource {
  public:
   explicit Checkpoint(std::filesystem::path folder);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  /// In place of its parts, a sparse tensor is listed last in the file that holds its values.
   [[nodiscard]] const std::vector<SafetensorsFile>& files() const { return files_; }
+  /// Every tensor, file by file.
+  [[nodiscard]] std::vector<const TensorInfo*> tensors() const;
+  /// The size of the parts of all sparse tensors.
+  [[nodiscard]] std::int64_t sparse_bytes() const { return sparse_bytes_; }
 
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
   /// Refuses a missing tensor by name.
   [[nodiscard]] const TensorInfo& info(const std::string& name) const { return place(name).tensor->info; }
-  /// `count` elements of a tensor, from `first` on, as they are stored.
+  [[nodiscard]] bool is_sparse(const std::string& name) const { return place(name).sparse != nullptr; }
+  /// `count` elements of a tensor, from `first` on, in its stored type. Those of a sparse tensor are expanded on all
+  /// threads into memory that lasts until `release_pages`.
   [[nodiscard]] std::span<const std::byte> stored(const std::string& name, std::int64_t first,
                                                   std::int64_t count) const;
   /// Takes what was read so far out of this process's resident memory.
@@ -48,14 +64,22 @@ class Checkpoint : public TensorSource {
   struct Place {
     const MappedFile* file = nullptr;
     const StoredTensor* tensor = nullptr;
+    const SparseTensor* sparse = nullptr;
   };
   void open_shards();
   void list_tensors();
+  void join_parts();
   [[nodiscard]] const Place& place(const std::string& name) const;
+  [[nodiscard]] std::span<const std::byte> expand(const SparseTensor& tensor, std::int64_t first,
+                                                  std::int64_t count) const;
 
   std::filesystem::path folder_;
   std::vector<SafetensorsFile> files_;
   std::map<std::string, Place> places_;
+  std::vector<std::unique_ptr<SparseTensor>> sparse_;
+  std::int64_t sparse_bytes_ = 0;
+  mutable std::mutex expanded_mutex_;
+  mutable std::vector<std::unique_ptr<std::byte[]>> expanded_;
 };
 
 }  // namespace halfweight

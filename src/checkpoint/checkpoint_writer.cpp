@@ -54,11 +54,59 @@ void copy_companions(const fs::path& from, const fs::path& to, std::span<const s
   }
 }
 
-std::int64_t file_bytes(const Checkpoint& checkpoint) {
+std::vector<TensorInfo> output_tensors(const SafetensorsFile& shard, const Packing& packing) {
+  std::vector<TensorInfo> tensors;
+  for (const StoredTensor& tensor : shard.tensors) {
+    if (const auto parts = packing.parts.find(tensor.info.name); parts != packing.parts.end()) {
+      tensors.insert(tensors.end(), parts->second.begin(), parts->second.end());
+    } else {
+      tensors.push_back(tensor.info);
+    }
+  }
+  return tensors;
+}
+
+std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
   std::int64_t bytes = 0;
-  for (const SafetensorsFile& shard : checkpoint.files()) bytes += shard.file.size();
+  for (const SafetensorsFile& shard : source.files()) {
+    for (const TensorInfo& tensor : output_tensors(shard, packing)) bytes += tensor.bytes();
+  }
   return bytes;
 }
+
+std::string changed_config(const Checkpoint& source, const Packing& packing) {
+  const JsonObject config = read_config(source.folder());
+  if (packing.parts.empty() && !declares_bitmasks(config)) return {};
+  std::string removals;
+  for (const char* key : kCompressionKeys) removals += text(removals.empty() ? "{" : ",", json_string(key), ":null");
+  std::string plain = config.patched(JsonObject::parse(removals + "}", kConfigName));
+  if (packing.parts.empty()) return plain;
+  const std::string addition = text("{", json_string(kCompressionKeys.front()), ":", packing.config, "}");
+  return JsonObject::parse(plain, kConfigName).patched(JsonObject::parse(addition, kConfigName));
+}
+
+std::string changed_index(const Checkpoint& source, const Packing& packing) {
+  if (packing.parts.empty() && source.sparse_bytes() == 0) return {};
+  std::string entries;
+  for (const SafetensorsFile& shard : source.files()) {
+    const std::string file = json_string(shard.file.path().filename().string());
+    for (const TensorInfo& tensor : output_tensors(shard, packing)) {
+      entries += text(entries.empty() ? "" : ",", "\n    ", json_string(tensor.name), ": ", file);
+    }
+  }
+  return text("{\n  \"metadata\": {\"total_size\": ", output_bytes(source, packing), "},\n  \"weight_map\": {", entries,
+              "\n  }\n}\n");
+}
+
+void write_or_copy(const fs::path& from, const fs::path& to, const char* name, const std::string& contents) {
+  if (contents.empty()) {
+    copy_contents(from / name, to / name);
+  } else {
+    write_new_file(to / name, contents);
+  }
+}
+
+}  // namespace
 
 void refuse_existing(const fs::path& target) {
   std::error_code ignored;
@@ -66,8 +114,6 @@ void refuse_existing(const fs::path& target) {
     throw InvalidArgument(text("the output ", target, " already exists; remove it or choose another name"));
   }
 }
-
-}  // namespace
 
 StagedFolder::StagedFolder(const fs::path& target, std::int64_t bytes) {
   if (target.empty()) throw InvalidArgument("the output's name is empty; name a new folder");
@@ -104,14 +150,17 @@ void StagedFolder::publish() {
   }
 }
 
-CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& output, const fs::path& tokenizer)
-    : source_(&source), folder_(output, file_bytes(source)) {
+CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& output, const fs::path& tokenizer,
+                                   const Packing& packing)
+    : source_(&source),
+      config_(changed_config(source, packing)),
+      index_(changed_index(source, packing)),
+      folder_(output, output_bytes(source, packing)) {
   copy_companions(source.folder(), folder_.path(), kModelFiles);
   copy_companions(tokenizer.empty() ? source.folder() : tokenizer, folder_.path(), kTokenizerFiles);
   for (const SafetensorsFile& shard : source.files()) {
-    std::vector<TensorInfo> tensors;
-    tensors.reserve(shard.tensors.size());
-    for (const StoredTensor& tensor : shard.tensors) tensors.push_back(tensor.info);
+    const std::vector<TensorInfo> tensors = output_tensors(shard, packing);
+    if (tensors.empty() && source.files().size() > 1) continue;  // It held only parts of other shards' tensors.
     SafetensorsWriter& writer = shards_.emplace_back(folder_.path() / shard.file.path().filename(), tensors);
     for (const TensorInfo& tensor : tensors) shard_of_[tensor.name] = &writer;
   }
@@ -121,10 +170,10 @@ std::int64_t CheckpointWriter::publish() {
   std::int64_t bytes = 0;
   for (const SafetensorsWriter& shard : shards_) bytes += shard.finish();
   if (source_->files().front().file.path().filename() != kWeightsName) {
-    copy_contents(source_->folder() / kIndexName, folder_.path() / kIndexName);
+    write_or_copy(source_->folder(), folder_.path(), kIndexName, index_);
   }
   // The config comes last: without it, nothing loads the folder that a killed process leaves behind.
-  copy_contents(source_->folder() / kConfigName, folder_.path() / kConfigName);
+  write_or_copy(source_->folder(), folder_.path(), kConfigName, config_);
   folder_.publish();
   return bytes;
 }

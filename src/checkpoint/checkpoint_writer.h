@@ -7,11 +7,15 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/safetensors_writer.h"
 
 namespace halfweight {
+
+/// Refuses an output whose name is taken.
+void refuse_existing(const std::filesystem::path& target);
 
 /// A folder that appears whole or not at all. It is built under a temporary name beside its place, and is removed
 /// unless it is published.
@@ -33,13 +37,20 @@ class StagedFolder {
   std::filesystem::path staging_;
 };
 
+/// The tensors that are to be written in parts.
+struct Packing {
+  std::map<std::string, std::vector<TensorInfo>> parts;
+  /// The JSON of the `quantization_config` that describes them.
+  std::string config;
+};
+
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
-/// template and licence files.
+/// template and licence files. Tensors are plain, whatever their form in `source`, but for those in `packing`.
 class CheckpointWriter {
  public:
   /// The tokenizer's files and the chat templates come from the folder `tokenizer`, unless that is empty.
   CheckpointWriter(const Checkpoint& source, const std::filesystem::path& output,
-                   const std::filesystem::path& tokenizer = {});
+                   const std::filesystem::path& tokenizer = {}, const Packing& packing = {});
 
   /// Writes a tensor's bytes, or the next piece of them.
   void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }
@@ -48,6 +59,9 @@ class CheckpointWriter {
 
  private:
   const Checkpoint* source_;
+  /// The contents of the config and the index, where those of the source do not describe the output.
+  std::string config_;
+  std::string index_;
   StagedFolder folder_;
   std::deque<SafetensorsWriter> shards_;
   std::map<std::string, SafetensorsWriter*> shard_of_;

@@ -161,6 +161,12 @@ double JsonObject::positive(const std::string& key, std::optional<double> fallba
   return value;
 }
 
+std::string JsonObject::patched(const JsonObject& patch) const {
+  Json result = *node_->value;
+  result.merge_patch(*patch.node_->value);
+  return result.dump(2) + "\n";
+}
+
 void JsonObject::refuse(const std::string& key, std::string_view problem) const {
   const std::string value = contains(key) ? shortened(ascii(node_->value->at(key))) : "missing";
   throw Error(text(node_->origin, ": ", shown(node_->prefix + key), " is ", value, ", ", problem));

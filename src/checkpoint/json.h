@@ -47,6 +47,9 @@ class JsonObject {
   /// A number above zero that float32 can hold, required unless there is a `fallback`.
   [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
 
+  /// The object as the text of a file, after `patch` is merged into it by RFC 7386: null removes a member.
+  [[nodiscard]] std::string patched(const JsonObject& patch) const;
+
   /// Throws "FILE: KEY is VALUE, PROBLEM".
   [[noreturn]] void refuse(const std::string& key, std::string_view problem) const;
 

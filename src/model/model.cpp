@@ -23,7 +23,9 @@ bool same_values(const Checkpoint& checkpoint, const std::string& first, const s
     const std::span<const std::byte> bytes = checkpoint.stored(tensor.name, 0, tensor.elements());
     return std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   };
-  return characters(a) == characters(b);
+  const bool same = characters(a) == characters(b);
+  if (checkpoint.is_sparse(first) || checkpoint.is_sparse(second)) checkpoint.release_pages();
+  return same;
 }
 
 // A model that was saved without its head's wrapper has no prefix on its names.

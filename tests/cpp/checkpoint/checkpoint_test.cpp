@@ -108,8 +108,8 @@ TEST_F(CheckpointTest, NamesWeightsThatItCannotRead) {
 TEST_F(CheckpointTest, RefusesQuantizedAndCompressedWeightsByName) {
   EXPECT_THAT(config_error(R"({"quantization_config": {"quant_method": "awq"}})"), HasSubstr("awq"));
   EXPECT_THAT(config_error(R"({"quantization_config": {"load_in_4bit": true}})"), HasSubstr("load_in_4bit"));
-  EXPECT_THAT(config_error(R"({"compression_config": {"sparsity_config": {"format": "sparse-bitmask"}}})"),
-              HasSubstr("sparse-bitmask"));
+  EXPECT_THAT(config_error(R"({"compression_config": {"sparsity_config": {"format": "marlin-24"}}})"),
+              HasSubstr("marlin-24"));
   const std::string dense =
       R"({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"})";
   EXPECT_THAT(config_error(dense + R"(, "config_groups": {"group_0": {}}}})"), HasSubstr("quantized"));

@@ -102,7 +102,7 @@ TEST_F(ModelTest, NamesTensorsThatItCannotUse) {
   EXPECT_THAT(error_of([&] { open(tensors); }), AllOf(HasSubstr(kUp), HasSubstr("I16")));
   tensors[std::string(kUp) + "_orig"] = tensors[kUp];
   tensors.erase(kUp);
-  EXPECT_THAT(error_of([&] { open(tensors); }), HasSubstr("prune.remove"));
+  EXPECT_THAT(error_of([&] { open(tensors); }), HasSubstr("weight_mask"));
 }
 
 TEST_F(ModelTest, SkipsTensorsThatCannotChangeTheLogits) {

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "checkpoint/sparse_tensor.h"
+
+namespace halfweight {
+
+/// The tensor `name` as `torch.nn.utils.prune` leaves it: `name_orig`, times the zeros and ones of `name_mask`.
+/// A weight that is masked out reads as +0.
+std::unique_ptr<SparseTensor> take_masked_tensor(Parts& parts, const std::string& name);
+
+}  // namespace halfweight
