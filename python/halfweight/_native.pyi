@@ -27,6 +27,21 @@ class DType(enum.Enum):
     bfloat16 = 1
     float16 = 2
 
+class PackOptions:
+    drop_negative_zeros: bool
+    def __init__(self) -> None: ...
+
+class PackReport:
+    matrices: int
+    dense_bytes: int
+    packed_bytes: int
+    bytes: int
+    seconds: float
+    notices: list[str]
+
+def pack(model: _Path, output: _Path, options: PackOptions, progress: _Progress, /) -> PackReport: ...
+def unpack(model: _Path, output: _Path, progress: _Progress, /) -> PackReport: ...
+
 class SyntheticModel:
     shape: str
     sparsity: float

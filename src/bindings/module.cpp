@@ -79,4 +79,5 @@ NB_MODULE(_native, module) {
   bindings::bind_tools(module);
   bindings::bind_tuning(module);
   bindings::bind_conversion(module);
+  bindings::bind_pack(module);
 }

@@ -9,12 +9,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from halfweight import __version__
-from halfweight.cli import bench, generate, inspect, prune, tune
+from halfweight.cli import bench, generate, inspect, pack, prune, tune
 from halfweight.cli.display import say
 from halfweight.cli.options import with_option_groups
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (generate.generate, generate.chat, prune.prune, inspect.inspect, tune.tune):
+for command in (generate.generate, generate.chat, prune.prune, pack.pack, pack.unpack, inspect.inspect, tune.tune):
     app.command()(with_option_groups(command))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)

@@ -19,7 +19,7 @@ from halfweight.tokenizer import find_tokenizer, require
 
 
 @contextlib.contextmanager
-def _unwinding_on_termination() -> Iterator[None]:
+def unwinding_on_termination() -> Iterator[None]:
     """Makes the signals that ask a process to end raise, as Ctrl-C does, so that the partial output is removed."""
     fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
     for number in fatal:
@@ -31,7 +31,7 @@ def _unwinding_on_termination() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-@_unwinding_on_termination()
+@unwinding_on_termination()
 def prune(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to create.")],

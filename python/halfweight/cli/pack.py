@@ -1,0 +1,52 @@
+"""`pack` and `unpack`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from halfweight import _native, hub
+from halfweight.cli.display import print_json, say_all, size_text
+from halfweight.cli.options import Json, Model
+from halfweight.cli.prune import unwinding_on_termination
+from halfweight.convert import fill
+from halfweight.progress import progress_bars
+
+Out = Annotated[Path, Argument(metavar="OUT", help="The folder to create.")]
+
+
+@unwinding_on_termination()
+def pack(
+    model: Model,
+    out: Out,
+    *,
+    drop_negative_zeros: Annotated[
+        bool, Option("--drop-negative-zeros", help="Pack -0.0 as 0.0, which takes no room but loses its sign.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write a copy of a pruned model that does not store its zeros."""
+    folder = hub.model_folder(model)
+    options = fill(_native.PackOptions(), drop_negative_zeros=drop_negative_zeros)
+    with progress_bars() as progress:
+        report = _native.pack(folder, out, options, progress)
+    share = report.packed_bytes / report.dense_bytes
+    _print(report, f"Packed {report.matrices} matrices to {share:.1%} of their size", out, json=json)
+
+
+@unwinding_on_termination()
+def unpack(model: Model, out: Out, *, json: Json = False) -> None:
+    """Write a copy of a packed or masked model with plain tensors."""
+    folder = hub.model_folder(model)
+    with progress_bars() as progress:
+        report = _native.unpack(folder, out, progress)
+    _print(report, f"Unpacked {report.matrices} matrices", out, json=json)
+
+
+def _print(report: _native.PackReport, summary: str, out: Path, *, json: bool) -> None:
+    say_all(report.notices)
+    if json:
+        print_json(report)
+        return
+    print(f"{summary} in {report.seconds:.1f} s")
+    print(f"Wrote {size_text(report.bytes)} to {out}")

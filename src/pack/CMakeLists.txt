@@ -1,0 +1,1 @@
+halfweight_layer(pack SOURCES compress.cpp pack.cpp USES checkpoint model)

@@ -1,0 +1,156 @@
+#include "halfweight/pack.h"
+
+#include <algorithm>
+#include <chrono>
+#include <set>
+
+#include "base/text.h"
+#include "checkpoint/bitmask.h"
+#include "checkpoint/checkpoint_writer.h"
+#include "model/decoder.h"
+#include "model/model.h"
+#include "pack/compress.h"
+
+namespace halfweight {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::int64_t kElementsPerCopy = 1 << 23;
+
+std::span<const std::byte> whole(const Checkpoint& checkpoint, const TensorInfo& tensor) {
+  return checkpoint.stored(tensor.name, 0, tensor.elements());
+}
+
+// The `quantization_config` that tells compressed-tensors which linear modules are packed.
+std::string packing_config(const std::set<std::string>& dense_modules, double sparsity) {
+  std::string ignore;
+  for (const std::string& name : dense_modules) ignore += text(ignore.empty() ? "" : ",", json_string(name));
+  return text(R"({"quant_method":"compressed-tensors","sparsity_config":{"format":")", kBitmaskFormat,
+              R"(","sparsity_structure":"unstructured","targets":["Linear"],"ignore":[)", ignore,
+              R"(],"global_sparsity":)", sparsity, "}}");
+}
+
+// A file's header gives the size of each tensor, so the zeros are counted before anything is written.
+Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackOptions& options, PackReport& report,
+                     const Progress& progress) {
+  Packing packing;
+  std::set<std::string> dense_modules = {"lm_head"};  // A tied head has no tensor of its own.
+  std::int64_t weights = 0;
+  std::int64_t zeros = 0;
+  std::int64_t stored_zeros = 0;
+  const std::vector<PlannedTensor> planned = tensors_of(plan);
+  for (std::int64_t done = 0; const PlannedTensor& tensor : planned) {
+    if (progress) progress("Counting zeros", ++done, std::ssize(planned));
+    if (tensor.role == TensorRole::kHead || tensor.role == TensorRole::kProjection) {
+      dense_modules.insert(module_of(tensor.name));
+    }
+    if (tensor.role != TensorRole::kBlockMatrix) continue;
+    const TensorInfo& matrix = checkpoint.info(tensor.name);
+    const ZeroCounts counts = count_zeros(matrix, whole(checkpoint, matrix));
+    checkpoint.release_pages();
+    const std::int64_t dropped = counts.positive + (options.drop_negative_zeros ? counts.negative : 0);
+    weights += matrix.elements();
+    zeros += counts.positive + counts.negative;
+    stored_zeros += counts.positive + counts.negative - dropped;
+
+    std::vector<TensorInfo> parts = bitmask_parts(matrix, matrix.elements() - dropped);
+    std::int64_t bytes = 0;
+    for (const TensorInfo& part : parts) bytes += part.bytes();
+    if (bytes >= matrix.bytes()) {
+      dense_modules.insert(module_of(matrix.name));
+      continue;
+    }
+    packing.parts[matrix.name] = std::move(parts);
+    ++report.matrices;
+    report.dense_bytes += matrix.bytes();
+    report.packed_bytes += bytes;
+  }
+
+  const double sparsity = static_cast<double>(zeros) / static_cast<double>(weights);
+  if (packing.parts.empty()) {
+    throw Error(text("packing would make no matrix of ", checkpoint.folder(), " smaller, with ", std::fixed,
+                     std::setprecision(1), 100 * sparsity, "% zeros",
+                     stored_zeros > zeros / 4 ? ", many of them -0.0; use --drop-negative-zeros" : "; prune it first"));
+  }
+  if (stored_zeros > weights / 1000) {
+    report.notices.push_back(text(stored_zeros,
+                                  " zeros are -0.0 and take room, so that unpacking restores their sign; ",
+                                  "--drop-negative-zeros packs them as 0.0"));
+  }
+  packing.config = packing_config(dense_modules, sparsity);
+  return packing;
+}
+
+void write_packed(const Checkpoint& checkpoint, const TensorInfo& matrix, std::span<const TensorInfo> parts,
+                  const PackOptions& options, CheckpointWriter& writer) {
+  const CompressedMatrix packed = compress(matrix, whole(checkpoint, matrix), options);
+  checkpoint.release_pages();
+  writer.write(parts[0].name, std::as_bytes(std::span(matrix.shape)));
+  writer.write(parts[1].name, packed.values);
+  writer.write(parts[2].name, packed.mask);
+  writer.write(parts[3].name, std::as_bytes(std::span(packed.row_offsets)));
+}
+
+void write_plain(const Checkpoint& checkpoint, const TensorInfo& tensor, CheckpointWriter& writer) {
+  for (std::int64_t first = 0; first < tensor.elements(); first += kElementsPerCopy) {
+    const std::int64_t count = std::min(kElementsPerCopy, tensor.elements() - first);
+    writer.write(tensor.name, checkpoint.stored(tensor.name, first, count));
+    checkpoint.release_pages();
+  }
+}
+
+// Returns the size of the weight files.
+std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::path& output, const Packing& packing,
+                          const PackOptions& options, const Progress& progress) {
+  CheckpointWriter writer(checkpoint, output, {}, packing);
+  const std::vector<const TensorInfo*> tensors = checkpoint.tensors();
+  std::int64_t total = 0;
+  for (const TensorInfo* tensor : tensors) total += tensor->bytes();
+  for (std::int64_t done = 0; const TensorInfo* tensor : tensors) {
+    if (const auto parts = packing.parts.find(tensor->name); parts != packing.parts.end()) {
+      write_packed(checkpoint, *tensor, parts->second, options, writer);
+    } else {
+      write_plain(checkpoint, *tensor, writer);
+    }
+    done += tensor->bytes();
+    if (progress) progress("Writing tensors", done, total);
+  }
+  return writer.publish();
+}
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+}  // namespace
+
+PackReport pack(const std::filesystem::path& model, const std::filesystem::path& output, const PackOptions& options,
+                const Progress& progress) {
+  const Clock::time_point start = Clock::now();
+  const Model source = open_model(model, DType::kAuto);
+  const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
+  refuse_existing(output);
+  PackReport report;
+  const Packing packing = plan_packing(source.plan, checkpoint, options, report, progress);
+  report.bytes = write_folder(checkpoint, output, packing, options, progress);
+  report.seconds = seconds_since(start);
+  return report;
+}
+
+PackReport unpack(const std::filesystem::path& model, const std::filesystem::path& output, const Progress& progress) {
+  const Clock::time_point start = Clock::now();
+  read_config(model);
+  const Checkpoint checkpoint(model);
+  PackReport report{.packed_bytes = checkpoint.sparse_bytes()};
+  for (const TensorInfo* tensor : checkpoint.tensors()) {
+    if (!checkpoint.is_sparse(tensor->name)) continue;
+    ++report.matrices;
+    report.dense_bytes += tensor->bytes();
+  }
+  if (report.matrices == 0)
+    report.notices.emplace_back("the model has no packed tensor, so the output is a plain copy");
+  report.bytes = write_folder(checkpoint, output, {}, {}, progress);
+  report.seconds = seconds_since(start);
+  return report;
+}
+
+}  // namespace halfweight

@@ -1,0 +1,1 @@
+halfweight_test(pack SOURCES pack_test.cpp USES pack)

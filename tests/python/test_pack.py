@@ -1,0 +1,179 @@
+"""`pack`, `unpack`, and checkpoints that store a pruned matrix in parts."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.nn.utils import prune
+
+from checkpoints import edit_json, edit_tensors, read_tensors, write_byte_tokenizer, write_model
+from family_checkpoints import use_bin_weights
+from test_correctness import run
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+def bits(tensors):
+    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
+
+
+def is_block_matrix(name, tensor):
+    return ".layers." in name and tensor.ndim == 2
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """Pruned to 2:4, so that every form can hold it. Some of the weights that are kept are zeros too."""
+    folder = write_model(tmp_path_factory.mktemp("plain"))
+    write_byte_tokenizer(folder)
+    with edit_tensors(folder) as tensors:
+        for name, tensor in tensors.items():
+            if is_block_matrix(name, tensor):
+                groups = tensor.view(-1, 4)
+                groups.scatter_(1, groups.abs().argsort(dim=1)[:, :2], 0)
+                tensor[3] = 0
+    return folder
+
+
+@pytest.fixture
+def source(plain, tmp_path):
+    return shutil.copytree(plain, tmp_path / "source")
+
+
+@pytest.fixture
+def library():
+    return pytest.importorskip("compressed_tensors")
+
+
+@pytest.fixture
+def assert_acts_like_plain(plain, command, tmp_path):
+    def check(folder):
+        torch.testing.assert_close(run(folder, "cpu", new_tokens=2), run(plain, "cpu", new_tokens=2), rtol=0, atol=0)
+        assert command.json("inspect", folder) == command.json("inspect", plain)
+        prompt = ("--prompt", "a", "--max-tokens", 4, "--temperature", 0, "--device", "cpu")
+        assert command.json("generate", folder, *prompt) == command.json("generate", plain, *prompt)
+
+        command.output("unpack", folder, tmp_path / "unpacked")
+        assert bits(load(tmp_path / "unpacked").state_dict()) == bits(read_tensors(plain))
+        assert config_of(tmp_path / "unpacked") == config_of(plain)
+
+        options = ("--sparsity", 0.7, "--samples", 2, "--window", 16, "--device", "cpu")
+        command.output("prune", folder, tmp_path / "pruned", *options)
+        command.output("prune", plain, tmp_path / "expected", *options)
+        assert bits(load(tmp_path / "pruned").state_dict()) == bits(read_tensors(tmp_path / "expected"))
+
+    return check
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_pack_then_unpack_returns_every_bit(command, tmp_path, dtype):
+    # Pruning by multiplication leaves -0.0 for each negative weight.
+    model = write_model(tmp_path / "model", dtype=dtype, sparsity=0.5, shard_size="500KB")
+    write_byte_tokenizer(model)
+    (model / "LICENSE").write_text("terms")
+    assert "-0.0" in command.json("pack", model, tmp_path / "packed")["notices"][0]
+    command.output("unpack", tmp_path / "packed", tmp_path / "back")
+    assert bits(read_tensors(tmp_path / "back")) == bits(read_tensors(model))
+    assert bits(load(tmp_path / "back").state_dict()) == bits(read_tensors(model))
+    assert config_of(tmp_path / "back") == config_of(model)
+    assert {path.name for path in (tmp_path / "back").iterdir()} == {path.name for path in model.iterdir()}
+
+    report = command.json("pack", model, tmp_path / "small", "--drop-negative-zeros")
+    assert report["packed_bytes"] < 0.58 * report["dense_bytes"]
+    command.output("unpack", tmp_path / "small", tmp_path / "unsigned")
+    torch.testing.assert_close(read_tensors(tmp_path / "unsigned"), read_tensors(model), rtol=0, atol=0)
+
+
+def test_half_the_weights_take_at_most_57_percent(command, tmp_path):
+    model = write_model(tmp_path / "model", hidden_size=640, num_attention_heads=10, intermediate_size=1024)
+    command.output("prune", model, tmp_path / "pruned", "--method", "magnitude")
+    report = command.json("pack", tmp_path / "pruned", tmp_path / "packed")
+    dense = sum(t.nbytes for name, t in read_tensors(model).items() if is_block_matrix(name, t))
+    parts = sum(t.nbytes for name, t in read_tensors(tmp_path / "packed").items() if not name.endswith(".weight"))
+    assert (report["dense_bytes"], report["packed_bytes"]) == (dense, parts)
+    assert parts <= 0.57 * dense
+
+
+def test_a_packed_model_acts_like_the_plain_one(plain, command, tmp_path, assert_acts_like_plain):
+    assert command.output("pack", plain, tmp_path / "packed").startswith("Packed 14 matrices to 57")
+    assert_acts_like_plain(tmp_path / "packed")
+
+
+def test_compressed_tensors_reads_what_pack_writes(source, library, command, tmp_path):
+    with edit_tensors(source) as tensors:
+        tensors[f"{UP}.weight"] += 1  # It stays dense.
+    command.output("pack", source, tmp_path / "packed")
+    compressor = library.ModelCompressor.from_pretrained(str(tmp_path / "packed"))
+    model = load(write_model(tmp_path / "other"))
+    compressor.decompress(str(tmp_path / "packed"), model)
+    assert bits(model.state_dict()) == bits(read_tensors(source))
+    assert bits(compressor.compress(model)) == bits(read_tensors(tmp_path / "packed"))
+
+
+@pytest.mark.parametrize(
+    ("form", "early"), [("sparse-bitmask", False), ("sparse-bitmask", True), ("sparse-24-bitmask", False)]
+)
+def test_what_compressed_tensors_writes_loads(source, library, assert_acts_like_plain, form, early):
+    structure = "2:4" if "24" in form else "unstructured"
+    config = library.SparsityCompressionConfig.load_from_registry(
+        form, targets=["Linear"], ignore=["lm_head"], sparsity_structure=structure
+    )
+    compressor = library.ModelCompressor(sparsity_config=config)
+    if early:  # Every tensor is compressed, under its full name.
+        tensors = {
+            key: part
+            for name, tensor in read_tensors(source).items()
+            for key, part in compressor.sparsity_compressor.compress_weight(name, tensor).items()
+        }
+    else:
+        tensors = compressor.compress(load(source))
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    assert any(name.startswith(UP) and name.endswith(".bitmask") for name in tensors)
+    safetensors.torch.save_file(tensors, source / "model.safetensors")
+    compressor.update_config(str(source))
+    if early:
+        with edit_json(source / "config.json") as settings:
+            settings["compression_config"] = {"sparsity_config": settings.pop("quantization_config")["sparsity_config"]}
+    assert_acts_like_plain(source)
+
+
+@pytest.mark.parametrize("storage", ["safetensors", "shards", "bin"])
+def test_weight_orig_with_weight_mask_loads(source, assert_acts_like_plain, storage):
+    model = load(source)
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            kept = module.weight != 0
+            module.weight.data[~kept] = -3
+            prune.custom_from_mask(module, "weight", kept)
+    (source / "model.safetensors").unlink()
+    # Shards this small part each mask from its weights.
+    model.save_pretrained(source, max_shard_size="180KB" if storage == "shards" else "1GB")
+    assert f"{UP}.weight_mask" in read_tensors(source)
+    assert_acts_like_plain(use_bin_weights(source, shards=3) if storage == "bin" else source)
+
+
+def test_a_damaged_mask_gets_one_line_and_leaves_no_output(plain, command, tmp_path):
+    packed, out = tmp_path / "packed", tmp_path / "out"
+    command.output("pack", plain, packed)
+    with edit_tensors(packed) as tensors:
+        tensors[f"{UP}.bitmask"][7, 2] ^= 1
+    for arguments in (
+        ("unpack", packed, out),
+        ("pack", packed, out),
+        ("prune", packed, out, "--method", "magnitude"),
+        ("inspect", packed),
+        ("generate", packed, "--prompt", "a"),
+    ):
+        assert f'row 7 of tensor "{UP}.bitmask"' in command.error(*arguments)
+    assert list(tmp_path.iterdir()) == [packed]
