@@ -80,4 +80,5 @@ NB_MODULE(_native, module) {
   bindings::bind_quality(module);
   bindings::bind_tuning(module);
   bindings::bind_conversion(module);
+  bindings::bind_pack(module);
 }
