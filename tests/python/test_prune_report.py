@@ -52,7 +52,7 @@ def test_a_model_too_large_to_load_is_not_measured(tmp_path, device):
     options.device = _native.Device[device]
     quality = _native.measure_pruning(tmp_path, tmp_path, options, lambda *_: None)
     assert quality.perplexity_before is None
-    assert "memory" in quality.not_measured
+    assert ("memory" if device == "cpu" else "at most 16384") in quality.not_measured
 
 
 def test_pruning_succeeds_where_measuring_fails(tmp_path, command):
