@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <chrono>
 #include <random>
 
 #include "backend/backend.h"
 #include "backend/linear_timing.h"
+#include "base/clock.h"
 #include "base/portable.h"
 #include "bench/batches.h"
 #include "engine/sizing.h"
@@ -13,14 +13,10 @@
 namespace halfweight {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr int kLargestBatch = 4096;
 constexpr int kLongestText = 1 << 24;
 /// The warm-up decodes for long enough to capture the step's graph and replay it.
 constexpr int kWarmUpTokens = 4;
-
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 struct Timing {
   int batch = 0;

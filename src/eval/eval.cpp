@@ -1,10 +1,10 @@
 #include "halfweight/eval.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <functional>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "engine/sizing.h"
 #include "engine/validation.h"
@@ -69,7 +69,7 @@ std::vector<std::vector<Token>> cut(std::span<const Token> tokens, const EvalOpt
 }  // namespace
 
 EvalReport evaluate(Engine& engine, std::span<const std::vector<Token>> windows, const Progress& progress) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   if (engine.busy()) throw InvalidArgument("evaluate needs an idle engine; finish or abort its requests");
   if (windows.empty()) throw InvalidArgument("there is no window to score; give at least one");
   const EngineInfo& info = engine.info();
@@ -91,7 +91,7 @@ EvalReport evaluate(Engine& engine, std::span<const std::vector<Token>> windows,
     });
   }
   report.perplexity = std::exp(-sum / static_cast<double>(report.tokens));
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.seconds = seconds_since(start);
   return report;
 }
 

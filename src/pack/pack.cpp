@@ -1,9 +1,9 @@
 #include "halfweight/pack.h"
 
 #include <algorithm>
-#include <chrono>
 #include <set>
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "checkpoint/bitmask.h"
 #include "checkpoint/checkpoint_writer.h"
@@ -13,8 +13,6 @@
 
 namespace halfweight {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kElementsPerCopy = 1 << 23;
 
@@ -118,8 +116,6 @@ std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::p
   }
   return writer.publish();
 }
-
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 }  // namespace
 

@@ -1,11 +1,11 @@
 #include "halfweight/prune.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <optional>
 
 #include "backend/backend.h"
+#include "base/clock.h"
 #include "checkpoint/checkpoint_writer.h"
 #include "model/decoder.h"
 #include "prune/masks.h"
@@ -73,7 +73,7 @@ std::int64_t prune_calibrated(const Plan& block, BlockWeights& weights, Calibrat
 
 PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output, const PruneOptions& options,
                   const Progress& progress) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   const Sparsity sparsity = checked_sparsity(options);
   const bool calibrated = options.method != PruneMethod::kMagnitude;
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
@@ -112,7 +112,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   }
 
   report.bytes = writer.publish();
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.seconds = seconds_since(start);
   return report;
 }
 

@@ -1,7 +1,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <random>
 
@@ -10,6 +9,7 @@
 #include "backend/cpu/multiplier.h"
 #include "backend/cpu/processor.h"
 #include "backend/cpu/tasks.h"
+#include "base/clock.h"
 
 namespace halfweight::cpu {
 namespace {
@@ -34,9 +34,9 @@ double median_seconds(const Call& call) {
   std::vector<double> times;
   double total = 0;
   while (std::ssize(times) < kMinRuns || total < kMinSeconds) {
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     call();
-    times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(seconds_since(start));
     total += times.back();
   }
   std::ranges::sort(times);
