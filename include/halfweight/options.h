@@ -12,15 +12,26 @@ namespace halfweight {
 enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
 
 /// The family of weight layouts. `kAuto` chooses for each matrix.
-enum class Format : std::uint8_t { kAuto, kBitmap, kDense };
+enum class Format : std::uint8_t { kAuto, kBitmap, kDense, kThreeLayer };
 
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };
+
+/// Where generated weights have their zeros.
+enum class SyntheticMask : std::uint8_t {
+  /// Small weights and weak input channels go first, as with Wanda.
+  kWanda,
+  /// Each weight is zero by its own chance.
+  kIndependent,
+  /// Two of every four; the sparsity is 0.5.
+  kTwoFour,
+};
 
 /// A named model shape with generated weights, for benchmarks.
 struct SyntheticModel {
   std::string shape;
   double sparsity = 0.5;
+  SyntheticMask mask = SyntheticMask::kWanda;
 };
 
 /// A Hugging Face checkpoint folder, or generated weights.

@@ -104,7 +104,7 @@ class StripWriter {
       position_ += counts[before].positions;
       residual_at_ += counts[before].residuals * int{sizeof(Residual)};
     }
-    if (is_bitmap(codec)) header().high_origin = high_origin_;
+    if (is_bitmap(codec)) header().origin = high_origin_;
     header().residuals[0] = residual_at_;
   }
 

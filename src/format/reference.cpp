@@ -28,7 +28,7 @@ Step decode_bitmap(Codec codec, const std::uint8_t* tile, const StripHeader& hea
     for (int i = 0; i < kElements; ++i) {
       const int element = streamed_element(i);
       if (((mask >> mask_bit(step, element)) & 1U) == 0) continue;
-      const int at = header.high_origin + position;
+      const int at = header.origin + position;
       const int shift = code_shift(strip);
       const unsigned high =
           is_12_bit(codec) ? widen(shift > 0 ? read<std::uint16_t>(tile, at) >> shift : tile[at]) : tile[at];

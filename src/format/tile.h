@@ -21,13 +21,17 @@
 
 namespace halfweight::format {
 
-enum class Codec : std::uint8_t { kBitmap12, kBitmap16, kDense12, kDense16 };
+enum class Codec : std::uint8_t { kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour };
 
 HALFWEIGHT_SHARED constexpr bool is_bitmap(Codec codec) {
   return codec == Codec::kBitmap12 || codec == Codec::kBitmap16;
 }
 HALFWEIGHT_SHARED constexpr bool is_12_bit(Codec codec) {
   return codec == Codec::kBitmap12 || codec == Codec::kDense12;
+}
+/// See format/three_layer.h.
+HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
+  return codec == Codec::kThreeLayer || codec == Codec::kTwoFour;
 }
 std::string_view name_of(Codec codec);
 
@@ -81,8 +85,8 @@ struct Residual {
 
 /// Byte offsets within the tile.
 struct StripHeader {
-  /// Where the high byte of position 0 would lie, for this strip.
-  std::uint16_t high_origin;
+  /// With a bitmap, where the high byte of position 0 would lie for this strip. With slots, where its moves start.
+  std::uint16_t origin;
   /// Word w's residuals lie from entry w to entry w + 1.
   std::uint16_t residuals[kWords + 1];
 };

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/gpu/linear/expand.h"
+#include "backend/gpu/ops/ops.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -61,6 +62,13 @@ Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int toke
                       stream);
   }
   return product;
+}
+
+void Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish,
+                          cudaStream_t stream) const {
+  Product product = multiply(matrix, x, tokens, stream);
+  product.bias = finish.bias;
+  launch_activation(product, finish.activation, tokens, matrix.dtype, finish.out, stream);
 }
 
 }  // namespace halfweight::gpu

@@ -21,6 +21,8 @@ class Multiplier {
 
   /// Queues x W^T, for x as [token][pitch]. The product lasts until the next call.
   Product multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const;
+  /// Queues the same product, and writes it out finished.
+  void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish, cudaStream_t stream) const;
 
  private:
   /// Has no blocks if the product is expanded.

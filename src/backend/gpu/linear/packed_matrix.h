@@ -63,7 +63,7 @@ void with_codec(const PackedMatrix& matrix, const Body& body) {
       return body.template operator()<kDense12, DType::kBFloat16>();
     case kBitmap16:
       return with_either_type.template operator()<kBitmap16>();
-    case kDense16:
+    default:
       return with_either_type.template operator()<kDense16>();
   }
 }

@@ -7,6 +7,7 @@
 
 #include "base/half.h"
 #include "base/portable.h"
+#include "model/plan.h"
 
 namespace halfweight::gpu {
 
@@ -40,6 +41,14 @@ struct StreamK {
   [[nodiscard]] std::size_t floats() const {
     return static_cast<std::size_t>(blocks + (items / items_per_panel)) * slot_floats();
   }
+};
+
+/// out = activation(product + bias), in the matrix's 16-bit type, as [token][pitch].
+struct Finish {
+  /// One for each row, padded to the pitch; or null.
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  Half* out = nullptr;
 };
 
 /// Where the partial sums of one output lie. Those of the next rows follow each, up to a multiple of `kPitchMultiple`.

@@ -5,7 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "backend/gpu/ops/ops.h"
 #include "backend/gpu/timing/stopwatch.h"
 #include "backend/gpu/timing/workload.h"
 
@@ -45,10 +44,8 @@ Multiplier LinearRig::multiplier(Tuning tuning, int max_tokens) const {
 
 double LinearRig::time(const Multiplier& multiplier, int tokens) const {
   const auto copies = static_cast<int>(copies_.size());
-  return time_calls(chain_calls(copies, tokens), stream_, [&](int i) {
-    launch_activation(multiplier.multiply(copies_[i % copies], x(), tokens, stream_), Activation::kNone, tokens,
-                      matrix().dtype, out(), stream_);
-  });
+  return time_calls(chain_calls(copies, tokens), stream_,
+                    [&](int i) { multiplier.multiply(copies_[i % copies], x(), tokens, {.out = out()}, stream_); });
 }
 
 }  // namespace halfweight::gpu
