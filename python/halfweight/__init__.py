@@ -1,20 +1,26 @@
 """Prune, pack and run Hugging Face language models."""
 
 from halfweight._native import SyntheticModel, __version__, cuda_available
-from halfweight.errors import Error, GenerationError, InvalidArgument
+from halfweight.async_llm import AsyncLLM, AsyncStream
+from halfweight.errors import EngineDeadError, Error, GenerationError, InvalidArgument
 from halfweight.llm import LLM
-from halfweight.outputs import CompletionOutput, Logprob, RequestOutput
-from halfweight.sampling_params import SamplingParams
+from halfweight.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
+    "AsyncStream",
     "CompletionOutput",
+    "Delta",
+    "EngineDeadError",
     "Error",
     "GenerationError",
     "InvalidArgument",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "SyntheticModel",
     "__version__",
     "cuda_available",

@@ -63,6 +63,8 @@ class EngineOptions:
     gpu_memory_utilization: float
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_mixed_tokens: int
+    enable_prefix_caching: bool
     techniques: Techniques
 
 def cuda_available() -> bool: ...
@@ -76,11 +78,16 @@ class SamplingParams:
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    logit_bias: dict[int, float]
+    constrained: bool
     seed: int | None
     stop_token_ids: list[int]
     ignore_eos: bool
     logprobs: int | None
     prompt_logprobs: int | None
+
+class Request:
+    def __init__(self, prompt: Sequence[int], params: SamplingParams, n: int, /) -> None: ...
 
 class PositionLogprobs:
     def entries(self) -> list[tuple[int, float, int]]:
@@ -97,6 +104,7 @@ class Output:
     tokens: list[int]
     logprobs: list[PositionLogprobs]
     prompt_logprobs: list[PositionLogprobs]
+    cached_tokens: int
     finish_reason: FinishReason
     error: str
 
@@ -105,6 +113,7 @@ class EngineInfo:
     device_name: str
     dtype: DType
     vocab_size: int
+    token_count: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -120,13 +129,43 @@ class EngineStats:
     attention_heads: int
     softmax_fallbacks: int
 
+class EngineMetrics:
+    """Each of a prompt's `n` completions counts as a request. The fields from `prompt_tokens` on only grow."""
+
+    waiting: int
+    running: int
+    total_pages: int
+    used_pages: int
+    cached_pages: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+    steps: int
+
+def check_request(request: Request, info: EngineInfo, /) -> None: ...
+
 class Engine:
     info: EngineInfo
     def __init__(self, source: _Source, options: EngineOptions, token_count: int, progress: _Progress, /) -> None: ...
     def stats(self) -> EngineStats: ...
-    def add(self, prompt: Sequence[int], params: SamplingParams, /) -> int: ...
+    def metrics(self) -> EngineMetrics: ...
+    def add(self, requests: Sequence[Request], /) -> int: ...
     def abort(self, request: int, /) -> None: ...
+    def allow(self, request: int, mask: bytes, /) -> None: ...
     def step(self) -> list[Output]: ...
+
+class EngineLoop:
+    info: EngineInfo
+    def __init__(self, source: _Source, options: EngineOptions, token_count: int, progress: _Progress, /) -> None: ...
+    def metrics(self) -> EngineMetrics: ...
+    def failure(self) -> str | None: ...
+    def add(self, requests: Sequence[Request], /) -> int: ...
+    def abort(self, request: int, /) -> None: ...
+    def allow(self, request: int, mask: bytes, /) -> None: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[Output]: ...
+    def close(self) -> None: ...
 
 class PruneMethod(enum.Enum):
     wanda = 0

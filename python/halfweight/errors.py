@@ -1,5 +1,7 @@
 """The exceptions of the package. The native module raises them too."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,9 +16,26 @@ class InvalidArgument(Error, ValueError):  # noqa: N818 - the C++ class has this
     """A bad option or request. The model is unchanged and can be used further."""
 
 
+class EngineDeadError(Error):
+    """The device failed or the engine was shut down, so it takes no more requests."""
+
+
 class GenerationError(Error):
     """A request failed while it ran. The others of its batch were finished, and `outputs` holds them all."""
 
     def __init__(self, message: str, outputs: "list[RequestOutput]") -> None:
         super().__init__(message)
         self.outputs = outputs
+
+
+def about_prompt(number: int, count: int, cause: object) -> str:
+    return f"{cause}" if count == 1 else f"prompt {number}: {cause}"
+
+
+@contextlib.contextmanager
+def naming_prompt(number: int, count: int) -> Iterator[None]:
+    """Says which of several prompts an `InvalidArgument` is about."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(about_prompt(number, count, error)) from error.__cause__

@@ -1,6 +1,7 @@
-"""The results of `LLM.generate`, in vLLM's shapes."""
+"""Results, in vLLM's shapes, and the pieces in which they are streamed."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(slots=True)
@@ -40,7 +41,40 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     """One entry for each prompt token; the first is None."""
     outputs: list[CompletionOutput] = field(default_factory=list)
+    num_cached_tokens: int = 0
+    """The prompt tokens that the first completion found in the prefix cache."""
 
     @property
     def finished(self) -> bool:
         return all(output.finished() for output in self.outputs)
+
+    def snapshot(self) -> "RequestOutput":
+        """A copy that later tokens leave as it is."""
+        outputs = [replace(o, token_ids=o.token_ids.copy(), logprobs=copy.copy(o.logprobs)) for o in self.outputs]
+        return replace(self, outputs=outputs)
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one completion: one token, or several if the reader is slower than the engine.
+
+    The deltas of a completion add up to its `CompletionOutput`. Only one with a `finish_reason` can lack tokens.
+    """
+
+    prompt_index: int
+    index: int
+    """Which of the prompt's `n` completions."""
+    text: str
+    """May be empty: part of a character, and what may start a stop string, is held back."""
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None = None
+    """One for each of `token_ids`, if asked for: the chosen token first, then the likeliest."""
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """If asked for, in the first delta of each completion: all of `RequestOutput.prompt_logprobs`."""
+    num_cached_tokens: int = 0
+    """The prompt tokens that this completion found in the prefix cache. The same in each of its deltas."""
+    finish_reason: str | None = None
+    """In the last delta: "stop", "length" or "error"."""
+    stop_reason: int | str | None = None
+    error: str | None = None
+    """The cause, with the `finish_reason` "error"."""

@@ -1,13 +1,36 @@
 """How a request is sampled and when it stops."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from halfweight import _native
 from halfweight.convert import fill
 from halfweight.errors import InvalidArgument
 
 MAX_N = 16384
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What a completion's text must match. Give exactly one field. It takes the extra `halfweight[structured]`."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema, or its text."""
+    json_object: bool = False
+    """Any JSON object."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    """One of these strings."""
+    grammar: str | None = None
+    """In llguidance's dialect of Lark, which has `%json {schema}` and special tokens such as `<|python_tag|>`."""
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise InvalidArgument(
+                f"structured_outputs has {' and '.join(given) or 'no field'}: give one of {', '.join(vars(self))}"
+            )
 
 
 @dataclass(kw_only=True)
@@ -27,6 +50,10 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    """Added to the logits of these token ids, before penalties. From -100 to 100."""
+    structured_outputs: StructuredOutputsParams | None = None
+    """The completion ends where its grammar does, even with `ignore_eos`; `max_tokens` and `stop` can cut it short."""
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     """Strings that end the completion where they first appear in its text."""
@@ -45,6 +72,10 @@ class SamplingParams:
             raise InvalidArgument(f"n is {self.n!r}: ask for 1 to {MAX_N} completions")
         if not isinstance(self.seed, int | None):
             raise InvalidArgument(f"seed is {self.seed!r}: give an integer")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise InvalidArgument(
+                f"structured_outputs is {self.structured_outputs!r:.60}: give StructuredOutputsParams(...)"
+            )
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InvalidArgument(f"stop is {self.stop!r}: give strings that are not empty")
 
@@ -53,10 +84,12 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-def native_params(params: SamplingParams, index: int, eos_token_id: int | None) -> _native.SamplingParams:
-    """The engine's parameters for completion `index`. `eos_token_id` is the tokenizer's, which a config may omit."""
+def native_params(params: SamplingParams, eos_token_id: int | None) -> _native.SamplingParams:
+    """The engine's parameters. `eos_token_id` is the tokenizer's, which a config may omit."""
+    constrained = params.structured_outputs is not None
+    ignore_eos = False if constrained else params.ignore_eos
     stop_token_ids = list(params.stop_token_ids or [])
-    if eos_token_id is not None and not params.ignore_eos:
+    if eos_token_id is not None and not ignore_eos:
         stop_token_ids.append(eos_token_id)
     native = _native.SamplingParams()
     native.max_tokens = None
@@ -70,9 +103,11 @@ def native_params(params: SamplingParams, index: int, eos_token_id: int | None) 
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
-        seed=None if params.seed is None else (params.seed + index) % 2**64,
+        logit_bias=dict(params.logit_bias) if isinstance(params.logit_bias, Mapping) else params.logit_bias,
+        constrained=constrained,
+        seed=None if params.seed is None else params.seed % 2**64,
         stop_token_ids=stop_token_ids,
-        ignore_eos=params.ignore_eos,
+        ignore_eos=ignore_eos,
         logprobs=params.logprobs,
-        prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+        prompt_logprobs=params.prompt_logprobs,
     )
