@@ -2,6 +2,7 @@
 
 import functools
 import json
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -95,7 +96,23 @@ def edit_users_text(
     return list(copies), variables_copy
 
 
-def render(source: str, variables: Mapping[str, object]) -> str:
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    """With the variable `continue_final_message`, the text stops where the last message's content does."""
+    if not variables.get("continue_final_message"):
+        return _render(source, variables)
+    if variables.get("add_generation_prompt"):
+        raise InvalidArgument("continue_final_message and add_generation_prompt are both true: choose one")
+    *earlier, last = variables["messages"]
+    end = f"{secrets.randbits(64):020}"
+    text = _render(source, {**variables, "messages": [*earlier, {**last, "content": last.get("content", "") + end}]})
+    if end not in text:
+        raise InvalidArgument(
+            "the chat template leaves the final message out, so it cannot be continued: end with another"
+        )
+    return text[: text.rindex(end)]
+
+
+def _render(source: str, variables: Mapping[str, object]) -> str:
     try:
         # By way of JSON, so that a template reaches no method of the caller's objects.
         return _compile(source).render(json.loads(json.dumps({"tools": None, "documents": None, **variables})))

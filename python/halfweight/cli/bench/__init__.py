@@ -3,5 +3,6 @@
 from halfweight.cli.bench.attention import attention
 from halfweight.cli.bench.decode import decode
 from halfweight.cli.bench.linear import linear
+from halfweight.cli.bench.serve import serve
 
-__all__ = ["attention", "decode", "linear"]
+__all__ = ["attention", "decode", "linear", "serve"]

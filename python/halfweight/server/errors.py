@@ -1,0 +1,32 @@
+"""OpenAI's error objects."""
+
+from typing import Any
+
+from halfweight.errors import EngineDeadError, Error, InvalidArgument
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Error):
+    """A request's failure, as its client is told of it. It may quote the request, so it is never logged."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case InvalidArgument():
+                return cls(str(error))
+            case EngineDeadError():
+                return cls(str(error), status=503, code="engine_stopped")
+            case Error():
+                return cls(str(error), status=500)
+        return cls(f"the server failed with a {type(error).__name__}: its log says where", status=500)
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

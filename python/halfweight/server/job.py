@@ -1,0 +1,193 @@
+"""A checked request, and the fields that both endpoints share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
+from halfweight.server import limits
+from halfweight.server.errors import ApiError
+from halfweight.server.fields import Fields
+from halfweight.server.model import ServedModel
+from halfweight.server.tools import Parser
+
+HARMLESS = frozenset(
+    {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention", "request_id", "priority"),
+    }
+)
+"""Fields that do not bear on the answer."""
+
+NEUTRAL: Mapping[str, object] = {
+    "bad_words": [],
+    "early_stopping": False,
+    "length_penalty": 1,
+    "logits_processors": [],
+    "min_tokens": 0,
+    "spaces_between_special_tokens": True,
+    "use_beam_search": False,
+}
+"""Features that are not supported, each with the value that leaves it off."""
+
+_SAMPLING: Mapping[str, type] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
+    **dict.fromkeys(("top_k", "seed"), int),
+    **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
+}
+
+
+@dataclass(kw_only=True)
+class Job:
+    model_name: str
+    context: int
+    params: SamplingParams
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+    return_token_ids: bool
+    tokens_as_ids: bool
+    return_prompt_logprobs: bool
+    truncate: int | None
+    prompts: list[dict[str, Any]]
+    """Each has "prompt_token_ids", and its text or None as "prompt"."""
+    echo: bool = False
+    score_only: bool = False
+    """`max_tokens` is 0. The engine makes one token, which is dropped."""
+    tool_parser: Callable[[], Parser] | None = None
+    most_calls: int | None = None
+    _logprobs: int = 0
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.params.n
+
+    def add_prompt(self, text: str | None, token_ids: list[int], param: str) -> None:
+        """Refuses one that leaves no room for the output, or with which there are too many log-probabilities."""
+        if self.truncate is not None and len(token_ids) > self.truncate:
+            text, token_ids = None, token_ids[-self.truncate :]
+        params, length, context = self.params, len(token_ids), self.context
+        if length + (params.max_tokens or 1) > context:
+            # Clients look for the first words, and shorten their history.
+            raise ApiError(
+                f"This model's maximum context length is {context} tokens, but the prompt has {length} and the output "
+                f"needs {params.max_tokens or 1}: shorten the prompt or lower max_tokens",
+                param,
+                code="context_length_exceeded",
+            )
+        if params.logprobs is not None:
+            self._logprobs += params.n * (params.max_tokens or context - length) * (params.logprobs + 1)
+        if params.prompt_logprobs is not None:
+            self._logprobs += params.n * length * (params.prompt_logprobs + 1)
+        if self._logprobs > limits.LOGPROBS:
+            raise ApiError(
+                f"the answer could hold over {limits.LOGPROBS:,} log-probabilities: lower max_tokens, or ask for fewer",
+                "logprobs",
+            )
+        self.prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+
+
+def read_job(fields: Fields, model: ServedModel) -> Job:
+    """Takes the shared fields. The prompts, `max_tokens` and `logprobs` are the caller's to fill in."""
+    name = model.find(fields.get("model", str) or model.names[0])
+    given = {key: value for key, kind in _SAMPLING.items() if (value := fields.get(key, kind)) is not None}
+    params = SamplingParams(
+        **{**model.sampling_defaults, **given},
+        n=fields.integer("n", 1, limits.N) or 1,
+        stop=_stop_strings(fields),
+        stop_token_ids=_stop_token_ids(fields),
+        logit_bias=_logit_bias(fields),
+        structured_outputs=_structured_outputs(fields),
+        prompt_logprobs=fields.integer("prompt_logprobs", 0, limits.TOP_LOGPROBS),
+    )
+    if params.seed == -1:  # vLLM's and llama.cpp's way to ask for a random one.
+        params.seed = None
+    if fields.get("best_of", int, params.n) != params.n:
+        fields.refuse("best_of", "halfweight returns every completion, so use n")
+
+    stream = fields.get("stream", bool, False)
+    if stream and params.prompt_logprobs is not None:
+        fields.refuse("prompt_logprobs", "they are not streamed, so leave out stream")
+    options = fields.inner("stream_options")
+    include_usage = options.get("include_usage", bool, False)
+    return Job(
+        model_name=name,
+        context=model.context,
+        params=params,
+        stream=stream,
+        include_usage=include_usage,
+        continuous_usage=options.get("continuous_usage_stats", bool, False) and include_usage,
+        return_token_ids=fields.get("return_token_ids", bool, False),
+        tokens_as_ids=fields.get("return_tokens_as_token_ids", bool, False),
+        return_prompt_logprobs=params.prompt_logprobs is not None,
+        truncate=fields.integer("truncate_prompt_tokens", 1),
+        prompts=[],
+    )
+
+
+def _stop_strings(fields: Fields) -> list[str]:
+    stop = fields.any("stop")
+    stops = [] if stop is None else stop if isinstance(stop, list) else [stop]
+    if len(stops) > limits.STOP_STRINGS or not all(type(s) is str and len(s) <= limits.STOP_LENGTH for s in stops):
+        fields.refuse("stop", f"give at most {limits.STOP_STRINGS} strings of at most {limits.STOP_LENGTH} characters")
+    return [stop for stop in stops if stop]
+
+
+def are_token_ids(values: list[Any]) -> bool:
+    """Whether the engine's type holds them. It checks them against the vocabulary."""
+    return all(type(value) is int and abs(value) < 2**31 for value in values)
+
+
+def _stop_token_ids(fields: Fields) -> list[int]:
+    token_ids = fields.items("stop_token_ids", limits.TOKEN_IDS)
+    if not are_token_ids(token_ids):
+        fields.refuse("stop_token_ids", "give a list of token ids")
+    return token_ids
+
+
+def _logit_bias(fields: Fields) -> dict[int, float] | None:
+    given: dict[str, Any] = fields.get("logit_bias", dict, {})
+    if len(given) > limits.TOKEN_IDS:
+        fields.refuse("logit_bias", f"give at most {limits.TOKEN_IDS:,} tokens")
+    for token, bias in given.items():
+        is_id = token.isascii() and token.isdecimal() and len(token) < 10
+        if not is_id or type(bias) not in (int, float) or abs(bias) > 100:
+            fields.refuse("logit_bias", f"map token ids to numbers from -100 to 100, unlike the entry {token!r:.30}")
+    return {int(token): float(bias) for token, bias in given.items()} or None
+
+
+def _structured_outputs(fields: Fields) -> StructuredOutputsParams | None:
+    """From OpenAI's `response_format`, vLLM's `structured_outputs`, or its older `guided_` fields."""
+    inner = fields.inner("structured_outputs")
+    asked = [*_constraints(fields, "guided_"), *_constraints(inner, "")]
+    inner.finish(neutral=dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), False))
+
+    response_format = fields.inner("response_format")
+    match response_format.get("type", str, "text"):
+        case "json_schema":
+            schema = response_format.inner("json_schema").need("schema", dict)
+            asked.append(StructuredOutputsParams(json=schema))
+        case "json_object":
+            asked.append(StructuredOutputsParams(json_object=True))
+        case other if other != "text":
+            response_format.refuse("type", "choose text, json_object or json_schema")
+    response_format.finish()
+    if len(asked) > 1:
+        raise ApiError("the request constrains its output in more than one way: keep one", "response_format")
+    return asked[0] if asked else None
+
+
+def _constraints(fields: Fields, prefix: str) -> list[StructuredOutputsParams]:
+    given: dict[str, Any] = {
+        "json": fields.any(f"{prefix}json"),
+        "json_object": fields.get(f"{prefix}json_object", bool) or None,
+        "regex": fields.get(f"{prefix}regex", str),
+        "choice": fields.get(f"{prefix}choice", list),
+        "grammar": fields.get(f"{prefix}grammar", str),
+    }
+    if not isinstance(given["json"], dict | str | None):
+        fields.refuse(f"{prefix}json", "give a JSON schema")
+    if given["choice"] is not None and not (given["choice"] and all(type(text) is str for text in given["choice"])):
+        fields.refuse(f"{prefix}choice", "give a list of strings")
+    return [StructuredOutputsParams(**{kind: value}) for kind, value in given.items() if value is not None]

@@ -1,0 +1,179 @@
+"""The API on aiohttp, in this process."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from halfweight.errors import Error
+from halfweight.server import limits
+from halfweight.server.api import Api
+from halfweight.server.errors import ApiError
+
+_BACKLOG = 2048
+_FAREWELL_SECONDS = 2.0  # For the requests that a drain cut short to send their errors.
+_SWITCH_SECONDS = 0.0005  # The longest that a thread which renders a template keeps the GIL from the streams.
+
+
+def _without_request(record: logging.LogRecord) -> bool:
+    """aiohttp's exceptions quote the bytes that it could not parse, which may be a key or a prompt."""
+    if record.exc_info and (error := record.exc_info[1]):
+        record.msg, record.args, record.exc_info = "a connection failed with a %s", (type(error).__name__,), None
+        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+    return True
+
+
+_log = logging.getLogger("halfweight.server.http")
+_log.addFilter(_without_request)
+
+
+class _Exchange:
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.method, self.path = request.method, request.path
+        self.headers: Mapping[str, str] = request.headers
+        self.response = web.StreamResponse()
+        self._request, self._transport = request, request.transport
+        self._written = 0
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    async def body(self) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._request.content.iter_any():
+                yield piece
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise ApiError("the body's chunks are malformed: send it again") from None
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.response.set_status(status)
+        self.response.headers.update(headers)
+        await self.response.prepare(self._request)
+        self._watch(None)
+
+    async def write(self, data: bytes) -> None:
+        self._written += len(data)
+        await self.response.write(data)
+
+    def finish(self) -> None:
+        if self._watchdog and not self._unsent():
+            self._watchdog.cancel()
+        self._written = -1
+
+    def _unsent(self) -> int:
+        return self._transport.get_write_buffer_size() if self._transport else 0
+
+    def _watch(self, before: tuple[int, int] | None) -> None:
+        """Drops a client that has stopped reading. One timer for a response costs far less than one for each write."""
+        now = self._written, self._unsent()
+        if self._transport and self._unsent() and now == before:
+            self._transport.abort()
+        elif self._written >= 0 or self._unsent():
+            self._watchdog = asyncio.get_running_loop().call_later(limits.STALL_SECONDS, self._watch, now)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that does not listen yet: a port in use is reported before the model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with contextlib.ExitStack() as on_failure:
+            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot listen on {host!r}, port {port} ({error}): choose another --host or --port") from None
+    return bound
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"http://[{host}]:{port}" if bound.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Listener:
+    """Accepts connections on a bound socket, from `start` to `drain`."""
+
+    def __init__(self, api: Api, bound: socket.socket) -> None:
+        self._api = api
+        self._active = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+        application = web.Application()
+        application.router.add_route("*", "/{path:(?s:.*)}", self._handle)
+        self._runner = web.AppRunner(
+            application,
+            handler_cancellation=True,
+            keepalive_timeout=limits.IDLE_SECONDS,
+            shutdown_timeout=_FAREWELL_SECONDS,
+            auto_decompress=False,
+            access_log=None,
+            logger=_log,
+        )
+        self._bound = bound
+        self._draining = False
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        await web.SockSite(self._runner, self._bound, backlog=_BACKLOG).start()
+
+    async def drain(self, seconds: float) -> None:
+        """Takes no more requests, and waits for those in progress. Any that outlast `seconds` or `hurry` fail."""
+        self._draining = True
+        for site in self._runner.sites:
+            await site.stop()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), seconds)
+        self._api.close()
+        await self._runner.cleanup()
+
+    def hurry(self) -> None:
+        self._idle.set()
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if self._draining:  # On a connection that was open already.
+            refusal = ApiError("the server is shutting down: try another", status=503, code="shutting_down")
+            return web.json_response(refusal.body(), status=refusal.status, headers={"Connection": "close"})
+        exchange = _Exchange(request)
+        self._active += 1
+        self._idle.clear()
+        try:
+            await self._api.handle(exchange)
+        finally:
+            exchange.finish()
+            self._active -= 1
+            if not self._active:
+                self._idle.set()
+        return exchange.response
+
+
+def run(api: Api, bound: socket.socket, drain_seconds: float, on_ready: Callable[[], None]) -> None:
+    """Serves until SIGTERM or SIGINT, and drains. A second signal cuts that short."""
+
+    async def serve() -> None:
+        listener, stop = Listener(api, bound), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: listener.hurry() if stop.is_set() else stop.set()
+            )
+        await listener.start()
+        on_ready()
+        await stop.wait()
+        await listener.drain(drain_seconds)
+
+    allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A full collection would otherwise stall every stream while it walks the imported modules.
+    asyncio.run(serve())

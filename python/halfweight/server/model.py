@@ -1,0 +1,58 @@
+"""The model behind a server: its engine, names, templates and defaults."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halfweight import AsyncLLM, InvalidArgument, SyntheticModel
+from halfweight.files import read_json_object
+from halfweight.server.errors import ApiError
+from halfweight.server.settings import Settings
+from halfweight.server.synthetic_text import with_tokenizer
+from halfweight.server.tools import find_style
+
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class ServedModel:
+    def __init__(self, llm: AsyncLLM, settings: Settings, sampling_defaults: Mapping[str, Any]) -> None:
+        self.llm = llm
+        self.tokenizer = llm.get_tokenizer()
+        self.context = llm.info.max_model_len
+        self.names = list(settings.model_names)
+        self.sampling_defaults = sampling_defaults
+        self._created = int(time.time())
+        try:
+            self.template: str | None = settings.chat_template or self.tokenizer.chat_template()
+            self.tool_template: str | None = settings.chat_template or self.tokenizer.chat_template(with_tools=True)
+        except InvalidArgument:
+            self.template = self.tool_template = None
+        self.tool_style = find_style(settings.tool_call_parser, self.tool_template or "")
+
+    @classmethod
+    def load(cls, source: Path | SyntheticModel, options: Mapping[str, Any], settings: Settings) -> "ServedModel":
+        """`options` are `LLM`'s. As in vLLM, the checkpoint's generation config has the defaults for sampling."""
+        config = read_json_object(source / "generation_config.json") if isinstance(source, Path) else {}
+        defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
+        with with_tokenizer(source, options) as complete:
+            return cls(AsyncLLM(source, **complete), settings, defaults)
+
+    def find(self, name: str) -> str:
+        if name not in self.names:
+            raise ApiError(
+                f"there is no model {name!r:.100} here: ask for {self.names[0]!r}",
+                "model",
+                status=404,
+                code="model_not_found",
+            )
+        return name
+
+    def card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": self.find(name),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "halfweight",
+            "max_model_len": self.context,
+        }

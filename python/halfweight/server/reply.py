@@ -1,0 +1,147 @@
+"""What the answers of both endpoints share: the envelope, the usage and the events of a stream."""
+
+import abc
+import json
+import math
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from halfweight.outputs import Delta, Logprob, RequestOutput
+from halfweight.server.job import Job
+from halfweight.tokenizer import Tokenizer
+
+DONE = b"data: [DONE]\n\n"
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+# Only ASCII leaves, since some clients end a line of a stream at U+2028 or U+0085.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def event(value: object) -> bytes:
+    return f"data: {to_json(value)}\n\n".encode()
+
+
+def finite(logprob: Logprob) -> float:
+    return logprob.logprob if math.isfinite(logprob.logprob) else _IMPOSSIBLE
+
+
+def by_rank(position: Mapping[int, Logprob]) -> list[tuple[int, Logprob]]:
+    return sorted(position.items(), key=lambda entry: entry[1].rank)
+
+
+class Reply(abc.ABC):
+    """The answer to one job: `whole`, or `opening`, a `chunk` for each delta, and `closing`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, job: Job, results: Sequence[RequestOutput], tokenizer: Tokenizer) -> None:
+        self._job, self._results, self._tokenizer = job, results, tokenizer
+        self._envelope = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if job.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": job.model_name,
+        }
+        self._head = f'data: {to_json(self._envelope)[:-1]},"choices":['
+        self._tail = '],"usage":null}\n\n' if job.include_usage else "]}\n\n"
+        self._prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+        self._output_tokens = 0
+        self._begun: set[int] = set()
+
+    @abc.abstractmethod
+    def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:
+        """The endpoint's own fields of choice `index`, or None if the delta has nothing to show."""
+
+    def opening(self) -> bytes:
+        return b""
+
+    def chunk(self, delta: Delta) -> bytes:
+        choice = self._choice(delta)
+        return b"" if choice is None else self._event(choice)
+
+    def closing(self) -> bytes:
+        if not self._job.include_usage:
+            return DONE
+        return event({**self._envelope, "choices": [], "usage": self._usage()}) + DONE
+
+    def whole(self) -> bytes:
+        """Choices are encoded one by one, since a call of the encoder keeps the GIL."""
+        choices = []
+        for number, result in enumerate(self._results):
+            for output in result.outputs:
+                all_of_it = Delta(
+                    number,
+                    output.index,
+                    output.text,
+                    output.token_ids,
+                    output.logprobs,
+                    result.prompt_logprobs,
+                    finish_reason=output.finish_reason,
+                    stop_reason=output.stop_reason,
+                )
+                choices.append(to_json(self._choice(all_of_it)))
+        envelope = to_json({**self._envelope, "usage": self._usage()})
+        return f'{envelope[:-1]},"choices":[{",".join(choices)}]}}'.encode()
+
+    def _event(self, choice: Mapping[str, Any]) -> bytes:
+        if self._job.continuous_usage:
+            return event({**self._envelope, "choices": [choice], "usage": self._usage()})
+        return f"{self._head}{to_json(choice)}{self._tail}".encode()
+
+    def _choice(self, delta: Delta) -> dict[str, Any] | None:
+        job = self._job
+        if job.score_only:
+            logprobs = None if delta.logprobs is None else delta.logprobs[:0]
+            delta = Delta(delta.prompt_index, delta.index, "", [], logprobs, delta.prompt_logprobs, 0, "length")
+        index = delta.prompt_index * job.params.n + delta.index
+        first = index not in self._begun
+        self._begun.add(index)
+        self._output_tokens += len(delta.token_ids)
+
+        content = self._content(index, delta, first=first)
+        if content is None:
+            return None
+        choice = {"index": index, "finish_reason": delta.finish_reason, **content}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if job.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if first:
+                choice["prompt_token_ids"] = self._results[delta.prompt_index].prompt_token_ids
+        if job.return_prompt_logprobs:
+            choice["prompt_logprobs"] = list(map(_vllm_position, delta.prompt_logprobs or []))
+        return choice
+
+    def _is_news(self, delta: Delta) -> bool:
+        """Whether a delta must be sent even if it has no text."""
+        return bool(delta.finish_reason or delta.logprobs or self._job.return_token_ids)
+
+    def _token(self, token_id: int) -> str:
+        """A token's name among log-probabilities. Part of a character is spelled in bytes, as OpenAI does."""
+        if self._job.tokens_as_ids:
+            return f"token_id:{token_id}"
+        piece = self._tokenizer.piece(token_id)
+        if "\N{REPLACEMENT CHARACTER}" in piece and (raw := self._tokenizer.token_bytes(token_id)) != piece.encode():
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return piece
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(result.num_cached_tokens for result in self._results)},
+        }
+
+
+def _vllm_position(position: Mapping[int, Logprob] | None) -> dict[int, Any] | None:
+    if position is None:
+        return None
+    return {
+        token: {"logprob": finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+        for token, entry in position.items()
+    }
