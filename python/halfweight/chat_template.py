@@ -106,9 +106,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     end = f"{secrets.randbits(64):020}"
     text = _render(source, {**variables, "messages": [*earlier, {**last, "content": last.get("content", "") + end}]})
     if end not in text:
-        raise InvalidArgument(
-            "the chat template leaves the final message out, so it cannot be continued: end with another"
-        )
+        raise InvalidArgument("the chat template leaves out the message to be continued: end with another")
     return text[: text.rindex(end)]
 
 
