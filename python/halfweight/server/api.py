@@ -180,7 +180,7 @@ class Api:
             async with await self._llm.submit(job.prompts, job.params) as stream:
                 stopwatch = metrics.Stopwatch(self._metrics, arrival, job.choices)
                 try:
-                    reply = reply_type(job, stream.results, self._model.tokenizer)
+                    reply = reply_type(job, stream.results, self._model)
                     await self._answer(job, stream, reply, response, stopwatch)
                 finally:
                     stopwatch.stop()

@@ -5,9 +5,9 @@ from typing import Any
 
 from halfweight.outputs import Delta, Logprob, RequestOutput
 from halfweight.server.job import Job
+from halfweight.server.model import ServedModel
 from halfweight.server.reply import Reply, by_rank, finite
 from halfweight.server.tools import Call
-from halfweight.tokenizer import Tokenizer
 
 
 class ChatReply(Reply):
@@ -15,8 +15,8 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, results: Sequence[RequestOutput], tokenizer: Tokenizer) -> None:
-        super().__init__(job, results, tokenizer)
+    def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
+        super().__init__(job, results, model)
         self._parsers = [job.tool_parser() for _ in range(job.choices)] if job.tool_parser else None
         self._call_counts = [0] * job.choices
 
@@ -62,5 +62,5 @@ class ChatReply(Reply):
         return {**self._entry(token_id, position[token_id]), "top_logprobs": top}
 
     def _entry(self, token_id: int, logprob: Logprob) -> dict[str, Any]:
-        raw = list(self._tokenizer.token_bytes(token_id))
+        raw = list(self._model.token_names.raw(token_id))
         return {"token": self._token(token_id), "logprob": finite(logprob), "bytes": raw}

@@ -11,7 +11,6 @@ from halfweight.server.job import HARMLESS, NEUTRAL, Job, are_token_ids, read_jo
 from halfweight.server.model import ServedModel
 from halfweight.server.reply import Reply, by_rank, finite
 from halfweight.text_stream import Detokenizer
-from halfweight.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -54,8 +53,9 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: Job, results: Sequence[RequestOutput], tokenizer: Tokenizer) -> None:
-        super().__init__(job, results, tokenizer)
+    def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
+        super().__init__(job, results, model)
+        self._tokenizer = model.tokenizer
         self._cursors: dict[int, tuple[Detokenizer, int]] = {}  # Where each choice's next token starts in its text.
 
     def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:

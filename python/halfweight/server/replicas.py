@@ -82,11 +82,12 @@ def deploy(model: str, options: Mapping[str, Any], settings: Settings, replicas:
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """For `serve run` and Serve's config files: `model`, `replicas`, the fields of `Settings`, and `LLM`'s options."""
+    """For Serve's config files. `args` has `model`, `replicas`, `num_cpus`, `Settings`' fields and `LLM`'s options."""
     options = dict(args)
     if "model" not in options:
         raise InvalidArgument("the application's args have no model: give a checkpoint folder or a Hub id")
     model, replicas = options.pop("model"), int(options.pop("replicas", 1))
     chosen = {field.name: options.pop(field.name) for field in dataclasses.fields(Settings) if field.name in options}
     settings = Settings(**{"model_names": [model], "allowed_hosts": None, **chosen})
-    return deploy(model, options, settings, replicas, num_gpus=0 if options.get("device") == "cpu" else 1)
+    actor = {"num_cpus": float(options.pop("num_cpus", 1)), "num_gpus": 0 if options.get("device") == "cpu" else 1}
+    return deploy(model, options, settings, replicas, **actor)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from halfweight.outputs import Delta, Logprob, RequestOutput
 from halfweight.server.job import Job
-from halfweight.tokenizer import Tokenizer
+from halfweight.server.model import ServedModel
 
 DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -38,8 +38,8 @@ class Reply(abc.ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job, results: Sequence[RequestOutput], tokenizer: Tokenizer) -> None:
-        self._job, self._results, self._tokenizer = job, results, tokenizer
+    def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
+        self._job, self._results, self._model = job, results, model
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if job.stream else self.whole_object,
@@ -121,13 +121,7 @@ class Reply(abc.ABC):
         return bool(delta.finish_reason or delta.logprobs or self._job.return_token_ids)
 
     def _token(self, token_id: int) -> str:
-        """A token's name among log-probabilities. Part of a character is spelled in bytes, as OpenAI does."""
-        if self._job.tokens_as_ids:
-            return f"token_id:{token_id}"
-        piece = self._tokenizer.piece(token_id)
-        if "\N{REPLACEMENT CHARACTER}" in piece and (raw := self._tokenizer.token_bytes(token_id)) != piece.encode():
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-        return piece
+        return f"token_id:{token_id}" if self._job.tokens_as_ids else self._model.token_names.name(token_id)
 
     def _usage(self) -> dict[str, Any]:
         return {
