@@ -74,7 +74,11 @@ def test_bench_decode_has_no_notice_about_the_cache_that_it_sizes(tiny_model, co
 
 
 @pytest.mark.parametrize(
-    "name", ["generate", "chat", "prune", "eval", "inspect", "tune", "bench linear", "bench attention", "bench decode"]
+    "name",
+    [
+        *("generate", "chat", "serve", "prune", "eval", "inspect", "tune"),
+        *("bench linear", "bench attention", "bench decode", "bench serve"),
+    ],
 )
 def test_every_command_has_help_and_the_engine_options(command, name):
     text = command.output(*name.split(), "--help")

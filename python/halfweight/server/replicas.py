@@ -54,6 +54,7 @@ class _Answer(Response):
 
 class Replica:
     def __init__(self, model: str, options: Mapping[str, Any], settings: Settings) -> None:
+        settings = dataclasses.replace(settings)  # Looks for a key in this machine's environment too.
         self._model = ServedModel.load(hub.model_folder(model), options, settings)
         self._api = Api(self._model, settings, {"replica": serve.get_replica_context().replica_id.unique_id})
 
