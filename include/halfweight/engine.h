@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ struct EngineInfo {
   std::string device_name;
   DType dtype = DType::kBFloat16;
   int vocab_size = 0;
+  /// Ids from here on are never sampled.
+  int token_count = 0;
   int max_model_len = 0;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
@@ -49,9 +52,15 @@ class Engine {
   [[nodiscard]] const EngineInfo& info() const;
   /// Waits for the device to finish the steps that it has begun.
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] EngineMetrics metrics() const;
 
   /// Queues a request, or throws `InvalidArgument`.
   RequestId add(std::vector<Token> prompt, const SamplingParams& params);
+  /// Queues all requests or none. Their completions take consecutive ids, of which it returns the first.
+  RequestId add(std::span<const Request> requests);
+  /// Gives a constrained request the mask for its next token: once after `add`, and once after each token. Bit t % 32
+  /// of word t / 32 allows token t. The other requests run on while it waits. A mask that allows nothing is refused.
+  void allow(RequestId request, std::span<const std::uint32_t> mask);
   /// Drops a request and frees its cache. It produces no further output; an unknown id is ignored.
   void abort(RequestId request);
   /// Whether `step` has work left.
@@ -65,7 +74,7 @@ class Engine {
   std::vector<Output> generate(const std::vector<std::vector<Token>>& prompts, const SamplingParams& params);
 
  private:
-  class Impl;
+  struct Impl;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -16,4 +16,10 @@ class InvalidArgument : public Error {
   using Error::Error;
 };
 
+/// An `EngineLoop` has stopped, and takes no more requests.
+class EngineDead : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace halfweight

@@ -66,6 +66,12 @@ struct EngineOptions {
   int max_num_seqs = 256;
   /// The most tokens in one step; longer prompts are processed in chunks. 0 suits the device.
   int max_num_batched_tokens = 0;
+  /// The most prompt tokens in a step while other requests decode, which bounds how long those wait. A token late in a
+  /// prompt counts for more, by the cost of its attention. 0 suits the device in an `EngineLoop`, and is no limit in an
+  /// `Engine`.
+  int max_mixed_tokens = 0;
+  /// Whether a request reuses the KV cache of earlier ones that began with the same tokens.
+  bool enable_prefix_caching = true;
   Techniques techniques{};
 };
 

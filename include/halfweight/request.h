@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace halfweight {
@@ -34,6 +35,18 @@ struct SamplingParams {
   std::optional<int> logprobs;
   /// The same for each prompt token after the first.
   std::optional<int> prompt_logprobs;
+  /// Added to these tokens' logits before the penalties. From -100 to 100.
+  std::vector<std::pair<Token, float>> logit_bias;
+  /// Each token is drawn from a mask, which the request waits for: see `Engine::allow`.
+  bool constrained = false;
+};
+
+/// A prompt and its completions. Each completion runs as a request with an id of its own. Completion i uses the seed
+/// plus i, and only the first reports the prompt's log-probabilities.
+struct Request {
+  std::vector<Token> prompt;
+  SamplingParams params;
+  int n = 1;
 };
 
 /// A log-probability under the model, before penalties and temperature. The likeliest token has rank 1.
@@ -58,6 +71,8 @@ struct Output {
   std::vector<PositionLogprobs> logprobs;
   /// Entry i belongs to prompt token i + 1.
   std::vector<PositionLogprobs> prompt_logprobs;
+  /// The prompt tokens that were found in the prefix cache.
+  int cached_tokens = 0;
   FinishReason finish_reason = FinishReason::kNone;
   /// The cause, with `FinishReason::kError`.
   std::string error;

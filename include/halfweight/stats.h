@@ -12,4 +12,21 @@ struct EngineStats {
   std::int64_t softmax_fallbacks = 0;
 };
 
+/// The state of the queue and the cache, then counts since the engine was loaded.
+struct EngineMetrics {
+  int waiting = 0;
+  int running = 0;
+  /// Pages of the KV cache: all, those that running requests hold, and those that only the prefix cache keeps.
+  int total_pages = 0;
+  int used_pages = 0;
+  int cached_pages = 0;
+
+  /// Of the requests that have started, and the part of them that was found in the prefix cache.
+  std::int64_t prompt_tokens = 0;
+  std::int64_t cached_prompt_tokens = 0;
+  std::int64_t generated_tokens = 0;
+  std::int64_t preemptions = 0;
+  std::int64_t steps = 0;
+};
+
 }  // namespace halfweight

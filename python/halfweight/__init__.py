@@ -3,7 +3,7 @@
 from halfweight._native import SyntheticModel, __version__, cuda_available
 from halfweight.async_llm import AsyncLLM, AsyncStream
 from halfweight.errors import EngineDeadError, Error, GenerationError, InvalidArgument
-from halfweight.llm import LLM
+from halfweight.llm import LLM, Stream
 from halfweight.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -20,6 +20,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "Stream",
     "StructuredOutputsParams",
     "SyntheticModel",
     "__version__",

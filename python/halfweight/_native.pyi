@@ -78,7 +78,7 @@ class SamplingParams:
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
-    logit_bias: dict[int, float]
+    logit_bias: list[tuple[int, float]]
     constrained: bool
     seed: int | None
     stop_token_ids: list[int]

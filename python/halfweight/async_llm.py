@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -23,7 +24,8 @@ class AsyncStream:
     stream is cancelled, when the stream is dropped, or on `cancel()`.
     """
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, router: Router, generation: Generation) -> None:
+        self._router = router
         self._generation = generation
         self._news = asyncio.Event()
         generation.on_news = self._news.set
@@ -41,8 +43,8 @@ class AsyncStream:
 
     def cancel(self) -> None:
         """Frees the engine of what is unfinished, and ends the iteration. It may be called again."""
-        self._generation.cancel()
-        self._news.set()
+        if self._generation.unfinished:
+            self._router.cancel(self._generation)
 
     def __aiter__(self) -> Self:
         return self
@@ -50,13 +52,13 @@ class AsyncStream:
     async def __anext__(self) -> Delta:
         generation = self._generation
         while not generation.deltas:
-            if generation.done:
+            if not generation.unfinished:
                 raise StopAsyncIteration
             self._news.clear()
             try:
                 await self._news.wait()
             except asyncio.CancelledError:
-                generation.cancel()
+                self.cancel()
                 raise
         return generation.deltas.popleft()
 
@@ -67,17 +69,22 @@ class AsyncStream:
         self.cancel()
 
     def __del__(self) -> None:
-        self._generation.cancel()
+        self.cancel()
 
 
 class AsyncLLM(BaseLLM[_native.EngineLoop]):
     """A model that serves any number of tasks of one event loop at once. It takes `LLM`'s options, and loads at once.
 
-    `info`, `get_tokenizer`, `chat_prompt` and `metrics` are those of `BaseLLM`. Close it with `shutdown`, or use `with`.
+    Close it with `shutdown`, or use it in a `with` block.
     """
 
     _engine_type = _native.EngineLoop
-    _loop: asyncio.AbstractEventLoop | None = None
+
+    def _set_up(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._mask_workers = ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="halfweight-masks")
+        self._router = Router(self._engine, functools.partial(_offload, self._mask_workers))
+        weakref.finalize(self, self._engine.close)  # Also at exit, before the device's runtime is unloaded.
 
     async def submit(
         self,
@@ -91,9 +98,10 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
         """
         self.check_health()
         generation = await asyncio.to_thread(self._prepare, prompts, sampling_params)
+        self.check_health()
         self._watch()
-        stream = AsyncStream(generation)
-        generation.start(self._router)
+        stream = AsyncStream(self._router, generation)
+        self._router.start(generation)
         return stream
 
     async def generate(
@@ -106,6 +114,10 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
             async for _ in stream:
                 if not stream._generation.deltas:
                     yield stream._generation.checked_results()[0].snapshot()
+
+    def metrics(self) -> _native.EngineMetrics:
+        """The queue, the KV cache and the token counts as of the last step. It never waits for the device."""
+        return self._engine.metrics()
 
     @property
     def errored(self) -> bool:
@@ -124,24 +136,14 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
         """
         self._engine.close()
         self._mask_workers.shutdown(wait=False, cancel_futures=True)
-        if self._loop is not None and not self._loop.is_closed():
-            self._loop.remove_reader(self._engine.fileno())
-            self._deliver()
-        self._loop = None
+        self._unwatch()
+        self._deliver()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
-
-    @functools.cached_property
-    def _router(self) -> Router:
-        return Router(self._engine, self._offload)
-
-    @functools.cached_property
-    def _mask_workers(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(_MASK_THREADS, thread_name_prefix="halfweight-masks")
 
     def _watch(self) -> None:
         """Has the running event loop take the engine's outputs."""
@@ -150,21 +152,26 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
             return
         if self._loop is not None and self._loop.is_running():
             raise InvalidArgument("the AsyncLLM serves another event loop: submit from that one")
-        if self._loop is not None and not self._loop.is_closed():
-            self._loop.remove_reader(self._engine.fileno())
+        self._unwatch()
         loop.add_reader(self._engine.fileno(), self._deliver)
         self._loop = loop
+
+    def _unwatch(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._engine.fileno())
+        self._loop = None
 
     def _deliver(self) -> None:
         self._router.deliver(self._engine.take())
 
-    def _offload(self, work: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
-        loop = asyncio.get_running_loop()
 
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                loop.call_soon_threadsafe(on_error, error)
+def _offload(workers: ThreadPoolExecutor, work: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
+    loop = asyncio.get_running_loop()
 
-        self._mask_workers.submit(guarded)
+    def guarded() -> None:
+        try:
+            work()
+        except Exception as error:
+            loop.call_soon_threadsafe(on_error, error)
+
+    workers.submit(guarded)

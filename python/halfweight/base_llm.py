@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` share: loading, the tokenizer, and the way from prompts to the engine's requests."""
 
+import abc
 import itertools
 import logging
 import operator
@@ -24,7 +25,7 @@ NativeEngine = TypeVar("NativeEngine", _native.Engine, _native.EngineLoop)
 _log = logging.getLogger("halfweight")
 
 
-class BaseLLM(Generic[NativeEngine]):
+class BaseLLM(abc.ABC, Generic[NativeEngine]):
     """A model loaded on one device."""
 
     _engine_type: type[NativeEngine]
@@ -74,14 +75,15 @@ class BaseLLM(Generic[NativeEngine]):
         self._eos_token_id = eos if eos is not None and eos < self.info.vocab_size else None
         ends = [token for token in (self._eos_token_id, *self.info.eos_token_ids) if token is not None]
         self._grammars = GrammarCompiler(self._tokenizer, ends)
+        self._set_up()
+
+    @abc.abstractmethod
+    def _set_up(self) -> None:
+        """The rest of `__init__`, whose long signature is thus written once."""
 
     def get_tokenizer(self) -> Tokenizer:
         """Raises `InvalidArgument` if the model has none."""
         return require(self._tokenizer)
-
-    def metrics(self) -> _native.EngineMetrics:
-        """The queue, the KV cache and the token counts as of the last step. It never waits for the device."""
-        return self._engine.metrics()
 
     def chat_prompt(
         self,

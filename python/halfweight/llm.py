@@ -1,83 +1,88 @@
-"""Offline generation, with vLLM's names."""
+"""Blocking generation, with vLLM's names."""
 
+import collections
 import contextlib
-import itertools
-import logging
-import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Self, cast
 
-from halfweight import _native, hub
-from halfweight.completion import Completion
-from halfweight.convert import fill
-from halfweight.errors import GenerationError, InvalidArgument
-from halfweight.outputs import RequestOutput
+from halfweight import _native
+from halfweight.base_llm import BaseLLM, Prompt
+from halfweight.errors import Error, InvalidArgument, naming_prompt
+from halfweight.generation import Generation, Router
+from halfweight.outputs import Delta, RequestOutput
 from halfweight.progress import progress_bars
-from halfweight.sampling_params import SamplingParams, native_params
-from halfweight.tokenizer import Message, Tokenizer, find_tokenizer, require
-
-Prompt = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+from halfweight.sampling_params import SamplingParams
+from halfweight.tokenizer import Message
 
 TextCallback = Callable[[int, int, str], object]
 """Called with the number of the prompt, the index of its completion and the new text."""
 
-_log = logging.getLogger("halfweight")
+
+class Stream:
+    """The `Delta`s of one submission. Each completion's last has a `finish_reason`. The model runs as they are read.
+
+    What is unfinished is cancelled when the `with` block ends, when the stream is dropped, or on `cancel()`.
+    """
+
+    def __init__(self, llm: "LLM", generation: Generation) -> None:
+        self._llm = llm
+        self._generation = generation
+        self._cancelled = False
+        self.results = generation.results
+        """One for each prompt. `prompt_token_ids` is there at once; the rest fills in, at or ahead of the deltas."""
+
+    def cancel(self) -> None:
+        # The engine may be in another thread's hands, and runs no step before the next turn has dropped these.
+        if self._generation.unfinished and not self._cancelled:
+            self._llm._cancelled.append(self._generation)
+        self._cancelled = True
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        generation = self._generation
+        while not generation.deltas:
+            with self._llm._turn():
+                if generation.deltas:
+                    break
+                if not generation.unfinished:
+                    raise StopIteration
+                self._llm._step()
+        return generation.deltas.popleft()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
 
 
-class LLM:
-    """A model loaded on one device. Calls from several threads take turns."""
+class LLM(BaseLLM[_native.Engine]):
+    """A model that runs on the caller's thread, so that the same calls make the same batches. Threads take turns."""
 
-    def __init__(
-        self,
-        model: hub.Location | _native.SyntheticModel,
-        *,
-        tokenizer: hub.Location | None = None,
-        device: Literal["auto", "cpu", "cuda"] = "auto",
-        format: Literal["auto", "bitmap", "dense"] = "auto",
-        dtype: Literal["auto", "bfloat16", "float16"] = "auto",
-        max_model_len: int | None = None,
-        kv_cache_tokens: int | None = None,
-        gpu_memory_utilization: float | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-    ) -> None:
-        """Loads a checkpoint folder, a Hub id or generated weights. None leaves an option to the engine."""
-        options = fill(
-            _native.EngineOptions(),
-            device=device,
-            format=format,
-            dtype=dtype,
-            max_model_len=max_model_len,
-            kv_cache_tokens=kv_cache_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-        )
-        source = model if isinstance(model, _native.SyntheticModel) else hub.model_folder(model)
-        self._tokenizer = find_tokenizer(None if isinstance(source, _native.SyntheticModel) else source, tokenizer)
-        token_count = self._tokenizer.token_count if self._tokenizer else 0
-        with progress_bars() as progress:
-            self._engine = _native.Engine(source, options, token_count, progress)
+    _engine_type = _native.Engine
+
+    def _set_up(self) -> None:
         self._lock = threading.RLock()
         self._generating = False
-        self._request_ids = itertools.count()
-
-        self.info = self._engine.info
-        """What the engine settled on: device, type, context length and memory."""
-        for notice in self.info.notices:
-            _log.warning("%s", notice)
-        eos = self._tokenizer.eos_token_id if self._tokenizer else None
-        self._eos_token_id = eos if eos is not None and eos < self.info.vocab_size else None
+        self._router = Router(self._engine, _run_now)
+        self._cancelled: collections.deque[Generation] = collections.deque()
 
     def stats(self) -> _native.EngineStats:
         """Counts since the model was loaded: `attention_heads`, and the `softmax_fallbacks` among them."""
         with self._lock:
             return self._engine.stats()
 
-    def get_tokenizer(self) -> Tokenizer:
-        return require(self._tokenizer)
+    def metrics(self) -> _native.EngineMetrics:
+        """The queue, the KV cache and the token counts."""
+        with self._lock:
+            self._drop_cancelled()
+            return self._engine.metrics()
 
     def generate(
         self,
@@ -91,39 +96,33 @@ class LLM:
 
         `use_tqdm` shows a progress bar on a terminal. The pieces that `on_text` gets add up to each completion's text.
         """
-        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if sampling_params is None or isinstance(sampling_params, SamplingParams):
-            sampling_params = [sampling_params or SamplingParams()] * len(batch)
-        if not isinstance(sampling_params, Sequence) or not all(isinstance(p, SamplingParams) for p in sampling_params):
-            raise InvalidArgument(f"sampling_params is {sampling_params!r:.60}: give SamplingParams(...) or a list")
-        if len(sampling_params) != len(batch):
-            raise InvalidArgument(
-                f"there are {len(batch)} prompts and {len(sampling_params)} sampling_params: give one, or one for each"
-            )
-        results = []
-        for number, prompt in enumerate(batch):
-            with _naming_prompt(number, len(batch)):
-                results.append(self._new_result(prompt))
-
-        running: dict[int, tuple[int, Completion]] = {}
+        generation = self._prepare(prompts, sampling_params)
+        total = generation.unfinished
         with self._turn(), progress_bars(enabled=use_tqdm) as progress:
             try:
-                for number, (result, params) in enumerate(zip(results, sampling_params, strict=True)):
-                    if params.prompt_logprobs is not None:
-                        result.prompt_logprobs = [None]
-                    with _naming_prompt(number, len(batch)):
-                        for index in range(params.n):
-                            completion = Completion(result, params, self._tokenizer)
-                            native = native_params(params, index, self._eos_token_id)
-                            running[self._engine.add(result.prompt_token_ids, native)] = number, completion
-                failures = self._run(running, on_text, progress)
+                self._router.start(generation)
+                while generation.unfinished:
+                    progress("Generating", total - generation.unfinished, total)
+                    self._step()
+                    while generation.deltas:
+                        delta = generation.deltas.popleft()
+                        if delta.text and on_text:
+                            on_text(delta.prompt_index, delta.index, delta.text)
             finally:
-                for request in running:
-                    self._engine.abort(request)
-        if failures:
-            number, cause = failures[0]
-            raise GenerationError(_about_prompt(number, len(batch), cause), results)
-        return results
+                self._router.cancel(generation)
+        return generation.checked_results()
+
+    def stream(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> Stream:
+        """Queues what `generate` would run, or raises `InvalidArgument`. Streams that are open together share steps."""
+        generation = self._prepare(prompts, sampling_params)
+        stream = Stream(self, generation)
+        with self._turn():
+            self._router.start(generation)
+        return stream
 
     def chat(
         self,
@@ -138,17 +137,22 @@ class LLM:
         on_text: TextCallback | None = None,
     ) -> list[RequestOutput]:
         """Replies to a conversation, or to each of a list of them, through the model's chat template."""
-        tokenizer = self.get_tokenizer()
+        self.get_tokenizer()
         if isinstance(messages, str) or not isinstance(messages, Sequence):
             raise InvalidArgument(f'messages is {messages!r:.60}: give a list of {{"role": ..., "content": ...}}')
         is_batch = bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast("Sequence[Sequence[Message]]", messages if is_batch else [messages])
-        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools, **(chat_template_kwargs or {})}
         prompts = []
         for number, conversation in enumerate(conversations):
-            with _naming_prompt(number, len(conversations)):
-                text, token_ids = tokenizer.encode_chat(conversation, chat_template=chat_template, **variables)
-            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+            with naming_prompt(number, len(conversations)):
+                prompt = self.chat_prompt(
+                    conversation,
+                    chat_template=chat_template,
+                    add_generation_prompt=add_generation_prompt,
+                    tools=tools,
+                    chat_template_kwargs=chat_template_kwargs,
+                )
+            prompts.append(prompt)
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, on_text=on_text)
 
     @contextlib.contextmanager
@@ -159,63 +163,25 @@ class LLM:
                 raise InvalidArgument("the LLM was called from its own on_text: call it after generate or chat returns")
             try:
                 self._generating = True
+                self._drop_cancelled()
                 yield
             finally:
                 self._generating = False
 
-    def _new_result(self, prompt: Prompt) -> RequestOutput:
-        fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-        text = fields.get("prompt")
-        if "prompt_token_ids" in fields:
-            token_ids = _token_ids(fields["prompt_token_ids"])
-        elif isinstance(text, str):
-            token_ids = self.get_tokenizer().encode(text)
-        else:
-            raise InvalidArgument(f'{prompt!r:.60} is not a prompt: give a string or {{"prompt_token_ids": [...]}}')
-        return RequestOutput(str(next(self._request_ids)), text, token_ids)
+    def _drop_cancelled(self) -> None:
+        while self._cancelled:
+            self._router.cancel(self._cancelled.popleft())
 
-    def _run(
-        self,
-        running: dict[int, tuple[int, Completion]],
-        on_text: TextCallback | None,
-        progress: Callable[[str, int, int], None],
-    ) -> list[tuple[int, str]]:
-        """Steps until `running` is empty. Returns the number of each prompt that failed, with the cause."""
-        failures = []
-        total = len(running)
-        while running:
-            progress("Generating", total - len(running), total)
-            for step in self._engine.step():
-                number, completion = running[step.request]
-                text = completion.update(step)
-                if text and on_text:
-                    on_text(number, completion.output.index, text)
-                if completion.output.finish_reason == "error":
-                    failures.append((number, step.error))
-                if completion.output.finished():
-                    self._engine.abort(step.request)  # The engine does not know of stop strings.
-                    del running[step.request]
-        return failures
+    def _step(self) -> None:
+        try:
+            self._router.deliver(self._engine.step())
+        except BaseException as error:  # Outputs may be lost, and an open stream would wait for them forever.
+            self._router.fail_all(error if isinstance(error, Error) else "the step was interrupted; submit it again")
+            raise
 
 
-def _about_prompt(number: int, count: int, cause: object) -> str:
-    return f"{cause}" if count == 1 else f"prompt {number}: {cause}"
-
-
-@contextlib.contextmanager
-def _naming_prompt(number: int, count: int) -> Iterator[None]:
+def _run_now(work: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
     try:
-        yield
-    except InvalidArgument as error:
-        raise InvalidArgument(_about_prompt(number, count, error)) from error.__cause__
-
-
-def _token_ids(values: Any) -> list[int]:
-    """The values as integers that fit the engine's type. The engine checks them against the vocabulary."""
-    try:
-        token_ids = [operator.index(value) for value in values]
-    except TypeError:
-        raise InvalidArgument(f"prompt_token_ids is {values!r:.60}: give a list of integers") from None
-    if abs(largest := max(token_ids, key=abs, default=0)) >= 2**31:
-        raise InvalidArgument(f"token id {largest} is outside the vocabulary: use the model's own tokenizer")
-    return token_ids
+        work()
+    except Error as error:
+        on_error(error)

@@ -23,7 +23,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
-    """Why it ended: "stop", "length" or "error"."""
+    """Why it ended: "stop", "length", "error", or "abort" if its stream was cancelled."""
     stop_reason: int | str | None = None
     """The stop string or the member of `stop_token_ids` that ended it."""
 

@@ -72,6 +72,8 @@ class SamplingParams:
             raise InvalidArgument(f"n is {self.n!r}: ask for 1 to {MAX_N} completions")
         if not isinstance(self.seed, int | None):
             raise InvalidArgument(f"seed is {self.seed!r}: give an integer")
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InvalidArgument(f"logit_bias is {self.logit_bias!r:.60}: give a dictionary from token ids to numbers")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise InvalidArgument(
                 f"structured_outputs is {self.structured_outputs!r:.60}: give StructuredOutputsParams(...)"
@@ -103,7 +105,7 @@ def native_params(params: SamplingParams, eos_token_id: int | None) -> _native.S
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
-        logit_bias=dict(params.logit_bias) if isinstance(params.logit_bias, Mapping) else params.logit_bias,
+        logit_bias=list((params.logit_bias or {}).items()),
         constrained=constrained,
         seed=None if params.seed is None else params.seed % 2**64,
         stop_token_ids=stop_token_ids,

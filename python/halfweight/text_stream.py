@@ -22,6 +22,8 @@ class Detokenizer:
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
+        if not self._pending and not (piece := self._tokenizer.piece(token_id)).endswith(_REPLACEMENT):
+            return piece
         self._pending.append(token_id)
         text = self._tokenizer.decode_continuation(self._pending)
         unreleased = text[self._released :]
@@ -53,6 +55,8 @@ class StopScanner:
         self.found: str | None = None
 
     def add(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         if self.found is not None:
             return ""
         text = self._held + piece

@@ -66,6 +66,10 @@ class Tokenizer:
             self._pieces[token_id] = self.decode_continuation([token_id])
         return self._pieces[token_id]
 
+    def grammar_source(self) -> Any:
+        """The vocabulary as `llguidance.LLTokenizer` takes it."""
+        return self._vocabulary.grammar_source()
+
     def chat_template(self, *, with_tools: bool = False) -> str:
         path = self._folder / "chat_template.jinja"
         template = read_text(path) if path.exists() else self._config.get("chat_template")

@@ -31,6 +31,9 @@ class Vocabulary(Protocol):
     def encode_conversation(self, text: str) -> list[int]:
         """What a chat template wrote, as a whole prompt."""
 
+    def grammar_source(self) -> Any:
+        """What `llguidance.LLTokenizer` takes."""
+
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     settings = read_json_object(folder / "tokenizer_config.json")
@@ -83,6 +86,9 @@ class _Tokenizers:
 
     def encode_conversation(self, text: str) -> list[int]:
         return self.encode(text, add_special_tokens=False)
+
+    def grammar_source(self) -> str:
+        return str(self._backend.to_str())
 
     @cached_property
     def _literal(self) -> "_Tokenizers":
@@ -223,3 +229,19 @@ class _ChatGlm:
 
     def encode_conversation(self, text: str) -> list[int]:
         return self.encode(text.removeprefix("".join(self._START)), add_special_tokens=True)
+
+    def grammar_source(self) -> Any:
+        import llguidance
+
+        def spelling(number: int) -> bytes:
+            piece = self._names.get(number) or str(self._model.IdToPiece(number))
+            is_byte = number < self._pieces and self._model.IsByte(number)
+            return bytes([int(piece[1:-1], 16)]) if is_byte else piece.replace("\u2581", " ").encode()
+
+        class Source:
+            eos_token_id, bos_token_id = self._model.eos_id(), None
+            tokens = tuple(map(spelling, range(self.token_count())))
+            special_token_ids = tuple(self._names)
+            __call__ = staticmethod(self.encode_literal)
+
+        return llguidance.TokenizerWrapper(Source())

@@ -26,6 +26,7 @@ struct Segment {
   int position = 0;
   int count = 0;
   /// The request's cache pages, enough for `position + count` tokens. Valid during the call that takes the step.
+  /// Those that earlier steps filled may be other segments' too.
   std::span<const int> pages;
 };
 
@@ -38,6 +39,8 @@ struct Step {
   std::vector<Query> queries;
   /// Applied before the queries.
   std::vector<History> histories;
+  /// The queries' masks, joined. Each has `mask_words(token_count)` words, and allows a token below that count.
+  std::vector<std::uint32_t> masks;
 };
 
 struct BackendOptions {

@@ -149,6 +149,7 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
   const int largest = std::ranges::max(workload.batches);
   EngineOptions settled = options;
   settled.device = resolve_device(options.device);
+  settled.enable_prefix_caching = false;
   settled.max_num_seqs = std::max(options.max_num_seqs, largest);
   if (settled.device == Device::kCpu && options.kv_cache_tokens == 0) {
     settled.kv_cache_tokens =

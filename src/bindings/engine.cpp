@@ -1,8 +1,13 @@
 #include "halfweight/engine.h"
 
+#include <nanobind/stl/pair.h>
+
+#include <cstring>
 #include <new>
 
 #include "bindings/bindings.h"
+#include "engine/validation.h"
+#include "halfweight/engine_loop.h"
 
 namespace halfweight::bindings {
 namespace {
@@ -33,7 +38,11 @@ void bind_request(nb::module_& module) {
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
       .def_rw("ignore_eos", &SamplingParams::ignore_eos)
       .def_rw("logprobs", &SamplingParams::logprobs)
-      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("constrained", &SamplingParams::constrained);
+
+  nb::class_<Request>(module, "Request").def(nb::init<std::vector<Token>, SamplingParams, int>());
 
   nb::class_<PositionLogprobs>(module, "PositionLogprobs").def("entries", &entries);
 
@@ -48,8 +57,29 @@ void bind_request(nb::module_& module) {
       .def_ro("tokens", &Output::tokens)
       .def_ro("logprobs", &Output::logprobs)
       .def_ro("prompt_logprobs", &Output::prompt_logprobs)
+      .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error);
+}
+
+/// The methods that `Engine` and `EngineLoop` share.
+template <typename Runner>
+nb::class_<Runner> bind_runner(nb::module_& module, const char* name) {
+  return nb::class_<Runner>(module, name)
+      .def(
+          "__init__",
+          [](Runner* self, const ModelSource& source, const EngineOptions& options, int token_count,
+             nb::handle progress) { new (self) Runner(source, options, token_count, reporting_to(progress)); },
+          ReleaseGil())
+      .def_prop_ro("info", &Runner::info, nb::rv_policy::copy)  // A reference would keep the device's memory.
+      .def("metrics", &Runner::metrics)
+      .def("add", [](Runner& self, const std::vector<Request>& requests) { return self.add(requests); })
+      .def("abort", &Runner::abort)
+      .def("allow", [](Runner& self, RequestId request, const nb::bytes& mask) {
+        std::vector<std::uint32_t> words((mask.size() / sizeof(std::uint32_t)) + 1);
+        std::memcpy(words.data(), mask.data(), mask.size());
+        self.allow(request, words);
+      });
 }
 
 }  // namespace
@@ -62,6 +92,7 @@ void bind_engine(nb::module_& module) {
       .def_ro("device_name", &EngineInfo::device_name)
       .def_ro("dtype", &EngineInfo::dtype)
       .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("token_count", &EngineInfo::token_count)
       .def_ro("max_model_len", &EngineInfo::max_model_len)
       .def_ro("max_num_seqs", &EngineInfo::max_num_seqs)
       .def_ro("max_num_batched_tokens", &EngineInfo::max_num_batched_tokens)
@@ -77,17 +108,29 @@ void bind_engine(nb::module_& module) {
       .def_ro("attention_heads", &EngineStats::attention_heads)
       .def_ro("softmax_fallbacks", &EngineStats::softmax_fallbacks);
 
-  nb::class_<Engine>(module, "Engine")
-      .def(
-          "__init__",
-          [](Engine* self, const ModelSource& source, const EngineOptions& options, int token_count,
-             nb::handle progress) { new (self) Engine(source, options, token_count, reporting_to(progress)); },
-          ReleaseGil())
-      .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)  // A reference would keep the device's memory.
+  nb::class_<EngineMetrics>(module, "EngineMetrics")
+      .def_ro("waiting", &EngineMetrics::waiting)
+      .def_ro("running", &EngineMetrics::running)
+      .def_ro("total_pages", &EngineMetrics::total_pages)
+      .def_ro("used_pages", &EngineMetrics::used_pages)
+      .def_ro("cached_pages", &EngineMetrics::cached_pages)
+      .def_ro("prompt_tokens", &EngineMetrics::prompt_tokens)
+      .def_ro("cached_prompt_tokens", &EngineMetrics::cached_prompt_tokens)
+      .def_ro("generated_tokens", &EngineMetrics::generated_tokens)
+      .def_ro("preemptions", &EngineMetrics::preemptions)
+      .def_ro("steps", &EngineMetrics::steps);
+
+  module.def("check_request", [](const Request& request, const EngineInfo& info) { checked_request(request, info); });
+
+  bind_runner<Engine>(module, "Engine")
       .def("stats", &Engine::stats, ReleaseGil())
-      .def("add", &Engine::add)
-      .def("abort", &Engine::abort)
       .def("step", &Engine::step, ReleaseGil());
+
+  bind_runner<EngineLoop>(module, "EngineLoop")
+      .def("failure", &EngineLoop::failure)
+      .def("fileno", &EngineLoop::descriptor)
+      .def("take", &EngineLoop::take)
+      .def("close", &EngineLoop::close, ReleaseGil());
 }
 
 }  // namespace halfweight::bindings

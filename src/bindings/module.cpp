@@ -19,6 +19,8 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     std::rethrow_exception(exception);
   } catch (const InvalidArgument& error) {
     set_error("InvalidArgument", error.what());
+  } catch (const EngineDead& error) {
+    set_error("EngineDeadError", error.what());
   } catch (const Error& error) {
     set_error("Error", error.what());
   }
@@ -60,6 +62,8 @@ void bind_options(nb::module_& module) {
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("max_mixed_tokens", &EngineOptions::max_mixed_tokens)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("techniques", &EngineOptions::techniques);
 
   module.def("cuda_available", &cuda_available, ReleaseGil(),

@@ -1,1 +1,5 @@
-halfweight_layer(engine SOURCES engine.cpp scheduler.cpp sequence.cpp sizing.cpp validation.cpp USES backend)
+find_package(Threads REQUIRED)
+halfweight_layer(engine
+  SOURCES engine.cpp engine_loop.cpp loading.cpp page_cache.cpp scheduler.cpp sequence.cpp sizing.cpp validation.cpp
+  USES backend
+  PRIVATE Threads::Threads)

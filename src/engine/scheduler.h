@@ -1,12 +1,15 @@
-// Continuous batching over a paged cache, first come, first served.
+// Continuous batching over a paged cache.
 //
-// A step advances every running request, oldest first, and fills its remaining room from the queue. A request starts
-// with the pages for its whole prompt, and none starts behind a prompt that is cut short; so only the youngest can be
-// in the middle of its prompt, and decoding never waits for one. When a request needs a page and none is free, the
-// youngest goes back to the queue and is computed again later. The oldest always advances, since the cache holds a
-// whole context.
+// Requests start in order of arrival, each with a slot and the pages for its whole prompt, some of them borrowed from
+// the prefix cache. One that needs a page that another is about to compute lets those behind it pass, and borrows the
+// page later. When a running request needs a page and none is available, the youngest goes back to the queue. The
+// oldest always advances, since the cache holds a whole context.
 //
-// Steps run in order, so a slot or a page can be given away while a step that uses it is in flight.
+// A step first takes one token of every request that decodes. The rest of its room goes to prompts: half to the oldest,
+// so that it ends, and the remainder to the shortest, so that they need not wait for it.
+//
+// Steps run in order, so a slot or a page can be given away while a step that uses it is in flight, and a page can be
+// lent as soon as the step that fills it is submitted.
 #pragma once
 
 #include <deque>
@@ -15,6 +18,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/page_cache.h"
 #include "engine/pool.h"
 #include "engine/sequence.h"
 
@@ -25,6 +29,11 @@ struct SchedulerOptions {
   BackendOptions backend;
   /// Enough for `backend.max_positions` tokens.
   int pages = 0;
+  bool prefix_caching = false;
+  /// Bounds the cost of a step's prompt tokens while a request decodes, unless it is 0. A token at position p costs
+  /// 1 + p * `attention_cost`.
+  int mixed_tokens = 0;
+  double attention_cost = 0;
   std::vector<Token> eos_token_ids;
   /// The `Output::error` of a request whose logits are not finite.
   std::string overflow_message;
@@ -32,18 +41,23 @@ struct SchedulerOptions {
 
 class Scheduler {
  public:
-  /// The back end has its cache, and outlives the scheduler.
+  /// The back end has its cache, and outlives the last `step`.
   Scheduler(Backend& backend, SchedulerOptions options);
 
-  /// `params` come from `checked_request`, and have a seed.
-  RequestId add(std::vector<Token> prompt, SamplingParams params);
-  /// Ignores an unknown id.
+  /// The request comes from `checked_completions`, and its id is new.
+  void add(RequestId request, std::vector<Token> prompt, SamplingParams params);
+  /// These two ignore an unknown id. The mask comes from `checked_mask`.
   void remove(RequestId request);
-  [[nodiscard]] bool busy() const { return !sequences_.empty(); }
+  void allow(RequestId request, std::vector<std::uint32_t> mask);
   /// Submits as many steps as the back end takes, then collects the oldest.
   std::vector<Output> step();
 
-  [[nodiscard]] int free_pages() const { return pages_.available(); }
+  [[nodiscard]] bool busy() const { return !sequences_.empty(); }
+  /// Whether `step` can do nothing until another method has been called.
+  [[nodiscard]] bool stalled() const { return stalled_; }
+  /// Whether a running request waits for `allow`.
+  [[nodiscard]] bool awaits_masks() const;
+  [[nodiscard]] EngineMetrics metrics() const;
 
  private:
   struct Chunk {
@@ -54,30 +68,50 @@ class Scheduler {
   struct Room {
     int tokens;
     int queries;
+    double cost;
+  };
+  /// Whose a query is.
+  struct Asker {
+    RequestId request;
+    int attempt;
   };
 
   /// False if there is nothing to run.
   bool submit();
   std::vector<Output> collect();
 
-  void plan_running(Room& room);
-  void plan_waiting(Room& room);
-  void plan(Sequence& sequence, Room& room);
-  void preempt_youngest();
+  /// Gives the running requests their pages, then starts waiting ones. Fills `prompts_` on the way.
+  void grow_running();
+  void admit_waiting();
+  [[nodiscard]] bool gains_by_waiting(const Sequence& sequence) const;
+  bool start(Sequence& sequence);
+  void requeue(Sequence& sequence);
+
+  /// Fills `chunks_`.
+  void plan();
+  void plan_prompts(Room room);
+  /// The largest chunk that fits, which may be empty.
+  [[nodiscard]] Chunk fit(Sequence& sequence, const Room& room) const;
+  /// Takes a chunk's needs from `room`, or with `sign` -1 returns them.
+  void charge(Room& room, const Chunk& chunk, int sign = 1) const;
+  [[nodiscard]] double token_cost(const Sequence& sequence) const;
 
   Backend* backend_;
   SchedulerOptions options_;
   Pool slots_;
-  Pool pages_;
-  RequestId next_id_ = 0;
+  PageCache pages_;
   std::unordered_map<RequestId, Sequence> sequences_;
   /// Both oldest first.
   std::vector<Sequence*> running_;
   std::deque<Sequence*> waiting_;
-  /// For each step in flight, the request of each query.
-  std::deque<std::vector<RequestId>> in_flight_;
+  /// For each step in flight, one for each query.
+  std::deque<std::vector<Asker>> in_flight_;
+  bool stalled_ = true;
+  /// Only the counts that grow.
+  EngineMetrics totals_;
 
-  /// The step that is being planned. Kept for their capacity.
+  /// The step that is being planned. `prompts_` are the requests that can compute more than one token, oldest first.
+  std::vector<Sequence*> prompts_;
   std::vector<Chunk> chunks_;
   Step step_;
 };

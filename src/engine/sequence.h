@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/page_cache.h"
 #include "engine/pool.h"
 
 namespace halfweight {
@@ -12,24 +15,43 @@ namespace halfweight {
 /// tokens may be drawn on the device and not yet known here.
 class Sequence {
  public:
-  /// The request is valid, and has a seed. `max_model_len` bounds the prompt plus the output.
-  Sequence(RequestId id, std::vector<Token> prompt, SamplingParams params, int max_model_len);
+  /// The request is valid, and has a seed. `max_model_len` bounds the prompt plus the output. With
+  /// `shares_pages` it borrows from the prefix cache and publishes to it.
+  Sequence(RequestId id, std::vector<Token> prompt, SamplingParams params, int max_model_len, bool shares_pages);
 
   [[nodiscard]] RequestId id() const { return id_; }
   /// Counts the tokens whose draw is in flight.
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()) + draws_in_flight_; }
   [[nodiscard]] bool awaits_draw() const { return draws_in_flight_ > 0; }
+  [[nodiscard]] bool has_drawn() const { return length() > prompt_length_; }
+  [[nodiscard]] bool has_started() const { return cached_tokens_.has_value(); }
+  /// What it borrowed when it first started.
+  [[nodiscard]] int cached_tokens() const { return cached_tokens_.value_or(0); }
+  /// Answers to the queries of an earlier attempt are void.
+  [[nodiscard]] int attempt() const { return attempt_; }
+  /// The tokens below it have been submitted or borrowed.
+  [[nodiscard]] int position() const { return position_; }
   /// The tokens that have yet to pass through the model. The last token of all never does.
   [[nodiscard]] int backlog() const { return length() < max_length_ ? length() - position_ : 0; }
   /// The pages that the backlog needs beyond those held.
   [[nodiscard]] int missing_pages() const;
 
-  /// Takes a slot, and tells it the history if penalties need that. No draw is in flight.
-  void start(Pool& slots, Step& step);
+  /// Whether `other`, which runs, has yet to compute a page that this one could then borrow.
+  [[nodiscard]] bool needs_next_page_of(const Sequence& other) const;
+  /// Skips what the prefix cache has. It holds no pages, and no draw is in flight.
+  void borrow_pages(PageCache& pages);
+  void start(Pool& slots);
   /// The missing pages are available.
-  void take_pages(Pool& pages);
-  /// Returns the slot and the pages, if it holds any. If it starts again, it computes its cache anew.
-  void release(Pool& slots, Pool& pages);
+  void take_pages(PageCache& pages);
+  /// Offers the pages that are full, and whose tokens are known, to the prefix cache.
+  void publish(PageCache& pages);
+  /// Returns the slot and the pages, if it holds any.
+  void release(Pool& slots, PageCache& pages);
+
+  /// A constrained request advances only when it has the mask for its next draw. A second mask is ignored.
+  void allow(std::vector<std::uint32_t> mask);
+  [[nodiscard]] bool awaits_mask() const { return params_.constrained && mask_.empty(); }
+  [[nodiscard]] bool ready() const { return !params_.constrained || (!mask_.empty() && !awaits_draw()); }
 
   /// How much of the backlog fits in a step with room for this many tokens and queries, both positive.
   [[nodiscard]] int chunk(int tokens, int queries) const;
@@ -40,8 +62,15 @@ class Sequence {
 
   /// Takes the finite answer to its oldest open query. `eos_token_ids` end it unless it ignores them.
   void accept(Answer answer, std::span<const Token> eos_token_ids, Output& output);
+  /// Takes an answer that is not finite, and withdraws its pages from the prefix cache. True if the cause may be a page
+  /// that it borrowed, since an overflow can spread to the earlier tokens of its chunk: it is then set to make a new
+  /// attempt without borrowing, once released.
+  bool recover(PageCache& pages);
 
  private:
+  /// It needs the logits of its last token, and of those that it has yet to score.
+  [[nodiscard]] int borrowable_pages() const;
+  [[nodiscard]] PageTokens page_tokens(int page) const;
   [[nodiscard]] Query draw_query(int row) const;
 
   RequestId id_;
@@ -60,9 +89,20 @@ class Sequence {
 
   /// Negative while it waits.
   int slot_ = -1;
+  bool slot_knows_history_ = false;
   std::vector<int> pages_;
-  /// The tokens below it have been submitted.
   int position_ = 0;
+
+  bool shares_pages_;
+  bool has_borrowed_ = false;
+  std::optional<int> cached_tokens_;
+  /// The first pages, which were borrowed or have been offered, and the name of their text.
+  int known_pages_ = 0;
+  Prefix prefix_ = kEmptyPrefix;
+  int attempt_ = 0;
+
+  /// Kept until the draw's answer has come.
+  std::vector<std::uint32_t> mask_;
 };
 
 }  // namespace halfweight

@@ -14,6 +14,10 @@ constexpr int kGpuStepTokens = 2048;
 constexpr int kGpuStepQueries = 256;
 constexpr int kCpuStepTokens = 512;
 constexpr int kCpuStepQueries = 64;
+/// On an H100, about 30 ms for a model of 8 billion weights. A newcomer waits for three such steps: the two in flight,
+/// and its own.
+constexpr int kGpuMixedTokens = 1024;
+constexpr int kCpuMixedTokens = 128;
 constexpr std::int64_t kCpuCacheBytes = std::int64_t{1} << 30U;
 /// Keeps the index of a token in the cache within an int.
 constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageTokens;
@@ -44,6 +48,8 @@ int step_tokens(const EngineOptions& options) {
   if (options.max_num_batched_tokens > 0) return options.max_num_batched_tokens;
   return std::max(options.device == Device::kCuda ? kGpuStepTokens : kCpuStepTokens, options.max_num_seqs);
 }
+
+int serving_mixed_tokens(Device device) { return device == Device::kCuda ? kGpuMixedTokens : kCpuMixedTokens; }
 
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
   const int tokens = step_tokens(options);

@@ -1,7 +1,11 @@
 #include "engine/validation.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
+#include <random>
+
+#include "sampling/query.h"
 
 namespace halfweight {
 namespace {
@@ -12,6 +16,8 @@ constexpr int kMostBatchedTokens = 32768;
 constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
 /// The range of the presence and frequency penalties, as in OpenAI's API.
 constexpr float kLargestPenalty = 2;
+constexpr float kLargestBias = 100;
+constexpr int kMostCompletions = 16384;
 
 void check_prompt(std::span<const Token> prompt, const EngineInfo& info) {
   if (prompt.empty()) throw InvalidArgument("the prompt is empty; give at least one token");
@@ -55,12 +61,19 @@ void check_options(const EngineOptions& options, int token_count) {
   require(options.max_num_batched_tokens >= 0 && options.max_num_batched_tokens <= kMostBatchedTokens,
           "max_num_batched_tokens", options.max_num_batched_tokens, "from 1 to ", kMostBatchedTokens,
           ", or 0 to suit the device");
+  require(options.max_mixed_tokens >= 0, "max_mixed_tokens", options.max_mixed_tokens,
+          "positive, or 0 for the default");
   require(token_count >= 0, "token_count", token_count, "positive, or 0 for the whole vocabulary");
 }
 
 SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info) {
   check_prompt(prompt, info);
   check_tokens(params.stop_token_ids, "stop_token_ids", info.vocab_size);
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_tokens(std::span(&token, 1), "logit_bias", info.vocab_size);
+    require(std::abs(bias) <= kLargestBias, "a value of logit_bias", bias, "from ", -kLargestBias, " to ",
+            kLargestBias);
+  }
   if (params.max_tokens) require(*params.max_tokens >= 1, "max_tokens", *params.max_tokens, "at least 1");
   require(params.temperature >= 0 && std::isfinite(params.temperature), "temperature", params.temperature,
           "finite and at least 0");
@@ -76,6 +89,36 @@ SamplingParams checked_request(std::span<const Token> prompt, SamplingParams par
   params.logprobs = checked_logprobs(params.logprobs, "logprobs", info.vocab_size);
   params.prompt_logprobs = checked_logprobs(params.prompt_logprobs, "prompt_logprobs", info.vocab_size);
   return params;
+}
+
+SamplingParams checked_request(const Request& request, const EngineInfo& info) {
+  require(request.n >= 1 && request.n <= kMostCompletions, "n", request.n, "from 1 to ", kMostCompletions);
+  return checked_request(request.prompt, request.params, info);
+}
+
+std::vector<Request> checked_completions(std::span<const Request> requests, const EngineInfo& info) {
+  thread_local std::random_device entropy;
+  std::vector<Request> completions;
+  for (const Request& request : requests) {
+    SamplingParams params = checked_request(request, info);
+    const std::uint64_t seed = params.seed ? *params.seed : std::uniform_int_distribution<std::uint64_t>()(entropy);
+    for (int i = 0; i < request.n; ++i) {
+      params.seed = seed + i;
+      completions.push_back({.prompt = request.prompt, .params = params});
+      params.prompt_logprobs.reset();
+    }
+  }
+  return completions;
+}
+
+std::vector<std::uint32_t> checked_mask(std::span<const std::uint32_t> mask, const EngineInfo& info) {
+  std::vector<std::uint32_t> words(mask.begin(), mask.end());
+  words.resize(mask_words(info.token_count));
+  words.back() &= ~0U >> ((words.size() * kMaskWordBits) - info.token_count);
+  if (std::ranges::all_of(words, [](std::uint32_t word) { return word == 0; })) {
+    throw InvalidArgument(text("the mask allows none of the ", info.token_count, " tokens; allow one, or abort"));
+  }
+  return words;
 }
 
 }  // namespace halfweight

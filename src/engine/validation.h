@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "base/text.h"
 #include "halfweight/engine.h"
@@ -23,5 +25,14 @@ void check_options(const EngineOptions& options, int token_count);
 /// Refuses a request that the engine cannot run. Returns its parameters in the form that queries take: `top_k` is 0 if
 /// it keeps every token, and `kAllLogprobs` is the vocabulary's size.
 SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info);
+
+/// Refuses the same, and an `n` out of range.
+SamplingParams checked_request(const Request& request, const EngineInfo& info);
+
+/// One checked request with a seed for each completion.
+std::vector<Request> checked_completions(std::span<const Request> requests, const EngineInfo& info);
+
+/// A mask in the form that steps take. Refuses one that allows no token.
+std::vector<std::uint32_t> checked_mask(std::span<const std::uint32_t> mask, const EngineInfo& info);
 
 }  // namespace halfweight

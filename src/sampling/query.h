@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "halfweight/request.h"
 
@@ -10,6 +12,12 @@ namespace halfweight {
 inline constexpr Token kDraw = -1;
 /// As a `Query::top`: no log-probabilities.
 inline constexpr int kNoLogprobs = -1;
+/// As a `Query::mask`: every token is allowed.
+inline constexpr int kNoMask = -1;
+
+/// Bit t % 32 of a mask's word t / 32 allows token t.
+inline constexpr int kMaskWordBits = 32;
+constexpr int mask_words(int token_count) { return (token_count + kMaskWordBits - 1) / kMaskWordBits; }
 
 /// What a step asks of one row of logits. Plain data, so that it can be copied to a device.
 struct Query {
@@ -33,6 +41,10 @@ struct Query {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   float repetition_penalty = 1;
+  /// Whether the slot's history has a `logit_bias`.
+  bool biased = false;
+  /// Where the mask of the tokens that may be drawn starts among the step's, in words; or `kNoMask`.
+  int mask = kNoMask;
 };
 
 /// The answer to a `Query`. Without log-probabilities only `logprobs.chosen.token` is set.
@@ -42,11 +54,12 @@ struct Answer {
   bool finite = true;
 };
 
-/// Gives a slot to a request that uses penalties. The tokens that the slot draws afterwards join its history.
+/// Gives a slot to a request that uses penalties or biases. The tokens that the slot draws afterwards join its history.
 struct History {
   int slot = 0;
   std::vector<Token> prompt;
   std::vector<Token> output;
+  std::vector<std::pair<Token, float>> logit_bias;
 };
 
 }  // namespace halfweight

@@ -1,8 +1,8 @@
 // What decides a draw, token by token. The host and the device sampler differ only in how they walk a row and sum
 // integers, so they draw the same token from the same logits.
 //
-// The order is vLLM's: penalties, temperature, min-p, top-k, top-p. Each filter sees only the tokens that the ones
-// before it kept, and keeps every token that ties with its last.
+// The order is vLLM's: mask, bias, penalties, temperature, min-p, top-k, top-p. Each filter sees only the tokens that
+// the ones before it kept, and keeps every token that ties with its last.
 #pragma once
 
 #include <cmath>
@@ -13,10 +13,12 @@
 
 namespace halfweight::sampling {
 
-/// A token's past in one request: the top bit says that the prompt holds it, the others count it in the output.
+/// A token's past in one request: the top bit says that the prompt holds it, the next that it has a bias, and the
+/// others count it in the output.
 using Tally = std::uint16_t;
 inline constexpr Tally kInPrompt = 0x8000;
-inline constexpr Tally kCountMask = 0x7FFF;
+inline constexpr Tally kBiased = 0x4000;
+inline constexpr Tally kCountMask = 0x3FFF;
 
 /// The tally after one more appearance in the output. The count saturates.
 HALFWEIGHT_SHARED inline Tally counted(Tally tally) {
@@ -27,6 +29,16 @@ HALFWEIGHT_SHARED inline bool has_penalties(const Query& query) {
   return query.presence_penalty != 0 || query.frequency_penalty != 0 || query.repetition_penalty != 1;
 }
 
+HALFWEIGHT_SHARED inline bool uses_history(const Query& query) { return query.biased || has_penalties(query); }
+
+/// The logit of a token that its mask does not allow. It has no mass, and loses every race.
+inline constexpr float kBanned = -INFINITY;
+
+HALFWEIGHT_SHARED inline bool allows(const std::uint32_t* mask, Token token) {
+  const auto bit = static_cast<unsigned>(token);
+  return ((mask[bit / kMaskWordBits] >> (bit % kMaskWordBits)) & 1U) != 0;
+}
+
 /// Finite if `logit` is.
 HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const Query& query) {
   if (tally == 0) return logit;
@@ -35,6 +47,12 @@ HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const Query& 
   if (count > 0) logit = logit - times(query.frequency_penalty, static_cast<float>(count)) - query.presence_penalty;
   constexpr float kLargest = 3e38F;
   return fminf(fmaxf(logit, -kLargest), kLargest);
+}
+
+/// A logit after its bias, which is read only if the tally says so, and its penalties. A banned token stays banned.
+HALFWEIGHT_SHARED inline float adjusted(float logit, Tally tally, const float* bias, const Query& query) {
+  if (logit == kBanned) return logit;
+  return penalized((tally & kBiased) != 0 ? logit + *bias : logit, static_cast<Tally>(tally & ~kBiased), query);
 }
 
 HALFWEIGHT_SHARED inline bool is_greedy(const Query& query) {
@@ -67,7 +85,7 @@ inline constexpr int kDigitValues = 1 << kDigitBits;
 inline constexpr int kDepthBits = 3 * kDigitBits;
 inline constexpr int kDeepest = (1 << kDepthBits) - 1;
 
-/// A row's logits, after penalties, as seen from the largest of them.
+/// A row's logits, once masked and adjusted, as seen from the largest of them.
 class Scale {
  public:
   HALFWEIGHT_SHARED Scale(const Query& query, float peak)

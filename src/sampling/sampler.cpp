@@ -58,14 +58,19 @@ int last_depth(std::span<const float> logits, const Scale& scale, const Cut& cut
   return entries.front().depth;
 }
 
-Token draw(std::span<const float> logits, const Tallies& tallies, const Query& query) {
-  std::vector<float> adjusted;
-  if (has_penalties(query)) {
-    adjusted.assign(logits.begin(), logits.end());
-    for (const auto& [token, tally] : tallies) {
-      if (token < std::ssize(adjusted)) adjusted[token] = penalized(adjusted[token], tally, query);
+Token draw(std::span<const float> logits, const Tallies& tallies, const Query& query, const std::uint32_t* masks) {
+  std::vector<float> changed;
+  if (query.mask != kNoMask || uses_history(query)) {
+    changed.assign(logits.begin(), logits.end());
+    logits = changed;
+  }
+  for (Token token = 0; query.mask != kNoMask && token < std::ssize(changed); ++token) {
+    if (!allows(masks + query.mask, token)) changed[token] = kBanned;
+  }
+  if (uses_history(query)) {
+    for (const auto& [token, past] : tallies) {
+      if (token < std::ssize(changed)) changed[token] = adjusted(changed[token], past.tally, &past.bias, query);
     }
-    logits = adjusted;
   }
   const Token favourite = favourite_of(logits);
   if (is_greedy(query)) return favourite;
@@ -118,8 +123,9 @@ class LogSoftmax {
 
 Tallies tally(const History& history) {
   Tallies tallies;
-  for (const Token token : history.prompt) tallies[token] = kInPrompt;
-  for (const Token token : history.output) tallies[token] = counted(tallies[token]);
+  for (const auto& [token, bias] : history.logit_bias) tallies[token] = {.tally = kBiased, .bias = bias};
+  for (const Token token : history.prompt) tallies[token].tally |= kInPrompt;
+  for (const Token token : history.output) tallies[token].tally = counted(tallies[token].tally);
   return tallies;
 }
 
@@ -130,22 +136,23 @@ Sampler::Sampler(int vocab_size, int token_count, int max_slots)
 
 void Sampler::set_history(const History& history) { slots_[history.slot].tallies = tally(history); }
 
-std::vector<Answer> Sampler::answer(const float* logits, std::size_t stride, std::span<const Query> queries) {
+std::vector<Answer> Sampler::answer(const float* logits, std::size_t stride, std::span<const Query> queries,
+                                    const std::uint32_t* masks) {
   std::vector<Answer> answers(queries.size());
   parallel_for(std::ssize(queries), [&](std::int64_t i) {
-    answers[i] = answer_one(std::span(logits + (i * stride), vocab_size_), queries[i]);
+    answers[i] = answer_one(std::span(logits + (i * stride), vocab_size_), queries[i], masks);
   });
   return answers;
 }
 
-Answer Sampler::answer_one(std::span<const float> logits, const Query& query) {
+Answer Sampler::answer_one(std::span<const float> logits, const Query& query, const std::uint32_t* masks) {
   Answer answer{.finite = all_finite(logits)};
   Token token = query.target;
   if (token == kDraw) {
     Slot& slot = slots_[query.slot];
-    token = answer.finite ? draw(logits.first(token_count_), slot.tallies, query) : 0;
+    token = answer.finite ? draw(logits.first(token_count_), slot.tallies, query, masks) : 0;
     slot.last_drawn = token;
-    if (has_penalties(query)) slot.tallies[token] = counted(slot.tallies[token]);
+    if (has_penalties(query)) slot.tallies[token].tally = counted(slot.tallies[token].tally);
   }
   answer.logprobs.chosen.token = token;
   if (answer.finite && query.top != kNoLogprobs) {

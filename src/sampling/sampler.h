@@ -10,8 +10,13 @@
 
 namespace halfweight::sampling {
 
-/// The tokens of a history, each with its tally.
-using Tallies = std::unordered_map<Token, Tally>;
+struct TokenHistory {
+  Tally tally = 0;
+  float bias = 0;
+};
+
+/// The tokens that a history names.
+using Tallies = std::unordered_map<Token, TokenHistory>;
 
 Tallies tally(const History& history);
 
@@ -28,8 +33,9 @@ class Sampler {
   [[nodiscard]] Token last_drawn(int slot) const { return slots_[slot].last_drawn; }
 
   /// Query i is about the logits at `logits + i * stride`, whatever its `row`. At most one query draws for each slot.
-  /// Runs on all threads.
-  std::vector<Answer> answer(const float* logits, std::size_t stride, std::span<const Query> queries);
+  /// `masks` are the step's. Runs on all threads.
+  std::vector<Answer> answer(const float* logits, std::size_t stride, std::span<const Query> queries,
+                             const std::uint32_t* masks = nullptr);
 
  private:
   struct Slot {
@@ -37,7 +43,7 @@ class Sampler {
     Token last_drawn = 0;
   };
 
-  Answer answer_one(std::span<const float> logits, const Query& query);
+  Answer answer_one(std::span<const float> logits, const Query& query, const std::uint32_t* masks);
 
   int vocab_size_;
   int token_count_;

@@ -68,7 +68,7 @@ class Interpreter final : public Backend {
   void submit(const Step& step) override {
     run({.step = &step, .segments = step.segments, .tokens = std::ssize(step.tokens), .stream = stream_.data()}, {});
     for (const History& history : step.histories) sampler_.set_history(history);
-    answers_ = sampler_.answer(logits_.data(), plan_.vocab_size, step.queries);
+    answers_ = sampler_.answer(logits_.data(), plan_.vocab_size, step.queries, step.masks.data());
   }
   std::vector<Answer> collect() override { return std::exchange(answers_, {}); }
 

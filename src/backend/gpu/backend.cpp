@@ -20,11 +20,17 @@ constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
 
 /// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
 struct Flight {
-  Flight(std::size_t table_bytes, int max_queries)
-      : host_tables(table_bytes), device_tables(table_bytes), answers(max_queries) {}
+  Flight(const StepLayout& layout, const BackendOptions& options)
+      : host_tables(layout.max_bytes()),
+        device_tables(layout.max_bytes()),
+        host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
+        device_masks(host_masks.size()),
+        answers(layout.largest().queries) {}
 
   PinnedBuffer<std::byte> host_tables;
   DeviceBuffer<std::byte> device_tables;
+  PinnedBuffer<std::uint32_t> host_masks;
+  DeviceBuffer<std::uint32_t> device_masks;
   /// The sampler writes them straight into host memory.
   PinnedBuffer<DeviceAnswer> answers;
   /// The rows of the queries that want more alternatives than the device lists.
@@ -56,8 +62,7 @@ class GpuBackend final : public Backend {
       : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
         executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), tuning,
                   stream()),
-        flights_{Flight(layout_.max_bytes(), layout_.largest().queries),
-                 Flight(layout_.max_bytes(), layout_.largest().queries)} {
+        flights_{Flight(layout_, options), Flight(layout_, options)} {
     if (std::holds_alternative<Head>(plan.operations.back())) {
       sampler_ =
           std::make_unique<Sampler>(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().queries);
@@ -91,7 +96,7 @@ class GpuBackend final : public Backend {
       executor_.enqueue(pass);
       if (pass.shape.queries == 0) return;
       sampler_->launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.queries, pass.shape.queries,
-                       flight.answers.data(), stream());
+                       flight.answers.data(), stream(), flight.device_masks.data());
     };
     // Steps with prompt tokens come in too many shapes to record.
     if (pass.shape.prefill_items == 0) {
@@ -160,6 +165,8 @@ class GpuBackend final : public Backend {
     const StepShape shape = layout_.shape_of(step);
     const std::size_t bytes = layout_.write(step, shape, flight.host_tables.data());
     copy(flight.device_tables.data(), flight.host_tables.data(), bytes, upload_stream_.get());
+    std::ranges::copy(step.masks, flight.host_masks.data());
+    copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
     check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
     check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
     return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data()), .stream = stream()};

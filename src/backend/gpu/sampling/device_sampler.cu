@@ -2,7 +2,7 @@
 // t + Team::kThreads, ... in every pass over the row, which stays in L2:
 //
 //   every query         1 pass    the peak, and whether all logits are finite; a greedy draw ends here
-//   penalties           1         the peak after them
+//   mask, history       1         the peak after them
 //   top-k, top-p        3 each    a radix select on depth
 //   a random draw       1         the Gumbel race
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
@@ -35,11 +35,13 @@ struct Larger {
   __device__ Standing operator()(Standing a, Standing b) const { return a > b ? a : b; }
 };
 
-/// The first `size` logits of a row. With `tallies`, they are seen after the query's penalties.
+/// The first `size` logits of a row. With a `mask` or `tallies`, they are seen as the query's draw sees them.
 struct Row {
   const float* logits;
   int size;
+  const std::uint32_t* mask = nullptr;
   const Tally* tallies = nullptr;
+  const float* biases = nullptr;
   const Query* query = nullptr;
 
   /// Calls `visit(token, logit)` for this thread's tokens, by rising id.
@@ -53,12 +55,14 @@ struct Row {
       for (int i = 0; i < Unroll; ++i) {
         const Token token = first + (i * Team::kThreads);
         values[i] = token < size ? logits[token] : 0;
+        if (token < size && mask != nullptr && !sampling::allows(mask, token)) values[i] = sampling::kBanned;
         past[i] = token < size && tallies != nullptr ? tallies[token] : 0;
       }
 #pragma unroll
       for (int i = 0; i < Unroll; ++i) {
         const Token token = first + (i * Team::kThreads);
-        if (token < size) visit(token, past[i] == 0 ? values[i] : sampling::penalized(values[i], past[i], *query));
+        if (token >= size) continue;
+        visit(token, past[i] == 0 ? values[i] : sampling::adjusted(values[i], past[i], biases + token, *query));
       }
     }
   }
@@ -116,9 +120,9 @@ __device__ int last_depth(Team& team, const Row& row, const Scale& scale, const 
   return prefix;
 }
 
-/// `peak` is that of the row before penalties. If the row has tallies, the last barrier follows the last read of them.
+/// `peak` is that of the row as it came. If the row has tallies, the last barrier follows the last read of them.
 __device__ Token draw(Team& team, const Row& row, Standing peak, const Query& query) {
-  if (row.tallies != nullptr) peak = peak_of(team, row);
+  if (row.mask != nullptr || row.tallies != nullptr) peak = peak_of(team, row);
   if (sampling::is_greedy(query)) return token_of(peak);
 
   Scale scale(query, value_of(peak));
@@ -185,7 +189,9 @@ struct SampleArguments {
   const Query* queries;
   DeviceAnswer* out;
   Token* last_drawn;
+  const std::uint32_t* masks;
   Tally* tallies;
+  const float* biases;
   int vocab_size;
   int token_count;
 };
@@ -207,10 +213,14 @@ __global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArg
 
   Token token = query.target;
   if (draws) {
-    Tally* tallies = sampling::has_penalties(query)
-                         ? arguments.tallies + (static_cast<std::size_t>(query.slot) * arguments.vocab_size)
-                         : nullptr;
-    const Row drawable{.logits = row.logits, .size = candidates, .tallies = tallies, .query = &query};
+    const std::size_t history = static_cast<std::size_t>(query.slot) * arguments.vocab_size;
+    Tally* tallies = sampling::uses_history(query) ? arguments.tallies + history : nullptr;
+    const Row drawable{.logits = row.logits,
+                       .size = candidates,
+                       .mask = query.mask == kNoMask ? nullptr : arguments.masks + query.mask,
+                       .tallies = tallies,
+                       .biases = arguments.biases + history,
+                       .query = &query};
     token = finite ? draw(team, drawable, peak, query) : 0;
     if (Team::thread() == 0) {
       arguments.last_drawn[query.slot] = token;
@@ -232,15 +242,19 @@ __global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArg
 /// Part of a history. It travels as a kernel's argument, so no host buffer has to outlive the call.
 struct TallyUpdate {
   /// Keeps the arguments within 4 KB.
-  static constexpr int kCapacity = 640;
+  static constexpr int kCapacity = 384;
 
-  Tally* row;
+  Tally* tally_row;
+  float* bias_row;
   Token tokens[kCapacity];
+  float biases[kCapacity];
   Tally tallies[kCapacity];
 };
 
 __global__ void write_tallies(const __grid_constant__ TallyUpdate update) {
-  update.row[update.tokens[threadIdx.x]] = update.tallies[threadIdx.x];
+  const Token token = update.tokens[threadIdx.x];
+  update.tally_row[token] = update.tallies[threadIdx.x];
+  update.bias_row[token] = update.biases[threadIdx.x];
 }
 
 }  // namespace
@@ -250,17 +264,20 @@ Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_queries
       token_count_(token_count),
       max_queries_(max_queries),
       last_drawn_(max_slots),
-      tallies_(static_cast<std::size_t>(max_slots) * vocab_size) {}
+      tallies_(static_cast<std::size_t>(max_slots) * vocab_size),
+      biases_(tallies_.size()) {}
 
 void Sampler::set_history(const History& history, cudaStream_t stream) {
-  TallyUpdate update{.row = tallies_.data() + (static_cast<std::size_t>(history.slot) * vocab_size_)};
-  check(cudaMemsetAsync(update.row, 0, vocab_size_ * sizeof(Tally), stream), "clearing a request's history");
+  const std::size_t row = static_cast<std::size_t>(history.slot) * vocab_size_;
+  TallyUpdate update{.tally_row = tallies_.data() + row, .bias_row = biases_.data() + row};
+  check(cudaMemsetAsync(update.tally_row, 0, vocab_size_ * sizeof(Tally), stream), "clearing a request's history");
   const sampling::Tallies tallies = sampling::tally(history);
   for (auto entry = tallies.begin(); entry != tallies.end();) {
     int count = 0;
     for (; count < TallyUpdate::kCapacity && entry != tallies.end(); ++count, ++entry) {
       update.tokens[count] = entry->first;
-      update.tallies[count] = entry->second;
+      update.tallies[count] = entry->second.tally;
+      update.biases[count] = entry->second.bias;
     }
     // An ordinary launch, so that it starts after everything before it has ended.
     void* argument = &update;
@@ -269,7 +286,7 @@ void Sampler::set_history(const History& history, cudaStream_t stream) {
 }
 
 void Sampler::launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count,
-                     DeviceAnswer* out, cudaStream_t stream) {
+                     DeviceAnswer* out, cudaStream_t stream, const std::uint32_t* masks) {
   if (count > max_queries_) throw Error(text("a step has ", count, " queries, but the limit is ", max_queries_));
   if (count == 0) return;
   gpu::launch<sample>({.blocks = dim3(count * Team::kBlocks),
@@ -282,7 +299,9 @@ void Sampler::launch(const float* logits, std::size_t logits_stride, const Query
                                       .queries = device_queries,
                                       .out = out,
                                       .last_drawn = last_drawn_.data(),
+                                      .masks = masks,
                                       .tallies = tallies_.data(),
+                                      .biases = biases_.data(),
                                       .vocab_size = vocab_size_,
                                       .token_count = token_count_});
 }

@@ -32,7 +32,7 @@ Answer to_answer(const DeviceAnswer& answer, const Query& query);
 /// the token that the slot drew last.
 class Sampler {
  public:
-  /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`]. Takes two bytes of device memory for each
+  /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`]. Takes six bytes of device memory for each
   /// token of each slot.
   Sampler(int vocab_size, int token_count, int max_slots, int max_queries);
 
@@ -42,10 +42,11 @@ class Sampler {
   /// Queues one dependent launch, whose shape follows from `count` alone. Query i is about the logits at
   /// `logits + i * logits_stride`, whatever its `row`, and is answered in `out[i]`, which may be pinned host memory. A
   /// query with a negative slot is skipped. At most one query draws for each slot. The logits are left as they are.
+  /// `masks` are the step's, on the device.
   ///
   /// The queries are read before `await_inputs`, so no kernel of the step may write them.
   void launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count, DeviceAnswer* out,
-              cudaStream_t stream);
+              cudaStream_t stream, const std::uint32_t* masks = nullptr);
 
   /// On the device, by slot. Always a valid id.
   [[nodiscard]] const Token* last_drawn() const { return last_drawn_.data(); }
@@ -55,8 +56,9 @@ class Sampler {
   int token_count_;
   int max_queries_;
   DeviceBuffer<Token> last_drawn_;
-  /// `vocab_size_` for each slot.
+  /// Both `vocab_size_` for each slot. A bias means something only where its tally says so.
   DeviceBuffer<sampling::Tally> tallies_;
+  DeviceBuffer<float> biases_;
 };
 
 }  // namespace halfweight::gpu

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "halfweight/engine.h"
+
+namespace halfweight {
+
+struct LoadedModel;
+
+/// An engine that steps on a thread of its own, for servers. Any thread may call any method, and only `close` waits
+/// for the device. Methods that `Engine` has too do what they do there.
+class EngineLoop {
+ public:
+  explicit EngineLoop(const ModelSource& source, const EngineOptions& options = {}, int token_count = 0,
+                      const Progress& progress = {});
+  /// For the library's own use.
+  explicit EngineLoop(LoadedModel&& model);
+  EngineLoop(const EngineLoop&) = delete;
+  EngineLoop(EngineLoop&&) = delete;
+  EngineLoop& operator=(const EngineLoop&) = delete;
+  EngineLoop& operator=(EngineLoop&&) = delete;
+  ~EngineLoop();
+
+  [[nodiscard]] const EngineInfo& info() const;
+  /// As of the last step, except that `waiting` counts a request as soon as it is added.
+  [[nodiscard]] EngineMetrics metrics() const;
+  /// Why the loop has stopped, if it has: the device failed, or `close` was called. Every unfinished request has then
+  /// ended with `FinishReason::kError`, and `add` throws `EngineDead`.
+  [[nodiscard]] std::optional<std::string> failure() const;
+
+  RequestId add(std::span<const Request> requests);
+  /// What the request produced before may still be in the next `take`.
+  void abort(RequestId request);
+  void allow(RequestId request, std::span<const std::uint32_t> mask);
+
+  /// A file descriptor that is readable while `take` has something. Poll it, but do not read or close it.
+  [[nodiscard]] int descriptor() const;
+  /// What is new since the last call, in one `Output` for each request. It does not wait.
+  std::vector<Output> take();
+
+  /// Stops the loop after the step in progress, and frees the device.
+  void close();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace halfweight

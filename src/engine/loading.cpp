@@ -1,0 +1,92 @@
+#include "engine/loading.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/sizing.h"
+#include "engine/validation.h"
+#include "halfweight/engine_loop.h"
+#include "model/model.h"
+
+namespace halfweight {
+namespace {
+
+/// The weights of the operations that are none of `Skipped`.
+template <typename... Skipped>
+std::int64_t weights_without(const Plan& plan) {
+  std::int64_t weights = 0;
+  for (const Operation& operation : plan.operations) {
+    if ((std::holds_alternative<Skipped>(operation) || ...)) continue;
+    const Linear& matrix = matrix_of(operation);
+    weights += std::int64_t{matrix.rows()} * matrix.columns;
+  }
+  return weights;
+}
+
+/// A prompt token takes one multiplication for each weight, and two for each channel of each token that it attends to.
+double attention_cost(const Plan& plan) {
+  return 2.0 * plan.cache_layers * plan.heads * plan.head_dim / static_cast<double>(weights_without<Embed, Head>(plan));
+}
+
+std::string overflow_message(DType dtype) {
+  return text("the model's logits are not finite: ",
+              dtype == DType::kFloat16 ? "an activation overflowed float16; use --dtype bfloat16"
+                                       : "an activation overflowed; check the checkpoint's weights and config");
+}
+
+EngineOptions for_serving(EngineOptions options) {
+  if (options.max_mixed_tokens == 0) options.max_mixed_tokens = serving_mixed_tokens(resolve_device(options.device));
+  return options;
+}
+
+}  // namespace
+
+LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress) {
+  check_options(options, token_count);
+  if (options.techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
+  options.device = resolve_device(options.device);
+  const Model model = open_model(source, options.dtype);
+  BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count);
+  std::unique_ptr<Backend> backend = make_backend(options.device, model.plan, *model.tensors, bounds, progress);
+
+  const Footprint footprint = backend->footprint();
+  const int pages = cache_pages(options, bounds, footprint.page_bytes, backend->free_bytes());
+  backend->allocate_cache(pages);
+  bounds.max_positions = std::min(bounds.max_positions, pages * kPageTokens);
+
+  EngineInfo info{.device = options.device,
+                  .device_name = backend->device_name(),
+                  .dtype = model.plan.dtype,
+                  .vocab_size = model.plan.vocab_size,
+                  .token_count = bounds.token_count,
+                  .max_model_len = bounds.max_positions,
+                  .max_num_seqs = bounds.max_slots,
+                  .max_num_batched_tokens = bounds.max_tokens,
+                  .kv_cache_tokens = std::int64_t{pages} * kPageTokens,
+                  .kv_bytes_per_token = footprint.page_bytes / kPageTokens,
+                  .weight_bytes = footprint.weight_bytes,
+                  .step_weight_bytes = footprint.step_weight_bytes,
+                  .dense_step_weight_bytes = weights_without<Embed>(model.plan) * std::int64_t{sizeof(Half)},
+                  .eos_token_ids = model.eos_token_ids,
+                  .notices = model.notices};
+  if (options.max_model_len == 0 && info.max_model_len < model.max_positions) {
+    info.notices.push_back(text("the context is capped at ", info.max_model_len, " of the model's ",
+                                model.max_positions, " tokens to fit the KV cache; raise --kv-cache-tokens for more"));
+  }
+  return {.info = std::move(info),
+          .backend = std::move(backend),
+          .scheduling = {.backend = bounds,
+                         .pages = pages,
+                         .prefix_caching = options.enable_prefix_caching,
+                         .mixed_tokens = options.max_mixed_tokens,
+                         .attention_cost = attention_cost(model.plan),
+                         .eos_token_ids = model.eos_token_ids,
+                         .overflow_message = overflow_message(model.plan.dtype)}};
+}
+
+// Here, so that the loop's own file links without a real model or device.
+EngineLoop::EngineLoop(const ModelSource& source, const EngineOptions& options, int token_count,
+                       const Progress& progress)
+    : EngineLoop(load_model(source, for_serving(options), token_count, progress)) {}
+
+}  // namespace halfweight

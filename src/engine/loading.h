@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "engine/scheduler.h"
+#include "halfweight/engine.h"
+
+namespace halfweight {
+
+/// A model on its device, with the cache allocated: all that an `Engine` or an `EngineLoop` runs on.
+struct LoadedModel {
+  EngineInfo info;
+  std::unique_ptr<Backend> backend;
+  SchedulerOptions scheduling;
+};
+
+LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress);
+
+}  // namespace halfweight

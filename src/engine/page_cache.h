@@ -1,0 +1,81 @@
+// The pages of the KV cache, and the prefix cache over them.
+//
+// A published page is found by its tokens and by the name of the prefix before them. Both are compared in full, and no
+// name is given twice, so a hit is always the same text. A published page that nobody uses stays until its room is
+// needed, and the one that was given back first goes first.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/backend.h"
+#include "engine/pool.h"
+
+namespace halfweight {
+
+/// Names a text of whole pages.
+using Prefix = std::uint64_t;
+inline constexpr Prefix kEmptyPrefix = 0;
+
+using PageTokens = std::span<const Token, kPageTokens>;
+
+class PageCache {
+ public:
+  struct Loan {
+    int page;
+    /// The text up to the page's end.
+    Prefix prefix;
+  };
+
+  explicit PageCache(int size) : free_(size), pages_(size) {}
+
+  /// The pages that nobody uses, and those among them that are published.
+  [[nodiscard]] int available() const { return free_.available() + idle(); }
+  [[nodiscard]] int idle() const { return static_cast<int>(idle_.size()); }
+
+  /// A page to write. One must be available.
+  int take();
+  /// Shares the page that holds `tokens` after `before`, if there is one.
+  std::optional<Loan> borrow(Prefix before, PageTokens tokens);
+  /// Ends one `take` or `borrow`. Give a text's last page back first, so that it is evicted before those that it needs.
+  void give_back(int page);
+
+  /// Offers a page that was taken and is now full, unless another has the same text. Returns the text's name.
+  Prefix publish(int page, Prefix before, PageTokens tokens);
+  /// Ends the offer of a page that is in use, and so of all that follow it in a text.
+  void withdraw(int page);
+
+ private:
+  struct Key {
+    Key(Prefix prefix, PageTokens page_tokens);
+    bool operator==(const Key&) const = default;
+
+    Prefix before;
+    std::array<Token, kPageTokens> tokens{};
+  };
+  struct Hash {
+    std::size_t operator()(const Key& key) const;
+  };
+  struct Page {
+    int users = 0;
+    /// Into `published_`, or null.
+    const Key* key = nullptr;
+    /// In `idle_`, while it has a key and no users.
+    std::list<int>::iterator place;
+  };
+
+  Pool free_;
+  std::vector<Page> pages_;
+  std::unordered_map<Key, Loan, Hash> published_;
+  /// Least recently used first.
+  std::list<int> idle_;
+  Prefix last_prefix_ = kEmptyPrefix;
+};
+
+}  // namespace halfweight
