@@ -8,6 +8,7 @@ import pytest
 from serving import server_process
 
 openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for /v1/completions.
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": "smol", "temperature": 0}

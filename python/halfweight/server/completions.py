@@ -87,9 +87,16 @@ class CompletionReply(Reply):
         return {
             "tokens": list(map(self._token, tokens)),
             "token_logprobs": [finite(p[token]) if p else None for token, p in zip(tokens, positions, strict=True)],
-            "top_logprobs": [{self._token(t): finite(e) for t, e in by_rank(p)} if p else None for p in positions],
+            "top_logprobs": [self._top(position) if position else None for position in positions],
             "text_offset": offsets,
         }
+
+    def _top(self, position: dict[int, Logprob]) -> dict[str, float]:
+        """Two tokens can have one text, as "a" and SentencePiece's byte for it do. The likelier is kept."""
+        top: dict[str, float] = {}
+        for token, logprob in by_rank(position):
+            top.setdefault(self._token(token), finite(logprob))
+        return top
 
 
 def _offsets(detokenizer: Detokenizer, token_ids: Sequence[int], start: int) -> list[int]:

@@ -91,7 +91,8 @@ class Job:
 def read_job(fields: Fields, model: ServedModel) -> Job:
     """Takes the shared fields. The prompts, `max_tokens` and `logprobs` are the caller's to fill in."""
     name = model.find(fields.get("model", str) or model.names[0])
-    given = {key: value for key, kind in _SAMPLING.items() if (value := fields.get(key, kind)) is not None}
+    given: dict[str, Any] = {key: fields.get(key, kind) for key, kind in _SAMPLING.items()}
+    given = {key: value for key, value in given.items() if value is not None}
     params = SamplingParams(
         **{**model.sampling_defaults, **given},
         n=fields.integer("n", 1, limits.N) or 1,

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import secrets
 import signal
@@ -45,7 +46,7 @@ def _private_cluster(cpus: int) -> Iterator[None]:
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": home}},
-                logging_level="warning",
+                logging_level=logging.WARNING,
             )
             os.environ["HOME"] = home
             yield

@@ -34,4 +34,6 @@ class TokenNames:
     def name(self, token_id: int) -> str:
         """Its text, or for part of a character its bytes, as OpenAI writes them. Such tokens so stay distinct."""
         piece, raw = self._tokenizer.piece(token_id), self.raw(token_id)
-        return piece if raw == piece.encode() else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        if raw != piece.encode():
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return piece or f"token_id:{token_id}"  # Logits past the tokenizer's have no text.

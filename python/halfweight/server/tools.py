@@ -62,7 +62,8 @@ class _HermesParser:
         self._after_call = False
 
     def add(self, piece: str, *, last: bool) -> tuple[str, list[Call]]:
-        text, content, calls = self._held + piece, "", []
+        text, content = self._held + piece, ""
+        calls: list[Call] = []
         while True:
             if self._after_call:
                 text = text.lstrip()
