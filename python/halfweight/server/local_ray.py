@@ -29,6 +29,8 @@ def _private_cluster(cpus: int) -> Iterator[None]:
         # Whoever reaches a cluster's ports can run code in it.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_worker_niceness="0",  # Replicas are not background work.
+        RAY_enable_worker_prestart="0",
         PYTHONUSERBASE=site.getuserbase(),
     )
     import ray
@@ -77,6 +79,7 @@ def run(
 
         if on_gpu and (gpus := int(ray.cluster_resources().get("GPU", 0))) < replicas:
             raise Error(f"--replicas is {replicas}, and each needs a GPU, but there are {gpus}: ask for fewer")
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         serve.start(http_options={"host": address[0], "port": address[1]}, logging_config=quiet)
         application = deploy(str(model.resolve()), options, settings, replicas, num_cpus=cores, num_gpus=int(on_gpu))

@@ -1,15 +1,18 @@
 """The API on Ray Serve: replicas of a model behind one address. It takes the extra `halfweight[ray]`."""
 
 import dataclasses
+import importlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+import ray
 from ray import serve
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from halfweight import InvalidArgument, hub
+from halfweight.server.access import is_loopback
 from halfweight.server.api import Api
 from halfweight.server.model import ServedModel
 from halfweight.server.settings import Settings
@@ -52,8 +55,18 @@ class _Answer(Response):
         await send({"type": "http.response.body", "body": b""})
 
 
+def _listen_only_on(host: str) -> None:
+    """Once a replica is built, Serve opens a gRPC port for it on all interfaces, and has no option against that."""
+    replica: Any = importlib.import_module("ray.serve._private.replica")
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        narrow = f"[{host}]" if ":" in host else host
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", narrow))
+
+
 class Replica:
     def __init__(self, model: str, options: Mapping[str, Any], settings: Settings) -> None:
+        if is_loopback(node := ray.util.get_node_ip_address()):
+            _listen_only_on(node)
         settings = dataclasses.replace(settings)  # Looks for a key in this machine's environment too.
         self._model = ServedModel.load(hub.model_folder(model), options, settings)
         self._api = Api(self._model, settings, {"replica": serve.get_replica_context().replica_id.unique_id})
