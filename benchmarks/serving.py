@@ -9,6 +9,7 @@ Usage: python benchmarks/serving.py [--shape llama-3.1-8b | --model FOLDER]
 
 import argparse
 import asyncio
+import gc
 import itertools
 import json
 import statistics
@@ -144,6 +145,7 @@ def main() -> None:
     options = parser.parse_args()
 
     baselines = in_process(options)
+    gc.collect()  # The server needs the device's memory.
     say(f"In process: { {streams: round(rate, 1) for streams, rate in baselines.items()} }")
     source = {"model": options.model} if options.model else {"shape": options.shape, "sparsity": options.sparsity}
     with own_server(source | {"device": options.device, "max_mixed_tokens": options.max_mixed_tokens}) as (url, key):

@@ -41,6 +41,10 @@ def test_the_real_template_renders_as_in_transformers(real_model):
     assert_same_as_transformers(real_model, add_generation_prompt=True)
 
 
+def test_a_final_message_is_continued_as_in_transformers(real_model):
+    assert_same_as_transformers(real_model, continue_final_message=True)
+
+
 def test_every_template_feature_renders_as_in_transformers(folder):
     assert_same_as_transformers(folder, chat_template=EVERY_FEATURE, tools=TOOLS, enable_thinking=False)
 

@@ -68,6 +68,15 @@ def test_a_client_that_stops_reading_is_dropped(tiny_model, monkeypatch):
         assert not llm.engine.running
 
 
+@pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\nHo"], ids=["nothing", "half"])
+def test_a_connection_without_a_request_is_closed(tiny_model, monkeypatch, sent):
+    pytest.importorskip("aiohttp", minversion="3.14.5")
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.1)
+    with server_thread(ScriptedLLM(tiny_model)) as server, server.connect() as client:
+        client.sendall(sent)
+        assert client.recv(1) == b""
+
+
 def test_slow_tokenizing_holds_up_no_one_else(tiny_model, monkeypatch):
     entered, release, encode = threading.Semaphore(0), threading.Event(), Tokenizer.encode
 
