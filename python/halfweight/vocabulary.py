@@ -238,10 +238,14 @@ class _ChatGlm:
             is_byte = number < self._pieces and self._model.IsByte(number)
             return bytes([int(piece[1:-1], 16)]) if is_byte else piece.replace("\u2581", " ").encode()
 
+        def encode(text: str) -> list[int]:
+            """After a character that joins no piece, so that SentencePiece adds no space to the text."""
+            return self.encode_literal("\x02" + text)[len(self.encode_literal("\x02")) :]
+
         class Source:
             eos_token_id, bos_token_id = self._model.eos_id(), None
             tokens = tuple(map(spelling, range(self.token_count())))
             special_token_ids = tuple(self._names)
-            __call__ = staticmethod(self.encode_literal)
+            __call__ = staticmethod(encode)
 
         return llguidance.TokenizerWrapper(Source())

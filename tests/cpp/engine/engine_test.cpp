@@ -69,6 +69,58 @@ TEST_P(TinyEngine, DecodingInACrowdedCacheAgreesWithScoringTheTextInOnePass) {
   }
 }
 
+TEST_P(TinyEngine, PrefixHitsAndPreemptionStayWithinRoundingOfALoneRun) {
+  for (const int window : {0, 20}) {
+    test::write_tiny_checkpoint(folder(), {.family = "mistral", .window = window});
+    std::vector<std::vector<Token>> prompts;
+    for (const int length : {70, 64, 65, 33, 70, 17}) prompts.push_back(prompt_of(length));
+    Engine engine = load({.kv_cache_tokens = 176, .max_num_batched_tokens = 40, .max_mixed_tokens = 9});
+    const std::vector<Output> outputs = engine.generate(
+        prompts, {.max_tokens = 40, .frequency_penalty = 1, .seed = 1, .ignore_eos = true, .logprobs = 0});
+    EXPECT_GT(engine.metrics().preemptions, 0);
+    EXPECT_EQ(engine.metrics().used_pages, 0);
+    EXPECT_EQ(outputs[2].cached_tokens, 64);
+
+    Engine alone = load({.kv_cache_tokens = 176, .enable_prefix_caching = false});
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      std::vector<Token> text = prompts[i];
+      text.insert(text.end(), outputs[i].tokens.begin(), outputs[i].tokens.end());
+      const auto expected = alone.generate({text}, {.max_tokens = 1, .prompt_logprobs = 0}).front().prompt_logprobs;
+      ASSERT_THAT(outputs[i].logprobs, SizeIs(40));
+      for (std::size_t j = 0; j < 40; ++j) {
+        EXPECT_NEAR(outputs[i].logprobs[j].chosen.logprob, expected[prompts[i].size() - 1 + j].chosen.logprob,
+                    kTolerance)
+            << window << ", " << i << ", " << j;
+      }
+    }
+  }
+}
+
+TEST_P(TinyEngine, MasksAndBiasesSteerTheirOwnRequestsAlone) {
+  Engine engine = load({.kv_cache_tokens = 256});
+  const SamplingParams masked{.max_tokens = 6, .ignore_eos = true, .constrained = true};
+  const RequestId first =
+      engine.add(std::array{Request{.prompt = prompt_of(5), .params = masked, .n = 2},
+                            Request{.prompt = prompt_of(5), .params = {.max_tokens = 6, .logit_bias = {{77, 100}}}}});
+  std::array<std::vector<Token>, 3> texts;
+  const auto allow_next = [&](RequestId request) {
+    std::array<std::uint32_t, 6> mask{};
+    mask.at(texts.at(request - first).size()) = 8U << static_cast<unsigned>(request - first);
+    engine.allow(request, mask);
+  };
+  allow_next(first);
+  allow_next(first + 1);
+  while (engine.busy()) {
+    for (const Output& output : engine.step()) {
+      texts.at(output.request - first).push_back(output.tokens.at(0));
+      if (output.finish_reason == FinishReason::kNone) allow_next(output.request);
+    }
+  }
+  EXPECT_THAT(texts[0], testing::ElementsAre(3, 35, 67, 99, 131, 163));
+  EXPECT_THAT(texts[1], testing::ElementsAre(4, 36, 68, 100, 132, 164));
+  EXPECT_EQ(texts[2], std::vector<Token>(6, 77));
+}
+
 TEST_P(TinyEngine, GreedyTakesTheTopOfAWholeDistribution) {
   const Output output = load().generate({prompt_of(5)}, {.temperature = 0, .logprobs = kAllLogprobs}).front();
   ASSERT_THAT(output.logprobs, SizeIs(output.tokens.size()));
@@ -123,7 +175,7 @@ TEST_P(TinyEngine, PenaltiesSeeThePromptAndTheOutput) {
 }
 
 TEST_P(TinyEngine, AnAbortOrARefusalLeavesItAsItWas) {
-  Engine engine = load({.kv_cache_tokens = 64});
+  Engine engine = load({.kv_cache_tokens = 64, .enable_prefix_caching = false});
   const SamplingParams params{.max_tokens = 20, .temperature = 0, .ignore_eos = true};
   const std::vector<Token> before = engine.generate({prompt_of(40)}, params).front().tokens;
 
@@ -159,6 +211,12 @@ TEST_P(TinyEngine, AnOverflowFailsItsRequestAloneAndLeavesNoTraceInTheCache) {
   for (const Output& output : engine.generate({prompt_of(2), prompt_of(19)}, params)) {
     EXPECT_EQ(output.finish_reason, FinishReason::kLength);
   }
+
+  std::vector<Token> spoiled = prompt_of(20, 40);
+  spoiled.push_back(kOverflowing);
+  const std::vector<Output> sharing = engine.generate({spoiled, prompt_of(20, 40)}, params);
+  EXPECT_EQ(sharing[0].finish_reason, FinishReason::kError);
+  EXPECT_EQ(sharing[1].finish_reason, FinishReason::kLength);
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, TinyEngine, testing::ValuesIn(test::kDevices), test::device_name);

@@ -15,7 +15,7 @@
 namespace halfweight::test {
 
 inline constexpr int kMockVocab = 24;
-/// Never drawn. From this token on, a text's logits are NaN.
+/// Never drawn. From this token on, a text's logits are NaN. It also spoils the cache of its whole segment.
 inline constexpr Token kPoison = kMockVocab - 1;
 
 inline std::vector<float> mock_logits(std::span<const Token> tokens) {
@@ -46,19 +46,22 @@ class MockBackend : public Backend {
     for (const Segment& segment : step.segments) {
       std::vector<Token> seen;
       for (int position = 0; position < segment.position + segment.count; ++position) {
-        Token& cell = cache_.at((segment.pages[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
+        Token& cell = cell_of(segment, position);
         const bool is_new = position >= segment.position;
         if (is_new) cell = step.tokens.at(rows.size());
         if (cell == kLastDrawn) cell = sampler_.last_drawn(segment.slot);
         seen.push_back(cell);
         if (is_new) rows.push_back(mock_logits(seen));
       }
+      for (int i = 0; i < segment.count && std::isnan(rows.back().front()); ++i) {
+        cell_of(segment, segment.position + i) = kPoison;
+      }
     }
     EXPECT_EQ(rows.size(), step.tokens.size());
     for (const History& history : step.histories) sampler_.set_history(history);
     std::vector<Answer>& answers = answers_.emplace_back();
     for (const Query& query : step.queries) {
-      answers.push_back(sampler_.answer(rows.at(query.row).data(), 0, std::span(&query, 1)).front());
+      answers.push_back(sampler_.answer(rows.at(query.row).data(), 0, std::span(&query, 1), step.masks.data()).front());
     }
     steps_.push_back(step.tokens);
   }
@@ -73,6 +76,10 @@ class MockBackend : public Backend {
   [[nodiscard]] const std::vector<std::vector<Token>>& steps() const { return steps_; }
 
  private:
+  Token& cell_of(const Segment& segment, int position) {
+    return cache_.at((segment.pages[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
+  }
+
   void check(const Step& step) const {
     EXPECT_LT(std::ssize(answers_), depth_);
     EXPECT_FALSE(step.segments.empty());
@@ -81,14 +88,18 @@ class MockBackend : public Backend {
     EXPECT_TRUE(std::ranges::is_partitioned(step.segments, [](const Segment& segment) { return segment.count == 1; }));
     EXPECT_EQ(std::ranges::adjacent_find(step.queries, std::greater_equal{}, &Query::row), step.queries.end());
     std::set<int> slots;
-    std::set<int> pages;
+    std::set<int> read;
+    std::set<int> written;
     for (const Segment& segment : step.segments) {
       EXPECT_GT(segment.count, 0);
       EXPECT_LT(segment.position + segment.count, options_.max_positions);
       EXPECT_TRUE(segment.slot >= 0 && segment.slot < options_.max_slots && slots.insert(segment.slot).second);
       EXPECT_GE(std::ssize(segment.pages), ceil_div(segment.position + segment.count, kPageTokens));
-      for (const int page : segment.pages) EXPECT_TRUE(pages.insert(page).second);
+      const int full = segment.position / kPageTokens;
+      read.insert(segment.pages.begin(), segment.pages.begin() + full);
+      for (const int page : segment.pages.subspan(full)) EXPECT_TRUE(written.insert(page).second);
     }
+    for (const int page : written) EXPECT_FALSE(read.contains(page));
   }
 
   BackendOptions options_;

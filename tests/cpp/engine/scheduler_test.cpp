@@ -46,14 +46,20 @@ struct Transcript {
   }
 };
 
+/// What a constrained request may draw after this many tokens of output.
+std::uint32_t mask_after(std::size_t tokens) {
+  return (static_cast<std::uint32_t>(sampling::split_mix(0, static_cast<int>(tokens))) % (1U << 20U)) | 2U;
+}
+
 /// One request, a token at a time, with no cache.
 Transcript run_alone(std::vector<Token> tokens, const SamplingParams& params, int context) {
   sampling::Sampler sampler(kMockVocab, kPoison, 1);
-  sampler.set_history({.prompt = tokens});
+  sampler.set_history({.prompt = tokens, .logit_bias = params.logit_bias});
   Output output;
   const auto ask = [&](std::size_t length, const Query& query) {
     const std::vector<float> logits = test::mock_logits(std::span(tokens).first(length));
-    const Answer answer = sampler.answer(logits.data(), 0, std::span(&query, 1)).front();
+    const std::uint32_t mask = mask_after(output.tokens.size());
+    const Answer answer = sampler.answer(logits.data(), 0, std::span(&query, 1), &mask).front();
     if (!answer.finite) std::tie(output.finish_reason, output.error) = std::pair(FinishReason::kError, "overflow");
     return answer.logprobs;
   };
@@ -71,7 +77,9 @@ Transcript run_alone(std::vector<Token> tokens, const SamplingParams& params, in
                                                        .min_p = params.min_p,
                                                        .presence_penalty = params.presence_penalty,
                                                        .frequency_penalty = params.frequency_penalty,
-                                                       .repetition_penalty = params.repetition_penalty});
+                                                       .repetition_penalty = params.repetition_penalty,
+                                                       .biased = !params.logit_bias.empty(),
+                                                       .mask = params.constrained ? 0 : kNoMask});
     if (!output.error.empty()) break;
     const Token token = tokens.emplace_back(drawn.chosen.token);
     output.tokens.push_back(token);
@@ -87,16 +95,47 @@ Transcript run_alone(std::vector<Token> tokens, const SamplingParams& params, in
   return transcript;
 }
 
+SamplingParams exactly(int tokens) { return {.max_tokens = tokens, .seed = 1, .ignore_eos = true}; }
+
+SchedulerOptions completed(SchedulerOptions options, const BackendOptions& bounds, int pages) {
+  options.backend = bounds;
+  options.pages = pages;
+  options.eos_token_ids = {kEos};
+  options.overflow_message = "overflow";
+  return options;
+}
+
 struct Rig {
-  Rig(const BackendOptions& bounds, int pages, int depth)
-      : backend(bounds, depth),
-        scheduler(backend,
-                  {.backend = bounds, .pages = pages, .eos_token_ids = {kEos}, .overflow_message = "overflow"}) {
+  Rig(const BackendOptions& bounds, int pages, int depth, const SchedulerOptions& options = {})
+      : backend(bounds, depth), scheduler(backend, completed(options, bounds, pages)) {
     backend.allocate_cache(pages);
   }
 
+  RequestId add(const std::vector<Token>& prompt, const SamplingParams& params) {
+    scheduler.add(next_id, prompt, params);
+    return next_id++;
+  }
+
+  /// Masks come late: with every third step.
   void step() {
+    if (++steps_taken % 3 == 0) {
+      for (RequestId id = 0; id < next_id; ++id) scheduler.allow(id, {mask_after(transcripts[id].tokens.size())});
+    }
     for (const Output& output : scheduler.step()) transcripts[output.request].append(output);
+  }
+
+  /// Runs a prompt to its first token.
+  std::int64_t cached_tokens(const std::vector<Token>& prompt) {
+    const std::int64_t before = scheduler.metrics().cached_prompt_tokens;
+    add(prompt, exactly(1));
+    drain();
+    return scheduler.metrics().cached_prompt_tokens - before;
+  }
+
+  [[nodiscard]] std::size_t computed() const {
+    std::size_t count = 0;
+    for (const auto& tokens : backend.steps()) count += tokens.size();
+    return count;
   }
 
   void drain() {
@@ -109,6 +148,8 @@ struct Rig {
   test::MockBackend backend;
   Scheduler scheduler;
   std::map<RequestId, Transcript> transcripts;
+  RequestId next_id = 0;
+  int steps_taken = 0;
 };
 
 SamplingParams random_params(std::mt19937& random) {
@@ -126,18 +167,20 @@ SamplingParams random_params(std::mt19937& random) {
           .stop_token_ids = one_of<std::vector<Token>>(random, {{}, {}, {9, 3}}),
           .ignore_eos = random() % 2 == 0,
           .logprobs = one_of<Count>(random, {std::nullopt, 0, 3}),
-          .prompt_logprobs = one_of<Count>(random, {std::nullopt, 0, 2})};
+          .prompt_logprobs = one_of<Count>(random, {std::nullopt, std::nullopt, 0, 2}),
+          .logit_bias = one_of<std::vector<std::pair<Token, float>>>(random, {{}, {}, {{4, 2.0F}, {7, -9.0F}}}),
+          .constrained = random() % 5 == 0};
 }
 
 constexpr BackendOptions kRoomy{.max_slots = 4, .max_tokens = 8, .max_queries = 4, .max_positions = 64};
-
-SamplingParams exactly(int tokens) { return {.max_tokens = tokens, .seed = 1, .ignore_eos = true}; }
 
 /// The parameter is the pipeline's depth.
 class Scheduling : public testing::TestWithParam<int> {};
 
 TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
-  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  std::int64_t preemptions = 0;
+  std::int64_t hits = 0;
+  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     std::mt19937 random(seed);
     const int slots = one_of(random, {1, 3, 8});
@@ -146,14 +189,19 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
                                 .max_queries = slots + one_of(random, {0, 7}),
                                 .max_positions = one_of(random, {2, 33, 64, 100})};
     const int pages = ceil_div(bounds.max_positions, kPageTokens) + one_of(random, {0, 2, 5, 50});
-    Rig rig(bounds, pages, GetParam());
+    Rig rig(bounds, pages, GetParam(),
+            {.prefix_caching = seed % 4 != 0, .mixed_tokens = one_of(random, {0, 1, 20}), .attention_cost = 0.02});
+    std::vector<Token> common(bounds.max_positions);
+    for (Token& token : common) token = static_cast<Token>(random() % kPoison);
 
     std::map<RequestId, Transcript> expected;
     for (int i = 0; i < 20; ++i) {
       std::vector<Token> prompt(1 + (random() % std::min(bounds.max_positions - 1, one_of(random, {18, 100}))));
       for (Token& token : prompt) token = random() % 300 == 0 ? kPoison : static_cast<Token>(random() % kPoison);
+      std::copy_n(common.begin(), random() % (prompt.size() + 1), prompt.begin());
+      if (random() % 10 == 0) prompt.back() = kPoison;
       const SamplingParams params = random_params(random);
-      expected[rig.scheduler.add(prompt, params)] = run_alone(prompt, params, bounds.max_positions);
+      expected[rig.add(prompt, params)] = run_alone(prompt, params, bounds.max_positions);
       for (int steps = one_of(random, {0, 0, 1, 12}); steps > 0; --steps) rig.step();
       if (random() % 5 == 0) {
         const auto victim = static_cast<RequestId>(random() % (i + 1));
@@ -163,21 +211,26 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
     }
     rig.drain();
     for (const auto& [id, transcript] : expected) EXPECT_EQ(rig.transcripts[id].fields(), transcript.fields()) << id;
-    EXPECT_EQ(rig.scheduler.free_pages(), pages);
+    const EngineMetrics metrics = rig.scheduler.metrics();
+    EXPECT_EQ(metrics.used_pages + metrics.running + metrics.waiting, 0);
+    preemptions += metrics.preemptions;
+    hits += metrics.cached_prompt_tokens;
   }
+  EXPECT_GT(preemptions, 50);
+  EXPECT_GT(hits, 1000);
 }
 
 TEST_P(Scheduling, ComputesNothingPastAKnownLength) {
   Rig rig(kRoomy, 8, GetParam());
-  rig.scheduler.add({1, 2, 3}, exactly(3));
+  rig.add({1, 2, 3}, exactly(3));
   rig.drain();
   EXPECT_THAT(rig.backend.steps(), ElementsAre(SizeIs(3), SizeIs(1), SizeIs(1)));
 }
 
 TEST_P(Scheduling, ALongPromptDoesNotStallDecoding) {
   Rig rig(kRoomy, 8, GetParam());
-  const RequestId first = rig.scheduler.add({1}, exactly(30));
-  const RequestId second = rig.scheduler.add(std::vector<Token>(49, 5), exactly(1));
+  const RequestId first = rig.add({1}, exactly(30));
+  const RequestId second = rig.add(std::vector<Token>(49, 5), exactly(1));
   for (int steps = 1; steps <= 7; ++steps) {
     rig.step();
     EXPECT_THAT(rig.transcripts[first].tokens, SizeIs(steps));
@@ -189,12 +242,70 @@ TEST_P(Scheduling, PreemptsAndRecomputesWhenPagesRunOut) {
   Rig rig(kRoomy, 4, GetParam());
   SamplingParams params = exactly(60);
   params.frequency_penalty = 1;
-  const std::array ids = {rig.scheduler.add({1, 2}, params), rig.scheduler.add({1, 2}, params)};
+  const std::array ids = {rig.add({1, 2}, params), rig.add({1, 2}, params)};
   rig.drain();
   for (const RequestId id : ids) EXPECT_EQ(rig.transcripts[id].fields(), run_alone({1, 2}, params, 64).fields());
-  std::size_t computed = 0;
-  for (const auto& tokens : rig.backend.steps()) computed += tokens.size();
-  EXPECT_EQ(computed, (2 * 61) + (2 * kPageTokens));  // The younger lost two pages, once.
+  EXPECT_EQ(rig.computed(), (2 * 61) + (2 * kPageTokens));  // The younger lost two pages, once.
+}
+
+constexpr BackendOptions kWide{.max_slots = 4, .max_tokens = 200, .max_queries = 4, .max_positions = 512};
+
+TEST_P(Scheduling, PromptChunksShrinkWithTheirCostWhileARequestDecodes) {
+  Rig rig(kWide, 64, GetParam(), {.mixed_tokens = 40, .attention_cost = 0.01});
+  rig.add({1}, exactly(9));
+  rig.add(std::vector<Token>(500, 5), exactly(1));
+  rig.drain();
+  std::vector<std::size_t> sizes;
+  for (const auto& tokens : rig.backend.steps()) sizes.push_back(tokens.size());
+  // Nobody decodes during the first step. At position 199 a token costs 2.99, so 13 fit beside the decoded one.
+  EXPECT_THAT(std::span(sizes).first(4), ElementsAre(200, 14, 13, 13));
+  EXPECT_EQ(std::ranges::count(sizes, 200), 2);  // Again once the first request has ended.
+}
+
+TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {
+  Rig rig({.max_slots = 4, .max_tokens = 20, .max_queries = 4, .max_positions = 512}, 64, GetParam());
+  const RequestId longest = rig.add(std::vector<Token>(400, 5), exactly(1));
+  const RequestId first_short = rig.add(std::vector<Token>(10, 6), exactly(1));
+  for (int steps = 1; steps <= 40; ++steps) {
+    rig.add(std::vector<Token>(15, 6), exactly(1));
+    rig.step();
+    EXPECT_THAT(rig.transcripts[first_short].tokens, SizeIs(1));
+  }
+  EXPECT_THAT(rig.transcripts[longest].tokens, SizeIs(1));
+}
+
+TEST_P(Scheduling, ACommonPrefixIsComputedOnceEvenInOneBatch) {
+  Rig rig(kWide, 64, GetParam(), {.prefix_caching = true});
+  const std::vector<Token> prompt(50, 5);
+  for (int i = 0; i < 4; ++i) rig.add(prompt, exactly(20));
+  rig.drain();
+  EXPECT_EQ(rig.computed(), 48 + (4 * (2 + 19)));
+
+  std::vector<Token> next_turn = prompt;
+  next_turn.insert(next_turn.end(), rig.transcripts[0].tokens.begin(), rig.transcripts[0].tokens.end());
+  EXPECT_EQ(rig.cached_tokens(next_turn), 64);
+  EXPECT_EQ(rig.cached_tokens(std::vector<Token>(48, 5)), 32);  // The last token is always computed.
+  next_turn.front() = 6;
+  EXPECT_EQ(rig.cached_tokens(next_turn), 0);
+}
+
+TEST_P(Scheduling, TheLeastRecentlyUsedTextIsEvictedFromItsEnd) {
+  Rig rig(kRoomy, 6, GetParam(), {.prefix_caching = true});
+  const auto cached = [&](Token token) { return rig.cached_tokens(std::vector<Token>(33, token)); };
+  EXPECT_THAT((std::array{cached(1), cached(2), cached(1), cached(3), cached(1), cached(2)}),
+              ElementsAre(0, 0, 32, 0, 32, 16));
+}
+
+TEST_P(Scheduling, AnOverflowDoesNotReachTheRequestsThatShareItsPrefix) {
+  Rig rig(kWide, 64, GetParam(), {.prefix_caching = true});
+  const std::vector<Token> clean(40, 5);
+  std::vector<Token> overflowing = clean;
+  overflowing.push_back(kPoison);
+  const RequestId culprit = rig.add(overflowing, exactly(9));
+  const RequestId victim = rig.add(clean, exactly(9));
+  rig.drain();
+  EXPECT_EQ(rig.transcripts[culprit].finish_reason, FinishReason::kError);
+  EXPECT_EQ(rig.transcripts[victim].fields(), run_alone(clean, exactly(9), 512).fields());
 }
 
 INSTANTIATE_TEST_SUITE_P(Depths, Scheduling, testing::Values(1, 2));
@@ -204,7 +315,7 @@ TEST(Pipeline, SubmitsAStepAheadAndDiscardsTheTokenPastAStop) {
   const Token first = run_alone({1, 2}, params, 64).tokens.front();
   params.stop_token_ids = {first};
   Rig rig(kRoomy, 8, 2);
-  const RequestId id = rig.scheduler.add({1, 2}, params);
+  const RequestId id = rig.add({1, 2}, params);
   rig.step();
   EXPECT_THAT(rig.backend.steps(), ElementsAre(ElementsAre(1, 2), ElementsAre(kLastDrawn)));
   EXPECT_THAT(rig.transcripts[id].tokens, ElementsAre(first));

@@ -39,6 +39,9 @@ TEST(Validation, NamesTheBadParameterAndItsValue) {
       {{.repetition_penalty = 0}, "repetition_penalty is 0"},
       {{.repetition_penalty = INFINITY}, "repetition_penalty is inf"},
       {{.stop_token_ids = {5, 100}}, "stop_token_ids holds the token id 100"},
+      {{.logit_bias = {{-1, 1}}}, "logit_bias holds the token id -1"},
+      {{.logit_bias = {{100, 1}}}, "logit_bias holds the token id 100"},
+      {{.logit_bias = {{1, NAN}}}, "logit_bias is nan"},
       {{.logprobs = -2}, "logprobs is -2"},
       {{.prompt_logprobs = 101}, "prompt_logprobs is 101"}};
   for (const auto& entry : cases) EXPECT_THAT([&] { checked({1}, entry.first); }, refuses(entry.second));
@@ -49,6 +52,12 @@ TEST(Validation, PutsParametersInTheFormOfQueries) {
   EXPECT_EQ(params.top_k, 0);
   EXPECT_EQ(params.logprobs, 100);
   EXPECT_EQ(params.prompt_logprobs, 0);
+}
+
+TEST(Validation, AMaskMustAllowAKnownToken) {
+  EXPECT_THAT(checked_mask(std::array{~0U, ~0U, ~0U}, {.token_count = 34}), testing::ElementsAre(~0U, 3U));
+  EXPECT_THAT(checked_mask(std::array{~0U}, {.token_count = 64}), testing::ElementsAre(~0U, 0U));
+  EXPECT_THAT([] { checked_mask(std::array{0U, 4U}, {.token_count = 34}); }, refuses("allows none of the 34"));
 }
 
 TEST(Validation, NamesTheBadOptionAndItsValue) {

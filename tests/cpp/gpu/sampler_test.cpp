@@ -43,6 +43,11 @@ class DeviceSampler : public testing::TestWithParam<int> {
     host_->set_history(history);
   }
 
+  void set_masks(std::vector<std::uint32_t> masks) {
+    masks_ = std::move(masks);
+    device_masks_ = upload(masks_, stream_.get());
+  }
+
   /// Rows are unaligned, with NaN between them.
   static std::size_t stride() { return GetParam() + 3; }
 
@@ -59,7 +64,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
   }
 
   void launch(int count) {
-    device_->launch(logits_.data(), stride(), queries_.data(), count, answers_.data(), stream_.get());
+    device_->launch(logits_.data(), stride(), queries_.data(), count, answers_.data(), stream_.get(),
+                    device_masks_.data());
   }
 
   /// Later comparisons replay this graph.
@@ -94,7 +100,7 @@ class DeviceSampler : public testing::TestWithParam<int> {
         continue;
       }
       const Answer ours = to_answer(answers_.data()[i], queries[i]);
-      Answer host = host_->answer(&rows[i * stride()], stride(), std::span(&queries[i], 1)).front();
+      Answer host = host_->answer(&rows[i * stride()], stride(), std::span(&queries[i], 1), masks_.data()).front();
       if (queries[i].top > kMaxDeviceTop) host.logprobs.top.clear();
       EXPECT_EQ(ours.finite, host.finite);
       expect_same(ours.logprobs.chosen, host.logprobs.chosen);
@@ -110,6 +116,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
   DeviceBuffer<float> logits_;
   DeviceBuffer<Query> queries_;
   PinnedBuffer<DeviceAnswer> answers_;
+  std::vector<std::uint32_t> masks_;
+  DeviceBuffer<std::uint32_t> device_masks_;
   std::optional<Sampler> device_;
   std::optional<sampling::Sampler> host_;
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
@@ -155,6 +163,33 @@ TEST_P(DeviceSampler, KeepsHistoriesLikeTheHost) {
       compare(rows, queries);
       for (Query& query : queries) ++query.position;
     }
+  }
+}
+
+TEST_P(DeviceSampler, MasksAndBiasesLikeTheHost) {
+  std::mt19937 random(6);
+  const auto any_token = [&] { return static_cast<Token>(random() % GetParam()); };
+  const int words = mask_words(GetParam());
+  for (const int count : {1, 5, 1000, 50'000}) {
+    std::vector<Query> queries = random_draws(random);
+    std::vector<std::uint32_t> masks(static_cast<std::size_t>(kSlots) * words);
+    for (Query& query : queries) {
+      History history{.slot = query.slot, .prompt = {any_token()}};
+      for (int i = 0; i < count; ++i) {
+        const auto token = static_cast<unsigned>(any_token());
+        masks[(query.slot * words) + (token / kMaskWordBits)] |= 1U << (token % kMaskWordBits);
+        if (i < 1000) history.logit_bias.emplace_back(any_token(), test::one_of(random, {-100.0F, 0.3F, 7.0F}));
+      }
+      set_history(history);
+      query.mask = query.slot % 4 == 0 ? kNoMask : query.slot * words;
+      query.biased = query.slot % 2 == 0;
+      query.repetition_penalty = query.biased ? test::one_of(random, {1.0F, 1.3F}) : 1;
+      query.top = 1;
+    }
+    set_masks(masks);
+    const std::vector<float> rows = random_rows(random);
+    compare(rows, queries);
+    compare(rows, queries);
   }
 }
 

@@ -140,6 +140,27 @@ TEST(Sampler, PenaltiesCountTheHistoryAndEveryLaterDraw) {
   EXPECT_THAT(draws({.slot = 0, .output = {0}}, {}), ElementsAre(0, 0, 0, 0));
 }
 
+TEST(Sampler, ABiasComesBeforeThePenalties) {
+  Sampler sampler(3, 3, 1);
+  sampler.set_history({.prompt = {1}, .logit_bias = {{0, -1}, {1, 4}}});
+  EXPECT_EQ(token_in(ask(sampler, {5, 2, 0}, {.biased = true})), 1);
+  EXPECT_EQ(token_in(ask(sampler, {5, 2, 0}, {.repetition_penalty = 2, .biased = true})), 0);
+}
+
+TEST(Sampler, AMaskedDrawIsADrawFromTheAllowedTokens) {
+  std::mt19937 random(7);
+  Sampler sampler(64, 64, 1);
+  for (int trial = 0; trial < 500; ++trial) {
+    const std::array<std::uint32_t, 3> masks = {0, static_cast<std::uint32_t>(random()), 1U << (random() % 32)};
+    std::vector<float> logits = test::random_logits(random, 64);
+    Query query = test::random_draw(random);
+    query.mask = 1;
+    const Token masked = token_in(sampler.answer(logits.data(), 0, std::span(&query, 1), masks.data()).front());
+    for (Token token = 0; token < 64; ++token) logits[token] -= allows(&masks[1], token) ? 0 : 1e9F;
+    ASSERT_EQ(masked, reference_draw(logits, query)) << trial;
+  }
+}
+
 TEST(Sampler, LogprobsAreRawAndTiesRankByLowerId) {
   const std::vector<float> logits = logits_for({0.2F, 0.5F, 0.1F, 0.2F});
   const auto is = [](Token token, float probability, int rank) {
