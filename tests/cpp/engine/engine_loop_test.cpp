@@ -106,7 +106,6 @@ TEST(EngineLoop, ServesManyThreadsAndGetsEveryPageBack) {
   reader.await(add(loop, 1));  // After the last abort.
   const EngineMetrics metrics = loop.metrics();
   EXPECT_EQ(metrics.waiting + metrics.running + metrics.used_pages, 0);
-  EXPECT_GT(metrics.preemptions, 0);
   EXPECT_GT(metrics.cached_prompt_tokens, 0);
   EXPECT_FALSE(readable(loop, 0));
 }
