@@ -7,54 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "format/row_scale.h"
-#include "format/tile.h"
+#include "format/strip.h"
+#include "format/three_layer_encoder.h"
 
 namespace halfweight::format {
-
-/// A row-major matrix on its way into a codec.
-struct Source {
-  const std::uint16_t* weights = nullptr;
-  const RowSummary* summaries = nullptr;
-  int rows = 0;
-  int columns = 0;
-  Codec codec = Codec::kDense16;
-
-  [[nodiscard]] HALFWEIGHT_SHARED int tiles_per_row() const { return ceil_div(columns, kTileColumns); }
-  [[nodiscard]] HALFWEIGHT_SHARED int strips() const { return ceil_div(rows, kTileRows) * tiles_per_row() * kStrips; }
-};
-
-struct StripCounts {
-  /// The stream positions that the strip takes.
-  std::uint16_t positions = 0;
-  std::uint16_t residuals = 0;
-};
-
-/// Byte offsets of the parts of a tile that vary.
-struct TileLayout {
-  int high_plane = 0;
-  int residuals = 0;
-  int end = 0;
-};
-
-/// `counts` has the tile's `kStrips` entries.
-HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts* counts) {
-  const int first_half = counts[0].positions + counts[1].positions;
-  const int second_half = counts[2].positions + counts[3].positions;
-  int residuals = 0;
-  for (int strip = 0; strip < kStrips; ++strip) residuals += counts[strip].residuals;
-  TileLayout layout;
-  if (is_bitmap(codec)) {
-    layout.high_plane = kLowPlaneAt + first_half + second_half;
-    layout.residuals =
-        layout.high_plane + (is_12_bit(codec) ? std::max(first_half, second_half) : first_half + second_half);
-  } else {
-    layout.residuals = is_12_bit(codec) ? dense12_low_at(kStrips, 0, 0) : dense16_at(kStrips, 0, 0);
-  }
-  layout.end = round_up(layout.residuals + (residuals * int{sizeof(Residual)}), kTileAlignment);
-  return layout;
-}
-
 namespace encoding {
 
 /// A weight as the codec stores it: `code` in its place, and `residual` unless that is 0.
@@ -80,11 +36,9 @@ HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int co
 
 using LaneWeights = std::array<Coded, kElements>;
 
-/// `index` counts the matrix's strips, tile by tile.
 HALFWEIGHT_SHARED inline LaneWeights code_lane(const Source& source, int index, int step, int lane) {
-  const int tile = index / kStrips;
-  const int row = (tile / source.tiles_per_row() * kTileRows) + (index % kStrips * kStepSize);
-  const int column = (tile % source.tiles_per_row() * kTileColumns) + (step * kStepSize);
+  const int row = source.first_row(index);
+  const int column = source.first_column(index) + (step * kStepSize);
   LaneWeights weights;
   for (int element = 0; element < kElements; ++element) {
     weights[element] = code_weight(source, row + element_row(lane, element), column + element_column(lane, element));
@@ -95,17 +49,13 @@ HALFWEIGHT_SHARED inline LaneWeights code_lane(const Source& source, int index, 
 class StripWriter {
  public:
   HALFWEIGHT_SHARED StripWriter(Codec codec, int strip, const StripCounts* counts, std::uint8_t* tile)
-      : codec_(codec), strip_(strip), tile_(tile) {
-    const TileLayout layout = lay_out_tile(codec, counts);
-    high_origin_ = layout.high_plane - kStreamStart;
+      : codec_(codec),
+        strip_(strip),
+        out_(codec, strip, counts, tile),
+        high_origin_(lay_out_tile(codec, counts).high_plane - kStreamStart) {
     if (is_12_bit(codec) && code_shift(strip) > 0) high_origin_ -= counts[0].positions + counts[1].positions;
-    residual_at_ = layout.residuals;
-    for (int before = 0; before < strip; ++before) {
-      position_ += counts[before].positions;
-      residual_at_ += counts[before].residuals * int{sizeof(Residual)};
-    }
-    if (is_bitmap(codec)) header().origin = high_origin_;
-    header().residuals[0] = residual_at_;
+    for (int before = 0; before < strip; ++before) position_ += counts[before].positions;
+    if (is_bitmap(codec)) out_.header().origin = high_origin_;
   }
 
   /// Takes the lanes of each step in order.
@@ -115,41 +65,31 @@ class StripWriter {
     } else if (is_12_bit(codec_)) {
       write_dense12(step, lane, weights);
     } else {
-      for (int e = 0; e < kElements; ++e) at<std::uint16_t>(dense16_at(strip_, step, lane) + (2 * e)) = weights[e].code;
+      for (int e = 0; e < kElements; ++e)
+        out_.at<std::uint16_t>(dense16_at(strip_, step, lane) + (2 * e)) = weights[e].code;
     }
     for (int element = 0; element < kElements; ++element) {
       if (weights[element].residual == 0) continue;
-      at<Residual>(residual_at_) = {.bits = weights[element].residual,
-                                    .lane = static_cast<std::uint8_t>(lane),
-                                    .place = static_cast<std::uint8_t>((step % kStepsPerWord * kElements) + element)};
-      residual_at_ += sizeof(Residual);
+      out_.add_residual(weights[element].residual, lane, (step % kStepsPerWord * kElements) + element);
     }
-    if (lane == kLanes - 1) header().residuals[(step / kStepsPerWord) + 1] = residual_at_;
+    if (lane == kLanes - 1) out_.end_word(step / kStepsPerWord);
   }
 
  private:
-  template <typename T>
-  [[nodiscard]] HALFWEIGHT_SHARED T& at(int offset) const {
-    return *reinterpret_cast<T*>(tile_ + offset);
-  }
-  [[nodiscard]] HALFWEIGHT_SHARED StripHeader& header() const {
-    return at<StripHeader>(strip_ * int{sizeof(StripHeader)});
-  }
-
   HALFWEIGHT_SHARED void write_bitmap(int step, int lane, const LaneWeights& weights) {
-    if (lane == 0) at<std::uint16_t>(position_at(strip_, step)) = position_ - kWindowLead;
+    if (lane == 0) out_.at<std::uint16_t>(position_at(strip_, step)) = position_ - kWindowLead;
     std::uint32_t mask = 0;
     for (int i = 0; i < kElements; ++i) {
       const unsigned code = weights[streamed_element(i)].code;
       if (code == 0) continue;
       mask |= 1U << mask_bit(step, streamed_element(i));
-      tile_[kLowOrigin + position_] = code & 0xFFU;
+      out_.at<std::uint8_t>(kLowOrigin + position_) = code & 0xFFU;
       const unsigned high = is_12_bit(codec_) ? ((code >> 8U) & kCodeBits) << code_shift(strip_) : code >> 8U;
-      tile_[high_origin_ + position_] |= high & 0xFFU;
-      if (high > 0xFFU) tile_[high_origin_ + position_ + 1] |= high >> 8U;
+      out_.at<std::uint8_t>(high_origin_ + position_) |= high & 0xFFU;
+      if (high > 0xFFU) out_.at<std::uint8_t>(high_origin_ + position_ + 1) |= high >> 8U;
       ++position_;
     }
-    at<std::uint32_t>(mask_at(strip_, step / kStepsPerWord, lane)) |= mask;
+    out_.at<std::uint32_t>(mask_at(strip_, step / kStepsPerWord, lane)) |= mask;
   }
 
   HALFWEIGHT_SHARED void write_dense12(int step, int lane, const LaneWeights& weights) const {
@@ -160,21 +100,21 @@ class StripWriter {
       low |= std::uint64_t{code & 0xFFU} << (8 * element);
       codes |= std::rotl((code >> 8U) & kCodeBits, (element % 4 * 8) + (element / 4 * 4));
     }
-    at<std::uint64_t>(dense12_low_at(strip_, step, lane)) = low;
-    at<std::uint32_t>(dense12_codes_at(strip_, step, lane)) = codes;
+    out_.at<std::uint64_t>(dense12_low_at(strip_, step, lane)) = low;
+    out_.at<std::uint32_t>(dense12_codes_at(strip_, step, lane)) = codes;
   }
 
   Codec codec_;
   int strip_;
-  std::uint8_t* tile_;
-  int high_origin_ = 0;
-  int residual_at_ = 0;
+  StripOutput out_;
+  int high_origin_;
   int position_ = kStreamStart;
 };
 
 }  // namespace encoding
 
 HALFWEIGHT_SHARED inline StripCounts count_strip(const Source& source, int index) {
+  if (has_slots(source.codec)) return encoding::count_layers(source, index);
   int values = 0;
   int residuals = 0;
   for (int step = 0; step < kSteps; ++step) {
@@ -196,8 +136,9 @@ HALFWEIGHT_SHARED inline void encode_strip(const Source& source, int half, int n
                                            const std::uint32_t* starts, std::uint8_t* tiles) {
   const int index = (nth / 2 * kStrips) + (half * 2) + (nth % 2);
   const int strip = index % kStrips;
-  encoding::StripWriter writer(source.codec, strip, counts + (index - strip),
-                               tiles + (std::size_t{starts[index / kStrips]} * kTileAlignment));
+  std::uint8_t* tile = tiles + (std::size_t{starts[index / kStrips]} * kTileAlignment);
+  if (has_slots(source.codec)) return encoding::encode_layers(source, index, counts + (index - strip), tile);
+  encoding::StripWriter writer(source.codec, strip, counts + (index - strip), tile);
   for (int step = 0; step < kSteps; ++step) {
     for (int lane = 0; lane < kLanes; ++lane) writer.write(step, lane, encoding::code_lane(source, index, step, lane));
   }

@@ -9,6 +9,15 @@ namespace {
 // The kernel spends about as long on a residual as on reading this many bits.
 constexpr double kResidualCost = 1000;
 constexpr double kBitmapOverhead = 8.0 * kLowPlaneAt / (kTileRows * kTileColumns);
+// A matrix with a larger share of non-zeros counts as unpruned.
+constexpr double kUnprunedDensity = 0.9;
+
+bool is_two_four(std::span<const RowSummary> rows) {
+  return std::ranges::all_of(rows, [](const RowSummary& row) { return row.surplus == 0; });
+}
+
+/// The rule by which `Format::kAuto` takes the sparse tensor cores.
+bool prefers_slots(bool two_four, DType dtype) { return two_four && dtype == DType::kFloat16; }
 
 Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
   Packing packing{.codec = codec, .starts = {0}};
@@ -17,14 +26,19 @@ Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
     packing.starts.push_back(packing.starts.back() + (bytes / kTileAlignment));
     packing.largest_tile = std::max(packing.largest_tile, bytes);
   }
-  for (const StripCounts& strip : counts) packing.residuals += strip.residuals;
+  for (const StripCounts& strip : counts) {
+    packing.residuals += strip.residuals;
+    packing.moves += strip.moves;
+    packing.dummies += strip.dummies;
+  }
   return packing;
 }
 
 }  // namespace
 
 std::string_view name_of(Codec codec) {
-  constexpr std::array<std::string_view, 4> kNames{"bitmap12", "bitmap16", "dense12", "dense16"};
+  constexpr std::array<std::string_view, 6> kNames{"bitmap12", "bitmap16",    "dense12",
+                                                   "dense16",  "three-layer", "two-four"};
   return kNames[static_cast<std::size_t>(codec)];
 }
 
@@ -38,6 +52,12 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, F
     if (row.nonzeros > 0) scattered_zeros += columns - row.nonzeros;
   }
   const double weights = static_cast<double>(rows.size()) * columns;
+  const bool two_four = is_two_four(rows);
+  if (format == Format::kThreeLayer && nonzeros > kUnprunedDensity * weights) format = Format::kAuto;
+  if (format == Format::kThreeLayer || (format == Format::kAuto && prefers_slots(two_four, dtype))) {
+    return two_four ? Codec::kTwoFour : Codec::kThreeLayer;
+  }
+
   const auto cost = [&](Codec codec) {
     const double bits = is_12_bit(codec) ? 12 : 16;
     const double residuals = is_12_bit(codec) ? outside + (is_bitmap(codec) ? 0 : scattered_zeros) : 0;
@@ -52,10 +72,10 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, F
   return std::ranges::min(candidates, {}, cost);
 }
 
-Packing plan_packing(Codec codec, std::span<const RowSummary> rows,
-                     const std::function<std::vector<StripCounts>(Codec)>& count_strips) {
+Packing plan_packing(Codec codec, std::span<const RowSummary> rows, const StripCounter& count_strips) {
+  if (codec == Codec::kTwoFour && !is_two_four(rows)) codec = Codec::kThreeLayer;
   Packing packing = index_tiles(codec, count_strips(codec));
-  if (packing.largest_tile > kMaxTileBytes) {
+  if (is_12_bit(codec) && packing.largest_tile > kMaxTileBytes) {
     const Codec sibling = is_bitmap(codec) ? Codec::kBitmap16 : Codec::kDense16;
     return index_tiles(sibling, count_strips(sibling));
   }
@@ -63,6 +83,17 @@ Packing plan_packing(Codec codec, std::span<const RowSummary> rows,
     packing.scales.resize(round_up<std::size_t>(rows.size(), kTileRows));
     std::ranges::transform(rows, packing.scales.begin(), &RowSummary::scale);
   }
+  return packing;
+}
+
+Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,
+                         const StripCounter& count_strips) {
+  const auto plan = [&](Format format) {
+    return plan_packing(choose_codec(rows, columns, dtype, format), rows, count_strips);
+  };
+  Packing packing = std::holds_alternative<Format>(choice) ? plan(std::get<Format>(choice))
+                                                           : plan_packing(std::get<Codec>(choice), rows, count_strips);
+  if (packing.largest_tile > kMaxTileBytes) return plan(Format::kAuto);
   return packing;
 }
 

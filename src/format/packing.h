@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "format/encoder.h"
@@ -11,7 +12,11 @@
 
 namespace halfweight::format {
 
-/// The codec that is expected to multiply fastest.
+/// A family of codecs to choose from, or one codec.
+using CodecChoice = std::variant<Format, Codec>;
+
+/// The codec of the family that is expected to multiply fastest. An unpruned matrix has no three-layer codec, and takes
+/// that of `Format::kAuto`.
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Format format);
 
 struct Packing {
@@ -22,14 +27,23 @@ struct Packing {
   std::vector<float> scales;
   int largest_tile = 0;
   std::int64_t residuals = 0;
+  /// See `StripCounts`.
+  std::int64_t moves = 0;
+  std::int64_t dummies = 0;
 
   [[nodiscard]] std::int64_t tile_bytes() const { return std::int64_t{starts.back()} * kTileAlignment; }
   [[nodiscard]] std::int64_t bytes() const { return tile_bytes() + (4 * (std::ssize(starts) + std::ssize(scales))); }
 };
 
-/// Lays the tiles out in `codec`, or in its 16-bit sibling if residuals swell a tile past `kMaxTileBytes`.
-/// `count_strips` applies `count_strip` to the whole matrix; its last call was for the codec of the result.
-Packing plan_packing(Codec codec, std::span<const RowSummary> rows,
-                     const std::function<std::vector<StripCounts>(Codec)>& count_strips);
+/// Applies `count_strip` to the whole matrix. A plan's last call is for the codec of its result.
+using StripCounter = std::function<std::vector<StripCounts>(Codec)>;
+
+/// Lays the tiles out in `codec` or its sibling: a 16-bit one if residuals swell a 12-bit tile past `kMaxTileBytes`,
+/// and `kThreeLayer` for `kTwoFour` if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
+Packing plan_packing(Codec codec, std::span<const RowSummary> rows, const StripCounter& count_strips);
+
+/// A packing whose tiles all fit a stage of the GPU's kernels: the choice, or else that of `Format::kAuto`.
+Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,
+                         const StripCounter& count_strips);
 
 }  // namespace halfweight::format

@@ -1,21 +1,19 @@
 #include "format/reference.h"
 
+#include <algorithm>
 #include <array>
-#include <cstring>
+#include <utility>
 
 #include "base/parallel.h"
+#include "format/reading.h"
 
 namespace halfweight::format {
 namespace {
 
 using Step = std::array<std::array<Half, kElements>, kLanes>;
-
-template <typename T>
-T read(const std::uint8_t* tile, int offset) {
-  T value;
-  std::memcpy(&value, tile + offset, sizeof value);
-  return value;
-}
+/// By lane and place: the steps of a word, or the slots of an operand.
+using Word = std::array<std::array<Half, kPlaces>, kLanes>;
+using Strip = std::array<std::array<Half, kTileColumns>, kStepSize>;
 
 Half join(unsigned low, unsigned high) { return static_cast<Half>(low | ((high & 0xFFU) << 8U)); }
 unsigned widen(unsigned code) { return (code & kCodeBits) | kCodeBase; }
@@ -52,31 +50,64 @@ Step decode_dense(Codec codec, const std::uint8_t* tile, int strip, int step) {
   return values;
 }
 
-Step decode_step(Codec codec, const std::uint8_t* tile, int strip, int step) {
-  const auto header = read<StripHeader>(tile, strip * int{sizeof(StripHeader)});
-  Step values =
-      is_bitmap(codec) ? decode_bitmap(codec, tile, header, strip, step) : decode_dense(codec, tile, strip, step);
-  const int word = step / kStepsPerWord;
-  for (int at = header.residuals[word]; at < header.residuals[word + 1]; at += sizeof(Residual)) {
-    const auto residual = read<Residual>(tile, at);
-    if (residual.place / kElements == step % kStepsPerWord) {
-      values[residual.lane][residual.place % kElements] ^= residual.bits;
-    }
+void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
+  for_each_residual(tile, header, word,
+                    [&](const Residual& residual) { values[residual.lane][residual.place] ^= residual.bits; });
+}
+
+Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int word) {
+  Word values{};
+  for (int i = 0; i < kStepsPerWord; ++i) {
+    const int step = (word * kStepsPerWord) + i;
+    const Step decoded =
+        is_bitmap(codec) ? decode_bitmap(codec, tile, header, strip, step) : decode_dense(codec, tile, strip, step);
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::ranges::copy(decoded[lane], &values[lane][std::size_t{kElements} * i]);
   }
+  apply_residuals(tile, header, word, values);
   return values;
 }
 
-void place_step(const HostMatrix& matrix, const Step& values, int first_row, int first_column, std::span<Half> out) {
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int element = 0; element < kElements; ++element) {
-      const int row = first_row + element_row(lane, element);
-      const int column = first_column + element_column(lane, element);
-      if (row >= matrix.rows || column >= matrix.columns) continue;
-      const Half value = values[lane][element];
-      out[(static_cast<std::size_t>(row) * matrix.columns) + column] =
-          is_12_bit(matrix.packing.codec) ? rescale(value, matrix.packing.scales[row]) : value;
+Strip decode_words(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip) {
+  Strip weights{};
+  for (int word = 0; word < kWords; ++word) {
+    const Word values = decode_word(codec, tile, header, strip, word);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int place = 0; place < kPlaces; ++place) {
+        const int step = (word * kStepsPerWord) + (place / kElements);
+        const int element = place % kElements;
+        weights[element_row(lane, element)][(step * kStepSize) + element_column(lane, element)] = values[lane][place];
+      }
     }
   }
+  return weights;
+}
+
+Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int strip) {
+  Word first{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int place = 0; place < kPlaces; ++place) {
+      first[lane][place] = read<Half>(tile, operand_at(strip) + slot_offset(lane, place));
+    }
+  }
+  Word second{};
+  for_each_move(tile, strip, [&](int holder, int home) {
+    second[slot_lane(home)][slot_place(home)] = std::exchange(first[slot_lane(holder)][slot_place(holder)], 0);
+  });
+  for (int word = 0; word < kWords; ++word) apply_residuals(tile, header, word, second);
+
+  Strip weights{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int place = 0; place < kPlaces; ++place) {
+      const auto metadata =
+          read<std::uint32_t>(tile, metadata_at(strip, slot_word(place), slot_metadata_lane(lane, place)));
+      const int bit = slot_metadata_bit(lane, place);
+      Half* group = &weights[slot_row(lane, place)][group_column(lane, place)];
+      group[(metadata >> bit) % kGroupSize] = first[lane][place];
+      group[(complement(metadata) >> bit) % kGroupSize] = second[lane][place];
+    }
+  }
+  return weights;
 }
 
 }  // namespace
@@ -85,10 +116,13 @@ std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int column
   std::vector<RowSummary> rows(weights.size() / columns);
   parallel_for(std::ssize(rows), [&](std::int64_t row) {
     std::array<int, kExponents> histogram{};
-    for (const Half value : weights.subspan(row * columns, columns)) {
-      histogram[exponent_of(value)] += is_zero(value) ? 0 : 1;
+    int surplus = 0;
+    for (int column = 0; column < columns; column += kGroupSize) {
+      const Group group(&weights[row * columns], column, columns);
+      surplus += group.surplus();
+      for (int i = 0; i < kGroupSize; ++i) histogram[exponent_of(group[i])] += group[i] == 0 ? 0 : 1;
     }
-    rows[row] = summarize_row(histogram.data());
+    rows[row] = summarize_row(histogram.data(), surplus);
   });
   return rows;
 }
@@ -120,14 +154,18 @@ HostMatrix pack(std::span<const Half> weights, int columns, Codec codec) {
 
 std::vector<Half> unpack(const HostMatrix& matrix) {
   std::vector<Half> weights(static_cast<std::size_t>(matrix.rows) * matrix.columns);
-  const int tiles_per_row = ceil_div(matrix.columns, kTileColumns);
-  for (int tile = 0; tile + 1 < std::ssize(matrix.packing.starts); ++tile) {
-    const std::uint8_t* bytes = &matrix.tiles[std::size_t{matrix.packing.starts[tile]} * kTileAlignment];
-    for (int strip = 0; strip < kStrips; ++strip) {
-      for (int step = 0; step < kSteps; ++step) {
-        place_step(matrix, decode_step(matrix.packing.codec, bytes, strip, step),
-                   (tile / tiles_per_row * kTileRows) + (strip * kStepSize),
-                   (tile % tiles_per_row * kTileColumns) + (step * kStepSize), weights);
+  const Packing& packing = matrix.packing;
+  const Source shape{.rows = matrix.rows, .columns = matrix.columns};
+  for (int index = 0; index < shape.strips(); ++index) {
+    const std::uint8_t* tile = &matrix.tiles[std::size_t{packing.starts[index / kStrips]} * kTileAlignment];
+    const int strip = index % kStrips;
+    const StripHeader header = header_of(tile, strip);
+    const Strip values = has_slots(packing.codec) ? decode_layers(tile, header, strip)
+                                                  : decode_words(packing.codec, tile, header, strip);
+    for (int i = 0, row = shape.first_row(index); i < kStepSize && row < matrix.rows; ++i, ++row) {
+      for (int j = 0, column = shape.first_column(index); j < kTileColumns && column < matrix.columns; ++j, ++column) {
+        weights[(static_cast<std::size_t>(row) * matrix.columns) + column] =
+            is_12_bit(packing.codec) ? rescale(values[i][j], packing.scales[row]) : values[i][j];
       }
     }
   }

@@ -6,11 +6,15 @@ namespace halfweight::format {
 
 Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Format format) {
   const std::vector<RowSummary> summaries = summarize_rows(weights, columns);
-  const Packing packing = plan_packing(choose_codec(summaries, columns, dtype, format), summaries, [&](Codec codec) {
+  const Packing packing = plan_gpu_packing(format, summaries, columns, dtype, [&](Codec codec) {
     return count_strips(
         {.weights = weights.data(), .summaries = summaries.data(), .rows = rows, .columns = columns, .codec = codec});
   });
-  Survey result{.codec = name_of(packing.codec), .residuals = packing.residuals, .bytes = packing.bytes()};
+  Survey result{.codec = name_of(packing.codec),
+                .residuals = packing.residuals,
+                .moves = packing.moves,
+                .dummies = packing.dummies,
+                .bytes = packing.bytes()};
   for (const RowSummary& row : summaries) result.nonzeros += row.nonzeros;
   return result;
 }

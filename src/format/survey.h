@@ -10,11 +10,14 @@ namespace halfweight::format {
 
 /// What a matrix becomes on the GPU.
 struct Survey {
-  /// "bitmap12", "bitmap16", "dense12" or "dense16".
+  /// See `name_of`.
   std::string_view codec;
   std::int64_t nonzeros = 0;
-  /// Weights that the 12-bit code cannot hold.
+  /// Weights that the 12-bit code cannot hold, or that find no slot.
   std::int64_t residuals = 0;
+  /// Weights in the slots of other groups, and the dummies between their moves.
+  std::int64_t moves = 0;
+  std::int64_t dummies = 0;
   /// Tiles, their index and the row scales.
   std::int64_t bytes = 0;
 };

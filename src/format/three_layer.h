@@ -49,6 +49,13 @@ HALFWEIGHT_SHARED constexpr int slot_place(int number) { return (number % 16 * 2
 /// The tensor core wants it in this lane's entry for the word `column / 64`, at this bit.
 HALFWEIGHT_SHARED constexpr int metadata_lane(int row, int column) { return (row % 8 * 4) + (column / 16 % 4); }
 HALFWEIGHT_SHARED constexpr int metadata_bit(int row, int column) { return (row / 8 * 16) + (column % 16); }
+/// The same for the two bits of a slot.
+HALFWEIGHT_SHARED constexpr int slot_metadata_lane(int lane, int place) {
+  return metadata_lane(slot_row(lane, place), group_column(lane, place));
+}
+HALFWEIGHT_SHARED constexpr int slot_metadata_bit(int lane, int place) {
+  return metadata_bit(slot_row(lane, place), group_column(lane, place)) + (place % 2 * 2);
+}
 
 /// The second operand's metadata, for eight groups. Positions (0, 1) and (2, 3) differ in the bits 0xA. Every other
 /// pair has one position in each half of the group, and differs from its complement in the bits 0x5.

@@ -14,7 +14,8 @@ class RoundTrip : public testing::TestWithParam<Coding> {
   static format::Packing check(const Sample& sample) {
     const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec);
     EXPECT_TRUE(format::unpack(packed) == sample.without_negative_zeros()) << sample.name;
-    EXPECT_LE(packed.packing.largest_tile, format::kMaxTileBytes) << sample.name;
+    EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == Codec::kThreeLayer)
+        << sample.name;
     return packed.packing;
   }
 };
@@ -26,8 +27,8 @@ TEST_P(RoundTrip, EveryMaskAndShape) {
 TEST_P(RoundTrip, ExtremeValues) {
   const std::vector<Sample> samples = extreme_samples(GetParam().dtype);
   const format::Packing scattered = check(samples[0]);
-  EXPECT_EQ(scattered.codec, GetParam().codec);
-  EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec));
+  EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? Codec::kThreeLayer : GetParam().codec);
+  EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
   EXPECT_FALSE(is_12_bit(check(samples[1]).codec));
 }
 
@@ -71,7 +72,7 @@ format::Survey survey_of(int stride, DType dtype, Format format, int empty_rows 
 
 TEST(Choice, FollowsSparsityAndType) {
   EXPECT_EQ(survey_of(2, DType::kBFloat16, Format::kAuto).codec, "bitmap12");
-  EXPECT_EQ(survey_of(2, DType::kFloat16, Format::kAuto).codec, "bitmap16");
+  EXPECT_EQ(survey_of(2, DType::kFloat16, Format::kAuto).codec, "two-four");
   EXPECT_EQ(survey_of(1, DType::kBFloat16, Format::kAuto).codec, "dense12");
   EXPECT_EQ(survey_of(1, DType::kFloat16, Format::kAuto).codec, "dense16");
 }

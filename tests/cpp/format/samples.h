@@ -1,6 +1,7 @@
 // Matrices for the tests of the tile formats, on the host and on the GPU.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <random>
@@ -19,15 +20,21 @@ struct Coding {
   DType dtype;
 };
 
-inline constexpr std::array<Coding, 6> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
-                                                 {format::Codec::kDense12, DType::kBFloat16},
-                                                 {format::Codec::kBitmap16, DType::kBFloat16},
-                                                 {format::Codec::kDense16, DType::kBFloat16},
-                                                 {format::Codec::kBitmap16, DType::kFloat16},
-                                                 {format::Codec::kDense16, DType::kFloat16}}};
+inline constexpr std::array<Coding, 10> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
+                                                  {format::Codec::kDense12, DType::kBFloat16},
+                                                  {format::Codec::kBitmap16, DType::kBFloat16},
+                                                  {format::Codec::kDense16, DType::kBFloat16},
+                                                  {format::Codec::kBitmap16, DType::kFloat16},
+                                                  {format::Codec::kDense16, DType::kFloat16},
+                                                  {format::Codec::kThreeLayer, DType::kBFloat16},
+                                                  {format::Codec::kThreeLayer, DType::kFloat16},
+                                                  {format::Codec::kTwoFour, DType::kBFloat16},
+                                                  {format::Codec::kTwoFour, DType::kFloat16}}};
 
 inline std::string label(const Coding& coding) {
-  return text(name_of(coding.codec), coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
+  std::string name(name_of(coding.codec));
+  std::ranges::replace(name, '-', '_');
+  return text(name, coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
 }
 
 struct Sample {

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <variant>
 
 #include "backend/gpu/runtime/cuda.h"
 #include "base/half.h"
-#include "format/tile.h"
+#include "format/packing.h"
 
 namespace halfweight::gpu {
 
@@ -42,8 +41,7 @@ struct PackedMatrix {
   }
 };
 
-/// A family of codecs to choose from, or one codec.
-using CodecChoice = std::variant<Format, format::Codec>;
+using format::CodecChoice;
 
 /// Packs a row-major matrix that lies on the GPU, and waits for the result.
 PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, CodecChoice choice, cudaStream_t stream);

@@ -10,15 +10,23 @@ constexpr int kStripThreads = 32;
 
 __global__ void summarize_rows(const Half* weights, int columns, format::RowSummary* summaries) {
   __shared__ int histogram[format::kExponents];
+  __shared__ int surplus;
+  if (threadIdx.x == 0) surplus = 0;
   for (unsigned i = threadIdx.x; i < format::kExponents; i += kRowThreads) histogram[i] = 0;
   __syncthreads();
   const Half* row = weights + (std::size_t{blockIdx.x} * columns);
-#pragma unroll 8
-  for (int i = static_cast<int>(threadIdx.x); i < columns; i += kRowThreads) {
-    if (!format::is_zero(row[i])) atomicAdd(&histogram[format::exponent_of(row[i])], 1);
+  int own_surplus = 0;
+#pragma unroll 4
+  for (int i = static_cast<int>(threadIdx.x) * format::kGroupSize; i < columns; i += kRowThreads * format::kGroupSize) {
+    const format::Group group(row, i, columns);
+    own_surplus += group.surplus();
+    for (int position = 0; position < format::kGroupSize; ++position) {
+      if (group[position] != 0) atomicAdd(&histogram[format::exponent_of(group[position])], 1);
+    }
   }
+  atomicAdd(&surplus, own_surplus);
   __syncthreads();
-  if (threadIdx.x == 0) summaries[blockIdx.x] = format::summarize_row(histogram);
+  if (threadIdx.x == 0) summaries[blockIdx.x] = format::summarize_row(histogram, surplus);
 }
 
 __device__ int strip_index() { return static_cast<int>((blockIdx.x * kStripThreads) + threadIdx.x); }
@@ -39,14 +47,11 @@ PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, Codec
   summarize_rows<<<rows, kRowThreads, 0, stream>>>(weights, columns, device_summaries.data());
   check(cudaGetLastError(), "packing weights");
   const std::vector<format::RowSummary> summaries = download(device_summaries.data(), rows, stream);
-  const format::Codec wanted = std::holds_alternative<Format>(choice)
-                                   ? format::choose_codec(summaries, columns, dtype, std::get<Format>(choice))
-                                   : std::get<format::Codec>(choice);
 
   format::Source source{.weights = weights, .summaries = device_summaries.data(), .rows = rows, .columns = columns};
   const int blocks = ceil_div(source.strips(), kStripThreads);
   const DeviceBuffer<format::StripCounts> counts(source.strips());
-  const format::Packing packing = format::plan_packing(wanted, summaries, [&](format::Codec codec) {
+  const format::Packing packing = format::plan_gpu_packing(choice, summaries, columns, dtype, [&](format::Codec codec) {
     source.codec = codec;
     count_strips<<<blocks, kStripThreads, 0, stream>>>(source, counts.data());
     check(cudaGetLastError(), "packing weights");

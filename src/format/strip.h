@@ -1,0 +1,107 @@
+// What the encoders of all codecs share: their source, the size of a tile, and the writing of a strip's residuals.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "format/row_scale.h"
+#include "format/three_layer.h"
+#include "format/tile.h"
+
+namespace halfweight::format {
+
+/// A row-major matrix on its way into a codec. An `index` counts its strips, tile by tile.
+struct Source {
+  const std::uint16_t* weights = nullptr;
+  const RowSummary* summaries = nullptr;
+  int rows = 0;
+  int columns = 0;
+  Codec codec = Codec::kDense16;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int tiles_per_row() const { return ceil_div(columns, kTileColumns); }
+  [[nodiscard]] HALFWEIGHT_SHARED int strips() const { return ceil_div(rows, kTileRows) * tiles_per_row() * kStrips; }
+  [[nodiscard]] HALFWEIGHT_SHARED int first_row(int index) const {
+    return (index / kStrips / tiles_per_row() * kTileRows) + (index % kStrips * kStepSize);
+  }
+  [[nodiscard]] HALFWEIGHT_SHARED int first_column(int index) const {
+    return index / kStrips % tiles_per_row() * kTileColumns;
+  }
+};
+
+struct StripCounts {
+  /// The stream positions that the strip takes in a bitmap.
+  std::uint16_t positions = 0;
+  std::uint16_t residuals = 0;
+  /// With slots: the moves that carry a value, and the dummies between them.
+  std::uint16_t moves = 0;
+  std::uint16_t dummies = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int run_bytes() const {
+    return ceil_div(moves + dummies, +kRunMoves) * int{sizeof(MoveRun)};
+  }
+  [[nodiscard]] HALFWEIGHT_SHARED int residual_bytes() const { return residuals * int{sizeof(Residual)}; }
+};
+
+/// Byte offsets of the parts of a tile that vary.
+struct TileLayout {
+  int high_plane = 0;
+  /// Of each strip's tail: its runs, if it has any, and then its residuals.
+  int tails[kStrips]{};
+  int end = 0;
+};
+
+/// `counts` has the tile's `kStrips` entries.
+HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts* counts) {
+  const int first_half = counts[0].positions + counts[1].positions;
+  const int second_half = counts[2].positions + counts[3].positions;
+  TileLayout layout;
+  if (is_bitmap(codec)) {
+    layout.high_plane = kLowPlaneAt + first_half + second_half;
+    layout.end = layout.high_plane + (is_12_bit(codec) ? std::max(first_half, second_half) : first_half + second_half);
+  } else if (has_slots(codec)) {
+    layout.end = kRunsAt;
+  } else {
+    layout.end = is_12_bit(codec) ? dense12_low_at(kStrips, 0, 0) : dense16_at(kStrips, 0, 0);
+  }
+  for (int strip = 0; strip < kStrips; ++strip) {
+    layout.tails[strip] = has_slots(codec) ? round_up(layout.end, int{sizeof(MoveRun)}) : layout.end;
+    layout.end = layout.tails[strip] + counts[strip].run_bytes() + counts[strip].residual_bytes();
+  }
+  layout.end = round_up(layout.end, kTileAlignment);
+  return layout;
+}
+
+namespace encoding {
+
+/// A strip's view of its tile, which starts out zeroed.
+class StripOutput {
+ public:
+  HALFWEIGHT_SHARED StripOutput(Codec codec, int strip, const StripCounts* counts, std::uint8_t* tile)
+      : tile_(tile), strip_(strip), residual_at_(lay_out_tile(codec, counts).tails[strip] + counts[strip].run_bytes()) {
+    header().residuals[0] = residual_at_;
+  }
+
+  template <typename T>
+  [[nodiscard]] HALFWEIGHT_SHARED T& at(int offset) const {
+    return *reinterpret_cast<T*>(tile_ + offset);
+  }
+  [[nodiscard]] HALFWEIGHT_SHARED StripHeader& header() const {
+    return at<StripHeader>(strip_ * int{sizeof(StripHeader)});
+  }
+
+  /// Add a word's residuals, end the word, and go on with the next.
+  HALFWEIGHT_SHARED void add_residual(std::uint16_t bits, int lane, int place) {
+    at<Residual>(residual_at_) = {
+        .bits = bits, .lane = static_cast<std::uint8_t>(lane), .place = static_cast<std::uint8_t>(place)};
+    residual_at_ += sizeof(Residual);
+  }
+  HALFWEIGHT_SHARED void end_word(int word) const { header().residuals[word + 1] = residual_at_; }
+
+ private:
+  std::uint8_t* tile_;
+  int strip_;
+  int residual_at_;
+};
+
+}  // namespace encoding
+}  // namespace halfweight::format
