@@ -15,6 +15,9 @@ namespace halfweight::format {
 /// A family of codecs to choose from, or one codec.
 using CodecChoice = std::variant<Format, Codec>;
 
+/// `density` is the share of non-zeros.
+constexpr bool is_unpruned(double density) { return density > 0.9; }
+
 /// The codec of the family that is expected to multiply fastest. An unpruned matrix has no three-layer codec, and takes
 /// that of `Format::kAuto`.
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Format format);

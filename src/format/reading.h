@@ -35,6 +35,7 @@ void for_each_move(const std::uint8_t* tile, int strip, const Visit& visit) {
   int home = start.home;
   for (int at = header.origin; at < header.residuals[0]; at += sizeof(MoveRun)) {
     const auto run = read<MoveRun>(tile, at);
+#pragma GCC unroll 8
     for (int i = 0; i < kRunMoves; ++i) {
       const auto holder_distance = static_cast<int>((run.holders >> (4 * i)) & 0xFU);
       const auto home_distance = static_cast<int>((run.homes >> (4 * i)) & 0xFU);

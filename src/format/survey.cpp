@@ -12,6 +12,7 @@ Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype,
   });
   Survey result{.codec = name_of(packing.codec),
                 .residuals = packing.residuals,
+                .has_slots = has_slots(packing.codec),
                 .moves = packing.moves,
                 .dummies = packing.dummies,
                 .bytes = packing.bytes()};

@@ -15,7 +15,8 @@ struct Survey {
   std::int64_t nonzeros = 0;
   /// Weights that the 12-bit code cannot hold, or that find no slot.
   std::int64_t residuals = 0;
-  /// Weights in the slots of other groups, and the dummies between their moves.
+  /// With slots: the weights in those of other groups, and the dummies between their moves.
+  bool has_slots = false;
   std::int64_t moves = 0;
   std::int64_t dummies = 0;
   /// Tiles, their index and the row scales.

@@ -44,6 +44,9 @@ HALFWEIGHT_SHARED constexpr int slot_offset(int lane, int place) {
 /// Moves number the slots down each bank, so that the runs of different lanes seldom meet in one.
 HALFWEIGHT_SHARED constexpr int slot_lane(int number) { return number / kPlaces; }
 HALFWEIGHT_SHARED constexpr int slot_place(int number) { return (number % 16 * 2) + (number / 16 % 2); }
+HALFWEIGHT_SHARED constexpr int slot_number(int lane, int place) {
+  return (lane * kPlaces) + (place / 2) + (place % 2 * 16);
+}
 
 /// A group's metadata is a nibble: the position of its first slot, and above it the higher one of its second.
 /// The tensor core wants it in this lane's entry for the word `column / 64`, at this bit.

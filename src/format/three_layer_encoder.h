@@ -28,7 +28,7 @@ class SlotSet {
     lanes_[lane] |= ((which & 1U) | ((which & 2U) << 15U)) << pair;
   }
   [[nodiscard]] HALFWEIGHT_SHARED bool contains(int lane, int place) const {
-    return ((lanes_[lane] >> ((place / 2) + (place % 2 * 16))) & 1U) != 0;
+    return ((lanes_[lane] >> slot_number(0, place)) & 1U) != 0;
   }
   /// Call it after the last `add`.
   HALFWEIGHT_SHARED bool has_more() {

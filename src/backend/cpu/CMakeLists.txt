@@ -7,10 +7,11 @@ halfweight_layer(
           multiplier.cpp
           paged_attention.cpp
           processor.cpp
+          slots.cpp
           timing.cpp
           weights.cpp
           kernels/avx2.cpp
           kernels/avx512.cpp
           kernels/dispatch.cpp
           kernels/portable.cpp
-  USES model sampling)
+  USES format model sampling)

@@ -2,6 +2,7 @@
 // column by column, so that one input channel meets `kPanelRows` weights and no sum crosses vector lanes.
 //   dense    every weight of the column, lowest row first;
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
+// Or it holds the GPU's three-layer or 2:4 tiles (format/three_layer.h), each of which has 128 columns of two panels.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +15,9 @@ namespace halfweight::cpu {
 
 inline constexpr std::int64_t kPanelRows = 32;
 
-enum class Layout : std::uint8_t { kDense, kBitmap };
+enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour };
+
+constexpr bool has_slots(Layout layout) { return layout == Layout::kThreeLayer || layout == Layout::kTwoFour; }
 
 /// A packed matrix. `kPanelRows` values past its last one are readable.
 struct MatrixView {
@@ -23,19 +26,23 @@ struct MatrixView {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
   const Half* values = nullptr;
-  /// Where each panel starts in `values`.
+  /// Where each panel, or each tile, starts in `values`.
   const std::int64_t* offsets = nullptr;
   /// Of a bitmap: [panel][column].
   const std::uint32_t* masks = nullptr;
 };
 
-/// "dense16" or "bitmap16".
+/// That of the GPU's codec with the same content.
 std::string_view layout_name(Layout layout);
 
-/// `Format::kAuto` takes the bitmap when at least a quarter of the weights are zero.
+/// `Format::kAuto` takes the bitmap when at least a quarter of the weights are zero. `Format::kThreeLayer` leaves
+/// an unpruned matrix dense, and gives any other `kThreeLayer`, which packing may find to be `kTwoFour`.
 Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format);
 
-/// The memory that a matrix occupies in the layout that `format` gives it.
+std::int64_t tile_count(std::int64_t rows, std::int64_t columns);
+
+/// The memory that a matrix occupies in the layout that `format` gives it. For three-layer tiles, whose size
+/// depends on the mask, this is an estimate.
 std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format);
 
 }  // namespace halfweight::cpu

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
+#include "backend/cpu/slots.h"
 #include "base/parallel.h"
 #include "base/portable.h"
+#include "format/reference.h"
 
 namespace halfweight::cpu {
 namespace {
@@ -18,6 +21,11 @@ constexpr std::int64_t kStripColumns = 32;
 bool is_nonzero(Half value) { return (value & 0x7FFFU) != 0; }
 
 std::int64_t count_nonzeros(std::span<const Half> values) { return std::ranges::count_if(values, is_nonzero); }
+
+/// The estimate that admitted the model may have been low, and other programs take memory too.
+void require_slice_memory(std::int64_t values) {
+  if (values >= kSliceValues) require_weight_memory(values * std::int64_t{sizeof(Half)});
+}
 
 /// Packs `kPanelRows` row-major rows. `masks` is null for the dense layout.
 void pack_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
@@ -62,21 +70,71 @@ Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, F
     return choose_layout(view_.rows, view_.columns, nonzeros, format);
   };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
-  pack(linear, tensors, layout_for(estimate_nonzeros(linear, tensors, dtype)));
-  if (layout_for(nonzeros_) != view_.layout) pack(linear, tensors, layout_for(nonzeros_));
+  const Layout expected = layout_for(estimate_nonzeros(linear, tensors, dtype));
+  pack(linear, tensors, expected);
+  if (layout_for(nonzeros_) != expected) pack(linear, tensors, layout_for(nonzeros_));
+}
+
+std::int64_t Matrix::bytes() const {
+  if (!has_slots(view_.layout)) return packed_bytes(view_.rows, view_.columns, nonzeros_, format_);
+  return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + std::span(offsets_).size_bytes());
 }
 
 void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layout) {
-  const bool bitmap = layout == Layout::kBitmap;
+  view_.layout = layout;
+  masks_ = {};
+  offsets_.clear();
+  nonzeros_ = 0;
+  residuals_ = 0;
+  value_count_ = 0;
+  if (has_slots(layout)) {
+    pack_tiles(linear, tensors);
+  } else {
+    pack_panels(linear, tensors);
+  }
+  values_.shrink(value_count_ + kPanelRows);
+  view_.values = values_.data();
+  view_.offsets = offsets_.data();
+  view_.masks = masks_.data();
+}
+
+void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
+  // That of a tile with no zeros, whose second operand is all residuals.
+  constexpr std::int64_t kMostTileValues =
+      (format::kRunsAt + (sizeof(format::Residual) * format::kStrips * format::kSlots)) / sizeof(Half);
+  constexpr std::int64_t kAlignmentValues = format::kTileAlignment / sizeof(Half);
+  const std::int64_t columns = view_.columns;
+  values_ = Buffer<Half>((tile_count(view_.rows, columns) * kMostTileValues) + kPanelRows, Paging::kHuge);
+  view_.layout = Layout::kTwoFour;
+
+  const auto slice_rows =
+      std::min(view_.rows, round_up<std::int64_t>(ceil_div(kSliceValues, columns), format::kTileRows));
+  Buffer<Half> buffer(slice_rows * columns, Paging::kHuge);
+  for (std::int64_t first = 0; first < view_.rows; first += slice_rows) {
+    const std::span<Half> slice(buffer.data(), std::min(slice_rows, view_.rows - first) * columns);
+    linear.read_rows(tensors, first, view_.dtype, slice);
+    require_slice_memory(std::ssize(slice));
+    const format::HostMatrix packed = format::pack(slice, linear.columns, format::Codec::kTwoFour);
+    if (packed.packing.codec != format::Codec::kTwoFour) view_.layout = Layout::kThreeLayer;
+    for (const std::uint32_t start : std::span(packed.packing.starts).first(packed.packing.starts.size() - 1)) {
+      offsets_.push_back(value_count_ + (start * kAlignmentValues));
+    }
+    std::memcpy(values_.data() + value_count_, packed.tiles.data(), packed.tiles.size());
+    value_count_ += packed.packing.starts.back() * kAlignmentValues;
+    nonzeros_ += count_nonzeros(slice);
+    residuals_ += packed.packing.residuals;
+  }
+}
+
+void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
+  const bool bitmap = view_.layout == Layout::kBitmap;
   const std::int64_t columns = view_.columns;
   const std::int64_t panels = ceil_div(view_.rows, kPanelRows);
   const std::int64_t panel_values = kPanelRows * columns;
   // Room for the worst case costs address space only.
   values_ = Buffer<Half>((panels * panel_values) + kPanelRows, Paging::kHuge);
-  masks_ = bitmap ? Buffer<std::uint32_t>(panels * columns, Paging::kHuge) : Buffer<std::uint32_t>();
-  offsets_.assign(panels, 0);
-  nonzeros_ = 0;
-  value_count_ = 0;
+  if (bitmap) masks_ = Buffer<std::uint32_t>(panels * columns, Paging::kHuge);
+  offsets_.resize(panels);
 
   const std::int64_t slice_panels =
       std::min(panels, round_up<std::int64_t>(ceil_div(kSliceValues, panel_values), thread_count()));
@@ -97,23 +155,25 @@ void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layo
       value_count_ += bitmap ? counts[i] : panel_values;
       nonzeros_ += counts[i];
     }
-    // The estimate that admitted the model may have been low, and other programs take memory too.
-    if (count * panel_values >= kSliceValues) require_weight_memory(count * panel_values * std::int64_t{sizeof(Half)});
+    require_slice_memory(count * panel_values);
     parallel_for(count, [&](std::int64_t i) {
       pack_panel(slice.data() + (i * panel_values), columns, values_.data() + offsets_[first + i],
                  bitmap ? masks_.data() + ((first + i) * columns) : nullptr);
     });
   }
-  values_.shrink(value_count_ + kPanelRows);
-  view_.layout = layout;
-  view_.values = values_.data();
-  view_.offsets = offsets_.data();
-  view_.masks = masks_.data();
 }
 
 void Matrix::read_row(std::int64_t row, float* out) const {
   const std::int64_t panel = row / kPanelRows;
   const std::int64_t lane = row % kPanelRows;
+  if (has_slots(view_.layout)) {
+    PanelBlock block{};
+    for (std::int64_t c = 0; c < view_.columns; ++c) {
+      if (c % format::kTileColumns == 0) expand_slots(view_, panel, c, block);
+      out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + lane], view_.dtype);
+    }
+    return;
+  }
   const Half* values = view_.values + view_.offsets[panel];
   if (view_.layout == Layout::kDense) {
     for (std::int64_t c = 0; c < view_.columns; ++c) out[c] = to_float(values[(c * kPanelRows) + lane], view_.dtype);

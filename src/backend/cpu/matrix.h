@@ -22,7 +22,9 @@ class Matrix {
   Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Format format);
 
   [[nodiscard]] const MatrixView& view() const { return view_; }
-  [[nodiscard]] std::int64_t bytes() const { return packed_bytes(view_.rows, view_.columns, nonzeros_, format_); }
+  [[nodiscard]] std::int64_t bytes() const;
+  /// The weights that found no slot.
+  [[nodiscard]] std::int64_t residuals() const { return residuals_; }
   /// The length of `view().values`.
   [[nodiscard]] std::int64_t value_count() const { return value_count_; }
   /// Unpacks one row, for an embedding.
@@ -30,9 +32,12 @@ class Matrix {
 
  private:
   void pack(const Linear& linear, const TensorSource& tensors, Layout layout);
+  void pack_panels(const Linear& linear, const TensorSource& tensors);
+  void pack_tiles(const Linear& linear, const TensorSource& tensors);
 
   Format format_;
   std::int64_t nonzeros_ = 0;
+  std::int64_t residuals_ = 0;
   std::int64_t value_count_ = 0;
   Buffer<Half> values_;
   Buffer<std::uint32_t> masks_;

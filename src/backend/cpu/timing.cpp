@@ -98,6 +98,7 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                       .baseline = "halfweight dense16",
                       .format = std::string(layout_name(ours.view().layout)),
                       .bits_per_weight = 8 * bytes / static_cast<double>(rows * columns),
+                      .residual_share = static_cast<double>(ours.residuals()) / static_cast<double>(rows * columns),
                       .bytes_per_second = measure_bandwidth()};
 
   Rotation our_copies(ours);

@@ -87,8 +87,29 @@ TEST_P(Models, RopeOnAdjacentPairsInHalfAHead) {
   }
 }
 
+TEST_P(Models, SparseTensorCoreFormats) {
+  for (const bool two_four : {false, true}) {
+    for (const char* family : {"llama", "opt"}) {
+      SCOPED_TRACE(text(family, two_four ? ", 2:4" : ", unstructured"));
+      const DType dtype = kTypes[std::string_view(family) == "opt" ? 1 : 0];
+      const TinySpec spec{
+          .family = family, .dtype = dtype, .sparsity = 0, .hidden_size = 160, .layers = 1, .ffn_size = 300};
+      const auto tensors = tiny_tensors(spec);
+      std::minstd_rand random(1);
+      // The embedding and the head are pruned too.
+      for (const PlannedTensor& tensor : tensors_of(tiny_plan(spec))) {
+        std::vector<float>& values = tensors->values(tensor.name);
+        for (std::size_t i = 0; tensor.shape.size() == 2 && i < values.size(); ++i) {
+          if (two_four ? (i + (i / 4)) % 4 < 2 : random() % 5 < 2) values[i] = 0;
+        }
+      }
+      check(spec, *tensors, Format::kThreeLayer, 40);
+    }
+  }
+}
+
 TEST_P(Models, FormatsAtEachSparsity) {
-  for (const Format format : {Format::kAuto, Format::kBitmap, Format::kDense}) {
+  for (const Format format : {Format::kAuto, Format::kBitmap, Format::kThreeLayer, Format::kDense}) {
     for (const double sparsity : {0.0, 0.5, 0.95, 1.0}) {
       for (const DType dtype : kTypes) {
         SCOPED_TRACE(text("format ", static_cast<int>(format), ", sparsity ", sparsity, ", ", type_name(dtype)));

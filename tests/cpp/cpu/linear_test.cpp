@@ -1,5 +1,6 @@
 // Packing and the matrix product, against float64.
 #include <cmath>
+#include <map>
 #include <random>
 
 #include "backend/cpu/matrix.h"
@@ -16,7 +17,7 @@ using cpu::Layout;
 using cpu::Matrix;
 
 constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
-constexpr std::array kFormats = {Format::kBitmap, Format::kDense};
+constexpr std::array kFormats = {Format::kBitmap, Format::kDense, Format::kThreeLayer};
 
 struct Sample {
   std::int64_t rows = 0;
@@ -168,7 +169,9 @@ TEST_P(Product, ResultDependsOnNeitherBatchNorLayout) {
   const Sample sample = random_sample(50, 300, DType::kFloat16);
   const std::vector<float> x = random_values(20 * sample.columns);
   const std::vector<float> alone = multiply(sample.pack(Format::kBitmap), std::span(x).first(sample.columns));
-  EXPECT_TRUE(std::ranges::equal(alone, std::span(multiply(sample.pack(Format::kDense), x).data(), alone.size())));
+  for (const Format format : kFormats) {
+    EXPECT_TRUE(std::ranges::equal(alone, std::span(multiply(sample.pack(format), x).data(), alone.size())));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Product, all_instruction_sets(), instruction_set_label);
@@ -184,6 +187,17 @@ TEST(CpuMatrix, AutoFollowsTheWholeMatrixWhenSampledRowsMislead) {
     EXPECT_EQ(matrix.view().layout, layout);
     expect_rows(matrix, sample);
   }
+}
+
+TEST(CpuMatrix, ThreeLayerHoldsTilesOfEveryPrunedMask) {
+  const std::map<std::string, Layout> special{
+      {"0%", Layout::kDense}, {"100%", Layout::kTwoFour}, {"2:4", Layout::kTwoFour}};
+  for (const auto& [name, density] : every_mask()) {
+    const Matrix matrix = random_sample(128, 256, DType::kFloat16, density).pack(Format::kThreeLayer);
+    EXPECT_EQ(matrix.view().layout, special.contains(name) ? special.at(name) : Layout::kThreeLayer) << name;
+  }
+  const Matrix half = random_sample(256, 512, DType::kFloat16).pack(Format::kThreeLayer);
+  EXPECT_NEAR(8.0 * static_cast<double>(half.bytes()) / (256 * 512), 10, 0.1);
 }
 
 TEST(CpuMatrix, PacksAcrossSlices) {

@@ -21,7 +21,13 @@ class RoundTrip : public testing::TestWithParam<Coding> {
 };
 
 TEST_P(RoundTrip, EveryMaskAndShape) {
-  for (const Sample& sample : ordinary_samples(GetParam().dtype)) check(sample);
+  for (const Sample& sample : ordinary_samples(GetParam().dtype)) {
+    if (GetParam().codec == Codec::kTwoFour) {
+      EXPECT_EQ(check(suited_to(Codec::kTwoFour, sample)).codec, Codec::kTwoFour) << sample.name;
+    } else {
+      check(sample);
+    }
+  }
 }
 
 TEST_P(RoundTrip, ExtremeValues) {

@@ -68,6 +68,24 @@ inline Sample random_sample(int rows, int columns, DType dtype, const Density& d
   return sample;
 }
 
+/// Prunes a sample until it keeps a codec with slots on the GPU. Three-layer tiles then just fit a stage.
+inline Sample suited_to(format::Codec codec, Sample sample) {
+  if (!has_slots(codec)) return sample;
+  const auto [width, most] = codec == format::Codec::kTwoFour ? std::pair{4, 2} : std::pair{128, 92};
+  for (int row = 0; row < sample.rows; ++row) {
+    for (int first = 0; first < sample.columns; first += width) {
+      int kept = 0;
+      for (int i = 0; i < width; ++i) {
+        const int column = first + (((i * 3) + row + (first / width)) % width);
+        if (column >= sample.columns) continue;
+        Half& weight = sample.weights[(static_cast<std::size_t>(row) * sample.columns) + column];
+        if (!format::is_zero(weight) && ++kept > most) weight = 0;
+      }
+    }
+  }
+  return sample;
+}
+
 /// Every mask, and shapes on both sides of each boundary of the layout.
 inline std::vector<Sample> ordinary_samples(DType dtype) {
   std::vector<Sample> samples;

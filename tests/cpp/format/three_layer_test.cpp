@@ -1,4 +1,4 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "format/reading.h"
 #include "format/reference.h"
@@ -9,6 +9,7 @@ namespace halfweight::test {
 namespace {
 
 using format::Codec;
+using testing::FieldsAre;
 
 format::Survey survey_of(const Density& density, Format format = Format::kThreeLayer, DType dtype = DType::kFloat16,
                          int columns = 512) {
@@ -29,6 +30,32 @@ TEST(ThreeLayer, AnIndependentMaskLeavesFewResidualsAndDummies) {
   EXPECT_LT(share(survey.residuals), 0.01);
   EXPECT_LT(share(survey.dummies), 0.015);
   EXPECT_LT(8.0 * static_cast<double>(survey.bytes) / (1024 * 1024), 10);
+}
+
+TEST(ThreeLayer, TheWorkedExampleOfTheDocs) {
+  const std::array<std::string_view, 6> groups{"a.bc", "....", "defg", ".h..", "i..j", "klm."};
+  std::vector<Half> weights(std::size_t{format::kStepSize} * format::kTileColumns);
+  for (std::size_t i = 0; i < weights.size(); i += 2) weights[i] = 'z';
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    const int at = (format::slot_row(0, 2 * i) * format::kTileColumns) + format::group_column(0, 2 * i);
+    std::ranges::transform(groups[i], &weights[at], [](char letter) { return letter == '.' ? 0 : letter; });
+  }
+  const format::HostMatrix matrix = format::pack(weights, format::kTileColumns, Codec::kThreeLayer);
+  const std::uint8_t* tile = matrix.tiles.data();
+
+  std::string slots;
+  std::string positions;
+  for (int place = 0; place < 2 * std::ssize(groups); ++place) {
+    slots += format::read<char>(tile, format::operand_at(0) + format::slot_offset(0, place));
+    const auto metadata =
+        format::read<std::uint32_t>(tile, format::metadata_at(0, 0, format::slot_metadata_lane(0, place)));
+    positions += std::to_string((metadata >> format::slot_metadata_bit(0, place)) % 4);
+  }
+  EXPECT_EQ(slots, "acfmdehbijkl");
+  EXPECT_EQ(positions, "030101120301");
+  EXPECT_THAT(format::read<format::MoveStart>(tile, format::kMoveStartsAt), FieldsAre(0, 1));
+  EXPECT_THAT(format::read<format::MoveRun>(tile, format::kRunsAt), FieldsAre(0x21F1, 0xB301));
+  EXPECT_THAT(format::read<format::Residual>(tile, format::header_of(tile, 0).residuals[0]), FieldsAre('g', 0, 5));
 }
 
 /// What the kernel relies on, and a round trip does not show.
@@ -62,6 +89,21 @@ TEST(ThreeLayer, TilesAreAsTheKernelExpects) {
   }
 }
 
+TEST(ThreeLayer, SamplesForTheKernelReachItsLimits) {
+  int most_runs = 0;
+  int largest_tile = 0;
+  for (const auto& [name, density] : every_mask()) {
+    const Sample sample = suited_to(Codec::kThreeLayer, random_sample(64, 128, DType::kFloat16, density));
+    const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, Codec::kThreeLayer);
+    const format::StripHeader header = format::header_of(matrix.tiles.data(), 0);
+    most_runs = std::max(most_runs, (header.residuals[0] - header.origin) / int{sizeof(format::MoveRun)});
+    largest_tile = std::max(largest_tile, matrix.packing.largest_tile);
+  }
+  EXPECT_GE(most_runs, 2 * format::kLanes);
+  EXPECT_LE(largest_tile, format::kMaxTileBytes);
+  EXPECT_GT(largest_tile, 0.85 * format::kMaxTileBytes);
+}
+
 TEST(ThreeLayer, ATwoFourMatrixHasOnlyTheFirstLayer) {
   for (const int columns : {512, 509, 510, 511}) {
     const format::Survey survey = survey_of(two_four, Format::kThreeLayer, DType::kBFloat16, columns);
@@ -78,6 +120,7 @@ TEST(ThreeLayer, ATwoFourMatrixHasOnlyTheFirstLayer) {
 TEST(ThreeLayer, AutoTakesItForTwoFourInFloat16) {
   EXPECT_EQ(survey_of(two_four, Format::kAuto).codec, "two-four");
   EXPECT_TRUE(survey_of(two_four, Format::kAuto, DType::kBFloat16).codec.starts_with("bitmap"));
+  EXPECT_EQ(survey_of([](int, int column) { return column % 4 == 0 ? 1 : 0; }, Format::kAuto).codec, "bitmap16");
   EXPECT_EQ(survey_of(two_four, Format::kBitmap).codec, "bitmap16");
   EXPECT_EQ(survey_of(uniform(0.5), Format::kAuto).codec, "bitmap16");
 }

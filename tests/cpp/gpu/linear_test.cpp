@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "format/reference.h"
 #include "format/samples.h"
+#include "format/survey.h"
 
 namespace halfweight::test {
 namespace {
@@ -26,9 +27,17 @@ class GpuLinear : public testing::TestWithParam<Coding> {
   static DType dtype() { return GetParam().dtype; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
-  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+  static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, gpu::CodecChoice choice) const {
     const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
-    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), GetParam().codec, stream());
+    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), choice, stream());
+  }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+    gpu::PackedMatrix matrix = pack(sample, GetParam().codec);
+    EXPECT_TRUE(is_12_bit(GetParam().codec) || matrix.codec == GetParam().codec) << sample.name;
+    return matrix;
   }
 
   /// [token][pitch]. The padding is NaN, which no product may read.
@@ -51,8 +60,9 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     return gpu::download(out.data(), out.size(), stream());
   }
 
-  void check_products(const Sample& sample, std::initializer_list<int> batches,
+  void check_products(const Sample& given, std::initializer_list<int> batches,
                       Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const gpu::Multiplier multiplier(
         std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}},
@@ -98,7 +108,8 @@ class GpuLinear : public testing::TestWithParam<Coding> {
 TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
   std::vector<Sample> samples = ordinary_samples(dtype());
   std::ranges::copy(extreme_samples(dtype()), std::back_inserter(samples));
-  for (const Sample& sample : samples) {
+  for (const Sample& given : samples) {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec);
     EXPECT_EQ(matrix.bytes(), expected.packing.bytes()) << sample.name;
@@ -115,6 +126,20 @@ TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
   }
 }
 
+TEST_P(GpuLinear, ChoosesTheCodecThatASurveyPredicts) {
+  const format::Codec codec = GetParam().codec;
+  const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
+  const Format family = has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense;
+  for (const auto& [name, density] : every_mask()) {
+    const Sample sample = random_sample(136, 302, dtype(), density);
+    const gpu::PackedMatrix matrix = pack(sample, family);
+    const format::Survey survey = format::survey(sample.weights, sample.rows, sample.columns, dtype(), family);
+    EXPECT_EQ(name_of(matrix.codec), survey.codec) << name;
+    EXPECT_EQ(matrix.bytes(), survey.bytes) << name;
+    EXPECT_LE(matrix.largest_tile, format::kMaxTileBytes) << name;
+  }
+}
+
 TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
   for (const Sample& sample : ordinary_samples(dtype()))
     check_products(sample, {1, 5, 13, 70}, {.gemv_tokens = 1, .flat_tokens = 69});
@@ -122,7 +147,7 @@ TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
 
 // Large enough that every block's ring wraps, and that runs cross panels.
 TEST_P(GpuLinear, MultipliesEveryBatchSize) {
-  const Density density = uniform(is_bitmap(GetParam().codec) ? 0.5 : 1);
+  const Density density = uniform(is_bitmap(GetParam().codec) || has_slots(GetParam().codec) ? 0.5 : 1);
   // Its last columns are dense, so that the stages are as large as they get.
   Sample large = random_sample(67, 12000, dtype(),
                                [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
@@ -139,7 +164,8 @@ TEST_P(GpuLinear, MultipliesEveryBatchSize) {
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
 TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
-  for (const Sample& sample : extreme_samples(dtype())) {
+  for (const Sample& given : extreme_samples(dtype())) {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = sample.columns}});
     std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));

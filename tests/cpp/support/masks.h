@@ -28,6 +28,8 @@ inline std::vector<std::pair<const char*, Density>> every_mask() {
       {"dense tiles", [](auto row, auto column) { return ((row / 64) + (column / 128)) % 2 == 0 ? 1 : 0.1; }},
       {"uneven rows", [](auto row, auto /*column*/) { return static_cast<double>(row % 11) / 10; }},
       {"uneven columns", [](auto /*row*/, auto column) { return static_cast<double>(column % 11) / 10; }},
+      {"full and empty groups", [](auto row, auto column) { return (row + (column / 4)) % 2 == 0 ? 1.0 : 0.0; }},
+      {"nearly 2:4", [](auto /*row*/, auto column) { return column % 2 == 0 ? 0.99 : 0.01; }},
   };
 }
 

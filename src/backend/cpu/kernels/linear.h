@@ -42,6 +42,26 @@ struct BitmapSource {
   [[nodiscard]] Upcoming upcoming() const { return {values + at, kDepth * kPanelRows * sizeof(Half) / 2}; }
 };
 
+/// Tiles with slots are no source themselves: each block is expanded, and then multiplied as a dense one.
+template <DType kType>
+struct SlotBlocks {
+  const MatrixView* matrix = nullptr;
+  std::int64_t panel = 0;
+  std::int64_t column = 0;
+
+  void open(const MatrixView& view, std::int64_t index) { *this = {.matrix = &view, .panel = index}; }
+};
+
+template <typename Isa, DType kType>
+void multiply_block(SlotBlocks<kType>& blocks, const Product& product) {
+  static_assert(kDepth == format::kTileColumns);
+  alignas(kCacheLine) PanelBlock block;  // NOLINT(*-member-init): expanding fills it.
+  expand_slots(*blocks.matrix, blocks.panel, blocks.column, block);
+  blocks.column += kDepth;
+  DenseSource<Isa, kType> source{.values = block.data()};
+  multiply_block<Isa>(source, product);
+}
+
 /// Writes one panel's sums to the task's output.
 template <typename Isa>
 void finish_panel(const LinearTask& task, std::int64_t panel, const float* sums) {
@@ -86,6 +106,7 @@ void multiply_panels(const LinearTask& task) {
 template <typename Isa, DType kType>
 void multiply_as(const LinearTask& task) {
   if (task.matrix.layout == Layout::kBitmap) return multiply_panels<Isa, BitmapSource<Isa, kType>>(task);
+  if (has_slots(task.matrix.layout)) return multiply_panels<Isa, SlotBlocks<kType>>(task);
   multiply_panels<Isa, DenseSource<Isa, kType>>(task);
 }
 

@@ -50,10 +50,11 @@ Tuning parse(const JsonObject& table) {
   const JsonObject matrices = table.object("matrices");
   for (const std::string& name : matrices.keys()) {
     const JsonObject entry = matrices.object(name);
-    const MatrixKey key{.rows = entry.integer("rows", 1, kMaxInt),
-                        .columns = entry.integer("columns", 1, kMaxInt),
-                        .codec = named(entry, "format", {kBitmap12, kBitmap16, kDense12, kDense16}),
-                        .dtype = named(entry, "dtype", {DType::kBFloat16, DType::kFloat16})};
+    const MatrixKey key{
+        .rows = entry.integer("rows", 1, kMaxInt),
+        .columns = entry.integer("columns", 1, kMaxInt),
+        .codec = named(entry, "format", {kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour}),
+        .dtype = named(entry, "dtype", {DType::kBFloat16, DType::kFloat16})};
     const int gemv_tokens = entry.integer("gemv_tokens", 0, kMaxGemvTokens);
     tuning.matrices[key] = {gemv_tokens, entry.integer("flat_tokens", gemv_tokens, kMaxInt)};
   }
