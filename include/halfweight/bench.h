@@ -37,6 +37,9 @@ struct DecodeReport {
   /// Of the whole run, with its warm-ups.
   EngineStats stats;
   double load_seconds = 0;
+  /// The most GPU memory that this process had allocated at once, from the load on. CUDA's own context, code and graphs
+  /// are not counted. Unset on the CPU.
+  std::optional<std::int64_t> peak_gpu_bytes;
   /// The speed of a plain read of the device's memory.
   double bytes_per_second = 0;
   /// What the baseline is, in words.
@@ -53,6 +56,7 @@ struct MatrixShape {
   int rows = 0;
   int columns = 0;
   double sparsity = 0.5;
+  SyntheticMask mask = SyntheticMask::kWanda;
 };
 
 struct LinearReport {

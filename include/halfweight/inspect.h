@@ -9,13 +9,27 @@
 
 namespace halfweight {
 
+/// How the non-zeros of three-layer and 2:4 matrices fall into the layers. All are 0 for other codecs.
+struct LayerCounts {
+  std::int64_t in_place = 0;
+  /// In the empty slots of other groups.
+  std::int64_t slot_filled = 0;
+  std::int64_t residual = 0;
+  /// Moves that carry no weight, and only bridge a gap.
+  std::int64_t dummies = 0;
+
+  /// `count` as a share of the non-zeros.
+  [[nodiscard]] double share(std::int64_t count) const;
+};
+
 /// What some weights become on the GPU.
 struct WeightSummary {
   std::int64_t weights = 0;
   std::int64_t nonzeros = 0;
-  /// Weights that the 12-bit code cannot hold, and that are stored apart.
+  /// Weights that the 12-bit code cannot hold or that find no slot, and that are stored apart.
   std::int64_t residuals = 0;
   std::int64_t bytes = 0;
+  LayerCounts three_layer{};
 
   [[nodiscard]] double sparsity() const;
   [[nodiscard]] double bits_per_weight() const;
@@ -30,7 +44,8 @@ struct MatrixReport {
   std::string name;
   int rows = 0;
   int columns = 0;
-  /// "bitmap12", "bitmap16", "dense12", "dense16", or "table16" for the tables that are looked up.
+  /// "bitmap12", "bitmap16", "dense12", "dense16", "three-layer", "two-four", or "table16" for the tables that are
+  /// looked up.
   std::string format;
   WeightSummary summary;
 };

@@ -21,6 +21,7 @@ class Format(enum.Enum):
     auto = 0
     bitmap = 1
     dense = 2
+    three_layer = 3
 
 class DType(enum.Enum):
     auto = 0
@@ -45,7 +46,8 @@ def unpack(model: _Path, output: _Path, progress: _Progress, /) -> PackReport: .
 class SyntheticModel:
     shape: str
     sparsity: float
-    def __init__(self, shape: str, sparsity: float = 0.5) -> None: ...
+    mask: str
+    def __init__(self, shape: str, sparsity: float = 0.5, mask: str = "wanda") -> None: ...
 
 def synthetic_config(shape: str, /) -> str: ...
 
@@ -207,7 +209,14 @@ class CalibrationSize:
 def text_calibration_size(model: _Path, options: PruneOptions, /) -> CalibrationSize: ...
 def prune(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneReport: ...
 
+class LayerShares:
+    in_place: float
+    slot_filled: float
+    residual: float
+    dummies: float
+
 class WeightSummary:
+    three_layer: LayerShares
     weights: int
     nonzeros: int
     residuals: int
@@ -256,6 +265,7 @@ class DecodeReport:
     engine: EngineInfo
     stats: EngineStats
     load_seconds: float
+    peak_gpu_bytes: int | None
     bytes_per_second: float
     baseline: str
     batches: list[DecodeBatch]
@@ -268,6 +278,7 @@ class MatrixShape:
     rows: int
     columns: int
     sparsity: float
+    mask: str
 
 class PathTime:
     path: str

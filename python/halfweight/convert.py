@@ -16,7 +16,7 @@ def fill(struct: Struct, **values: object) -> Struct:
             continue
         default = getattr(struct, name)
         if isinstance(default, enum.Enum):
-            choices = type(default).__members__
+            choices = {member.name.replace("_", "-"): member for member in type(default)}
             if not isinstance(value, str) or value not in choices:
                 raise InvalidArgument(f"{name} is {value!r}: choose one of {', '.join(choices)}")
             setattr(struct, name, choices[value])

@@ -35,7 +35,7 @@ class LLM:
         *,
         tokenizer: hub.Location | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        format: Literal["auto", "bitmap", "dense"] = "auto",
+        format: Literal["auto", "bitmap", "three-layer", "dense"] = "auto",
         dtype: Literal["auto", "bfloat16", "float16"] = "auto",
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,

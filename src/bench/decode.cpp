@@ -2,6 +2,7 @@
 #include <random>
 
 #include "backend/backend.h"
+#include "backend/gpu/gpu.h"
 #include "backend/linear_timing.h"
 #include "base/clock.h"
 #include "base/portable.h"
@@ -162,6 +163,8 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
   // Before the engine: its cache leaves the probe no memory, and the driver is busy for a while after it is freed.
   DecodeReport report{.bytes_per_second = measure_bandwidth(settled.device),
                       .baseline = "the memory floor of any dense 16-bit engine"};
+  const bool on_gpu = settled.device == Device::kCuda;
+  if (on_gpu) gpu::reset_peak_bytes();
   const auto start = Clock::now();
   Engine engine(source, settled, 0, progress);
   report.load_seconds = seconds_since(start);
@@ -177,6 +180,7 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
   }
   if (progress) progress("Timing", std::ssize(report.batches), std::ssize(workload.batches));
   report.stats = engine.stats();
+  if (on_gpu) report.peak_gpu_bytes = gpu::peak_bytes();
   return report;
 }
 

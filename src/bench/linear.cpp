@@ -28,7 +28,7 @@ LinearReport measure(std::string_view name, const Linear& linear, const TensorSo
 LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options,
                           bool each_path) {
   check_batches(batches, kLargestBatch);
-  const SyntheticMatrix generated = synthetic_matrix(matrix.rows, matrix.columns, matrix.sparsity);
+  const SyntheticMatrix generated = synthetic_matrix(matrix.rows, matrix.columns, matrix.sparsity, matrix.mask);
   const DType dtype = options.dtype == DType::kAuto ? DType::kBFloat16 : options.dtype;
   return measure("synthetic", generated.linear, *generated.tensors, dtype, batches, options, each_path);
 }

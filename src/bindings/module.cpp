@@ -32,16 +32,24 @@ void bind_options(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("auto", Format::kAuto)
       .value("bitmap", Format::kBitmap)
-      .value("dense", Format::kDense);
+      .value("dense", Format::kDense)
+      .value("three_layer", Format::kThreeLayer);
   nb::enum_<DType>(module, "DType")
       .value("auto", DType::kAuto)
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
 
   nb::class_<SyntheticModel>(module, "SyntheticModel", "A named model shape with generated weights, for benchmarks.")
-      .def(nb::init<std::string, double>(), nb::arg("shape"), nb::arg("sparsity") = SyntheticModel{}.sparsity)
+      .def(
+          "__init__",
+          [](SyntheticModel* model, const std::string& shape, double sparsity, const std::string& mask) {
+            new (model) SyntheticModel{shape, sparsity, synthetic_mask(mask)};
+          },
+          nb::arg("shape"), nb::arg("sparsity") = SyntheticModel{}.sparsity,
+          nb::arg("mask") = std::string(name_of(SyntheticModel{}.mask)))
       .def_ro("shape", &SyntheticModel::shape)
-      .def_ro("sparsity", &SyntheticModel::sparsity);
+      .def_ro("sparsity", &SyntheticModel::sparsity)
+      .def_prop_ro("mask", [](const SyntheticModel& model) { return std::string(name_of(model.mask)); });
 
   module.def("synthetic_config", &synthetic_config);
 

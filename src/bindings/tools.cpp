@@ -5,6 +5,7 @@
 #include "halfweight/bench.h"
 #include "halfweight/inspect.h"
 #include "halfweight/prune.h"
+#include "model/synthetic.h"
 
 namespace halfweight::bindings {
 namespace {
@@ -65,12 +66,24 @@ void bind_prune(nb::module_& module) {
       ReleaseGil());
 }
 
+template <auto Count>
+double share_of(const LayerCounts& counts) {
+  return counts.share(counts.*Count);
+}
+
 void bind_inspect(nb::module_& module) {
+  nb::class_<LayerCounts>(module, "LayerShares")
+      .def_prop_ro("in_place", &share_of<&LayerCounts::in_place>)
+      .def_prop_ro("slot_filled", &share_of<&LayerCounts::slot_filled>)
+      .def_prop_ro("residual", &share_of<&LayerCounts::residual>)
+      .def_prop_ro("dummies", &share_of<&LayerCounts::dummies>);
+
   nb::class_<WeightSummary>(module, "WeightSummary")
       .def_ro("weights", &WeightSummary::weights)
       .def_ro("nonzeros", &WeightSummary::nonzeros)
       .def_ro("residuals", &WeightSummary::residuals)
       .def_ro("bytes", &WeightSummary::bytes)
+      .def_ro("three_layer", &WeightSummary::three_layer)
       .def_prop_ro("sparsity", &WeightSummary::sparsity)
       .def_prop_ro("bits_per_weight", &WeightSummary::bits_per_weight)
       .def_prop_ro("residual_share", &WeightSummary::residual_share);
@@ -123,6 +136,7 @@ void bind_bench_decode(nb::module_& module) {
       .def_ro("engine", &DecodeReport::engine)
       .def_ro("stats", &DecodeReport::stats)
       .def_ro("load_seconds", &DecodeReport::load_seconds)
+      .def_ro("peak_gpu_bytes", &DecodeReport::peak_gpu_bytes)
       .def_ro("bytes_per_second", &DecodeReport::bytes_per_second)
       .def_ro("baseline", &DecodeReport::baseline)
       .def_ro("batches", &DecodeReport::batches);
@@ -140,7 +154,10 @@ void bind_bench_linear(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("rows", &MatrixShape::rows)
       .def_rw("columns", &MatrixShape::columns)
-      .def_rw("sparsity", &MatrixShape::sparsity);
+      .def_rw("sparsity", &MatrixShape::sparsity)
+      .def_prop_rw(
+          "mask", [](const MatrixShape& matrix) { return std::string(name_of(matrix.mask)); },
+          [](MatrixShape& matrix, const std::string& name) { matrix.mask = synthetic_mask(name); });
 
   nb::class_<LinearReport::PathTime>(module, "PathTime")
       .def_ro("path", &LinearReport::PathTime::path)

@@ -25,6 +25,24 @@ void add(WeightSummary& sum, const WeightSummary& term) {
   sum.nonzeros += term.nonzeros;
   sum.residuals += term.residuals;
   sum.bytes += term.bytes;
+  sum.three_layer.in_place += term.three_layer.in_place;
+  sum.three_layer.slot_filled += term.three_layer.slot_filled;
+  sum.three_layer.residual += term.three_layer.residual;
+  sum.three_layer.dummies += term.three_layer.dummies;
+}
+
+LayerCounts layers_of(const format::Survey& survey) {
+  if (!survey.has_slots) return {};
+  return {.in_place = survey.nonzeros - survey.moves - survey.residuals,
+          .slot_filled = survey.moves,
+          .residual = survey.residuals,
+          .dummies = survey.dummies};
+}
+
+std::int64_t cpu_bytes_of(const MatrixReport& matrix, Format format) {
+  const bool same_tiles = format == Format::kThreeLayer && matrix.summary.three_layer.in_place > 0;
+  return same_tiles ? matrix.summary.bytes
+                    : cpu::packed_bytes(matrix.rows, matrix.columns, matrix.summary.nonzeros, format);
 }
 
 struct Entry {
@@ -81,10 +99,12 @@ MatrixReport survey_matrix(const Model& model, const Entry& entry, Format format
           .rows = linear.rows(),
           .columns = linear.columns,
           .format = std::string(survey.codec),
-          .summary = {std::ssize(weights), survey.nonzeros, survey.residuals, survey.bytes}};
+          .summary = {std::ssize(weights), survey.nonzeros, survey.residuals, survey.bytes, layers_of(survey)}};
 }
 
 }  // namespace
+
+double LayerCounts::share(std::int64_t count) const { return ratio(count, in_place + slot_filled + residual); }
 
 double WeightSummary::sparsity() const { return ratio(weights - nonzeros, weights); }
 double WeightSummary::bits_per_weight() const { return ratio(8 * bytes, weights); }
@@ -118,7 +138,7 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
     if (entry.role == TensorRole::kBlockMatrix) add(report.blocks, summary);
     if (!is_tied) {  // The CPU looks tokens up in the packed matrix, which a tied head shares.
       report.dense_bytes += summary.weights * kHalfBytes;
-      report.cpu_bytes += cpu::packed_bytes(matrix.rows, matrix.columns, summary.nonzeros, format);
+      report.cpu_bytes += cpu_bytes_of(matrix, format);
     }
     if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(entries));
   }

@@ -12,6 +12,7 @@ namespace halfweight {
 namespace {
 
 constexpr int kMaxMatrixSide = 1 << 20;
+constexpr std::array<std::string_view, 3> kMaskNames{"wanda", "independent", "2:4"};
 
 struct Preset {
   std::string_view name;
@@ -61,7 +62,24 @@ std::string own_settings(const Preset& preset) {
               R"(, "sliding_window": null)");
 }
 
+void check_mask(double sparsity, SyntheticMask mask) {
+  check_sparsity(sparsity);
+  if (mask == SyntheticMask::kTwoFour && sparsity != 0.5) {
+    throw InvalidArgument(
+        text("the sparsity is ", sparsity, ", but that of a 2:4 mask is 0.5; leave it out, or choose another mask"));
+  }
+}
+
 }  // namespace
+
+std::string_view name_of(SyntheticMask mask) { return kMaskNames[static_cast<std::size_t>(mask)]; }
+
+SyntheticMask synthetic_mask(const std::string& name) {
+  const auto* found = std::ranges::find(kMaskNames, name);
+  if (found == kMaskNames.end())
+    throw InvalidArgument(text("there is no mask ", shown(name), "; choose wanda, independent or 2:4"));
+  return static_cast<SyntheticMask>(found - kMaskNames.begin());
+}
 
 std::vector<std::string> synthetic_shapes() {
   std::vector<std::string> names;
@@ -79,25 +97,25 @@ std::string synthetic_config(const std::string& shape) {
 
 Model open_synthetic(const SyntheticModel& source, DType dtype) {
   const Preset& preset = find_preset(source.shape);
-  check_sparsity(source.sparsity);
+  check_mask(source.sparsity, source.mask);
   // A preset passes through its family like any config, so it gets the family's biases and norms.
   const Decoder decoder = describe_decoder(JsonObject::parse(synthetic_config(source.shape), source.shape));
   Model model{.family = decoder.family,
               .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
               .max_positions = decoder.max_positions};
-  model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity);
+  model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity, source.mask);
   return model;
 }
 
-SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity) {
+SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity, SyntheticMask mask) {
   if (std::min(rows, columns) < 1 || std::max(rows, columns) > kMaxMatrixSide) {
     throw InvalidArgument(
         text("a matrix of ", rows, " x ", columns, " is out of range; give sides of 1 to ", kMaxMatrixSide));
   }
-  check_sparsity(sparsity);
+  check_mask(sparsity, mask);
   const PlannedTensor tensor{.name = "matrix", .shape = {rows, columns}, .role = TensorRole::kBlockMatrix};
   return {.linear = {{{.weight = tensor.name, .rows = rows}}, columns},
-          .tensors = std::make_shared<SyntheticTensors>(std::span(&tensor, 1), sparsity)};
+          .tensors = std::make_shared<SyntheticTensors>(std::span(&tensor, 1), sparsity, mask)};
 }
 
 }  // namespace halfweight

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/model.h"
@@ -11,6 +12,11 @@ namespace halfweight {
 
 /// The names that `SyntheticModel::shape` takes.
 std::vector<std::string> synthetic_shapes();
+
+/// "wanda", "independent" or "2:4".
+std::string_view name_of(SyntheticMask mask);
+/// Throws `InvalidArgument` for any other name.
+SyntheticMask synthetic_mask(const std::string& name);
 
 /// A shape's `config.json`.
 std::string synthetic_config(const std::string& shape);
@@ -24,6 +30,6 @@ struct SyntheticMatrix {
 };
 
 /// One matrix like those of a synthetic model's blocks. It can be read as either 16-bit type.
-SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity);
+SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity, SyntheticMask mask = SyntheticMask::kWanda);
 
 }  // namespace halfweight

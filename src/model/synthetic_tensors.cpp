@@ -3,7 +3,8 @@
 // a hash of its position says, so generating is little more than copying.
 //
 // Wanda keeps a weight if its magnitude times its column's norm passes a threshold. With log-normal norms, that gives
-// each column its own cut in the ranks of magnitude.
+// each column its own cut in the ranks of magnitude. One cut for all columns gives an independent mask, and one in the
+// ranks within each group of four gives 2:4.
 #include "model/synthetic_tensors.h"
 
 #include <algorithm>
@@ -18,6 +19,7 @@ namespace {
 constexpr int kRanks = 1 << 15;
 constexpr int kPoolSize = 2 * kRanks;
 constexpr std::int64_t kRun = 128;
+constexpr int kGroup = 4;
 
 constexpr double kDeviation = 0.02;
 constexpr double kLogisticScale = kDeviation * std::numbers::sqrt3 / std::numbers::pi;
@@ -48,6 +50,7 @@ double normal(std::uint64_t bits) {
 // Each array ends with a copy of its first run, so that a run can start anywhere.
 struct Pool {
   std::vector<std::int16_t> ranks;
+  std::vector<std::int16_t> ranks_in_group;
   std::vector<Half> bfloat16;
   std::vector<Half> float16;
 
@@ -61,6 +64,9 @@ struct Pool {
       const double magnitude = std::max(2 * kLogisticScale * std::atanh((rank + 0.5) / kRanks), kSmallestMagnitude);
       const auto value = static_cast<float>(entry % 2 == 0 ? magnitude : -magnitude);
       ranks.push_back(static_cast<std::int16_t>(rank));
+      const std::span group = std::span(order).subspan((i % kPoolSize) - (i % kGroup), kGroup);
+      ranks_in_group.push_back(
+          static_cast<std::int16_t>(std::ranges::count_if(group, [&](int other) { return other < entry; })));
       bfloat16.push_back(to_half(value, DType::kBFloat16));
       float16.push_back(to_half(value, DType::kFloat16));
     }
@@ -68,7 +74,7 @@ struct Pool {
 };
 
 // The share of a column that is pruned is tanh(threshold / norm). The threshold is found by bisection of its logarithm.
-std::vector<std::int16_t> make_cut_table(std::int64_t columns, double sparsity) {
+std::vector<std::int16_t> make_wanda_cuts(std::int64_t columns, double sparsity) {
   std::vector<double> norms(columns);
   for (std::int64_t column = 0; column < columns; ++column) {
     norms[column] = std::exp(kLogNormDeviation * normal(draw(columns, column)));
@@ -90,23 +96,33 @@ std::vector<std::int16_t> make_cut_table(std::int64_t columns, double sparsity) 
   return cuts;
 }
 
+std::vector<std::int16_t> make_cut_table(std::int64_t columns, double sparsity, SyntheticMask mask) {
+  if (mask == SyntheticMask::kWanda) return make_wanda_cuts(columns, sparsity);
+  std::vector<std::int16_t> cuts(2 * columns);
+  const int ranks = mask == SyntheticMask::kTwoFour ? kGroup : kRanks;
+  std::ranges::fill(cuts, static_cast<std::int16_t>(std::lround(ranks * sparsity) - 1));
+  return cuts;
+}
+
 void fill_run(const Half* __restrict values, const std::int16_t* __restrict ranks, const std::int16_t* __restrict cuts,
               std::int64_t count, Half* __restrict out) {
   for (std::int64_t i = 0; i < count; ++i) out[i] = values[i] & static_cast<Half>(ranks[i] > cuts[i] ? 0xFFFF : 0);
 }
 
-void add_tiny_values(std::uint64_t seed, double share, DType dtype, std::span<Half> row) {
+void add_tiny_values(std::uint64_t seed, double share, bool keep_zeros, DType dtype, std::span<Half> row) {
   const auto count = static_cast<int>((share * static_cast<double>(row.size())) + uniform(seed));
   for (int i = 0; i < count; ++i) {
     const std::uint64_t bits = draw(seed, i);
     const Half value = to_half(static_cast<float>(kTinyMagnitude * (0.5 + uniform(bits))), dtype);
-    row[draw(bits, 0) % row.size()] = std::max<Half>(value, 1);  // In float16, the least value above zero.
+    Half& weight = row[draw(bits, 0) % row.size()];
+    if (weight != 0 || !keep_zeros) weight = std::max<Half>(value, 1);  // In float16, the least value above zero.
   }
 }
 
 }  // namespace
 
-SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity) {
+SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity, SyntheticMask mask)
+    : two_four_(mask == SyntheticMask::kTwoFour) {
   for (const PlannedTensor& planned : tensors) {
     Tensor& tensor = tensors_[planned.name];
     tensor.planned = planned;
@@ -116,7 +132,7 @@ SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, doubl
     const std::int64_t columns = planned.shape[1];
     const double own_sparsity = planned.role == TensorRole::kBlockMatrix ? sparsity : 0;
     std::vector<std::int16_t>& table = cut_tables_[{columns, own_sparsity}];
-    if (table.empty()) table = make_cut_table(columns, own_sparsity);
+    if (table.empty()) table = make_cut_table(columns, own_sparsity, mask);
     tensor.cuts = std::span(table).subspan(tensor.seed % columns, columns);
     if (own_sparsity < 1) tensor.tiny_share = own_sparsity > 0 ? kTinyShareOfPruned : kTinyShareOfDense;
   }
@@ -128,15 +144,16 @@ void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row
   const std::vector<Half>& values = dtype == DType::kBFloat16 ? pool.bfloat16 : pool.float16;
   const Tensor& tensor = tensors_.at(name);
   const std::int64_t columns = std::ssize(tensor.cuts);
+  const std::vector<std::int16_t>& ranks = two_four_ ? pool.ranks_in_group : pool.ranks;
+  const std::uint64_t start_mask = kPoolSize - (two_four_ ? kGroup : 1);  // A run starts with a whole group.
   for (std::int64_t i = 0; i < std::ssize(out) / columns; ++i) {
     const std::span<Half> row = out.subspan(i * columns, columns);
     const std::uint64_t seed = draw(tensor.seed, first_row + i);
     for (std::int64_t column = 0; column < columns; column += kRun) {
-      const std::uint64_t start = draw(seed, column) % kPoolSize;
-      fill_run(&values[start], &pool.ranks[start], &tensor.cuts[column], std::min(kRun, columns - column),
-               &row[column]);
+      const std::uint64_t start = draw(seed, column) & start_mask;
+      fill_run(&values[start], &ranks[start], &tensor.cuts[column], std::min(kRun, columns - column), &row[column]);
     }
-    add_tiny_values(draw(seed, columns), tensor.tiny_share, dtype, row);
+    add_tiny_values(draw(seed, columns), tensor.tiny_share, two_four_, dtype, row);
   }
 }
 

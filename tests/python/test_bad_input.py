@@ -153,6 +153,8 @@ def test_chat_without_a_template(folder, command):
         ("inspect MODEL --max-model-len 100000", "--max-model-len"),
         ("inspect MODEL --max-model-len 200 --kv-cache-tokens 64", "only 64"),
         ("inspect MODEL --sparsity 0.5", "--shape"),
+        ("inspect MODEL --mask 2:4", "--mask goes with --shape"),
+        ("inspect --shape opt-30b --mask 2:4 --sparsity 0.7", "2:4 mask is 0.5"),
         ("bench decode", "--shape"),
         ("bench decode --shape llama-9", "llama-3.1-8b"),
         ("bench linear --shape 64x64 --batch 1-4", "1-4"),

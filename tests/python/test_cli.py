@@ -49,6 +49,34 @@ def test_inspect_reports_each_matrix(tmp_path, command):
     assert command.json("inspect", tmp_path, "--format", "dense")["blocks"]["bits_per_weight"] > 12
 
 
+def test_inspect_shows_the_three_layers(tmp_path, command):
+    arguments = ["inspect", write_model(tmp_path, sparsity=0.5), "--format", "three-layer"]
+    report = command.json(*arguments)
+    assert [matrix["format"] for matrix in report["matrices"][-2:]] == ["three-layer", "dense12"]
+    shares = report["blocks"]["three_layer"]
+    assert shares["in_place"] + shares["slot_filled"] + shares["residual"] == pytest.approx(1)
+    assert shares["slot_filled"] == pytest.approx(0.18, abs=0.01)
+    assert re.search(
+        rf"all blocks .* {shares['slot_filled']:.2%} +{shares['residual']:.2%}", command.output(*arguments)
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "mask", "codec", "bits"),
+    [
+        ("cpu", "independent", "three-layer", 9.95),
+        pytest.param("cuda", "independent", "three-layer", 9.95, marks=pytest.mark.gpu),
+        pytest.param("cuda", "2:4", "two-four", 9.05, marks=pytest.mark.gpu),
+    ],
+)
+def test_bench_linear_generates_a_mask(command, device, mask, codec, bits):
+    arguments = ["--shape", "512x1024", "--mask", mask, "--format", "three-layer", "--batch", 3, "--device", device]
+    (matrix,) = command.json("bench", "linear", *arguments)["matrices"]
+    assert (matrix["format"], matrix["bits_per_weight"]) == (codec, pytest.approx(bits, abs=0.1))
+    assert (matrix["residual_share"] > 0) == (mask != "2:4")
+    assert matrix["batches"][0]["error"] < 0.01
+
+
 def test_bench_linear_takes_a_size_or_a_model(tiny_model, command):
     size = ["bench", "linear", "--shape", "512x1024", "--sparsity", 0.7, "--device", "cpu"]
     (matrix,) = command.json(*size, "--batch", "1,3", "--batch", 8)["matrices"]

@@ -100,10 +100,24 @@ def test_variant(tmp_path, device, variant):
     assert_meets_the_bar(tmp_path, settings["dtype"], run(tmp_path, device))
 
 
-@pytest.mark.parametrize(("weight_format", "sparsity"), [("bitmap", 0.0), ("dense", 0.5)])
+@pytest.mark.parametrize(
+    ("weight_format", "sparsity"), [("bitmap", 0.0), ("dense", 0.5), ("three-layer", 0.5), ("three-layer", 0.3)]
+)
 def test_forced_format(tmp_path, device, weight_format, sparsity):
     write_model(tmp_path, sparsity=sparsity)
     assert_meets_the_bar(tmp_path, BF16, run(tmp_path, device, format=weight_format))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+def test_two_four(tmp_path, device, command, dtype):
+    pruned = tmp_path / "pruned"
+    write_model(tmp_path / "dense", dtype=dtype)
+    command.output("prune", tmp_path / "dense", pruned, "--method", "magnitude", "--sparsity", "2:4", "--no-measure")
+    formats = {
+        matrix["format"] for matrix in command.json("inspect", pruned, "--format", "three-layer")["matrices"][1:-1]
+    }
+    assert formats == {"two-four"}
+    assert_meets_the_bar(pruned, dtype, run(pruned, device, format="three-layer"))
 
 
 def test_float32_runs_in_bfloat16_and_says_so(tmp_path, device, caplog):

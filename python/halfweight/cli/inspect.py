@@ -33,9 +33,7 @@ def inspect(
         print_json(report)
         return
 
-    rows = [[m.name, f"{m.rows}x{m.columns}", m.format, *_figures(m.summary)] for m in report.matrices]
-    rows += [["all blocks", "", "", *_figures(report.blocks)], ["all", "", "", *_figures(report.total)]]
-    print_table(["matrix", "shape", "format", "sparsity", "bits/weight", "residual", "size"], rows)
+    _print_matrices(report)
     context = engine.kv_cache_tokens or engine.max_model_len or report.max_model_len
     print(f"\n{report.family}, {report.layers} layers, {report.dtype.name}")
     print(
@@ -46,6 +44,23 @@ def inspect(
         f"KV cache: {size_text(report.kv_bytes_per_token)} a token, "
         f"{size_text(report.kv_bytes_per_token * context)} for {context:,} tokens"
     )
+
+
+def _print_matrices(report: _native.ModelReport) -> None:
+    header = ["matrix", "shape", "format", "sparsity", "bits/weight", "residual", "size"]
+    lines = [([m.name, f"{m.rows}x{m.columns}", m.format], m.summary) for m in report.matrices]
+    lines += [(["all blocks", "", ""], report.blocks), (["all", "", ""], report.total)]
+    if not report.total.three_layer.in_place:
+        print_table(header, ([*names, *_figures(summary)] for names, summary in lines))
+        return
+    header += ["in place", "slot-filled", "in CSR", "dummies"]
+    print_table(header, ([*names, *_figures(summary), *_shares(summary.three_layer)] for names, summary in lines))
+    print("\nThe last four columns are shares of the non-zeros; `residual` is a share of all weights.")
+
+
+def _shares(layers: _native.LayerShares) -> list[str]:
+    shares = [layers.in_place, layers.slot_filled, layers.residual, layers.dummies]
+    return [f"{share:.2%}" if layers.in_place else "" for share in shares]
 
 
 def _figures(summary: _native.WeightSummary) -> list[str]:

@@ -20,7 +20,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 @dataclass
 class EngineFlags:
     device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto: the GPU if there is one.")] = "auto"
-    format: Annotated[Literal["auto", "bitmap", "dense"], Option(help="auto: chosen for each matrix.")] = "auto"
+    format: Annotated[
+        Literal["auto", "bitmap", "three-layer", "dense"], Option(help="auto: chosen for each matrix.")
+    ] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], Option(help="auto: the checkpoint's.")] = "auto"
     tokenizer: Annotated[str | None, Option(metavar="PATH", help="A folder or Hub id with another tokenizer.")] = None
     max_model_len: Annotated[int | None, Option(help="The longest prompt plus output, in tokens.")] = None
@@ -60,14 +62,22 @@ class SourceFlags:
     ] = None
     shape: Annotated[str | None, Option(help="Generate weights of this shape, such as llama-3.1-8b.")] = None
     sparsity: Annotated[float | None, Option(help="The share of zeros with --shape.  [default: 0.5]")] = None
+    mask: Annotated[
+        Literal["wanda", "independent", "2:4"] | None, Option(help="Where those zeros lie.  [default: wanda]")
+    ] = None
 
     def resolve(self) -> Path | SyntheticModel:
+        given: dict[str, Any] = {
+            name: value for name in ("sparsity", "mask") if (value := vars(self)[name]) is not None
+        }
         if self.model is None and self.shape is not None:
-            return SyntheticModel(self.shape) if self.sparsity is None else SyntheticModel(self.shape, self.sparsity)
+            return SyntheticModel(self.shape, **given)
         if self.model is None or self.shape is not None:
             raise InvalidArgument("give either a MODEL or --shape, such as --shape llama-3.1-8b")
-        if self.sparsity is not None:
-            raise InvalidArgument("--sparsity goes with --shape: to change a model's, use `halfweight prune`")
+        if given:
+            raise InvalidArgument(
+                f"--{next(iter(given))} goes with --shape: to change a model's, use `halfweight prune`"
+            )
         return hub.model_folder(self.model)
 
 

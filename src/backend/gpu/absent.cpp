@@ -18,6 +18,10 @@ LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors
 
 double measure_bandwidth() { throw Error(obstacle()); }
 
+std::int64_t peak_bytes() { throw Error(obstacle()); }
+
+void reset_peak_bytes() { throw Error(obstacle()); }
+
 AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /*dtype*/, bool /*prefill*/,
                                const Progress& /*progress*/) {
   throw Error(obstacle());

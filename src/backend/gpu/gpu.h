@@ -20,6 +20,10 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                          std::span<const int> batches, bool each_path);
 double measure_bandwidth();
 
+/// The most memory that the process's allocations have taken from the device since the last reset.
+std::int64_t peak_bytes();
+void reset_peak_bytes();
+
 // The CPU has no counterpart of these; halfweight/bench.h and halfweight/tune.h state their contracts.
 AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,
                                const Progress& progress);

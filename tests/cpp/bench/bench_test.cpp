@@ -21,6 +21,10 @@ TEST_P(Bench, DecodeTimesWholeBatchesBesideTheirFloors) {
     EXPECT_EQ(batch.steps, 4);
     EXPECT_NEAR(batch.tokens_per_second * batch.step_microseconds * 1e-6, batch.batch, 1e-9);
   }
+  EXPECT_EQ(report.peak_gpu_bytes.has_value(), GetParam() == Device::kCuda);
+  const std::int64_t held =
+      report.engine.weight_bytes + (report.engine.kv_cache_tokens * report.engine.kv_bytes_per_token);
+  EXPECT_GE(report.peak_gpu_bytes.value_or(held), held);
   // The four steps of the lone request read 41 to 44 cached tokens.
   const double cache_bytes = 42.5 * report.engine.kv_bytes_per_token;
   EXPECT_DOUBLE_EQ(report.batches[0].floor_tokens_per_second,

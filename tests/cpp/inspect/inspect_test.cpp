@@ -53,6 +53,21 @@ TEST_F(InspectTest, BitsAWeightFollowTypeAndFormat) {
   EXPECT_NEAR(report(wide).blocks.bits_per_weight(), 9.2, 0.2);
 }
 
+TEST_F(InspectTest, SharesTheNonZerosAmongTheThreeLayers) {
+  const ModelReport model = report(wide, Format::kThreeLayer);
+  EXPECT_EQ(model.matrices[1].format, "three-layer");
+  EXPECT_EQ(model.matrices.back().format, "dense12");
+  const LayerCounts& layers = model.total.three_layer;
+  EXPECT_EQ(layers.in_place + layers.slot_filled + layers.residual, model.blocks.nonzeros);
+  EXPECT_NEAR(layers.share(layers.in_place), 13.0 / 16, 0.002);
+  EXPECT_NEAR(layers.share(layers.residual), 0.009, 0.002);
+  EXPECT_GT(layers.dummies, 0);
+
+  const EngineOptions options{.device = Device::kCpu, .format = Format::kThreeLayer, .kv_cache_tokens = 16};
+  const EngineInfo info = Engine(folder.path(), options).info();
+  EXPECT_NEAR(static_cast<double>(model.cpu_bytes) / static_cast<double>(info.weight_bytes), 1, 0.01);
+}
+
 TEST_F(InspectTest, CountsResidualsExactly) {
   const auto tensors = test::tiny_tensors(wide);
   std::vector<float>& down = tensors->values("model.layers.0.mlp.down_proj.weight");

@@ -1,5 +1,6 @@
 #include "model/synthetic.h"
 
+#include <array>
 #include <cmath>
 #include <map>
 
@@ -19,8 +20,9 @@ std::vector<Half> rows_of(const Linear& linear, const TensorSource& tensors, int
   return values;
 }
 
-std::vector<Half> generate(int rows, int columns, double sparsity, DType dtype = DType::kBFloat16) {
-  const SyntheticMatrix matrix = synthetic_matrix(rows, columns, sparsity);
+std::vector<Half> generate(int rows, int columns, double sparsity, DType dtype = DType::kBFloat16,
+                           SyntheticMask mask = SyntheticMask::kWanda) {
+  const SyntheticMatrix matrix = synthetic_matrix(rows, columns, sparsity, mask);
   return rows_of(matrix.linear, *matrix.tensors, 0, rows, dtype);
 }
 
@@ -81,6 +83,25 @@ TEST(SyntheticTest, ColumnsDifferInDensityAsAfterWanda) {
   EXPECT_GT(std::ranges::max(kept), 750);
 }
 
+/// The shares of the groups of four with 0 to 4 non-zeros.
+std::array<double, 5> group_shares(double sparsity, SyntheticMask mask) {
+  const std::vector<Half> values = generate(1024, 1004, sparsity, DType::kFloat16, mask);
+  std::array<double, 5> shares{};
+  for (auto group = values.begin(); group != values.end(); group += 4) ++shares[4 - std::count(group, group + 4, 0)];
+  for (double& each : shares) each /= static_cast<double>(values.size()) / 4;
+  return shares;
+}
+
+TEST(SyntheticTest, MasksHaveTheirPatterns) {
+  EXPECT_THAT(group_shares(0.5, SyntheticMask::kTwoFour), testing::ElementsAre(0, 0, 1, 0, 0));
+  const std::array binomial{0.2401, 0.4116, 0.2646, 0.0756, 0.0081};
+  EXPECT_THAT(group_shares(0.7, SyntheticMask::kIndependent), testing::Pointwise(testing::DoubleNear(0.006), binomial));
+
+  const Model model = open_model(SyntheticModel{"opt-30b", 0.5, SyntheticMask::kTwoFour}, DType::kAuto);
+  EXPECT_EQ(zero_share(rows_of(matrix_of(model.plan.operations[1]), *model.tensors, 0, 16)), 0.5);
+  EXPECT_EQ(zero_share(rows_of(matrix_of(model.plan.operations.back()), *model.tensors, 0, 16)), 0);
+}
+
 TEST(SyntheticTest, HasTheStatedShareOfTinyValues) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     const Half limit = to_half(1e-6F, dtype);
@@ -96,6 +117,8 @@ TEST(SyntheticTest, RefusesWhatItCannotMake) {
   EXPECT_THAT(error_of([] { open_model(SyntheticModel{"qwen3-8b", 50}, DType::kAuto); }), HasSubstr("from 0 to 1"));
   EXPECT_THAT(error_of([] { synthetic_matrix(8, 8, NAN); }), HasSubstr("from 0 to 1"));
   EXPECT_THAT(error_of([] { synthetic_matrix(0, 8, 0.5); }), HasSubstr("0 x 8"));
+  EXPECT_THAT(error_of([] { synthetic_matrix(8, 8, 0.7, SyntheticMask::kTwoFour); }), HasSubstr("2:4 mask is 0.5"));
+  EXPECT_THAT(error_of([] { synthetic_mask("1:4"); }), HasSubstr("wanda, independent or 2:4"));
 }
 
 }  // namespace

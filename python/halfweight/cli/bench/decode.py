@@ -79,6 +79,10 @@ def _print_ours(report: _native.DecodeReport, request: str) -> None:
     info, stats = report.engine, report.stats
     print(f"{device_line(info.device_name, report.bytes_per_second)}\nBaseline: {report.baseline}")
     print(f"Weights: {size_text(info.weight_bytes)}, {info.dtype.name}, loaded in {report.load_seconds:.1f} s")
+    if report.peak_gpu_bytes is not None:
+        print(
+            f"Peak GPU memory: {size_text(report.peak_gpu_bytes)}, with a KV cache of {info.kv_cache_tokens:,} tokens"
+        )
     if stats.attention_heads:
         share = stats.softmax_fallbacks / stats.attention_heads
         print(f"Softmax fallbacks: {stats.softmax_fallbacks:,} of {stats.attention_heads:,} heads ({share:.3%})")

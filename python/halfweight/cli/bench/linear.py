@@ -29,7 +29,9 @@ def linear(
     """
     batches, options, weights = batch_sizes(batch), engine.native(), source.resolve()
     if isinstance(weights, SyntheticModel) and (size := re.fullmatch(r"(\d{1,20})[xX](\d{1,20})", weights.shape)):
-        matrix = fill(_native.MatrixShape(), rows=int(size[1]), columns=int(size[2]), sparsity=weights.sparsity)
+        matrix = fill(
+            _native.MatrixShape(), rows=int(size[1]), columns=int(size[2]), sparsity=weights.sparsity, mask=weights.mask
+        )
         reports = [_native.bench_matrix(matrix, batches, options, paths)]
     else:
         with progress_bars() as progress:

@@ -5,6 +5,16 @@
 #include "base/text.h"
 
 namespace halfweight::gpu {
+namespace {
+
+/// The pool that `DeviceMemory` draws on.
+cudaMemPool_t memory_pool() {
+  cudaMemPool_t pool = nullptr;
+  check(cudaDeviceGetMemPool(&pool, 0), "measuring memory");
+  return pool;
+}
+
+}  // namespace
 
 std::string obstacle() {
   cudaDeviceProp properties{};
@@ -33,6 +43,19 @@ std::int64_t free_device_bytes() {
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "starting up");
   return static_cast<std::int64_t>(free);
+}
+
+std::int64_t peak_bytes() {
+  const DeviceScope device;
+  std::uint64_t bytes = 0;
+  check(cudaMemPoolGetAttribute(memory_pool(), cudaMemPoolAttrReservedMemHigh, &bytes), "measuring memory");
+  return static_cast<std::int64_t>(bytes);
+}
+
+void reset_peak_bytes() {
+  const DeviceScope device;
+  std::uint64_t zero = 0;
+  check(cudaMemPoolSetAttribute(memory_pool(), cudaMemPoolAttrReservedMemHigh, &zero), "measuring memory");
 }
 
 void configure_kernel(const void* kernel) {
