@@ -109,6 +109,8 @@ TEST(TuningChoice, KeepsTheBuiltInWithinNoise) {
   EXPECT_EQ(choice.tuned_loss, choice.built_in_loss);
 }
 
+TEST(TuningChoice, NeverWorsensTheWorstCase) { EXPECT_EQ(choose_among({{110, 110}, {100, 113}, {200, 100}}).tuned, 0); }
+
 TEST(TuningChoice, WeighsShortAndLongCasesAlike) {
   const TuneReport::Choice choice = choose_among({{15, 1000}, {10, 1020}, {12, 1000}});
   EXPECT_EQ(choice.tuned, 1);

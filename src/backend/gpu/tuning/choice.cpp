@@ -28,11 +28,11 @@ TuneReport::Choice choose(int built_in, std::span<const int> candidates, int cas
     }
   }
   const auto& [value, winner] = *least(&Record::total_loss);
-  const int tuned = records[built_in].total_loss - winner.total_loss > kNoise ? value : built_in;
-  return {.built_in = built_in,
-          .tuned = tuned,
-          .built_in_loss = records[built_in].worst_loss,
-          .tuned_loss = records[tuned].worst_loss};
+  const Record& usual = records[built_in];
+  const bool better = usual.total_loss - winner.total_loss > kNoise && winner.worst_loss <= usual.worst_loss;
+  const int tuned = better ? value : built_in;
+  return {
+      .built_in = built_in, .tuned = tuned, .built_in_loss = usual.worst_loss, .tuned_loss = records[tuned].worst_loss};
 }
 
 }  // namespace halfweight::gpu

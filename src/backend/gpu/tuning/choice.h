@@ -8,7 +8,8 @@
 
 namespace halfweight::gpu {
 
-/// Another candidate replaces the built-in one only if its losses, summed over the cases, are smaller by this much.
+/// Another candidate replaces the built-in one only if its losses, summed over the cases, are smaller by this much,
+/// and its worst is no larger.
 inline constexpr double kNoise = 0.03;
 
 /// `time(value, i)` is how long case i takes with that value of the setting; it is asked once for each. A loss is the
