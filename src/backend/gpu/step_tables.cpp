@@ -10,6 +10,8 @@ namespace {
 
 // A block of the decode kernel has a warp for each of this many pages; a smaller split would save no time.
 constexpr int kMinSplitPages = 4;
+// A second block on an SM, or a second round of merging, pays only for splits of this many pages.
+constexpr int kLongSplitPages = 32;
 
 int padded_batch(int rows) {
   if (rows <= 8) return static_cast<int>(std::bit_ceil<unsigned>(rows));
@@ -33,7 +35,7 @@ StepShape StepLayout::largest() const {
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
-          .decode_items = batch + wave_items_,
+          .decode_items = batch + (2 * wave_items_),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
 }
 
@@ -51,12 +53,13 @@ StepShape StepLayout::shape_of(const Step& step) const {
     }
     shape.rows += segment.count;
   }
+  const int items = shared_items(std::span(step.segments).first(shape.decode_rows));
   if (shape.prefill_items == 0) {
     shape.rows = shape.decode_rows = padded_batch(shape.rows);
     if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
   }
   // Rounding a token's share of the wave adds less than one item.
-  if (shape.decode_rows > 0) shape.decode_items = shape.decode_rows + wave_items_ - (shape.decode_rows == 1 ? 1 : 0);
+  if (shape.decode_rows > 0) shape.decode_items = shape.decode_rows + items - (shape.decode_rows == 1 ? 1 : 0);
   return shape;
 }
 
@@ -69,18 +72,30 @@ StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
   return tables;
 }
 
+int StepLayout::visible_pages(const Segment& segment) const {
+  return window_ > 0 ? std::min(pages_of(segment), ceil_div(window_, kPageTokens) + 1) : pages_of(segment);
+}
+
+std::int64_t StepLayout::visible_pages(std::span<const Segment> segments) const {
+  std::int64_t total = 0;
+  for (const Segment& segment : segments) total += visible_pages(segment);
+  return total;
+}
+
+int StepLayout::shared_items(std::span<const Segment> segments) const {
+  return visible_pages(segments) >= std::int64_t{2} * wave_items_ * kLongSplitPages ? 2 * wave_items_ : wave_items_;
+}
+
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
 void StepLayout::split_contexts(std::span<const Segment> segments, const StepTables& tables) const {
   DecodeItem* items = tables.decode_items;
-  const auto visible_pages = [&](const Segment& segment) {
-    return window_ > 0 ? std::min(pages_of(segment), ceil_div(window_, kPageTokens) + 1) : pages_of(segment);
-  };
-  std::int64_t total = 0;
-  for (const Segment& segment : segments) total += visible_pages(segment);
+  const std::int64_t total = visible_pages(segments);
+  const int shared = shared_items(segments);
   for (int row = 0; row < std::ssize(segments); ++row) {
     const int pages = visible_pages(segments[row]);
-    const auto share = static_cast<int>(((std::int64_t{pages} * wave_items_) + (total / 2)) / total);
-    const int splits = std::clamp(share, 1, ceil_div(pages, kMinSplitPages));
+    const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (total / 2)) / total);
+    const int splits = std::clamp(
+        share, 1, std::max(std::min(ceil_div(pages, kMinSplitPages), kSplitsAtOnce), pages / kLongSplitPages));
     for (int split = 0; split < splits; ++split)
       *items++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
   }

@@ -32,6 +32,9 @@ struct DecodeItem {
   TokenRow token;
 };
 
+/// A token's splits are merged this many at a time. With eight KV heads, that many fill 132 SMs.
+inline constexpr int kSplitsAtOnce = 17;
+
 inline constexpr int kPrefillItemTokens = 128;
 
 /// Consecutive tokens of a longer segment.
@@ -62,8 +65,8 @@ struct StepTables {
 
 class StepLayout {
  public:
-  /// `wave_items` is the number of decode items that keeps the whole GPU busy.
-  /// No layer sees more than `window` tokens, unless that is 0.
+  /// `wave_items` is the number of decode items that gives each SM a block. A step with much context gets twice as
+  /// many. No layer sees more than `window` tokens, unless that is 0.
   StepLayout(const BackendOptions& options, int wave_items, int window = 0);
 
   /// No step's shape exceeds this in any field.
@@ -78,6 +81,10 @@ class StepLayout {
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:
+  [[nodiscard]] int visible_pages(const Segment& segment) const;
+  [[nodiscard]] std::int64_t visible_pages(std::span<const Segment> segments) const;
+  /// The items that these one-token segments share.
+  [[nodiscard]] int shared_items(std::span<const Segment> segments) const;
   void split_contexts(std::span<const Segment> segments, const StepTables& tables) const;
 
   BackendOptions options_;

@@ -78,7 +78,7 @@ __device__ __forceinline__ Part as_message(const Part& part) {
 /// Waits for `count` consecutive boxes, and merges them into `total`.
 template <bool Unified, int D>
 __device__ __forceinline__ Part receive(Part total, const Partial<D>* boxes, int count, int head, int quad) {
-  constexpr int kDepth = 15;  // With eight KV heads, 132 SMs take 16 splits.
+  constexpr int kDepth = kSplitsAtOnce - 1;
 #pragma unroll 1
   for (; count > 0; count -= kDepth, boxes += kDepth) {
     Part parts[kDepth + 1];
