@@ -14,12 +14,8 @@ bool is_two_four(std::span<const RowSummary> rows) {
   return std::ranges::all_of(rows, [](const RowSummary& row) { return row.surplus == 0; });
 }
 
-/// The rule by which `Format::kAuto` takes the sparse tensor cores. A sparser pattern, such as 1:4, fits their slots
-/// too, but its bitmap is much smaller.
-bool prefers_slots(bool two_four, double density, DType dtype) {
-  constexpr double kLeastDensity = 0.45;
-  return two_four && density >= kLeastDensity && dtype == DType::kFloat16;
-}
+/// The rule by which `Format::kAuto` takes the sparse tensor cores.
+bool prefers_slots(bool two_four, DType dtype) { return two_four && dtype == DType::kFloat16; }
 
 Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
   Packing packing{.codec = codec, .starts = {0}};
@@ -56,8 +52,7 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, F
   const double weights = static_cast<double>(rows.size()) * columns;
   const bool two_four = is_two_four(rows);
   if (format == Format::kThreeLayer && is_unpruned(nonzeros / weights)) format = Format::kAuto;
-  if (format == Format::kThreeLayer ||
-      (format == Format::kAuto && prefers_slots(two_four, nonzeros / weights, dtype))) {
+  if (format == Format::kThreeLayer || (format == Format::kAuto && prefers_slots(two_four, dtype))) {
     return two_four ? Codec::kTwoFour : Codec::kThreeLayer;
   }
 

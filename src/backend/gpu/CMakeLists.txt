@@ -3,10 +3,28 @@ if(NOT HALFWEIGHT_HAS_CUDA)
   return()
 endif()
 
+# The flat kernels of each codec and type, as `with_codec` lists them, are a translation unit of their own.
+set(flat_kernels "")
+foreach(codec Bitmap12 Bitmap16 Dense12 Dense16 ThreeLayer TwoFour)
+  foreach(dtype BFloat16 Float16)
+    if(codec MATCHES 12 AND dtype STREQUAL Float16)
+      continue()
+    endif()
+    set(unit ${CMAKE_CURRENT_BINARY_DIR}/flat_${codec}_${dtype}.cu)
+    file(CONFIGURE OUTPUT ${unit} CONTENT [[
+#define HALFWEIGHT_CODEC k@codec@
+#define HALFWEIGHT_DTYPE k@dtype@
+#include "backend/gpu/linear/flat_kernels.cu"
+]])
+    list(APPEND flat_kernels ${unit})
+  endforeach()
+endforeach()
+
 halfweight_layer(gpu
   SOURCES
     attention/decode.cu attention/prefill.cu
-    linear/cublas.cpp linear/expand.cu linear/flat_gemm.cu linear/multiplier.cpp linear/packer.cu
+    linear/cublas.cpp linear/expand.cu linear/flat_gemm.cpp linear/multiplier.cpp linear/packer.cu
+    ${flat_kernels}
     ops/elementwise.cu ops/norm.cu
     runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp
     sampling/answer.cpp sampling/device_sampler.cu

@@ -201,9 +201,7 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
   check_limits(plan);
   const DeviceScope device;
   Tuning tuning = load_tuning(device_info());
-  tuning.unified_softmax = options.techniques.unified_softmax;
-  tuning.flat_gemm = options.techniques.flat_gemm;
-  tuning.dispatch = options.techniques.dispatch;
+  tuning.techniques = options.techniques;
   return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
 }
 

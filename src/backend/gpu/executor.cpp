@@ -50,7 +50,7 @@ class Executor::Walk {
   }
 
   void operator()(const Attend& operation) {
-    const Product qkv = multiply_normed(operation.norm, pass_.shape.rows);
+    const Product qkv = multiply(normed(operation.norm, pass_.shape.rows), pass_.shape.rows);
     const std::int64_t layer_values = executor_.heads_.page_values() * executor_.cache_pages_;
     const AttentionArguments args{.shape = executor_.heads_,
                                   .dtype = executor_.plan_.dtype,
@@ -77,8 +77,10 @@ class Executor::Walk {
   }
 
   void operator()(const Gate& operation) {
-    launch_activation(multiply_normed(operation.norm, pass_.shape.rows), operation.activation, pass_.shape.rows,
-                      executor_.plan_.dtype, executor_.branch_.data(), pass_.stream);
+    const Half* const x = tapped(normed(operation.norm, pass_.shape.rows), pass_.shape.rows);
+    const Finish finish{
+        .bias = weights().bias.data(), .activation = operation.activation, .out = executor_.branch_.data()};
+    executor_.multiplier_.multiply(weights().matrix, x, pass_.shape.rows, finish, pass_.stream);
   }
 
   void operator()(const Project& /*operation*/) { owed_.addend = multiply(executor_.branch_.data(), pass_.shape.rows); }
@@ -95,8 +97,7 @@ class Executor::Walk {
                      .out = gathered},
                     queries, pass_.stream);
     }
-    const Product logits =
-        operation.from_branch ? multiply(gathered, queries) : multiply_normed(operation.norm, queries);
+    const Product logits = multiply(operation.from_branch ? gathered : normed(operation.norm, queries), queries);
     launch_sum(logits, queries, executor_.logits_.data(), pass_.stream);
   }
 
@@ -110,24 +111,29 @@ class Executor::Walk {
     launch_norm(std::exchange(owed_, {}), tokens, pass_.stream);
   }
 
-  [[nodiscard]] Product multiply(const Half* x, int tokens) const {
+  /// Every input of a matrix passes through here.
+  const Half* tapped(const Half* x, int tokens) const {
     const PackedMatrix& matrix = weights().matrix;
     if (!pass_.taps.empty()) {
       launch_tap(x, matrix.columns, tokens, matrix.dtype, pass_.taps[index_].data(), pass_.stream);
     }
-    Product product = executor_.multiplier_.multiply(matrix, x, tokens, pass_.stream);
+    return x;
+  }
+
+  [[nodiscard]] Product multiply(const Half* x, int tokens) const {
+    Product product = executor_.multiplier_.multiply(weights().matrix, tapped(x, tokens), tokens, pass_.stream);
     product.bias = weights().bias.data();
     return product;
   }
 
-  Product multiply_normed(const Norm& norm, int tokens) {
+  const Half* normed(const Norm& norm, int tokens) {
     owed_.weight = weights().norm.data();
     owed_.bias = weights().norm_bias.data();
     owed_.epsilon = norm.epsilon;
     owed_.replaces_stream = norm.replaces_stream;
     owed_.out = executor_.normed_.data();
     settle(tokens);
-    return multiply(executor_.normed_.data(), tokens);
+    return executor_.normed_.data();
   }
 
   const Executor& executor_;
@@ -140,7 +146,7 @@ Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& lar
                    cudaStream_t stream)
     : plan_(std::move(plan)),
       heads_(head_shape(plan_)),
-      unified_softmax_(tuning.unified_softmax),
+      unified_softmax_(tuning.techniques.unified_softmax),
       weights_(std::move(weights)),
       multiplier_(uses_of(plan_, weights_, largest), tuning),
       rope_frequencies_(upload(plan_.rope.frequencies, stream)),
@@ -151,7 +157,7 @@ Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& lar
           largest.rows, std::ranges::max_element(weights_, {}, [](const Weights& each) { return each.matrix.columns; })
                             ->matrix.columns)),
       queries_(rows_of<Half>(largest.rows * plan_.heads, plan_.head_dim)),
-      attention_partials_(make_decode_partials(heads_, largest.decode_items, stream)),
+      attention_partials_(make_mailboxes(heads_.mailbox_floats(largest.decode_items))),
       logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
                              plan_.vocab_size)) {}
 

@@ -8,6 +8,13 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr int kStagingValues = 1 << 24;
+static_assert(kGatedRows == kPitchMultiple);
+
+int place_row(const Linear& linear, RowOrder order, std::size_t part, int row) {
+  if (order == RowOrder::kGated) return gate_row(row) + (part == 0 ? 0 : kGatedRows);
+  for (std::size_t before = 0; before < part; ++before) row += pitch_of(linear.parts[before].rows);
+  return row;
+}
 
 }  // namespace
 
@@ -23,27 +30,29 @@ Uploader::Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream
 // A read can throw while a copy is under way.
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
-void Uploader::matrix(const Linear& linear, Half* to, int pitch) {
+void Uploader::matrix(const Linear& linear, Half* to, int pitch, RowOrder order) {
+  const int rows_at_once = round_up(ceil_div(kStagingValues, pitch), kGatedRows);
   const std::size_t columns = linear.columns;
-  const int rows_at_once = ceil_div(kStagingValues, linear.columns);
   int first_row = 0;
-  for (const LinearPart& part : linear.parts) {
-    for (int done = 0; done < part.rows; done += rows_at_once) {
-      const std::size_t rows = std::min(rows_at_once, part.rows - done);
+  for (std::size_t part = 0; part < linear.parts.size(); first_row += linear.parts[part++].rows) {
+    for (int done = 0; done < linear.parts[part].rows; done += rows_at_once) {
+      const int rows = std::min(rows_at_once, linear.parts[part].rows - done);
+      const std::size_t padded = pitch_of(rows);
       Staging& staging = staging_[turn_++ % staging_.size()];
       check(cudaEventSynchronize(staging.copied.get()), "copying weights");
-      if (staging.values.size() < rows * columns) staging.values = PinnedBuffer<Half>(rows * columns);
-      linear.read_rows(tensors_, first_row + done, dtype_, {staging.values.data(), rows * columns});
-      check(cudaMemcpy2DAsync(to, pitch * sizeof(Half), staging.values.data(), columns * sizeof(Half),
-                              columns * sizeof(Half), rows, cudaMemcpyHostToDevice, stream_),
+      if (staging.values.size() < padded * columns) staging.values = PinnedBuffer<Half>(padded * columns);
+      Half* const values = staging.values.data();
+      linear.read_rows(tensors_, first_row + done, dtype_, {values, rows * columns});
+      std::fill(values + (rows * columns), values + (padded * columns), Half{0});
+      // A gated matrix goes a group of rows at a time, past those of the other part.
+      const std::size_t group = order == RowOrder::kGated ? kGatedRows : 1;
+      const std::size_t width = group * columns * sizeof(Half);
+      check(cudaMemcpy2DAsync(row_at(to, place_row(linear, order, part, done), pitch),
+                              order == RowOrder::kGated ? 2 * width : pitch * sizeof(Half), values, width, width,
+                              padded / group, cudaMemcpyHostToDevice, stream_),
             "copying weights");
       check(cudaEventRecord(staging.copied.get(), stream_), "copying weights");
-      to += rows * pitch;
     }
-    const auto padding = static_cast<std::size_t>(pitch_of(part.rows) - part.rows) * pitch;
-    check(cudaMemsetAsync(to, 0, padding * sizeof(Half), stream_), "copying weights");
-    to += padding;
-    first_row += part.rows;
   }
   synchronize(stream_);
 }
@@ -55,15 +64,13 @@ DeviceBuffer<Half> Uploader::table(const Linear& linear) {
   return values;
 }
 
-DeviceBuffer<float> Uploader::bias(const Linear& linear) const {
+DeviceBuffer<float> Uploader::bias(const Linear& linear, RowOrder order) const {
   const std::vector<float> values = linear.read_bias(tensors_);
   if (values.empty()) return {};
-  std::vector<float> padded;
+  std::vector<float> padded(padded_rows(linear));
   auto from = values.begin();
-  for (const LinearPart& part : linear.parts) {
-    padded.insert(padded.end(), from, from + part.rows);
-    padded.resize(pitch_of(static_cast<int>(padded.size())));
-    from += part.rows;
+  for (std::size_t part = 0; part < linear.parts.size(); ++part) {
+    for (int row = 0; row < linear.parts[part].rows; ++row) padded[place_row(linear, order, part, row)] = *from++;
   }
   return upload(padded, stream_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 #include "backend/gpu/runtime/cuda.h"
 #include "model/plan.h"
@@ -9,6 +10,12 @@ namespace halfweight::gpu {
 
 /// The rows of a matrix on the GPU, where each part is padded with zero rows to its pitch.
 int padded_rows(const Linear& linear);
+
+enum class RowOrder : std::uint8_t {
+  kStacked,
+  /// See `kGatedRows`. The rows must have no gap between them.
+  kGated,
+};
 
 /// Streams tensors to the GPU through two pinned buffers: all threads fill one while the other is copied.
 class Uploader {
@@ -21,11 +28,11 @@ class Uploader {
   ~Uploader();
 
   /// Fills `padded_rows(linear)` rows that lie `pitch` values apart, and waits for them to arrive.
-  void matrix(const Linear& linear, Half* to, int pitch);
+  void matrix(const Linear& linear, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
   /// [row][pitch]; empty if the matrix has no parts.
   [[nodiscard]] DeviceBuffer<Half> table(const Linear& linear);
   /// A value for each padded row, or none.
-  [[nodiscard]] DeviceBuffer<float> bias(const Linear& linear) const;
+  [[nodiscard]] DeviceBuffer<float> bias(const Linear& linear, RowOrder order = RowOrder::kStacked) const;
   /// Padded to its pitch; empty if the name is.
   [[nodiscard]] DeviceBuffer<float> vector(const std::string& name) const;
 

@@ -28,9 +28,12 @@ Weights load_operation(const Operation& operation, DType dtype, Format format, U
     unpacked = {};
     unpacked = DeviceBuffer<Half>(values_of(operation));
   }
-  uploader.matrix(linear, unpacked.data(), linear.columns);
+  const auto* gate = std::get_if<Gate>(&operation);
+  const RowOrder order =
+      gate != nullptr && gate->activation == Activation::kSwiGlu ? RowOrder::kGated : RowOrder::kStacked;
+  uploader.matrix(linear, unpacked.data(), linear.columns, order);
   weights.matrix = pack(unpacked.data(), padded_rows(linear), linear.columns, dtype, format, stream);
-  weights.bias = uploader.bias(linear);
+  weights.bias = uploader.bias(linear, order);
   std::visit(
       [&](const auto& fused) {
         if constexpr (requires { fused.norm; }) {

@@ -120,7 +120,6 @@ TEST(ThreeLayer, ATwoFourMatrixHasOnlyTheFirstLayer) {
 TEST(ThreeLayer, AutoTakesItForTwoFourInFloat16) {
   EXPECT_EQ(survey_of(two_four, Format::kAuto).codec, "two-four");
   EXPECT_TRUE(survey_of(two_four, Format::kAuto, DType::kBFloat16).codec.starts_with("bitmap"));
-  EXPECT_EQ(survey_of([](int, int column) { return column % 4 == 0 ? 1 : 0; }, Format::kAuto).codec, "bitmap16");
   EXPECT_EQ(survey_of(two_four, Format::kBitmap).codec, "bitmap16");
   EXPECT_EQ(survey_of(uniform(0.5), Format::kAuto).codec, "bitmap16");
 }

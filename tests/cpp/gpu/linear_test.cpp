@@ -92,10 +92,46 @@ class GpuLinear : public testing::TestWithParam<Coding> {
       });
       EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
       EXPECT_TRUE(y == multiply(multiplier, matrix, x)) << sample.name << ", " << tokens << " tokens, repeated";
+      for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu}) {
+        EXPECT_EQ(wrongly_finished(multiplier, matrix, x, y, activation), 0)
+            << sample.name << ", " << tokens << " tokens, activation " << static_cast<int>(activation);
+      }
     }
   }
 
  private:
+  /// Counts the outputs that differ from the activation of `sums` and a bias, and any that is written past the end.
+  [[nodiscard]] int wrongly_finished(const gpu::Multiplier& multiplier, const gpu::PackedMatrix& matrix,
+                                     const std::vector<Half>& x, const std::vector<float>& sums,
+                                     Activation activation) const {
+    const int pitch = pitch_of(matrix.rows);
+    const bool gated = activation == Activation::kSwiGlu;
+    if (gated && pitch % (2 * gpu::kGatedRows) != 0) return 0;
+    std::vector<float> bias(pitch);
+    for (int row = 0; row < pitch; ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
+    const int outputs = static_cast<int>(sums.size()) / (gated ? 2 : 1);
+    const DeviceBuffer<Half> input = gpu::upload(x, stream());
+    const DeviceBuffer<float> device_bias = gpu::upload(bias, stream());
+    const DeviceBuffer<Half> out = gpu::upload(std::vector(outputs + pitch, to_half(NAN, dtype())), stream());
+    multiplier.multiply(matrix, input.data(), static_cast<int>(sums.size()) / pitch,
+                        {.bias = device_bias.data(), .activation = activation, .out = out.data()}, stream());
+    const std::vector<float> found = widen(gpu::download(out.data(), out.size(), stream()));
+
+    const auto biased = [&](int i) { return sums[i] + bias[i % pitch]; };
+    auto wrong = std::count_if(found.begin() + outputs, found.end(), [](float value) { return !std::isnan(value); });
+    for (int i = 0; i < outputs; ++i) {
+      const float first = biased(gated ? gpu::gate_row(i) : i);
+      const float second = gated ? biased(gpu::gate_row(i) + gpu::kGatedRows) : 1;
+      float expected = activation == Activation::kRelu ? std::max(first, 0.0F) : first;
+      if (gated) expected = first / (1 + std::exp(-first)) * second;
+      // The rounding of the output, and of partial sums that are added in another order.
+      const float tolerance = (std::abs(expected) * 0x1p-7F) + ((1 + std::abs(first) + std::abs(second)) * 0x1p-14F);
+      const bool overflows = found[i] == to_float(to_half(expected, dtype()), dtype());
+      if (!overflows && !(std::abs(found[i] - expected) <= tolerance)) ++wrong;
+    }
+    return static_cast<int>(wrong);
+  }
+
   static std::vector<float> widen(const std::vector<Half>& values) {
     std::vector<float> result(values.size());
     std::ranges::transform(values, result.begin(), [](Half value) { return to_float(value, dtype()); });

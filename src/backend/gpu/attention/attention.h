@@ -29,6 +29,9 @@ struct HeadShape {
   [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
   /// What one split of one team sends: for each head, the sums of the values, their level and their weight.
   [[nodiscard]] constexpr int partial_floats() const { return kTeamHeads * (padded_dim() + 4); }
+  [[nodiscard]] std::size_t mailbox_floats(int decode_items) const {
+    return static_cast<std::size_t>(decode_items) * teams() * partial_floats();
+  }
 
   auto operator<=>(const HeadShape&) const = default;
 };
@@ -37,7 +40,7 @@ struct AttentionArguments {
   HeadShape shape;
   DType dtype = DType::kBFloat16;
   int window = 0;
-  /// See `Tuning`.
+  /// See `Techniques`.
   bool unified_softmax = true;
   StepTables tables;
 
@@ -58,16 +61,13 @@ struct AttentionArguments {
   int cache_pages = 0;
   /// Scratch: [token][head][pitch_of(head_dim)].
   Half* queries = nullptr;
-  /// From `make_decode_partials`.
+  /// The splits' mailboxes.
   float* partials = nullptr;
   /// Counts the heads that had to be recomputed with a running maximum.
   unsigned long long* fallbacks = nullptr;
   /// [token][pitch_of(heads * head_dim)].
   Half* out = nullptr;
 };
-
-/// The mailboxes of the splits. Each launch leaves them as it found them.
-DeviceBuffer<float> make_decode_partials(const HeadShape& shape, int decode_items, cudaStream_t stream);
 
 /// The rows before `decode_rows`.
 void launch_decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);

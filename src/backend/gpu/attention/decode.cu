@@ -168,10 +168,4 @@ void launch_decode_attention(const AttentionArguments& args, const StepShape& st
   });
 }
 
-DeviceBuffer<float> make_decode_partials(const HeadShape& shape, int decode_items, cudaStream_t stream) {
-  DeviceBuffer<float> boxes(static_cast<std::size_t>(decode_items) * shape.teams() * shape.partial_floats());
-  check(cudaMemsetAsync(boxes.data(), 0xFF, boxes.bytes(), stream), "clearing memory");  // NaNs.
-  return boxes;
-}
-
 }  // namespace halfweight::gpu

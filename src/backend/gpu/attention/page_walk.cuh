@@ -178,7 +178,8 @@ class PageWalk {
 #pragma unroll
       for (int i = 0; i < 2 * kPageTokens; i += kWarpSize / Ring::kRowPieces) {
         const int row = i + (lane / Ring::kRowPieces);
-        copy_16(stage(turn) + (row * Ring::kRowBytes) + (piece * 16), from + (row * pitch), row % kPageTokens < tokens);
+        stream_16(stage(turn) + (row * Ring::kRowBytes) + (piece * 16), from + (row * pitch),
+                  row % kPageTokens < tokens);
       }
     }
     commit_copies();

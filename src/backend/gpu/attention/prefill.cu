@@ -155,7 +155,8 @@ class Queries {
       const int page = i / Layout::kBoxes;
       const int box = i % Layout::kBoxes;
       const int offset = Layout::kValuesAt + (box * Layout::kBoxBytes) + (page * kPageTokens * kSwizzleBytes);
-      wgmma<T, kBoxColumns, true>(out_ + (box * kBoxColumns / 2), weights[page], swizzled_operand(tile, offset));
+      wgmma<T, kBoxColumns, Operand::kTransposed>(out_ + (box * kBoxColumns / 2), weights[page],
+                                                  swizzled_operand(tile, offset));
     }
     commit_wgmmas();
     await_wgmmas<0>();

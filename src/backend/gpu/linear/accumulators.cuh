@@ -14,11 +14,23 @@ struct TensorSums {
   static constexpr int kValues = Tokens / 2;
   float values[kValues] = {};
 
-  __device__ __forceinline__ void add(const Word& a, u32 box) {
+  __device__ __forceinline__ void add(const DenseWord& a, u32 box) {
     begin_wgmmas();
 #pragma unroll
     for (int j = 0; j < format::kStepsPerWord; ++j) {
       wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
+    }
+    commit_wgmmas();
+  }
+
+  template <int Operands>
+  __device__ __forceinline__ void add(const SparseWord<Operands>& a, u32 box) {
+    begin_wgmmas();
+#pragma unroll
+    for (int i = 0; i < Operands; ++i) {
+      wgmma<T, Tokens, Operand::kFirstSparse>(values, a.slots[i][0], swizzled_operand(box, 0), a.metadata[i]);
+      wgmma<T, Tokens, Operand::kSecondSparse>(values, a.slots[i][1], swizzled_operand(box, kSwizzleBytes / 2),
+                                               a.metadata[i]);
     }
     commit_wgmmas();
   }
@@ -33,7 +45,7 @@ struct ScalarSums {
   static constexpr int kValues = 4;
   float values[kValues] = {};
 
-  __device__ __forceinline__ void add(const Word& a, u32 box) {
+  __device__ __forceinline__ void add(const DenseWord& a, u32 box) {
 #pragma unroll
     for (int i = 0; i < Tokens * format::kStepsPerWord / 2; ++i) {
       const int token = i % Tokens;

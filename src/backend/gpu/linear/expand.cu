@@ -25,10 +25,43 @@ __device__ u32 scale_pair(u32 pair, float scale) {
   return pair;
 }
 
+using PlainRow = uint4[kRowPieces + 1];  // The extra piece spreads rows over the banks.
+
+/// `rows` are the strip's.
+__device__ __forceinline__ void store_word(const DenseWord& a, int word, PlainRow* rows) {
+#pragma unroll
+  for (int j = 0; j < format::kStepsPerWord; ++j) {
+    const int step = (word * format::kStepsPerWord) + j;
+    store_matrices(shared_address(&rows[lane_index() % 16][(2 * step) + (lane_index() / 16)]), a[j]);
+  }
+}
+
+/// Each register has the two slots of a group.
+template <int Operands>
+__device__ __forceinline__ void store_word(const SparseWord<Operands>& a, int word, PlainRow* rows) {
+#pragma unroll
+  for (int pair = 0; pair < 4 * kSparseSteps; ++pair) {
+    const int place = (word * format::kPlaces / format::kWords) + (2 * pair);
+    const int row = format::slot_row(lane_index(), place);
+    const int column = format::group_column(lane_index(), place);
+    u64 group = 0;
+#pragma unroll
+    for (int i = 0; i < Operands; ++i) {
+      const u32 positions = __shfl_sync(kAllLanes, a.metadata[i], format::metadata_lane(row, column)) >>
+                            format::metadata_bit(row, column);
+      const u32 slots = a.slots[i][pair / 4][pair % 4];
+      group |= (u64{slots & 0xFFFFU} << (positions % 4 * 16)) | (u64{slots >> 16U} << (positions / 4 % 4 * 16));
+    }
+    reinterpret_cast<u64*>(rows[row])[column / format::kGroupSize] = group;
+  }
+}
+
 template <format::Codec C>
 __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
   extern __shared__ uint4 tile[];
-  __shared__ uint4 plain[format::kTileRows][kRowPieces + 1];  // The extra piece spreads rows over the banks.
+  using Decoder = StripDecoder<C>;
+  __shared__ PlainRow plain[format::kTileRows];
+  __shared__ uint4 scratch[format::kStrips][(Decoder::kScratchBytes / sizeof(uint4)) + 1];
   const int tile_row = args.first_tile_row + static_cast<int>(blockIdx.y);
   const u32* starts = args.matrix.starts + (tile_row * args.matrix.tiles_per_row) + blockIdx.x;
   const auto* packed = reinterpret_cast<const uint4*>(args.matrix.tiles) + starts[0];
@@ -46,20 +79,16 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
   await_copies<0>();
   __syncthreads();
 
-  const StripDecoder<C> decoder(shared_address(tile), strip, lane);
+  const Decoder decoder(shared_address(tile), strip, Decoder::prepare(shared_address(scratch[strip])));
 #pragma unroll
   for (int word = 0; word < format::kWords; ++word) {
-    Word a;
+    typename Decoder::Word a;
     decoder.decode(word, a);
+    if constexpr (format::is_12_bit(C)) {
 #pragma unroll
-    for (int j = 0; j < format::kStepsPerWord; ++j) {
-      if constexpr (format::is_12_bit(C)) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) a[j][i] = scale_pair(a[j][i], scales[i % 2]);
-      }
-      const int step = (word * format::kStepsPerWord) + j;
-      store_matrices(shared_address(&plain[strip_row + (lane % 16)][(2 * step) + (lane / 16)]), a[j]);
+      for (int i = 0; i < 4 * format::kStepsPerWord; ++i) a[i / 4][i % 4] = scale_pair(a[i / 4][i % 4], scales[i % 2]);
     }
+    store_word(a, word, plain + strip_row);
   }
   __syncwarp();
 

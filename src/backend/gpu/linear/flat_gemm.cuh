@@ -4,7 +4,8 @@
 // The tokens are its N dimension, so they pad to 8, not 64. Work is divided as `StreamK` describes, one block an SM.
 //
 // - Warps. Each consumer warpgroup owns one tile of every item. One producer warp follows them.
-// - Shared memory. A ring of stages: for each, the item's columns of x as two swizzled boxes, and a slot for each tile.
+// - Shared memory. The decoders' scratch, then a ring of stages: for each, the item's columns of x as two swizzled
+// boxes, and a slot for each tile.
 // - Barriers. A stage's `full` counts a producer lane for each tile, and the bytes; its `empty` counts consumer warps.
 // - Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
 #pragma once
@@ -22,14 +23,16 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   if (threadIdx.x < (K::kOverlaps ? 4 : 2) * kMaxStages) {
     const unsigned kind = threadIdx.x / kMaxStages;
     const int producers = kind == 0 ? K::kGroups : 1;
-    init_barrier(shared_address(&barriers[threadIdx.x]), kind % 2 == 0 ? producers : K::kConsumerWarps);
+    const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
+    init_barrier(shared_address(&barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
   }
-  const int first = args.split.first_item(static_cast<int>(blockIdx.x));
-  const int last = args.split.first_item(static_cast<int>(blockIdx.x) + 1);
+  const int first = args.split.first_item(own_run());
+  const int last = args.split.first_item(own_run() + 1);
   const int warp = warp_index();
   const Ring<K> ring(args, uniform(round_up<u32>(shared_address(ring_memory), kSwizzleGroupBytes)),
                      uniform(shared_address(barriers)));
   __syncthreads();
+  if (is_paired<K>(args)) meet_cluster();
 
   if (warp >= K::kConsumerWarps) {
     if constexpr (K::kWide) shrink_registers<32>();
@@ -38,6 +41,8 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
     if constexpr (K::kWide) grow_registers<K::kGroups == 4 ? 112 : 232>();
     consume<K>(args, ring, first, last, warp);
   }
+  // The other block still signals this one's barriers.
+  if (is_paired<K>(args)) __syncwarp(), meet_cluster();
 }
 
 }  // namespace halfweight::gpu::flat

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backend/gpu/linear/packed_matrix.h"
 #include "backend/gpu/linear/product.h"
 
@@ -13,15 +15,51 @@ struct FlatTile {
 
   /// Too few tokens for a tensor core's narrow side: the tile is multiplied on CUDA cores.
   [[nodiscard]] constexpr bool is_gemv() const { return tokens < 8; }
-  constexpr bool operator==(const FlatTile&) const = default;
+
+  /// Whether a codec has this kernel. Slots are for tensor cores, and a surplus needs room in shared memory.
+  [[nodiscard]] constexpr bool suits(format::Codec codec) const {
+    if (is_gemv()) return !has_slots(codec);
+    if (groups == 2 || tokens <= 64) return true;
+    return is_bitmap(codec) || codec == format::Codec::kTwoFour;
+  }
 };
+
+/// By rising tokens. A block's accumulators take at most half of the SM's registers.
+inline constexpr auto kFlatTiles = std::to_array<FlatTile>({{1, 4},
+                                                            {2, 4},
+                                                            {4, 4},
+                                                            {8, 4},
+                                                            {16, 4},
+                                                            {32, 4},
+                                                            {32, 2},
+                                                            {64, 4},
+                                                            {64, 2},
+                                                            {96, 4},
+                                                            {96, 2},
+                                                            {128, 4},
+                                                            {128, 2},
+                                                            {192, 2},
+                                                            {256, 2}});
 
 /// The tile for a product, with at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the flat GEMM's padding.
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens);
 StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile);
+/// Whether the flat kernel finishes such a product sooner than a second kernel would.
+bool finishes_itself(const StreamK& split);
 
-/// Multiplies `x`, [token][pitch], by the matrix, decoding it on the way. `partials` holds `split.floats()`.
-void launch_flat(const PackedMatrix& matrix, const Half* x, int tokens, const StreamK& split, float* partials,
-                 cudaStream_t stream);
+struct FlatProblem {
+  /// [token][pitch].
+  const Half* x = nullptr;
+  int tokens = 0;
+  StreamK split;
+  /// Either `split.floats()` for the partial sums,
+  float* partials = nullptr;
+  /// or the finished product, and `split.mailbox_floats()` from `make_mailboxes`.
+  Finish finish;
+  float* mailboxes = nullptr;
+};
+
+/// Multiplies by the matrix, decoding it on the way.
+void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
 
 }  // namespace halfweight::gpu

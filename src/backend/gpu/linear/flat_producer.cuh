@@ -11,14 +11,11 @@ struct Fetch {
   u32 start = 0;
   u32 end = 0;
   int column = 0;
-  int token = 0;
 
   __device__ Fetch(const Arguments& args, int item, int last, int group) {
-    const int panel = item / args.split.items_per_panel;
-    const int tile_column = item % args.split.items_per_panel;
-    const int tile_row = tile_row_of<K>(args, panel, group);
+    const int tile_column = item % args.split.items_per_band;
+    const int tile_row = tile_row_of<K>(args, item / args.split.items_per_band, group);
     column = tile_column * format::kTileColumns;
-    token = panel % args.split.chunks * K::kTokens;
     if (item >= last) return;
     const u32* starts = args.matrix.starts + (tile_row * args.matrix.tiles_per_row) + tile_column;
     start = starts[0];
@@ -28,12 +25,15 @@ struct Fetch {
   __device__ void weights(const Arguments& args, const Ring<K>& ring, int group) const {
     const u32 bytes = (end - start) * format::kTileAlignment;
     arrive_expecting(ring.full(), bytes + (group > 0 ? 0 : (K::kOverlaps ? K::kBoxBytes : K::kXBytes)));
-    stream_bulk(ring.tile(group), args.matrix.tiles + (u64{start} * format::kTileAlignment), bytes, ring.full());
+    const std::uint8_t* from = args.matrix.tiles + (u64{start} * format::kTileAlignment);
+    if (!is_paired<K>(args)) return stream_bulk(ring.tile(group), from, bytes, ring.full());
+    if (group % 2 == own_chunk() % 2) stream_bulk_to_pair(ring.tile(group), from, bytes, ring.full());
   }
 
   __device__ void input(const Arguments& args, const Ring<K>& ring, int word) const {
     if (K::kOverlaps && word > 0) arrive_expecting(ring.full(word), K::kBoxBytes);
-    copy_box(ring.x() + (word * K::kBoxBytes), args.x, {column + (word * kBoxColumns), token, 0}, ring.full(word));
+    copy_box(ring.x() + (word * K::kBoxBytes), args.x, {column + (word * kBoxColumns), own_chunk() * K::kTokens, 0},
+             ring.full(word));
   }
 };
 

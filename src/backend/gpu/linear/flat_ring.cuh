@@ -1,11 +1,10 @@
-// What the flat kernel's producer and consumers share: its configuration, its arguments and the ring.
+// What the flat kernel's producer and consumers share: its configuration and the ring.
 #pragma once
 
 #include <type_traits>
 
 #include "backend/gpu/linear/accumulators.cuh"
-#include "backend/gpu/linear/flat_gemm.h"
-#include "backend/gpu/runtime/tensor_map.h"
+#include "backend/gpu/linear/flat_arguments.h"
 
 namespace halfweight::gpu::flat {
 
@@ -14,13 +13,12 @@ inline constexpr int kBarriersBytes = 4 * kMaxStages * kBarrierBytes;
 /// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
 inline constexpr int kEarlyStages = 2;
 
-/// A box of x has a whole group of swizzled rows.
-constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
-
 template <format::Codec C, DType T, FlatTile Tile>
 struct Config {
   using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
+  using Decoder = StripDecoder<C>;
   static constexpr format::Codec kCodec = C;
+  static constexpr DType kType = T;
   static constexpr int kTokens = Tile.tokens;
   static constexpr int kGroups = Tile.groups;
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
@@ -31,30 +29,34 @@ struct Config {
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
+  /// Sparse tensor cores outrun L2, unless the blocks of two chunks share each copy of a tile.
+  static constexpr bool kMayPair = C == format::Codec::kTwoFour && kWide && kGroups == 4;
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
   static constexpr int kRegisters = kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
+  static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;
 };
 
-struct Arguments {
-  CUtensorMap x;
-  TileView matrix;
-  StreamK split;
-  float* partials;
-  int tokens;
-  int stages;
-  int slot_bytes;
-};
+__device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }
+/// Later runs start first; see `Epilogue`.
+__device__ inline int own_run() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
+
+/// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
+template <typename K>
+HALFWEIGHT_SHARED bool is_paired(const Arguments& args) {
+  return K::kMayPair && args.split.chunks % 2 == 0;
+}
 
 /// Walks the ring.
 template <typename K>
 class Ring {
  public:
   __device__ Ring(const Arguments& args, u32 memory, u32 barriers)
-      : x_(memory), tiles_(memory + (args.stages * K::kXBytes)), barriers_(barriers), args_(args) {}
+      : x_(memory + K::kScratchBytes), tiles_(x_ + (args.stages * K::kXBytes)), barriers_(barriers), args_(args) {}
 
+  __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
   __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
   __device__ u32 tile(int group) const { return tiles_ + (((stage_ * K::kGroups) + group) * args_.slot_bytes); }
   /// The barriers of a word's box of x. The tiles go with the first.
@@ -63,6 +65,15 @@ class Ring {
   }
   __device__ u32 empty(int word = 0) const { return full(word) + (kMaxStages * kBarrierBytes); }
   __device__ u32 parity() const { return parity_; }
+
+  /// Every lane of a consumer warp calls it with one of the `empty` barriers.
+  __device__ void release(u32 barrier) const {
+    if (is_paired<K>(args_)) {
+      if (lane_index() < 2) arrive_in(lane_index(), barrier);
+    } else if (lane_index() == 0) {
+      arrive(barrier);
+    }
+  }
 
   __device__ void advance(int stages = 1) {
     stage_ += stages;
@@ -80,8 +91,8 @@ class Ring {
 
 /// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.
 template <typename K>
-__device__ int tile_row_of(const Arguments& args, int panel, int group) {
-  return min((panel / args.split.chunks * K::kGroups) + group, args.matrix.tile_rows - 1);
+__device__ int tile_row_of(const Arguments& args, int band, int group) {
+  return min((band * K::kGroups) + group, args.matrix.tile_rows - 1);
 }
 
 }  // namespace halfweight::gpu::flat

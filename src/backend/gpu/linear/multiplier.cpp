@@ -1,6 +1,7 @@
 #include "backend/gpu/linear/multiplier.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "backend/gpu/linear/expand.h"
@@ -20,17 +21,22 @@ int slab_rows(const PackedMatrix& matrix) {
 
 Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::move(tuning)) {
   std::size_t products = 0;
+  std::size_t mailboxes = 0;
   std::size_t slab = 0;
+  std::set<std::pair<MatrixKey, int>> seen;
   for (const auto& [matrix, max_tokens] : uses) {
+    if (!seen.emplace(MatrixKey::of(*matrix), max_tokens).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK work = split(*matrix, tokens);
-      products = std::max(products,
-                          work.blocks > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
-      if (work.blocks == 0)
+      products =
+          std::max(products, work.runs > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
+      if (finishes_itself(work)) mailboxes = std::max(mailboxes, work.mailbox_floats());
+      if (work.runs == 0)
         slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
     }
   }
   products_ = DeviceBuffer<float>(products);
+  mailboxes_ = make_mailboxes(mailboxes);
   slab_ = DeviceBuffer<Half>(slab);
   if (slab > 0) cublas_ = std::make_unique<Cublas>();
 }
@@ -38,14 +44,14 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
 StreamK Multiplier::split(const PackedMatrix& matrix, int tokens) const {
   const Path path = tuning_.crossovers(MatrixKey::of(matrix)).path(tokens);
   if (path == Path::kExpand && Cublas::available()) return {};
-  const int padding = tuning_.flat_gemm ? 8 : 64;
+  const int padding = tuning_.techniques.flat_gemm ? 8 : 64;
   return split_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding));
 }
 
 Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const {
   const Product product{.data = products_.data(), .split = split(matrix, tokens), .pitch = pitch_of(matrix.rows)};
-  if (product.split.blocks > 0) {
-    launch_flat(matrix, x, tokens, product.split, products_.data(), stream);
+  if (product.split.runs > 0) {
+    launch_flat(matrix, {.x = x, .tokens = tokens, .split = product.split, .partials = products_.data()}, stream);
     return product;
   }
   for (int first = 0; first < product.pitch; first += slab_rows(matrix)) {
@@ -66,6 +72,11 @@ Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int toke
 
 void Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish,
                           cudaStream_t stream) const {
+  if (const StreamK work = split(matrix, tokens); finishes_itself(work)) {
+    launch_flat(matrix, {.x = x, .tokens = tokens, .split = work, .finish = finish, .mailboxes = mailboxes_.data()},
+                stream);
+    return;
+  }
   Product product = multiply(matrix, x, tokens, stream);
   product.bias = finish.bias;
   launch_activation(product, finish.activation, tokens, matrix.dtype, finish.out, stream);

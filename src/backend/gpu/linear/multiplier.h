@@ -25,11 +25,12 @@ class Multiplier {
   void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish, cudaStream_t stream) const;
 
  private:
-  /// Has no blocks if the product is expanded.
+  /// Has no runs if the product is expanded.
   [[nodiscard]] StreamK split(const PackedMatrix& matrix, int tokens) const;
 
   Tuning tuning_;
   DeviceBuffer<float> products_;
+  DeviceBuffer<float> mailboxes_;
   DeviceBuffer<Half> slab_;
   std::unique_ptr<Cublas> cublas_;
 };

@@ -61,8 +61,12 @@ void with_codec(const PackedMatrix& matrix, const Body& body) {
       return body.template operator()<kDense12, DType::kBFloat16>();
     case kBitmap16:
       return with_either_type.template operator()<kBitmap16>();
-    default:
+    case kDense16:
       return with_either_type.template operator()<kDense16>();
+    case kThreeLayer:
+      return with_either_type.template operator()<kThreeLayer>();
+    case kTwoFour:
+      return with_either_type.template operator()<kTwoFour>();
   }
 }
 

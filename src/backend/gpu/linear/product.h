@@ -20,28 +20,45 @@ HALFWEIGHT_SHARED constexpr T* row_at(T* matrix, std::int64_t row, int pitch) {
   return matrix + (row * pitch);
 }
 
-/// How the flat kernel divides a product. A panel is a band of matrix rows times a chunk of tokens, and an item is one
-/// column of tiles of a panel. Each block takes an equal run of items, and writes a partial sum, [token][row], for each
-/// panel that it touches, into slot `block + panel`.
+/// How the flat kernel divides a product. A band is some rows of the matrix, and an item is one column of a band's
+/// tiles. A block takes one of some equal runs of items, for one chunk of the tokens. The chunks of a run thus read the
+/// same tiles at the same time, and all but the first find them in L2. For each band that it touches, a block writes a
+/// partial sum, [token][row], into a slot.
 struct StreamK {
   int band_rows = 0;
   int chunk_tokens = 0;
   int chunks = 0;
-  int items_per_panel = 0;
+  int items_per_band = 0;
   int items = 0;
-  int blocks = 0;
+  int runs = 0;
 
-  [[nodiscard]] HALFWEIGHT_SHARED int first_item(int block) const {
-    return static_cast<int>(static_cast<unsigned>(block) * items / blocks);
+  [[nodiscard]] HALFWEIGHT_SHARED int first_item(int run) const {
+    return static_cast<int>(static_cast<unsigned>(run) * items / runs);
   }
-  [[nodiscard]] HALFWEIGHT_SHARED int block_of(int item) const {
-    return static_cast<int>(((static_cast<unsigned>(item + 1) * blocks) - 1) / items);
+  [[nodiscard]] HALFWEIGHT_SHARED int run_of(int item) const {
+    return static_cast<int>(((static_cast<unsigned>(item + 1) * runs) - 1) / items);
+  }
+  [[nodiscard]] HALFWEIGHT_SHARED int first_run(int band) const { return run_of(band * items_per_band); }
+  [[nodiscard]] HALFWEIGHT_SHARED int last_run(int band) const { return run_of(((band + 1) * items_per_band) - 1); }
+  [[nodiscard]] HALFWEIGHT_SHARED int slot(int chunk, int run, int band) const {
+    return ((run + band) * chunks) + chunk;
   }
   [[nodiscard]] HALFWEIGHT_SHARED int slot_floats() const { return band_rows * chunk_tokens; }
+  /// From one partial sum of an output to the next.
+  [[nodiscard]] HALFWEIGHT_SHARED int term_stride() const { return chunks * slot_floats(); }
   [[nodiscard]] std::size_t floats() const {
-    return static_cast<std::size_t>(blocks + (items / items_per_panel)) * slot_floats();
+    return static_cast<std::size_t>(runs + (items / items_per_band)) * term_stride();
+  }
+  /// A box for each block holds all its accumulators, which have room for eight tokens or more.
+  [[nodiscard]] std::size_t mailbox_floats() const {
+    return static_cast<std::size_t>(runs) * chunks * band_rows * round_up(chunk_tokens, 8);
   }
 };
+
+/// The matrix of a SwiGLU alternates between this many rows of the gate and as many of the up projection, so that a
+/// thread of the flat kernel holds both factors of an output.
+inline constexpr int kGatedRows = 8;
+HALFWEIGHT_SHARED constexpr int gate_row(int output) { return output + (output / kGatedRows * kGatedRows); }
 
 /// out = activation(product + bias), in the matrix's 16-bit type, as [token][pitch].
 struct Finish {
@@ -61,17 +78,17 @@ struct Product {
   const float* data = nullptr;
   /// One for each row, padded to the pitch; or null.
   const float* bias = nullptr;
-  /// With no blocks, the product is a plain [token][pitch] array.
+  /// With no runs, the product is a plain [token][pitch] array.
   StreamK split;
   int pitch = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED Terms terms(int token, int row) const {
-    if (split.blocks == 0) return {.first = row_at(data, token, pitch) + row, .count = 1};
-    const int panel = (row / split.band_rows * split.chunks) + (token / split.chunk_tokens);
-    const int first = split.block_of(panel * split.items_per_panel);
-    const int last = split.block_of(((panel + 1) * split.items_per_panel) - 1);
+    if (split.runs == 0) return {.first = row_at(data, token, pitch) + row, .count = 1};
+    const int band = row / split.band_rows;
+    const int first = split.first_run(band);
     const int within = (token % split.chunk_tokens * split.band_rows) + (row % split.band_rows);
-    return {.first = row_at(data, first + panel, split.slot_floats()) + within, .count = last - first + 1};
+    return {.first = row_at(data, split.slot(token / split.chunk_tokens, first, band), split.slot_floats()) + within,
+            .count = split.last_run(band) - first + 1};
   }
 };
 

@@ -22,7 +22,7 @@ class Reduction {
   /// Only the first `Used` outputs can have been located.
   template <int Used = Count>
   __device__ __forceinline__ void finish(const Product& product) {
-    const int stride = product.split.slot_floats();
+    const int stride = product.split.term_stride();
 #pragma unroll 1
     for (int done = 0; done < longest_; done += Depth) {
       Vector loaded[Used][Depth] = {};

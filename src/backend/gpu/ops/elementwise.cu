@@ -1,5 +1,6 @@
 // Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a tap
 // or of a gather.
+#include "backend/gpu/linear/activation.cuh"
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
 #include "backend/gpu/ptx/bits.cuh"
@@ -20,11 +21,6 @@ struct Arguments {
   float* floats;
 };
 
-__device__ float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
-
-/// NaN stays NaN.
-__device__ float rectified(float value) { return value < 0 ? 0 : value; }
-
 template <bool Gated>
 __global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
   release_next_kernel();
@@ -32,8 +28,8 @@ __global__ void __launch_bounds__(kThreads, 1) finish(const Arguments args) {
   const auto row = static_cast<int>(4 * ((blockIdx.x * kThreads) + threadIdx.x));
   if (row >= args.pitch) return;
   Reduction<float4, Gated ? 2 : 1, Gated ? kDepth : 2 * kDepth> sums;
-  sums.locate(0, args.product, token, row);
-  if constexpr (Gated) sums.locate(1, args.product, token, args.pitch + row);
+  sums.locate(0, args.product, token, Gated ? gate_row(row) : row);
+  if constexpr (Gated) sums.locate(1, args.product, token, gate_row(row) + kGatedRows);
 
   await_inputs();
   sums.finish(args.product);

@@ -37,7 +37,7 @@ struct NormArguments {
 
 void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
 
-/// Writes the activation of the product. For SwiGLU, it has the gate's pitch of rows and then the up's.
+/// Writes the activation of the product.
 void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
                        cudaStream_t stream);
 

@@ -1,12 +1,15 @@
 // Hands fp32 results from one running block to another with no fence: the data is its own flag.
 //
-// An empty box holds NaNs, and no NaN is ever sent. So a receiver computes with whatever it finds, and looks again if
-// the result is NaN. Each 32-bit word arrives whole, but not in any order.
+// Every bit of an empty box is set, which is a NaN. Each 32-bit word arrives whole, but not in any order.
 #pragma once
 
 #include "backend/gpu/ptx/bits.cuh"
 
 namespace halfweight::gpu {
+
+inline constexpr u32 kEmptyWord = 0xFFFFFFFF;
+
+// Messages without NaNs. A receiver computes with whatever it finds, and looks again if the result is NaN.
 
 /// What is larger than this, or NaN, is sent as +infinity, so that no sum of a few thousand messages is NaN.
 inline constexpr float kLargestMessage = 0x1p110F;
@@ -31,6 +34,27 @@ __device__ inline void peek(float& value, const float* box, bool wanted) {
                : "l"(box), "r"(wanted ? 1 : 0));
 }
 
-__device__ inline void empty(float4* box) { *box = {NAN, NAN, NAN, NAN}; }
+// Messages of any value. A receiver looks again until they have `all_arrived`.
+
+__device__ inline void send_exact(uint4* box, const float* values) {
+  const auto word = [&](int i) { return __uint_as_float(min(__float_as_uint(values[i]), kEmptyWord - 1)); };
+  send(reinterpret_cast<float4*>(box), {word(0), word(1), word(2), word(3)});
+}
+
+__device__ inline void peek(uint4& value, const uint4* box, bool wanted) {
+  peek(reinterpret_cast<float4&>(value), reinterpret_cast<const float4*>(box), wanted);
+}
+
+template <int Count>
+__device__ inline bool all_arrived(const uint4 (&quads)[Count]) {
+  u32 largest = 0;
+#pragma unroll
+  for (const uint4& quad : quads) largest = __vimax3_u32(__vimax3_u32(largest, quad.x, quad.y), quad.z, quad.w);
+  return largest != kEmptyWord;
+}
+
+__device__ inline void empty(void* box) {
+  *static_cast<uint4*>(box) = {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord};
+}
 
 }  // namespace halfweight::gpu

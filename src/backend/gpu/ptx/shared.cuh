@@ -14,6 +14,20 @@ __device__ inline T& shared_at(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// If `condition` is not 0, loads 16 bits and leaves zeros in their place. Predicated, where the compiler would branch.
+__device__ inline u32 take_half_if(u32 address, u32 condition) {
+  u32 value;
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p ld.shared.u16 %0,[%1]; @p st.shared.u16 [%1],0;}"
+               : "=r"(value)
+               : "r"(address), "r"(condition));
+  return value;
+}
+
+__device__ inline void store_half_if(u32 address, u32 value, u32 condition) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p st.shared.u16 [%0],%1;}" ::"r"(address), "r"(value),
+               "r"(condition));
+}
+
 inline constexpr int kBarrierBytes = 8;
 
 __device__ inline void init_barrier(u32 barrier, int arrivals) {
@@ -23,6 +37,14 @@ __device__ inline void init_barrier(u32 barrier, int arrivals) {
 
 __device__ inline void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives at the same barrier of any block of the cluster.
+__device__ inline void arrive_in(int block, u32 barrier) {
+  asm volatile(
+      "{.reg .u32 b; mapa.shared::cluster.u32 b,%1,%0; mbarrier.arrive.shared::cluster.b64 _,[b];}" ::"r"(block),
+      "r"(barrier)
+      : "memory");
 }
 
 /// Arrives, and makes the phase wait for this many more bytes of bulk copies.
@@ -51,14 +73,31 @@ __device__ inline void post(int block, u32 to, float value, u32 barrier) {
       : "memory");
 }
 
-/// A bulk copy of data that is read once, and so should be the first to leave L2.
-__device__ inline void stream_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
+/// The cache policy for data that is read once, and so should be the first to leave L2.
+__device__ inline u64 read_once() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// Orders this thread's writes to shared memory before later bulk copies.
+__device__ inline void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// A bulk copy of data that is read once.
+__device__ inline void stream_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(
           to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      "l"(from), "r"(bytes), "r"(barrier), "l"(read_once())
+      : "memory");
+}
+
+/// The same to both blocks of a cluster of two, each of which counts the bytes on its own barrier.
+__device__ inline void stream_bulk_to_pair(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0],[%1],%2,[%3],%5,%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(read_once()), "h"(std::uint16_t{3})
       : "memory");
 }
 
@@ -76,6 +115,13 @@ __device__ inline void prefetch_map(const CUtensorMap& map) { asm volatile("pref
 /// Copies 16 bytes for this thread, or zeros if `valid` is false.
 __device__ inline void copy_16(u32 to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+/// The same for data that is read once.
+__device__ inline void stream_16(u32 to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0],[%1],16,%2,%3;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0), "l"(read_once())
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -27,6 +27,13 @@ Event make_event(unsigned flags) {
 
 void synchronize(cudaStream_t stream) { check(cudaStreamSynchronize(stream), "running kernels"); }
 
+DeviceBuffer<float> make_mailboxes(std::size_t floats) {
+  DeviceBuffer<float> boxes(floats);
+  if (floats > 0) check(cudaMemsetAsync(boxes.data(), 0xFF, boxes.bytes(), cudaStreamPerThread), "clearing memory");
+  synchronize(cudaStreamPerThread);
+  return boxes;
+}
+
 // The pool packs allocations tightly, where cudaMalloc would round each matrix up to 2 MiB.
 void* DeviceMemory::allocate(std::size_t bytes) {
   void* data = nullptr;

@@ -93,6 +93,9 @@ using DeviceBuffer = Buffer<T, DeviceMemory>;
 template <typename T>
 using PinnedBuffer = Buffer<T, PinnedMemory>;
 
+/// Empty boxes for ptx/mailbox.cuh, visible to every stream. Each launch leaves them as it found them.
+DeviceBuffer<float> make_mailboxes(std::size_t floats);
+
 /// Queues a copy of `count` values in any direction.
 template <typename T>
 void copy(T* to, const T* from, std::size_t count, cudaStream_t stream) {

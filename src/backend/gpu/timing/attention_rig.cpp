@@ -11,6 +11,8 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr int kMinDecodeCalls = 20;
+// From one pair's frequency to the next, as in Llama 2.
+constexpr float kRopeRatio = 0.866F;
 
 int pages_of(const AttentionProblem::Request& request) {
   return ceil_div(request.position + request.count, kPageTokens);
@@ -56,6 +58,10 @@ AttentionRig AttentionRig::for_timing(const AttentionProblem& problem, int wave_
   AttentionRig rig(problem, wave_items, copies_of(problem.cache_values() * std::int64_t{sizeof(Half)}), stream);
   fill_randomly(rig.qkv_, problem.dtype, stream);
   fill_randomly(rig.cache_, problem.dtype, stream);
+  std::vector<float> frequencies(problem.shape.head_dim / 2);
+  float frequency = 1;
+  for (float& each : frequencies) each = std::exchange(frequency, frequency * kRopeRatio);
+  rig.rope_frequencies_ = upload(frequencies, stream);
   return rig;
 }
 
@@ -77,7 +83,7 @@ void AttentionRig::set_wave(int wave_items) {
   }
 
   synchronize(stream_);  // Earlier launches may still use what is replaced.
-  partials_ = make_decode_partials(problem_.shape, layout.largest().decode_items, stream_);
+  partials_ = make_mailboxes(problem_.shape.mailbox_floats(layout.largest().decode_items));
   tables_ = upload(tables, stream_);
 }
 
@@ -103,6 +109,8 @@ void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
                                 .unified_softmax = unified_softmax,
                                 .tables = StepLayout::locate(step_shape_, tables_.data()),
                                 .qkv = {.data = qkv_.data(), .pitch = qkv_pitch()},
+                                .rope_frequencies = rope_frequencies_.data(),
+                                .rope_pairs = static_cast<int>(rope_frequencies_.size()),
                                 .cache = cache_.data() + (cache_.size() / cache_copies_ * cache_copy),
                                 .cache_pages = static_cast<int>(pages_.size()),
                                 .queries = queries_.data(),

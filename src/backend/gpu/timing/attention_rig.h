@@ -26,11 +26,11 @@ struct AttentionProblem {
 };
 
 /// Owns all that the kernels need: a plain qkv product, copies of a cache whose pages are shuffled, and the step's
-/// tables. There are no head norms and no RoPE. All values start as zeros.
+/// tables. There are no head norms. All values start as zeros, and there is no RoPE.
 class AttentionRig {
  public:
   AttentionRig(AttentionProblem problem, int wave_items, int cache_copies, cudaStream_t stream);
-  /// With random values, and enough copies that none stays in the L2 cache.
+  /// With random values, RoPE, and enough copies that none stays in the L2 cache.
   static AttentionRig for_timing(const AttentionProblem& problem, int wave_items, cudaStream_t stream);
 
   /// Splits the contexts anew; see `StepLayout`.
@@ -64,6 +64,7 @@ class AttentionRig {
   std::vector<int> splits_;
   DeviceBuffer<std::byte> tables_;
   DeviceBuffer<float> partials_;
+  DeviceBuffer<float> rope_frequencies_;
   DeviceBuffer<float> qkv_;
   DeviceBuffer<Half> cache_;
   DeviceBuffer<Half> queries_;

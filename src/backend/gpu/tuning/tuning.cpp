@@ -8,19 +8,20 @@
 namespace halfweight::gpu {
 namespace {
 
-/// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token, and a bitmap costs
-/// more than a dense tile to decode again for each chunk of tokens.
+/// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
+/// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
 Crossovers built_in(const MatrixKey& matrix) {
-  return {.gemv_tokens = 0, .flat_tokens = is_bitmap(matrix.codec) ? 1536 : 2048};
+  if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
+  return {.flat_tokens = matrix.codec == format::Codec::kThreeLayer ? 1024 : 2048};
 }
 
 }  // namespace
 
 Crossovers Tuning::crossovers(const MatrixKey& matrix) const {
-  if (!dispatch) return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
+  if (!techniques.dispatch) return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
   const auto found = matrices.find(matrix);
   Crossovers result = found == matrices.end() ? built_in(matrix) : found->second;
-  if (!flat_gemm) result.gemv_tokens = 0;
+  if (!techniques.flat_gemm) result.gemv_tokens = 0;
   return result;
 }
 

@@ -47,14 +47,7 @@ struct Tuning {
   std::map<MatrixKey, Crossovers> matrices;
   /// For `StepLayout`: the decode items that keep the whole GPU busy.
   std::map<HeadShape, int> waves;
-
-  // Each of FlashDecoding++'s techniques can be switched off, to measure what it gains.
-  /// Off: attention's splits each keep their own maximum, and are rescaled when they merge.
-  bool unified_softmax = true;
-  /// Off: the tokens are padded to 64, as in a square GEMM, and there is no GEMV.
-  bool flat_gemm = true;
-  /// Off: every product takes the flat kernel.
-  bool dispatch = true;
+  Techniques techniques;
 
   [[nodiscard]] Crossovers crossovers(const MatrixKey& matrix) const;
   [[nodiscard]] int wave_items(const HeadShape& shape) const;

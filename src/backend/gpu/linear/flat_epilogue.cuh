@@ -1,0 +1,139 @@
+// What a consumer warp of the flat kernel does with its sums for one band: it leaves them as partial sums for the next
+// kernel, or it takes part in finishing the product.
+//
+// To finish, the run that starts a band collects the sums of the band's other runs, each of which starts with that band
+// and sends them through its own mailbox. A block thus waits only for blocks that were started before it.
+#pragma once
+
+#include "backend/gpu/linear/activation.cuh"
+#include "backend/gpu/linear/flat_ring.cuh"
+#include "backend/gpu/ptx/mailbox.cuh"
+
+namespace halfweight::gpu::flat {
+
+template <typename K>
+class Epilogue {
+ public:
+  using Values = float[K::Sums::kValues];
+
+  /// Fetches the rows' scales, so construct it before the sums are computed.
+  __device__ __forceinline__ Epilogue(const Arguments& args, int band, int warp)
+      : args_(args), band_(band), warp_(warp) {
+    if constexpr (format::is_12_bit(K::kCodec)) {
+      const float* scales = args.matrix.scales +
+                            (tile_row_of<K>(args, band, warp / format::kStrips) * format::kTileRows) +
+                            (warp % format::kStrips * format::kStepSize) + (lane_index() / 4);
+      scales_[0] = scales[0], scales_[1] = scales[8];
+    }
+  }
+
+  __device__ __forceinline__ void deliver(Values& values, bool starts_band) const {
+#pragma unroll
+    for (int i = 0; i < K::Sums::kValues; ++i) values[i] *= scales_[i / 2 % 2];
+    if (args_.finish.out == nullptr) return write_partial(values);
+    if (!starts_band) return send_sums(values);
+    const int row = (band_ * kBandRows) + (warp_ * format::kStepSize);
+    float bias[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = row + (8 * half) + (lane_index() / 4);
+      if (args_.finish.bias != nullptr && own < args_.pitch) bias[half] = args_.finish.bias[own];
+    }
+    receive_sums(values);
+#pragma unroll
+    for (int i = 0; i < K::Sums::kValues; ++i) values[i] += bias[i / 2 % 2];
+    write_finished(values, row);
+  }
+
+ private:
+  static constexpr int kBandRows = K::kGroups * format::kTileRows;
+  static constexpr int kQuads = K::Sums::kValues / 4;
+  static constexpr int kConsumers = K::kConsumerWarps * kWarpSize;
+  /// A thread has this many quads of a sender in flight.
+  static constexpr int kBatch = K::kGroups == 2 && kQuads % 8 == 0 ? 8 : std::min(kQuads, 4);
+  static constexpr int kSenders = kQuads <= 4 ? 2 : 1;
+
+  __device__ int tokens() const { return args_.tokens - (own_chunk() * K::kTokens); }
+
+  __device__ __forceinline__ void write_partial(const Values& values) const {
+    const int lane = lane_index();
+    const int tokens = this->tokens() - (lane % 4 * 2);
+    float* out = row_at(args_.partials, args_.split.slot(own_chunk(), own_run(), band_), kBandRows * K::kTokens) +
+                 (lane % 4 * 2 * kBandRows) + (warp_ * format::kStepSize) + (lane / 4);
+#pragma unroll
+    for (int i = 0; i < K::Sums::kValues; ++i) {
+      const int token = (i / 4 * 8) + (i % 2);
+      if (token < tokens) out[(token * kBandRows) + (i / 2 % 2 * 8)] = values[i];
+    }
+  }
+
+  __device__ uint4* mailbox(int run) const {
+    return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * args_.split.runs) + run,
+                  kQuads * kConsumers) +
+           threadIdx.x;
+  }
+
+  __device__ __forceinline__ void send_sums(const Values& values) const {
+    uint4* const box = mailbox(own_run());
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) send_exact(box + (i * kConsumers), values + (4 * i));
+  }
+
+  __device__ __forceinline__ void receive_sums(Values& values) const {
+    int senders = args_.split.last_run(band_) - own_run();
+#pragma unroll 1
+    for (uint4* box = mailbox(own_run() + 1); senders > 0; senders -= kSenders, box += kSenders * kQuads * kConsumers) {
+#pragma unroll
+      for (int first = 0; first < kQuads; first += kBatch) {
+        const auto address = [&](int i) { return box + (((i / kBatch * kQuads) + first + (i % kBatch)) * kConsumers); };
+        uint4 quads[kSenders * kBatch] = {};
+        for (bool arrived = false; !arrived;) {
+#pragma unroll
+          for (int i = 0; i < kSenders * kBatch; ++i) peek(quads[i], address(i), i < kBatch || i / kBatch < senders);
+          arrived = all_arrived(quads);
+        }
+#pragma unroll
+        for (int i = 0; i < kSenders * kBatch; ++i) {
+          if (i < kBatch || i / kBatch < senders) empty(address(i));
+          float* sums = values + (4 * (first + (i % kBatch)));
+          sums[0] += __uint_as_float(quads[i].x), sums[1] += __uint_as_float(quads[i].y);
+          sums[2] += __uint_as_float(quads[i].z), sums[3] += __uint_as_float(quads[i].w);
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  /// `row` is the warp's first. A transposition gives each lane two consecutive outputs of one token.
+  __device__ __forceinline__ void write_finished(const Values& values, int row) const {
+    const bool gates = args_.finish.activation == Activation::kSwiGlu;
+    const bool rectifies = args_.finish.activation == Activation::kRelu;
+    const int pitch = gates ? args_.pitch / 2 : args_.pitch;
+    const int tokens = row < args_.pitch ? this->tokens() - (lane_index() / 4) : 0;
+    Half* const out = row_at(args_.finish.out, (own_chunk() * K::kTokens) + (lane_index() / 4), pitch) +
+                      (gates ? row / 2 : row) + (lane_index() % 4 * 2);
+    const auto write = [&](int quad, int half, float first, float second) {
+      const u32 pair = transpose(pack_halves(first, second, K::kType));
+      if (8 * quad < tokens && row + (8 * half) < args_.pitch) {
+        *reinterpret_cast<u32*>(row_at(out, 8 * quad, pitch) + (8 * half)) = pair;
+      }
+    };
+    if (gates) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        write(i, 0, gated(values[4 * i], values[(4 * i) + 2]), gated(values[(4 * i) + 1], values[(4 * i) + 3]));
+      }
+      return;
+    }
+    const auto activated = [&](float value) { return rectifies ? rectified(value) : value; };
+#pragma unroll
+    for (int i = 0; i < 2 * kQuads; ++i) write(i / 2, i % 2, activated(values[2 * i]), activated(values[(2 * i) + 1]));
+  }
+
+  const Arguments& args_;
+  int band_;
+  int warp_;
+  float scales_[2] = {1, 1};
+};
+
+}  // namespace halfweight::gpu::flat

@@ -1,0 +1,65 @@
+#include "backend/gpu/linear/flat_gemm.h"
+
+#include <algorithm>
+
+#include "backend/gpu/linear/flat_arguments.h"
+#include "backend/gpu/runtime/device.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kShortRun = 8;
+
+}  // namespace
+
+FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
+  int chunks = ceil_div(tokens, kFlatTiles.back().tokens);
+  // A 2:4 matrix does best in pairs of blocks with the highest band.
+  const bool pairs = matrix.codec == format::Codec::kTwoFour && tokens > kFlatTiles.back().tokens / 2;
+  if (pairs) chunks *= 2;
+  const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
+  FlatTile tile = *std::ranges::find_if(
+      kFlatTiles, [&](FlatTile each) { return each.tokens >= chunk && each.suits(matrix.codec); });
+  if (tile.tokens < 32 || tile.groups == 2 || pairs) return tile;
+  // A lower band halves the partial sums, which weigh more the fewer items a block has. But it
+  // leaves half the warps to decode.
+  const StreamK split = split_flat(matrix, tokens, tile);
+  const bool decodes = is_bitmap(matrix.codec) || matrix.codec == format::Codec::kThreeLayer;
+  if (!decodes || split.items / split.runs < kShortRun) tile.groups = 2;
+  return tile;
+}
+
+StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
+  StreamK split{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
+  split.chunks = ceil_div(tokens, split.chunk_tokens);
+  split.items_per_band = matrix.view().tiles_per_row;
+  split.items = ceil_div(matrix.rows, split.band_rows) * split.items_per_band;
+  split.runs = std::clamp(device_info().multiprocessors / split.chunks, 1, split.items);
+  // Runs that end with their bands write fewer partial sums, which can be worth a few idle SMs.
+  const int run = ceil_div(split.items, split.runs);
+  const bool aligned = split.items_per_band % run == 0 || run % split.items_per_band == 0;
+  if (tile.tokens >= 32 && aligned && split.items % run == 0) split.runs = split.items / run;
+  return split;
+}
+
+bool finishes_itself(const StreamK& split) {
+  // One SM collects a band's sums, so they should be few. With few tokens, the second kernel hides behind the next
+  // product's start.
+  return split.runs > 0 && 4 * split.items >= 3 * split.runs * split.items_per_band && split.chunk_tokens >= 16;
+}
+
+void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+  const flat::Arguments args{.x = map_boxes(problem.x, {matrix.columns, problem.tokens}, pitch_of(matrix.columns),
+                                            flat::box_rows(problem.split.chunk_tokens)),
+                             .matrix = matrix.view(),
+                             .split = problem.split,
+                             .finish = problem.finish,
+                             .partials = problem.partials,
+                             .mailboxes = problem.mailboxes,
+                             .pitch = pitch_of(matrix.rows),
+                             .tokens = problem.tokens,
+                             .slot_bytes = round_up(matrix.largest_tile, 128)};
+  with_codec(matrix, [&]<format::Codec C, DType T>() { flat::launch_kernel<C, T>(args, stream); });
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,151 @@
+// Turns a strip of a bitmap or dense tile in shared memory (format/tile.h) into tensor-core A fragments. One warp runs
+// it.
+//
+// At 7 bits a weight, memory delivers a step about every 68 issue slots, so every instruction here counts.
+#pragma once
+
+#include "backend/gpu/ptx/mma.cuh"
+#include "backend/gpu/ptx/shared.cuh"
+#include "format/tile.h"
+
+namespace halfweight::gpu {
+
+using DenseWord = Fragment[format::kStepsPerWord];
+
+template <format::Codec C>
+class WordDecoder {
+ public:
+  using Word = DenseWord;
+  static constexpr int kScratchBytes = 0;
+  static __device__ u32 prepare(u32 scratch) { return scratch; }
+
+  /// Finds where the lane's values lie. That is a long chain of few instructions, so a caller does well to construct
+  /// the next tile's decoder beside the work on this one.
+  __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/)
+      : tile_(tile), strip_(strip), lane_(lane_index()) {
+    if constexpr (C != format::Codec::kDense16) {
+      header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));
+    }
+    if constexpr (format::is_bitmap(C)) {
+      const u32 at = tile + format::mask_at(strip, 0, lane_);
+      masks_ = shared_at<uint2>(at);
+      const uint2 before = shared_at<uint2>(at - sizeof(uint2));
+      pivots_ = {find_pivots(masks_.x, lane_ == 0 ? 0 : before.x), find_pivots(masks_.y, lane_ == 0 ? 0 : before.y)};
+    }
+  }
+
+  /// `word` must be known at compile time. A 12-bit code comes out without its row's scale.
+  __device__ __forceinline__ void decode(int word, Word& a) const {
+    if constexpr (format::is_bitmap(C)) {
+      decode_bitmap(word, a);
+    } else if constexpr (format::is_12_bit(C)) {
+      decode_dense12(word, a);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kSteps; ++j) {
+        const uint4 values = shared_at<uint4>(tile_ + format::dense16_at(strip_, (word * kSteps) + j, lane_));
+        a[j][0] = values.x, a[j][1] = values.y, a[j][2] = values.z, a[j][3] = values.w;
+      }
+    }
+    if constexpr (format::is_12_bit(C)) apply_residuals(word, a);
+  }
+
+ private:
+  static constexpr int kSteps = format::kStepsPerWord;
+  static constexpr u32 kEachByte = 0x01010101;
+  static constexpr u32 kEachNibble = 0x11111111;
+
+  /// Four values from their low bytes and their high bytes.
+  static __device__ void interleave(u32 low, u32 high, u32* pairs) {
+    pairs[0] = permute(low, high, 0x5140);
+    pairs[1] = permute(low, high, 0x7362);
+  }
+
+  static __device__ u32 high_bytes(u32 codes) {
+    return and_or(codes, format::kCodeBits * kEachByte, format::kCodeBase * kEachByte);
+  }
+
+  /// The lane's pivot in each of a word's steps, a byte each. From the pivot of the lane before, the stream has that
+  /// lane's elements 0 to 3 and this one's 7 to 4; one scan of four packed counts adds those up.
+  static __device__ u32 find_pivots(u32 mask, u32 mask_before) {
+    const u32 between = permute(mask_before, mask, 0x7610);
+    u32 counts = 0;
+#pragma unroll
+    for (int j = kSteps - 1; j >= 0; --j) counts = (opaque(counts) * 256) + __popc(between & (kEachNibble << j));
+    return inclusive_scan(counts);
+  }
+
+  /// The four bytes of a plane before a lane's pivot, and the four after it. `start` is the position of the first, and
+  /// `cut(a, b)` takes four bytes out of two words.
+  template <typename Cut>
+  static __device__ uint2 window(u32 origin, u32 start, const Cut& cut) {
+    const u32 at = origin + (start & ~3U);
+    const u32 middle = shared_at<u32>(at + 4);
+    return {cut(shared_at<u32>(at), middle), cut(middle, shared_at<u32>(at + 8))};
+  }
+
+  __device__ __forceinline__ void decode_bitmap(int word, Word& a) const {
+    const u32 mask = word == 0 ? masks_.x : masks_.y;
+    const uint2 positions = shared_at<uint2>(tile_ + format::position_at(strip_, word * kSteps));
+    const u32 high_origin = tile_ + (header_.x & 0xFFFFU);
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      // A product with 0x1110 counts the set bits below each nibble. That is the byte that a non-zero takes, counted
+      // forwards from 0 or backwards from 3; a zero's nibble gets 4 more, which selects from the zero operand.
+      // Both factors are multiples of 4, so the bits of steps 1 and 2 need no shift.
+      const int shift = j % 3;
+      const u32 bits = (mask >> (j - shift)) & (kEachNibble << shift);
+      const u32 forward = (bits * ((0x1110 - 4) >> shift)) + 0x4444;
+      const u32 backward = 0x7777 - (__dp2a_lo(bits, 0x100U, 0U) * ((0x1110 + 4) >> shift));
+      const u32 step_start = __dp2a_lo(j < 2 ? positions.x : positions.y, 1U << (8 * (j % 2)), 0U);
+      const u32 start = __dp4a(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j), step_start);
+      const auto cut_bytes = [&](u32 low, u32 high) { return byte_window(low, high, start); };
+      const auto cut_codes = [&](u32 low, u32 high) {
+        return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));
+      };
+      const uint2 low = window(tile_ + format::kLowOrigin, start, cut_bytes);
+      const uint2 high =
+          format::is_12_bit(C) ? window(high_origin, start, cut_codes) : window(high_origin, start, cut_bytes);
+      interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a[j]);
+      interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a[j] + 2);
+    }
+  }
+
+  __device__ __forceinline__ void decode_dense12(int word, Word& a) const {
+    const uint4 first = shared_at<uint4>(tile_ + format::dense12_low_at(strip_, word * kSteps, lane_));
+    const uint4 second = shared_at<uint4>(tile_ + format::dense12_low_at(strip_, (word * kSteps) + 2, lane_));
+    const uint4 nibbles = shared_at<uint4>(tile_ + format::dense12_codes_at(strip_, word * kSteps, lane_));
+    const u32 low[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    const u32 codes[] = {nibbles.x, nibbles.y, nibbles.z, nibbles.w};
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      interleave(low[2 * j], high_bytes(codes[j]), a[j]);
+      interleave(low[(2 * j) + 1], high_bytes(__funnelshift_r(codes[j], codes[j], 4)), a[j] + 2);
+    }
+  }
+
+  /// Patches the fragments in their registers, so that a residual costs the same at every batch size. Most words have
+  /// none, and the branch is the same for the whole warp.
+  __device__ __forceinline__ void apply_residuals(int word, Word& a) const {
+    const u32 middle = header_.y & 0xFFFFU;
+    const u32 end = word == 0 ? middle : header_.y >> 16U;
+#pragma unroll 1
+    for (u32 at = word == 0 ? header_.x >> 16U : middle; at != end; at += sizeof(format::Residual)) {
+      const u32 residual = shared_at<u32>(tile_ + at);
+      const u32 place = residual >> 24U;
+      const u32 bits = ((residual >> 16U) & 0xFFU) == lane_ ? (residual & 0xFFFFU) << (place % 2 * 16) : 0;
+      const u32 target = 1U << (place / 2);
+#pragma unroll
+      for (int i = 0; i < kSteps * 4; ++i) xor_if(a[i / 4][i % 4], bits, target & (1U << i));
+    }
+  }
+
+  u32 tile_;
+  int strip_;
+  int lane_;
+  uint2 header_{};
+  uint2 masks_{};
+  uint2 pivots_{};
+};
+
+}  // namespace halfweight::gpu
