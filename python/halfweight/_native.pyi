@@ -350,6 +350,28 @@ class TuneReport:
 def tune(source: _Source, options: EngineOptions, progress: _Progress, /) -> TuneReport: ...
 def check_config(folder: _Path, /) -> None: ...
 
+class PackedLinear:
+    alignment: int
+    max_features: int
+    layout: str
+    bytes: int
+    def __init__(
+        self,
+        weights: int,
+        rows: int,
+        columns: int,
+        bias: Sequence[float],
+        device: Device,
+        dtype: DType,
+        format: Format,
+        stream: int,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def pitch(values: int, /) -> int: ...
+    def multiply(self, x: int, tokens: int, out: int, stream: int, /) -> None: ...
+    def unpack(self, out: int, stream: int, /) -> None: ...
+
 class SafetensorsWriter:
     def __init__(self, path: _Path, tensors: Sequence[tuple[str, str, Sequence[int]]], /) -> None: ...
     def write(self, name: str, byte_array: object, /) -> None: ...

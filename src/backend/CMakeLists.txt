@@ -1,3 +1,3 @@
 add_subdirectory(cpu)
 add_subdirectory(gpu)
-halfweight_layer(backend SOURCES devices.cpp USES cpu gpu)
+halfweight_layer(backend SOURCES devices.cpp packed_linear.cpp USES cpu gpu)

@@ -81,4 +81,5 @@ NB_MODULE(_native, module) {
   bindings::bind_tuning(module);
   bindings::bind_conversion(module);
   bindings::bind_pack(module);
+  bindings::bind_packed_linear(module);
 }

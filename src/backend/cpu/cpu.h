@@ -1,7 +1,8 @@
-// The CPU back end's entry points; backend.h and linear_timing.h state their contracts.
+// The CPU back end's entry points; backend.h, linear_layer.h and linear_timing.h state their contracts.
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/linear_layer.h"
 #include "backend/linear_timing.h"
 
 namespace halfweight::cpu {
@@ -11,5 +12,6 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
 LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches);
 double measure_bandwidth();
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format);
 
 }  // namespace halfweight::cpu

@@ -6,6 +6,7 @@ endif()
 halfweight_layer(gpu
   SOURCES
     attention/decode.cu attention/prefill.cu
+    layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
     linear/cublas.cpp linear/expand.cu linear/flat_gemm.cu linear/multiplier.cpp linear/packer.cu
     ops/elementwise.cu ops/norm.cu
     runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp

@@ -18,6 +18,10 @@ LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors
 
 double measure_bandwidth() { throw Error(obstacle()); }
 
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& /*dense*/, Format /*format*/, void* /*stream*/) {
+  throw Error(obstacle());
+}
+
 AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /*dtype*/, bool /*prefill*/,
                                const Progress& /*progress*/) {
   throw Error(obstacle());

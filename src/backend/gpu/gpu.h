@@ -1,7 +1,8 @@
-// The GPU back end's entry points; backend.h and linear_timing.h state their contracts.
+// The GPU back end's entry points; backend.h, linear_layer.h and linear_timing.h state their contracts.
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/linear_layer.h"
 #include "backend/linear_timing.h"
 #include "halfweight/tune.h"
 #include "model/model.h"
@@ -19,6 +20,7 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
 LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches, bool each_path);
 double measure_bandwidth();
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format, void* stream);
 
 // The CPU has no counterpart of these; halfweight/bench.h and halfweight/tune.h state their contracts.
 AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,

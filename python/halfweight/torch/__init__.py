@@ -1,0 +1,6 @@
+"""Packed linear layers inside any PyTorch model."""
+
+from halfweight.torch.linear import PackedLinear
+from halfweight.torch.swap import PackReport, pack_linears, unpack_linears
+
+__all__ = ["PackReport", "PackedLinear", "pack_linears", "unpack_linears"]

@@ -1,0 +1,116 @@
+"""The native layer, behind tensors: every address that reaches it is checked here."""
+
+import math
+import weakref
+from typing import NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from halfweight import _native
+from halfweight.errors import Error, InvalidArgument
+
+_DTYPES = {torch.bfloat16: _native.DType.bfloat16, torch.float16: _native.DType.float16}
+_DEVICES = {torch.device("cpu"): _native.Device.cpu, torch.device("cuda", 0): _native.Device.cuda}
+_ALIGNMENT = _native.PackedLinear.alignment
+
+_by_handle: "weakref.WeakValueDictionary[int, PackedWeights]" = weakref.WeakValueDictionary()
+# A handle's address is never used again: `torch.compile` replays a graph for any inputs at the recorded addresses.
+_handles: list[Tensor] = []
+
+
+def obstacle(weight: Tensor) -> str | None:
+    """Why a matrix cannot be packed, with a remedy. It completes "the weight ..."."""
+    if weight.is_meta:
+        return "is on the meta device; load it first"
+    if weight.device not in _DEVICES:
+        return f"is on {weight.device}; move it to the CPU or to cuda:0, which CUDA_VISIBLE_DEVICES selects"
+    if weight.dtype not in _DTYPES:
+        return f"is {weight.dtype}; convert it to torch.bfloat16 or torch.float16"
+    if max(weight.shape) > _native.PackedLinear.max_features:
+        return f"has a side of {max(weight.shape):,}; split it into at most {_native.PackedLinear.max_features:,}"
+    if not all(map(math.isfinite, torch.aminmax(weight.detach()))):
+        return "holds a NaN or an infinity; use finite weights"
+    return None
+
+
+class PackedWeights:
+    """A packed matrix and its bias. They never change, so layers and their copies can share them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, format: _native.Format) -> None:
+        """`weight` has no `obstacle`."""
+        self.rows, self.columns = weight.shape
+        self.dtype, self.device, self.format = weight.dtype, weight.device, format
+        self.bias = None if bias is None else bias.detach().clone()
+        self._on_gpu = weight.is_cuda
+        self._row_pitch, self._column_pitch = map(_native.PackedLinear.pitch, weight.shape)
+        weight = weight.detach().contiguous()
+        self.native = _native.PackedLinear(
+            weight.data_ptr(),
+            self.rows,
+            self.columns,
+            [] if bias is None else bias.tolist(),
+            _DEVICES[self.device],
+            _DTYPES[self.dtype],
+            format,
+            self._stream(),
+        )
+        # Operators know the weights by this tensor's address. A number would be compiled in as a constant, so that
+        # the blocks of a model could not share their code.
+        self.handle = weight.new_zeros(1)
+        _handles.append(self.handle)
+        _by_handle[self.handle.data_ptr()] = self
+        self._conversions: weakref.WeakValueDictionary[object, PackedWeights] = weakref.WeakValueDictionary()
+
+    @staticmethod
+    def of(handle: Tensor) -> "PackedWeights":
+        try:
+            return _by_handle[handle.data_ptr()]
+        except KeyError:
+            raise Error("this program's packed layer is gone; keep the model, and compile it in this process") from None
+
+    def multiply(self, x: Tensor) -> Tensor:
+        shape = x.shape
+        if x.dtype is not self.dtype or x.device != self.device or not shape or shape[-1] != self.columns:
+            raise InvalidArgument(
+                f"a packed layer got {x.dtype} {list(shape)} on {x.device}; "
+                f"give it {self.dtype} [..., {self.columns}] on {self.device}"
+            )
+        if self._column_pitch != self.columns:
+            x = torch.nn.functional.pad(x, (0, self._column_pitch - self.columns))
+        if not x.is_contiguous() or x.data_ptr() % _ALIGNMENT:
+            x = x.clone(memory_format=torch.contiguous_format)
+        out = x.new_empty((*shape[:-1], self._row_pitch))
+        self.native.multiply(x.data_ptr(), x.numel() // self._column_pitch, out.data_ptr(), self._stream())
+        return out if self._row_pitch == self.rows else _trimmed(out, self.rows)
+
+    def unpack(self) -> Tensor:
+        out = self.handle.new_empty((self.rows, self._column_pitch))
+        self.native.unpack(out.data_ptr(), self._stream())
+        return out if self._column_pitch == self.columns else _trimmed(out, self.columns)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "PackedWeights":
+        """Layers that share these weights get the same result."""
+        if (device, dtype) == (self.device, self.dtype):
+            return self
+        if (converted := self._conversions.get((device, dtype))) is None:
+            weight = self.unpack().to(device, dtype)
+            if obstacle(weight):
+                raise InvalidArgument(f"cannot pack these weights as {dtype} on {device}; call unpack_linears first")
+            bias = None if self.bias is None else self.bias.to(device, dtype)
+            converted = self._conversions[device, dtype] = PackedWeights(weight, bias, self.format)
+        return converted
+
+    def _stream(self) -> int:
+        # The public `current_stream` builds an object, which takes longer than the launch.
+        return torch._C._cuda_getCurrentRawStream(0) if self._on_gpu else 0
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("cannot pickle a packed layer; save the model's state_dict(), or call unpack_linears first")
+
+
+def _trimmed(padded: Tensor, width: int) -> Tensor:
+    return padded[..., :width].clone(memory_format=torch.contiguous_format)

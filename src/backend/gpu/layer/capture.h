@@ -1,0 +1,39 @@
+// Living with graphs that someone else captures.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backend/gpu/runtime/cuda.h"
+
+namespace halfweight::gpu {
+
+/// While it lives, this thread may allocate, free and wait on streams that are not being captured. Without it, such a
+/// call ruins a capture in CUDA's default mode, whichever thread began it.
+class RelaxedScope {
+ public:
+  RelaxedScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedScope(const RelaxedScope&) = delete;
+  RelaxedScope(RelaxedScope&&) = delete;
+  RelaxedScope& operator=(const RelaxedScope&) = delete;
+  RelaxedScope& operator=(RelaxedScope&&) = delete;
+  ~RelaxedScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+struct Capture {
+  /// Unique in the process.
+  unsigned long long id = 0;
+  cudaGraph_t graph = nullptr;
+
+  /// Nothing if the stream runs its work.
+  static std::optional<Capture> of(cudaStream_t stream);
+
+  /// Holds `object` until the graph and its executables are destroyed and their launches have ended. It is then
+  /// dropped on a thread of its own.
+  void keep(std::shared_ptr<void> object) const;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,112 @@
+#include "backend/gpu/layer/scratch_pool.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "backend/gpu/tuning/table.h"
+
+namespace halfweight::gpu {
+namespace {
+
+/// Scratch is sized for a power of two of tokens, from this on.
+constexpr int kLeastTokens = 16;
+/// Larger spares would cost too much where nothing is ever captured.
+constexpr int kMaxSpareTokens = 128;
+/// Arithmetic bounds a product from the first of these on, so that slices of such lengths cost little speed.
+constexpr int kShortestSlice = 128;
+constexpr int kLongestSlice = 1024;
+constexpr unsigned kSliceOutputs = 1U << 24U;
+
+int power_for(int tokens) { return static_cast<int>(std::bit_ceil<unsigned>(std::max(tokens, kLeastTokens))); }
+
+}  // namespace
+
+ScratchPool& ScratchPool::instance() {
+  static ScratchPool& pool = *new ScratchPool;  // Never destroyed, since a layer may be static too.
+  return pool;
+}
+
+int ScratchPool::max_tokens(const PackedMatrix& matrix) {
+  return std::clamp(static_cast<int>(std::bit_floor(kSliceOutputs / matrix.rows)), kShortestSlice, kLongestSlice);
+}
+
+void ScratchPool::add(const PackedMatrix& matrix) {
+  const std::scoped_lock lock(mutex_);
+  if (matrices_.empty()) tuning_ = load_tuning(device_info());
+  matrices_.insert(&matrix);
+  ++added_;
+  prepare_spare(kLeastTokens);
+}
+
+void ScratchPool::remove(const PackedMatrix& matrix) noexcept {
+  const std::scoped_lock lock(mutex_);
+  // Not the streams or the device: a garbage collector can get here while one of them is being captured.
+  for (const auto& [id, lane] : lanes_) cudaEventSynchronize(lane.idle.get());
+  matrices_.erase(&matrix);
+  if (!matrices_.empty()) return;
+  lanes_.clear();
+  spares_.clear();
+}
+
+void ScratchPool::run(const std::shared_ptr<const PackedMatrix>& matrix, int tokens, cudaStream_t stream,
+                      const std::function<void(const Multiplier&)>& enqueue) {
+  std::shared_ptr<Recording> recording;  // Outlives the lock, because dropping it can remove matrices.
+  const std::scoped_lock lock(mutex_);
+  if (const std::optional<Capture> capture = Capture::of(stream)) {
+    recording = recording_of(*capture);
+    recording->matrices.insert(matrix);
+    return enqueue(*scratch_for(*recording, stream, power_for(tokens)).multiplier);
+  }
+  prepare_spare(power_for(tokens));
+  const Lane& lane = lane_for(stream, power_for(tokens));
+  enqueue(*lane.scratch.multiplier);
+  check(cudaEventRecord(lane.idle.get(), stream), "queuing a product");
+}
+
+bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
+  return scratch.matrices == added_ && scratch.tokens >= tokens;
+}
+
+ScratchPool::Scratch ScratchPool::make_scratch(int tokens) const {
+  std::vector<Multiplier::Use> uses;
+  uses.reserve(matrices_.size());
+  for (const PackedMatrix* matrix : matrices_) uses.push_back({matrix, std::min(tokens, max_tokens(*matrix))});
+  return {.multiplier = std::make_unique<Multiplier>(uses, tuning_), .matrices = added_, .tokens = tokens};
+}
+
+void ScratchPool::prepare_spare(int tokens) {
+  if (tokens <= kMaxSpareTokens && !serves(spares_[tokens], tokens)) spares_[tokens] = make_scratch(tokens);
+}
+
+ScratchPool::Lane& ScratchPool::lane_for(cudaStream_t stream, int tokens) {
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream, &id), "looking at a stream");
+  Lane& lane = lanes_[id];
+  if (!serves(lane.scratch, tokens)) {
+    check(cudaEventSynchronize(lane.idle.get()), "running kernels");
+    lane.scratch = {};
+    lane.scratch = make_scratch(tokens);
+  }
+  return lane;
+}
+
+std::shared_ptr<ScratchPool::Recording> ScratchPool::recording_of(const Capture& capture) {
+  if (auto known = recordings_[capture.id].lock()) return known;
+  std::erase_if(recordings_, [](const auto& entry) { return entry.second.expired(); });
+  auto recording = std::make_shared<Recording>();
+  capture.keep(recording);
+  recordings_[capture.id] = recording;
+  return recording;
+}
+
+const ScratchPool::Scratch& ScratchPool::scratch_for(Recording& recording, cudaStream_t stream, int tokens) {
+  std::vector<Scratch>& owned = recording.scratch[stream];
+  if (owned.empty() || !serves(owned.back(), tokens)) {
+    Scratch& spare = spares_[tokens];
+    owned.push_back(serves(spare, tokens) ? std::exchange(spare, {}) : make_scratch(tokens));
+  }
+  return owned.back();
+}
+
+}  // namespace halfweight::gpu
