@@ -104,6 +104,7 @@ def test_the_weight_can_be_read(device):
     case = Case(sparse(20, 12, device))
     weight = case.layer.weight
     assert (weight.shape, weight.dtype, weight.device) == ((12, 20), case.dtype, case.device)
+    assert repr(weight) == repr(case.weight.to(case.dtype))
     assert weight.tolist() == case.weight.tolist()
     assert torch.equal(pickle.loads(pickle.dumps(weight)).double(), case.weight)
 

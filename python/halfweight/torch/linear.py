@@ -80,7 +80,7 @@ class PackedLinear(nn.Module):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._hold(self._packed)  # A copy of the handle would name nothing.
 
 

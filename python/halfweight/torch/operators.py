@@ -1,5 +1,6 @@
 """The operators `torch.ops.halfweight.*`. A handle is `PackedWeights.handle`; the sizes beside it are for tracing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,13 @@ from halfweight.errors import Error
 from halfweight.torch.weights import PackedWeights
 
 _library = torch.library.Library("halfweight", "DEF")
-_library.define("linear(Tensor x, Tensor handle, int rows) -> Tensor")
-_library.define("unpack(Tensor handle, int rows, int columns) -> Tensor")
-_library.define("linear_backward(Tensor gradient, SymInt columns) -> Tensor")
+
+
+def _define(name: str, arguments: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    _library.define(f"{name}({arguments}) -> Tensor")
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"halfweight::{name}", fake, lib=_library)
+    return getattr(torch.ops.halfweight, name).default
 
 
 def _linear(x: Tensor, handle: Tensor, rows: int) -> Tensor:
@@ -27,25 +32,22 @@ def _linear_backward(gradient: Tensor, columns: int) -> Tensor:
     raise Error("a packed layer has no backward pass; call unpack_linears before training")
 
 
+def _with_width(like: Tensor, width: int) -> Tensor:
+    return like.new_empty((*like.shape[:-1], width))
+
+
 def _remember_columns(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
     ctx.columns = inputs[0].shape[-1]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    return torch.ops.halfweight.linear_backward(gradient, ctx.columns), None, None
+    return linear_backward(gradient, ctx.columns), None, None
 
 
-for _name, _kernel, _fake in [
-    ("linear", _linear, lambda x, handle, rows: x.new_empty((*x.shape[:-1], rows))),
-    ("unpack", _unpack, lambda handle, rows, columns: handle.new_empty((rows, columns))),
-    ("linear_backward", _linear_backward, lambda y, columns: y.new_empty((*y.shape[:-1], columns))),
-]:
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"halfweight::{_name}", _fake, lib=_library)
+linear = _define("linear", "Tensor x, Tensor handle, int rows", _linear, lambda x, _, rows: _with_width(x, rows))
+linear_backward = _define("linear_backward", "Tensor gradient, SymInt columns", _linear_backward, _with_width)
+unpack = _define("unpack", "Tensor handle, int rows, int columns", _unpack, lambda like, *shape: like.new_empty(shape))
 torch.library.register_autograd("halfweight::linear", _backward, setup_context=_remember_columns, lib=_library)
-
-linear = torch.ops.halfweight.linear.default
-unpack = torch.ops.halfweight.unpack.default
 
 
 def is_observed(x: Tensor) -> bool:

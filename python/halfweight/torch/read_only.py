@@ -23,8 +23,10 @@ class ReadOnlyTensor(Tensor):
     @staticmethod
     def of(fetch: Callable[[], Tensor], like: Tensor, shape: Sequence[int] | None = None) -> "ReadOnlyTensor":
         """Laid out as `like`, or contiguous if it has a `shape` of its own."""
-        layout: Any = (like.shape, like.stride(), like.storage_offset()) if shape is None else (shape,)
-        tensor = Tensor._make_wrapper_subclass(ReadOnlyTensor, *layout, dtype=like.dtype, device=like.device)
+        layout: dict[str, Any] = {} if shape else {"strides": like.stride(), "storage_offset": like.storage_offset()}
+        tensor = Tensor._make_wrapper_subclass(
+            ReadOnlyTensor, shape or like.shape, dtype=like.dtype, device=like.device, **layout
+        )
         tensor.fetch = fetch
         return tensor
 
@@ -52,4 +54,4 @@ class ReadOnlyTensor(Tensor):
         return tree_map_only(Tensor, cls.guarding, result) if func.is_view else result
 
 
-_AROUND_THE_DISPATCHER = (Tensor.tolist, Tensor.numpy, Tensor.__deepcopy__, Tensor.__reduce_ex__)
+_AROUND_THE_DISPATCHER = (Tensor.__repr__, Tensor.tolist, Tensor.numpy, Tensor.__deepcopy__, Tensor.__reduce_ex__)
