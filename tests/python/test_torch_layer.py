@@ -17,7 +17,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("format", _native.Format.__members__)
+@pytest.mark.parametrize("format", [each.name.replace("_", "-") for each in _native.Format])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("columns", "rows", "bias"), [(384, 320, False), (131, 67, True), (1, 1, True)])
 def test_products_and_unpacking_are_exact(device, dtype, format, columns, rows, bias):
