@@ -25,6 +25,7 @@ halfweight_layer(gpu
     attention/decode.cu attention/prefill.cu
     linear/cublas.cpp linear/expand.cu linear/flat_gemm.cpp linear/multiplier.cpp linear/packer.cu
     ${flat_kernels}
+    layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
     ops/elementwise.cu ops/norm.cu
     runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp
     sampling/answer.cpp sampling/device_sampler.cu
