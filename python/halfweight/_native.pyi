@@ -21,6 +21,7 @@ class Format(enum.Enum):
     auto = 0
     bitmap = 1
     dense = 2
+    three_layer = 3
 
 class DType(enum.Enum):
     auto = 0
@@ -45,7 +46,8 @@ def unpack(model: _Path, output: _Path, progress: _Progress, /) -> PackReport: .
 class SyntheticModel:
     shape: str
     sparsity: float
-    def __init__(self, shape: str, sparsity: float = 0.5) -> None: ...
+    mask: str
+    def __init__(self, shape: str, sparsity: float = 0.5, mask: str = "wanda") -> None: ...
 
 def synthetic_config(shape: str, /) -> str: ...
 
@@ -246,7 +248,14 @@ class CalibrationSize:
 def text_calibration_size(model: _Path, options: PruneOptions, /) -> CalibrationSize: ...
 def prune(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneReport: ...
 
+class LayerShares:
+    in_place: float
+    slot_filled: float
+    residual: float
+    dummies: float
+
 class WeightSummary:
+    three_layer: LayerShares
     weights: int
     nonzeros: int
     residuals: int
@@ -295,6 +304,7 @@ class DecodeReport:
     engine: EngineInfo
     stats: EngineStats
     load_seconds: float
+    peak_gpu_bytes: int | None
     bytes_per_second: float
     baseline: str
     batches: list[DecodeBatch]
@@ -307,6 +317,7 @@ class MatrixShape:
     rows: int
     columns: int
     sparsity: float
+    mask: str
 
 class PathTime:
     path: str
@@ -388,6 +399,28 @@ class TuneReport:
 
 def tune(source: _Source, options: EngineOptions, progress: _Progress, /) -> TuneReport: ...
 def check_config(folder: _Path, /) -> None: ...
+
+class PackedLinear:
+    alignment: int
+    max_features: int
+    layout: str
+    bytes: int
+    def __init__(
+        self,
+        weights: int,
+        rows: int,
+        columns: int,
+        bias: Sequence[float],
+        device: Device,
+        dtype: DType,
+        format: Format,
+        stream: int,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def pitch(values: int, /) -> int: ...
+    def multiply(self, x: int, tokens: int, out: int, stream: int, /) -> None: ...
+    def unpack(self, out: int, stream: int, /) -> None: ...
 
 class SafetensorsWriter:
     def __init__(self, path: _Path, tensors: Sequence[tuple[str, str, Sequence[int]]], /) -> None: ...

@@ -36,7 +36,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         *,
         tokenizer: hub.Location | None = None,
         device: Literal["auto", "cpu", "cuda"] = "auto",
-        format: Literal["auto", "bitmap", "dense"] = "auto",
+        format: Literal["auto", "bitmap", "three-layer", "dense"] = "auto",
         dtype: Literal["auto", "bfloat16", "float16"] = "auto",
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,

@@ -44,11 +44,21 @@ HALFWEIGHT_SHARED constexpr int slot_offset(int lane, int place) {
 /// Moves number the slots down each bank, so that the runs of different lanes seldom meet in one.
 HALFWEIGHT_SHARED constexpr int slot_lane(int number) { return number / kPlaces; }
 HALFWEIGHT_SHARED constexpr int slot_place(int number) { return (number % 16 * 2) + (number / 16 % 2); }
+HALFWEIGHT_SHARED constexpr int slot_number(int lane, int place) {
+  return (lane * kPlaces) + (place / 2) + (place % 2 * 16);
+}
 
 /// A group's metadata is a nibble: the position of its first slot, and above it the higher one of its second.
 /// The tensor core wants it in this lane's entry for the word `column / 64`, at this bit.
 HALFWEIGHT_SHARED constexpr int metadata_lane(int row, int column) { return (row % 8 * 4) + (column / 16 % 4); }
 HALFWEIGHT_SHARED constexpr int metadata_bit(int row, int column) { return (row / 8 * 16) + (column % 16); }
+/// The same for the two bits of a slot.
+HALFWEIGHT_SHARED constexpr int slot_metadata_lane(int lane, int place) {
+  return metadata_lane(slot_row(lane, place), group_column(lane, place));
+}
+HALFWEIGHT_SHARED constexpr int slot_metadata_bit(int lane, int place) {
+  return metadata_bit(slot_row(lane, place), group_column(lane, place)) + (place % 2 * 2);
+}
 
 /// The second operand's metadata, for eight groups. Positions (0, 1) and (2, 3) differ in the bits 0xA. Every other
 /// pair has one position in each half of the group, and differs from its complement in the bits 0x5.

@@ -1,6 +1,7 @@
 // Matrices for the tests of the tile formats, on the host and on the GPU.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <random>
@@ -19,15 +20,21 @@ struct Coding {
   DType dtype;
 };
 
-inline constexpr std::array<Coding, 6> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
-                                                 {format::Codec::kDense12, DType::kBFloat16},
-                                                 {format::Codec::kBitmap16, DType::kBFloat16},
-                                                 {format::Codec::kDense16, DType::kBFloat16},
-                                                 {format::Codec::kBitmap16, DType::kFloat16},
-                                                 {format::Codec::kDense16, DType::kFloat16}}};
+inline constexpr std::array<Coding, 10> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
+                                                  {format::Codec::kDense12, DType::kBFloat16},
+                                                  {format::Codec::kBitmap16, DType::kBFloat16},
+                                                  {format::Codec::kDense16, DType::kBFloat16},
+                                                  {format::Codec::kBitmap16, DType::kFloat16},
+                                                  {format::Codec::kDense16, DType::kFloat16},
+                                                  {format::Codec::kThreeLayer, DType::kBFloat16},
+                                                  {format::Codec::kThreeLayer, DType::kFloat16},
+                                                  {format::Codec::kTwoFour, DType::kBFloat16},
+                                                  {format::Codec::kTwoFour, DType::kFloat16}}};
 
 inline std::string label(const Coding& coding) {
-  return text(name_of(coding.codec), coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
+  std::string name(name_of(coding.codec));
+  std::ranges::replace(name, '-', '_');
+  return text(name, coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
 }
 
 struct Sample {
@@ -56,6 +63,24 @@ inline Sample random_sample(int rows, int columns, DType dtype, const Density& d
       const float value = std::ldexp(normal(random), (row % 7) - 3) * (luck < 2 ? rare : 1);
       const bool kept = std::bernoulli_distribution(density(row, column))(random);
       sample.weights.push_back(to_half(kept ? value : value * 0, dtype));
+    }
+  }
+  return sample;
+}
+
+/// Prunes a sample until it keeps a codec with slots on the GPU. Three-layer tiles then just fit a stage.
+inline Sample suited_to(format::Codec codec, Sample sample) {
+  if (!has_slots(codec)) return sample;
+  const auto [width, most] = codec == format::Codec::kTwoFour ? std::pair{4, 2} : std::pair{128, 92};
+  for (int row = 0; row < sample.rows; ++row) {
+    for (int first = 0; first < sample.columns; first += width) {
+      int kept = 0;
+      for (int i = 0; i < width; ++i) {
+        const int column = first + (((i * 3) + row + (first / width)) % width);
+        if (column >= sample.columns) continue;
+        Half& weight = sample.weights[(static_cast<std::size_t>(row) * sample.columns) + column];
+        if (!format::is_zero(weight) && ++kept > most) weight = 0;
+      }
     }
   }
   return sample;

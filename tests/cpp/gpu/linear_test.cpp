@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "format/reference.h"
 #include "format/samples.h"
+#include "format/survey.h"
 
 namespace halfweight::test {
 namespace {
@@ -26,9 +27,17 @@ class GpuLinear : public testing::TestWithParam<Coding> {
   static DType dtype() { return GetParam().dtype; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
-  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+  static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, gpu::CodecChoice choice) const {
     const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
-    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), GetParam().codec, stream());
+    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), choice, stream());
+  }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+    gpu::PackedMatrix matrix = pack(sample, GetParam().codec);
+    EXPECT_TRUE(is_12_bit(GetParam().codec) || matrix.codec == GetParam().codec) << sample.name;
+    return matrix;
   }
 
   /// [token][pitch]. The padding is NaN, which no product may read.
@@ -51,8 +60,9 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     return gpu::download(out.data(), out.size(), stream());
   }
 
-  void check_products(const Sample& sample, std::initializer_list<int> batches,
+  void check_products(const Sample& given, std::initializer_list<int> batches,
                       Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const gpu::Multiplier multiplier(
         std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}},
@@ -82,10 +92,46 @@ class GpuLinear : public testing::TestWithParam<Coding> {
       });
       EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
       EXPECT_TRUE(y == multiply(multiplier, matrix, x)) << sample.name << ", " << tokens << " tokens, repeated";
+      for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu}) {
+        EXPECT_EQ(wrongly_finished(multiplier, matrix, x, y, activation), 0)
+            << sample.name << ", " << tokens << " tokens, activation " << static_cast<int>(activation);
+      }
     }
   }
 
  private:
+  /// Counts the outputs that differ from the activation of `sums` and a bias, and any that is written past the end.
+  [[nodiscard]] int wrongly_finished(const gpu::Multiplier& multiplier, const gpu::PackedMatrix& matrix,
+                                     const std::vector<Half>& x, const std::vector<float>& sums,
+                                     Activation activation) const {
+    const int pitch = pitch_of(matrix.rows);
+    const bool gated = activation == Activation::kSwiGlu;
+    if (gated && pitch % (2 * gpu::kGatedRows) != 0) return 0;
+    std::vector<float> bias(pitch);
+    for (int row = 0; row < pitch; ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
+    const int outputs = static_cast<int>(sums.size()) / (gated ? 2 : 1);
+    const DeviceBuffer<Half> input = gpu::upload(x, stream());
+    const DeviceBuffer<float> device_bias = gpu::upload(bias, stream());
+    const DeviceBuffer<Half> out = gpu::upload(std::vector(outputs + pitch, to_half(NAN, dtype())), stream());
+    multiplier.multiply(matrix, input.data(), static_cast<int>(sums.size()) / pitch,
+                        {.bias = device_bias.data(), .activation = activation, .out = out.data()}, stream());
+    const std::vector<float> found = widen(gpu::download(out.data(), out.size(), stream()));
+
+    const auto biased = [&](int i) { return sums[i] + bias[i % pitch]; };
+    auto wrong = std::count_if(found.begin() + outputs, found.end(), [](float value) { return !std::isnan(value); });
+    for (int i = 0; i < outputs; ++i) {
+      const float first = biased(gated ? gpu::gate_row(i) : i);
+      const float second = gated ? biased(gpu::gate_row(i) + gpu::kGatedRows) : 1;
+      float expected = activation == Activation::kRelu ? std::max(first, 0.0F) : first;
+      if (gated) expected = first / (1 + std::exp(-first)) * second;
+      // The rounding of the output, and of partial sums that are added in another order.
+      const float tolerance = (std::abs(expected) * 0x1p-7F) + ((1 + std::abs(first) + std::abs(second)) * 0x1p-14F);
+      const bool overflows = found[i] == to_float(to_half(expected, dtype()), dtype());
+      if (!overflows && !(std::abs(found[i] - expected) <= tolerance)) ++wrong;
+    }
+    return static_cast<int>(wrong);
+  }
+
   static std::vector<float> widen(const std::vector<Half>& values) {
     std::vector<float> result(values.size());
     std::ranges::transform(values, result.begin(), [](Half value) { return to_float(value, dtype()); });
@@ -98,7 +144,8 @@ class GpuLinear : public testing::TestWithParam<Coding> {
 TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
   std::vector<Sample> samples = ordinary_samples(dtype());
   std::ranges::copy(extreme_samples(dtype()), std::back_inserter(samples));
-  for (const Sample& sample : samples) {
+  for (const Sample& given : samples) {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec);
     EXPECT_EQ(matrix.bytes(), expected.packing.bytes()) << sample.name;
@@ -115,6 +162,20 @@ TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
   }
 }
 
+TEST_P(GpuLinear, ChoosesTheCodecThatASurveyPredicts) {
+  const format::Codec codec = GetParam().codec;
+  const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
+  const Format family = has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense;
+  for (const auto& [name, density] : every_mask()) {
+    const Sample sample = random_sample(136, 302, dtype(), density);
+    const gpu::PackedMatrix matrix = pack(sample, family);
+    const format::Survey survey = format::survey(sample.weights, sample.rows, sample.columns, dtype(), family);
+    EXPECT_EQ(name_of(matrix.codec), survey.codec) << name;
+    EXPECT_EQ(matrix.bytes(), survey.bytes) << name;
+    EXPECT_LE(matrix.largest_tile, format::kMaxTileBytes) << name;
+  }
+}
+
 TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
   for (const Sample& sample : ordinary_samples(dtype()))
     check_products(sample, {1, 5, 13, 70}, {.gemv_tokens = 1, .flat_tokens = 69});
@@ -122,7 +183,7 @@ TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
 
 // Large enough that every block's ring wraps, and that runs cross panels.
 TEST_P(GpuLinear, MultipliesEveryBatchSize) {
-  const Density density = uniform(is_bitmap(GetParam().codec) ? 0.5 : 1);
+  const Density density = uniform(is_bitmap(GetParam().codec) || has_slots(GetParam().codec) ? 0.5 : 1);
   // Its last columns are dense, so that the stages are as large as they get.
   Sample large = random_sample(67, 12000, dtype(),
                                [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
@@ -139,7 +200,8 @@ TEST_P(GpuLinear, MultipliesEveryBatchSize) {
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
 TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
-  for (const Sample& sample : extreme_samples(dtype())) {
+  for (const Sample& given : extreme_samples(dtype())) {
+    const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
     const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = sample.columns}});
     std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
