@@ -9,8 +9,11 @@
 
 namespace halfweight {
 
+/// The window of the pruning papers, in tokens.
+inline constexpr int kEvalWindow = 2048;
+
 struct EvalOptions {
-  /// The tokens in each window. 0 is the papers' 2048, or less if the context or the whole text is shorter.
+  /// The tokens in each window. 0 is `kEvalWindow`, or less if the context or the whole text is shorter.
   int window = 0;
   /// If not 0, only this many windows from the start of the text are scored.
   int max_windows = 0;

@@ -20,6 +20,8 @@ enum class PruneMethod : std::uint8_t {
   /// In each matrix, drops the weights whose share of their row and of their column, times the root of the norm of
   /// their input channel, is least.
   kRia,
+  /// In each band of 128 columns, drops the weights whose loss the later ones can best make up for, and updates those.
+  kSparseGpt,
 };
 
 /// N:M sparsity: of every `group` consecutive weights in a row, the `kept` with the highest scores stay.
@@ -100,7 +102,7 @@ struct CalibrationSize {
 CalibrationSize text_calibration_size(const std::filesystem::path& model, const PruneOptions& options = {});
 
 /// Prunes the checkpoint in the folder `model` into the new folder `output`, which appears whole or not at all.
-/// The embedding and the head stay dense, and every weight that is kept is kept bit for bit.
+/// The embedding and the head stay dense, and every method but SparseGPT keeps the weights that stay bit for bit.
 PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output,
                   const PruneOptions& options = {}, const Progress& progress = {});
 

@@ -2,7 +2,7 @@
 
 from halfweight._native import SyntheticModel, __version__, cuda_available
 from halfweight.async_llm import AsyncLLM, AsyncStream
-from halfweight.errors import EngineDeadError, Error, GenerationError, InvalidArgument
+from halfweight.errors import EngineDeadError, Error, GenerationError, InvalidArgument, OutOfMemory
 from halfweight.llm import LLM, Stream
 from halfweight.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
@@ -18,6 +18,7 @@ __all__ = [
     "GenerationError",
     "InvalidArgument",
     "Logprob",
+    "OutOfMemory",
     "RequestOutput",
     "SamplingParams",
     "Stream",

@@ -173,6 +173,7 @@ class PruneMethod(enum.Enum):
     wanda = 0
     magnitude = 1
     ria = 2
+    sparsegpt = 3
 
 class Pattern:
     kept: int
@@ -212,6 +213,8 @@ class PruneQuality:
     not_measured: str | None
 
 def measure_pruning(model: _Path, output: _Path, options: PruneOptions, progress: _Progress, /) -> PruneQuality: ...
+
+EVAL_WINDOW: int
 
 class EvalOptions:
     window: int

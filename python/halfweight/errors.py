@@ -16,6 +16,10 @@ class InvalidArgument(Error, ValueError):  # noqa: N818 - the C++ class has this
     """A bad option or request. The model is unchanged and can be used further."""
 
 
+class OutOfMemory(Error):  # noqa: N818 - the C++ class has this name
+    """The host or the GPU has too little free memory."""
+
+
 class EngineDeadError(Error):
     """The device failed or the engine was shut down, so it takes no more requests."""
 

@@ -20,6 +20,7 @@ def progress_bars(*, enabled: bool = True) -> Iterator[Callable[[str, int, int],
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
+        speed_estimate_period=3600,  # The default forgets a step that takes over 30 s, and then shows no time left.
         transient=True,
         redirect_stdout=False,
     )

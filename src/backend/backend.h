@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/tap.h"
 #include "halfweight/options.h"
 #include "halfweight/stats.h"
 #include "model/plan.h"
@@ -92,10 +93,10 @@ class Backend {
   /// Waits for the steps that were submitted, and counts them too.
   [[nodiscard]] virtual EngineStats stats() const { return {}; }
 
-  /// Runs a block's plan on `stream`, a row for each token of the segments, in place. If `taps` is not empty, it has an
-  /// entry for each operation, and the square of every input channel of that operation's matrix is added to it.
-  virtual void run_block(std::span<const Segment> segments, std::span<float> stream,
-                         std::span<std::vector<double>> taps) = 0;
+  /// Runs a block's plan on `stream`, a row for each token of the segments, in place. The rows may lie in the host's
+  /// memory or the device's. If `taps` is not empty, it has one for each operation, which is shown the input of that
+  /// operation's matrix, and the stream is left as it was.
+  virtual void run_block(std::span<const Segment> segments, std::span<float> stream, std::span<Tap* const> taps) = 0;
 };
 
 /// Turns `kAuto` into a device, and refuses `kCuda` with the reason where it cannot run.

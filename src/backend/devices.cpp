@@ -26,6 +26,10 @@ std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const Ten
   return (device == Device::kCuda ? gpu::make_backend : cpu::make_backend)(plan, tensors, options, progress);
 }
 
+std::unique_ptr<pruning::Workbench> pruning::make_workbench(Device device) {
+  return device == Device::kCuda ? gpu::make_workbench() : cpu::make_workbench();
+}
+
 LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches, bool each_path) {
   if (each_path) require_gpu(device, "the CPU has no paths to compare");

@@ -21,6 +21,8 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     set_error("InvalidArgument", error.what());
   } catch (const EngineDead& error) {
     set_error("EngineDeadError", error.what());
+  } catch (const OutOfMemory& error) {
+    set_error("OutOfMemory", error.what());
   } catch (const Error& error) {
     set_error("Error", error.what());
   }

@@ -8,6 +8,7 @@
 namespace halfweight::bindings {
 
 void bind_quality(nb::module_& module) {
+  module.attr("EVAL_WINDOW") = kEvalWindow;
   nb::class_<EvalOptions>(module, "EvalOptions")
       .def(nb::init<>())
       .def_rw("window", &EvalOptions::window)

@@ -14,7 +14,8 @@ void bind_prune(nb::module_& module) {
   nb::enum_<PruneMethod>(module, "PruneMethod")
       .value("wanda", PruneMethod::kWanda)
       .value("magnitude", PruneMethod::kMagnitude)
-      .value("ria", PruneMethod::kRia);
+      .value("ria", PruneMethod::kRia)
+      .value("sparsegpt", PruneMethod::kSparseGpt);
 
   nb::class_<Pattern>(module, "Pattern")
       .def(nb::init<>())

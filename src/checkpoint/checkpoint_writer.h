@@ -52,7 +52,7 @@ class CheckpointWriter {
   CheckpointWriter(const Checkpoint& source, const std::filesystem::path& output,
                    const std::filesystem::path& tokenizer = {}, const Packing& packing = {});
 
-  /// Writes a tensor's bytes, or the next piece of them.
+  /// Writes a tensor's bytes, or the next piece of them. Threads may write different tensors at once.
   void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }
   /// Makes the output appear, once every tensor is written. Returns the size of its weight files.
   std::int64_t publish();

@@ -18,6 +18,7 @@ namespace halfweight {
 namespace {
 
 constexpr std::string_view kLfsPointer = "version https://git-lfs";
+constexpr std::int64_t kLargeWrite = 1 << 22;
 
 std::string reason(int error) { return std::generic_category().message(error); }
 
@@ -76,6 +77,7 @@ NewFile::NewFile(std::filesystem::path path)
 NewFile::~NewFile() { close(descriptor_); }
 
 void NewFile::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+  const std::int64_t start = offset;
   while (!bytes.empty()) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (written < 0 && errno == EINTR) continue;
@@ -83,6 +85,8 @@ void NewFile::write(std::int64_t offset, std::span<const std::byte> bytes) const
     offset += written;
     bytes = bytes.subspan(written);
   }
+  // The disk starts on a large piece at once, so that `sync` has little to wait for, and reports any failure.
+  if (offset - start >= kLargeWrite) sync_file_range(descriptor_, start, offset - start, SYNC_FILE_RANGE_WRITE);
 }
 
 void NewFile::sync() const {

@@ -67,9 +67,9 @@ int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std:
                 std::int64_t free_bytes) {
   const bool on_gpu = options.device == Device::kCuda;
   const auto shortage = [&](std::int64_t tokens, std::int64_t available, const char* remedy) {
-    return Error(text("a KV cache of ", tokens, " tokens needs ", size_text(pages_for(tokens) * page_bytes), ", but ",
-                      size_text(available), " of ", on_gpu ? "GPU memory" : "memory",
-                      " is left for it after the weights; ", remedy));
+    return OutOfMemory(text("a KV cache of ", tokens, " tokens needs ", size_text(pages_for(tokens) * page_bytes),
+                            ", but ", size_text(available), " of ", on_gpu ? "GPU memory" : "memory",
+                            " is left for it after the weights; ", remedy));
   };
 
   if (options.kv_cache_tokens > 0) {

@@ -13,8 +13,6 @@
 namespace halfweight {
 namespace {
 
-constexpr int kPapersWindow = 2048;
-
 // The log-probability of all but the first token. `scored` is told how many each step adds, and may throw to cancel.
 double score(Engine& engine, std::vector<Token> window, const std::function<void(std::int64_t)>& scored) {
   SamplingParams params{.max_tokens = 1, .temperature = 0, .prompt_logprobs = 0};
@@ -56,7 +54,7 @@ std::vector<std::vector<Token>> cut(std::span<const Token> tokens, const EvalOpt
                                options.window, "; give more text, or lower --window"));
   }
   const std::int64_t window =
-      options.window != 0 ? options.window : std::min<std::int64_t>({kPapersWindow, context, length});
+      options.window != 0 ? options.window : std::min<std::int64_t>({kEvalWindow, context, length});
   std::vector<std::vector<Token>> windows(
       std::min(length / window, options.max_windows != 0 ? options.max_windows : length));
   for (std::vector<Token>& each : windows) {

@@ -1,3 +1,4 @@
 halfweight_layer(prune
-  SOURCES block_weights.cpp calibration.cpp calibration_size.cpp masks.cpp prune.cpp quality.cpp self_calibration.cpp
+  SOURCES block_weights.cpp calibration.cpp calibration_size.cpp embedder.cpp masks.cpp prune.cpp quality.cpp
+          self_calibration.cpp sparsegpt.cpp
   USES eval)

@@ -21,6 +21,9 @@ struct StoredMatrix {
   [[nodiscard]] std::int64_t rows() const { return info.shape[0]; }
   [[nodiscard]] std::int64_t columns() const { return info.shape[1]; }
   [[nodiscard]] std::int64_t row_bytes() const { return columns() * info.type.bytes; }
+  [[nodiscard]] std::span<std::byte> row(std::int64_t index) {
+    return std::span(bytes).subspan(index * row_bytes(), row_bytes());
+  }
 };
 
 /// The tensors of one block: its matrices as they are now, and its norms and biases from the checkpoint.

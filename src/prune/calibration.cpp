@@ -3,25 +3,27 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
-#include <utility>
 
-#include "backend/backend.h"
-#include "backend/cpu/memory.h"
 #include "base/parallel.h"
 #include "base/portable.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
 #include "engine/validation.h"
 #include "halfweight/error.h"
+#include "prune/embedder.h"
 
 namespace halfweight {
 namespace {
 
 // 64 times what the papers use.
 constexpr std::int64_t kMaxTokens = 1 << 24;
-constexpr int kTokensPerRun = 1024;
+constexpr std::string_view kRemedy = "lower --samples or --window";
+// A run is one call of the back end. The GPU's are long enough to hide unpacking the weights and rewriting a Hessian.
+constexpr int kCpuRunTokens = 1024;
+constexpr int kGpuRunTokens = 8192;
+constexpr int kRunWindows = 32;
 
-std::vector<Token> checked_tokens(const Windows& windows, const Model& model) {
+std::vector<Token> checked_tokens(const Windows& windows, const Model& model, Device device) {
   std::vector<Token> tokens;
   for (const std::vector<Token>& window : windows) {
     if (std::ssize(window) > model.max_positions) {
@@ -31,130 +33,136 @@ std::vector<Token> checked_tokens(const Windows& windows, const Model& model) {
     tokens.insert(tokens.end(), window.begin(), window.end());
   }
   if (tokens.empty()) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
-  check_calibration_size(std::ssize(tokens), model);
+  check_calibration_size(std::ssize(tokens), model, device);
   check_tokens(tokens, "the calibration", model.plan.vocab_size);
   return tokens;
 }
 
-// All that comes before the first block.
-class Embedder {
- public:
-  explicit Embedder(const Model& model) : model_(&model), embed_(&std::get<Embed>(model.plan.operations.front())) {
-    if (!embed_->to_branch) return;
-    const Linear& projection = matrix_of(model.plan.operations[1]);
-    columns_.resize(projection.columns);
-    for (int row = 0; row < projection.rows(); ++row) {
-      const std::vector<float> values = read_row(projection, row);
-      for (int column = 0; column < projection.columns; ++column) columns_[column].push_back(values[column]);
-    }
-  }
-
-  void add(Token token, int position, float* stream) const {
-    const std::vector<float> embedding = read_row(embed_->table, token);
-    if (!embed_->to_branch) add_multiple(1, embedding, stream);
-    for (std::size_t i = 0; i < columns_.size(); ++i) add_multiple(embedding[i], columns_[i], stream);
-    if (!embed_->positions.parts.empty()) add_multiple(1, read_row(embed_->positions, position), stream);
-  }
-
- private:
-  static void add_multiple(float factor, std::span<const float> values, float* sums) {
-    for (std::size_t i = 0; i < values.size(); ++i) sums[i] += factor * values[i];
-  }
-
-  [[nodiscard]] std::vector<float> read_row(const Linear& linear, int row) const {
-    const DType dtype = model_->plan.dtype;
-    const LinearPart& part = linear.parts.front();
-    std::vector<Half> stored(linear.columns);
-    model_->tensors->read_rows(part.weight, part.first_row + row, dtype, stored);
-    std::vector<float> values(stored.size());
-    std::ranges::transform(stored, values.begin(), [dtype](Half value) { return to_float(value, dtype); });
-    return values;
-  }
-
-  const Model* model_;
-  const Embed* embed_;
-  /// Of the projection that follows the embedding, if there is one.
-  std::vector<std::vector<float>> columns_;
-};
-
-void check_finite(const Plan& block, const Taps& taps) {
-  for (std::size_t i = 0; i < taps.size(); ++i) {
-    if (std::ranges::all_of(taps[i], [](double sum) { return sum <= std::numeric_limits<float>::max(); })) continue;
-    throw Error(text(
-        "the input of ", shown(matrix_of(block.operations[i]).parts.front().weight), " overflowed during calibration; ",
-        block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
-  }
-}
-
-}  // namespace
-
-void check_calibration_size(std::int64_t tokens, const Model& model) {
-  constexpr std::string_view kRemedy = "lower --samples or --window";
-  if (tokens > kMaxTokens) {
-    throw InvalidArgument(
-        text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, "; ", kRemedy));
-  }
+void require_host_memory(std::int64_t tokens, const Model& model) {
   cpu::require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
                       text("a calibration of ", tokens, " tokens"), kRemedy);
 }
 
-Calibration::Calibration(const Model& model, const Windows& windows, Device device, std::function<void()> tick)
-    : device_(device), tick_(std::move(tick)), hidden_size_(model.plan.hidden_size) {
-  const std::vector<Token> tokens = checked_tokens(windows, model);
-  for (const std::vector<Token>& window : windows) {
-    if (!window.empty()) lengths_.push_back(static_cast<int>(window.size()));
-  }
-  std::vector<int> positions;
-  for (const int length : lengths_) {
-    for (int position = 0; position < length; ++position) positions.push_back(position);
-  }
-  stream_.resize(tokens.size() * hidden_size_);
-  const Embedder embedder(model);
-  for (std::int64_t first = 0; first < std::ssize(tokens); first += kTokensPerRun) {
-    parallel_for(std::min<std::int64_t>(kTokensPerRun, std::ssize(tokens) - first), [&](std::int64_t i) {
-      embedder.add(tokens[first + i], positions[first + i], &stream_[(first + i) * hidden_size_]);
-    });
-    tick_();
-  }
+void check_finite(const Plan& block, std::size_t operation, const Tap& tap) {
+  if (std::ranges::all_of(tap.squares(), [](double sum) { return sum <= std::numeric_limits<float>::max(); })) return;
+  throw Error(
+      text("the input of ", shown(matrix_of(block.operations[operation]).parts.front().weight),
+           " overflowed during calibration; ",
+           block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
 }
 
-Taps Calibration::measure(const Plan& block, const TensorSource& tensors) {
-  Taps taps;
-  for (const Operation& operation : block.operations) taps.emplace_back(matrix_of(operation).columns);
-  run(block, tensors, taps);
-  check_finite(block, taps);
-  return taps;
+}  // namespace
+
+void check_calibration_size(std::int64_t tokens, const Model& model, Device device) {
+  if (tokens > kMaxTokens) {
+    throw InvalidArgument(
+        text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, "; ", kRemedy));
+  }
+  if (device == Device::kCpu) require_host_memory(tokens, model);
 }
 
-void Calibration::advance(const Plan& block, const TensorSource& tensors) { run(block, tensors, {}); }
+Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress)
+    : device_(device), workbench_(pruning::make_workbench(device)), hidden_size_(model.plan.hidden_size) {
+  const std::vector<Token> tokens = checked_tokens(windows, model, device);
+  plan_runs(windows);
+  const std::int64_t values = std::ssize(tokens) * hidden_size_;
+  stream_ = workbench_->allocate_stream(values);
+  if (stream_.empty()) {
+    require_host_memory(std::ssize(tokens), model);
+    host_stream_ = cpu::Buffer<float>(values, cpu::Paging::kHuge);
+    stream_ = std::span(host_stream_.data(), values);
+  }
 
-void Calibration::run(const Plan& block, const TensorSource& tensors, std::span<std::vector<double>> taps) {
-  const int longest = std::ranges::max(lengths_);
-  const BackendOptions options{
-      .format = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
-      .max_slots = 1,
-      .max_tokens = std::min(longest, kTokensPerRun),
-      .max_queries = 1,
-      .max_positions = longest,
-      .token_count = block.vocab_size};
-  const std::unique_ptr<Backend> backend = make_backend(device_, block, tensors, options, {});
-  // Windows run one after another, so they all use the same pages.
-  std::vector<int> pages(ceil_div(longest, kPageTokens));
-  std::iota(pages.begin(), pages.end(), 0);
-  backend->allocate_cache(static_cast<int>(pages.size()));
-
-  std::vector<float> copy;
-  std::span<float> rest = stream_;
-  for (const int length : lengths_) {
-    for (int position = 0; position < length; position += options.max_tokens) {
-      const Segment segment{
-          .position = position, .count = std::min(options.max_tokens, length - position), .pages = pages};
-      const std::span<float> rows = rest.first(segment.count * hidden_size_);
-      rest = rest.subspan(rows.size());
-      if (!taps.empty()) copy.assign(rows.begin(), rows.end());
-      backend->run_block({&segment, 1}, taps.empty() ? rows : std::span(copy), taps);
-      tick_();
+  const Embedder embedder(model, tokens, options_.max_positions);
+  std::vector<float> rows;
+  std::int64_t first = 0;
+  for (const Run& run : runs_) {
+    for (const Segment& segment : run.segments) {
+      rows.resize(segment.count * hidden_size_);
+      parallel_for(segment.count, [&](std::int64_t i) {
+        embedder.embed(tokens[first + i], segment.position + static_cast<int>(i),
+                       std::span(rows).subspan(i * hidden_size_, hidden_size_));
+      });
+      workbench_->copy(rows, stream_.data() + (first * hidden_size_));
+      first += segment.count;
     }
+    if (progress) progress("Embedding calibration text", first, std::ssize(tokens));
+  }
+}
+
+// Each run uses the cache's pages from the first on. A window that is longer than a run fills whole runs, and its rest
+// starts another, so it finds its earlier tokens in the same pages.
+void Calibration::plan_runs(const Windows& windows) {
+  const int run_tokens = device_ == Device::kCuda ? kGpuRunTokens : kCpuRunTokens;
+  const auto longest = static_cast<int>(std::ranges::max_element(windows, {}, std::ranges::size)->size());
+  pages_.resize(ceil_div(longest, kPageTokens) + (run_tokens / kPageTokens) + kRunWindows);
+  std::iota(pages_.begin(), pages_.end(), 0);
+  options_ = {.format = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
+              .max_slots = kRunWindows,
+              .max_queries = kRunWindows,
+              .max_positions = longest,
+              .token_count = 1};
+
+  std::span<const int> free_pages;
+  for (const std::vector<Token>& window : windows) {
+    const auto length = static_cast<int>(window.size());
+    if (length > 0) ++windows_;
+    for (int position = 0; position < length; position += run_tokens) {
+      const int count = std::min(run_tokens, length - position);
+      if (runs_.empty() || runs_.back().tokens + count > run_tokens || runs_.back().segments.size() == kRunWindows) {
+        runs_.emplace_back();
+        free_pages = pages_;
+      }
+      Run& run = runs_.back();
+      const std::span<const int> pages = free_pages.first(ceil_div(position + count, kPageTokens));
+      free_pages = free_pages.subspan(pages.size());
+      run.segments.push_back(
+          {.slot = static_cast<int>(run.segments.size()), .position = position, .count = count, .pages = pages});
+      run.tokens += count;
+      options_.max_tokens = std::max(options_.max_tokens, run.tokens);
+    }
+  }
+}
+
+template <typename Kind>
+std::vector<std::unique_ptr<Kind>> Calibration::measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int),
+                                                        const Plan& block, const TensorSource& tensors,
+                                                        const Tick& tick) {
+  std::vector<std::unique_ptr<Kind>> owned;
+  std::vector<Tap*> taps;
+  taps.reserve(block.operations.size());
+  for (const Operation& operation : block.operations) {
+    taps.push_back(owned.emplace_back(std::invoke(make, workbench_, matrix_of(operation).columns)).get());
+  }
+  run(block, tensors, taps, tick);
+  for (std::size_t i = 0; i < taps.size(); ++i) check_finite(block, i, *taps[i]);
+  return owned;
+}
+
+Squares Calibration::measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  Squares squares;
+  for (const auto& tap : measure(&pruning::Workbench::make_tap, block, tensors, tick))
+    squares.push_back(tap->squares());
+  return squares;
+}
+
+Hessians Calibration::measure_products(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  return measure(&pruning::Workbench::make_hessian, block, tensors, tick);
+}
+
+void Calibration::advance(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  run(block, tensors, {}, tick);
+}
+
+void Calibration::run(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
+  const std::unique_ptr<Backend> backend = make_backend(device_, block, tensors, options_, {});
+  backend->allocate_cache(static_cast<int>(pages_.size()));
+  std::span<float> rest = stream_;
+  for (const Run& each : runs_) {
+    const std::span<float> rows = rest.first(each.tokens * hidden_size_);
+    rest = rest.subspan(rows.size());
+    backend->run_block(each.segments, rows, taps);
+    tick();
   }
 }
 

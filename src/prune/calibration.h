@@ -2,43 +2,66 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
+#include "backend/cpu/memory.h"
+#include "backend/pruning.h"
 #include "model/model.h"
 
 namespace halfweight {
 
 using Windows = std::vector<std::vector<Token>>;
 /// For each operation of a block, the sum of squares of each of its matrix's input channels.
-using Taps = std::vector<std::vector<double>>;
+using Squares = std::vector<std::vector<double>>;
+/// One for each operation of a block, so matrices that share an input share it.
+using Hessians = std::vector<std::unique_ptr<pruning::Hessian>>;
+/// Called after each run of a pass. It may throw to cancel.
+using Tick = std::function<void()>;
 
-/// Refuses more calibration tokens than the limit, or than the free memory can hold.
-void check_calibration_size(std::int64_t tokens, const Model& model);
+/// Refuses more calibration tokens than the limit or, for the CPU, than the free memory can hold.
+void check_calibration_size(std::int64_t tokens, const Model& model, Device device);
 
-/// The residual stream of every calibration token, on its way through the model one block at a time.
+/// The residual stream of every calibration token, on its way through the model one block at a time. It stays in the
+/// device's memory if there is room.
 class Calibration {
  public:
-  /// Starts at the embedding. `device` is resolved. `tick` is called between pieces of work, and may throw to cancel.
-  Calibration(const Model& model, const Windows& windows, Device device, std::function<void()> tick);
+  /// Starts at the embedding. `device` is resolved.
+  Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress);
 
-  [[nodiscard]] int windows() const { return static_cast<int>(lengths_.size()); }
+  [[nodiscard]] int windows() const { return windows_; }
   [[nodiscard]] std::int64_t tokens() const { return std::ssize(stream_) / hidden_size_; }
+  /// The pieces in which a pass takes the tokens.
+  [[nodiscard]] std::int64_t runs() const { return std::ssize(runs_); }
 
-  /// What the block's matrices see. The stream stays as it is.
-  [[nodiscard]] Taps measure(const Plan& block, const TensorSource& tensors);
+  /// What the block's matrices see. The stream stays as it is. The Hessians must not outlive this.
+  [[nodiscard]] Squares measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick);
+  [[nodiscard]] Hessians measure_products(const Plan& block, const TensorSource& tensors, const Tick& tick);
   /// Moves the stream past the block.
-  void advance(const Plan& block, const TensorSource& tensors);
+  void advance(const Plan& block, const TensorSource& tensors, const Tick& tick);
 
  private:
-  /// Changes the stream only if there are no taps.
-  void run(const Plan& block, const TensorSource& tensors, std::span<std::vector<double>> taps);
+  struct Run {
+    std::vector<Segment> segments;
+    int tokens = 0;
+  };
+
+  void plan_runs(const Windows& windows);
+  template <typename Kind>
+  std::vector<std::unique_ptr<Kind>> measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int), const Plan& block,
+                                             const TensorSource& tensors, const Tick& tick);
+  void run(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick);
 
   Device device_;
-  std::function<void()> tick_;
+  std::unique_ptr<pruning::Workbench> workbench_;
   std::int64_t hidden_size_;
-  std::vector<int> lengths_;
-  std::vector<float> stream_;
+  int windows_ = 0;
+  BackendOptions options_;
+  std::vector<int> pages_;
+  std::vector<Run> runs_;
+  cpu::Buffer<float> host_stream_;
+  std::span<float> stream_;
 };
 
 }  // namespace halfweight

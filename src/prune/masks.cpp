@@ -1,110 +1,71 @@
 #include "prune/masks.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <mutex>
+#include <numeric>
 #include <vector>
 
 #include "base/parallel.h"
-#include "base/text.h"
-#include "model/model.h"
 
 namespace halfweight {
 namespace {
 
-// Orders weights as their scores do. Only a weight that is already zero has the key 0.
-using Key = std::uint32_t;
+using pruning::Histogram;
+using pruning::Key;
+using pruning::Rank;
 
-// Turns the magnitudes of a row's weights into their scores, in place. A zero scores 0.
+// Turns the magnitudes of a row's weights into their scores, in place.
 using Scorer = std::function<void(std::int64_t row, std::span<float> magnitudes)>;
 
-constexpr int kLargestPattern = 64;
-constexpr int kDigitBits = 11;
-constexpr Key kDigitMask = (Key{1} << kDigitBits) - 1;
+// Fixed, so that sums over a matrix do not depend on the number of threads.
+constexpr std::int64_t kSlices = 64;
 
-// The slack keeps a product such as 90 * 0.7, which floating point puts just under 63, from losing a weight.
-std::int64_t share_of(std::int64_t count, double sparsity) {
-  return static_cast<std::int64_t>(static_cast<double>(count) * sparsity * (1 + 1e-14));
-}
-
-// Consecutive rows whose weights compete with each other. Only one row's keys are held at a time, so a group can be
-// a whole matrix at no cost in memory.
-class Group {
+// A task's share of a matrix's rows. Only one row's keys are held at a time, and they are made again for each pass.
+class Slice {
  public:
-  Group(StoredMatrix& matrix, std::int64_t first_row, std::int64_t rows, const Scorer& scorer)
+  Slice(StoredMatrix& matrix, std::int64_t index, const Scorer& scorer)
       : matrix_(&matrix),
-        first_row_(first_row),
-        end_row_(first_row + rows),
+        row_((index * matrix.rows() / kSlices) - 1),
+        end_((index + 1) * matrix.rows() / kSlices),
         scorer_(&scorer),
         values_(matrix.columns()),
+        scores_(matrix.columns()),
         keys_(matrix.columns()) {}
 
-  std::int64_t prune(Sparsity sparsity) {
-    if (const Pattern* pattern = std::get_if<Pattern>(&sparsity)) {
-      return drop([&](std::int64_t column) { return outranked(column, *pattern); });
-    }
-    Cut cut = find_cut(share_of((end_row_ - first_row_) * matrix_->columns(), std::get<double>(sparsity)));
-    return drop(
-        [&](std::int64_t column) { return keys_[column] == cut.key ? cut.ties-- > 0 : keys_[column] < cut.key; });
+  // Scores the next row, if there is one.
+  bool next() {
+    if (++row_ == end_) return false;
+    convert(matrix_->info, matrix_->row(row_), values_);
+    std::ranges::transform(values_, scores_.begin(), [](float value) { return std::abs(value); });
+    (*scorer_)(row_, scores_);
+    for (std::size_t i = 0; i < keys_.size(); ++i) keys_[i] = pruning::key_of(values_[i], scores_[i]);
+    return true;
+  }
+
+  void count(Histogram& histogram) const { pruning::count_buckets(keys_, histogram); }
+  void gather(int bucket, std::vector<Rank>& ranks) const { pruning::gather_bucket(keys_, position(), bucket, ranks); }
+
+  // Both return the row's zeros.
+  std::int64_t drop_below(Rank cut) {
+    return drop([cut, keys = keys_.data(), first = position()](int column) {
+      return pruning::rank_of(keys[column], first + column) < cut;
+    });
+  }
+  std::int64_t drop_outranked(Pattern pattern) {
+    return drop([pattern, keys = keys_.data(), columns = static_cast<int>(keys_.size())](int column) {
+      const int index = column % pattern.group;
+      const int first = column - index;
+      return pruning::outranked(keys + first, std::min(pattern.group, columns - first), index, pattern.kept);
+    });
   }
 
  private:
-  // Every key below `key` goes, and the first `ties` of those that equal it.
-  struct Cut {
-    Key key = 0;
-    std::int64_t ties = 0;
-  };
+  [[nodiscard]] std::int64_t position() const { return row_ * matrix_->columns(); }
 
-  [[nodiscard]] std::span<std::byte> stored(std::int64_t row) const {
-    return std::span(matrix_->bytes).subspan(row * matrix_->row_bytes(), matrix_->row_bytes());
-  }
-
-  std::span<const Key> keys(std::int64_t row) {
-    if (row == scored_row_) return keys_;
-    scored_row_ = row;
-    convert(matrix_->info, stored(row), values_);
-    for (std::size_t i = 0; i < keys_.size(); ++i) {
-      keys_[i] = Key{values_[i] != 0};
-      values_[i] = std::abs(values_[i]);
-    }
-    (*scorer_)(row, values_);
-    for (std::size_t i = 0; i < keys_.size(); ++i) keys_[i] += std::bit_cast<Key>(values_[i]);
-    return keys_;
-  }
-
-  // Radix selection: each pass counts the keys that share the digits found so far, and fixes one more digit.
-  Cut find_cut(std::int64_t count) {
-    Cut cut{.ties = count};
-    Key known = 0;
-    for (const int shift : {2 * kDigitBits, kDigitBits, 0}) {
-      std::array<std::int64_t, kDigitMask + 1> histogram{};
-      for (std::int64_t row = first_row_; row < end_row_; ++row) {
-        for (const Key key : keys(row)) {
-          if ((key & known) == cut.key) ++histogram[(key >> shift) & kDigitMask];
-        }
-      }
-      Key digit = 0;
-      while (histogram[digit] < cut.ties) cut.ties -= histogram[digit++];
-      cut.key |= digit << shift;
-      known |= kDigitMask << shift;
-    }
-    return cut;
-  }
-
-  // Whether, in the row that was scored last, enough of a weight's neighbours come before it to fill the pattern.
-  [[nodiscard]] bool outranked(std::int64_t column, Pattern pattern) const {
-    const std::int64_t first = column - (column % pattern.group);
-    const std::int64_t end = std::min(first + pattern.group, std::ssize(keys_));
-    int better = 0;
-    for (std::int64_t i = first; i < end; ++i) better += static_cast<int>(keys_[i] + Key{i > column} > keys_[column]);
-    return better >= pattern.kept;
-  }
-
-  // Asks `goes` about each column of each row, in order.
   std::int64_t drop(const auto& goes) {
     return matrix_->info.type.bytes == 2 ? drop_as<std::uint16_t>(goes) : drop_as<std::uint32_t>(goes);
   }
@@ -112,83 +73,122 @@ class Group {
   template <typename Bits>
   std::int64_t drop_as(const auto& goes) {
     std::int64_t zeros = 0;
-    for (std::int64_t row = first_row_; row < end_row_; ++row) {
-      std::byte* element = stored(row).data();
-      std::int64_t column = 0;
-      for (const Key key : keys(row)) {
-        const bool dropped = goes(column++);
-        Bits bits = 0;
-        std::memcpy(&bits, element, sizeof(bits));
-        bits *= static_cast<Bits>(!dropped);  // No branch could predict it.
-        std::memcpy(element, &bits, sizeof(bits));
-        element += sizeof(bits);
-        zeros += static_cast<int>(dropped) | static_cast<int>(key == 0);
-      }
+    std::byte* element = matrix_->row(row_).data();
+    int column = 0;
+    for (const Key key : keys_) {
+      const bool dropped = goes(column++);
+      Bits bits = 0;
+      std::memcpy(&bits, element, sizeof(bits));
+      bits *= static_cast<Bits>(!dropped);  // No branch could predict it.
+      std::memcpy(element, &bits, sizeof(bits));
+      element += sizeof(bits);
+      zeros += static_cast<int>(dropped) | static_cast<int>(key == 0);
     }
     return zeros;
   }
 
   StoredMatrix* matrix_;
-  std::int64_t first_row_;
-  std::int64_t end_row_;
+  std::int64_t row_;
+  std::int64_t end_;
   const Scorer* scorer_;
   std::vector<float> values_;
+  std::vector<float> scores_;
   std::vector<Key> keys_;
-  std::int64_t scored_row_ = -1;
 };
 
-Scorer ria_scorer(const StoredMatrix& matrix, std::span<const double> input_squares) {
-  std::vector<double> rows(matrix.rows());
-  std::vector<double> columns(matrix.columns());
-  std::vector<float> values(matrix.columns());
-  for (std::int64_t row = 0; row < matrix.rows(); ++row) {
-    convert(matrix.info, std::span(matrix.bytes).subspan(row * matrix.row_bytes(), matrix.row_bytes()), values);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      rows[row] += std::abs(values[i]);
-      columns[i] += std::abs(values[i]);
-    }
-  }
-  const auto inverse = [](double sum) { return sum > 0 ? 1 / sum : 0; };
-  std::ranges::transform(rows, rows.begin(), inverse);
-  std::ranges::transform(columns, columns.begin(), inverse);
-  std::vector<double> roots(input_squares.size());
-  std::ranges::transform(input_squares, roots.begin(), [](double sum) { return std::sqrt(std::sqrt(sum)); });
-  return [=](std::int64_t row, std::span<float> magnitudes) {
-    for (std::size_t i = 0; i < magnitudes.size(); ++i) {
-      magnitudes[i] = static_cast<float>(magnitudes[i] * (rows[row] + columns[i]) * roots[i]);
-    }
-  };
+void for_each_slice(StoredMatrix& matrix, const Scorer& scorer, const std::function<void(Slice&)>& body) {
+  parallel_for(kSlices, [&](std::int64_t index) {
+    Slice slice(matrix, index, scorer);
+    body(slice);
+  });
 }
 
-std::int64_t prune_whole_matrices(std::span<StoredMatrix> matrices, Sparsity sparsity,
-                                  const std::function<Scorer(const StoredMatrix&)>& scorer_for) {
+std::int64_t drop_in_each_row(StoredMatrix& matrix, const Scorer& scorer,
+                              const std::function<std::int64_t(Slice&)>& drop) {
   std::atomic<std::int64_t> zeros = 0;
-  parallel_for(std::ssize(matrices), [&](std::int64_t i) {
-    const Scorer scorer = scorer_for(matrices[i]);
-    zeros += Group(matrices[i], 0, matrices[i].rows(), scorer).prune(sparsity);
+  for_each_slice(matrix, scorer, [&](Slice& slice) {
+    while (slice.next()) zeros += drop(slice);
   });
   return zeros;
 }
 
-}  // namespace
-
-Sparsity checked_sparsity(const PruneOptions& options) {
-  if (!options.pattern) {
-    check_sparsity(options.sparsity);
-    return options.sparsity;
-  }
-  const auto [kept, group] = *options.pattern;
-  if (kept < 1 || kept > group || group > kLargestPattern) {
-    throw InvalidArgument(text("sparsity is ", kept, ":", group,
-                               "; N:M keeps N of every M weights, so give N from 1 to M, and M up to ", kLargestPattern,
-                               ", such as 2:4"));
-  }
-  return *options.pattern;
+Rank cut_of_row(const Slice& slice, std::int64_t count) {
+  Histogram histogram{};
+  slice.count(histogram);
+  return find_cut(count, histogram, [&](int bucket, std::int64_t size) {
+    std::vector<Rank> ranks;
+    ranks.reserve(size);
+    slice.gather(bucket, ranks);
+    return ranks;
+  });
 }
 
-std::int64_t prune_by_magnitude(std::span<StoredMatrix> matrices, Sparsity sparsity) {
-  return prune_whole_matrices(matrices, sparsity,
-                              [](const StoredMatrix&) { return [](std::int64_t, std::span<float>) {}; });
+Rank cut_of_matrix(StoredMatrix& matrix, const Scorer& scorer, std::int64_t count) {
+  std::mutex mutex;
+  Histogram histogram{};
+  for_each_slice(matrix, scorer, [&](Slice& slice) {
+    Histogram own{};
+    while (slice.next()) slice.count(own);
+    const std::scoped_lock lock(mutex);
+    std::ranges::transform(own, histogram, histogram.begin(), std::plus{});
+  });
+  return find_cut(count, histogram, [&](int bucket, std::int64_t size) {
+    std::vector<Rank> ranks;
+    ranks.reserve(size);
+    for_each_slice(matrix, scorer, [&](Slice& slice) {
+      std::vector<Rank> own;
+      while (slice.next()) slice.gather(bucket, own);
+      const std::scoped_lock lock(mutex);
+      ranks.insert(ranks.end(), own.begin(), own.end());
+    });
+    return ranks;
+  });
+}
+
+enum class Within : std::uint8_t { kRow, kMatrix };
+
+std::int64_t drop_least(StoredMatrix& matrix, const Scorer& scorer, Within within, Sparsity sparsity) {
+  if (const Pattern* pattern = std::get_if<Pattern>(&sparsity)) {
+    return drop_in_each_row(matrix, scorer, [&](Slice& slice) { return slice.drop_outranked(*pattern); });
+  }
+  if (within == Within::kRow) {
+    const std::int64_t count = share_of(matrix.columns(), std::get<double>(sparsity));
+    return drop_in_each_row(matrix, scorer, [&](Slice& slice) { return slice.drop_below(cut_of_row(slice, count)); });
+  }
+  const Rank cut = cut_of_matrix(matrix, scorer, share_of(matrix.info.elements(), std::get<double>(sparsity)));
+  return drop_in_each_row(matrix, scorer, [&](Slice& slice) { return slice.drop_below(cut); });
+}
+
+// One over the sum of magnitudes of each row and each column, or 0 for an empty one.
+struct Reciprocals {
+  std::vector<double> rows;
+  std::vector<double> columns;
+};
+
+Reciprocals reciprocal_sums(StoredMatrix& matrix) {
+  Reciprocals sums{.rows = std::vector<double>(matrix.rows()), .columns = std::vector<double>(matrix.columns())};
+  std::vector<std::vector<double>> columns(kSlices, sums.columns);
+  parallel_for(kSlices, [&](std::int64_t index) {
+    const Scorer add = [&](std::int64_t row, std::span<float> magnitudes) {
+      sums.rows[row] = std::reduce(magnitudes.begin(), magnitudes.end(), 0.0, std::plus<double>{});
+      std::ranges::transform(columns[index], magnitudes, columns[index].begin(), std::plus{});
+    };
+    for (Slice slice(matrix, index, add); slice.next();) {
+    }
+  });
+  for (const std::vector<double>& part : columns) {
+    std::ranges::transform(sums.columns, part, sums.columns.begin(), std::plus{});
+  }
+  const auto reciprocal = [](double sum) { return sum > 0 ? 1 / sum : 0; };
+  std::ranges::transform(sums.rows, sums.rows.begin(), reciprocal);
+  std::ranges::transform(sums.columns, sums.columns.begin(), reciprocal);
+  return sums;
+}
+
+}  // namespace
+
+std::int64_t prune_by_magnitude(StoredMatrix& matrix, Sparsity sparsity) {
+  return drop_least(matrix, [](std::int64_t, std::span<float>) {}, Within::kMatrix, sparsity);
 }
 
 std::int64_t prune_by_wanda(StoredMatrix& matrix, std::span<const double> input_squares, Sparsity sparsity) {
@@ -197,15 +197,19 @@ std::int64_t prune_by_wanda(StoredMatrix& matrix, std::span<const double> input_
   const Scorer scorer = [&](std::int64_t /*row*/, std::span<float> magnitudes) {
     std::ranges::transform(magnitudes, norms, magnitudes.begin(), std::multiplies{});
   };
-  std::atomic<std::int64_t> zeros = 0;
-  parallel_for(matrix.rows(), [&](std::int64_t row) { zeros += Group(matrix, row, 1, scorer).prune(sparsity); });
-  return zeros;
+  return drop_least(matrix, scorer, Within::kRow, sparsity);
 }
 
-std::int64_t prune_by_ria(std::span<StoredMatrix> matrices, std::span<const std::vector<double>> taps,
-                          Sparsity sparsity) {
-  return prune_whole_matrices(matrices, sparsity,
-                              [&](const StoredMatrix& matrix) { return ria_scorer(matrix, taps[matrix.operation]); });
+std::int64_t prune_by_ria(StoredMatrix& matrix, std::span<const double> input_squares, Sparsity sparsity) {
+  const Reciprocals shares = reciprocal_sums(matrix);
+  std::vector<double> roots(input_squares.size());
+  std::ranges::transform(input_squares, roots.begin(), [](double sum) { return std::sqrt(std::sqrt(sum)); });
+  const Scorer scorer = [&](std::int64_t row, std::span<float> magnitudes) {
+    for (std::size_t i = 0; i < magnitudes.size(); ++i) {
+      magnitudes[i] = static_cast<float>(magnitudes[i] * (shares.rows[row] + shares.columns[i]) * roots[i]);
+    }
+  };
+  return drop_least(matrix, scorer, Within::kMatrix, sparsity);
 }
 
 }  // namespace halfweight

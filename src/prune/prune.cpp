@@ -1,15 +1,20 @@
 #include "halfweight/prune.h"
 
 #include <algorithm>
+#include <future>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "backend/backend.h"
 #include "base/clock.h"
+#include "base/parallel.h"
+#include "base/text.h"
 #include "checkpoint/checkpoint_writer.h"
 #include "model/decoder.h"
 #include "prune/masks.h"
 #include "prune/self_calibration.h"
+#include "prune/sparsegpt.h"
 
 namespace halfweight {
 namespace {
@@ -31,6 +36,20 @@ struct Stage {
     report();
   }
 };
+
+Sparsity checked_sparsity(const PruneOptions& options) {
+  if (!options.pattern) {
+    check_sparsity(options.sparsity);
+    return options.sparsity;
+  }
+  const auto [kept, group] = *options.pattern;
+  if (kept < 1 || kept > group || group > pruning::kLargestPattern) {
+    throw InvalidArgument(text("sparsity is ", kept, ":", group,
+                               "; N:M keeps N of every M weights, so give N from 1 to M, and M up to ",
+                               pruning::kLargestPattern, ", such as 2:4"));
+  }
+  return *options.pattern;
+}
 
 // Copies all that is not pruned, and checks what the model reads of it, so that the output is known to load.
 void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, CheckpointWriter& writer,
@@ -59,15 +78,87 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
   }
 }
 
-// Every matrix of a block is scored on the dense block's activations, as in the papers.
-std::int64_t prune_calibrated(const Plan& block, BlockWeights& weights, Calibration& calibration, PruneMethod method,
-                              Sparsity sparsity) {
-  const Taps taps = calibration.measure(block, weights);
-  if (method == PruneMethod::kRia) return prune_by_ria(weights.matrices(), taps, sparsity);
-  std::int64_t zeros = 0;
-  for (StoredMatrix& matrix : weights.matrices()) zeros += prune_by_wanda(matrix, taps[matrix.operation], sparsity);
-  return zeros;
-}
+// Prunes a model's blocks in order. All matrices of a block are scored on the dense block's activations, as in the
+// papers.
+class BlockPruner {
+ public:
+  /// `calibration` is null for magnitude pruning.
+  BlockPruner(PruneMethod method, Sparsity sparsity, Calibration* calibration, Stage& stage, PruneReport& report)
+      : method_(method), sparsity_(sparsity), calibration_(calibration), stage_(&stage), report_(&report) {}
+
+  // While one block is pruned, another thread writes the block before it and then reads the block after it.
+  void prune(std::span<const Plan> blocks, const Checkpoint& checkpoint, CheckpointWriter& writer) {
+    using Weights = std::unique_ptr<BlockWeights>;
+    const auto exchange = [&](Weights finished, std::size_t next) -> Weights {
+      if (finished) {
+        const std::span<StoredMatrix> matrices = finished->matrices();
+        parallel_for(std::ssize(matrices),
+                     [&](std::int64_t i) { writer.write(matrices[i].info.name, matrices[i].bytes); });
+        finished.reset();
+      }
+      return next < blocks.size() ? std::make_unique<BlockWeights>(blocks[next], checkpoint) : nullptr;
+    };
+
+    // A block's steps are the runs of its two passes, so that the time left is known long before the first block ends.
+    const std::int64_t steps = 1 + (calibration_ != nullptr ? 2 * calibration_->runs() : 0);
+    stage_->total = steps * std::ssize(blocks);
+    stage_->report();
+    Weights finished;
+    Weights weights = exchange(nullptr, 0);
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
+      std::future<Weights> next = std::async(std::launch::async, exchange, std::move(finished), i + 1);
+      prune_block(blocks[i], *weights);
+      if (calibration_ != nullptr && i + 1 < blocks.size()) calibration_->advance(blocks[i], *weights, step());
+      finished = std::exchange(weights, next.get());
+      stage_->done = steps * static_cast<std::int64_t>(i + 1);
+      stage_->report();
+    }
+    exchange(std::move(finished), blocks.size());
+    if (overdamped_ > 0) {
+      report_->notices.push_back(text("SparseGPT needed more than its usual damping for ", overdamped_,
+                                      " of its Hessians; more calibration text may give a better model"));
+    }
+  }
+
+ private:
+  [[nodiscard]] Tick step() const {
+    return [this] { stage_->advance(); };
+  }
+
+  void prune_block(const Plan& block, BlockWeights& weights) {
+    if (method_ == PruneMethod::kMagnitude) {
+      prune_each(weights, [&](StoredMatrix& matrix) { return prune_by_magnitude(matrix, sparsity_); });
+    } else if (method_ == PruneMethod::kSparseGpt) {
+      const Hessians hessians = calibration_->measure_products(block, weights, step());
+      for (const auto& hessian : hessians) {
+        if (!damp_and_factorize(*hessian)) ++overdamped_;
+        stage_->report();
+      }
+      prune_each(weights, [&](StoredMatrix& matrix) {
+        return prune_by_sparsegpt(matrix, *hessians[matrix.operation], sparsity_, [this] { stage_->report(); });
+      });
+    } else {
+      const Squares squares = calibration_->measure_squares(block, weights, step());
+      const auto rule = method_ == PruneMethod::kRia ? prune_by_ria : prune_by_wanda;
+      prune_each(weights, [&](StoredMatrix& matrix) { return rule(matrix, squares[matrix.operation], sparsity_); });
+    }
+  }
+
+  void prune_each(BlockWeights& weights, const std::function<std::int64_t(StoredMatrix&)>& rule) {
+    for (StoredMatrix& matrix : weights.matrices()) {
+      report_->zeros += rule(matrix);
+      report_->weights += matrix.info.elements();
+      ++report_->matrices;
+    }
+  }
+
+  PruneMethod method_;
+  Sparsity sparsity_;
+  Calibration* calibration_;
+  Stage* stage_;
+  PruneReport* report_;
+  int overdamped_ = 0;
+};
 
 }  // namespace
 
@@ -81,14 +172,12 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
   CheckpointWriter writer(checkpoint, output, options.tokenizer);
 
-  const std::vector<Plan> blocks = block_plans(source.plan);
-  Stage stage{&progress, "Pruning blocks", std::ssize(blocks)};
   std::optional<Calibration> calibration;
   if (calibrated) {
     const Windows windows = options.calibration.empty()
                                 ? write_calibration(model, source, report.device, options, progress)
                                 : options.calibration;
-    calibration.emplace(source, windows, report.device, [&stage] { stage.report(); });
+    calibration.emplace(source, windows, report.device, progress);
     report.calibration_windows = calibration->windows();
     report.calibration_tokens = calibration->tokens();
     for (const std::string& notice : source.notices) report.notices.push_back("in calibration, " + notice);
@@ -97,19 +186,9 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   }
   copy_dense_tensors(source.plan, checkpoint, writer, progress);
 
-  stage.report();
-  for (const Plan& block : blocks) {
-    BlockWeights weights(block, checkpoint);
-    report.zeros += calibration ? prune_calibrated(block, weights, *calibration, options.method, sparsity)
-                                : prune_by_magnitude(weights.matrices(), sparsity);
-    if (calibration && &block != &blocks.back()) calibration->advance(block, weights);
-    for (const StoredMatrix& matrix : weights.matrices()) {
-      writer.write(matrix.info.name, matrix.bytes);
-      ++report.matrices;
-      report.weights += matrix.info.elements();
-    }
-    stage.advance();
-  }
+  Stage stage{&progress, "Pruning blocks"};
+  BlockPruner(options.method, sparsity, calibration ? &*calibration : nullptr, stage, report)
+      .prune(block_plans(source.plan), checkpoint, writer);
 
   report.bytes = writer.publish();
   report.seconds = seconds_since(start);

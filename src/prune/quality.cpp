@@ -59,8 +59,7 @@ PruneQuality measure_pruning(const std::filesystem::path& model, const std::file
     return measure(model, output, options, progress);
   } catch (const Error& error) {
     // The remedy is left off, since it names the engine's options and not those of pruning.
-    const std::string_view message = error.what();
-    return {.not_measured = std::string(message.substr(0, message.rfind("; ")))};
+    return {.not_measured = std::string(error.cause())};
   } catch (const std::bad_alloc&) {
     return {.not_measured = "there is not enough memory to load the whole model"};
   }

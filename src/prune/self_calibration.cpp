@@ -82,12 +82,9 @@ Engine load_whole_model(const std::filesystem::path& folder, const EngineOptions
                         const Progress& progress) {
   try {
     return Engine(folder, options, token_count, progress);
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    const std::string_view cause = message.substr(0, message.rfind("; "));
-    if (cause.find(" memory") == std::string_view::npos) throw;
-    throw Error(text("the model cannot write its own calibration text: ", cause,
-                     "; give --calibration FILE, with which only one block is loaded at a time"));
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(text("the model cannot write its own calibration text: ", error.cause(),
+                           "; give --calibration FILE, with which only one block is loaded at a time"));
   }
 }
 
@@ -101,7 +98,7 @@ Windows write_windows(Engine& engine, const Model& model, const PruneOptions& op
 Windows write_calibration(const std::filesystem::path& folder, const Model& model, Device device,
                           const PruneOptions& options, const Progress& progress) {
   const CalibrationSize size = written_calibration_size(model, device, options);
-  check_calibration_size(std::int64_t{size.samples} * size.window, model);
+  check_calibration_size(std::int64_t{size.samples} * size.window, model, device);
 
   const EngineOptions engine_options{.device = device,
                                      .dtype = model.plan.dtype,

@@ -50,6 +50,14 @@ def glm_parts(glm_tensors):
     return parts
 
 
+def unfused(folder, reference):
+    """A ChatGLM2's tensors, under the names and in the shapes that they have in `reference`."""
+    fused, tensors = read_tensors(folder), read_tensors(reference)
+    for name, parts in glm_parts(tensors).items():
+        tensors |= zip(parts, fused[name].split([len(tensors[part]) for part in parts]), strict=True)
+    return tensors
+
+
 def write_chatglm(root, **settings):
     """Two folders with the same weights: a ChatGLM2, and a `GlmForCausalLM` as its reference."""
     defaults = {"dtype": torch.float16, "rms_norm_eps": 1e-5, "pad_token_id": 0}

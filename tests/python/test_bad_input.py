@@ -103,6 +103,11 @@ def test_too_little_memory_to_write_calibration_text(tmp_path, command):
     assert re.search(r"B of memory[^;]*; give --calibration FILE", message)
 
 
+def test_too_little_memory_has_its_own_exception(tiny_model, device):
+    with pytest.raises(halfweight.OutOfMemory):
+        halfweight.LLM(tiny_model, device=device, kv_cache_tokens=10**9)
+
+
 def test_a_cache_too_large_for_the_memory(tiny_model, command, device):
     message = command.error("generate", tiny_model, "--prompt", "Hi", "--device", device, "--kv-cache-tokens", 10**9)
     assert "memory" in message

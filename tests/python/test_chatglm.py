@@ -10,7 +10,7 @@ import transformers
 from torch.nn import functional
 
 from checkpoints import VOCAB_SIZE, edit_json, read_tensors
-from family_checkpoints import glm_parts, use_bin_weights, write_chatglm, write_chatglm_tokenizer
+from family_checkpoints import unfused, use_bin_weights, write_chatglm, write_chatglm_tokenizer
 from halfweight import LLM, Error, InvalidArgument, SamplingParams
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
@@ -126,12 +126,11 @@ def test_a_tokenizer_that_cannot_be_read_is_refused(tmp_path, monkeypatch):
 def test_wanda_follows_its_rule(folders, tokenizer, tmp_path, command, device):
     (source, reference), text, output = folders, tmp_path / "text", tmp_path / "output"
     text.write_text(TEXT, encoding="utf-8")
-    assert command.json("prune", source, output, "--calibration", text, "--device", device, *SMALL)["matrices"] == 8
+    options = ["--method", "wanda", "--calibration", text, "--device", device, *SMALL]
+    assert command.json("prune", source, output, *options)["matrices"] == 8
     assert len(pruned_matrices(source, output)) == 8
 
-    fused, pruned = read_tensors(output), read_tensors(reference)
-    for name, parts in glm_parts(pruned).items():
-        pruned |= zip(parts, fused[name].split([len(pruned[part]) for part in parts]), strict=True)
+    pruned = unfused(output, reference)
     for name, mask in calibrated_masks(reference, cut_windows(text, tokenizer, 8, 64).calibration, 0.5, pruned).items():
         assert ((pruned[name] != 0) == mask).float().mean() >= 0.998, name
 

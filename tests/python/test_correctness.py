@@ -149,9 +149,8 @@ def test_real_model(real_model, tmp_path, device, command, pruned):
     folder = real_model
     if pruned:
         folder = tmp_path / "pruned"
-        report = command.json(
-            "prune", real_model, folder, "--samples", 4, "--window", 48, "--no-measure", "--device", device
-        )
+        options = ["--method", "wanda", "--samples", 4, "--window", 48, "--no-measure", "--device", device]
+        report = command.json("prune", real_model, folder, *options)
         assert report["zeros"] / report["weights"] == pytest.approx(0.5, abs=1e-3)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode("The river rises in the hills north of the")
     assert_meets_the_bar(folder, BF16, run(folder, device, [prompt], new_tokens=10))

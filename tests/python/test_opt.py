@@ -85,7 +85,8 @@ def test_wanda_follows_its_rule(tmp_path, command, device, settings):
     source = write_opt_tokenizer(write_opt(tmp_path / "source", num_hidden_layers=3, **settings))
     text, output = tmp_path / "text", tmp_path / "output"
     text.write_text(TEXT, encoding="utf-8")
-    assert command.json("prune", source, output, "--calibration", text, "--device", device, *SMALL)["matrices"] == 18
+    options = ["--method", "wanda", "--calibration", text, "--device", device, *SMALL]
+    assert command.json("prune", source, output, *options)["matrices"] == 18
     masks = calibrated_masks(source, cut_windows(text, Tokenizer(source), 8, 64).calibration, 0.5, read_tensors(output))
     for name, (_, pruned) in pruned_matrices(source, output).items():
         assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name

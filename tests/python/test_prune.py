@@ -2,6 +2,9 @@
 
 import random
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,28 +48,32 @@ def ria(weight, norms, sparsity):
 
 
 @torch.no_grad()
-def calibrated_masks(folder, windows, sparsity, pruned, rule=wanda):
-    """Each block sees the output of the pruned blocks before it.
+def calibrated_layers(folder, windows, pruned):
+    """Each block matrix's name, weights and inputs. Each block sees the output of the pruned blocks before it.
 
     Those are taken from `pruned`, since a near tie that falls the other way would change all that follows.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    norms, masks = {}, {}
+    inputs = {}
 
-    def record(layer, inputs):
-        norms[layer] = inputs[0].flatten(0, -2).norm(dim=0)
+    def record(layer, arguments):
+        inputs[layer] = arguments[0].flatten(0, -2)
 
     names = {module: name for name, module in model.named_modules()}
     for block in model.get_decoder().layers:
-        layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, torch.nn.Linear)}
-        hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
+        layers = [layer for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
+        hooks = [layer.register_forward_pre_hook(record) for layer in layers]
         model(torch.tensor(windows))
-        for hook, (name, layer) in zip(hooks, layers.items(), strict=True):
+        for hook, layer in zip(hooks, layers, strict=True):
             hook.remove()
-            key = f"{names[block]}.{name}.weight"
-            masks[key] = rule(layer.weight, norms[layer], sparsity) & (layer.weight != 0)
-            layer.weight.copy_(pruned[key])
-    return masks
+            name = f"{names[layer]}.weight"
+            yield name, layer.weight.clone(), inputs[layer]
+            layer.weight.copy_(pruned[name])
+
+
+def calibrated_masks(folder, windows, sparsity, pruned, rule=wanda):
+    layers = calibrated_layers(folder, windows, pruned)
+    return {name: rule(weight, inputs.norm(dim=0), sparsity) & (weight != 0) for name, weight, inputs in layers}
 
 
 def pruned_matrices(source, output):
@@ -83,7 +90,7 @@ def pruned_matrices(source, output):
 def test_wanda_follows_its_rule(tmp_path, text_file, command, device, family, sparsity):
     source = write_byte_tokenizer(write_model(tmp_path / "source", family, num_hidden_layers=3, shard_size="1MB"))
     output = tmp_path / "output"
-    options = ["--sparsity", sparsity, "--calibration", text_file, "--device", device, *SMALL]
+    options = ["--method", "wanda", "--sparsity", sparsity, "--calibration", text_file, "--device", device, *SMALL]
     report = command.json("prune", source, output, *options)
     assert (report["matrices"], report["calibration_tokens"], report["device"]) == (21, 8 * 64, device)
 
@@ -138,9 +145,12 @@ def test_the_model_can_write_its_own_calibration(tiny_model, tmp_path, command, 
         assert (first / name).read_bytes() == (tiny_model / name).read_bytes()
 
 
-def test_magnitude_runs_with_a_calibration_file_and_says_that_it_is_unused(tiny_model, tmp_path, text_file, command):
-    report = command.json("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--calibration", text_file)
-    assert report["notices"] == ["magnitude pruning does not use the calibration text"]
+def test_magnitude_takes_a_calibration_file_only_for_its_report(tiny_model, tmp_path, text_file, command):
+    text_file.write_text(TEXT * 8, encoding="utf-8")
+    options = ["--method", "magnitude", "--calibration", text_file, *SMALL]
+    result = command.run("prune", tiny_model, tmp_path / "output", *options)
+    assert "magnitude pruning does not use the calibration text" in result.err
+    assert f"held out from {text_file}" in result.out
 
 
 def test_the_output_has_the_tokenizer_that_was_named_and_no_other(tiny_model, tmp_path, command):
@@ -200,6 +210,49 @@ def test_a_bad_calibration_file_is_refused(tiny_model, tmp_path, command, conten
         path.write_bytes(content)
     assert message in command.error("prune", tiny_model, tmp_path / "output", "--calibration", path)
     assert not (tmp_path / "output").exists()
+
+
+# Runs a command, and does `action` once its first block is pruned.
+INTERRUPTED = """
+import contextlib, os, resource, signal, sys
+from halfweight import cli
+def progress(stage, done, total):
+    if stage == "Pruning blocks" and done == 1:
+        {action}
+cli.prune.progress_bars = lambda: contextlib.nullcontext(progress)
+sys.exit(cli.run(sys.argv[1:]))
+"""
+
+
+def prune_interrupted(source, output, action):
+    before = {path.name: path.read_bytes() for path in source.iterdir()}
+    arguments = ["-c", INTERRUPTED.format(action=action), "prune", source, output, "--method", "magnitude"]
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert {path.name: path.read_bytes() for path in source.iterdir()} == before
+    return result
+
+
+def test_a_kill_leaves_nothing_that_loads(tiny_model, tmp_path, command):
+    result = prune_interrupted(tiny_model, tmp_path / "output", "os.kill(os.getpid(), signal.SIGKILL)")
+    assert result.returncode == -signal.SIGKILL
+    (partial,) = tmp_path.iterdir()
+    assert partial.name.startswith("output.partial-")
+    assert "config.json" in command.error("inspect", partial)
+    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--no-measure")
+
+
+def test_a_disk_that_fills_up_gets_one_line_and_leaves_nothing(tiny_model, tmp_path):
+    result = prune_interrupted(tiny_model, tmp_path / "output", "resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))")
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert "cannot write" in line
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_checkpoint_without_a_tokenizer_is_pruned(tmp_path, text_file, command):
+    source, output = write_model(tmp_path / "source"), tmp_path / "output"
+    assert "needs a tokenizer" in command.error("prune", source, output, "--calibration", text_file)
+    assert "50.0% zeros" in command.output("prune", source, output, *SMALL)
 
 
 def test_an_existing_output_is_left_alone(tiny_model, tmp_path, command):

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from halfweight import _native, hub
+from halfweight._native import EVAL_WINDOW
 from halfweight.cli.display import print_json, say_all
 from halfweight.cli.options import EngineFlags, Json, Model
 from halfweight.convert import fill
@@ -13,7 +14,6 @@ from halfweight.corpus import read_corpus
 from halfweight.progress import progress_bars
 from halfweight.tokenizer import Tokenizer, find_tokenizer, require
 
-_WINDOW = 2048
 _FIRST_CHARACTERS = 100_000
 
 
@@ -21,7 +21,7 @@ def evaluate(
     model: Model,
     *,
     text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text or JSON Lines to score.")],
-    window: Annotated[int | None, Option(min=2, help=f"The tokens in each window.  [default: {_WINDOW}]")] = None,
+    window: Annotated[int | None, Option(min=2, help=f"The tokens in each window.  [default: {EVAL_WINDOW}]")] = None,
     max_windows: Annotated[int | None, Option(min=1, help="Score only the first windows.")] = None,
     engine: EngineFlags,
     json: Json = False,
@@ -34,7 +34,7 @@ def evaluate(
     tokens = (
         tokenizer.encode(corpus)
         if max_windows is None
-        else _start(tokenizer, corpus, max_windows * (window or _WINDOW))
+        else _start(tokenizer, corpus, max_windows * (window or EVAL_WINDOW))
     )
     with progress_bars() as progress:
         report = _native.evaluate(folder, tokens, options, engine.native(), progress)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from halfweight import _native, hub
 from halfweight.cli.display import print_json, say_all, size_text
 from halfweight.cli.options import Json, Model
-from halfweight.cli.prune import unwinding_on_termination
+from halfweight.cli.signals import unwinding_on_termination
 from halfweight.convert import fill
 from halfweight.progress import progress_bars
 

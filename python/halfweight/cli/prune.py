@@ -1,10 +1,6 @@
 """`prune`."""
 
-import contextlib
 import re
-import signal
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,22 +10,10 @@ from halfweight import InvalidArgument, _native, hub
 from halfweight.calibration import cut_windows
 from halfweight.cli.display import fields_of, print_json, say, say_all, size_text
 from halfweight.cli.options import EngineFlags, Json, Model
+from halfweight.cli.signals import unwinding_on_termination
 from halfweight.convert import fill
 from halfweight.progress import progress_bars
 from halfweight.tokenizer import find_tokenizer, require
-
-
-@contextlib.contextmanager
-def unwinding_on_termination() -> Iterator[None]:
-    """Makes the signals that ask a process to end raise, as Ctrl-C does, so that the partial output is removed."""
-    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda received, _frame: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
 
 
 @unwinding_on_termination()
@@ -37,7 +21,10 @@ def prune(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to create.")],
     *,
-    method: Annotated[Literal["wanda", "ria", "magnitude"], Option(help="How weights are scored.")] = "wanda",
+    method: Annotated[
+        Literal["wanda", "ria", "sparsegpt", "magnitude"] | None,
+        Option(help=f"How weights are scored.  [default: {_native.PruneOptions().method.name}]"),
+    ] = None,
     sparsity: Annotated[
         str,
         Option(metavar="S|N:M", help="The share of each block matrix that becomes zero, or N:M to keep N of every M."),
@@ -54,7 +41,7 @@ def prune(
     json: Json = False,
 ) -> None:
     """Write a copy of a model with its least useful weights zeroed."""
-    amount = _parse_sparsity(sparsity)
+    amount = parse_sparsity(sparsity)
     folder = hub.model_folder(model)
     tokenizer_folder = None if engine.tokenizer is None else hub.tokenizer_folder(engine.tokenizer)
     tokenizer = find_tokenizer(folder, tokenizer_folder)
@@ -71,9 +58,7 @@ def prune(
         prompt_start=tokenizer.encode("") if tokenizer else None,
         **amount,
     )
-    if calibration is not None and method == "magnitude":
-        options.calibration = [[]]  # The file need not be read for the library to say that it is not used.
-    elif calibration is not None:
+    if calibration is not None:
         size = _native.text_calibration_size(folder, options)
         windows, options.held_out = cut_windows(
             calibration,
@@ -110,11 +95,11 @@ def prune(
         say(f"the model is pruned, but its perplexity was not measured: {quality.not_measured}")
     if quality and quality.badly_hurt:
         remedy = "lower --sparsity" if options.pattern is None else "give --sparsity a share, such as 0.4"
-        remedy += ", or use --method wanda" if method == "magnitude" else ""
+        remedy += "" if options.method.name == "sparsegpt" else ", or use --method sparsegpt with more calibration text"
         say(f"warning: the model is badly hurt: pruning more than doubled its perplexity; {remedy}")
 
 
-def _parse_sparsity(value: str) -> dict[str, object]:
+def parse_sparsity(value: str) -> dict[str, object]:
     """The field of the options that `--sparsity` sets."""
     if match := re.fullmatch(r"(\d{1,9}):(\d{1,9})", value.strip()):
         return {"pattern": fill(_native.Pattern(), kept=int(match[1]), group=int(match[2]))}

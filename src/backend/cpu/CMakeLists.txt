@@ -15,4 +15,8 @@ halfweight_layer(
           kernels/avx512.cpp
           kernels/dispatch.cpp
           kernels/portable.cpp
-  USES format model sampling)
+          pruning/algebra.cpp
+          pruning/workbench.cpp
+  USES format model sampling
+  PRIVATE Eigen3::Eigen)
+set_source_files_properties(pruning/algebra.cpp PROPERTIES COMPILE_DEFINITIONS "EIGEN_DONT_PARALLELIZE;EIGEN_MPL2_ONLY")

@@ -1,9 +1,10 @@
-// The CPU back end's entry points; backend.h, linear_layer.h and linear_timing.h state their contracts.
+// The CPU back end's entry points; the headers of src/backend state their contracts.
 #pragma once
 
 #include "backend/backend.h"
 #include "backend/linear_layer.h"
 #include "backend/linear_timing.h"
+#include "backend/pruning.h"
 
 namespace halfweight::cpu {
 
@@ -13,5 +14,6 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                          std::span<const int> batches);
 double measure_bandwidth();
 std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format);
+std::unique_ptr<pruning::Workbench> make_workbench();
 
 }  // namespace halfweight::cpu

@@ -72,9 +72,10 @@ class Interpreter final : public Backend {
   }
   std::vector<Answer> collect() override { return std::exchange(answers_, {}); }
 
-  void run_block(std::span<const Segment> segments, std::span<float> stream,
-                 std::span<std::vector<double>> taps) override {
-    run({.segments = segments, .tokens = std::ssize(stream) / hidden_, .stream = stream.data()}, taps);
+  void run_block(std::span<const Segment> segments, std::span<float> stream, std::span<Tap* const> taps) override {
+    if (!taps.empty()) std::ranges::copy(stream, stream_.data());
+    float* const rows = taps.empty() ? stream.data() : stream_.data();
+    run({.segments = segments, .tokens = std::ssize(stream) / hidden_, .stream = rows}, taps);
   }
 
  private:
@@ -91,14 +92,16 @@ class Interpreter final : public Backend {
     return Buffer<float>(count, Paging::kHuge);
   }
 
-  void run(const Pass& pass, std::span<std::vector<double>> taps) {
+  void run(const Pass& pass, std::span<Tap* const> taps) {
     attention_.begin_step(pass.segments);
     for (std::size_t i = 0; i < plan_.operations.size(); ++i) {
       const OperationWeights& weights = weights_.operations[i];
-      std::visit([&](const auto& operation) { execute(operation, weights, pass); }, plan_.operations[i]);
-      if (taps.empty()) continue;
-      taps[i].resize(weights.matrix->view().columns);
-      multiplier_.add_squares(taps[i]);
+      if (i + 1 == taps.size()) {  // Of a block's last `Project`, only the input is wanted.
+        multiplier_.set_input(branch_.data(), pass.tokens, weights.matrix->view().columns);
+      } else {
+        std::visit([&](const auto& operation) { execute(operation, weights, pass); }, plan_.operations[i]);
+      }
+      if (!taps.empty()) taps[i]->add({.values = multiplier_.input(), .tokens = static_cast<int>(pass.tokens)});
     }
   }
 

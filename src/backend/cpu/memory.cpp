@@ -89,8 +89,8 @@ std::int64_t free_memory(const fs::path& root) {
 void require_memory(std::int64_t bytes, std::string_view what, std::string_view remedy) {
   const std::int64_t available = free_memory();
   if (bytes <= available) return;
-  throw Error(text("not enough memory for ", what, ": ", size_text(bytes), " needed, ", size_text(available), " free; ",
-                   remedy));
+  throw OutOfMemory(text("not enough memory for ", what, ": ", size_text(bytes), " needed, ", size_text(available),
+                         " free; ", remedy));
 }
 
 void Unmap::operator()(void* address) const { munmap(address, bytes); }
@@ -99,8 +99,9 @@ Mapping map_zeros(std::size_t bytes, [[maybe_unused]] Paging paging) {
   bytes = whole_pages(bytes);
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (address == MAP_FAILED) {
-    throw Error(text("cannot reserve ", size_text(static_cast<std::int64_t>(bytes)),
-                     " of memory; raise the address space limit (ulimit -v), or use a smaller model or KV cache"));
+    throw OutOfMemory(
+        text("cannot reserve ", size_text(static_cast<std::int64_t>(bytes)),
+             " of memory; raise the address space limit (ulimit -v), or use a smaller model or KV cache"));
   }
 #ifdef MADV_HUGEPAGE
   madvise(address, bytes, paging == Paging::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);

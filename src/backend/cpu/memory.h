@@ -12,7 +12,7 @@ namespace halfweight::cpu {
 /// control group limits it. `root` holds `proc` and `sys`.
 std::int64_t free_memory(const std::filesystem::path& root = "/");
 
-/// Throws unless `bytes` are free. The message reads "not enough memory for <what>: ...; <remedy>".
+/// Throws `OutOfMemory` unless `bytes` are free. The message reads "not enough memory for <what>: ...; <remedy>".
 void require_memory(std::int64_t bytes, std::string_view what, std::string_view remedy);
 
 /// Huge pages speed up a stream, but commit 2 MB at the first touch.

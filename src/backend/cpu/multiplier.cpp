@@ -26,17 +26,6 @@ void Multiplier::set_input(const float* x, std::int64_t tokens, std::int64_t col
   });
 }
 
-void Multiplier::add_squares(std::span<double> sums) const {
-  run_tasks(ceil_div(columns_, kDepth), [&](std::int64_t block) {
-    const std::int64_t first = block * kDepth;
-    const std::int64_t count = std::min(kDepth, columns_ - first);
-    for (std::int64_t t = 0; t < tokens_; ++t) {
-      const float* x = input_.data() + (first * tokens_) + (t * kDepth);
-      for (std::int64_t c = 0; c < count; ++c) sums[first + c] += static_cast<double>(x[c]) * x[c];
-    }
-  });
-}
-
 void Multiplier::multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write) const {
   if (tokens_ == 0) return;
   const std::int64_t panels = ceil_div(matrix.rows, kPanelRows);

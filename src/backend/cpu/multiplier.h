@@ -19,8 +19,8 @@ class Multiplier {
 
   /// Takes norm(x) as the input; x is row-major.
   void set_input(const float* x, std::int64_t tokens, std::int64_t columns, const Normalizer& norm = {});
-  /// Adds the square of each input to its column's entry.
-  void add_squares(std::span<double> sums) const;
+  /// Column c of token t is at [c / kDepth * tokens * kDepth + t * kDepth + c % kDepth].
+  [[nodiscard]] const float* input() const { return input_.data(); }
   /// y = input W^T + bias, row-major. `bias` may be empty.
   void multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write) const;
 

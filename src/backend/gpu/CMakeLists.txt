@@ -27,7 +27,8 @@ halfweight_layer(gpu
     ${flat_kernels}
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
     ops/elementwise.cu ops/norm.cu
-    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/tensor_map.cpp
+    pruning/algebra.cpp pruning/kernels.cu pruning/workbench.cpp
+    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/library.cpp runtime/tensor_map.cpp
     sampling/answer.cpp sampling/device_sampler.cu
     timing/attention.cpp timing/attention_rig.cpp timing/bandwidth.cu timing/linear.cpp timing/linear_rig.cpp
     timing/stopwatch.cpp
@@ -36,5 +37,5 @@ halfweight_layer(gpu
   USES format model sampling
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_source_files_properties(tuning/table.cpp PROPERTIES COMPILE_DEFINITIONS HALFWEIGHT_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(linear/cublas.cpp PROPERTIES
+set_source_files_properties(runtime/library.cpp PROPERTIES
   COMPILE_DEFINITIONS HALFWEIGHT_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")

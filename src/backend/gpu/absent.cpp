@@ -26,6 +26,8 @@ std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& /*dense*/, Form
   throw Error(obstacle());
 }
 
+std::unique_ptr<pruning::Workbench> make_workbench() { throw Error(obstacle()); }
+
 AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /*dtype*/, bool /*prefill*/,
                                const Progress& /*progress*/) {
   throw Error(obstacle());

@@ -133,12 +133,10 @@ class GpuBackend final : public Backend {
   }
 
   void run_block(std::span<const Segment> segments, std::span<float> stream_values,
-                 std::span<std::vector<double>> taps) override {
+                 std::span<Tap* const> taps) override {
     const DeviceScope device;
     Executor::Pass pass = upload_tables({.segments = {segments.begin(), segments.end()}}, flights_[0]);
-    std::vector<DeviceBuffer<double>> device_taps;
-    for (const std::vector<double>& tap : taps) device_taps.push_back(upload(tap, stream()));
-    pass.taps = device_taps;
+    pass.taps = taps;
     // Padding rows would count towards the taps.
     const int hidden_size = executor_.plan().hidden_size;
     const std::size_t rows = stream_values.size() / hidden_size;
@@ -150,9 +148,10 @@ class GpuBackend final : public Backend {
     check(cudaMemcpy2DAsync(on_device, pitch, stream_values.data(), width, width, rows, cudaMemcpyDefault, stream()),
           "copying activations");
     executor_.enqueue(pass);
-    check(cudaMemcpy2DAsync(stream_values.data(), width, on_device, pitch, width, rows, cudaMemcpyDefault, stream()),
-          "copying activations");
-    for (std::size_t i = 0; i < taps.size(); ++i) copy(taps[i].data(), device_taps[i].data(), taps[i].size(), stream());
+    if (taps.empty()) {
+      check(cudaMemcpy2DAsync(stream_values.data(), width, on_device, pitch, width, rows, cudaMemcpyDefault, stream()),
+            "copying activations");
+    }
     synchronize(stream());
   }
 

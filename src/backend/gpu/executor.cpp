@@ -115,7 +115,7 @@ class Executor::Walk {
   const Half* tapped(const Half* x, int tokens) const {
     const PackedMatrix& matrix = weights().matrix;
     if (!pass_.taps.empty()) {
-      launch_tap(x, matrix.columns, tokens, matrix.dtype, pass_.taps[index_].data(), pass_.stream);
+      pass_.taps[index_]->add({.values = x, .tokens = tokens, .dtype = matrix.dtype, .stream = pass_.stream});
     }
     return x;
   }

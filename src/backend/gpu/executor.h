@@ -19,8 +19,8 @@ class Executor {
     StepShape shape;
     StepTables tables;
     const Token* last_drawn = nullptr;
-    /// None, or for each operation a sum for each input channel.
-    std::span<const DeviceBuffer<double>> taps;
+    /// None, or for each operation one that is shown its matrix's input.
+    std::span<Tap* const> taps;
     cudaStream_t stream = nullptr;
   };
 

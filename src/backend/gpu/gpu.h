@@ -1,9 +1,10 @@
-// The GPU back end's entry points; backend.h, linear_layer.h and linear_timing.h state their contracts.
+// The GPU back end's entry points; the headers of src/backend state their contracts.
 #pragma once
 
 #include "backend/backend.h"
 #include "backend/linear_layer.h"
 #include "backend/linear_timing.h"
+#include "backend/pruning.h"
 #include "halfweight/tune.h"
 #include "model/model.h"
 
@@ -20,6 +21,7 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
 LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
                          std::span<const int> batches, bool each_path);
 double measure_bandwidth();
+std::unique_ptr<pruning::Workbench> make_workbench();
 std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format, void* stream);
 
 /// The most memory that the process's allocations have taken from the device since the last reset.

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "backend/harness.h"
+#include "backend/pruning.h"
 #include "support/tiny_model.h"
 
 namespace halfweight::test {
@@ -51,18 +52,37 @@ void check(Device device, const TinySpec& spec, const std::vector<int>& lengths)
   std::vector<float> input(tokens * hidden);
   std::ranges::generate(input, [&] { return normal(random); });
 
-  std::vector<float> untapped = input;
-  backend->run_block(segments, untapped, {});
+  std::vector<float> whole = input;
+  backend->run_block(segments, whole, {});
 
-  constexpr int kFirstCall = 5;
+  const auto workbench = pruning::make_workbench(device);
+  const auto in_two_calls = [&](std::span<float> stream, std::span<Tap* const> taps) {
+    constexpr int kFirstCall = 5;
+    Segment start = segments[0];
+    start.count = kFirstCall;
+    backend->run_block({&start, 1}, stream.first(kFirstCall * hidden), taps);
+    std::vector<Segment> rest = segments;
+    rest[0].position += kFirstCall;
+    rest[0].count -= kFirstCall;
+    backend->run_block(rest, stream.subspan(kFirstCall * hidden), taps);
+  };
   std::vector<float> stream = input;
-  Rows taps = empty_taps(plan);
-  Segment start = segments[0];
-  start.count = kFirstCall;
-  backend->run_block({&start, 1}, std::span(stream).first(kFirstCall * hidden), taps);
-  segments[0].position += kFirstCall;
-  segments[0].count -= kFirstCall;
-  backend->run_block(segments, std::span(stream).subspan(kFirstCall * hidden), taps);
+  const auto squares_from = [&](const auto& make_tap) {
+    std::vector<std::unique_ptr<Tap>> owned;
+    std::vector<Tap*> taps;
+    taps.reserve(plan.operations.size());
+    for (const Operation& operation : plan.operations) {
+      taps.push_back(owned.emplace_back(make_tap(matrix_of(operation).columns)).get());
+    }
+    in_two_calls(stream, taps);
+    Rows squares;
+    for (const Tap* tap : taps) squares.push_back(tap->squares());
+    return squares;
+  };
+  const Rows taps = squares_from([&](int columns) { return workbench->make_tap(columns); });
+  const Rows diagonals = squares_from([&](int columns) { return workbench->make_hessian(columns); });
+  EXPECT_EQ(stream, input);
+  in_two_calls(stream, {});
 
   const auto expected = [&](Rounding rounding, Rows& expected_taps) {
     const Reference reference(plan, *tensors, rounding);
@@ -78,10 +98,11 @@ void check(Device device, const TinySpec& spec, const std::vector<int>& lengths)
   const Rows exact = expected(Rounding::kNone, exact_taps);
   const Rows rounded = expected(Rounding::kHalf, rounded_taps);
   expect_within_rounding(to_rows(stream, hidden), exact, rounded);
-  expect_within_rounding(to_rows(untapped, hidden), exact, rounded);
+  expect_within_rounding(to_rows(whole, hidden), exact, rounded);
   for (std::size_t i = 0; i < taps.size(); ++i) {
     SCOPED_TRACE(text("tap ", i));
     expect_within_rounding({taps[i]}, {exact_taps[i]}, {rounded_taps[i]});
+    expect_within_rounding({diagonals[i]}, {exact_taps[i]}, {rounded_taps[i]});
   }
 }
 

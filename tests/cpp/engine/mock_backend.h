@@ -38,7 +38,7 @@ class MockBackend : public Backend {
   void allocate_cache(int pages) override { cache_.resize(static_cast<std::size_t>(pages) * kPageTokens); }
   [[nodiscard]] int pipeline_depth() const override { return depth_; }
   void run_block(std::span<const Segment> /*segments*/, std::span<float> /*stream*/,
-                 std::span<std::vector<double>> /*taps*/) override {}
+                 std::span<Tap* const> /*taps*/) override {}
 
   void submit(const Step& step) override {
     check(step);

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "prune/sparsegpt.h"
 #include "support/tensor_edits.h"
 
 namespace halfweight {
@@ -36,7 +37,7 @@ TEST(MasksTest, BothRulesAgreeWithSorting) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
   for (int trial = 0; trial < 300; ++trial) {
-    const std::size_t rows = 1 + (random() % 5);
+    const std::size_t rows = 1 + (random() % (trial % 10 == 0 ? 150 : 5));
     const std::size_t columns = 1 + (random() % 200);
     const int percent = std::array{0, 30, 50, 70, 95, 100}[trial % 6];
     const bool many_ties = random() % 2 == 0;
@@ -59,7 +60,7 @@ TEST(MasksTest, BothRulesAgreeWithSorting) {
     expected = values;
     prune_by_sorting(expected, {1}, percent);
     matrix = matrix_from(values, std::ssize(norms));
-    EXPECT_EQ(prune_by_magnitude({&matrix, 1}, percent / 100.0), std::ranges::count(expected, 0.0F));
+    EXPECT_EQ(prune_by_magnitude(matrix, percent / 100.0), std::ranges::count(expected, 0.0F));
     ASSERT_EQ(values_of(matrix), expected) << trial;
   }
 }
@@ -72,14 +73,13 @@ TEST(MasksTest, ZerosGoBeforeTheWeightsOfADeadChannel) {
 
 TEST(MasksTest, RiaTakesEmptyRowsAndColumnsAndSubnormalSums) {
   StoredMatrix matrix = matrix_from({0, 0, 0, 0, 0, 2e-45F, 4, 1, 0, 0, 1, 3}, 4);
-  const std::vector<std::vector<double>> taps{{1, 1, 1, 1}};
-  EXPECT_EQ(prune_by_ria({&matrix, 1}, taps, 0.75), 9);
+  EXPECT_EQ(prune_by_ria(matrix, std::vector(4, 1.0), 0.75), 9);
   EXPECT_THAT(values_of(matrix), ElementsAre(0, 0, 0, 0, 0, 2e-45F, 4, 0, 0, 0, 0, 3));
 }
 
 TEST(MasksTest, APatternDropsZerosAndThenTheEarlierOfEqualWeights) {
   StoredMatrix matrix = matrix_from({1, -1, 1, 1, 5, 0, 0, 0, 3, 1, 2}, 11);
-  EXPECT_EQ(prune_by_magnitude({&matrix, 1}, Pattern{.kept = 2, .group = 4}), 6);
+  EXPECT_EQ(prune_by_magnitude(matrix, Pattern{.kept = 2, .group = 4}), 6);
   EXPECT_THAT(values_of(matrix), ElementsAre(0, 0, 1, 1, 5, 0, 0, 0, 3, 0, 2));
 }
 
@@ -87,6 +87,65 @@ TEST(MasksTest, OrdersSubnormalsAndScoresThatOverflow) {
   StoredMatrix matrix = matrix_from({3e38F, 2e-45F, -4e-45F, 1}, 4);
   EXPECT_EQ(prune_by_wanda(matrix, std::vector{1e10, 1.0, 1.0, 1.0}, 0.25), 1);
   EXPECT_THAT(values_of(matrix), ElementsAre(3e38F, 0, -4e-45F, 1));
+}
+
+// A Hessian with the given diagonal that is indefinite the first `failures` times.
+struct Indefinite : pruning::Hessian {
+  void add(const TapInput& /*input*/) override {}
+  [[nodiscard]] std::vector<double> squares() const override { return {2, 0, 10}; }
+  bool factorize(float scale, std::span<const float> diagonal) override {
+    scales.push_back(scale);
+    firsts.push_back(diagonal[0]);
+    return failures-- == 0;
+  }
+  std::unique_ptr<pruning::Solver> make_solver(std::span<float> /*weights*/) override { return nullptr; }
+
+  int failures = 0;
+  std::vector<float> scales;
+  std::vector<float> firsts;
+};
+
+TEST(SparseGptTest, AFailedFactorizationIsDampedFurtherAndAtLastLeftUncoupled) {
+  Indefinite hessian;
+  EXPECT_TRUE(damp_and_factorize(hessian));
+  hessian.failures = 3;
+  EXPECT_FALSE(damp_and_factorize(hessian));
+  EXPECT_THAT(hessian.firsts, ElementsAre(0.51F, 0.51F, 0.6F, 1.5F, 0.51F));
+  EXPECT_THAT(hessian.scales, ElementsAre(0.25F, 0.25F, 0.25F, 0.25F, 0));
+}
+
+// Of a single token, on the CPU.
+std::unique_ptr<pruning::Hessian> hessian_of(const std::vector<float>& token) {
+  static const auto workbench = pruning::make_workbench(Device::kCpu);
+  auto hessian = workbench->make_hessian(static_cast<int>(token.size()));
+  hessian->add({.values = token.data(), .tokens = 1});
+  return hessian;
+}
+
+TEST(SparseGptTest, AnIndefiniteHessianKeepsItsSums) {
+  const auto hessian = hessian_of({1, 2});
+  EXPECT_FALSE(hessian->factorize(1, std::vector{1.0F, 1.0F}));
+  EXPECT_THAT(hessian->squares(), ElementsAre(1, 4));
+}
+
+// The two channels are the same, so the second weight takes on 1 / 1.01 of the first.
+TEST(SparseGptTest, KeptWeightsAreFiniteAndNotZeroInTheirType) {
+  const auto hessian = hessian_of({1, 1});
+  ASSERT_TRUE(damp_and_factorize(*hessian));
+  const auto second_after = [&](ElementType type, float first, float second) {
+    StoredMatrix matrix = matrix_from({first, second}, 2);
+    if (type == kStoredFloat16) {
+      const std::array narrow{to_half(first, DType::kFloat16), to_half(second, DType::kFloat16)};
+      const auto bytes = std::as_bytes(std::span(narrow));
+      matrix = {.info = {"w", type, {1, 2}}, .bytes = {bytes.begin(), bytes.end()}};
+    }
+    EXPECT_EQ(prune_by_sparsegpt(matrix, *hessian, 0.5, [] {}), 1);
+    return values_of(matrix)[1];
+  };
+  EXPECT_NEAR(second_after(kStoredFloat32, 1.01F, 2), 3, 1e-4);
+  EXPECT_EQ(second_after(kStoredFloat32, 1e37F, 3.4e38F), 3.4e38F);
+  EXPECT_EQ(second_after(kStoredFloat16, 60000, 60000), 65504);
+  EXPECT_EQ(second_after(kStoredFloat16, -0x1p-24F, 0x1p-24F), 0x1p-24F);
 }
 
 }  // namespace

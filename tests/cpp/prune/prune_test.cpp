@@ -65,7 +65,8 @@ class PruneTest : public testing::Test {
   test::TempFolder root;
   fs::path model = root.path() / "model";
   fs::path output = root.path() / "output";
-  PruneOptions options{.device = Device::kCpu, .calibration = random_windows({40, 1, 0, 23})};
+  PruneOptions options{
+      .method = PruneMethod::kWanda, .device = Device::kCpu, .calibration = random_windows({40, 1, 0, 23})};
 };
 
 TEST_F(PruneTest, EveryFamilyTypeAndMethodGivesAModelThatRuns) {
@@ -106,7 +107,8 @@ TEST_F(PruneTest, TheFirstTapIsTheNormedEmbedding) {
   const test::TinySpec spec{.max_positions = 2048};
   const Model tiny = test::tiny_model(spec);
   const Windows windows = random_windows({1100, 7});
-  const Taps taps = Calibration(tiny, windows, Device::kCpu, [] {}).measure(block_plans(tiny.plan)[0], *tiny.tensors);
+  const Squares taps =
+      Calibration(tiny, windows, Device::kCpu, {}).measure_squares(block_plans(tiny.plan)[0], *tiny.tensors, [] {});
 
   const std::vector<float> table = tiny.tensors->read_vector("model.embed_tokens.weight");
   const std::vector<float> gains = tiny.tensors->read_vector("model.layers.0.input_layernorm.weight");
@@ -122,16 +124,46 @@ TEST_F(PruneTest, TheFirstTapIsTheNormedEmbedding) {
   for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_NEAR(taps[0][i], expected[i], 0.01 * expected[i]);
 }
 
+// The last tap follows attention, which must see all of a window's earlier tokens and none of another window's.
+TEST_F(PruneTest, WindowsDoNotMeetWhateverRunsTheyShare) {
+  const Model tiny = test::tiny_model({.max_positions = 16384});
+  const Plan block = block_plans(tiny.plan)[0];
+  const Device device = resolve_device(Device::kAuto);
+  Windows windows = random_windows({30, device == Device::kCpu ? 1100 : 8300, 1, 17, 500});
+  windows.insert(windows.end(), 40, {7, 8});
+  const auto last_tap = [&](const Windows& some) {
+    return Calibration(tiny, some, device, {}).measure_squares(block, *tiny.tensors, [] {}).back();
+  };
+  const std::vector<double> together = last_tap(windows);
+  std::vector<double> apart(together.size());
+  for (const std::vector<Token>& window : windows) {
+    std::ranges::transform(last_tap({window}), apart, apart.begin(), std::plus{});
+  }
+  for (std::size_t i = 0; i < apart.size(); ++i) EXPECT_NEAR(together[i], apart[i], 0.002 * apart[i]);
+}
+
+TEST_F(PruneTest, ProgressCountsThroughEachBlock) {
+  options.calibration = random_windows({500, 500, 500});  // Two runs.
+  std::set<std::int64_t> seen;
+  prune(model, output, options, [&](std::string_view stage, std::int64_t done, std::int64_t total) {
+    if (stage != "Pruning blocks") return;
+    EXPECT_EQ(total, 10);
+    seen.insert(done);
+  });
+  EXPECT_THAT(seen, testing::ElementsAre(0, 1, 2, 3, 4, 5, 6, 7, 10));
+}
+
 TEST_F(PruneTest, ABlockIsCalibratedOnThePrunedBlocksBeforeIt) {
   prune(model, output, options);
   const Model dense = open_model(model, DType::kAuto);
   const Checkpoint checkpoint(model);
   const std::vector<Plan> blocks = block_plans(dense.plan);
   const auto last_matrix_after = [&](const TensorSource& first_block) {
-    Calibration calibration(dense, options.calibration, Device::kCpu, [] {});
-    calibration.advance(blocks[0], first_block);
+    Calibration calibration(dense, options.calibration, Device::kCpu, {});
+    calibration.advance(blocks[0], first_block, [] {});
     BlockWeights weights(blocks[1], checkpoint);
-    prune_by_wanda(weights.matrices().back(), calibration.measure(blocks[1], *dense.tensors).back(), 0.5);
+    prune_by_wanda(weights.matrices().back(), calibration.measure_squares(blocks[1], *dense.tensors, [] {}).back(),
+                   0.5);
     return weights.matrices().back().bytes;
   };
   const std::vector<std::byte> written = test::read_tensors(output).at("model.layers.1.mlp.down_proj.weight").bytes;
@@ -142,7 +174,7 @@ TEST_F(PruneTest, ABlockIsCalibratedOnThePrunedBlocksBeforeIt) {
 TEST_F(PruneTest, TheModelFillsItsOwnWindowsAcrossEndsOfText) {
   test::write_tiny_checkpoint(model, {.sparsity = 0, .extra_config = R"("eos_token_id": [2, 3, 4, 5, 6, 7, 8, 9])"});
   const Model source = open_model(model, DType::kAuto);
-  options = {.device = Device::kCpu, .samples = 6, .window = 64, .token_count = 50};
+  options = {.method = PruneMethod::kWanda, .device = Device::kCpu, .samples = 6, .window = 64, .token_count = 50};
   const Windows windows = write_calibration(model, source, Device::kCpu, options, {});
   EXPECT_THAT(windows, Each(AllOf(SizeIs(64), Each(testing::Lt(50)))));
   EXPECT_THAT(std::set(windows.begin(), windows.end()), SizeIs(6));
@@ -165,7 +197,7 @@ TEST_F(PruneTest, TheModelFillsItsOwnWindowsAcrossEndsOfText) {
 }
 
 TEST_F(PruneTest, CancellingAtAnyPointLeavesNothing) {
-  options = {.device = Device::kCpu, .samples = 1, .window = 4};
+  options = {.method = PruneMethod::kWanda, .device = Device::kCpu, .samples = 1, .window = 4};
   int calls = 0;
   prune(model, output, options, [&](auto&&...) { ++calls; });
   fs::remove_all(output);
@@ -211,6 +243,8 @@ TEST_F(PruneTest, RefusesActivationsThatOverflow) {
   const auto tensors = test::tiny_tensors(spec);
   std::ranges::fill(tensors->values("model.layers.0.input_layernorm.weight"), 60000.0F);
   test::write_tiny_checkpoint(model, spec, *tensors);
+  EXPECT_THAT(prune_error(), HasSubstr("--dtype bfloat16"));
+  options.method = PruneMethod::kSparseGpt;
   EXPECT_THAT(prune_error(), HasSubstr("--dtype bfloat16"));
 }
 

@@ -1,12 +1,12 @@
 #include "backend/gpu/linear/cublas.h"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
 
 #include "backend/gpu/linear/product.h"
+#include "backend/gpu/runtime/library.h"
 #include "base/text.h"
 
 namespace halfweight::gpu {
@@ -14,26 +14,12 @@ namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // NVIDIA's advice for Hopper.
 
-/// Null if it is not installed.
-void* library() {
-  static void* const handle = [] {
-    const std::string name = text("libcublasLt.so.", CUBLAS_VER_MAJOR);
-    void* const found = dlopen(name.c_str(), RTLD_NOW);
-    return found != nullptr ? found : dlopen(text(HALFWEIGHT_CUDA_LIBRARY_DIR, "/", name).c_str(), RTLD_NOW);
-  }();
-  return handle;
+const Library& library() {
+  static const Library loaded("cuBLASLt", "cublasLt", CUBLAS_VER_MAJOR, CUBLAS_STATUS_ALLOC_FAILED);
+  return loaded;
 }
 
-template <typename Function, typename... Arguments>
-void call(const char* name, Arguments... arguments) {
-  auto* const function = reinterpret_cast<Function*>(dlsym(library(), name));
-  if (function == nullptr) throw Error(text("cuBLASLt lacks ", name, "; reinstall the CUDA toolkit"));
-  const cublasStatus_t status = function(arguments...);
-  if (status == CUBLAS_STATUS_ALLOC_FAILED) check(cudaErrorMemoryAllocation, "starting cuBLASLt");
-  if (status != CUBLAS_STATUS_SUCCESS) throw Error(text("the GPU failed in ", name, " with status ", status));
-}
-
-#define HALFWEIGHT_CUBLAS(function, ...) call<decltype(function)>(#function, __VA_ARGS__)
+#define HALFWEIGHT_CUBLAS(function, ...) HALFWEIGHT_CALL(library(), function, __VA_ARGS__)
 
 // Descriptors that live on the stack need no destructor.
 cublasLtMatrixLayoutOpaque_t layout(cudaDataType type, int rows, int columns, int pitch) {
@@ -42,9 +28,7 @@ cublasLtMatrixLayoutOpaque_t layout(cudaDataType type, int rows, int columns, in
   return result;
 }
 
-void destroy(cublasLtHandle_t handle) {
-  reinterpret_cast<decltype(cublasLtDestroy)*>(dlsym(library(), "cublasLtDestroy"))(handle);
-}
+void destroy(cublasLtHandle_t handle) { HALFWEIGHT_FIND(library(), cublasLtDestroy)(handle); }
 
 }  // namespace
 
@@ -53,10 +37,9 @@ struct Cublas::State {
   DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
 };
 
-bool Cublas::available() { return library() != nullptr; }
+bool Cublas::available() { return library().available(); }
 
 Cublas::Cublas() : state_(std::make_unique<State>()) {
-  if (!available()) throw Error("cannot load cuBLASLt; add the CUDA toolkit's library folder to LD_LIBRARY_PATH");
   cublasLtHandle_t handle = nullptr;
   HALFWEIGHT_CUBLAS(cublasLtCreate, &handle);
   state_->handle.reset(handle);

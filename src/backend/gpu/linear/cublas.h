@@ -22,7 +22,7 @@ struct DenseProblem {
   bool float_out = true;
 };
 
-/// cuBLASLt, loaded at first use: it is large, and a process that never touches the GPU should not pay for it.
+/// cuBLASLt, loaded at first use.
 class Cublas {
  public:
   [[nodiscard]] static bool available();

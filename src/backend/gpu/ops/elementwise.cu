@@ -1,5 +1,4 @@
-// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a tap
-// or of a gather.
+// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a gather.
 #include "backend/gpu/linear/activation.cuh"
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
@@ -63,27 +62,6 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
 
-struct TapArguments {
-  const Half* x;
-  int columns;
-  int tokens;
-  DType dtype;
-  double* sums;
-};
-
-__global__ void __launch_bounds__(kThreads) tap(const TapArguments args) {
-  const auto column = static_cast<int>((blockIdx.x * kThreads) + threadIdx.x);
-  if (column >= args.columns) return;
-  await_inputs();
-  double sum = 0;
-#pragma unroll 16
-  for (int token = 0; token < args.tokens; ++token) {
-    const double value = widen_half(row_at(args.x, token, pitch_of(args.columns))[column], args.dtype);
-    sum += value * value;
-  }
-  args.sums[column] += sum;
-}
-
 }  // namespace
 
 void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
@@ -103,11 +81,6 @@ void launch_sum(const Product& product, int tokens, float* out, cudaStream_t str
 
 void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
   launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
-}
-
-void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream) {
-  launch<tap>({.blocks = ceil_div(columns, kThreads), .threads = kThreads}, stream,
-              TapArguments{.x = x, .columns = columns, .tokens = tokens, .dtype = dtype, .sums = sums});
 }
 
 }  // namespace halfweight::gpu

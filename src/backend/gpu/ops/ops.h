@@ -56,7 +56,4 @@ struct GatherArguments {
 
 void launch_gather(const GatherArguments& args, int count, cudaStream_t stream);
 
-/// Adds each column's sum of squares to `sums`.
-void launch_tap(const Half* x, int columns, int tokens, DType dtype, double* sums, cudaStream_t stream);
-
 }  // namespace halfweight::gpu

@@ -52,8 +52,8 @@ void DeviceMemory::release(void* data) {
 void* PinnedMemory::allocate(std::size_t bytes) {
   void* data = nullptr;
   if (cudaMallocHost(&data, bytes) == cudaSuccess) return data;
-  throw Error(text("cannot pin ", size_text(static_cast<std::int64_t>(bytes)), " of host memory for the GPU (",
-                   cudaGetErrorString(cudaGetLastError()), "); free some host memory"));
+  throw OutOfMemory(text("cannot pin ", size_text(static_cast<std::int64_t>(bytes)), " of host memory for the GPU (",
+                         cudaGetErrorString(cudaGetLastError()), "); free some host memory"));
 }
 
 void PinnedMemory::release(void* data) { cudaFreeHost(data); }

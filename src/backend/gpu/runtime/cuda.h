@@ -13,12 +13,6 @@
 
 namespace halfweight::gpu {
 
-/// An allocation found too little free GPU memory.
-class OutOfMemory : public Error {
- public:
-  using Error::Error;
-};
-
 /// Throws unless `status` is success. `action` completes "the GPU failed while ...".
 void check(cudaError_t status, const char* action);
 

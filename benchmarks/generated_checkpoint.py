@@ -1,0 +1,43 @@
+"""Writes a Llama checkpoint with random weights. Needs PyTorch, which should have CUDA for a large one."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+SHARDS = 8
+
+
+def llama_8b(blocks: int = 32) -> transformers.LlamaConfig:
+    """The shape of llama-3.1-8b."""
+    return transformers.LlamaConfig(
+        hidden_size=4096, num_hidden_layers=blocks, num_key_value_heads=8, intermediate_size=14336, vocab_size=128256
+    )
+
+
+def random_tensor(name: str, shape: torch.Size, sparsity: float) -> torch.Tensor:
+    if len(shape) == 1:
+        return torch.ones(shape, dtype=torch.bfloat16)
+    weights = 0.02 * torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu")
+    if ".layers." in name:
+        weights *= torch.rand_like(weights) >= sparsity
+    return weights.to(torch.bfloat16).cpu()
+
+
+def write_checkpoint(folder: Path, config: transformers.LlamaConfig, sparsity: float) -> None:
+    with torch.device("meta"):
+        shapes = {name: value.shape for name, value in transformers.LlamaForCausalLM(config).state_dict().items()}
+    shard_of = {name: f"model-{i % SHARDS}.safetensors" for i, name in enumerate(shapes)}
+
+    def write_shard(shard: str) -> None:
+        names = (name for name in shapes if shard_of[name] == shard)
+        save_file({name: random_tensor(name, shapes[name], sparsity) for name in names}, folder / shard)
+
+    config.save_pretrained(folder)
+    with ThreadPoolExecutor(SHARDS) as pool:
+        list(pool.map(write_shard, set(shard_of.values())))
+    torch.cuda.empty_cache()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))

@@ -1,0 +1,214 @@
+// The GPU's share of pruning; backend/pruning.h states the contracts.
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/pruning/algebra.h"
+#include "backend/gpu/pruning/kernels.h"
+#include "backend/gpu/runtime/device.h"
+#include "backend/pruning.h"
+
+namespace halfweight::gpu {
+namespace {
+
+// The stream stays on the GPU if it takes at most this part of the free memory. The rest is for the block.
+constexpr std::int64_t kStreamShare = 4;
+
+template <typename T>
+void clear(const DeviceBuffer<T>& buffer, cudaStream_t stream) {
+  check(cudaMemsetAsync(buffer.data(), 0, buffer.bytes(), stream), "clearing memory");
+}
+
+/// Copies `count` floats that lie the given numbers of floats apart, and waits for them.
+void copy_strided(float* to, std::size_t to_stride, const float* from, std::size_t from_stride, std::size_t count,
+                  cudaStream_t stream) {
+  check(cudaMemcpy2DAsync(to, to_stride * sizeof(float), from, from_stride * sizeof(float), sizeof(float), count,
+                          cudaMemcpyDefault, stream),
+        "copying memory");
+  synchronize(stream);
+}
+
+/// While it lives, freed memory stays in CUDA's pool: each block asks for what the one before it gave back, and mapping
+/// that anew is slow.
+class PoolRetention : public Interface {
+ public:
+  PoolRetention() {
+    check(cudaDeviceGetMemPool(&pool_, 0), "starting up");
+    check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &previous_), "starting up");
+    std::uint64_t all = std::numeric_limits<std::uint64_t>::max();
+    check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &all), "starting up");
+  }
+  ~PoolRetention() override {
+    cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &previous_);
+    cudaMemPoolTrimTo(pool_, previous_);
+  }
+
+ private:
+  cudaMemPool_t pool_ = nullptr;
+  std::uint64_t previous_ = 0;
+};
+
+class Squares final : public Tap {
+ public:
+  Squares(int columns, cudaStream_t stream) : sums_(columns), stream_(stream) {}
+
+  void add(const TapInput& input) override { launch_squares(input, static_cast<int>(sums_.size()), sums_.data()); }
+  [[nodiscard]] std::vector<double> squares() const override {
+    const DeviceScope device;
+    return download(sums_.data(), sums_.size(), stream_);
+  }
+
+ private:
+  DeviceBuffer<double> sums_;
+  cudaStream_t stream_;
+};
+
+class Solver final : public pruning::Solver {
+ public:
+  /// `arrays` holds the band's weights, updates and errors.
+  Solver(const pruning::Band& band, DeviceBuffer<float> arrays, std::span<float> weights, const Algebra& algebra,
+         cudaStream_t stream)
+      : pruning::Solver(band),
+        arrays_(std::move(arrays)),
+        ranks_(band.rows * pruning::kBandColumns),
+        weights_(weights),
+        algebra_(algebra),
+        stream_(stream) {
+    copy(band.weights, weights.data(), weights.size(), stream);
+  }
+  ~Solver() override { cudaStreamSynchronize(stream_); }
+
+  pruning::Histogram count_buckets() override {
+    const DeviceScope device;
+    clear(counts_, stream_);
+    launch_count(band(), counts_.data(), stream_);
+    pruning::Histogram histogram{};
+    copy(histogram.data(), counts_.data(), histogram.size(), stream_);
+    synchronize(stream_);
+    return histogram;
+  }
+
+  std::vector<pruning::Rank> gather_bucket(int bucket, std::int64_t size) override {
+    const DeviceScope device;
+    clear(counts_, stream_);
+    launch_gather(band(), bucket, ranks_.data(), counts_.data(), stream_);
+    return download(ranks_.data(), size, stream_);
+  }
+
+  void sweep(const pruning::Choice& choice) override {
+    const DeviceScope device;
+    launch_sweep(band(), choice, stream_);
+    algebra_.spread_errors(band());
+  }
+
+  void finish() override {
+    const DeviceScope device;
+    copy(weights_.data(), band().weights, weights_.size(), stream_);
+    synchronize(stream_);
+  }
+
+ private:
+  DeviceBuffer<float> arrays_;
+  DeviceBuffer<pruning::Rank> ranks_;
+  DeviceBuffer<unsigned long long> counts_{pruning::kBuckets};
+  std::span<float> weights_;
+  const Algebra& algebra_;
+  cudaStream_t stream_;
+};
+
+class Hessian final : public pruning::Hessian {
+ public:
+  Hessian(int columns, const Algebra& algebra, cudaStream_t stream)
+      : size_(columns), values_(size_ * size_), algebra_(algebra), stream_(stream) {}
+
+  void add(const TapInput& input) override { algebra_.add_products(input, static_cast<int>(size_), values_.data()); }
+
+  [[nodiscard]] std::vector<double> squares() const override {
+    const DeviceScope device;
+    std::vector<float> diagonal(size_);
+    copy_strided(diagonal.data(), 1, values_.data(), size_ + 1, size_, stream_);
+    return {diagonal.begin(), diagonal.end()};
+  }
+
+  bool factorize(float scale, std::span<const float> diagonal) override {
+    const DeviceScope device;
+    DeviceBuffer<float> other(values_.size());
+    launch_reverse(values_.data(), size_ * size_, scale, other.data(), stream_);
+    set_diagonal(other, {diagonal.rbegin(), diagonal.rend()});
+    if (!algebra_.cholesky(other.data(), size_)) return false;
+    clear(values_, stream_);
+    set_diagonal(values_, std::vector<float>(size_, 1));
+    algebra_.solve_transposed(other.data(), size_, values_.data());  // Read by rows, that is L^-1.
+    launch_reverse(values_.data(), size_ * size_, 1, other.data(), stream_);
+    synchronize(stream_);
+    values_ = std::move(other);
+    return true;
+  }
+
+  std::unique_ptr<pruning::Solver> make_solver(std::span<float> weights) override {
+    const DeviceScope device;
+    const std::int64_t rows = std::ssize(weights) / size_;
+    DeviceBuffer<float> arrays(rows * ((2 * size_) + pruning::kBandColumns));
+    const pruning::Band band{.weights = arrays.data(),
+                             .updates = arrays.data() + weights.size(),
+                             .errors = arrays.data() + (2 * weights.size()),
+                             .factor = values_.data(),
+                             .rows = rows,
+                             .columns = size_};
+    return std::make_unique<Solver>(band, std::move(arrays), weights, algebra_, stream_);
+  }
+
+ private:
+  void set_diagonal(const DeviceBuffer<float>& matrix, const std::vector<float>& diagonal) const {
+    copy_strided(matrix.data(), size_ + 1, diagonal.data(), 1, size_, stream_);
+  }
+
+  std::int64_t size_;
+  DeviceBuffer<float> values_;
+  const Algebra& algebra_;
+  cudaStream_t stream_;
+};
+
+class Workbench final : public pruning::Workbench {
+ public:
+  std::span<float> allocate_stream(std::int64_t count) override {
+    const DeviceScope device;
+    if (count * std::int64_t{sizeof(float)} > free_device_bytes() / kStreamShare) return {};
+    residual_stream_ = DeviceBuffer<float>(count);
+    return {residual_stream_.data(), residual_stream_.size()};
+  }
+
+  void copy(std::span<const float> from, float* to) override {
+    const DeviceScope device;
+    gpu::copy(to, from.data(), from.size(), stream_.get());
+    synchronize(stream_.get());
+  }
+
+  std::unique_ptr<Tap> make_tap(int columns) override {
+    const DeviceScope device;
+    return std::make_unique<Squares>(columns, stream_.get());
+  }
+
+  std::unique_ptr<pruning::Hessian> make_hessian(int columns) override {
+    const DeviceScope device;
+    if (!algebra_) algebra_.emplace(stream_.get());
+    return std::make_unique<Hessian>(columns, *algebra_, stream_.get());
+  }
+
+ private:
+  Stream stream_ = make_stream();
+  PoolRetention retention_;
+  DeviceBuffer<float> residual_stream_;
+  std::optional<Algebra> algebra_;
+};
+
+}  // namespace
+
+std::unique_ptr<pruning::Workbench> make_workbench() {
+  const DeviceScope device;
+  return std::make_unique<Workbench>();
+}
+
+}  // namespace halfweight::gpu

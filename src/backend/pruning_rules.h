@@ -1,0 +1,137 @@
+// The parts of the pruning rules that touch single weights, shared by host and device code.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "base/portable.h"
+
+namespace halfweight::pruning {
+
+/// Orders weights as their scores do. Only a weight that is already zero has the key 0.
+using Key = std::uint32_t;
+/// A key and then a position, so that no two are equal and the earlier of two equal weights goes first.
+using Rank = std::uint64_t;
+
+inline constexpr int kKeyBits = 31;
+inline constexpr int kBucketBits = 11;
+inline constexpr int kBuckets = 1 << kBucketBits;
+inline constexpr int kLargestPattern = 64;
+/// SparseGPT chooses its mask for this many columns at a time.
+inline constexpr int kBandColumns = 128;
+
+/// How many keys each bucket has.
+using Histogram = std::array<unsigned long long, kBuckets>;
+
+/// `score` is not negative. A NaN counts as infinity.
+HALFWEIGHT_SHARED inline Key key_of(float weight, float score) {
+  constexpr Key kInfinity = 0x7F800000;
+  const auto bits = std::bit_cast<Key>(score);
+  return weight == 0 ? 0 : 1 + (bits < kInfinity ? bits : kInfinity);
+}
+
+HALFWEIGHT_SHARED inline Rank rank_of(Key key, std::int64_t position) {
+  return (Rank{key} << (64 - kKeyBits)) + position;
+}
+
+/// Eight buckets span a doubling of the score.
+HALFWEIGHT_SHARED inline int bucket_of(Key key) { return static_cast<int>(key >> (kKeyBits - kBucketBits)); }
+
+inline void count_buckets(std::span<const Key> keys, Histogram& histogram) {
+  for (const Key key : keys) ++histogram[bucket_of(key)];
+}
+
+/// Appends the ranks of the keys in `bucket`. The first key is at `position`.
+inline void gather_bucket(std::span<const Key> keys, std::int64_t position, int bucket, std::vector<Rank>& ranks) {
+  for (const Key key : keys) {
+    if (bucket_of(key) == bucket) ranks.push_back(rank_of(key, position));
+    ++position;
+  }
+}
+
+/// Whether `kept` or more of a group's keys come before the one at `index`.
+HALFWEIGHT_SHARED inline bool outranked(const Key* group, int size, int index, int kept) {
+  int better = 0;
+  for (int i = 0; i < size; ++i) better += static_cast<int>(group[i] + static_cast<Key>(i > index) > group[index]);
+  return better >= kept;
+}
+
+/// Which weights of a band go: with a `group`, all but the best `kept` of each; else those that rank below `cut`.
+struct Choice {
+  Rank cut = 0;
+  int kept = 0;
+  int group = 0;
+};
+
+/// The columns of a matrix that SparseGPT is working on. Arrays are row-major, in the device's memory.
+struct Band {
+  /// [rows][columns]: final before the band, and the source's from there on.
+  float* weights = nullptr;
+  /// [rows][columns]: what the earlier bands ask to be added to the source's weights.
+  float* updates = nullptr;
+  /// [rows][kBandColumns]: receives each dropped weight over its pivot, and 0 for the others.
+  float* errors = nullptr;
+  /// [columns][columns]: the upper Cholesky factor of the inverse Hessian.
+  const float* factor = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  int first = 0;
+  int width = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int end() const { return first + width; }
+  /// The index of the band's column i, in a row of any of the arrays but `errors`.
+  [[nodiscard]] HALFWEIGHT_SHARED std::int64_t at(std::int64_t row, int i) const { return (row * columns) + first + i; }
+  [[nodiscard]] HALFWEIGHT_SHARED float pivot(int i) const { return factor[at(first + i, i)]; }
+  [[nodiscard]] HALFWEIGHT_SHARED float value(std::int64_t row, int i) const {
+    return weights[at(row, i)] + updates[at(row, i)];
+  }
+  /// The root of the paper's score, which orders alike and overflows later.
+  [[nodiscard]] HALFWEIGHT_SHARED Key key(std::int64_t row, int i, float now) const {
+    return key_of(weights[at(row, i)], std::abs(now / pivot(i)));
+  }
+  [[nodiscard]] HALFWEIGHT_SHARED Key key(std::int64_t row, int i) const { return key(row, i, value(row, i)); }
+  [[nodiscard]] HALFWEIGHT_SHARED std::int64_t position(std::int64_t row, int i) const { return (row * width) + i; }
+};
+
+/// A kept weight is finite and not zero. If its update overflowed, it does without.
+HALFWEIGHT_SHARED inline float kept_weight(float source, float value) {
+  if (!std::isfinite(value)) return source;
+  return value != 0 ? value : std::numeric_limits<float>::min();
+}
+
+/// Settles a row's weights in the band from left to right. Those after a dropped weight make up for it, as the optimal
+/// brain surgeon would have them. A zero of the source stays zero.
+HALFWEIGHT_SHARED inline void sweep_row(const Band& band, std::int64_t row, const Choice& choice) {
+  float values[kBandColumns];
+  for (int i = 0; i < band.width; ++i) values[i] = band.value(row, i);
+
+  Key group[kLargestPattern];
+  int size = 0;
+  for (int i = 0; i < band.width; ++i) {
+    float& weight = band.weights[band.at(row, i)];
+    bool dropped = weight == 0;
+    if (choice.group == 0) {
+      dropped |= rank_of(band.key(row, i), band.position(row, i)) < choice.cut;
+    } else {
+      if (i % choice.group == 0) {
+        size = band.width - i < choice.group ? band.width - i : choice.group;
+        for (int k = 0; k < size; ++k) group[k] = band.key(row, i + k, values[i + k]);
+      }
+      dropped |= outranked(group, size, i % choice.group, choice.kept);
+    }
+    weight = dropped ? 0 : kept_weight(weight, values[i]);
+
+    const float error = dropped ? values[i] / band.pivot(i) : 0;
+    band.errors[(row * kBandColumns) + i] = error;
+    if (error == 0) continue;
+    const float* shares = band.factor + band.at(band.first + i, 0);
+    for (int k = i + 1; k < band.width; ++k) values[k] -= error * shares[k];
+  }
+}
+
+}  // namespace halfweight::pruning

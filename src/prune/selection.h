@@ -1,0 +1,35 @@
+// How many weights go, and the rank that parts them from those that stay.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "backend/pruning_rules.h"
+#include "halfweight/prune.h"
+
+namespace halfweight {
+
+/// A share of each of the rule's own groups, or a pattern, whose groups take their place. Where a row does not end with
+/// a whole one of those, the rest keeps as many weights as a whole one would.
+using Sparsity = std::variant<double, Pattern>;
+
+/// Rounds down. The slack keeps a product such as 90 * 0.7, which floating point puts just under 63, from losing one.
+inline std::int64_t share_of(std::int64_t count, double sparsity) {
+  return static_cast<std::int64_t>(static_cast<double>(count) * sparsity * (1 + 1e-14));
+}
+
+/// The rank that exactly `count` of some weights are below. Only the bucket that it falls in is looked at:
+/// `gather(bucket, size)` lists that one's ranks.
+pruning::Rank find_cut(std::int64_t count, const pruning::Histogram& histogram, const auto& gather) {
+  if (count == 0) return 0;
+  const auto size_of = [&](int bucket) { return static_cast<std::int64_t>(histogram[bucket]); };
+  int bucket = 0;
+  while (size_of(bucket) < count) count -= size_of(bucket++);
+  std::vector<pruning::Rank> ranks = gather(bucket, size_of(bucket));
+  std::ranges::nth_element(ranks, ranks.begin() + count - 1);
+  return ranks[count - 1] + 1;
+}
+
+}  // namespace halfweight
