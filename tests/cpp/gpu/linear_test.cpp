@@ -29,6 +29,20 @@ class GpuLinear : public testing::TestWithParam<Coding> {
 
   static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
 
+  static Density usual_density() {
+    return uniform(is_bitmap(GetParam().codec) || has_slots(GetParam().codec) ? 0.5 : 1);
+  }
+
+  /// Makes a tall sample sooner than drawing all of its weights would.
+  static Sample doubled(Sample sample, int times) {
+    for (int copy = 0; copy < times; ++copy) {
+      const std::vector<Half> rows = sample.weights;
+      sample.weights.insert(sample.weights.end(), rows.rbegin(), rows.rend());
+      sample.rows *= 2;
+    }
+    return sample;
+  }
+
   [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, gpu::CodecChoice choice) const {
     const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
     return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), choice, stream());
@@ -183,19 +197,33 @@ TEST_P(GpuLinear, MultipliesEveryMaskAndShape) {
 
 // Large enough that every block's ring wraps, and that runs cross panels.
 TEST_P(GpuLinear, MultipliesEveryBatchSize) {
-  const Density density = uniform(is_bitmap(GetParam().codec) || has_slots(GetParam().codec) ? 0.5 : 1);
+  const Density density = usual_density();
   // Its last columns are dense, so that the stages are as large as they get.
-  Sample large = random_sample(67, 12000, dtype(),
-                               [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
-  for (int copy = 0; copy < 6; ++copy) {
-    const std::vector<Half> rows = large.weights;
-    large.weights.insert(large.weights.end(), rows.rbegin(), rows.rend());
-    large.rows *= 2;
-  }
-  check_products(large, {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
+  const Sample wide = random_sample(67, 12000, dtype(),
+                                    [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
+  check_products(doubled(wide, 6), {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
   check_products(random_sample(520, 700, dtype(), density),
                  {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 193, 256, 257, 600});
   check_products(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});
+}
+
+// Only a matrix with about as many bands as the GPU has SMs sends sums through mailboxes. Its last band is ragged.
+TEST_P(GpuLinear, FinishesATallProductThroughMailboxes) {
+  const Sample tall = doubled(random_sample(1601, 1300, dtype(), usual_density()), 4);
+  const gpu::PackedMatrix shape{.rows = tall.rows, .columns = tall.columns, .codec = GetParam().codec};
+  const std::initializer_list<int> batches{9, 17, 33, 65, 97, 129, 193};
+  for (const int tokens : batches) {
+    const gpu::StreamK split = gpu::split_flat(shape, tokens, gpu::choose_tile(shape, tokens, 8));
+    EXPECT_TRUE(gpu::finishes_itself(split)) << tokens << " tokens";
+    EXPECT_NE(split.first_item(1) % split.items_per_band, 0) << "the second run sends nothing at " << tokens;
+  }
+  check_products(tall, batches);
+}
+
+TEST_P(GpuLinear, TakesMoreChunksThanSms) {
+  constexpr int kTokens = (133 * 256) + 1;
+  check_products(random_sample(80, 130, dtype(), usual_density()), {kTokens},
+                 {.gemv_tokens = 0, .flat_tokens = kTokens});
 }
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
