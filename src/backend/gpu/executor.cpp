@@ -11,7 +11,8 @@ std::vector<Multiplier::Use> uses_of(const Plan& plan, const std::vector<Weights
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (std::holds_alternative<Embed>(plan.operations[i])) continue;
     uses.push_back({.matrix = &weights[i].matrix,
-                    .max_tokens = std::holds_alternative<Head>(plan.operations[i]) ? largest.queries : largest.rows});
+                    .max_tokens = std::holds_alternative<Head>(plan.operations[i]) ? largest.queries : largest.rows,
+                    .finished = std::holds_alternative<Gate>(plan.operations[i])});
   }
   return uses;
 }

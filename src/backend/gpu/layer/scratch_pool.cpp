@@ -71,7 +71,8 @@ bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
 ScratchPool::Scratch ScratchPool::make_scratch(int tokens) const {
   std::vector<Multiplier::Use> uses;
   uses.reserve(matrices_.size());
-  for (const PackedMatrix* matrix : matrices_) uses.push_back({matrix, std::min(tokens, max_tokens(*matrix))});
+  for (const PackedMatrix* matrix : matrices_)
+    uses.push_back({.matrix = matrix, .max_tokens = std::min(tokens, max_tokens(*matrix)), .finished = true});
   return {.multiplier = std::make_unique<Multiplier>(uses, tuning_), .matrices = added_, .tokens = tokens};
 }
 

@@ -10,6 +10,15 @@ namespace {
 
 constexpr int kShortRun = 8;
 
+/// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
+int count_runs(int chunks) {
+  constexpr int kMaxTurns = 4;
+  const int multiprocessors = device_info().multiprocessors;
+  int turns = 1;
+  while (turns < kMaxTurns && turns * multiprocessors % chunks > turns * multiprocessors / 20) ++turns;
+  return std::max(1, turns * multiprocessors / chunks);
+}
+
 }  // namespace
 
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
@@ -32,9 +41,10 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
 StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
   StreamK split{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
   split.chunks = ceil_div(tokens, split.chunk_tokens);
+  if (split.chunks > 1 && tile.pairs(matrix.codec)) split.chunks = round_up(split.chunks, 2);
   split.items_per_band = matrix.view().tiles_per_row;
   split.items = ceil_div(matrix.rows, split.band_rows) * split.items_per_band;
-  split.runs = std::clamp(device_info().multiprocessors / split.chunks, 1, split.items);
+  split.runs = std::min(count_runs(split.chunks), split.items);
   // Runs that end with their bands write fewer partial sums, which can be worth a few idle SMs.
   const int run = ceil_div(split.items, split.runs);
   const bool aligned = split.items_per_band % run == 0 || run % split.items_per_band == 0;

@@ -16,6 +16,11 @@ struct FlatTile {
   /// Too few tokens for a tensor core's narrow side: the tile is multiplied on CUDA cores.
   [[nodiscard]] constexpr bool is_gemv() const { return tokens < 8; }
 
+  /// Sparse tensor cores outrun L2, unless the blocks of two chunks share each copy of a tile.
+  [[nodiscard]] constexpr bool pairs(format::Codec codec) const {
+    return codec == format::Codec::kTwoFour && groups == 4 && tokens > 64;
+  }
+
   /// Whether a codec has this kernel. Slots are for tensor cores, and a surplus needs room in shared memory.
   [[nodiscard]] constexpr bool suits(format::Codec codec) const {
     if (is_gemv()) return !has_slots(codec);
@@ -40,6 +45,8 @@ inline constexpr auto kFlatTiles = std::to_array<FlatTile>({{1, 4},
                                                             {128, 2},
                                                             {192, 2},
                                                             {256, 2}});
+
+constexpr bool has_gemv(format::Codec codec) { return kFlatTiles.front().suits(codec); }
 
 /// The tile for a product, with at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the flat GEMM's padding.
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens);

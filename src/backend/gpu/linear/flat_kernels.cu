@@ -1,6 +1,7 @@
 // From a tile to its kernel. The build compiles this once for each codec and type, so that those compile side by side.
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "backend/gpu/linear/flat_gemm.cuh"
 
@@ -17,6 +18,7 @@ void launch_as(Arguments args, cudaStream_t stream) {
   const int available = device_info().shared_bytes - kOtherBytes - kBarriersBytes;
   const int wanted = K::kTokens <= 16 ? std::max(3, kNarrowRingBytes / stage_bytes) : kMaxStages;
   args.stages = std::min({wanted, available / stage_bytes, kMaxStages});
+  if (args.stages < kEarlyStages) throw Error("this GPU has too little shared memory for the matrix's tiles");
   // Over half an SM's: where two blocks fit, dependent launch gives some SMs two of one grid and others none.
   const std::size_t shared_bytes =
       std::max((args.stages * stage_bytes) + kOtherBytes, (device_info().shared_bytes / 2) + 1024);
@@ -37,6 +39,8 @@ void launch_from(const Arguments& args, cudaStream_t stream) {
       }
     }
     launch_from<C, T, Index + 1>(args, stream);
+  } else {
+    throw std::logic_error("the codec has no kernel for the tile");
   }
 }
 

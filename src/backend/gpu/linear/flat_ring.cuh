@@ -29,8 +29,7 @@ struct Config {
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
-  /// Sparse tensor cores outrun L2, unless the blocks of two chunks share each copy of a tile.
-  static constexpr bool kMayPair = C == format::Codec::kTwoFour && kWide && kGroups == 4;
+  static constexpr bool kPairs = Tile.pairs(C);
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
   static constexpr int kRegisters = kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
@@ -46,7 +45,7 @@ __device__ inline int own_run() { return static_cast<int>(gridDim.y - 1 - blockI
 /// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
 template <typename K>
 HALFWEIGHT_SHARED bool is_paired(const Arguments& args) {
-  return K::kMayPair && args.split.chunks % 2 == 0;
+  return K::kPairs && args.split.chunks > 1;
 }
 
 /// Walks the ring.

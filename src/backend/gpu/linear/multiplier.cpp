@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "backend/gpu/linear/expand.h"
@@ -23,14 +24,15 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
   std::size_t products = 0;
   std::size_t mailboxes = 0;
   std::size_t slab = 0;
-  std::set<std::pair<MatrixKey, int>> seen;
-  for (const auto& [matrix, max_tokens] : uses) {
-    if (!seen.emplace(MatrixKey::of(*matrix), max_tokens).second) continue;
+  std::set<std::tuple<MatrixKey, int, bool>> seen;
+  for (const auto& [matrix, max_tokens, finished] : uses) {
+    if (!seen.emplace(MatrixKey::of(*matrix), max_tokens, finished).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK work = split(*matrix, tokens);
+      if (finishes_itself(work)) mailboxes = std::max(mailboxes, work.mailbox_floats());
+      if (finishes_itself(work) && finished) continue;
       products =
           std::max(products, work.runs > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
-      if (finishes_itself(work)) mailboxes = std::max(mailboxes, work.mailbox_floats());
       if (work.runs == 0)
         slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
     }

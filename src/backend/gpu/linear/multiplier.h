@@ -15,6 +15,8 @@ class Multiplier {
   struct Use {
     const PackedMatrix* matrix = nullptr;
     int max_tokens = 0;
+    /// Its products are only ever asked for finished, which needs less scratch memory.
+    bool finished = false;
   };
 
   explicit Multiplier(std::span<const Use> uses, Tuning tuning = {});

@@ -21,7 +21,7 @@ std::string path_name(Path path) {
 std::vector<LinearReport::PathTime> time_paths(const LinearRig& rig, int tokens) {
   std::vector<LinearReport::PathTime> times;
   for (const Path path : {Path::kGemv, Path::kFlat, Path::kExpand}) {
-    if (path == Path::kGemv && tokens > kMaxGemvTokens) continue;
+    if (path == Path::kGemv && (tokens > kMaxGemvTokens || !has_gemv(rig.matrix().codec))) continue;
     times.push_back(
         {.path = path_name(path), .microseconds = rig.time(rig.multiplier(only(path, rig.key()), tokens), tokens)});
   }

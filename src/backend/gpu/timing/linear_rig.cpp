@@ -39,7 +39,8 @@ LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dt
 }
 
 Multiplier LinearRig::multiplier(Tuning tuning, int max_tokens) const {
-  return Multiplier(std::array{Multiplier::Use{.matrix = &matrix(), .max_tokens = max_tokens}}, std::move(tuning));
+  return Multiplier(std::array{Multiplier::Use{.matrix = &matrix(), .max_tokens = max_tokens, .finished = true}},
+                    std::move(tuning));
 }
 
 double LinearRig::time(const Multiplier& multiplier, int tokens) const {

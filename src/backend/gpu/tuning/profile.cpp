@@ -103,8 +103,10 @@ TuneReport tune(const Model& model, Format format, const Progress& progress) {
     const int most = std::holds_alternative<Head>(*operation) ? kMostHeadTokens : kFlatTokens.back();
     const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, format, most, stream.get());
     Crossovers& found = tuning.matrices[rig.key()] = Tuning{}.crossovers(rig.key());
-    found.gemv_tokens = note(rig.key(), "gemv_tokens",
-                             find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
+    if (has_gemv(rig.matrix().codec)) {
+      found.gemv_tokens = note(rig.key(), "gemv_tokens",
+                               find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
+    }
     if (Cublas::available()) {
       const std::span counts(kFlatTokens.begin(), std::ranges::upper_bound(kFlatTokens, most));
       found.flat_tokens = note(rig.key(), "flat_tokens",
