@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from halfweight.tokenizer import Tokenizer
+from halfweight.vocabulary import REPLACEMENT
 
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_BYTES = 4  # At most. So an unfinished character has fewer tokens, and decodes to fewer replacements.
 _MOST_PENDING = 16
 
@@ -22,20 +22,20 @@ class Detokenizer:
     def add(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        if not self._pending and not (piece := self._tokenizer.piece(token_id)).endswith(_REPLACEMENT):
+        if not self._pending and not (piece := self._tokenizer.piece(token_id)).endswith(REPLACEMENT):
             return piece
         self._pending.append(token_id)
         text = self._tokenizer.decode_continuation(self._pending)
         unreleased = text[self._released :]
         # Byte fallback gives a replacement for each byte until they form a character, which may be U+FFFD itself.
-        if not text.endswith(_REPLACEMENT) or len(text) < self._length:
+        if not text.endswith(REPLACEMENT) or len(text) < self._length:
             self._pending, self._released, self._length = [], 0, 0
             return unreleased
 
         if len(self._pending) >= _MOST_PENDING:  # Only the last tokens bear on what follows.
             del self._pending[:-_CHARACTER_BYTES]
             text = self._tokenizer.decode_continuation(self._pending)
-        held = min(len(text) - len(text.rstrip(_REPLACEMENT)), len(unreleased), _CHARACTER_BYTES - 1)
+        held = min(len(text) - len(text.rstrip(REPLACEMENT)), len(unreleased), _CHARACTER_BYTES - 1)
         self._released, self._length = len(text) - held, len(text)
         return unreleased[: len(unreleased) - held]
 

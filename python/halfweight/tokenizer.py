@@ -10,7 +10,7 @@ from typing import Any
 from halfweight import hub
 from halfweight.errors import Error, InvalidArgument
 from halfweight.files import read_text
-from halfweight.vocabulary import Vocabulary, find_vocabulary, read_tokenizer_config
+from halfweight.vocabulary import REPLACEMENT, Vocabulary, find_vocabulary, read_tokenizer_config, spelled_bytes
 
 Message = Mapping[str, Any]
 
@@ -65,6 +65,13 @@ class Tokenizer:
         if token_id not in self._pieces:
             self._pieces[token_id] = self.decode_continuation([token_id])
         return self._pieces[token_id]
+
+    def piece_bytes(self, token_id: int) -> bytes:
+        """One token's bytes, which need not be whole characters."""
+        piece = self.piece(token_id)
+        if REPLACEMENT in piece and REPLACEMENT not in (token := self._vocabulary.id_to_token(token_id)):
+            return spelled_bytes(token)
+        return piece.encode()
 
     def grammar_source(self) -> Any:
         """The vocabulary as `llguidance.LLTokenizer` takes it."""

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,10 @@ import tokenizers
 from halfweight.errors import Error
 from halfweight.files import read_json_object, read_text
 
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# A byte-level vocabulary spells the visible bytes of Latin-1 as themselves, and the others in order from U+0100.
+_BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
+
 
 class Vocabulary(Protocol):
     special_token_ids: frozenset[int]
@@ -22,6 +27,7 @@ class Vocabulary(Protocol):
 
     def token_count(self) -> int: ...
     def token_to_id(self, token: str) -> int | None: ...
+    def id_to_token(self, token_id: int) -> str: ...
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str: ...
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -33,6 +39,13 @@ class Vocabulary(Protocol):
 
     def grammar_source(self) -> Any:
         """What `llguidance.LLTokenizer` takes."""
+
+
+def spelled_bytes(token: str) -> bytes:
+    """The bytes of SentencePiece's token for one byte, or of a token of a byte-level vocabulary."""
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(byte[1])
+    return token.translate(_BYTE_LEVEL).encode("latin-1", errors="replace")
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
@@ -73,6 +86,9 @@ class _Tokenizers:
     def token_to_id(self, token: str) -> int | None:
         number = self._backend.token_to_id(token)
         return None if number is None else int(number)
+
+    def id_to_token(self, token_id: int) -> str:
+        return str(self._backend.id_to_token(token_id))
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -208,6 +224,9 @@ class _ChatGlm:
     def token_to_id(self, token: str) -> int | None:
         return next((number for number, name in self._names.items() if name == token), None)
 
+    def id_to_token(self, token_id: int) -> str:
+        return self._names.get(token_id) or str(self._model.IdToPiece(token_id))
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         skipped = self.special_token_ids if skip_special_tokens else ()
         known = (number for number in token_ids if 0 <= number < self.token_count() and number not in skipped)
@@ -234,9 +253,9 @@ class _ChatGlm:
         import llguidance
 
         def spelling(number: int) -> bytes:
-            piece = self._names.get(number) or str(self._model.IdToPiece(number))
+            piece = self.id_to_token(number)
             is_byte = number < self._pieces and self._model.IsByte(number)
-            return bytes([int(piece[1:-1], 16)]) if is_byte else piece.replace("\u2581", " ").encode()
+            return spelled_bytes(piece) if is_byte else piece.replace("\u2581", " ").encode()
 
         def encode(text: str) -> list[int]:
             """After a character that joins no piece, so that SentencePiece adds no space to the text."""

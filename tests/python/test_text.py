@@ -72,6 +72,13 @@ def test_the_stream_adds_up_to_the_text(tokenizer, text):
     assert "".join(stream(tokenizer, token_ids)).removeprefix(" ") == "a" + text
 
 
+def test_the_bytes_of_tokens_add_up_to_the_text(tokenizer):
+    text = "a 日🙂é\N{REPLACEMENT CHARACTER}"
+    token_ids = tokenizer.encode(text, add_special_tokens=False)
+    assert b"".join(map(tokenizer.piece_bytes, token_ids)).removeprefix(b" ") == text.encode()
+    assert tokenizer.piece_bytes(tokenizer.token_count) == b""
+
+
 def test_a_split_character_is_held_back(tokenizer):
     token_ids = tokenizer.encode("日🙂")[-7:]
     assert stream(tokenizer, token_ids) == ["", "", "日", "", "", "", "🙂", ""]

@@ -62,5 +62,5 @@ class ChatReply(Reply):
         return {**self._entry(token_id, position[token_id]), "top_logprobs": top}
 
     def _entry(self, token_id: int, logprob: Logprob) -> dict[str, Any]:
-        raw = list(self._model.token_names.raw(token_id))
+        raw = list(self._tokenizer.piece_bytes(token_id))
         return {"token": self._token(token_id), "logprob": finite(logprob), "bytes": raw}

@@ -55,7 +55,6 @@ class CompletionReply(Reply):
 
     def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
         super().__init__(job, results, model)
-        self._tokenizer = model.tokenizer
         self._cursors: dict[int, tuple[Detokenizer, int]] = {}  # Where each choice's next token starts in its text.
 
     def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:

@@ -10,7 +10,6 @@ from halfweight.files import read_json_object
 from halfweight.server.errors import ApiError
 from halfweight.server.settings import Settings
 from halfweight.server.synthetic_text import with_tokenizer
-from halfweight.server.token_names import TokenNames
 from halfweight.server.tools import find_style
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -20,7 +19,6 @@ class ServedModel:
     def __init__(self, llm: AsyncLLM, settings: Settings, sampling_defaults: Mapping[str, Any]) -> None:
         self.llm = llm
         self.tokenizer = llm.get_tokenizer()
-        self.token_names = TokenNames(self.tokenizer)
         self.context = llm.info.max_model_len
         self.names = list(settings.model_names)
         self.sampling_defaults = sampling_defaults

@@ -39,7 +39,7 @@ class Reply(abc.ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
-        self._job, self._results, self._model = job, results, model
+        self._job, self._results, self._tokenizer = job, results, model.tokenizer
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if job.stream else self.whole_object,
@@ -121,7 +121,11 @@ class Reply(abc.ABC):
         return bool(delta.finish_reason or delta.logprobs or self._job.return_token_ids)
 
     def _token(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self._job.tokens_as_ids else self._model.token_names.name(token_id)
+        """Its text, or for part of a character its bytes, as OpenAI writes them. Such tokens so stay distinct."""
+        piece, raw = self._tokenizer.piece(token_id), self._tokenizer.piece_bytes(token_id)
+        if self._job.tokens_as_ids or not raw:  # Logits past the tokenizer's have no text.
+            return f"token_id:{token_id}"
+        return piece if raw == piece.encode() else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _usage(self) -> dict[str, Any]:
         return {
