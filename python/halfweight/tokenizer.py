@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -90,11 +90,17 @@ class Tokenizer:
         return template
 
     def encode_chat(
-        self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: object
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        check_text: Callable[[str], None] | None = None,
+        **variables: object,
     ) -> tuple[str, list[int]]:
         """The conversation as the model's prompt, in text and in tokens. `variables` reach the template.
 
         Only the template and the assistant's content can write special tokens. Elsewhere their spelling is plain text.
+        `check_text` may refuse the text before it is tokenized.
         """
         from halfweight.chat_template import edit_users_text, plain_messages, render
 
@@ -108,6 +114,9 @@ class Tokenizer:
         )
         source = chat_template or self.chat_template(with_tools=bool(variables.get("tools")))
         text = _checked(render(source, {**self.special_tokens, **variables, "messages": conversation}))
+        plain = text.replace(mark, "")
+        if check_text:
+            check_text(plain)
         if mark not in text:
             return text, self._vocabulary.encode_conversation(text)
 
@@ -117,7 +126,7 @@ class Tokenizer:
                 token_ids.append(special_ids[part])
             else:
                 token_ids += self._vocabulary.encode_literal(part.replace(mark, ""))
-        return text.replace(mark, ""), token_ids
+        return plain, token_ids
 
 
 def _checked(text: str) -> str:

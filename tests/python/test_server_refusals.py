@@ -10,6 +10,7 @@ from checkpoints import CONTEXT, VOCAB_SIZE
 from halfweight import AsyncLLM
 from halfweight.server import limits
 from halfweight.server.settings import Settings
+from halfweight.tokenizer import Tokenizer
 from serving import CHAT, COMPLETIONS, HI, server_thread, strict_json
 
 PROMPT = {"prompt": "a", "max_tokens": 1}
@@ -129,6 +130,18 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_know(server):
     error = server.request(COMPLETIONS, {"prompt": "a" * 50_000}).error
     assert error["code"] == "context_length_exceeded"
     assert f"maximum context length is {CONTEXT} tokens, but the prompt has 50001" in error["message"]
+
+
+def test_a_huge_prompt_is_refused_from_its_start(server, monkeypatch):
+    text, lengths, encode = "ab " * 100_000, [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda t, part, **more: lengths.append(len(part)) or encode(t, part, **more)
+    )
+    for path, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})):
+        lengths.clear()
+        assert server.request(path, body).error["code"] == "context_length_exceeded"
+        assert 0 < sum(lengths) < len(text) / 4
+    assert server.post(COMPLETIONS, prompt=text, truncate_prompt_tokens=3)["usage"]["prompt_tokens"] == 3
 
 
 def test_too_many_logprobs_are_refused(server):

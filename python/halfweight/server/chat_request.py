@@ -16,7 +16,7 @@ from halfweight.server.tools import CLOSE, LLAMA, OPEN
 
 _NEUTRAL = {**NEUTRAL, "echo": False, "add_special_tokens": False, "modalities": ["text"], "include_reasoning": True}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_RESERVED = ("chat_template", "messages", "tools", "self")
+_RESERVED = ("chat_template", "check_text", "messages", "tools", "self")
 """As template variables, these would replace the template or what has been checked."""
 
 
@@ -44,7 +44,10 @@ def read_chat(fields: Fields, model: ServedModel) -> Job:
     variables = _template_variables(fields)
     fields.finish(HARMLESS, _NEUTRAL)
 
-    text, token_ids = model.tokenizer.encode_chat(messages, chat_template=template, tools=tools or None, **variables)
+    check = functools.partial(job.check_text, model.tokenizer, "messages")
+    text, token_ids = model.tokenizer.encode_chat(
+        messages, chat_template=template, check_text=check, tools=tools or None, **variables
+    )
     job.add_prompt(text, token_ids, "messages")
     return job
 

@@ -34,6 +34,7 @@ def read_completion(fields: Fields, model: ServedModel) -> Job:
 
     for prompt in prompts:
         if isinstance(prompt, str):
+            job.check_text(model.tokenizer, "prompt", prompt)
             job.add_prompt(prompt, model.tokenizer.encode(prompt, add_special_tokens=add_special_tokens), "prompt")
         else:
             job.add_prompt(None, prompt, "prompt")

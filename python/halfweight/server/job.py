@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.server import limits
@@ -10,6 +10,7 @@ from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
 from halfweight.server.model import ServedModel
 from halfweight.server.tools import Parser
+from halfweight.tokenizer import Tokenizer
 
 HARMLESS = frozenset(
     {
@@ -37,6 +38,9 @@ _SAMPLING: Mapping[str, type] = {
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
 }
 
+_SLICE = 1 << 16
+_FEW_TOKENS = 8  # Characters to a token. Ordinary text has half as many.
+
 
 @dataclass(kw_only=True)
 class Job:
@@ -63,19 +67,23 @@ class Job:
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
 
+    def check_text(self, tokenizer: Tokenizer, param: str, text: str) -> None:
+        """Refuses a text far past the context from its first slices: all of it could take seconds and a gigabyte."""
+        if self.truncate is not None or len(text) <= max(_SLICE, _FEW_TOKENS * self.context):
+            return
+        length = 0
+        for start in range(0, len(text), _SLICE):
+            length += len(tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
+            if length > 2 * self.context:  # Far more than the cuts can have added.
+                self._refuse_length(f"over {length // 2}", param)
+
     def add_prompt(self, text: str | None, token_ids: list[int], param: str) -> None:
         """Refuses one that leaves no room for the output, or with which there are too many log-probabilities."""
         if self.truncate is not None and len(token_ids) > self.truncate:
             text, token_ids = None, token_ids[-self.truncate :]
         params, length, context = self.params, len(token_ids), self.context
         if length + (params.max_tokens or 1) > context:
-            # Clients look for the first words, and shorten their history.
-            raise ApiError(
-                f"This model's maximum context length is {context} tokens, but the prompt has {length} and the output "
-                f"needs {params.max_tokens or 1}: shorten the prompt or lower max_tokens",
-                param,
-                code="context_length_exceeded",
-            )
+            self._refuse_length(str(length), param)
         if params.logprobs is not None:
             self._logprobs += params.n * (params.max_tokens or context - length) * (params.logprobs + 1)
         if params.prompt_logprobs is not None:
@@ -86,6 +94,15 @@ class Job:
                 "logprobs",
             )
         self.prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+
+    def _refuse_length(self, length: str, param: str) -> NoReturn:
+        # Clients look for the first words, and shorten their history.
+        raise ApiError(
+            f"This model's maximum context length is {self.context} tokens, but the prompt has {length} and the output "
+            f"needs {self.params.max_tokens or 1}: shorten the prompt or lower max_tokens",
+            param,
+            code="context_length_exceeded",
+        )
 
 
 def read_job(fields: Fields, model: ServedModel) -> Job:
