@@ -75,7 +75,7 @@ def _grammar(params: StructuredOutputsParams) -> str:
     from llguidance import LLMatcher
 
     if params.grammar is not None:
-        return LLMatcher.grammar_from_lark(params.grammar)
+        return LLMatcher.grammar_from_lark(_as_lark(params.grammar))
     if params.regex is not None:
         return LLMatcher.grammar_from_regex(params.regex)
     if (choices := params.choice) is not None:
@@ -85,6 +85,15 @@ def _grammar(params: StructuredOutputsParams) -> str:
     schema = {"type": "object"} if params.json is None else params.json
     text = schema if isinstance(schema, str) else json.dumps(dict(schema) if isinstance(schema, Mapping) else schema)
     return LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": _JSON_SPACE})
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(grammar) if "::=" in grammar else grammar
+    except Exception as error:  # The converter raises plain `Exception`s.
+        raise ValueError(error) from None
 
 
 @functools.lru_cache(maxsize=_KEPT_GRAMMARS)

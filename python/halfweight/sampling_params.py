@@ -23,7 +23,7 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     """One of these strings."""
     grammar: str | None = None
-    """In llguidance's dialect of Lark, which has `%json {schema}` and special tokens such as `<|python_tag|>`."""
+    """In GBNF, or llguidance's dialect of Lark, which has `%json {schema}` and special tokens like `<|python_tag|>`."""
 
     def __post_init__(self) -> None:
         given = [name for name, value in vars(self).items() if value is not None and value is not False]

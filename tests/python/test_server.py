@@ -121,6 +121,7 @@ def test_null_neutral_and_harmless_fields_change_nothing(server):
     body = {"messages": HI, "max_tokens": 8, **GREEDY}
     extra = {"user": "u", "metadata": {"a": "b"}, "store": False, "stop": None, "tools": [], "n": 1.0, "audio": None}
     extra |= {"best_of": 1, "use_beam_search": False, "response_format": {"type": "text"}, "logit_bias": {}}
+    extra |= {"functions": [], "function_call": "none", "extra_body": {}, "cache_prompt": True, "typical_p": 1.0}
     assert server.post(CHAT, **body, **extra)["choices"] == server.post(CHAT, **body)["choices"]
 
 
@@ -177,6 +178,8 @@ def test_vllms_prompt_options(server):
             zip(("66", "67", "68"), choice["prompt_logprobs"], strict=True)] == [None, "b", "c"]  # fmt: skip
     body |= {"truncate_prompt_tokens": 2, "echo": True, "logprobs": 0, "return_tokens_as_token_ids": True}
     assert server.post(COMPLETIONS, **body)["choices"][0]["logprobs"]["tokens"][:2] == ["token_id:67", "token_id:68"]
+    usage = server.post(COMPLETIONS, prompt="a" * CONTEXT, max_tokens=2, truncate_prompt_tokens=-1)["usage"]
+    assert usage["prompt_tokens"] == CONTEXT - 2
 
 
 @pytest.mark.parametrize(
@@ -184,6 +187,10 @@ def test_vllms_prompt_options(server):
     [
         ({"messages": [{"role": "developer", "content": "A", "name": None}]}, "<s>system: A</s>assistant:"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "A"}]}]}, "<s>user: A</s>assistant:"),
+        (
+            {"messages": [{"role": "user", "content": ["A", {"type": "input_text", "text": "B"}]}]},
+            "<s>user: A\nB</s>assistant:",
+        ),
         ({"messages": HI, "add_generation_prompt": False}, "<s>user: Hi</s>"),
         ({"messages": HI, "continue_final_message": True}, "<s>user: Hi"),
         ({"messages": HI, "chat_template_kwargs": {"add_generation_prompt": False}}, "<s>user: Hi</s>"),

@@ -54,6 +54,8 @@ def assert_refused(server, path, body, named):
         ("response_format", {"type": "json_schema"}),
         ("structured_outputs", {"whitespace_pattern": " "}),
         ("suffix", "end"),
+        ("truncate_prompt_tokens", 0),
+        ("cache_salt", "mine"),
         ("best_of", 2),
         ("min_tokens", 1),
         ("use_beam_search", True),
@@ -94,6 +96,7 @@ def test_a_token_outside_the_vocabulary_is_refused_in_any_field(server, token):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "more than one"),
+        ({"guided_grammar": "root ::= missing"}, "structured_outputs"),
     ],
 )
 def test_a_bad_chat_is_refused(server, body, named):

@@ -52,8 +52,9 @@ def is_person(text):
         ({"regex": r"[a-f]{3}-[0-9]{2}"}, re.compile(r"[a-f]{3}-[0-9]{2}").fullmatch),
         ({"choice": ["yes", 'né "no"']}, {"yes", 'né "no"'}.__contains__),
         ({"grammar": f'start: "call " %json {json.dumps(SCHEMA)}'}, lambda text: is_person(text.removeprefix("call "))),
+        ({"grammar": 'root ::= word "!"\nword ::= "yes" | "no"'}, {"yes!", "no!"}.__contains__),
     ],
-    ids=["schema", "schema text", "regex", "choice", "lark"],
+    ids=["schema", "schema text", "regex", "choice", "lark", "gbnf"],
 )
 def test_every_completion_has_the_form(llm, served, form, accepts):
     async def serve():

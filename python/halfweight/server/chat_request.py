@@ -14,7 +14,16 @@ from halfweight.server.job import HARMLESS, NEUTRAL, Job, read_job
 from halfweight.server.model import ServedModel
 from halfweight.server.tools import CLOSE, LLAMA, OPEN
 
-_NEUTRAL = {**NEUTRAL, "echo": False, "add_special_tokens": False, "modalities": ["text"], "include_reasoning": True}
+_NEUTRAL = {
+    **NEUTRAL,
+    "add_special_tokens": False,
+    "echo": False,
+    "function_call": "none",
+    "functions": [],
+    "include_reasoning": True,
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = ("chat_template", "check_text", "messages", "tools", "self")
 """As template variables, these would replace the template or what has been checked."""
@@ -81,9 +90,10 @@ def _read_message(message: Any, path: str, template: str) -> dict[str, Any]:
 
     content = fields.any("content")
     if isinstance(content, list):
+        content = [{"text": item} if isinstance(item, str) else item for item in content]
         for number, item in enumerate(content):
             part = Fields(item, f"{path}.content[{number}]")
-            if part.get("type", str, "text") != "text":
+            if part.get("type", str, "text") not in ("text", "input_text", "output_text"):
                 part.refuse("type", "the model reads only text")
             part.need("text", str)
     elif not isinstance(content, str) and not (content is None and role == "assistant"):

@@ -16,18 +16,23 @@ HARMLESS = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "request_id", "priority"),
+        *("session_id", "chat_id", "guided_decoding_backend", "mm_processor_kwargs"),
+        *("cache_prompt", "id_slot", "timings_per_token", "keep_alive", "usage"),
     }
 )
-"""Fields that do not bear on the answer."""
+"""Fields that do not bear on the answer: OpenAI's, vLLM's, and what clients send with other servers in mind."""
 
 NEUTRAL: Mapping[str, object] = {
     "bad_words": [],
     "early_stopping": False,
-    "length_penalty": 1,
     "logits_processors": [],
     "min_tokens": 0,
     "spaces_between_special_tokens": True,
     "use_beam_search": False,
+    **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "typical_p", "tfs_z"), 1),
+    **dict.fromkeys(("top_a", "mirostat", "no_repeat_ngram_size"), 0),
+    "extra_body": {},
+    "vllm_xargs": {},
 }
 """Features that are not supported, each with the value that leaves it off."""
 
@@ -54,6 +59,7 @@ class Job:
     tokens_as_ids: bool
     return_prompt_logprobs: bool
     truncate: int | None
+    """The most tokens to keep, from a prompt's end. -1 is as many as leave room for the output."""
     prompts: list[dict[str, Any]]
     """Each has "prompt_token_ids", and its text or None as "prompt"."""
     echo: bool = False
@@ -79,10 +85,12 @@ class Job:
 
     def add_prompt(self, text: str | None, token_ids: list[int], param: str) -> None:
         """Refuses one that leaves no room for the output, or with which there are too many log-probabilities."""
-        if self.truncate is not None and len(token_ids) > self.truncate:
-            text, token_ids = None, token_ids[-self.truncate :]
-        params, length, context = self.params, len(token_ids), self.context
-        if length + (params.max_tokens or 1) > context:
+        params, context = self.params, self.context
+        room = context - (params.max_tokens or 1)
+        kept = room if self.truncate == -1 else self.truncate
+        if kept is not None and 0 < kept < len(token_ids):
+            text, token_ids = None, token_ids[-kept:]
+        if (length := len(token_ids)) > room:
             self._refuse_length(str(length), param)
         if params.logprobs is not None:
             self._logprobs += params.n * (params.max_tokens or context - length) * (params.logprobs + 1)
@@ -121,7 +129,7 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
     )
     if params.seed == -1:  # vLLM's and llama.cpp's way to ask for a random one.
         params.seed = None
-    if fields.get("best_of", int, params.n) != params.n:
+    if fields.get("best_of", int, 1) not in (1, params.n):
         fields.refuse("best_of", "halfweight returns every completion, so use n")
 
     stream = fields.get("stream", bool, False)
@@ -129,6 +137,9 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
         fields.refuse("prompt_logprobs", "they are not streamed, so leave out stream")
     options = fields.inner("stream_options")
     include_usage = options.get("include_usage", bool, False)
+    truncate = fields.integer("truncate_prompt_tokens", -1)
+    if truncate == 0:
+        fields.refuse("truncate_prompt_tokens", "give the number of tokens to keep, or -1 for as many as fit")
     return Job(
         model_name=name,
         context=model.context,
@@ -139,7 +150,7 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
         return_token_ids=fields.get("return_token_ids", bool, False),
         tokens_as_ids=fields.get("return_tokens_as_token_ids", bool, False),
         return_prompt_logprobs=params.prompt_logprobs is not None,
-        truncate=fields.integer("truncate_prompt_tokens", 1),
+        truncate=truncate,
         prompts=[],
     )
 
