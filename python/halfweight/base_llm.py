@@ -12,6 +12,7 @@ from halfweight.convert import fill
 from halfweight.errors import InvalidArgument, naming_prompt
 from halfweight.generation import Generation
 from halfweight.grammar import GrammarCompiler
+from halfweight.min_tokens import MinTokens
 from halfweight.outputs import RequestOutput
 from halfweight.progress import progress_bars
 from halfweight.sampling_params import SamplingParams, native_params
@@ -73,8 +74,8 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
             _log.warning("%s", notice)
         eos = self._tokenizer.eos_token_id if self._tokenizer else None
         self._eos_token_id = eos if eos is not None and eos < self.info.vocab_size else None
-        ends = [token for token in (self._eos_token_id, *self.info.eos_token_ids) if token is not None]
-        self._grammars = GrammarCompiler(self._tokenizer, ends)
+        self._ends = [token for token in (self._eos_token_id, *self.info.eos_token_ids) if token is not None]
+        self._grammars = GrammarCompiler(self._tokenizer, self._ends)
         self._set_up()
 
     @abc.abstractmethod
@@ -116,10 +117,13 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         for number, (prompt, params) in enumerate(zip(batch, sampling_params, strict=True)):
             with naming_prompt(number, len(batch)):
                 result = self._new_result(prompt)
-                request = _native.Request(result.prompt_token_ids, native_params(params, self._eos_token_id), params.n)
+                native = native_params(params, self._eos_token_id)
+                if minimum := MinTokens.of(params, self._ends, self.info.token_count):
+                    native.constrained = True
+                request = _native.Request(result.prompt_token_ids, native, params.n)
                 _native.check_request(request, self.info)
-                constraint = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
-                generation.include(result, params, request, constraint)
+                grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+                generation.include(result, params, request, grammar or minimum)
         return generation
 
     def _new_result(self, prompt: Prompt) -> RequestOutput:

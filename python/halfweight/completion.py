@@ -50,7 +50,8 @@ class Completion:
             if position == stop_position and token in (self._params.stop_token_ids or []):
                 output.stop_reason = token
             if self._detokenizer and (position != stop_position or self._params.include_stop_str_in_output):
-                text += self._scanner.add(self._detokenizer.add(token))
+                may_stop = len(output.token_ids) + position >= self._params.min_tokens
+                text += self._scanner.add(self._detokenizer.add(token), may_stop=may_stop)
             if self._scanner.found is not None:
                 tokens = tokens[: position + 1]
                 break

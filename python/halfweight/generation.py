@@ -3,12 +3,11 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from halfweight import _native
 from halfweight.completion import Completion
 from halfweight.errors import GenerationError, about_prompt
-from halfweight.grammar import Constraint
 from halfweight.outputs import Delta, RequestOutput
 from halfweight.sampling_params import SamplingParams
 from halfweight.tokenizer import Tokenizer
@@ -17,13 +16,22 @@ Offload = Callable[[Callable[[], None], Callable[[Exception], None]], None]
 """Runs the first function, at once or on another thread. The second gets its exception, on the caller's thread."""
 
 
+class Masks(Protocol):
+    """The tokens that one completion may draw next, as a bit for each."""
+
+    first_mask: bytes
+
+    def copy(self) -> "Masks": ...
+    def mask_after(self, token_id: int, /) -> bytes: ...
+
+
 class Generation:
     """One submission: its prompts, their results so far, and the deltas that its reader has yet to take."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self.requests: list[_native.Request] = []
-        self.completions: list[tuple[Completion, Constraint | None]] = []
+        self.completions: list[tuple[Completion, Masks | None]] = []
         self.results: list[RequestOutput] = []
         self.deltas: collections.deque[Delta] = collections.deque()
         self.on_news: Callable[[], None] = lambda: None
@@ -34,7 +42,7 @@ class Generation:
         self._early: dict[int, list[Delta]] = {}
 
     def include(
-        self, result: RequestOutput, params: SamplingParams, request: _native.Request, constraint: Constraint | None
+        self, result: RequestOutput, params: SamplingParams, request: _native.Request, constraint: Masks | None
     ) -> None:
         number = len(self.results)
         if params.prompt_logprobs is not None:
@@ -69,7 +77,7 @@ class Generation:
 class _Route(NamedTuple):
     generation: Generation
     completion: Completion
-    constraint: Constraint | None
+    constraint: Masks | None
 
 
 class Router:
@@ -119,7 +127,7 @@ class Router:
         for request in list(self._routes):
             self._fail(request, cause)
 
-    def _allow_next(self, request: int, constraint: Constraint, token: int) -> None:
+    def _allow_next(self, request: int, constraint: Masks, token: int) -> None:
         self._engine.allow(request, constraint.mask_after(token))
 
     def _fail(self, request: int, cause: object) -> None:

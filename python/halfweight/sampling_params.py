@@ -41,6 +41,8 @@ class SamplingParams:
     """The number of completions. Completion i uses `seed + i`."""
     max_tokens: int | None = 16
     """None: until the context is full."""
+    min_tokens: int = 0
+    """Until there are this many, no token that would end the completion is drawn, and stop strings do not count."""
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
@@ -78,6 +80,12 @@ class SamplingParams:
             raise InvalidArgument(
                 f"structured_outputs is {self.structured_outputs!r:.60}: give StructuredOutputsParams(...)"
             )
+        if not isinstance(self.min_tokens, int) or self.min_tokens < 0:
+            raise InvalidArgument(f"min_tokens is {self.min_tokens!r}: give an integer, 0 or more")
+        if self.min_tokens and isinstance(self.max_tokens, int) and self.min_tokens > self.max_tokens:
+            raise InvalidArgument(f"min_tokens is {self.min_tokens}: give at most max_tokens, {self.max_tokens}")
+        if self.min_tokens and self.structured_outputs is not None:
+            raise InvalidArgument(f"min_tokens is {self.min_tokens}, but a grammar decides the end: leave it out")
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InvalidArgument(f"stop is {self.stop!r}: give strings that are not empty")
 

@@ -54,14 +54,15 @@ class StopScanner:
         self._held = ""
         self.found: str | None = None
 
-    def add(self, piece: str) -> str:
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        """Without `may_stop`, the stop strings that end in this piece are ordinary text."""
         if not self._stops:
             return piece
         if self.found is not None:
             return ""
         text = self._held + piece
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
+        places = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop)) for stop in self._stops)
+        if may_stop and (matches := [(start + size, start) for start, size in places if start >= 0]):
             end, start = min(matches)
             self._held, self.found = "", text[start:end]
             return text[: end if self._include_stop else start]

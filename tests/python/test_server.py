@@ -112,6 +112,23 @@ def test_usage_ends_a_stream_and_max_completion_tokens_counts(server, path, body
     assert counts == sorted(counts)
 
 
+@pytest.mark.parametrize(
+    ("end", "more"), [(1, {}), (70, {"stop_token_ids": [70], "ignore_eos": True})], ids=["eos", "stop"]
+)
+def test_min_tokens_puts_off_the_end(server, end, more):
+    body = {"messages": HI, "n": 2, "logit_bias": {end: 100}, "return_token_ids": True, **more}
+    for least in (0, 1, 20):
+        for choice in server.post(CHAT, min_tokens=least, **body)["choices"]:
+            assert (choice["token_ids"].index(end), choice["finish_reason"]) == (least, "stop")
+
+
+def test_min_tokens_passes_over_stop_strings(scripted):
+    llm, server = scripted
+    llm.will_write("xyxyxyz")
+    for least, text in ((1, ""), (2, "xy"), (3, "xy"), (4, "xyxy"), (6, "xyxyxyz")):
+        assert "".join(texts(server.stream(COMPLETIONS, prompt="a", stop=["xy", "xyq"], min_tokens=least))) == text
+
+
 def test_the_default_lengths(server):
     assert server.post(COMPLETIONS, prompt="a", **GREEDY)["usage"]["completion_tokens"] == 16
     assert server.post(CHAT, messages=HI, **GREEDY)["usage"]["total_tokens"] == CONTEXT

@@ -32,8 +32,6 @@ _RESERVED = ("chat_template", "check_text", "messages", "tools", "self")
 def read_chat(fields: Fields, model: ServedModel) -> Job:
     job = read_job(fields, model)
     params = job.params
-    asked = [fields.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-    params.max_tokens = asked[0] or asked[1]
     top_logprobs = fields.integer("top_logprobs", 0, limits.TOP_LOGPROBS)
     if fields.get("logprobs", bool):
         params.logprobs = top_logprobs or 0
@@ -149,6 +147,8 @@ def _read_tools(fields: Fields, model: ServedModel, job: Job) -> list[Any]:
         params.skip_special_tokens = False
 
     if choice != "auto" or params.structured_outputs is not None:
+        if params.min_tokens:
+            fields.refuse("min_tokens", "a forced call decides its own end, so leave it out")
         answer = _answer_schema(params.structured_outputs) if choice == "auto" else None
         spelled = {tag: f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag) for tag, tokens in tags.items()}
         grammar = style.grammar(schemas, spelled, several=several, answer=answer)

@@ -16,13 +16,9 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 def read_completion(fields: Fields, model: ServedModel) -> Job:
-    job = read_job(fields, model)
-    params = job.params
-    job.echo = fields.get("echo", bool, False)
-    asked = [fields.integer(name, 0 if job.echo else 1) for name in ("max_completion_tokens", "max_tokens")]
-    params.max_tokens = next((count for count in asked if count is not None), _DEFAULT_MAX_TOKENS)
-    if params.max_tokens == 0:
-        job.score_only, params.max_tokens = True, 1
+    echo = fields.get("echo", bool, False)
+    job = read_job(fields, model, default_tokens=_DEFAULT_MAX_TOKENS, may_score=echo)
+    params, job.echo = job.params, echo
     params.logprobs = fields.integer("logprobs", 0, limits.TOP_LOGPROBS)
     if job.echo and params.logprobs is not None:
         params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)

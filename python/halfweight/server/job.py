@@ -26,7 +26,6 @@ NEUTRAL: Mapping[str, object] = {
     "bad_words": [],
     "early_stopping": False,
     "logits_processors": [],
-    "min_tokens": 0,
     "spaces_between_special_tokens": True,
     "use_beam_search": False,
     **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "typical_p", "tfs_z"), 1),
@@ -39,7 +38,7 @@ NEUTRAL: Mapping[str, object] = {
 _SAMPLING: Mapping[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
-    **dict.fromkeys(("top_k", "seed"), int),
+    **dict.fromkeys(("top_k", "seed", "min_tokens"), int),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
 }
 
@@ -63,7 +62,7 @@ class Job:
     prompts: list[dict[str, Any]]
     """Each has "prompt_token_ids", and its text or None as "prompt"."""
     echo: bool = False
-    score_only: bool = False
+    score_only: bool
     """`max_tokens` is 0. The engine makes one token, which is dropped."""
     tool_parser: Callable[[], Parser] | None = None
     most_calls: int | None = None
@@ -113,13 +112,16 @@ class Job:
         )
 
 
-def read_job(fields: Fields, model: ServedModel) -> Job:
-    """Takes the shared fields. The prompts, `max_tokens` and `logprobs` are the caller's to fill in."""
+def read_job(fields: Fields, model: ServedModel, *, default_tokens: int | None = None, may_score: bool = False) -> Job:
+    """Takes the shared fields. The prompts and `logprobs` are the caller's. `may_score` allows a `max_tokens` of 0."""
     name = model.find(fields.get("model", str) or model.names[0])
     given: dict[str, Any] = {key: fields.get(key, kind) for key, kind in _SAMPLING.items()}
     given = {key: value for key, value in given.items() if value is not None}
+    asked = [fields.integer(key, 0 if may_score else 1) for key in ("max_completion_tokens", "max_tokens")]
+    max_tokens = next((count for count in asked if count is not None), default_tokens)
     params = SamplingParams(
         **{**model.sampling_defaults, **given},
+        max_tokens=1 if max_tokens == 0 else max_tokens,
         n=fields.integer("n", 1, limits.N) or 1,
         stop=_stop_strings(fields),
         stop_token_ids=_stop_token_ids(fields),
@@ -152,6 +154,7 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
         return_prompt_logprobs=params.prompt_logprobs is not None,
         truncate=truncate,
         prompts=[],
+        score_only=max_tokens == 0,
     )
 
 
