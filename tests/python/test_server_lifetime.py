@@ -7,12 +7,13 @@ import logging
 import signal
 import socket
 import threading
+import time
 
 import pytest
 
 from checkpoints import write_model
 from halfweight import AsyncLLM
-from halfweight.server import limits
+from halfweight.server import limits, listener
 from halfweight.tokenizer import Tokenizer
 from scripted import FAULT, ScriptedLLM
 from serving import CHAT, COMPLETIONS, HI, PATIENCE, events, server_process, server_thread, wait_until
@@ -70,11 +71,26 @@ def test_a_client_that_stops_reading_is_dropped(tiny_model, monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\nHo"], ids=["nothing", "half"])
 def test_a_connection_without_a_request_is_closed(tiny_model, monkeypatch, sent):
-    pytest.importorskip("aiohttp", minversion="3.14.5")
     monkeypatch.setattr(limits, "IDLE_SECONDS", 0.1)
     with server_thread(ScriptedLLM(tiny_model)) as server, server.connect() as client:
         client.sendall(sent)
         assert client.recv(1) == b""
+
+
+def test_a_first_request_may_outlast_the_idle_limit(tiny_model, monkeypatch):
+    monkeypatch.setattr(limits, "IDLE_SECONDS", 0.3)
+    llm = ScriptedLLM(tiny_model)
+    llm.engine.script = [lambda: time.sleep(0.4), 66]
+    with server_thread(llm) as server:
+        assert server.post(COMPLETIONS, prompt="a")["choices"][0]["text"] == "a"
+
+
+def test_a_name_with_both_kinds_of_address_is_bound_by_ipv4(monkeypatch):
+    both = [(socket.AF_INET6, ("::1", 0, 0, 0)), (socket.AF_INET, ("127.0.0.1", 0))]
+    found = [(family, socket.SOCK_STREAM, 0, "", address) for family, address in both]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    with listener.bind("localhost", 0) as bound:
+        assert bound.getsockname()[0] == "127.0.0.1"
 
 
 def test_slow_tokenizing_holds_up_no_one_else(tiny_model, monkeypatch):

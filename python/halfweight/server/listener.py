@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -81,7 +82,9 @@ class _Exchange:
 def bind(host: str, port: int) -> socket.socket:
     """A socket that does not listen yet: a port in use is reported before the model loads."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # IPv4 first: every client of "localhost" tries 127.0.0.1, and not all try ::1.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         with contextlib.ExitStack() as on_failure:
             bound = on_failure.enter_context(socket.socket(family, kind, protocol))
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -124,16 +127,17 @@ class Listener:
         )
         self._bound = bound
         self._draining = False
+        # Before 3.14.5, aiohttp times a connection only from its first answer on.
+        self._newcomers: dict[web.RequestHandler, asyncio.TimerHandle] = {}
 
     async def start(self) -> None:
         await self._runner.setup()
-        await web.SockSite(self._runner, self._bound, backlog=_BACKLOG).start()
+        self._server = await asyncio.get_running_loop().create_server(self._accept, sock=self._bound, backlog=_BACKLOG)
 
     async def drain(self, seconds: float) -> None:
         """Takes no more requests, and waits for those in progress. Any that outlast `seconds` or `hurry` fail."""
         self._draining = True
-        for site in self._runner.sites:
-            await site.stop()
+        self._server.close()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds)
         self._api.close()
@@ -142,7 +146,18 @@ class Listener:
     def hurry(self) -> None:
         self._idle.set()
 
+    def _accept(self) -> web.RequestHandler:
+        def drop() -> None:
+            del self._newcomers[connection]
+            connection.force_close()
+
+        connection = cast(web.Server, self._runner.server)()
+        self._newcomers[connection] = asyncio.get_running_loop().call_later(limits.IDLE_SECONDS, drop)
+        return connection
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if deadline := self._newcomers.pop(request.protocol, None):
+            deadline.cancel()
         if self._draining:  # On a connection that was open already.
             refusal = ApiError("the server is shutting down: try another", status=503, code="shutting_down")
             return web.json_response(refusal.body(), status=refusal.status, headers={"Connection": "close"})
