@@ -323,6 +323,9 @@ def test_the_generation_config_has_the_defaults(tiny_model, tmp_path):
             for body in ({}, {"temperature": 0.6}, {"temperature": 1})
         )
     assert default == same != other
+    neutral = ServedModel.load(folder, {"device": "cpu"}, Settings(model_names=["tiny"], generation_config="vllm"))
+    with neutral.llm:
+        assert neutral.sampling_defaults == {}
 
 
 def test_generated_weights_get_a_tokenizer_for_every_id(tmp_path):

@@ -12,11 +12,12 @@ from halfweight import __version__
 from halfweight.cli import bench, evaluate, generate, inspect, pack, prune, serve, tune
 from halfweight.cli.display import say
 from halfweight.cli.options import with_option_groups
+from halfweight.cli.vllm_flags import ServeCommand
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (generate.generate, generate.chat, prune.prune, pack.pack, pack.unpack, inspect.inspect, tune.tune):
     app.command()(with_option_groups(command))
-app.command()(with_option_groups(serve.serve))
+app.command(cls=ServeCommand)(with_option_groups(serve.serve))
 app.command("eval")(with_option_groups(evaluate.evaluate))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)

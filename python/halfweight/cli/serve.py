@@ -39,9 +39,9 @@ def serve(
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json"], Option(help="auto: the style of the chat template.")
     ] = "auto",
-    enable_auto_tool_choice: Annotated[  # vLLM's switch for what is always on here.
-        bool, Option("--enable-auto-tool-choice", hidden=True)
-    ] = True,
+    generation_config: Annotated[
+        Literal["auto", "vllm"], Option(help="The defaults for sampling. auto: the checkpoint's; vllm: neutral ones.")
+    ] = "auto",
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Let pages of this origin call without a key. May be repeated.")
     ] = None,
@@ -70,6 +70,7 @@ def serve(
             allowed_hosts=allow_host or ([] if is_local else None),
             chat_template=read_text(chat_template) if chat_template else None,
             tool_call_parser=tool_call_parser,
+            generation_config=generation_config,
             max_queue=max_queue,
             drain_seconds=drain_seconds,
         )

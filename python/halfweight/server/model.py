@@ -33,7 +33,9 @@ class ServedModel:
     @classmethod
     def load(cls, source: Path | SyntheticModel, options: Mapping[str, Any], settings: Settings) -> "ServedModel":
         """`options` are `LLM`'s. As in vLLM, the checkpoint's generation config has the defaults for sampling."""
-        config = read_json_object(source / "generation_config.json") if isinstance(source, Path) else {}
+        config = {}
+        if isinstance(source, Path) and settings.generation_config == "auto":
+            config = read_json_object(source / "generation_config.json")
         defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
         with with_tokenizer(source, options) as complete:
             return cls(AsyncLLM(source, **complete), settings, defaults)

@@ -26,6 +26,8 @@ class Settings:
     chat_template: str | None = None
     """The text of one to use in place of the model's."""
     tool_call_parser: str = "auto"
+    generation_config: str = "auto"
+    """Whether sampling has the checkpoint's defaults, or with "vllm" neutral ones."""
     max_queue: int = 2048
     """The completions that may wait, beyond those that the engine runs at once."""
     drain_seconds: float = 25.0
@@ -35,6 +37,8 @@ class Settings:
             self.api_key = _key_from_environment()
         if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
             raise InvalidArgument("the API key is empty, or has a space or a character outside ASCII: choose another")
+        if self.generation_config not in ("auto", "vllm"):
+            raise InvalidArgument(f"generation_config is {self.generation_config!r}: choose auto or vllm")
         if self.max_queue < 0:
             raise InvalidArgument(f"max_queue is {self.max_queue}: give 0 or more")
         if not self.drain_seconds >= 0:

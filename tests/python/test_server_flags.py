@@ -1,0 +1,35 @@
+"""Command lines that were written for `vllm serve`."""
+
+import pytest
+
+from halfweight.cli.vllm_flags import translate
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "a_b --dtype half --max_model_len=32k -tp 1 --max_num_seqs=4",
+            "a_b --dtype float16 --max-model-len 32000 --max-num-seqs=4",
+        ),
+        ("--model m --max-model-len auto --max-num-batched-tokens 2K", "m --max-num-batched-tokens 2048"),
+        ("m --served-model-name a b -dp 2", "m --served-model-name a --served-model-name b --replicas 2"),
+        ("m --trust-remote-code --seed 0 --kv-cache-dtype auto --data-parallel-size 1", "m"),
+        ("--served-model-name a m", None),
+        ("--api-key --a_b --tokenizer=a_b -- --seed", None),
+    ],
+)
+def test_a_command_line_is_translated(theirs, ours):
+    assert translate(theirs.split())[0] == (ours or theirs).split()
+
+
+def test_options_without_effect_are_named(command):
+    result = command.run("serve", "./missing", "--port", 0, "--enforce-eager", "--swap-space", 4, "--dtype", "half")
+    note, error = result.err.splitlines()
+    assert note.endswith("no effect here: --enforce-eager, --swap-space")
+    assert "no folder" in error
+
+
+@pytest.mark.parametrize("option", ["--tensor-parallel-size=2", "--kv-cache-dtype=fp8", "--quantization=awq"])
+def test_an_option_that_cannot_be_honoured_is_refused(command, option):
+    assert option.partition("=")[0] in command.error("serve", "./missing", "--port", 0, option)
