@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from halfweight import hub
 from halfweight.errors import Error, InvalidArgument
 from halfweight.files import read_text
-from halfweight.vocabulary import Vocabulary, find_vocabulary, read_tokenizer_config
+from halfweight.vocabulary import REPLACEMENT, Vocabulary, find_vocabulary, read_tokenizer_config, spelled_bytes
 
 Message = Mapping[str, Any]
 
@@ -66,6 +66,13 @@ class Tokenizer:
             self._pieces[token_id] = self.decode_continuation([token_id])
         return self._pieces[token_id]
 
+    def piece_bytes(self, token_id: int) -> bytes:
+        """One token's bytes, which need not be whole characters."""
+        piece = self.piece(token_id)
+        if REPLACEMENT in piece and REPLACEMENT not in (token := self._vocabulary.id_to_token(token_id)):
+            return spelled_bytes(token)
+        return piece.encode()
+
     def grammar_source(self) -> Any:
         """The vocabulary as `llguidance.LLTokenizer` takes it."""
         return self._vocabulary.grammar_source()
@@ -83,11 +90,17 @@ class Tokenizer:
         return template
 
     def encode_chat(
-        self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: object
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        check_text: Callable[[str], None] | None = None,
+        **variables: object,
     ) -> tuple[str, list[int]]:
         """The conversation as the model's prompt, in text and in tokens. `variables` reach the template.
 
         Only the template and the assistant's content can write special tokens. Elsewhere their spelling is plain text.
+        `check_text` may refuse the text before it is tokenized.
         """
         from halfweight.chat_template import edit_users_text, plain_messages, render
 
@@ -101,6 +114,9 @@ class Tokenizer:
         )
         source = chat_template or self.chat_template(with_tools=bool(variables.get("tools")))
         text = _checked(render(source, {**self.special_tokens, **variables, "messages": conversation}))
+        plain = text.replace(mark, "")
+        if check_text:
+            check_text(plain)
         if mark not in text:
             return text, self._vocabulary.encode_conversation(text)
 
@@ -110,7 +126,7 @@ class Tokenizer:
                 token_ids.append(special_ids[part])
             else:
                 token_ids += self._vocabulary.encode_literal(part.replace(mark, ""))
-        return text.replace(mark, ""), token_ids
+        return plain, token_ids
 
 
 def _checked(text: str) -> str:

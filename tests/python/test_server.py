@@ -112,6 +112,23 @@ def test_usage_ends_a_stream_and_max_completion_tokens_counts(server, path, body
     assert counts == sorted(counts)
 
 
+@pytest.mark.parametrize(
+    ("end", "more"), [(1, {}), (70, {"stop_token_ids": [70], "ignore_eos": True})], ids=["eos", "stop"]
+)
+def test_min_tokens_puts_off_the_end(server, end, more):
+    body = {"messages": HI, "n": 2, "logit_bias": {end: 100}, "return_token_ids": True, **more}
+    for least in (0, 1, 20):
+        for choice in server.post(CHAT, min_tokens=least, **body)["choices"]:
+            assert (choice["token_ids"].index(end), choice["finish_reason"]) == (least, "stop")
+
+
+def test_min_tokens_passes_over_stop_strings(scripted):
+    llm, server = scripted
+    llm.will_write("xyxyxyz")
+    for least, text in ((1, ""), (2, "xy"), (3, "xy"), (4, "xyxy"), (6, "xyxyxyz")):
+        assert "".join(texts(server.stream(COMPLETIONS, prompt="a", stop=["xy", "xyq"], min_tokens=least))) == text
+
+
 def test_the_default_lengths(server):
     assert server.post(COMPLETIONS, prompt="a", **GREEDY)["usage"]["completion_tokens"] == 16
     assert server.post(CHAT, messages=HI, **GREEDY)["usage"]["total_tokens"] == CONTEXT
@@ -121,6 +138,7 @@ def test_null_neutral_and_harmless_fields_change_nothing(server):
     body = {"messages": HI, "max_tokens": 8, **GREEDY}
     extra = {"user": "u", "metadata": {"a": "b"}, "store": False, "stop": None, "tools": [], "n": 1.0, "audio": None}
     extra |= {"best_of": 1, "use_beam_search": False, "response_format": {"type": "text"}, "logit_bias": {}}
+    extra |= {"functions": [], "function_call": "none", "extra_body": {}, "cache_prompt": True, "typical_p": 1.0}
     assert server.post(CHAT, **body, **extra)["choices"] == server.post(CHAT, **body)["choices"]
 
 
@@ -177,6 +195,8 @@ def test_vllms_prompt_options(server):
             zip(("66", "67", "68"), choice["prompt_logprobs"], strict=True)] == [None, "b", "c"]  # fmt: skip
     body |= {"truncate_prompt_tokens": 2, "echo": True, "logprobs": 0, "return_tokens_as_token_ids": True}
     assert server.post(COMPLETIONS, **body)["choices"][0]["logprobs"]["tokens"][:2] == ["token_id:67", "token_id:68"]
+    usage = server.post(COMPLETIONS, prompt="a" * CONTEXT, max_tokens=2, truncate_prompt_tokens=-1)["usage"]
+    assert usage["prompt_tokens"] == CONTEXT - 2
 
 
 @pytest.mark.parametrize(
@@ -184,6 +204,10 @@ def test_vllms_prompt_options(server):
     [
         ({"messages": [{"role": "developer", "content": "A", "name": None}]}, "<s>system: A</s>assistant:"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "A"}]}]}, "<s>user: A</s>assistant:"),
+        (
+            {"messages": [{"role": "user", "content": ["A", {"type": "input_text", "text": "B"}]}]},
+            "<s>user: A\nB</s>assistant:",
+        ),
         ({"messages": HI, "add_generation_prompt": False}, "<s>user: Hi</s>"),
         ({"messages": HI, "continue_final_message": True}, "<s>user: Hi"),
         ({"messages": HI, "chat_template_kwargs": {"add_generation_prompt": False}}, "<s>user: Hi</s>"),
@@ -299,6 +323,9 @@ def test_the_generation_config_has_the_defaults(tiny_model, tmp_path):
             for body in ({}, {"temperature": 0.6}, {"temperature": 1})
         )
     assert default == same != other
+    neutral = ServedModel.load(folder, {"device": "cpu"}, Settings(model_names=["tiny"], generation_config="vllm"))
+    with neutral.llm:
+        assert neutral.sampling_defaults == {}
 
 
 def test_generated_weights_get_a_tokenizer_for_every_id(tmp_path):

@@ -14,17 +14,24 @@ from halfweight.server.job import HARMLESS, NEUTRAL, Job, read_job
 from halfweight.server.model import ServedModel
 from halfweight.server.tools import CLOSE, LLAMA, OPEN
 
-_NEUTRAL = {**NEUTRAL, "echo": False, "add_special_tokens": False, "modalities": ["text"], "include_reasoning": True}
+_NEUTRAL = {
+    **NEUTRAL,
+    "add_special_tokens": False,
+    "echo": False,
+    "function_call": "none",
+    "functions": [],
+    "include_reasoning": True,
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_RESERVED = ("chat_template", "messages", "tools", "self")
+_RESERVED = ("chat_template", "check_text", "messages", "tools", "self")
 """As template variables, these would replace the template or what has been checked."""
 
 
 def read_chat(fields: Fields, model: ServedModel) -> Job:
     job = read_job(fields, model)
     params = job.params
-    asked = [fields.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-    params.max_tokens = asked[0] or asked[1]
     top_logprobs = fields.integer("top_logprobs", 0, limits.TOP_LOGPROBS)
     if fields.get("logprobs", bool):
         params.logprobs = top_logprobs or 0
@@ -44,7 +51,10 @@ def read_chat(fields: Fields, model: ServedModel) -> Job:
     variables = _template_variables(fields)
     fields.finish(HARMLESS, _NEUTRAL)
 
-    text, token_ids = model.tokenizer.encode_chat(messages, chat_template=template, tools=tools or None, **variables)
+    check = functools.partial(job.check_text, model.tokenizer, "messages")
+    text, token_ids = model.tokenizer.encode_chat(
+        messages, chat_template=template, check_text=check, tools=tools or None, **variables
+    )
     job.add_prompt(text, token_ids, "messages")
     return job
 
@@ -78,9 +88,10 @@ def _read_message(message: Any, path: str, template: str) -> dict[str, Any]:
 
     content = fields.any("content")
     if isinstance(content, list):
+        content = [{"text": item} if isinstance(item, str) else item for item in content]
         for number, item in enumerate(content):
             part = Fields(item, f"{path}.content[{number}]")
-            if part.get("type", str, "text") != "text":
+            if part.get("type", str, "text") not in ("text", "input_text", "output_text"):
                 part.refuse("type", "the model reads only text")
             part.need("text", str)
     elif not isinstance(content, str) and not (content is None and role == "assistant"):
@@ -136,6 +147,8 @@ def _read_tools(fields: Fields, model: ServedModel, job: Job) -> list[Any]:
         params.skip_special_tokens = False
 
     if choice != "auto" or params.structured_outputs is not None:
+        if params.min_tokens:
+            fields.refuse("min_tokens", "a forced call decides its own end, so leave it out")
         answer = _answer_schema(params.structured_outputs) if choice == "auto" else None
         spelled = {tag: f"<[{tokens[0]}]>" if len(tokens) == 1 else json.dumps(tag) for tag, tokens in tags.items()}
         grammar = style.grammar(schemas, spelled, several=several, answer=answer)

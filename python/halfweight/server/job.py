@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.server import limits
@@ -10,32 +10,40 @@ from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
 from halfweight.server.model import ServedModel
 from halfweight.server.tools import Parser
+from halfweight.tokenizer import Tokenizer
 
 HARMLESS = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "request_id", "priority"),
+        *("session_id", "chat_id", "guided_decoding_backend", "mm_processor_kwargs"),
+        *("cache_prompt", "id_slot", "timings_per_token", "keep_alive", "usage"),
     }
 )
-"""Fields that do not bear on the answer."""
+"""Fields that do not bear on the answer: OpenAI's, vLLM's, and what clients send with other servers in mind."""
 
 NEUTRAL: Mapping[str, object] = {
     "bad_words": [],
     "early_stopping": False,
-    "length_penalty": 1,
     "logits_processors": [],
-    "min_tokens": 0,
     "spaces_between_special_tokens": True,
     "use_beam_search": False,
+    **dict.fromkeys(("length_penalty", "num_beams", "repeat_penalty", "typical_p", "tfs_z"), 1),
+    **dict.fromkeys(("top_a", "mirostat", "no_repeat_ngram_size"), 0),
+    "extra_body": {},
+    "vllm_xargs": {},
 }
 """Features that are not supported, each with the value that leaves it off."""
 
 _SAMPLING: Mapping[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
-    **dict.fromkeys(("top_k", "seed"), int),
+    **dict.fromkeys(("top_k", "seed", "min_tokens"), int),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
 }
+
+_SLICE = 1 << 16
+_FEW_TOKENS = 8  # Characters to a token. Ordinary text has half as many.
 
 
 @dataclass(kw_only=True)
@@ -50,10 +58,11 @@ class Job:
     tokens_as_ids: bool
     return_prompt_logprobs: bool
     truncate: int | None
+    """The most tokens to keep, from a prompt's end. -1 is as many as leave room for the output."""
     prompts: list[dict[str, Any]]
     """Each has "prompt_token_ids", and its text or None as "prompt"."""
     echo: bool = False
-    score_only: bool = False
+    score_only: bool
     """`max_tokens` is 0. The engine makes one token, which is dropped."""
     tool_parser: Callable[[], Parser] | None = None
     most_calls: int | None = None
@@ -63,19 +72,25 @@ class Job:
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
 
+    def check_text(self, tokenizer: Tokenizer, param: str, text: str) -> None:
+        """Refuses a text far past the context from its first slices: all of it could take seconds and a gigabyte."""
+        if self.truncate is not None or len(text) <= max(_SLICE, _FEW_TOKENS * self.context):
+            return
+        length = 0
+        for start in range(0, len(text), _SLICE):
+            length += len(tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
+            if length > 2 * self.context:  # Far more than the cuts can have added.
+                self._refuse_length(f"over {length // 2}", param)
+
     def add_prompt(self, text: str | None, token_ids: list[int], param: str) -> None:
         """Refuses one that leaves no room for the output, or with which there are too many log-probabilities."""
-        if self.truncate is not None and len(token_ids) > self.truncate:
-            text, token_ids = None, token_ids[-self.truncate :]
-        params, length, context = self.params, len(token_ids), self.context
-        if length + (params.max_tokens or 1) > context:
-            # Clients look for the first words, and shorten their history.
-            raise ApiError(
-                f"This model's maximum context length is {context} tokens, but the prompt has {length} and the output "
-                f"needs {params.max_tokens or 1}: shorten the prompt or lower max_tokens",
-                param,
-                code="context_length_exceeded",
-            )
+        params, context = self.params, self.context
+        room = context - (params.max_tokens or 1)
+        kept = room if self.truncate == -1 else self.truncate
+        if kept is not None and 0 < kept < len(token_ids):
+            text, token_ids = None, token_ids[-kept:]
+        if (length := len(token_ids)) > room:
+            self._refuse_length(str(length), param)
         if params.logprobs is not None:
             self._logprobs += params.n * (params.max_tokens or context - length) * (params.logprobs + 1)
         if params.prompt_logprobs is not None:
@@ -87,14 +102,26 @@ class Job:
             )
         self.prompts.append({"prompt": text, "prompt_token_ids": token_ids})
 
+    def _refuse_length(self, length: str, param: str) -> NoReturn:
+        # Clients look for the first words, and shorten their history.
+        raise ApiError(
+            f"This model's maximum context length is {self.context} tokens, but the prompt has {length} and the output "
+            f"needs {self.params.max_tokens or 1}: shorten the prompt or lower max_tokens",
+            param,
+            code="context_length_exceeded",
+        )
 
-def read_job(fields: Fields, model: ServedModel) -> Job:
-    """Takes the shared fields. The prompts, `max_tokens` and `logprobs` are the caller's to fill in."""
+
+def read_job(fields: Fields, model: ServedModel, *, default_tokens: int | None = None, may_score: bool = False) -> Job:
+    """Takes the shared fields. The prompts and `logprobs` are the caller's. `may_score` allows a `max_tokens` of 0."""
     name = model.find(fields.get("model", str) or model.names[0])
     given: dict[str, Any] = {key: fields.get(key, kind) for key, kind in _SAMPLING.items()}
     given = {key: value for key, value in given.items() if value is not None}
+    asked = [fields.integer(key, 0 if may_score else 1) for key in ("max_completion_tokens", "max_tokens")]
+    max_tokens = next((count for count in asked if count is not None), default_tokens)
     params = SamplingParams(
         **{**model.sampling_defaults, **given},
+        max_tokens=1 if max_tokens == 0 else max_tokens,
         n=fields.integer("n", 1, limits.N) or 1,
         stop=_stop_strings(fields),
         stop_token_ids=_stop_token_ids(fields),
@@ -104,7 +131,7 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
     )
     if params.seed == -1:  # vLLM's and llama.cpp's way to ask for a random one.
         params.seed = None
-    if fields.get("best_of", int, params.n) != params.n:
+    if fields.get("best_of", int, 1) not in (1, params.n):
         fields.refuse("best_of", "halfweight returns every completion, so use n")
 
     stream = fields.get("stream", bool, False)
@@ -112,6 +139,9 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
         fields.refuse("prompt_logprobs", "they are not streamed, so leave out stream")
     options = fields.inner("stream_options")
     include_usage = options.get("include_usage", bool, False)
+    truncate = fields.integer("truncate_prompt_tokens", -1)
+    if truncate == 0:
+        fields.refuse("truncate_prompt_tokens", "give the number of tokens to keep, or -1 for as many as fit")
     return Job(
         model_name=name,
         context=model.context,
@@ -122,8 +152,9 @@ def read_job(fields: Fields, model: ServedModel) -> Job:
         return_token_ids=fields.get("return_token_ids", bool, False),
         tokens_as_ids=fields.get("return_tokens_as_token_ids", bool, False),
         return_prompt_logprobs=params.prompt_logprobs is not None,
-        truncate=fields.integer("truncate_prompt_tokens", 1),
+        truncate=truncate,
         prompts=[],
+        score_only=max_tokens == 0,
     )
 
 

@@ -10,7 +10,6 @@ from halfweight.files import read_json_object
 from halfweight.server.errors import ApiError
 from halfweight.server.settings import Settings
 from halfweight.server.synthetic_text import with_tokenizer
-from halfweight.server.token_names import TokenNames
 from halfweight.server.tools import find_style
 
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -20,7 +19,6 @@ class ServedModel:
     def __init__(self, llm: AsyncLLM, settings: Settings, sampling_defaults: Mapping[str, Any]) -> None:
         self.llm = llm
         self.tokenizer = llm.get_tokenizer()
-        self.token_names = TokenNames(self.tokenizer)
         self.context = llm.info.max_model_len
         self.names = list(settings.model_names)
         self.sampling_defaults = sampling_defaults
@@ -35,7 +33,9 @@ class ServedModel:
     @classmethod
     def load(cls, source: Path | SyntheticModel, options: Mapping[str, Any], settings: Settings) -> "ServedModel":
         """`options` are `LLM`'s. As in vLLM, the checkpoint's generation config has the defaults for sampling."""
-        config = read_json_object(source / "generation_config.json") if isinstance(source, Path) else {}
+        config = {}
+        if isinstance(source, Path) and settings.generation_config == "auto":
+            config = read_json_object(source / "generation_config.json")
         defaults = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
         with with_tokenizer(source, options) as complete:
             return cls(AsyncLLM(source, **complete), settings, defaults)
