@@ -9,6 +9,8 @@ from halfweight.tokenizer import Tokenizer
 
 # Far above any tokenizer's rate on real text, so that an excerpt of this length fills its window.
 _CHARACTERS_PER_TOKEN = 16
+# The excerpts of even a small calibration have this many in all, which leaves text to hold out.
+_LEAST_CHARACTERS = 1 << 16
 
 
 class Windows(NamedTuple):
@@ -36,7 +38,7 @@ def cut_windows(
         raise InvalidArgument(f"window is {window}, which leaves no room for text: raise --window")
 
     text = read_corpus(path)
-    excerpt = window * _CHARACTERS_PER_TOKEN
+    excerpt = max(window * _CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS // samples)
     if len(text) > samples * excerpt:  # Tokenizing all of a large corpus would take minutes.
         text = "\n".join(text[offset : offset + excerpt] for offset in _spread(samples, len(text)))
     tokens = tokenizer.encode(text.strip(), add_special_tokens=False)

@@ -34,6 +34,12 @@ def test_held_out_text_is_never_calibration_text(tiny_model, tmp_path, length, h
     assert len(set(tokens)) == len(tokens)
 
 
+def test_a_small_calibration_from_a_large_file_leaves_text_to_hold_out(tiny_model, tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT * 50, encoding="utf-8")
+    assert len(cut_windows(path, Tokenizer(tiny_model), 2, 16, held_out=(8, 128)).held_out) == 8
+
+
 @pytest.mark.parametrize(("sparsity", "hurt"), [(0.05, False), (0.9, True)])
 def test_a_badly_hurt_model_gets_a_warning(tiny_model, tmp_path, command, device, sparsity, hurt):
     result = command.run("prune", tiny_model, tmp_path / "output", "--sparsity", sparsity, "--device", device, *SMALL)
