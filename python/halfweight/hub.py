@@ -21,14 +21,16 @@ _TOKENIZER_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "tokenization_*.py",
 ]
-# `prune` carries them into its output.
+# `prune` carries these into its output. halfweight never runs a checkpoint's code, but transformers may need it.
+_CODE_FILES = ["configuration_*.py", "modeling_*.py", "quantization.py"]
 _LEGAL_FILES = [
     f"{case(start)}*"
     for start in ("licen", "model_licen", "notice", "copying", "use_policy")
     for case in (str.upper, str.lower, str.capitalize)
 ]
-_MODEL_FILES = ["generation_config.json", SAFETENSORS, SAFETENSORS_INDEX, *_LEGAL_FILES]
+_MODEL_FILES = ["generation_config.json", SAFETENSORS, SAFETENSORS_INDEX, *_CODE_FILES, *_LEGAL_FILES]
 
 
 def model_folder(model: Location) -> Path:

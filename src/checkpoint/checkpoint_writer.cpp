@@ -16,13 +16,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::int64_t kElementsPerCopy = 1 << 21;
+
 // How the names of the files that belong with a model begin, in lower case. Other copies of the weights and the model
-// card describe the source, so they stay behind.
+// card describe the source, so they stay behind. The Python files are those that transformers runs for ChatGLM2.
 constexpr auto kModelFiles =
-    std::to_array<std::string_view>({"generation_config", "licen", "model_licen", "notice", "copying", "use_policy"});
+    std::to_array<std::string_view>({"generation_config", "licen", "model_licen", "notice", "copying", "use_policy",
+                                     "configuration_", "modeling_", "quantization.py"});
 constexpr const char* kTemplateFolder = "additional_chat_templates";
-constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
-    {"tokenizer", "special_tokens_map", "added_tokens", "vocab", "merges", "tekken", "chat_template", kTemplateFolder});
+constexpr auto kTokenizerFiles =
+    std::to_array<std::string_view>({"tokenizer", "tokenization_", "special_tokens_map", "added_tokens", "vocab",
+                                     "merges", "tekken", "chat_template", kTemplateFolder});
 
 bool is_companion(std::string name, std::span<const std::string_view> starts) {
   std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
@@ -111,7 +115,8 @@ void write_or_copy(const fs::path& from, const fs::path& to, const char* name, c
 void refuse_existing(const fs::path& target) {
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(target, ignored))) {
-    throw InvalidArgument(text("the output ", target, " already exists; remove it or choose another name"));
+    // It may be the model itself, so removing it is not suggested.
+    throw InvalidArgument(text("the output ", target, " already exists, and is never overwritten; name a new folder"));
   }
 }
 
@@ -120,8 +125,8 @@ StagedFolder::StagedFolder(const fs::path& target, std::int64_t bytes) {
   try {
     target_ = fs::absolute(target);
     if (!target_.has_filename()) target_ = target_.parent_path();
-    refuse_existing(target_);
     fs::create_directories(target_.parent_path());
+    refuse_existing(target_);  // Only now does a name such as "new/.." resolve.
     const std::uintmax_t free = fs::space(target_.parent_path()).available;
     if (std::cmp_less(free, bytes)) {
       throw Error(text("the output needs ", size_text(bytes), ", but the disk of ", target_.parent_path(), " has ",
@@ -163,6 +168,16 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
     if (tensors.empty() && source.files().size() > 1) continue;  // It held only parts of other shards' tensors.
     SafetensorsWriter& writer = shards_.emplace_back(folder_.path() / shard.file.path().filename(), tensors);
     for (const TensorInfo& tensor : tensors) shard_of_[tensor.name] = &writer;
+  }
+}
+
+void CheckpointWriter::copy(const TensorInfo& tensor, const std::function<void(std::span<const std::byte>)>& check) {
+  for (std::int64_t first = 0; first < tensor.elements(); first += kElementsPerCopy) {
+    const std::span<const std::byte> bytes =
+        source_->stored(tensor.name, first, std::min(kElementsPerCopy, tensor.elements() - first));
+    if (check) check(bytes);
+    write(tensor.name, bytes);
+    source_->release_pages();
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -45,7 +46,8 @@ struct Packing {
 };
 
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
-/// template and licence files. Tensors are plain, whatever their form in `source`, but for those in `packing`.
+/// template, custom code and licence files. Tensors are plain, whatever their form in `source`, but for those in
+/// `packing`.
 class CheckpointWriter {
  public:
   /// The tokenizer's files and the chat templates come from the folder `tokenizer`, unless that is empty.
@@ -54,6 +56,8 @@ class CheckpointWriter {
 
   /// Writes a tensor's bytes, or the next piece of them. Threads may write different tensors at once.
   void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }
+  /// Writes a tensor as the source has it, a piece at a time. `check` sees each piece first, and may throw.
+  void copy(const TensorInfo& tensor, const std::function<void(std::span<const std::byte>)>& check = {});
   /// Makes the output appear, once every tensor is written. Returns the size of its weight files.
   std::int64_t publish();
 

@@ -1,6 +1,5 @@
 #include "halfweight/pack.h"
 
-#include <algorithm>
 #include <set>
 
 #include "base/clock.h"
@@ -13,8 +12,6 @@
 
 namespace halfweight {
 namespace {
-
-constexpr std::int64_t kElementsPerCopy = 1 << 23;
 
 std::span<const std::byte> whole(const Checkpoint& checkpoint, const TensorInfo& tensor) {
   return checkpoint.stored(tensor.name, 0, tensor.elements());
@@ -90,14 +87,6 @@ void write_packed(const Checkpoint& checkpoint, const TensorInfo& matrix, std::s
   writer.write(parts[3].name, std::as_bytes(std::span(packed.row_offsets)));
 }
 
-void write_plain(const Checkpoint& checkpoint, const TensorInfo& tensor, CheckpointWriter& writer) {
-  for (std::int64_t first = 0; first < tensor.elements(); first += kElementsPerCopy) {
-    const std::int64_t count = std::min(kElementsPerCopy, tensor.elements() - first);
-    writer.write(tensor.name, checkpoint.stored(tensor.name, first, count));
-    checkpoint.release_pages();
-  }
-}
-
 // Returns the size of the weight files.
 std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::path& output, const Packing& packing,
                           const PackOptions& options, const Progress& progress) {
@@ -109,7 +98,7 @@ std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::p
     if (const auto parts = packing.parts.find(tensor->name); parts != packing.parts.end()) {
       write_packed(checkpoint, *tensor, parts->second, options, writer);
     } else {
-      write_plain(checkpoint, *tensor, writer);
+      writer.copy(*tensor);
     }
     done += tensor->bytes();
     if (progress) progress("Writing tensors", done, total);

@@ -1,6 +1,5 @@
 #include "halfweight/prune.h"
 
-#include <algorithm>
 #include <future>
 #include <map>
 #include <optional>
@@ -18,8 +17,6 @@
 
 namespace halfweight {
 namespace {
-
-constexpr std::int64_t kElementsPerCopy = 1 << 21;
 
 // Counts through a stage. Saying the same count again lets the caller cancel in the middle of a long step.
 struct Stage {
@@ -56,24 +53,20 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
                         const Progress& progress) {
   std::map<std::string, TensorRole> roles;
   for (const PlannedTensor& tensor : tensors_of(plan)) roles[tensor.name] = tensor.role;
-  std::vector<const TensorInfo*> dense;
-  for (const SafetensorsFile& shard : checkpoint.files()) {
-    for (const StoredTensor& tensor : shard.tensors) {
-      const auto role = roles.find(tensor.info.name);
-      if (role == roles.end() || role->second != TensorRole::kBlockMatrix) dense.push_back(&tensor.info);
-    }
-  }
+  std::vector<const TensorInfo*> dense = checkpoint.tensors();
+  std::erase_if(dense, [&](const TensorInfo* tensor) {
+    const auto role = roles.find(tensor->name);
+    return role != roles.end() && role->second == TensorRole::kBlockMatrix;
+  });
 
   Stage stage{&progress, "Copying dense tensors", std::ssize(dense)};
-  std::vector<float> values(kElementsPerCopy);
+  std::vector<float> values;
   for (const TensorInfo* tensor : dense) {
-    for (std::int64_t first = 0; first < tensor->elements(); first += kElementsPerCopy) {
-      const std::int64_t count = std::min(kElementsPerCopy, tensor->elements() - first);
-      const std::span<const std::byte> bytes = checkpoint.stored(tensor->name, first, count);
-      if (roles.contains(tensor->name)) convert(*tensor, bytes, std::span(values).first(count));
-      writer.write(tensor->name, bytes);
-      checkpoint.release_pages();
-    }
+    writer.copy(*tensor, [&](std::span<const std::byte> bytes) {
+      if (!roles.contains(tensor->name)) return;
+      values.resize(bytes.size() / tensor->type.bytes);
+      convert(*tensor, bytes, values);
+    });
     stage.advance();
   }
 }

@@ -14,9 +14,10 @@ TOKENIZER = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "tokenization_chatglm.py",
 ]
-MODEL = ["model.safetensors.index.json", "LICENSE.txt", *SHARDS]
-UNNEEDED = ["consolidated.safetensors", "pytorch_model.bin", "original/model.safetensors", "modeling.py"]
+MODEL = ["model.safetensors.index.json", "LICENSE.txt", "modeling_chatglm.py", *SHARDS]
+UNNEEDED = ["consolidated.safetensors", "pytorch_model.bin", "original/model.safetensors", "train.py"]
 
 
 def serve(monkeypatch, folder, names, shards):

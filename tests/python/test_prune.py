@@ -10,13 +10,15 @@ import pytest
 import torch
 import transformers
 
-from checkpoints import read_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
+from checkpoints import edit_json, read_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
 
 WORDS = ["the", "river", "rises", "in", "hills", "north", "of", "a", "quiet", "town,", "1850.", "Café", "\n"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=400))
 SMALL = ["--samples", 8, "--window", 64]
+QUICK = [*SMALL, "--no-measure"]
+MAGNITUDE = ["--method", "magnitude", "--no-measure"]
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ def pruned_matrices(source, output):
 def test_wanda_follows_its_rule(tmp_path, text_file, command, device, family, sparsity):
     source = write_byte_tokenizer(write_model(tmp_path / "source", family, num_hidden_layers=3, shard_size="1MB"))
     output = tmp_path / "output"
-    options = ["--method", "wanda", "--sparsity", sparsity, "--calibration", text_file, "--device", device, *SMALL]
+    options = ["--method", "wanda", "--sparsity", sparsity, "--calibration", text_file, "--device", device, *QUICK]
     report = command.json("prune", source, output, *options)
     assert (report["matrices"], report["calibration_tokens"], report["device"]) == (21, 8 * 64, device)
 
@@ -105,7 +107,7 @@ def test_wanda_follows_its_rule(tmp_path, text_file, command, device, family, sp
 def test_ria_and_patterns_follow_their_rules(tiny_model, tmp_path, text_file, command, device, rule, sparsity):
     output = tmp_path / "output"
     options = ["--method", rule.__name__, "--sparsity", sparsity, "--calibration", text_file, "--device", device]
-    command.output("prune", tiny_model, output, *options, *SMALL)
+    command.output("prune", tiny_model, output, *options, *QUICK)
     windows = cut_windows(text_file, Tokenizer(tiny_model), 8, 64).calibration
     masks = calibrated_masks(tiny_model, windows, sparsity, read_tensors(output), rule)
     for name, (_, pruned) in pruned_matrices(tiny_model, output).items():
@@ -116,7 +118,7 @@ def test_ria_and_patterns_follow_their_rules(tiny_model, tmp_path, text_file, co
 
 @pytest.mark.parametrize("pattern", ["2:4", "1:4", "5:7"])  # No row ends with a whole group of 7.
 def test_magnitude_follows_a_pattern(tiny_model, tmp_path, command, pattern):
-    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--sparsity", pattern)
+    command.output("prune", tiny_model, tmp_path / "output", *MAGNITUDE, "--sparsity", pattern)
     for name, (original, pruned) in pruned_matrices(tiny_model, tmp_path / "output").items():
         assert torch.equal(pruned, original * keep_best(original.abs(), pattern)), name
 
@@ -128,7 +130,7 @@ def test_a_bad_sparsity_is_named(tiny_model, tmp_path, command, sparsity):
 
 
 def test_magnitude_follows_its_rule(tiny_model, tmp_path, command):
-    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude")
+    command.output("prune", tiny_model, tmp_path / "output", *MAGNITUDE)
     for name, (original, pruned) in pruned_matrices(tiny_model, tmp_path / "output").items():
         # Stated on the sorted magnitudes, since ties may fall either way.
         expected = original.abs().flatten().sort().values
@@ -139,7 +141,7 @@ def test_magnitude_follows_its_rule(tiny_model, tmp_path, command):
 def test_the_model_can_write_its_own_calibration(tiny_model, tmp_path, command, device):
     first, second = tmp_path / "first", tmp_path / "second"
     for output in (first, second):
-        assert "50.0% zeros" in command.output("prune", tiny_model, output, "--device", device, *SMALL)
+        assert "50.0% zeros" in command.output("prune", tiny_model, output, "--device", device, *QUICK)
     torch.testing.assert_close(read_tensors(first), read_tensors(second), rtol=0, atol=0)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         assert (first / name).read_bytes() == (tiny_model / name).read_bytes()
@@ -157,16 +159,32 @@ def test_the_output_has_the_tokenizer_that_was_named_and_no_other(tiny_model, tm
     other, output = write_sentencepiece_tokenizer(tmp_path / "other"), tmp_path / "output"
     (other / "chat_template.jinja").unlink()
     shutil.copy(other / "tokenizer_config.json", other / "generation_config.json")
-    command.output("prune", tiny_model, output, "--method", "magnitude", "--tokenizer", other / "tokenizer.json")
+    command.output("prune", tiny_model, output, *MAGNITUDE, "--tokenizer", other / "tokenizer.json")
     for name, source in {"tokenizer": other, "tokenizer_config": other, "generation_config": tiny_model}.items():
         assert (output / f"{name}.json").read_bytes() == (source / f"{name}.json").read_bytes()
     assert not (output / "chat_template.jinja").exists()
 
 
+def test_transformers_loads_the_output_of_a_model_with_custom_code(tmp_path, command, monkeypatch):
+    source, output = write_model(tmp_path / "source"), tmp_path / "output"
+    (source / "configuration_own.py").write_text(
+        "import transformers\nclass OwnConfig(transformers.LlamaConfig): pass\n"
+    )
+    for name in ("modeling_own.py", "tokenization_own.py", "quantization.py", "train.py"):
+        (source / name).touch()
+    with edit_json(source / "config.json") as config:
+        config["auto_map"] = {"AutoConfig": "configuration_own.OwnConfig"}
+    command.output("prune", source, output, *MAGNITUDE)
+    assert {path.name for path in source.iterdir()} - {path.name for path in output.iterdir()} == {"train.py"}
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    assert type(transformers.AutoConfig.from_pretrained(output, trust_remote_code=True)).__name__ == "OwnConfig"
+
+
 def test_a_file_that_fills_the_cpus_window_is_taken_on_every_device(tmp_path, text_file, command, device):
     source = write_byte_tokenizer(write_model(tmp_path / "source", max_position_embeddings=4096))
     text_file.write_text("x" * 300)
-    report = command.json("prune", source, tmp_path / "output", "--calibration", text_file, "--device", device)
+    options = ["--calibration", text_file, "--device", device, "--no-measure"]
+    report = command.json("prune", source, tmp_path / "output", *options)
     assert report["calibration_tokens"] == {"cpu": 256, "cuda": 301}[device]
     assert [len(window) for window in cut_windows(text_file, Tokenizer(source), 128, 2048, 256).calibration] == [301]
 
@@ -178,7 +196,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tiny_model, text_file):
 
 
 def test_windows_are_spread_over_a_large_file(tiny_model, text_file):
-    text_file.write_text("".join(letter * 10_000 for letter in "abcd"))
+    text_file.write_text("".join(letter * 20_000 for letter in "abcd"))
     tokenizer = Tokenizer(tiny_model)
     windows = cut_windows(text_file, tokenizer, 4, 16).calibration
     assert [len(window) for window in windows] == [16] * 4
@@ -187,7 +205,7 @@ def test_windows_are_spread_over_a_large_file(tiny_model, text_file):
 
 def test_a_short_file_gives_fewer_windows_and_says_so(tiny_model, tmp_path, text_file, command):
     text_file.write_text("x" * 200)
-    result = command.run("prune", tiny_model, tmp_path / "output", "--calibration", text_file, *SMALL)
+    result = command.run("prune", tiny_model, tmp_path / "output", "--calibration", text_file, *QUICK)
     assert result.status == 0
     assert "only 3 of 8 windows" in result.err
 
@@ -238,7 +256,7 @@ def test_a_kill_leaves_nothing_that_loads(tiny_model, tmp_path, command):
     (partial,) = tmp_path.iterdir()
     assert partial.name.startswith("output.partial-")
     assert "config.json" in command.error("inspect", partial)
-    command.output("prune", tiny_model, tmp_path / "output", "--method", "magnitude", "--no-measure")
+    command.output("prune", tiny_model, tmp_path / "output", *MAGNITUDE)
 
 
 def test_a_disk_that_fills_up_gets_one_line_and_leaves_nothing(tiny_model, tmp_path):
@@ -259,3 +277,9 @@ def test_an_existing_output_is_left_alone(tiny_model, tmp_path, command):
     (tmp_path / "notes.txt").write_text("mine")
     assert "exists" in command.error("prune", tiny_model, tmp_path, *SMALL)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("name", ["", "new/.."])
+def test_the_source_as_output_is_refused_with_no_advice_to_remove_it(tiny_model, tmp_path, command, name):
+    source = shutil.copytree(tiny_model, tmp_path / "source")
+    assert command.error("prune", source, source / name, *MAGNITUDE).endswith("never overwritten; name a new folder")

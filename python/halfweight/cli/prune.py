@@ -112,5 +112,6 @@ def parse_sparsity(value: str) -> dict[str, object]:
 def _print_report(report: _native.PruneReport, out: Path) -> None:
     print(f"Pruned {report.matrices} matrices to {report.zeros / report.weights:.1%} zeros in {report.seconds:.1f} s")
     if report.calibration_windows:
-        print(f"Calibrated on {report.calibration_tokens:,} tokens in {report.calibration_windows} windows")
+        windows = f"{report.calibration_windows:,} window{'s' * (report.calibration_windows > 1)}"
+        print(f"Calibrated on {report.calibration_tokens:,} tokens in {windows}")
     print(f"Wrote {size_text(report.bytes)} to {out}", flush=True)
