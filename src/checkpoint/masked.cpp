@@ -1,5 +1,6 @@
 #include "checkpoint/masked.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/text.h"
@@ -84,6 +85,14 @@ std::unique_ptr<SparseTensor> take_masked_tensor(Parts& parts, const std::string
     throw Error(text("tensor ", shown(mask.info.name), " is a mask of type ", mask.info.type.name, kRemovePruning));
   }
   return std::make_unique<MaskedTensor>(name, std::move(values), std::move(mask));
+}
+
+void restore_tied_original(Parts& parts) {
+  if (!parts.contains("lm_head.weight_mask")) return;
+  const auto embedding = std::ranges::find_if(parts, [](const auto& part) {
+    return part.first.ends_with("embed_tokens.weight") || part.first.ends_with("embed_tokens.weight_orig");
+  });
+  if (embedding != parts.end()) parts.try_emplace("lm_head.weight_orig", embedding->second);
 }
 
 }  // namespace halfweight

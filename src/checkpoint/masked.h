@@ -11,4 +11,8 @@ namespace halfweight {
 /// A weight that is masked out reads as +0.
 std::unique_ptr<SparseTensor> take_masked_tensor(Parts& parts, const std::string& name);
 
+/// Of a masked head that is tied to the embedding, transformers saves only the mask. This lists the embedding's values
+/// as that head's too.
+void restore_tied_original(Parts& parts);
+
 }  // namespace halfweight

@@ -23,6 +23,7 @@ std::vector<std::string> stems(const Parts& parts, std::string_view suffix) {
 std::vector<std::unique_ptr<SparseTensor>> take_sparse_tensors(Parts& parts) {
   std::vector<std::unique_ptr<SparseTensor>> tensors;
   for (const std::string& stem : stems(parts, ".compressed")) tensors.push_back(take_bitmask_tensor(parts, stem));
+  restore_tied_original(parts);
   for (const std::string parameter : {"weight", "bias"}) {
     for (const std::string& stem : stems(parts, parameter + "_orig")) {
       tensors.push_back(take_masked_tensor(parts, stem + parameter));

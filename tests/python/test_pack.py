@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from checkpoints import edit_json, edit_tensors, read_tensors, write_byte_tokenizer, write_model
 from family_checkpoints import use_bin_weights
 from test_correctness import run
+from test_prune import MAGNITUDE
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -68,7 +69,7 @@ def assert_acts_like_plain(plain, command, tmp_path):
         assert bits(load(tmp_path / "unpacked").state_dict()) == bits(read_tensors(plain))
         assert config_of(tmp_path / "unpacked") == config_of(plain)
 
-        options = ("--sparsity", 0.7, "--samples", 2, "--window", 16, "--device", "cpu")
+        options = ("--sparsity", 0.7, "--samples", 2, "--window", 16, "--device", "cpu", "--no-measure")
         command.output("prune", folder, tmp_path / "pruned", *options)
         command.output("prune", plain, tmp_path / "expected", *options)
         assert bits(load(tmp_path / "pruned").state_dict()) == bits(read_tensors(tmp_path / "expected"))
@@ -97,7 +98,7 @@ def test_pack_then_unpack_returns_every_bit(command, tmp_path, dtype):
 
 def test_half_the_weights_take_at_most_57_percent(command, tmp_path):
     model = write_model(tmp_path / "model", hidden_size=640, num_attention_heads=10, intermediate_size=1024)
-    command.output("prune", model, tmp_path / "pruned", "--method", "magnitude")
+    command.output("prune", model, tmp_path / "pruned", *MAGNITUDE)
     report = command.json("pack", tmp_path / "pruned", tmp_path / "packed")
     dense = sum(t.nbytes for name, t in read_tensors(model).items() if is_block_matrix(name, t))
     parts = sum(t.nbytes for name, t in read_tensors(tmp_path / "packed").items() if not name.endswith(".weight"))
@@ -161,6 +162,21 @@ def test_weight_orig_with_weight_mask_loads(source, assert_acts_like_plain, stor
     model.save_pretrained(source, max_shard_size="180KB" if storage == "shards" else "1GB")
     assert f"{UP}.weight_mask" in read_tensors(source)
     assert_acts_like_plain(use_bin_weights(source, shards=3) if storage == "bin" else source)
+
+
+@pytest.mark.parametrize("kinds", [torch.nn.Linear, torch.nn.Linear | torch.nn.Embedding], ids=["head", "both"])
+def test_a_tied_head_that_was_masked_loads(command, tmp_path, kinds):
+    model = load(write_model(tmp_path / "dense", tie_word_embeddings=True))
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    for module in modules.values():
+        prune.random_unstructured(module, "weight", 0.5)
+    model.save_pretrained(tmp_path / "masked")
+    assert "lm_head.weight_orig" not in read_tensors(tmp_path / "masked")
+
+    command.output("prune", tmp_path / "masked", tmp_path / "plain", *MAGNITUDE, "--sparsity", 0)
+    loaded = load(tmp_path / "plain")
+    for name in (*modules, "model.embed_tokens"):
+        assert torch.equal(loaded.get_submodule(name).weight, model.get_submodule(name).weight), name
 
 
 def test_a_damaged_mask_gets_one_line_and_leaves_no_output(plain, command, tmp_path):
