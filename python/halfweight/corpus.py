@@ -30,4 +30,8 @@ def _document(line: str, place: str) -> str:
     document = record.get("text") if isinstance(record, dict) else record
     if not isinstance(document, str):
         raise Error(f'{place} has no "text" string, but is {reprlib.repr(record)}: {_FORM}')
+    try:
+        document.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{place} has half of a character, {document[error.start]!a}: remove it or the line") from None
     return document

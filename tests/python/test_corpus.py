@@ -8,7 +8,7 @@ import torch
 from checkpoints import read_tensors
 from halfweight import Error
 from halfweight.corpus import read_corpus
-from test_prune import SMALL, TEXT
+from test_prune import QUICK, TEXT
 
 DOCUMENTS = ["Café,\nnorth of the river.", "A line\u2028separator and a \x85 are text.", TEXT]
 LINES = [json.dumps({"id": i, "text": text}, ensure_ascii=False) for i, text in enumerate(DOCUMENTS)]
@@ -38,8 +38,9 @@ def test_every_form_gives_the_documents(tmp_path, name, content):
         ('{"content": "a"}', "has no \"text\" string, but is {'content'"),
         ('{"text": null}', 'has no "text" string'),
         ("[1, 2]", 'has no "text" string'),
+        (r'{"text": "cut inside an emoji \ud83d"}', "has half of a character"),
     ],
-    ids=["truncated", "nested", "other key", "null", "array"],
+    ids=["truncated", "nested", "other key", "null", "array", "surrogate"],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     path = tmp_path / "a.jsonl"
@@ -51,5 +52,5 @@ def test_a_bad_line_is_named(tmp_path, line, message):
 def test_pruning_gives_what_the_same_plain_text_does(tiny_model, tmp_path, command):
     for name, content in {"a.jsonl": "\n".join(LINES), "a.txt": "\n\n".join(DOCUMENTS)}.items():
         (tmp_path / name).write_bytes(content.encode())
-        command.output("prune", tiny_model, tmp_path / f"{name}.out", "--calibration", tmp_path / name, *SMALL)
+        command.output("prune", tiny_model, tmp_path / f"{name}.out", "--calibration", tmp_path / name, *QUICK)
     torch.testing.assert_close(*map(read_tensors, tmp_path.glob("*.out")), rtol=0, atol=0)
