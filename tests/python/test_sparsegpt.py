@@ -23,14 +23,15 @@ def sparsegpt(weight, inputs, sparsity):
     weight = weight.double() * (hessian.diag() > 0)
     hessian += 0.01 * hessian.diag().mean() * torch.eye(len(hessian))
     factor = torch.linalg.cholesky(torch.linalg.inv(hessian), upper=True)
+    columns = weight.T.contiguous()
     width = 128 if isinstance(sparsity, float) else int(sparsity.split(":")[1])
     for first in range(0, weight.shape[1], width):
-        scores = (weight[:, first : first + width] / factor.diag()[first : first + width]) ** 2
+        scores = (columns[first : first + width].T / factor.diag()[first : first + width]) ** 2
         kept = keep_best(scores.reshape(1, -1) if isinstance(sparsity, float) else scores, sparsity).view_as(scores)
         for column, keep in enumerate(kept.T, first):
-            weight.addr_(weight[:, column] * ~keep / factor[column, column], factor[column], alpha=-1)
-            weight[:, column] *= keep
-    return weight
+            columns[column:].addr_(factor[column, column:], columns[column] * ~keep / factor[column, column], alpha=-1)
+            columns[column] *= keep
+    return columns.T
 
 
 def assert_follows_the_rule(reference, windows, sparsity, pruned):
