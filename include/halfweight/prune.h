@@ -31,7 +31,8 @@ struct Pattern {
 };
 
 struct PruneOptions {
-  PruneMethod method = PruneMethod::kWanda;
+  /// Unset: SparseGPT on a GPU, and Wanda on the CPU, whose calibration is too small for SparseGPT to gain.
+  std::optional<PruneMethod> method;
   /// The share of each block matrix that becomes zero, from 0 to 1.
   double sparsity = 0.5;
   /// If set, it takes the place of `sparsity`.
@@ -57,6 +58,7 @@ struct PruneOptions {
 };
 
 struct PruneReport {
+  PruneMethod method = PruneMethod::kWanda;
   /// Where calibration ran; the CPU if there was none.
   Device device = Device::kCpu;
   /// The checkpoint matrices that were pruned, their weights, and how many of those are now zero.

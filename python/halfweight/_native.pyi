@@ -180,7 +180,7 @@ class Pattern:
     group: int
 
 class PruneOptions:
-    method: PruneMethod
+    method: PruneMethod | None
     sparsity: float
     pattern: Pattern | None
     device: Device
@@ -195,6 +195,7 @@ class PruneOptions:
     prompt_start: list[int]
 
 class PruneReport:
+    method: PruneMethod
     device: Device
     matrices: int
     weights: int

@@ -39,6 +39,7 @@ void bind_prune(nb::module_& module) {
       .def_rw("prompt_start", &PruneOptions::prompt_start);
 
   nb::class_<PruneReport>(module, "PruneReport")
+      .def_ro("method", &PruneReport::method)
       .def_ro("device", &PruneReport::device)
       .def_ro("matrices", &PruneReport::matrices)
       .def_ro("weights", &PruneReport::weights)

@@ -161,6 +161,8 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   const Sparsity sparsity = checked_sparsity(options);
   const bool calibrated = options.method != PruneMethod::kMagnitude;
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
+  report.method =
+      options.method.value_or(report.device == Device::kCuda ? PruneMethod::kSparseGpt : PruneMethod::kWanda);
   const Model source = open_model(model, options.dtype);
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
   CheckpointWriter writer(checkpoint, output, options.tokenizer);
@@ -180,7 +182,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   copy_dense_tensors(source.plan, checkpoint, writer, progress);
 
   Stage stage{&progress, "Pruning blocks"};
-  BlockPruner(options.method, sparsity, calibration ? &*calibration : nullptr, stage, report)
+  BlockPruner(report.method, sparsity, calibration ? &*calibration : nullptr, stage, report)
       .prune(block_plans(source.plan), checkpoint, writer);
 
   report.bytes = writer.publish();

@@ -186,6 +186,7 @@ def test_a_file_that_fills_the_cpus_window_is_taken_on_every_device(tmp_path, te
     options = ["--calibration", text_file, "--device", device, "--no-measure"]
     report = command.json("prune", source, tmp_path / "output", *options)
     assert report["calibration_tokens"] == {"cpu": 256, "cuda": 301}[device]
+    assert report["method"] == {"cpu": "wanda", "cuda": "sparsegpt"}[device]
     assert [len(window) for window in cut_windows(text_file, Tokenizer(source), 128, 2048, 256).calibration] == [301]
 
 

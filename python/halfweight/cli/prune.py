@@ -23,7 +23,7 @@ def prune(
     *,
     method: Annotated[
         Literal["wanda", "ria", "sparsegpt", "magnitude"] | None,
-        Option(help=f"How weights are scored.  [default: {_native.PruneOptions().method.name}]"),
+        Option(help="How weights are scored.  [default: sparsegpt on a GPU, wanda on the CPU]"),
     ] = None,
     sparsity: Annotated[
         str,
@@ -95,7 +95,7 @@ def prune(
         say(f"the model is pruned, but its perplexity was not measured: {quality.not_measured}")
     if quality and quality.badly_hurt:
         remedy = "lower --sparsity" if options.pattern is None else "give --sparsity a share, such as 0.4"
-        remedy += "" if options.method.name == "sparsegpt" else ", or use --method sparsegpt with more calibration text"
+        remedy += "" if report.method.name == "sparsegpt" else ", or use --method sparsegpt with more calibration text"
         say(f"warning: the model is badly hurt: pruning more than doubled its perplexity; {remedy}")
 
 
@@ -110,7 +110,8 @@ def parse_sparsity(value: str) -> dict[str, object]:
 
 
 def _print_report(report: _native.PruneReport, out: Path) -> None:
-    print(f"Pruned {report.matrices} matrices to {report.zeros / report.weights:.1%} zeros in {report.seconds:.1f} s")
+    share = report.zeros / report.weights
+    print(f"Pruned {report.matrices} matrices to {share:.1%} zeros by {report.method.name} in {report.seconds:.1f} s")
     if report.calibration_windows:
         windows = f"{report.calibration_windows:,} window{'s' * (report.calibration_windows > 1)}"
         print(f"Calibrated on {report.calibration_tokens:,} tokens in {windows}")
