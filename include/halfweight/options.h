@@ -14,6 +14,10 @@ enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
 /// The family of weight layouts. `kAuto` chooses for each matrix.
 enum class Format : std::uint8_t { kAuto, kBitmap, kDense, kThreeLayer };
 
+/// What the matrices of the blocks and the head hold. `kInt8` is lossy: it rounds each weight to one of 255 levels,
+/// evenly spaced up to its row's largest. Zeros stay zeros. `Format::kThreeLayer` has no such values.
+enum class Values : std::uint8_t { kExact, kInt8 };
+
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };
 
@@ -55,6 +59,7 @@ struct Techniques {
 struct EngineOptions {
   Device device = Device::kAuto;
   Format format = Format::kAuto;
+  Values values = Values::kExact;
   DType dtype = DType::kAuto;
   /// The longest prompt plus output. 0 is the model's own limit, capped to fit the KV cache.
   int max_model_len = 0;

@@ -42,6 +42,7 @@ class PackedLinear {
 
   /// Reads `dense` after the work that is queued on `stream`, and needs it no longer once it returns.
   explicit PackedLinear(const DenseLinear& dense, Format format = Format::kAuto, void* stream = nullptr);
+  PackedLinear(const DenseLinear& dense, Format format, Values values, void* stream = nullptr);
 
   /// The layout that the format led to, such as "bitmap12".
   [[nodiscard]] std::string_view layout() const;
@@ -50,7 +51,8 @@ class PackedLinear {
 
   /// `x` and `out` have a row for each token.
   void multiply(const void* x, std::int64_t tokens, void* out, void* stream = nullptr) const;
-  /// Writes the weights bit for bit, except that -0.0 may become 0.0.
+  /// Writes the weights bit for bit, except that -0.0 may become 0.0. Those of `Values::kInt8` are the quantized ones,
+  /// rounded to the layer's type.
   void unpack(void* out, void* stream = nullptr) const;
 
  private:

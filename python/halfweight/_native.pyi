@@ -23,6 +23,10 @@ class Format(enum.Enum):
     dense = 2
     three_layer = 3
 
+class Values(enum.Enum):
+    exact = 0
+    int8 = 1
+
 class DType(enum.Enum):
     auto = 0
     bfloat16 = 1
@@ -59,6 +63,7 @@ class Techniques:
 class EngineOptions:
     device: Device
     format: Format
+    values: Values
     dtype: DType
     max_model_len: int
     kv_cache_tokens: int
@@ -418,6 +423,7 @@ class PackedLinear:
         device: Device,
         dtype: DType,
         format: Format,
+        values: Values,
         stream: int,
         /,
     ) -> None: ...

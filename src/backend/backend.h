@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/tap.h"
+#include "base/storage.h"
 #include "halfweight/options.h"
 #include "halfweight/stats.h"
 #include "model/plan.h"
@@ -45,7 +46,7 @@ struct Step {
 };
 
 struct BackendOptions {
-  Format format = Format::kAuto;
+  Storage storage;
   /// Bounds the slots, and so a step's segments.
   int max_slots = 0;
   /// Bounds a step's tokens.

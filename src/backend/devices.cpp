@@ -30,11 +30,11 @@ std::unique_ptr<pruning::Workbench> pruning::make_workbench(Device device) {
   return device == Device::kCuda ? gpu::make_workbench() : cpu::make_workbench();
 }
 
-LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
                          std::span<const int> batches, bool each_path) {
   if (each_path) require_gpu(device, "the CPU has no paths to compare");
-  return device == Device::kCuda ? gpu::time_linear(linear, tensors, dtype, format, batches, each_path)
-                                 : cpu::time_linear(linear, tensors, dtype, format, batches);
+  return device == Device::kCuda ? gpu::time_linear(linear, tensors, dtype, storage, batches, each_path)
+                                 : cpu::time_linear(linear, tensors, dtype, storage, batches);
 }
 
 double measure_bandwidth(Device device) {

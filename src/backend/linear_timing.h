@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "base/storage.h"
 #include "halfweight/bench.h"
 #include "model/plan.h"
 
@@ -9,7 +10,7 @@ namespace halfweight {
 
 /// Times y = x W^T with weights that never stay in a cache. `device` is resolved.
 /// The report's name and shape are left to the caller.
-LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
                          std::span<const int> batches, bool each_path = false);
 
 /// The speed of a plain read of the device's memory, in bytes a second. `device` is resolved.

@@ -34,9 +34,13 @@ void check_array(const void* array, const char* name) {
 
 int PackedLinear::pitch(int values) { return LinearLayer::pitch(values); }
 
-PackedLinear::PackedLinear(const DenseLinear& dense, Format format, void* stream) {
+PackedLinear::PackedLinear(const DenseLinear& dense, Format format, void* stream)
+    : PackedLinear(dense, format, Values::kExact, stream) {}
+
+PackedLinear::PackedLinear(const DenseLinear& dense, Format format, Values values, void* stream) {
+  const Storage storage(format, values);
   check_layer(dense);
-  layer_ = dense.device == Device::kCuda ? gpu::make_layer(dense, format, stream) : cpu::make_layer(dense, format);
+  layer_ = dense.device == Device::kCuda ? gpu::make_layer(dense, storage, stream) : cpu::make_layer(dense, storage);
 }
 
 std::string_view PackedLinear::layout() const { return layer_->layout(); }

@@ -16,7 +16,7 @@ constexpr int kLargestBatch = 8192;
 LinearReport measure(std::string_view name, const Linear& linear, const TensorSource& tensors, DType dtype,
                      std::span<const int> batches, const EngineOptions& options, bool each_path) {
   LinearReport report =
-      time_linear(resolve_device(options.device), linear, tensors, dtype, options.format, batches, each_path);
+      time_linear(resolve_device(options.device), linear, tensors, dtype, storage_of(options), batches, each_path);
   report.name = name;
   report.rows = linear.rows();
   report.columns = linear.columns;

@@ -8,7 +8,7 @@ namespace halfweight {
 TuneReport tune(const ModelSource& source, const EngineOptions& options, const Progress& progress) {
   const auto start = Clock::now();
   require_gpu(options.device, "there is nothing to tune on the CPU");
-  TuneReport report = gpu::tune(open_model(source, options.dtype), options.format, progress);
+  TuneReport report = gpu::tune(open_model(source, options.dtype), storage_of(options), progress);
   report.seconds = seconds_since(start);
   return report;
 }

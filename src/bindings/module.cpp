@@ -38,6 +38,7 @@ void bind_options(nb::module_& module) {
       .value("bitmap", Format::kBitmap)
       .value("dense", Format::kDense)
       .value("three_layer", Format::kThreeLayer);
+  nb::enum_<Values>(module, "Values").value("exact", Values::kExact).value("int8", Values::kInt8);
   nb::enum_<DType>(module, "DType")
       .value("auto", DType::kAuto)
       .value("bfloat16", DType::kBFloat16)
@@ -66,6 +67,7 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
       .def_rw("format", &EngineOptions::format)
+      .def_rw("values", &EngineOptions::values)
       .def_rw("dtype", &EngineOptions::dtype)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("kv_cache_tokens", &EngineOptions::kv_cache_tokens)

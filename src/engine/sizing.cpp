@@ -54,7 +54,7 @@ int serving_mixed_tokens(Device device) { return device == Device::kCuda ? kGpuM
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
   const int tokens = step_tokens(options);
   const int slots = std::min(options.max_num_seqs, tokens);
-  return {.format = options.format,
+  return {.storage = storage_of(options),
           .max_slots = slots,
           .max_tokens = tokens,
           .max_queries = std::clamp(options.device == Device::kCuda ? kGpuStepQueries : kCpuStepQueries, slots, tokens),

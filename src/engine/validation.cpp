@@ -5,6 +5,7 @@
 #include <optional>
 #include <random>
 
+#include "base/storage.h"
 #include "sampling/query.h"
 
 namespace halfweight {
@@ -50,6 +51,7 @@ void check_tokens(std::span<const Token> tokens, std::string_view name, int voca
 }
 
 void check_options(const EngineOptions& options, int token_count) {
+  storage_of(options);  // Refuses values that the format lacks.
   require(options.max_model_len == 0 || options.max_model_len >= 2, "max_model_len", options.max_model_len,
           "at least 2, or 0 for the model's limit");
   require(options.kv_cache_tokens >= 0 && options.kv_cache_tokens <= kMostCacheTokens, "kv_cache_tokens",

@@ -13,7 +13,8 @@
 namespace halfweight::format {
 namespace encoding {
 
-/// A weight as the codec stores it: `code` in its place, and `residual` unless that is 0.
+/// A weight as the codec stores it: `code` in its place, and `residual` unless that is 0. The code of a level is its
+/// two's complement.
 struct Coded {
   std::uint16_t code = 0;
   std::uint16_t residual = 0;
@@ -25,6 +26,10 @@ HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int co
   if (row >= source.rows || column >= source.columns) return {.code = blank};
   std::uint16_t value = source.weights[(static_cast<std::size_t>(row) * source.columns) + column];
   if (is_zero(value)) value = 0;
+  if (is_8_bit(source.codec)) {
+    const float scale = int8_scale(source.summaries[row].largest, source.dtype);
+    return {.code = static_cast<std::uint8_t>(quantize(value, source.dtype, scale))};
+  }
   if (!is_12_bit(source.codec)) return {.code = value};
   const float scale = source.summaries[row].scale;
   if (scale == 0) return {.code = blank};
@@ -64,6 +69,9 @@ class StripWriter {
       write_bitmap(step, lane, weights);
     } else if (is_12_bit(codec_)) {
       write_dense12(step, lane, weights);
+    } else if (is_8_bit(codec_)) {
+      for (int e = 0; e < kElements; ++e)
+        out_.at<std::uint8_t>(dense8_at(strip_, step, lane) + e) = low_byte(weights[e].code);
     } else {
       for (int e = 0; e < kElements; ++e)
         out_.at<std::uint16_t>(dense16_at(strip_, step, lane) + (2 * e)) = weights[e].code;
@@ -76,6 +84,16 @@ class StripWriter {
   }
 
  private:
+  [[nodiscard]] HALFWEIGHT_SHARED std::uint8_t low_byte(unsigned code) const {
+    return static_cast<std::uint8_t>(code + (is_8_bit(codec_) ? kLevelBias : 0));
+  }
+
+  HALFWEIGHT_SHARED void write_high_byte(unsigned code) const {
+    const unsigned high = is_12_bit(codec_) ? ((code >> 8U) & kCodeBits) << code_shift(strip_) : code >> 8U;
+    out_.at<std::uint8_t>(high_origin_ + position_) |= high & 0xFFU;
+    if (high > 0xFFU) out_.at<std::uint8_t>(high_origin_ + position_ + 1) |= high >> 8U;
+  }
+
   HALFWEIGHT_SHARED void write_bitmap(int step, int lane, const LaneWeights& weights) {
     if (lane == 0) out_.at<std::uint16_t>(position_at(strip_, step)) = position_ - kWindowLead;
     std::uint32_t mask = 0;
@@ -83,10 +101,8 @@ class StripWriter {
       const unsigned code = weights[streamed_element(i)].code;
       if (code == 0) continue;
       mask |= 1U << mask_bit(step, streamed_element(i));
-      out_.at<std::uint8_t>(kLowOrigin + position_) = code & 0xFFU;
-      const unsigned high = is_12_bit(codec_) ? ((code >> 8U) & kCodeBits) << code_shift(strip_) : code >> 8U;
-      out_.at<std::uint8_t>(high_origin_ + position_) |= high & 0xFFU;
-      if (high > 0xFFU) out_.at<std::uint8_t>(high_origin_ + position_ + 1) |= high >> 8U;
+      out_.at<std::uint8_t>(kLowOrigin + position_) = low_byte(code);
+      if (!is_8_bit(codec_)) write_high_byte(code);
       ++position_;
     }
     out_.at<std::uint32_t>(mask_at(strip_, step / kStepsPerWord, lane)) |= mask;

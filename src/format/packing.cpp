@@ -35,12 +35,12 @@ Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
 }  // namespace
 
 std::string_view name_of(Codec codec) {
-  constexpr std::array<std::string_view, 6> kNames{"bitmap12", "bitmap16",    "dense12",
-                                                   "dense16",  "three-layer", "two-four"};
+  constexpr std::array<std::string_view, 8> kNames{"bitmap12",    "bitmap16", "dense12", "dense16",
+                                                   "three-layer", "two-four", "bitmap8", "dense8"};
   return kNames[static_cast<std::size_t>(codec)];
 }
 
-Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Format format) {
+Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
   double nonzeros = 0;
   double outside = 0;
   double scattered_zeros = 0;
@@ -50,6 +50,11 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, F
     if (row.nonzeros > 0) scattered_zeros += columns - row.nonzeros;
   }
   const double weights = static_cast<double>(rows.size()) * columns;
+  Format format = storage.format();
+  if (storage.is_int8()) {
+    const bool smaller = (kBitmapOverhead * weights) + (8 * nonzeros) < 8 * weights;
+    return (format == Format::kAuto ? smaller : format == Format::kBitmap) ? Codec::kBitmap8 : Codec::kDense8;
+  }
   const bool two_four = is_two_four(rows);
   if (format == Format::kThreeLayer && is_unpruned(nonzeros / weights)) format = Format::kAuto;
   if (format == Format::kThreeLayer || (format == Format::kAuto && prefers_slots(two_four, dtype))) {
@@ -70,27 +75,30 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, F
   return std::ranges::min(candidates, {}, cost);
 }
 
-Packing plan_packing(Codec codec, std::span<const RowSummary> rows, const StripCounter& count_strips) {
+Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips) {
   if (codec == Codec::kTwoFour && !is_two_four(rows)) codec = Codec::kThreeLayer;
   Packing packing = index_tiles(codec, count_strips(codec));
   if (is_12_bit(codec) && packing.largest_tile > kMaxTileBytes) {
     const Codec sibling = is_bitmap(codec) ? Codec::kBitmap16 : Codec::kDense16;
     return index_tiles(sibling, count_strips(sibling));
   }
-  if (is_12_bit(codec)) {
+  if (has_row_scales(codec)) {
     packing.scales.resize(round_up<std::size_t>(rows.size(), kTileRows));
-    std::ranges::transform(rows, packing.scales.begin(), &RowSummary::scale);
+    std::ranges::transform(rows, packing.scales.begin(), [&](const RowSummary& row) {
+      return is_8_bit(codec) ? int8_scale(row.largest, dtype) : row.scale;
+    });
   }
   return packing;
 }
 
 Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,
                          const StripCounter& count_strips) {
-  const auto plan = [&](Format format) {
-    return plan_packing(choose_codec(rows, columns, dtype, format), rows, count_strips);
+  const auto plan = [&](Storage storage) {
+    return plan_packing(choose_codec(rows, columns, dtype, storage), rows, dtype, count_strips);
   };
-  Packing packing = std::holds_alternative<Format>(choice) ? plan(std::get<Format>(choice))
-                                                           : plan_packing(std::get<Codec>(choice), rows, count_strips);
+  Packing packing = std::holds_alternative<Storage>(choice)
+                        ? plan(std::get<Storage>(choice))
+                        : plan_packing(std::get<Codec>(choice), rows, dtype, count_strips);
   if (packing.largest_tile > kMaxTileBytes) return plan(Format::kAuto);
   return packing;
 }

@@ -7,26 +7,27 @@
 #include <variant>
 #include <vector>
 
+#include "base/storage.h"
 #include "format/encoder.h"
 #include "halfweight/options.h"
 
 namespace halfweight::format {
 
 /// A family of codecs to choose from, or one codec.
-using CodecChoice = std::variant<Format, Codec>;
+using CodecChoice = std::variant<Storage, Codec>;
 
 /// `density` is the share of non-zeros.
 constexpr bool is_unpruned(double density) { return density > 0.9; }
 
 /// The codec of the family that is expected to multiply fastest. An unpruned matrix has no three-layer codec, and takes
 /// that of `Format::kAuto`.
-Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Format format);
+Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage);
 
 struct Packing {
   Codec codec = Codec::kDense16;
   /// Of each tile, and then the end, in units of `kTileAlignment`.
   std::vector<std::uint32_t> starts;
-  /// One for each row of the tile grid with a 12-bit codec, else none.
+  /// One for each row of the tile grid if the codec has row scales, else none.
   std::vector<float> scales;
   int largest_tile = 0;
   std::int64_t residuals = 0;
@@ -43,7 +44,7 @@ using StripCounter = std::function<std::vector<StripCounts>(Codec)>;
 
 /// Lays the tiles out in `codec` or its sibling: a 16-bit one if residuals swell a 12-bit tile past `kMaxTileBytes`,
 /// and `kThreeLayer` for `kTwoFour` if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
-Packing plan_packing(Codec codec, std::span<const RowSummary> rows, const StripCounter& count_strips);
+Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips);
 
 /// A packing whose tiles all fit a stage of the GPU's kernels: the choice, or else that of `Format::kAuto`.
 Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,

@@ -17,6 +17,8 @@ using Strip = std::array<std::array<Half, kTileColumns>, kStepSize>;
 
 Half join(unsigned low, unsigned high) { return static_cast<Half>(low | ((high & 0xFFU) << 8U)); }
 unsigned widen(unsigned code) { return (code & kCodeBits) | kCodeBase; }
+/// In two's complement.
+Half level_of(int byte) { return static_cast<Half>(byte - kLevelBias); }
 
 Step decode_bitmap(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int step) {
   Step values{};
@@ -26,6 +28,10 @@ Step decode_bitmap(Codec codec, const std::uint8_t* tile, const StripHeader& hea
     for (int i = 0; i < kElements; ++i) {
       const int element = streamed_element(i);
       if (((mask >> mask_bit(step, element)) & 1U) == 0) continue;
+      if (is_8_bit(codec)) {
+        values[lane][element] = level_of(tile[kLowOrigin + position++]);
+        continue;
+      }
       const int at = header.origin + position;
       const int shift = code_shift(strip);
       const unsigned high =
@@ -38,9 +44,13 @@ Step decode_bitmap(Codec codec, const std::uint8_t* tile, const StripHeader& hea
 }
 
 Step decode_dense(Codec codec, const std::uint8_t* tile, int strip, int step) {
-  if (!is_12_bit(codec)) return read<Step>(tile, dense16_at(strip, step, 0));
+  if (codec == Codec::kDense16) return read<Step>(tile, dense16_at(strip, step, 0));
   Step values{};
   for (int lane = 0; lane < kLanes; ++lane) {
+    if (is_8_bit(codec)) {
+      std::ranges::transform(std::span(tile + dense8_at(strip, step, lane), kElements), values[lane].begin(), level_of);
+      continue;
+    }
     const auto codes = read<std::uint32_t>(tile, dense12_codes_at(strip, step, lane));
     for (int element = 0; element < kElements; ++element) {
       values[lane][element] = join(tile[dense12_low_at(strip, step, lane) + element],
@@ -110,6 +120,13 @@ Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int str
   return weights;
 }
 
+Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
+  const Packing& packing = matrix.packing;
+  if (!has_row_scales(packing.codec)) return decoded;
+  if (is_12_bit(packing.codec)) return rescale(decoded, packing.scales[row]);
+  return to_half(dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]), matrix.dtype);
+}
+
 }  // namespace
 
 std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int columns) {
@@ -117,12 +134,16 @@ std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int column
   parallel_for(std::ssize(rows), [&](std::int64_t row) {
     std::array<int, kExponents> histogram{};
     int surplus = 0;
+    Half largest = 0;
     for (int column = 0; column < columns; column += kGroupSize) {
       const Group group(&weights[row * columns], column, columns);
       surplus += group.surplus();
-      for (int i = 0; i < kGroupSize; ++i) histogram[exponent_of(group[i])] += group[i] == 0 ? 0 : 1;
+      for (int i = 0; i < kGroupSize; ++i) {
+        histogram[exponent_of(group[i])] += group[i] == 0 ? 0 : 1;
+        largest = std::max(largest, magnitude_of(group[i]));
+      }
     }
-    rows[row] = summarize_row(histogram.data(), surplus);
+    rows[row] = summarize_row(histogram.data(), surplus, largest);
   });
   return rows;
 }
@@ -133,13 +154,16 @@ std::vector<StripCounts> count_strips(const Source& source) {
   return counts;
 }
 
-HostMatrix pack(std::span<const Half> weights, int columns, Codec codec) {
+HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype) {
   const std::vector<RowSummary> rows = summarize_rows(weights, columns);
-  Source source{
-      .weights = weights.data(), .summaries = rows.data(), .rows = static_cast<int>(rows.size()), .columns = columns};
+  Source source{.weights = weights.data(),
+                .summaries = rows.data(),
+                .rows = static_cast<int>(rows.size()),
+                .columns = columns,
+                .dtype = dtype};
   std::vector<StripCounts> counts;
-  HostMatrix matrix{.rows = source.rows, .columns = columns};
-  matrix.packing = plan_packing(codec, rows, [&](Codec tried) {
+  HostMatrix matrix{.rows = source.rows, .columns = columns, .dtype = dtype};
+  matrix.packing = plan_packing(codec, rows, dtype, [&](Codec tried) {
     source.codec = tried;
     return counts = count_strips(source);
   });
@@ -164,8 +188,7 @@ std::vector<Half> unpack(const HostMatrix& matrix) {
                                                   : decode_words(packing.codec, tile, header, strip);
     for (int i = 0, row = shape.first_row(index); i < kStepSize && row < matrix.rows; ++i, ++row) {
       for (int j = 0, column = shape.first_column(index); j < kTileColumns && column < matrix.columns; ++j, ++column) {
-        weights[(static_cast<std::size_t>(row) * matrix.columns) + column] =
-            is_12_bit(packing.codec) ? rescale(values[i][j], packing.scales[row]) : values[i][j];
+        weights[(static_cast<std::size_t>(row) * matrix.columns) + column] = weight_of(matrix, row, values[i][j]);
       }
     }
   }

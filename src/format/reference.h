@@ -16,12 +16,14 @@ std::vector<StripCounts> count_strips(const Source& source);
 struct HostMatrix {
   int rows = 0;
   int columns = 0;
+  DType dtype = DType::kBFloat16;
   Packing packing;
   std::vector<std::uint8_t> tiles;
 };
 
-HostMatrix pack(std::span<const Half> weights, int columns, Codec codec);
-/// Row-major; -0.0 comes back as 0.0.
+/// Only the 8-bit codecs depend on `dtype`.
+HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype = DType::kBFloat16);
+/// Row-major; -0.0 comes back as 0.0, and a quantized weight is rounded to its type.
 std::vector<Half> unpack(const HostMatrix& matrix);
 
 }  // namespace halfweight::format

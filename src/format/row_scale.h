@@ -22,11 +22,13 @@ struct RowSummary {
   int outside = 0;
   /// The non-zeros past the second of each group of four; 0 in a 2:4 row.
   int surplus = 0;
+  /// See `magnitude_of`.
+  std::uint16_t largest = 0;
 };
 
 /// `histogram` counts the row's non-zeros by exponent field. The scale covers as many as it can while every weight,
 /// covered or not, stays exact; a scale of 1 always does.
-HALFWEIGHT_SHARED inline RowSummary summarize_row(const int* histogram, int surplus) {
+HALFWEIGHT_SHARED inline RowSummary summarize_row(const int* histogram, int surplus, std::uint16_t largest) {
   constexpr int kBias = 127;
   constexpr int kLargestShift = 126;          // The scale and its inverse are normal numbers.
   constexpr int kLargestRaised = kBias + 64;  // Raised weights stay far from overflowing an fp32 sum.
@@ -57,7 +59,8 @@ HALFWEIGHT_SHARED inline RowSummary summarize_row(const int* histogram, int surp
   return {.scale = std::bit_cast<float>(static_cast<std::uint32_t>(kBias - best) << 23U),
           .nonzeros = nonzeros,
           .outside = nonzeros - best_covered,
-          .surplus = surplus};
+          .surplus = surplus,
+          .largest = largest};
 }
 
 /// A bfloat16 times a power of two, where the result is exact.

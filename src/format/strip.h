@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "format/int8.h"
 #include "format/row_scale.h"
 #include "format/three_layer.h"
 #include "format/tile.h"
@@ -16,6 +17,7 @@ struct Source {
   const RowSummary* summaries = nullptr;
   int rows = 0;
   int columns = 0;
+  DType dtype = DType::kBFloat16;
   Codec codec = Codec::kDense16;
 
   [[nodiscard]] HALFWEIGHT_SHARED int tiles_per_row() const { return ceil_div(columns, kTileColumns); }
@@ -57,9 +59,12 @@ HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts*
   TileLayout layout;
   if (is_bitmap(codec)) {
     layout.high_plane = kLowPlaneAt + first_half + second_half;
-    layout.end = layout.high_plane + (is_12_bit(codec) ? std::max(first_half, second_half) : first_half + second_half);
+    const int high_bytes = is_12_bit(codec) ? std::max(first_half, second_half) : first_half + second_half;
+    layout.end = layout.high_plane + (is_8_bit(codec) ? 0 : high_bytes);
   } else if (has_slots(codec)) {
     layout.end = kRunsAt;
+  } else if (is_8_bit(codec)) {
+    layout.end = dense8_at(kStrips, 0, 0);
   } else {
     layout.end = is_12_bit(codec) ? dense12_low_at(kStrips, 0, 0) : dense16_at(kStrips, 0, 0);
   }

@@ -4,11 +4,15 @@
 
 namespace halfweight::format {
 
-Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Format format) {
+Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage) {
   const std::vector<RowSummary> summaries = summarize_rows(weights, columns);
-  const Packing packing = plan_gpu_packing(format, summaries, columns, dtype, [&](Codec codec) {
-    return count_strips(
-        {.weights = weights.data(), .summaries = summaries.data(), .rows = rows, .columns = columns, .codec = codec});
+  const Packing packing = plan_gpu_packing(storage, summaries, columns, dtype, [&](Codec codec) {
+    return count_strips({.weights = weights.data(),
+                         .summaries = summaries.data(),
+                         .rows = rows,
+                         .columns = columns,
+                         .dtype = dtype,
+                         .codec = codec});
   });
   Survey result{.codec = name_of(packing.codec),
                 .residuals = packing.residuals,

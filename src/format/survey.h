@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/half.h"
+#include "base/storage.h"
 
 namespace halfweight::format {
 
@@ -24,6 +25,6 @@ struct Survey {
 };
 
 /// Works on the host, on all threads. `weights` is row-major.
-Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Format format);
+Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage);
 
 }  // namespace halfweight::format

@@ -7,11 +7,13 @@
 //   every tile   StripHeader[4]
 //   dense16      [strip][step][lane] 8 values
 //   dense12      [strip][word] { [step / 2][lane][step % 2] 8 low bytes; [lane][step] 8 nibbles }
+//   dense8       [strip][step / 2][lane][step % 2] 8 bytes
 //   bitmap       u16 [strip][step] stream positions; u32 [strip][lane][word] masks; low plane; high plane
 //   12-bit       then Residual[], by strip and word
 //
 // A bitmap tile's non-zeros form one stream, by strip, step and lane. The low plane has their low bytes and the high
 // plane their high bytes. In the 12-bit code, the two halves of the tile overlay their high bytes; see `code_shift`.
+// An 8-bit codec holds each level (format/int8.h) plus `kLevelBias`, and has no high plane.
 #pragma once
 
 #include <cstdint>
@@ -21,14 +23,17 @@
 
 namespace halfweight::format {
 
-enum class Codec : std::uint8_t { kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour };
+enum class Codec : std::uint8_t { kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour, kBitmap8, kDense8 };
 
 HALFWEIGHT_SHARED constexpr bool is_bitmap(Codec codec) {
-  return codec == Codec::kBitmap12 || codec == Codec::kBitmap16;
+  return codec == Codec::kBitmap12 || codec == Codec::kBitmap16 || codec == Codec::kBitmap8;
 }
 HALFWEIGHT_SHARED constexpr bool is_12_bit(Codec codec) {
   return codec == Codec::kBitmap12 || codec == Codec::kDense12;
 }
+HALFWEIGHT_SHARED constexpr bool is_8_bit(Codec codec) { return codec == Codec::kBitmap8 || codec == Codec::kDense8; }
+/// Whether what a decoder gives is still to be multiplied by its row's scale.
+HALFWEIGHT_SHARED constexpr bool has_row_scales(Codec codec) { return is_12_bit(codec) || is_8_bit(codec); }
 /// See format/three_layer.h.
 HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
   return codec == Codec::kThreeLayer || codec == Codec::kTwoFour;
@@ -106,6 +111,9 @@ HALFWEIGHT_SHARED constexpr int mask_at(int strip, int word, int lane) {
 }
 HALFWEIGHT_SHARED constexpr int dense16_at(int strip, int step, int lane) {
   return kBodyAt + (((((strip * kSteps) + step) * kLanes) + lane) * 16);
+}
+HALFWEIGHT_SHARED constexpr int dense8_at(int strip, int step, int lane) {
+  return kBodyAt + (((((strip * kSteps) + step) / 2 * kLanes) + lane) * 16) + (step % 2 * 8);
 }
 HALFWEIGHT_SHARED constexpr int dense12_low_at(int strip, int step, int lane) {
   const int word = (strip * kWords) + (step / kStepsPerWord);

@@ -39,10 +39,10 @@ LayerCounts layers_of(const format::Survey& survey) {
           .dummies = survey.dummies};
 }
 
-std::int64_t cpu_bytes_of(const MatrixReport& matrix, Format format) {
-  const bool same_tiles = format == Format::kThreeLayer && matrix.summary.three_layer.in_place > 0;
+std::int64_t cpu_bytes_of(const MatrixReport& matrix, Storage storage) {
+  const bool same_tiles = storage.format() == Format::kThreeLayer && matrix.summary.three_layer.in_place > 0;
   return same_tiles ? matrix.summary.bytes
-                    : cpu::packed_bytes(matrix.rows, matrix.columns, matrix.summary.nonzeros, format);
+                    : cpu::packed_bytes(matrix.rows, matrix.columns, matrix.summary.nonzeros, storage);
 }
 
 struct Entry {
@@ -85,7 +85,7 @@ std::vector<Entry> entries_of(const Plan& plan) {
   return entries;
 }
 
-MatrixReport survey_matrix(const Model& model, const Entry& entry, Format format, std::span<Half> buffer) {
+MatrixReport survey_matrix(const Model& model, const Entry& entry, Storage storage, std::span<Half> buffer) {
   const Linear& linear = *entry.linear;
   const std::span<Half> weights = buffer.first(entry.weights());
   linear.read_rows(*model.tensors, 0, model.plan.dtype, weights);
@@ -94,7 +94,7 @@ MatrixReport survey_matrix(const Model& model, const Entry& entry, Format format
           ? format::Survey{.codec = "table16",
                            .nonzeros = std::ranges::count_if(weights, [](Half value) { return (value & 0x7FFF) != 0; }),
                            .bytes = std::ssize(weights) * kHalfBytes}
-          : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, format);
+          : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, storage);
   return {.name = entry.name,
           .rows = linear.rows(),
           .columns = linear.columns,
@@ -114,7 +114,7 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
   check_options(options, 0);
   const Model model = open_model(source, options.dtype);
   check_context(options, model.max_positions);
-  const Format format = options.format;
+  const Storage storage = storage_of(options);
   const Plan& plan = model.plan;
   ModelReport report{.family = model.family,
                      .dtype = plan.dtype,
@@ -130,15 +130,16 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
   const std::string& embedding = matrix_of(plan.operations.front()).parts.front().weight;
   for (const Entry& entry : entries) {
     const MatrixReport& matrix =
-        report.matrices.emplace_back(survey_matrix(model, entry, format, std::span(buffer.data(), largest)));
+        report.matrices.emplace_back(survey_matrix(model, entry, storage, std::span(buffer.data(), largest)));
     const WeightSummary& summary = matrix.summary;
     const bool is_tied = entry.role == TensorRole::kHead && entry.linear->parts.front().weight == embedding;
 
     add(report.total, summary);
     if (entry.role == TensorRole::kBlockMatrix) add(report.blocks, summary);
-    if (!is_tied) {  // The CPU looks tokens up in the packed matrix, which a tied head shares.
-      report.dense_bytes += summary.weights * kHalfBytes;
-      report.cpu_bytes += cpu_bytes_of(matrix, format);
+    if (!is_tied) report.dense_bytes += summary.weights * kHalfBytes;
+    // The CPU looks tokens up in a packed matrix of exact values, which a tied head shares unless it is quantized.
+    if (!is_tied || storage.is_int8()) {
+      report.cpu_bytes += cpu_bytes_of(matrix, entry.role == TensorRole::kEmbedding ? storage.format() : storage);
     }
     if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(entries));
   }

@@ -97,7 +97,7 @@ void Calibration::plan_runs(const Windows& windows) {
   const auto longest = static_cast<int>(std::ranges::max_element(windows, {}, std::ranges::size)->size());
   pages_.resize(ceil_div(longest, kPageTokens) + (run_tokens / kPageTokens) + kRunWindows);
   std::iota(pages_.begin(), pages_.end(), 0);
-  options_ = {.format = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
+  options_ = {.storage = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
               .max_slots = kRunWindows,
               .max_queries = kRunWindows,
               .max_positions = longest,

@@ -110,7 +110,16 @@ def test_bench_decode_has_no_notice_about_the_cache_that_it_sizes(tiny_model, co
 )
 def test_every_command_has_help_and_the_engine_options(command, name):
     text = command.output(*name.split(), "--help")
-    for option in ("device", "format", "dtype", "tokenizer", "max-model-len", "kv-cache-tokens", "gpu-memory"):
+    for option in (
+        "device",
+        "format",
+        "values",
+        "dtype",
+        "tokenizer",
+        "max-model-len",
+        "kv-cache-tokens",
+        "gpu-memory",
+    ):
         assert f"--{option}" in text
 
 

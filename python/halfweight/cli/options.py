@@ -23,6 +23,7 @@ class EngineFlags:
     format: Annotated[
         Literal["auto", "bitmap", "three-layer", "dense"], Option(help="auto: chosen for each matrix.")
     ] = "auto"
+    values: Annotated[Literal["exact", "int8"], Option(help="int8: smaller and faster weights, but lossy.")] = "exact"
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], Option(help="auto: the checkpoint's.")] = "auto"
     tokenizer: Annotated[str | None, Option(metavar="PATH", help="A folder or Hub id with another tokenizer.")] = None
     max_model_len: Annotated[int | None, Option(help="The longest prompt plus output, in tokens.")] = None

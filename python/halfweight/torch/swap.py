@@ -27,13 +27,15 @@ class PackReport:
     packed_bytes: int
 
 
-def pack_linears(model: nn.Module, *, format: str = "auto", exclude: str | Iterable[str] = ()) -> PackReport:
-    """Turns each `nn.Linear` of a model into a `PackedLinear`, in place and without loss.
+def pack_linears(
+    model: nn.Module, *, format: str = "auto", values: str = "exact", exclude: str | Iterable[str] = ()
+) -> PackReport:
+    """Turns each `nn.Linear` of a model into a `PackedLinear`, in place, and by default without loss.
 
-    `format` is as for `LLM`. `exclude` names layers to leave, with wildcards as in "*.gate". A layer whose behaviour
-    packing would change is left too. Weights that cannot be packed are refused before anything changes.
+    `format` and `values` are as for `LLM`. `exclude` names layers to leave, with wildcards as in "*.gate". A layer
+    whose behaviour packing would change is left too. Weights that cannot be packed are refused before anything changes.
     """
-    native_format = fill(_native.EngineOptions(), format=format).format
+    options = fill(_native.EngineOptions(), format=format, values=values)
     names: _Names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear):
@@ -53,7 +55,7 @@ def pack_linears(model: nn.Module, *, format: str = "auto", exclude: str | Itera
     for group in twins.values():
         _release_cache(group[0].weight.device)
         dense_bytes += group[0].weight.nbytes
-        packed = PackedWeights(group[0].weight, group[0].bias, native_format)
+        packed = PackedWeights(group[0].weight, group[0].bias, options.format, options.values)
         packed_bytes += packed.native.bytes
         for layer in group:
             become_packed(layer, packed)

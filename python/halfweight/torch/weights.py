@@ -37,10 +37,10 @@ def obstacle(weight: Tensor) -> str | None:
 class PackedWeights:
     """A packed matrix and its bias. They never change, so layers and their copies can share them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, format: _native.Format) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, format: _native.Format, values: _native.Values) -> None:
         """`weight` has no `obstacle`."""
         self.rows, self.columns = weight.shape
-        self.dtype, self.device, self.format = weight.dtype, weight.device, format
+        self.dtype, self.device, self.format, self.values = weight.dtype, weight.device, format, values
         self.bias = None if bias is None else bias.detach().clone()
         self._on_gpu = weight.is_cuda
         self._row_pitch, self._column_pitch = map(_native.PackedLinear.pitch, weight.shape)
@@ -53,6 +53,7 @@ class PackedWeights:
             _DEVICES[self.device],
             _DTYPES[self.dtype],
             format,
+            values,
             self._stream(),
         )
         # Operators know the weights by this tensor's address. A number would be compiled in as a constant, so that
@@ -98,7 +99,7 @@ class PackedWeights:
             if obstacle(weight):
                 raise InvalidArgument(f"cannot pack these weights as {dtype} on {device}; call unpack_linears first")
             bias = None if self.bias is None else self.bias.to(device, dtype)
-            converted = self._conversions[device, dtype] = PackedWeights(weight, bias, self.format)
+            converted = self._conversions[device, dtype] = PackedWeights(weight, bias, self.format, self.values)
         return converted
 
     def _stream(self) -> int:

@@ -40,7 +40,7 @@ class Interpreter final : public Backend {
         instruction_set_(chosen_instruction_set()),
         kernels_(*find_kernels(instruction_set_)),
         attention_(kernels_, plan, options.max_tokens),
-        weights_(load_weights(plan, tensors, options.format, progress)),
+        weights_(load_weights(plan, tensors, options.storage, progress)),
         multiplier_(kernels_, std::max(options.max_tokens, options.max_queries), max_columns(plan)),
         sampler_(plan.vocab_size, options.token_count, options.max_slots) {
     const std::int64_t queries = std::holds_alternative<Head>(plan.operations.back()) ? options.max_queries : 0;

@@ -38,8 +38,8 @@ Multiplier& multiplier_for(std::int64_t columns) {
 
 class Layer final : public LinearLayer {
  public:
-  Layer(const DenseLinear& dense, Format format)
-      : matrix_({.parts = {{.rows = dense.rows}}, .columns = dense.columns}, DenseSource(dense), dense.dtype, format),
+  Layer(const DenseLinear& dense, Storage storage)
+      : matrix_({.parts = {{.rows = dense.rows}}, .columns = dense.columns}, DenseSource(dense), dense.dtype, storage),
         bias_(dense.bias.begin(), dense.bias.end()) {}
 
   [[nodiscard]] std::string_view layout() const override { return layout_name(matrix_.view().layout); }
@@ -85,8 +85,8 @@ class Layer final : public LinearLayer {
 
 }  // namespace
 
-std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format) {
-  return std::make_shared<Layer>(dense, format);
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage) {
+  return std::make_shared<Layer>(dense, storage);
 }
 
 }  // namespace halfweight::cpu

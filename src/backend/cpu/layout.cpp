@@ -10,17 +10,20 @@ namespace halfweight::cpu {
 
 std::string_view layout_name(Layout layout) {
   using enum format::Codec;
-  constexpr std::array kCodecs{kDense16, kBitmap16, kThreeLayer, kTwoFour};
+  constexpr std::array kCodecs{kDense16, kBitmap16, kThreeLayer, kTwoFour, kDense8, kBitmap8};
   return name_of(kCodecs[static_cast<std::size_t>(layout)]);
 }
 
-Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format) {
+Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage) {
+  const Format format = storage.format();
   if (format == Format::kThreeLayer) {
     const double density = static_cast<double>(nonzeros) / static_cast<double>(rows * columns);
     return format::is_unpruned(density) ? Layout::kDense : Layout::kThreeLayer;
   }
   // With fewer zeros the bitmap saves under a fifth of the bytes, which does not pay for its decoding.
-  const bool bitmap = format == Format::kAuto ? 4 * nonzeros <= 3 * rows * columns : format == Format::kBitmap;
+  const bool pays = 12 * nonzeros <= (storage.is_int8() ? 8 : 9) * rows * columns;
+  const bool bitmap = format == Format::kAuto ? pays : format == Format::kBitmap;
+  if (storage.is_int8()) return bitmap ? Layout::kBitmap8 : Layout::kDense8;
   return bitmap ? Layout::kBitmap : Layout::kDense;
 }
 
@@ -28,8 +31,8 @@ std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
   return ceil_div<std::int64_t>(rows, format::kTileRows) * ceil_div<std::int64_t>(columns, format::kTileColumns);
 }
 
-std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format) {
-  const Layout layout = choose_layout(rows, columns, nonzeros, format);
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage) {
+  const Layout layout = choose_layout(rows, columns, nonzeros, storage);
   if (has_slots(layout)) {
     // A move takes a byte, and about a fifth of the non-zeros move. Those past half of the weights find no slot.
     const std::int64_t residuals = std::max<std::int64_t>(0, nonzeros - (rows * columns / 2));
@@ -37,11 +40,12 @@ std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t 
            (residuals * std::int64_t{sizeof(format::Residual)});
   }
   const std::int64_t panels = ceil_div(rows, kPanelRows);
-  const bool bitmap = layout == Layout::kBitmap;
+  const bool bitmap = is_bitmap(layout);
   const std::int64_t values = bitmap ? nonzeros : panels * columns * kPanelRows;
   const std::int64_t masks = bitmap ? panels * columns : 0;
-  return static_cast<std::int64_t>((values * sizeof(Half)) + (masks * sizeof(std::uint32_t)) +
-                                   (panels * sizeof(std::int64_t)));
+  const std::size_t value_bytes =
+      is_8_bit(layout) ? values + (panels * kPanelRows * sizeof(float)) : values * sizeof(Half);
+  return static_cast<std::int64_t>(value_bytes + (masks * sizeof(std::uint32_t)) + (panels * sizeof(std::int64_t)));
 }
 
 }  // namespace halfweight::cpu

@@ -2,6 +2,7 @@
 // column by column, so that one input channel meets `kPanelRows` weights and no sum crosses vector lanes.
 //   dense    every weight of the column, lowest row first;
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
+// Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row.
 // Or it holds the GPU's three-layer or 2:4 tiles (format/three_layer.h), each of which has 128 columns of two panels.
 #pragma once
 
@@ -9,14 +10,17 @@
 #include <string_view>
 
 #include "base/half.h"
+#include "base/storage.h"
 #include "halfweight/options.h"
 
 namespace halfweight::cpu {
 
 inline constexpr std::int64_t kPanelRows = 32;
 
-enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour };
+enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour, kDense8, kBitmap8 };
 
+constexpr bool is_bitmap(Layout layout) { return layout == Layout::kBitmap || layout == Layout::kBitmap8; }
+constexpr bool is_8_bit(Layout layout) { return layout == Layout::kDense8 || layout == Layout::kBitmap8; }
 constexpr bool has_slots(Layout layout) { return layout == Layout::kThreeLayer || layout == Layout::kTwoFour; }
 
 /// A packed matrix. `kPanelRows` values past its last one are readable.
@@ -25,24 +29,33 @@ struct MatrixView {
   DType dtype = DType::kBFloat16;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
+  /// Two levels take the place of one value.
   const Half* values = nullptr;
   /// Where each panel, or each tile, starts in `values`.
   const std::int64_t* offsets = nullptr;
   /// Of a bitmap: [panel][column].
   const std::uint32_t* masks = nullptr;
+  /// Of levels: one for each row of the panels.
+  const float* scales = nullptr;
+
+  template <typename Value>
+  [[nodiscard]] const Value* panel_values(std::int64_t panel) const {
+    return reinterpret_cast<const Value*>(values + offsets[panel]);
+  }
 };
 
 /// That of the GPU's codec with the same content.
 std::string_view layout_name(Layout layout);
 
-/// `Format::kAuto` takes the bitmap when at least a quarter of the weights are zero. `Format::kThreeLayer` leaves
-/// an unpruned matrix dense, and gives any other `kThreeLayer`, which packing may find to be `kTwoFour`.
-Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format);
+/// `Format::kAuto` takes the bitmap when at least a quarter of the weights are zero, or a third for int8 values.
+/// `Format::kThreeLayer` leaves an unpruned matrix dense, and gives any other `kThreeLayer`, which packing may find to
+/// be `kTwoFour`.
+Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage);
 
 std::int64_t tile_count(std::int64_t rows, std::int64_t columns);
 
-/// The memory that a matrix occupies in the layout that `format` gives it. For three-layer tiles, whose size
+/// The memory that a matrix occupies in the layout that `storage` gives it. For three-layer tiles, whose size
 /// depends on the mask, this is an estimate.
-std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Format format);
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage);
 
 }  // namespace halfweight::cpu

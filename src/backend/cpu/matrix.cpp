@@ -27,15 +27,20 @@ void require_slice_memory(std::int64_t values) {
   if (values >= kSliceValues) require_weight_memory(values * std::int64_t{sizeof(Half)});
 }
 
-/// Packs `kPanelRows` row-major rows. `masks` is null for the dense layout.
-void pack_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
-  Half strip[kPanelRows][kStripColumns] = {};
+/// Packs `kPanelRows` row-major rows, each weight as `convert(row, weight)`. `masks` is null for a dense layout.
+template <typename Value, typename Convert>
+void pack_panel(const Half* rows, std::int64_t columns, Value* values, std::uint32_t* masks, const Convert& convert) {
+  Value strip[kPanelRows][kStripColumns] = {};
   for (std::int64_t first = 0; first < columns; first += kStripColumns) {
     const std::int64_t width = std::min(kStripColumns, columns - first);
     std::uint32_t found[kStripColumns] = {};
     for (std::int64_t r = 0; r < kPanelRows; ++r) {
-      std::copy_n(rows + (r * columns) + first, width, strip[r]);
-      for (std::int64_t c = 0; c < kStripColumns; ++c) found[c] |= std::uint32_t{is_nonzero(strip[r][c])} << r;
+      Half weights[kStripColumns] = {};
+      std::copy_n(rows + (r * columns) + first, width, weights);
+      for (std::int64_t c = 0; c < kStripColumns; ++c) {
+        strip[r][c] = convert(r, weights[c]);
+        found[c] |= std::uint32_t{is_nonzero(weights[c])} << r;
+      }
     }
     for (std::int64_t c = 0; c < width; ++c) {
       if (masks == nullptr) {
@@ -45,6 +50,36 @@ void pack_panel(const Half* rows, std::int64_t columns, Half* values, std::uint3
         for (std::uint32_t rest = found[c]; rest != 0; rest &= rest - 1) *values++ = strip[std::countr_zero(rest)][c];
       }
     }
+  }
+}
+
+void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::int8_t* levels, std::uint32_t* masks,
+                    float* scales) {
+  for (std::int64_t r = 0; r < kPanelRows; ++r) {
+    Half largest = 0;
+    for (const Half weight : std::span(rows + (r * columns), columns))
+      largest = std::max(largest, format::magnitude_of(weight));
+    scales[r] = format::int8_scale(largest, dtype);
+  }
+  pack_panel(rows, columns, levels, masks,
+             [=](std::int64_t r, Half weight) { return format::quantize(weight, dtype, scales[r]); });
+}
+
+/// Reads a row of a panel, each value as `widen(value)`.
+template <typename Value, typename Widen>
+void read_panel_row(const MatrixView& view, std::int64_t row, float* out, const Widen& widen) {
+  const std::int64_t panel = row / kPanelRows;
+  const std::int64_t lane = row % kPanelRows;
+  const auto* values = view.panel_values<Value>(panel);
+  if (!is_bitmap(view.layout)) {
+    for (std::int64_t c = 0; c < view.columns; ++c) out[c] = widen(values[(c * kPanelRows) + lane]);
+    return;
+  }
+  const std::uint32_t bit = 1U << lane;
+  for (std::int64_t c = 0; c < view.columns; ++c) {
+    const std::uint32_t mask = view.masks[(panel * view.columns) + c];
+    out[c] = (mask & bit) != 0 ? widen(values[std::popcount(mask & (bit - 1))]) : 0;
+    values += std::popcount(mask);
   }
 }
 
@@ -64,10 +99,10 @@ void require_weight_memory(std::int64_t bytes) {
   require_memory(bytes, "the model's weights", "close other programs, or use a smaller or sparser model");
 }
 
-Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Format format)
-    : format_(format), view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
+Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage)
+    : storage_(storage), view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
   const auto layout_for = [&](std::int64_t nonzeros) {
-    return choose_layout(view_.rows, view_.columns, nonzeros, format);
+    return choose_layout(view_.rows, view_.columns, nonzeros, storage);
   };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
   const Layout expected = layout_for(estimate_nonzeros(linear, tensors, dtype));
@@ -76,7 +111,7 @@ Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, F
 }
 
 std::int64_t Matrix::bytes() const {
-  if (!has_slots(view_.layout)) return packed_bytes(view_.rows, view_.columns, nonzeros_, format_);
+  if (!has_slots(view_.layout)) return packed_bytes(view_.rows, view_.columns, nonzeros_, storage_);
   return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + std::span(offsets_).size_bytes());
 }
 
@@ -96,6 +131,7 @@ void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layo
   view_.values = values_.data();
   view_.offsets = offsets_.data();
   view_.masks = masks_.data();
+  view_.scales = scales_.data();
 }
 
 void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
@@ -127,7 +163,8 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
 }
 
 void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
-  const bool bitmap = view_.layout == Layout::kBitmap;
+  const bool bitmap = is_bitmap(view_.layout);
+  const bool quantized = is_8_bit(view_.layout);
   const std::int64_t columns = view_.columns;
   const std::int64_t panels = ceil_div(view_.rows, kPanelRows);
   const std::int64_t panel_values = kPanelRows * columns;
@@ -135,6 +172,7 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
   values_ = Buffer<Half>((panels * panel_values) + kPanelRows, Paging::kHuge);
   if (bitmap) masks_ = Buffer<std::uint32_t>(panels * columns, Paging::kHuge);
   offsets_.resize(panels);
+  if (quantized) scales_.resize(panels * kPanelRows);
 
   const std::int64_t slice_panels =
       std::min(panels, round_up<std::int64_t>(ceil_div(kSliceValues, panel_values), thread_count()));
@@ -152,38 +190,36 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
     });
     for (std::int64_t i = 0; i < count; ++i) {
       offsets_[first + i] = value_count_;
-      value_count_ += bitmap ? counts[i] : panel_values;
+      value_count_ += ceil_div<std::int64_t>(bitmap ? counts[i] : panel_values, quantized ? 2 : 1);
       nonzeros_ += counts[i];
     }
     require_slice_memory(count * panel_values);
     parallel_for(count, [&](std::int64_t i) {
-      pack_panel(slice.data() + (i * panel_values), columns, values_.data() + offsets_[first + i],
-                 bitmap ? masks_.data() + ((first + i) * columns) : nullptr);
+      const Half* rows = slice.data() + (i * panel_values);
+      Half* values = values_.data() + offsets_[first + i];
+      std::uint32_t* masks = bitmap ? masks_.data() + ((first + i) * columns) : nullptr;
+      if (quantized) {
+        quantize_panel(rows, columns, view_.dtype, reinterpret_cast<std::int8_t*>(values), masks,
+                       &scales_[(first + i) * kPanelRows]);
+      } else {
+        pack_panel(rows, columns, values, masks, [](std::int64_t /*row*/, Half weight) { return weight; });
+      }
     });
   }
 }
 
 void Matrix::read_row(std::int64_t row, float* out) const {
-  const std::int64_t panel = row / kPanelRows;
-  const std::int64_t lane = row % kPanelRows;
   if (has_slots(view_.layout)) {
     PanelBlock block{};
     for (std::int64_t c = 0; c < view_.columns; ++c) {
-      if (c % format::kTileColumns == 0) expand_slots(view_, panel, c, block);
-      out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + lane], view_.dtype);
+      if (c % format::kTileColumns == 0) expand_slots(view_, row / kPanelRows, c, block);
+      out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + (row % kPanelRows)], view_.dtype);
     }
-    return;
-  }
-  const Half* values = view_.values + view_.offsets[panel];
-  if (view_.layout == Layout::kDense) {
-    for (std::int64_t c = 0; c < view_.columns; ++c) out[c] = to_float(values[(c * kPanelRows) + lane], view_.dtype);
-    return;
-  }
-  const std::uint32_t bit = 1U << lane;
-  for (std::int64_t c = 0; c < view_.columns; ++c) {
-    const std::uint32_t mask = view_.masks[(panel * view_.columns) + c];
-    out[c] = (mask & bit) != 0 ? to_float(values[std::popcount(mask & (bit - 1))], view_.dtype) : 0;
-    values += std::popcount(mask);
+  } else if (is_8_bit(view_.layout)) {
+    read_panel_row<std::int8_t>(view_, row, out,
+                                [&](std::int8_t level) { return format::dequantize(level, scales_[row]); });
+  } else {
+    read_panel_row<Half>(view_, row, out, [&](Half value) { return to_float(value, view_.dtype); });
   }
 }
 

@@ -19,7 +19,7 @@ void require_weight_memory(std::int64_t bytes);
 class Matrix {
  public:
   /// Reads and packs a slice at a time, on all threads.
-  Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Format format);
+  Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage);
 
   [[nodiscard]] const MatrixView& view() const { return view_; }
   [[nodiscard]] std::int64_t bytes() const;
@@ -35,13 +35,14 @@ class Matrix {
   void pack_panels(const Linear& linear, const TensorSource& tensors);
   void pack_tiles(const Linear& linear, const TensorSource& tensors);
 
-  Format format_;
+  Storage storage_;
   std::int64_t nonzeros_ = 0;
   std::int64_t residuals_ = 0;
   std::int64_t value_count_ = 0;
   Buffer<Half> values_;
   Buffer<std::uint32_t> masks_;
   std::vector<std::int64_t> offsets_;
+  std::vector<float> scales_;
   MatrixView view_;
 };
 

@@ -84,14 +84,14 @@ double relative_distance(std::span<const float> values, std::span<const float> r
 
 }  // namespace
 
-LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
                          std::span<const int> batches) {
   const std::string_view instruction_set = chosen_instruction_set();
   const std::int64_t rows = linear.rows();
   const std::int64_t columns = linear.columns;
   // Each of the two layouts, and at least one copy of it to rotate through.
   require_memory(4 * rows * columns * std::int64_t{sizeof(Half)}, "the benchmark's weights", "use a smaller matrix");
-  const Matrix ours(linear, tensors, dtype, format);
+  const Matrix ours(linear, tensors, dtype, storage);
   const Matrix dense(linear, tensors, dtype, Format::kDense);
   const auto bytes = static_cast<double>(ours.bytes());
   LinearReport timing{.device_name = describe_processor(instruction_set),

@@ -34,15 +34,23 @@ std::int64_t vector_bytes(const OperationWeights& weights) {
 
 }  // namespace
 
-Weights load_weights(const Plan& plan, const TensorSource& tensors, Format format, const Progress& progress) {
+Weights load_weights(const Plan& plan, const TensorSource& tensors, Storage storage, const Progress& progress) {
+  // Tables are looked up in their exact values, as on the GPU.
+  const Storage tables = storage.format();
+  const auto storage_for = [&](const Operation& operation) {
+    return std::holds_alternative<Embed>(operation) ? tables : storage;
+  };
+  const auto shares_table = [&](const Operation& operation) {
+    return storage == tables && is_tied_head(plan, operation);
+  };
   std::int64_t total = 0;
   std::int64_t expected_bytes = 0;
   for (const Operation& operation : plan.operations) {
-    if (is_tied_head(plan, operation)) continue;
+    if (shares_table(operation)) continue;
     const Linear& linear = matrix_of(operation);
     total += positions(linear);
-    expected_bytes +=
-        packed_bytes(linear.rows(), linear.columns, estimate_nonzeros(linear, tensors, plan.dtype), format);
+    expected_bytes += packed_bytes(linear.rows(), linear.columns, estimate_nonzeros(linear, tensors, plan.dtype),
+                                   storage_for(operation));
   }
   require_weight_memory(expected_bytes);
 
@@ -52,16 +60,16 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, Format forma
     OperationWeights loaded;
     load_vectors(operation, tensors, loaded);
     weights.bytes += vector_bytes(loaded);
-    if (is_tied_head(plan, operation)) {
+    if (shares_table(operation)) {
       loaded.matrix = weights.operations.front().matrix;
     } else {
-      loaded.matrix = std::make_shared<Matrix>(matrix_of(operation), tensors, plan.dtype, format);
+      loaded.matrix = std::make_shared<Matrix>(matrix_of(operation), tensors, plan.dtype, storage_for(operation));
       weights.bytes += loaded.matrix->bytes();
       done += positions(matrix_of(operation));
       if (progress) progress("Loading weights", done, total);
     }
     if (const auto* embed = std::get_if<Embed>(&operation); embed != nullptr && !embed->positions.parts.empty()) {
-      loaded.positions = std::make_unique<Matrix>(embed->positions, tensors, plan.dtype, format);
+      loaded.positions = std::make_unique<Matrix>(embed->positions, tensors, plan.dtype, tables);
       weights.bytes += loaded.positions->bytes();
     }
     if (!std::holds_alternative<Embed>(operation)) weights.step_bytes += loaded.matrix->bytes() + vector_bytes(loaded);

@@ -11,7 +11,7 @@ namespace halfweight::cpu {
 
 /// What one operation reads.
 struct OperationWeights {
-  /// A tied embedding and head share theirs.
+  /// A tied embedding and head share theirs, unless the head is quantized.
   std::shared_ptr<const Matrix> matrix;
   /// An `Embed`'s table of positions, or null.
   std::unique_ptr<const Matrix> positions;
@@ -30,6 +30,6 @@ struct Weights {
 };
 
 /// Refuses weights that will not fit in the free memory before it packs any.
-Weights load_weights(const Plan& plan, const TensorSource& tensors, Format format, const Progress& progress);
+Weights load_weights(const Plan& plan, const TensorSource& tensors, Storage storage, const Progress& progress);
 
 }  // namespace halfweight::cpu

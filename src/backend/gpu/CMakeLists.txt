@@ -5,7 +5,7 @@ endif()
 
 # The flat kernels of each codec and type, as `with_codec` lists them, are a translation unit of their own.
 set(flat_kernels "")
-foreach(codec Bitmap12 Bitmap16 Dense12 Dense16 ThreeLayer TwoFour)
+foreach(codec Bitmap12 Bitmap16 Dense12 Dense16 ThreeLayer TwoFour Bitmap8 Dense8)
   foreach(dtype BFloat16 Float16)
     if(codec MATCHES 12 AND dtype STREQUAL Float16)
       continue()

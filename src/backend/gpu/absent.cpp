@@ -11,8 +11,8 @@ std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& 
   throw Error(obstacle());
 }
 
-LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/, Format /*format*/,
-                         std::span<const int> /*batches*/, bool /*each_path*/) {
+LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/,
+                         Storage /*storage*/, std::span<const int> /*batches*/, bool /*each_path*/) {
   throw Error(obstacle());
 }
 
@@ -22,7 +22,7 @@ std::int64_t peak_bytes() { throw Error(obstacle()); }
 
 void reset_peak_bytes() { throw Error(obstacle()); }
 
-std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& /*dense*/, Format /*format*/, void* /*stream*/) {
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& /*dense*/, Storage /*storage*/, void* /*stream*/) {
   throw Error(obstacle());
 }
 
@@ -33,6 +33,6 @@ AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /
   throw Error(obstacle());
 }
 
-TuneReport tune(const Model& /*model*/, Format /*format*/, const Progress& /*progress*/) { throw Error(obstacle()); }
+TuneReport tune(const Model& /*model*/, Storage /*storage*/, const Progress& /*progress*/) { throw Error(obstacle()); }
 
 }  // namespace halfweight::gpu

@@ -60,7 +60,7 @@ class GpuBackend final : public Backend {
   GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
              const Progress& progress)
       : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, options.format, progress, stream()), layout_.largest(), tuning,
+        executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
                   stream()),
         flights_{Flight(layout_, options), Flight(layout_, options)} {
     if (std::holds_alternative<Head>(plan.operations.back())) {

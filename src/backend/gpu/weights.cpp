@@ -15,7 +15,7 @@ std::int64_t values_of(const Operation& operation) {
   return std::int64_t{padded_rows(linear)} * linear.columns;
 }
 
-Weights load_operation(const Operation& operation, DType dtype, Format format, Uploader& uploader,
+Weights load_operation(const Operation& operation, DType dtype, Storage storage, Uploader& uploader,
                        DeviceBuffer<Half>& unpacked, cudaStream_t stream) {
   const Linear& linear = matrix_of(operation);
   Weights weights;
@@ -32,7 +32,7 @@ Weights load_operation(const Operation& operation, DType dtype, Format format, U
   const RowOrder order =
       gate != nullptr && gate->activation == Activation::kSwiGlu ? RowOrder::kGated : RowOrder::kStacked;
   uploader.matrix(linear, unpacked.data(), linear.columns, order);
-  weights.matrix = pack(unpacked.data(), padded_rows(linear), linear.columns, dtype, format, stream);
+  weights.matrix = pack(unpacked.data(), padded_rows(linear), linear.columns, dtype, storage, stream);
   weights.bias = uploader.bias(linear, order);
   std::visit(
       [&](const auto& fused) {
@@ -75,7 +75,7 @@ OutOfMemory too_large(const Plan& plan, const std::vector<Weights>& loaded, std:
 
 }  // namespace
 
-std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors, Format format,
+std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors, Storage storage,
                                   const Progress& progress, cudaStream_t stream) {
   std::int64_t total = 0;
   for (const Operation& operation : plan.operations) total += values_of(operation);
@@ -86,7 +86,7 @@ std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors,
   std::int64_t done = 0;
   for (const Operation& operation : plan.operations) {
     try {
-      loaded.push_back(load_operation(operation, plan.dtype, format, uploader, unpacked, stream));
+      loaded.push_back(load_operation(operation, plan.dtype, storage, uploader, unpacked, stream));
     } catch (const OutOfMemory&) {
       throw too_large(plan, loaded, free_bytes);
     }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/gpu/linear/packed_matrix.h"
+#include "base/storage.h"
 #include "model/plan.h"
 
 namespace halfweight::gpu {
@@ -27,7 +28,7 @@ struct Weights {
 };
 
 /// An entry for each of the plan's operations. Only one matrix at a time lies on the GPU unpacked.
-std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors, Format format,
+std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors, Storage storage,
                                   const Progress& progress, cudaStream_t stream);
 
 }  // namespace halfweight::gpu

@@ -56,7 +56,7 @@ Harness::Harness(Device device, const Plan& plan, const TensorSource& tensors, F
       exact_(plan, tensors, Rounding::kNone),
       rounded_(plan, tensors, Rounding::kHalf),
       backend_(make_backend(device, plan, tensors,
-                            {.format = format,
+                            {.storage = format,
                              .max_slots = limits.slots,
                              .max_tokens = limits.tokens,
                              .max_queries = std::max(limits.slots, limits.tokens),

@@ -9,6 +9,7 @@
 #include "cpu/instruction_sets.h"
 #include "support/masks.h"
 #include "support/memory_tensors.h"
+#include "support/quantized.h"
 
 namespace halfweight::test {
 namespace {
@@ -19,18 +20,28 @@ using cpu::Matrix;
 constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
 constexpr std::array kFormats = {Format::kBitmap, Format::kDense, Format::kThreeLayer};
 
+Storage int8(Format format) { return {format, Values::kInt8}; }
+
 struct Sample {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
   DType dtype = DType::kBFloat16;
   std::vector<float> weights;
 
-  [[nodiscard]] Matrix pack(Format format) const {
+  [[nodiscard]] Matrix pack(Storage storage) const {
     MemoryTensors tensors;
     tensors.set_matrix("w", columns, weights);
     const Linear linear{.parts = {{.weight = "w", .rows = static_cast<int>(rows)}},
                         .columns = static_cast<int>(columns)};
-    return {linear, tensors, dtype, format};
+    return {linear, tensors, dtype, storage};
+  }
+
+  /// With the weights that a product must use.
+  [[nodiscard]] Sample held_in(Storage storage) const {
+    if (!storage.is_int8()) return *this;
+    std::vector<Half> halves(weights.size());
+    std::ranges::transform(weights, halves.begin(), [&](float weight) { return to_half(weight, dtype); });
+    return {rows, columns, dtype, quantized(halves, columns, dtype)};
   }
 };
 
@@ -72,9 +83,12 @@ class Product : public InstructionSetTest {
     return values;
   }
 
-  static void check(const Sample& sample, std::initializer_list<std::int64_t> batches) {
-    for (const Format format : kFormats) {
-      const Matrix matrix = sample.pack(format);
+  static void check(const Sample& given, std::initializer_list<std::int64_t> batches) {
+    std::vector<Storage> storages(kFormats.begin(), kFormats.end());
+    storages.insert(storages.end(), {int8(Format::kBitmap), int8(Format::kDense)});
+    for (const Storage storage : storages) {
+      const Matrix matrix = given.pack(storage);
+      const Sample sample = given.held_in(storage);
       SCOPED_TRACE(text(sample.rows, " x ", sample.columns, " ", cpu::layout_name(matrix.view().layout)));
       expect_rows(matrix, sample);
       for (const std::int64_t tokens : batches) {
@@ -172,6 +186,7 @@ TEST_P(Product, ResultDependsOnNeitherBatchNorLayout) {
   for (const Format format : kFormats) {
     EXPECT_TRUE(std::ranges::equal(alone, std::span(multiply(sample.pack(format), x).data(), alone.size())));
   }
+  EXPECT_TRUE(multiply(sample.pack(int8(Format::kBitmap)), x) == multiply(sample.pack(int8(Format::kDense)), x));
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Product, all_instruction_sets(), instruction_set_label);
@@ -203,14 +218,17 @@ TEST(CpuMatrix, ThreeLayerHoldsTilesOfEveryPrunedMask) {
 TEST(CpuMatrix, PacksAcrossSlices) {
   const Sample sample = random_sample(4400, 1001, DType::kBFloat16, uniform(0.1));
   for (const Format format : kFormats) expect_rows(sample.pack(format), sample);
+  expect_rows(sample.pack(int8(Format::kAuto)), sample.held_in(int8(Format::kAuto)));
 }
 
-TEST(CpuMatrix, HalfSparseTakesNineBitsAWeight) {
-  const auto bits = [](Format format) {
-    return 8.0 * cpu::packed_bytes(2048, 2048, 2048 * 1024, format) / (2048 * 2048);
+TEST(CpuMatrix, HalfSparseTakesNineBitsAWeightOrFiveInInt8) {
+  const auto bits = [](Storage storage) {
+    return 8.0 * cpu::packed_bytes(2048, 2048, 2048 * 1024, storage) / (2048 * 2048);
   };
   EXPECT_NEAR(bits(Format::kAuto), 9, 0.01);
   EXPECT_NEAR(bits(Format::kDense), 16, 0.01);
+  EXPECT_NEAR(bits(int8(Format::kAuto)), 5, 0.02);
+  EXPECT_NEAR(bits(int8(Format::kDense)), 8, 0.02);
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ using format::Codec;
 class RoundTrip : public testing::TestWithParam<Coding> {
  protected:
   static format::Packing check(const Sample& sample) {
-    const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec);
-    EXPECT_TRUE(format::unpack(packed) == sample.without_negative_zeros()) << sample.name;
+    const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec, GetParam().dtype);
+    EXPECT_TRUE(format::unpack(packed) == sample.unpacked(GetParam())) << sample.name;
     EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == Codec::kThreeLayer)
         << sample.name;
     return packed.packing;
@@ -65,15 +65,35 @@ TEST(RowScale, LeavesAnOutlierOutsideRatherThanTheRest) {
   EXPECT_EQ(format::summarize_rows(row, 100).front().outside, 1);
 }
 
+TEST(Quantizer, TakesTheNearestLevelAndKeepsZerosAndTheLargest) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const int largest_finite = dtype == DType::kBFloat16 ? 0x7F7F : 0x7BFF;
+    for (const int largest : {1, 2, 0x7F, 0x400, 0x2E66, 0x3C01, largest_finite}) {
+      const float scale = format::int8_scale(largest, dtype);
+      const double step = double{to_float(largest, dtype)} / format::kLargestLevel;
+      for (int bits = 0; bits <= largest; ++bits) {
+        for (const int signed_bits : {bits, bits + 0x8000}) {
+          const auto weight = static_cast<Half>(signed_bits);
+          const float rounded = format::dequantize(format::quantize(weight, dtype, scale), scale);
+          ASSERT_NEAR(rounded, to_float(weight, dtype), bits == 0 ? 0 : 0.501 * step) << weight << " of " << largest;
+        }
+      }
+      EXPECT_EQ(format::quantize(largest + 0x8000, dtype, scale), -format::kLargestLevel);
+      EXPECT_EQ(to_half(format::dequantize(format::kLargestLevel, scale), dtype), largest);
+    }
+    EXPECT_EQ(format::quantize(0, dtype, format::int8_scale(0, dtype)), 0);
+  }
+}
+
 /// Gaussian weights that keep every `stride`th one, or none of the first `empty_rows` rows.
-format::Survey survey_of(int stride, DType dtype, Format format, int empty_rows = 0) {
+format::Survey survey_of(int stride, DType dtype, Storage storage, int empty_rows = 0) {
   constexpr int kRows = 256;
   constexpr int kColumns = 1024;
   std::mt19937 random(5);
   std::normal_distribution<float> normal(0, 0.02F);
   std::vector<Half> weights(std::size_t{kRows} * kColumns);
   for (int i = empty_rows * kColumns; i < kRows * kColumns; i += stride) weights[i] = to_half(normal(random), dtype);
-  return format::survey(weights, kRows, kColumns, dtype, format);
+  return format::survey(weights, kRows, kColumns, dtype, storage);
 }
 
 TEST(Choice, FollowsSparsityAndType) {
@@ -86,6 +106,19 @@ TEST(Choice, FollowsSparsityAndType) {
 TEST(Choice, ObeysTheFormat) {
   EXPECT_EQ(survey_of(1, DType::kBFloat16, Format::kBitmap).codec, "bitmap12");
   EXPECT_EQ(survey_of(2, DType::kBFloat16, Format::kDense).codec, "dense16");
+}
+
+TEST(Choice, Int8TakesFiveOrEightBits) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const format::Survey pruned = survey_of(2, dtype, {Format::kAuto, Values::kInt8});
+    EXPECT_EQ(pruned.codec, "bitmap8");
+    EXPECT_NEAR(8.0 * static_cast<double>(pruned.bytes) / (256 * 1024), 5.1, 0.03);
+    const format::Survey unpruned = survey_of(1, dtype, {Format::kAuto, Values::kInt8});
+    EXPECT_EQ(unpruned.codec, "dense8");
+    EXPECT_NEAR(8.0 * static_cast<double>(unpruned.bytes) / (256 * 1024), 8.07, 0.01);
+    EXPECT_EQ(survey_of(1, dtype, {Format::kBitmap, Values::kInt8}).codec, "bitmap8");
+    EXPECT_EQ(survey_of(2, dtype, {Format::kDense, Values::kInt8}).codec, "dense8");
+  }
 }
 
 TEST(Choice, EmptyRowsCostNoResiduals) {

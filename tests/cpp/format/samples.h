@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "format/row_scale.h"
 #include "support/masks.h"
+#include "support/quantized.h"
 
 namespace halfweight::test {
 
@@ -20,7 +21,7 @@ struct Coding {
   DType dtype;
 };
 
-inline constexpr std::array<Coding, 10> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
+inline constexpr std::array<Coding, 14> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
                                                   {format::Codec::kDense12, DType::kBFloat16},
                                                   {format::Codec::kBitmap16, DType::kBFloat16},
                                                   {format::Codec::kDense16, DType::kBFloat16},
@@ -29,7 +30,11 @@ inline constexpr std::array<Coding, 10> kCodings{{{format::Codec::kBitmap12, DTy
                                                   {format::Codec::kThreeLayer, DType::kBFloat16},
                                                   {format::Codec::kThreeLayer, DType::kFloat16},
                                                   {format::Codec::kTwoFour, DType::kBFloat16},
-                                                  {format::Codec::kTwoFour, DType::kFloat16}}};
+                                                  {format::Codec::kTwoFour, DType::kFloat16},
+                                                  {format::Codec::kBitmap8, DType::kBFloat16},
+                                                  {format::Codec::kDense8, DType::kBFloat16},
+                                                  {format::Codec::kBitmap8, DType::kFloat16},
+                                                  {format::Codec::kDense8, DType::kFloat16}}};
 
 inline std::string label(const Coding& coding) {
   std::string name(name_of(coding.codec));
@@ -43,10 +48,27 @@ struct Sample {
   int columns = 0;
   std::vector<Half> weights;
 
-  /// What unpacking must return.
   [[nodiscard]] std::vector<Half> without_negative_zeros() const {
     std::vector<Half> result = weights;
     for (Half& value : result) value = format::is_zero(value) ? 0 : value;
+    return result;
+  }
+
+  /// What a product must use.
+  [[nodiscard]] std::vector<float> multiplied(Coding coding) const {
+    if (is_8_bit(coding.codec)) return quantized(weights, columns, coding.dtype);
+    std::vector<float> result(weights.size());
+    std::ranges::transform(without_negative_zeros(), result.begin(),
+                           [&](Half value) { return to_float(value, coding.dtype); });
+    return result;
+  }
+
+  /// What unpacking must return.
+  [[nodiscard]] std::vector<Half> unpacked(Coding coding) const {
+    if (!is_8_bit(coding.codec)) return without_negative_zeros();
+    std::vector<Half> result(weights.size());
+    std::ranges::transform(multiplied(coding), result.begin(),
+                           [&](float value) { return to_half(value, coding.dtype); });
     return result;
   }
 };

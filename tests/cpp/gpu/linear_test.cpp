@@ -81,7 +81,7 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     const gpu::Multiplier multiplier(
         std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}},
         {.matrices = {{gpu::MatrixKey::of(matrix), crossovers}}});
-    const std::vector<float> weights = widen(sample.weights);
+    const std::vector<float> weights = sample.multiplied(GetParam());
     for (const int tokens : batches) {
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
@@ -161,7 +161,7 @@ TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
   for (const Sample& given : samples) {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
-    const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec);
+    const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec, dtype());
     EXPECT_EQ(matrix.bytes(), expected.packing.bytes()) << sample.name;
     EXPECT_TRUE(gpu::download(matrix.tiles.data(), matrix.tiles.size(), stream()) == expected.tiles) << sample.name;
 
@@ -172,14 +172,15 @@ TEST_P(GpuLinear, PacksLikeTheHostAndExpandsBitForBit) {
     for (int i = 0; i < std::ssize(padded); ++i) {
       if (i % pitch_of(sample.columns) < sample.columns) weights.push_back(padded[i]);
     }
-    EXPECT_TRUE(weights == sample.without_negative_zeros()) << sample.name;
+    EXPECT_TRUE(weights == sample.unpacked(GetParam())) << sample.name;
   }
 }
 
 TEST_P(GpuLinear, ChoosesTheCodecThatASurveyPredicts) {
   const format::Codec codec = GetParam().codec;
   const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
-  const Format family = has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense;
+  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense,
+                       is_8_bit(codec) ? Values::kInt8 : Values::kExact);
   for (const auto& [name, density] : every_mask()) {
     const Sample sample = random_sample(136, 302, dtype(), density);
     const gpu::PackedMatrix matrix = pack(sample, family);
@@ -235,9 +236,9 @@ TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
     std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
     for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
     const std::vector<float> y = multiply(multiplier, matrix, x);
-    for (int i = 0; i < std::ssize(sample.weights); ++i) {
-      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)],
-                to_float(sample.weights[i], dtype()))
+    const std::vector<float> weights = sample.multiplied(GetParam());
+    for (int i = 0; i < std::ssize(weights); ++i) {
+      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], weights[i])
           << sample.name << ", weight " << i;
     }
   }

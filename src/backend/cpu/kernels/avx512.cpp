@@ -17,6 +17,7 @@ struct Avx512 {
   using Bits = std::uint32_t __attribute__((vector_size(64)));
   static constexpr std::int64_t kLanes = 16;
   static constexpr int kTileRows = 12;
+  static constexpr float kExpandedLevel = 1;
   /// Unmasked intrinsics compile to the same instructions, but draw false warnings from GCC 12.
   static constexpr __mmask16 kAll = 0xFFFF;
 
@@ -44,6 +45,21 @@ struct Avx512 {
     const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Bits picks = (lanes + static_cast<std::uint32_t>(vector * kLanes)) << 16;
     return _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(kTopHalves, reinterpret_cast<__m512i>(picks), column));
+  }
+
+  static Floats convert_levels(__m128i levels) {
+    return _mm512_maskz_cvtepi32_ps(kAll, _mm512_maskz_cvtepi8_epi32(kAll, levels));
+  }
+
+  static Floats widen_levels(const std::int8_t* levels) {
+    return convert_levels(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
+  }
+
+  static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
+    const __m512i column = _mm512_maskz_expand_epi8(mask, _mm512_loadu_si512(levels + at));
+    if (vector == 1) at += _mm_popcnt_u64(mask);
+    return convert_levels(vector == 0 ? _mm512_maskz_extracti32x4_epi32(0xF, column, 0)
+                                      : _mm512_maskz_extracti32x4_epi32(0xF, column, 1));
   }
 };
 

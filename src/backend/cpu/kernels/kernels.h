@@ -23,6 +23,7 @@
 #include "backend/cpu/slots.h"
 #include "base/half.h"
 #include "base/portable.h"
+#include "format/int8.h"
 
 namespace halfweight::cpu {
 

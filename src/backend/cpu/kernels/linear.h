@@ -4,42 +4,67 @@
 
 namespace halfweight::cpu {
 
-/// How many values ahead a stream of weights is fetched; hardware prefetchers alone leave bandwidth unused.
-inline constexpr std::int64_t kPrefetchValues = 1024;
+/// How many bytes ahead a stream of weights is fetched; hardware prefetchers alone leave bandwidth unused.
+inline constexpr std::int64_t kPrefetchBytes = 2048;
 
+/// How a source reads its values: these have 16 bits.
 template <typename Isa, DType kType>
-struct DenseSource {
-  const Half* values = nullptr;
+struct ExactCode {
+  using Value = Half;
 
-  void open(const MatrixView& matrix, std::int64_t panel) { values = matrix.values + matrix.offsets[panel]; }
-  void begin(std::int64_t /*column*/) { __builtin_prefetch(values + kPrefetchValues); }
-  typename Isa::Floats load(int /*vector*/) {
-    values += Isa::kLanes;
-    return Isa::template widen<kType>(values - Isa::kLanes);
+  static typename Isa::Floats widen(const Half* values) { return Isa::template widen<kType>(values); }
+  static typename Isa::Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
+    return Isa::template expand<kType>(mask, vector, values, at);
   }
-  [[nodiscard]] Upcoming upcoming() const { return {values, kDepth * kPanelRows * sizeof(Half)}; }
 };
 
-template <typename Isa, DType kType>
+template <typename Isa>
+struct LevelCode {
+  using Value = std::int8_t;
+
+  static typename Isa::Floats widen(const Value* levels) { return Isa::widen_levels(levels); }
+  static typename Isa::Floats expand(std::uint32_t mask, int vector, const Value* levels, std::int64_t& at) {
+    return Isa::expand_levels(mask, vector, levels, at);
+  }
+};
+
+template <typename Isa, typename Code>
+struct DenseSource {
+  using Value = typename Code::Value;
+  const Value* values = nullptr;
+
+  void open(const MatrixView& matrix, std::int64_t panel) { values = matrix.panel_values<Value>(panel); }
+  void begin(std::int64_t /*column*/) { __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value))); }
+  typename Isa::Floats load(int /*vector*/) {
+    values += Isa::kLanes;
+    return Code::widen(values - Isa::kLanes);
+  }
+  [[nodiscard]] Upcoming upcoming() const { return {values, kDepth * kPanelRows * sizeof(Value)}; }
+};
+
+template <typename Isa, typename Code>
 struct BitmapSource {
-  const Half* values = nullptr;
+  using Value = typename Code::Value;
+  /// The columns whose values fill a cache line at 50%.
+  static constexpr std::int64_t kLineColumns = 2 * kCacheLine / (kPanelRows * sizeof(Value));
+  const Value* values = nullptr;
   const std::uint32_t* masks = nullptr;
   std::uint32_t mask = 0;
   /// An index steps with one addition; a pointer would need a scaled one, which takes twice as long on AMD.
   std::int64_t at = 0;
 
   void open(const MatrixView& matrix, std::int64_t panel) {
-    values = matrix.values + matrix.offsets[panel];
+    values = matrix.panel_values<Value>(panel);
     masks = matrix.masks + (panel * matrix.columns);
     at = 0;
   }
   void begin(std::int64_t column) {
-    if (column % 2 == 0) __builtin_prefetch(values + kPrefetchValues + at);  // About once a cache line.
+    if (column % kLineColumns == 0) __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value)) + at);
     mask = *masks++;
   }
-  typename Isa::Floats load(int vector) { return Isa::template expand<kType>(mask, vector, values, at); }
+  typename Isa::Floats load(int vector) { return Code::expand(mask, vector, values, at); }
   /// A block at 50%.
-  [[nodiscard]] Upcoming upcoming() const { return {values + at, kDepth * kPanelRows * sizeof(Half) / 2}; }
+  [[nodiscard]] Upcoming upcoming() const { return {values + at, kDepth * kPanelRows * sizeof(Value) / 2}; }
 };
 
 /// Tiles with slots are no source themselves: each block is expanded, and then multiplied as a dense one.
@@ -58,17 +83,23 @@ void multiply_block(SlotBlocks<kType>& blocks, const Product& product) {
   alignas(kCacheLine) PanelBlock block;  // NOLINT(*-member-init): expanding fills it.
   expand_slots(*blocks.matrix, blocks.panel, blocks.column, block);
   blocks.column += kDepth;
-  DenseSource<Isa, kType> source{.values = block.data()};
+  DenseSource<Isa, ExactCode<Isa, kType>> source{.values = block.data()};
   multiply_block<Isa>(source, product);
 }
 
 /// Writes one panel's sums to the task's output.
 template <typename Isa>
-void finish_panel(const LinearTask& task, std::int64_t panel, const float* sums) {
+void finish_panel(const LinearTask& task, std::int64_t panel, float* sums) {
   const std::int64_t first = panel * kPanelRows;
   const std::int64_t count = std::min(kPanelRows, task.matrix.rows - first);
   float bias[kPanelRows] = {};
   if (task.bias != nullptr) std::copy_n(task.bias + first, count, bias);
+  if (is_8_bit(task.matrix.layout)) {
+    const float unit = format::kLevelUnit / (is_bitmap(task.matrix.layout) ? Isa::kExpandedLevel : 1);
+    for (std::int64_t i = 0; i < task.tokens * kPanelRows; i += Isa::kLanes) {
+      store<Isa>(sums + i, load<Isa>(sums + i) * unit * load<Isa>(task.matrix.scales + first + (i % kPanelRows)));
+    }
+  }
   for (std::int64_t t = 0; t < task.tokens; ++t, sums += kPanelRows) {
     float* y = task.y + (t * task.matrix.rows) + first;
     for (std::int64_t r = 0; r < count; ++r) y[r] = (task.add ? y[r] : 0) + (sums[r] + bias[r]);
@@ -105,13 +136,16 @@ void multiply_panels(const LinearTask& task) {
 
 template <typename Isa, DType kType>
 void multiply_as(const LinearTask& task) {
-  if (task.matrix.layout == Layout::kBitmap) return multiply_panels<Isa, BitmapSource<Isa, kType>>(task);
+  if (task.matrix.layout == Layout::kBitmap)
+    return multiply_panels<Isa, BitmapSource<Isa, ExactCode<Isa, kType>>>(task);
   if (has_slots(task.matrix.layout)) return multiply_panels<Isa, SlotBlocks<kType>>(task);
-  multiply_panels<Isa, DenseSource<Isa, kType>>(task);
+  multiply_panels<Isa, DenseSource<Isa, ExactCode<Isa, kType>>>(task);
 }
 
 template <typename Isa>
 void multiply(const LinearTask& task) {
+  if (task.matrix.layout == Layout::kBitmap8) return multiply_panels<Isa, BitmapSource<Isa, LevelCode<Isa>>>(task);
+  if (task.matrix.layout == Layout::kDense8) return multiply_panels<Isa, DenseSource<Isa, LevelCode<Isa>>>(task);
   if (task.matrix.dtype == DType::kBFloat16) return multiply_as<Isa, DType::kBFloat16>(task);
   multiply_as<Isa, DType::kFloat16>(task);
 }

@@ -10,8 +10,10 @@ struct Portable {
   using Bits = std::uint32_t __attribute__((vector_size(16)));
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Halves = Half __attribute__((vector_size(8)));
+  using Levels = std::int8_t __attribute__((vector_size(4)));
   static constexpr std::int64_t kLanes = 4;
   static constexpr int kTileRows = 2;
+  static constexpr float kExpandedLevel = 1;
 
   static Floats broadcast(float value) { return Floats{value, value, value, value}; }
   static Floats fma(Floats a, Floats b, Floats c) { return (a * b) + c; }
@@ -25,14 +27,29 @@ struct Portable {
 
   template <DType kType>
   static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
-    Bits halves{};
+    return convert<kType>(reinterpret_cast<Bits>(place(mask, vector, values, at)));
+  }
+
+  static Floats widen_levels(const std::int8_t* levels) {
+    Levels bytes;
+    std::memcpy(&bytes, levels, sizeof bytes);
+    return __builtin_convertvector(__builtin_convertvector(bytes, Ints), Floats);
+  }
+
+  static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
+    return __builtin_convertvector(place(mask, vector, levels, at), Floats);
+  }
+
+  template <typename Value>
+  static Ints place(std::uint32_t mask, int vector, const Value* values, std::int64_t& at) {
+    Ints placed{};
 #pragma GCC unroll 4
     for (int lane = 0; lane < kLanes; ++lane) {
-      const std::uint32_t present = (mask >> ((vector * kLanes) + lane)) & 1U;
-      halves[lane] = values[at] * present;
+      const auto present = static_cast<int>((mask >> ((vector * kLanes) + lane)) & 1U);
+      placed[lane] = values[at] * present;
       at += present;
     }
-    return convert<kType>(halves);
+    return placed;
   }
 
   template <DType kType>

@@ -8,7 +8,10 @@
 //   expand<dtype>(mask, vector, values, at)
 //                            the same for each vector of a bitmap's column in turn: it places values from values[at]
 //                            on where the mask's bits are set, and the last leaves `at` past the column. It may read
-//                            kPanelRows values in any case.
+//                            kPanelRows values in any case;
+//   widen_levels(levels), expand_levels(mask, vector, levels, at)
+//                            the same two for 8-bit levels. The second gives them times kExpandedLevel, a power of
+//                            two, and may read as many bytes as `expand`.
 //
 // A source yields a panel's block: `begin(column)`, then `load(vector)` for each vector of that column, all in order.
 #pragma once

@@ -16,13 +16,13 @@ namespace {
 static_assert(LinearLayer::pitch(1) == pitch_of(1));
 
 /// Adds rows of zeros up to the pitch, as a model's matrices have.
-PackedMatrix pack_padded(const DenseLinear& dense, Format format, cudaStream_t stream) {
+PackedMatrix pack_padded(const DenseLinear& dense, Storage storage, cudaStream_t stream) {
   const auto* weights = static_cast<const Half*>(dense.weights);
   const int rows = pitch_of(dense.rows);
-  if (rows == dense.rows) return pack(weights, rows, dense.columns, dense.dtype, format, stream);
+  if (rows == dense.rows) return pack(weights, rows, dense.columns, dense.dtype, storage, stream);
   const DeviceBuffer<Half> padded(static_cast<std::size_t>(rows) * dense.columns);
   copy(padded.data(), weights, static_cast<std::size_t>(dense.rows) * dense.columns, stream);
-  return pack(padded.data(), rows, dense.columns, dense.dtype, format, stream);
+  return pack(padded.data(), rows, dense.columns, dense.dtype, storage, stream);
 }
 
 DeviceBuffer<float> upload_bias(const DenseLinear& dense, cudaStream_t stream) {
@@ -33,8 +33,8 @@ DeviceBuffer<float> upload_bias(const DenseLinear& dense, cudaStream_t stream) {
 
 class Layer final : public LinearLayer, public std::enable_shared_from_this<Layer> {
  public:
-  Layer(const DenseLinear& dense, Format format, cudaStream_t stream)
-      : rows_(dense.rows), matrix_(pack_padded(dense, format, stream)), bias_(upload_bias(dense, stream)) {}
+  Layer(const DenseLinear& dense, Storage storage, cudaStream_t stream)
+      : rows_(dense.rows), matrix_(pack_padded(dense, storage, stream)), bias_(upload_bias(dense, stream)) {}
 
   [[nodiscard]] const PackedMatrix& matrix() const { return matrix_; }
   [[nodiscard]] std::string_view layout() const override { return name_of(matrix_.codec); }
@@ -80,13 +80,13 @@ void destroy(const Layer* layer) {
 
 }  // namespace
 
-std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Format format, void* stream) {
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage, void* stream) {
   const DeviceScope device;
   const RelaxedScope relaxed;
   if (Capture::of(static_cast<cudaStream_t>(stream))) {
     throw InvalidArgument("cannot pack a layer while a graph is being captured; pack it first");
   }
-  const std::shared_ptr<Layer> layer(new Layer(dense, format, static_cast<cudaStream_t>(stream)), destroy);
+  const std::shared_ptr<Layer> layer(new Layer(dense, storage, static_cast<cudaStream_t>(stream)), destroy);
   ScratchPool::instance().add(layer->matrix());
   return layer;
 }

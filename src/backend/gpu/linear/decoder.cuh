@@ -8,7 +8,7 @@
 
 namespace halfweight::gpu {
 
-template <format::Codec C>
-using StripDecoder = std::conditional_t<format::has_slots(C), SlotDecoder<C>, WordDecoder<C>>;
+template <format::Codec C, DType T>
+using StripDecoder = std::conditional_t<format::has_slots(C), SlotDecoder<C>, WordDecoder<C, T>>;
 
 }  // namespace halfweight::gpu

@@ -19,10 +19,17 @@ struct Arguments {
   Half* out;
 };
 
+/// Exact for a 12-bit code; levels are rounded.
+template <format::Codec C, DType T>
 __device__ u32 scale_pair(u32 pair, float scale) {
-  const u32 factor = pack_halves(scale, scale, DType::kBFloat16);
-  asm("mul.bf16x2 %0,%0,%1;" : "+r"(pair) : "r"(factor));
-  return pair;
+  if constexpr (format::is_8_bit(C)) {
+    const float2 values = widen_pair<T>(pair);
+    return pack_halves(values.x * scale, values.y * scale, T);
+  } else {
+    const u32 factor = pack_halves(scale, scale, DType::kBFloat16);
+    asm("mul.bf16x2 %0,%0,%1;" : "+r"(pair) : "r"(factor));
+    return pair;
+  }
 }
 
 using PlainRow = uint4[kRowPieces + 1];  // The extra piece spreads rows over the banks.
@@ -56,10 +63,10 @@ __device__ __forceinline__ void store_word(const SparseWord<Operands>& a, int wo
   }
 }
 
-template <format::Codec C>
+template <format::Codec C, DType T>
 __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
   extern __shared__ uint4 tile[];
-  using Decoder = StripDecoder<C>;
+  using Decoder = StripDecoder<C, T>;
   __shared__ PlainRow plain[format::kTileRows];
   __shared__ uint4 scratch[format::kStrips][(Decoder::kScratchBytes / sizeof(uint4)) + 1];
   const int tile_row = args.first_tile_row + static_cast<int>(blockIdx.y);
@@ -72,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
   const int lane = lane_index();
   const int strip_row = strip * format::kStepSize;
   float scales[2] = {};
-  if constexpr (format::is_12_bit(C)) {
+  if constexpr (format::has_row_scales(C)) {
     const float* first = args.matrix.scales + (tile_row * format::kTileRows) + strip_row + (lane / 4);
     scales[0] = first[0], scales[1] = first[8];
   }
@@ -84,9 +91,10 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
   for (int word = 0; word < format::kWords; ++word) {
     typename Decoder::Word a;
     decoder.decode(word, a);
-    if constexpr (format::is_12_bit(C)) {
+    if constexpr (format::has_row_scales(C)) {
 #pragma unroll
-      for (int i = 0; i < 4 * format::kStepsPerWord; ++i) a[i / 4][i % 4] = scale_pair(a[i / 4][i % 4], scales[i % 2]);
+      for (int i = 0; i < 4 * format::kStepsPerWord; ++i)
+        a[i / 4][i % 4] = scale_pair<C, T>(a[i / 4][i % 4], scales[i % 2]);
     }
     store_word(a, word, plain + strip_row);
   }
@@ -115,7 +123,10 @@ void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* ou
   const Grid grid{.blocks = dim3(args.matrix.tiles_per_row, ceil_div(rows, format::kTileRows)),
                   .threads = kThreads,
                   .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
-  with_codec(matrix, [&]<format::Codec C, DType>() { launch<expand<C>>(grid, stream, args); });
+  with_codec(matrix, [&]<format::Codec C, DType T>() {
+    // The other codecs only move bits, so one kernel serves both types.
+    launch<expand<C, format::is_8_bit(C) ? T : DType::kBFloat16>>(grid, stream, args);
+  });
 }
 
 }  // namespace halfweight::gpu

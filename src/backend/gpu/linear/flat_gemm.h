@@ -21,8 +21,13 @@ struct FlatTile {
     return codec == format::Codec::kTwoFour && groups == 4 && tokens > 64;
   }
 
-  /// Whether a codec has this kernel. Slots are for tensor cores, and a surplus needs room in shared memory.
+  /// Whether a codec has this kernel. Slots are for tensor cores, and a surplus needs room in shared memory. The 8-bit
+  /// codecs do without the kernels that gain least, which keeps the build short.
   [[nodiscard]] constexpr bool suits(format::Codec codec) const {
+    if (is_8_bit(codec)) {
+      if (groups == 2) return tokens != 96;
+      return !is_gemv() && tokens <= (is_bitmap(codec) ? 64 : 16);
+    }
     if (is_gemv()) return !has_slots(codec);
     if (groups == 2 || tokens <= 64) return true;
     return is_bitmap(codec) || codec == format::Codec::kTwoFour;

@@ -16,7 +16,7 @@ inline constexpr int kEarlyStages = 2;
 template <format::Codec C, DType T, FlatTile Tile>
 struct Config {
   using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
-  using Decoder = StripDecoder<C>;
+  using Decoder = StripDecoder<C, T>;
   static constexpr format::Codec kCodec = C;
   static constexpr DType kType = T;
   static constexpr int kTokens = Tile.tokens;

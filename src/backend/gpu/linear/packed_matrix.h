@@ -67,6 +67,10 @@ void with_codec(const PackedMatrix& matrix, const Body& body) {
       return with_either_type.template operator()<kThreeLayer>();
     case kTwoFour:
       return with_either_type.template operator()<kTwoFour>();
+    case kBitmap8:
+      return with_either_type.template operator()<kBitmap8>();
+    case kDense8:
+      return with_either_type.template operator()<kDense8>();
   }
 }
 

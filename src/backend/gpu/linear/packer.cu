@@ -11,22 +11,26 @@ constexpr int kStripThreads = 32;
 __global__ void summarize_rows(const Half* weights, int columns, format::RowSummary* summaries) {
   __shared__ int histogram[format::kExponents];
   __shared__ int surplus;
-  if (threadIdx.x == 0) surplus = 0;
+  __shared__ int largest;
+  if (threadIdx.x == 0) surplus = 0, largest = 0;
   for (unsigned i = threadIdx.x; i < format::kExponents; i += kRowThreads) histogram[i] = 0;
   __syncthreads();
   const Half* row = weights + (std::size_t{blockIdx.x} * columns);
   int own_surplus = 0;
+  int own_largest = 0;
 #pragma unroll 4
   for (int i = static_cast<int>(threadIdx.x) * format::kGroupSize; i < columns; i += kRowThreads * format::kGroupSize) {
     const format::Group group(row, i, columns);
     own_surplus += group.surplus();
     for (int position = 0; position < format::kGroupSize; ++position) {
       if (group[position] != 0) atomicAdd(&histogram[format::exponent_of(group[position])], 1);
+      own_largest = max(own_largest, int{format::magnitude_of(group[position])});
     }
   }
   atomicAdd(&surplus, own_surplus);
+  atomicMax(&largest, own_largest);
   __syncthreads();
-  if (threadIdx.x == 0) summaries[blockIdx.x] = format::summarize_row(histogram, surplus);
+  if (threadIdx.x == 0) summaries[blockIdx.x] = format::summarize_row(histogram, surplus, static_cast<Half>(largest));
 }
 
 __device__ int strip_index() { return static_cast<int>((blockIdx.x * kStripThreads) + threadIdx.x); }
@@ -48,7 +52,8 @@ PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, Codec
   check(cudaGetLastError(), "packing weights");
   const std::vector<format::RowSummary> summaries = download(device_summaries.data(), rows, stream);
 
-  format::Source source{.weights = weights, .summaries = device_summaries.data(), .rows = rows, .columns = columns};
+  format::Source source{
+      .weights = weights, .summaries = device_summaries.data(), .rows = rows, .columns = columns, .dtype = dtype};
   const int blocks = ceil_div(source.strips(), kStripThreads);
   const DeviceBuffer<format::StripCounts> counts(source.strips());
   const format::Packing packing = format::plan_gpu_packing(choice, summaries, columns, dtype, [&](format::Codec codec) {

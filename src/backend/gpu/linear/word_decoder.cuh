@@ -6,13 +6,14 @@
 
 #include "backend/gpu/ptx/mma.cuh"
 #include "backend/gpu/ptx/shared.cuh"
+#include "format/int8.h"
 #include "format/tile.h"
 
 namespace halfweight::gpu {
 
 using DenseWord = Fragment[format::kStepsPerWord];
 
-template <format::Codec C>
+template <format::Codec C, DType T>
 class WordDecoder {
  public:
   using Word = DenseWord;
@@ -23,7 +24,7 @@ class WordDecoder {
   /// the next tile's decoder beside the work on this one.
   __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/)
       : tile_(tile), strip_(strip), lane_(lane_index()) {
-    if constexpr (C != format::Codec::kDense16) {
+    if constexpr (C != format::Codec::kDense16 && !format::is_8_bit(C)) {
       header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));
     }
     if constexpr (format::is_bitmap(C)) {
@@ -34,12 +35,14 @@ class WordDecoder {
     }
   }
 
-  /// `word` must be known at compile time. A 12-bit code comes out without its row's scale.
+  /// `word` must be known at compile time. Values come out without their row's scale.
   __device__ __forceinline__ void decode(int word, Word& a) const {
     if constexpr (format::is_bitmap(C)) {
       decode_bitmap(word, a);
     } else if constexpr (format::is_12_bit(C)) {
       decode_dense12(word, a);
+    } else if constexpr (format::is_8_bit(C)) {
+      decode_dense8(word, a);
     } else {
 #pragma unroll
       for (int j = 0; j < kSteps; ++j) {
@@ -59,6 +62,21 @@ class WordDecoder {
   static __device__ void interleave(u32 low, u32 high, u32* pairs) {
     pairs[0] = permute(low, high, 0x5140);
     pairs[1] = permute(low, high, 0x7362);
+  }
+
+  /// Four levels times `kLevelUnit`, from their biased bytes. Under a high byte of 0, a byte b is b times the smallest
+  /// subnormal, and under 0x4C it is the float16 16 + b / 64. One exact FMA does the rest, off the busy integer pipe.
+  static __device__ void widen_levels(u32 bytes, u32* pairs) {
+    static_assert(format::kLevelUnit == 0x1p-6F && format::kLevelBias == 128);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 pair = permute(bytes, T == DType::kBFloat16 ? 0 : 0x4C, i == 0 ? 0x4140 : 0x4342);
+      if constexpr (T == DType::kBFloat16) {
+        pairs[i] = fma_pair<T>(pair, 0x7F007F00, 0xC000C000);  // Times 2^127, less 2.
+      } else {
+        pairs[i] = fma_pair<T>(pair, 0x3C003C00, 0xCC80CC80);  // Times 1, less 18.
+      }
+    }
   }
 
   static __device__ u32 high_bytes(u32 codes) {
@@ -104,10 +122,25 @@ class WordDecoder {
         return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));
       };
       const uint2 low = window(tile_ + format::kLowOrigin, start, cut_bytes);
-      const uint2 high =
-          format::is_12_bit(C) ? window(high_origin, start, cut_codes) : window(high_origin, start, cut_bytes);
-      interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a[j]);
-      interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a[j] + 2);
+      if constexpr (format::is_8_bit(C)) {
+        constexpr u32 kZeros = format::kLevelBias * kEachByte;
+        widen_levels(permute(low.y, kZeros, forward), a[j]);
+        widen_levels(permute(low.x, kZeros, backward), a[j] + 2);
+      } else {
+        const uint2 high =
+            format::is_12_bit(C) ? window(high_origin, start, cut_codes) : window(high_origin, start, cut_bytes);
+        interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a[j]);
+        interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a[j] + 2);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void decode_dense8(int word, Word& a) const {
+#pragma unroll
+    for (int j = 0; j < kSteps; j += 2) {
+      const uint4 bytes = shared_at<uint4>(tile_ + format::dense8_at(strip_, (word * kSteps) + j, lane_));
+      widen_levels(bytes.x, a[j]), widen_levels(bytes.y, a[j] + 2);
+      widen_levels(bytes.z, a[j + 1]), widen_levels(bytes.w, a[j + 1] + 2);
     }
   }
 

@@ -97,6 +97,17 @@ __device__ inline uint2 pack_halves(float4 values, DType dtype) {
   return {pack_halves(values.x, values.y, dtype), pack_halves(values.z, values.w, dtype)};
 }
 
+/// a * b + c on both halves. Subnormals are kept.
+template <DType T>
+__device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (T == DType::kBFloat16) {
+    asm("fma.rn.bf16x2 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
 __device__ inline float widen_half(std::uint16_t value, DType dtype) {
   return dtype == DType::kBFloat16 ? __uint_as_float(u32{value} << 16U) : __half2float(__ushort_as_half(value));
 }

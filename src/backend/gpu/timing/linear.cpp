@@ -22,6 +22,7 @@ std::vector<LinearReport::PathTime> time_paths(const LinearRig& rig, int tokens)
   std::vector<LinearReport::PathTime> times;
   for (const Path path : {Path::kGemv, Path::kFlat, Path::kExpand}) {
     if (path == Path::kGemv && (tokens > kMaxGemvTokens || !has_gemv(rig.matrix().codec))) continue;
+    if (path != Path::kFlat && is_always_flat(rig.key().codec)) continue;
     times.push_back(
         {.path = path_name(path), .microseconds = rig.time(rig.multiplier(only(path, rig.key()), tokens), tokens)});
   }
@@ -41,12 +42,12 @@ double relative_error(const std::vector<Half>& values, const std::vector<Half>& 
 
 }  // namespace
 
-LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Format format,
+LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
                          std::span<const int> batches, bool each_path) {
   const DeviceScope device;
   const Stream owned_stream = make_stream();
   cudaStream_t stream = owned_stream.get();
-  const LinearRig rig(linear, tensors, dtype, format, std::ranges::max(batches), stream);
+  const LinearRig rig(linear, tensors, dtype, storage, std::ranges::max(batches), stream);
 
   const int rows = padded_rows(linear);
   const std::size_t dense_values = static_cast<std::size_t>(rows) * pitch_of(linear.columns);

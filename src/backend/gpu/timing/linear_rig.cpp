@@ -24,7 +24,7 @@ int chain_calls(int copies, int tokens) {
   return tokens < kManyTokens ? round_up(kMinCalls, copies) : std::min(copies, kMaxLongCalls);
 }
 
-LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Format format, int max_tokens,
+LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
                      cudaStream_t stream)
     : stream_(stream),
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(linear.columns)),
@@ -33,7 +33,7 @@ LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dt
   const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * linear.columns);
   Uploader(tensors, dtype, stream).matrix(linear, dense.data(), linear.columns);
   while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
-    copies_.push_back(pack(dense.data(), rows, linear.columns, dtype, format, stream));
+    copies_.push_back(pack(dense.data(), rows, linear.columns, dtype, storage, stream));
   }
   fill_randomly(x_, dtype, stream);
 }

@@ -14,7 +14,7 @@ Tuning only(Path path, const MatrixKey& matrix);
 
 class LinearRig {
  public:
-  LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Format format, int max_tokens,
+  LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
             cudaStream_t stream);
 
   [[nodiscard]] const PackedMatrix& matrix() const { return copies_.front(); }

@@ -25,8 +25,9 @@ constexpr int kMostHeadTokens = 256;
 constexpr std::array<std::array<int, 2>, 5> kWaveCases{{{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {16, 1024}}};
 constexpr std::array kWaveMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
-/// The first operation with each shape and codec of matrix. The codec is that of the matrix's first tiles.
-std::vector<const Operation*> distinct_matrices(const Model& model, Format format) {
+/// The first operation with each shape and codec of matrix that has a choice of paths. The codec is that of the
+/// matrix's first tiles.
+std::vector<const Operation*> distinct_matrices(const Model& model, Storage storage) {
   std::set<MatrixKey> seen;
   std::vector<const Operation*> operations;
   const DType dtype = model.plan.dtype;
@@ -36,7 +37,8 @@ std::vector<const Operation*> distinct_matrices(const Model& model, Format forma
     std::vector<Half> sample(static_cast<std::size_t>(std::min(linear.rows(), format::kTileRows)) * linear.columns);
     linear.read_rows(*model.tensors, 0, dtype, sample);
     const format::Codec codec =
-        format::choose_codec(format::summarize_rows(sample, linear.columns), linear.columns, dtype, format);
+        format::choose_codec(format::summarize_rows(sample, linear.columns), linear.columns, dtype, storage);
+    if (is_always_flat(codec)) continue;
     if (seen.insert({padded_rows(linear), linear.columns, codec, dtype}).second) operations.push_back(&operation);
   }
   return operations;
@@ -77,7 +79,7 @@ TuneReport::Choice find_wave(const HeadShape& shape, DType dtype, int max_positi
 
 }  // namespace
 
-TuneReport tune(const Model& model, Format format, const Progress& progress) {
+TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
   const Plan& plan = model.plan;
   check_limits(plan);
   const DeviceScope device;
@@ -88,7 +90,7 @@ TuneReport tune(const Model& model, Format format, const Progress& progress) {
     choice.setting = setting;
     return report.choices.emplace_back(std::move(choice)).tuned;
   };
-  const std::vector<const Operation*> operations = distinct_matrices(model, format);
+  const std::vector<const Operation*> operations = distinct_matrices(model, storage);
   int done = 0;
   const auto advance = [&] {
     if (progress) progress("Tuning", done++, std::ssize(operations) + 1);
@@ -101,7 +103,7 @@ TuneReport tune(const Model& model, Format format, const Progress& progress) {
   advance();
   for (const Operation* operation : operations) {
     const int most = std::holds_alternative<Head>(*operation) ? kMostHeadTokens : kFlatTokens.back();
-    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, format, most, stream.get());
+    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, storage, most, stream.get());
     Crossovers& found = tuning.matrices[rig.key()] = Tuning{}.crossovers(rig.key());
     if (has_gemv(rig.matrix().codec)) {
       found.gemv_tokens = note(rig.key(), "gemv_tokens",

@@ -18,7 +18,8 @@ Crossovers built_in(const MatrixKey& matrix) {
 }  // namespace
 
 Crossovers Tuning::crossovers(const MatrixKey& matrix) const {
-  if (!techniques.dispatch) return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
+  if (!techniques.dispatch || is_always_flat(matrix.codec))
+    return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
   const auto found = matrices.find(matrix);
   Crossovers result = found == matrices.end() ? built_in(matrix) : found->second;
   if (!techniques.flat_gemm) result.gemv_tokens = 0;

@@ -32,6 +32,9 @@ struct Crossovers {
   }
 };
 
+/// An 8-bit codec has no GEMV, and expansion would round its weights a second time.
+constexpr bool is_always_flat(format::Codec codec) { return is_8_bit(codec); }
+
 struct MatrixKey {
   int rows = 0;
   int columns = 0;
