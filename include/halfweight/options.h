@@ -72,6 +72,8 @@ struct EngineOptions {
   int max_mixed_tokens = 0;
   /// Whether a request reuses the KV cache of earlier ones that began with the same tokens.
   bool enable_prefix_caching = true;
+  /// Speculative decoding by prompt lookup: the most tokens that a request guesses in a step, up to 7. 0 is off.
+  int num_speculative_tokens = 0;
   Techniques techniques{};
 };
 

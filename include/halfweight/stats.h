@@ -27,6 +27,9 @@ struct EngineMetrics {
   std::int64_t generated_tokens = 0;
   std::int64_t preemptions = 0;
   std::int64_t steps = 0;
+  /// The guesses of speculative decoding that were checked, and those among them that were right.
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
 };
 
 }  // namespace halfweight

@@ -66,6 +66,7 @@ class EngineOptions:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_mixed_tokens: int
+    num_speculative_tokens: int
     enable_prefix_caching: bool
     techniques: Techniques
 
@@ -144,6 +145,8 @@ class EngineMetrics:
     generated_tokens: int
     preemptions: int
     steps: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 def check_request(request: Request, info: EngineInfo, /) -> None: ...
 

@@ -46,6 +46,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         max_num_batched_tokens: int | None = None,
         max_mixed_tokens: int | None = None,
         enable_prefix_caching: bool | None = None,
+        num_speculative_tokens: int | None = None,
     ) -> None:
         """Loads a checkpoint folder, a Hub id or generated weights. None leaves an option to the engine."""
         options = fill(
@@ -60,6 +61,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
             max_num_batched_tokens=max_num_batched_tokens,
             max_mixed_tokens=max_mixed_tokens,
             enable_prefix_caching=enable_prefix_caching,
+            num_speculative_tokens=num_speculative_tokens,
         )
         source = model if isinstance(model, _native.SyntheticModel) else hub.model_folder(model)
         self._tokenizer = find_tokenizer(None if isinstance(source, _native.SyntheticModel) else source, tokenizer)

@@ -42,6 +42,9 @@ struct Step {
   std::vector<History> histories;
   /// The queries' masks, joined. Each has `mask_words(token_count)` words, and allows a token below that count.
   std::vector<std::uint32_t> masks;
+  /// Whether it only decodes, with a draft after the first token of each longer segment. A later step may take the
+  /// draft's positions again.
+  bool verifies = false;
 };
 
 struct BackendOptions {
@@ -57,6 +60,8 @@ struct BackendOptions {
   /// Ids from here on are never drawn.
   int token_count = 0;
   Techniques techniques;
+  /// Bounds the tokens of a step that verifies; at most `max_tokens` and `max_queries`.
+  int max_verified_tokens = 0;
 };
 
 struct Footprint {

@@ -146,6 +146,8 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
           workload.prompt_tokens, "from 1 to ", kLongestText);
   require(workload.new_tokens >= 2 && workload.new_tokens <= kLongestText, "new_tokens", workload.new_tokens,
           "from 2 to ", kLongestText);
+  require(options.num_speculative_tokens == 0, "num_speculative_tokens", options.num_speculative_tokens,
+          "0 here, since random prompts say nothing about drafts; use benchmarks/speculation.py");
 
   const int largest = std::ranges::max(workload.batches);
   EngineOptions settled = options;

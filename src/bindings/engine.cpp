@@ -118,7 +118,9 @@ void bind_engine(nb::module_& module) {
       .def_ro("cached_prompt_tokens", &EngineMetrics::cached_prompt_tokens)
       .def_ro("generated_tokens", &EngineMetrics::generated_tokens)
       .def_ro("preemptions", &EngineMetrics::preemptions)
-      .def_ro("steps", &EngineMetrics::steps);
+      .def_ro("steps", &EngineMetrics::steps)
+      .def_ro("drafted_tokens", &EngineMetrics::drafted_tokens)
+      .def_ro("accepted_tokens", &EngineMetrics::accepted_tokens);
 
   module.def("check_request", [](const Request& request, const EngineInfo& info) { checked_request(request, info); });
 

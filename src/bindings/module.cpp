@@ -73,6 +73,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
       .def_rw("max_mixed_tokens", &EngineOptions::max_mixed_tokens)
+      .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("techniques", &EngineOptions::techniques);
 

@@ -80,6 +80,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                          .prefix_caching = options.enable_prefix_caching,
                          .mixed_tokens = options.max_mixed_tokens,
                          .attention_cost = attention_cost(model.plan),
+                         .draft_tokens = options.num_speculative_tokens,
                          .eos_token_ids = model.eos_token_ids,
                          .overflow_message = overflow_message(model.plan.dtype)}};
 }

@@ -37,7 +37,11 @@ std::vector<Output> Scheduler::step() {
   while (std::ssize(in_flight_) < backend_->pipeline_depth() && submit()) {
   }
   stalled_ = in_flight_.empty();
-  return stalled_ ? std::vector<Output>{} : collect();
+  if (stalled_) return {};
+  std::vector<Output> outputs = collect();
+  // The device has been idle since the draft, and need not wait for the caller too.
+  if (in_flight_.empty() && std::exchange(verifying_, false) && backend_->pipeline_depth() > 1) submit();
+  return outputs;
 }
 
 bool Scheduler::awaits_masks() const { return std::ranges::any_of(running_, &Sequence::awaits_mask); }
@@ -53,6 +57,7 @@ EngineMetrics Scheduler::metrics() const {
 }
 
 bool Scheduler::submit() {
+  if (verifying_) return false;
   grow_running();
   admit_waiting();
   plan();
@@ -63,6 +68,7 @@ bool Scheduler::submit() {
   step_.queries.clear();
   step_.histories.clear();
   step_.masks.clear();
+  step_.verifies = verifying_;
   std::vector<Asker> askers;
   askers.reserve(chunks_.size());
   for (const bool single : {true, false}) {
@@ -144,12 +150,30 @@ void Scheduler::plan() {
   for (Sequence* sequence : running_) {
     if (sequence->ready() && sequence->backlog() == 1) chunks_.push_back({.sequence = sequence, .count = 1});
   }
-  if (prompts_.empty()) return;
+  if (prompts_.empty()) return plan_drafts();
   const bool paced = options_.mixed_tokens > 0 && std::ranges::any_of(running_, &Sequence::has_drawn);
   const int singles = static_cast<int>(chunks_.size());
   plan_prompts({.tokens = options_.backend.max_tokens - singles,
                 .queries = options_.backend.max_queries - singles,
                 .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
+}
+
+void Scheduler::plan_drafts() {
+  int room = options_.backend.max_verified_tokens - static_cast<int>(chunks_.size());
+  if (room <= 0) return;
+  offers_.clear();
+  for (Chunk& chunk : chunks_) {
+    const int length = std::min(chunk.sequence->find_draft(), options_.draft_tokens);
+    if (length > 0) offers_.emplace_back(&chunk, length);
+  }
+  auto sharers = static_cast<int>(offers_.size());
+  for (const auto& [chunk, length] : offers_) {
+    Sequence& sequence = *chunk->sequence;
+    sequence.draft(std::min(length, ceil_div(room, sharers--)), pages_);
+    chunk->count += sequence.drafted();
+    room -= sequence.drafted();
+    verifying_ = verifying_ || sequence.drafted() > 0;
+  }
 }
 
 void Scheduler::plan_prompts(Room room) {
@@ -198,7 +222,9 @@ std::vector<Output> Scheduler::collect() {
     // It ended or began again after this step was submitted.
     if (entry == sequences_.end() || entry->second.attempt() != askers[i].attempt) continue;
     Sequence& sequence = entry->second;
-    if (!answers[i].finite && sequence.recover(pages_)) {
+    // Only the last step in flight can hold a draft.
+    const int drafted = in_flight_.empty() ? sequence.drafted() : 0;
+    if (drafted == 0 && !answers[i].finite && sequence.recover(pages_)) {
       requeue(sequence);
       continue;
     }
@@ -207,7 +233,17 @@ std::vector<Output> Scheduler::collect() {
       outputs.push_back({.request = id, .cached_tokens = sequence.cached_tokens()});
     }
     Output& output = outputs.back();
-    if (answers[i].finite) {
+    if (drafted > 0) {
+      totals_.drafted_tokens += drafted;
+      totals_.accepted_tokens +=
+          sequence.settle(std::span(answers).subspan(i, drafted + 1), options_.eos_token_ids, output);
+      sequence.publish(pages_);
+      i += drafted;
+      if (output.tokens.empty()) {
+        outputs.pop_back();
+        continue;
+      }
+    } else if (answers[i].finite) {
       sequence.accept(std::move(answers[i]), options_.eos_token_ids, output);
       sequence.publish(pages_);
     } else {

@@ -8,6 +8,9 @@
 // A step first takes one token of every request that decodes. The rest of its room goes to prompts: half to the oldest,
 // so that it ends, and the remainder to the shortest, so that they need not wait for it.
 //
+// With speculation, a step without prompts gives its spare rows to drafts. The next step starts where they prove right,
+// so it is not submitted ahead.
+//
 // Steps run in order, so a slot or a page can be given away while a step that uses it is in flight, and a page can be
 // lent as soon as the step that fills it is submitted.
 #pragma once
@@ -15,6 +18,7 @@
 #include <deque>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -34,6 +38,8 @@ struct SchedulerOptions {
   /// 1 + p * `attention_cost`.
   int mixed_tokens = 0;
   double attention_cost = 0;
+  /// Bounds a request's draft. 0 is no speculation.
+  int draft_tokens = 0;
   std::vector<Token> eos_token_ids;
   /// The `Output::error` of a request whose logits are not finite.
   std::string overflow_message;
@@ -76,7 +82,7 @@ class Scheduler {
     int attempt;
   };
 
-  /// False if there is nothing to run.
+  /// False if there is nothing to run, or not until a step has been collected.
   bool submit();
   std::vector<Output> collect();
 
@@ -89,6 +95,7 @@ class Scheduler {
 
   /// Fills `chunks_`.
   void plan();
+  void plan_drafts();
   void plan_prompts(Room room);
   /// The largest chunk that fits, which may be empty.
   [[nodiscard]] Chunk fit(Sequence& sequence, const Room& room) const;
@@ -106,6 +113,8 @@ class Scheduler {
   std::deque<Sequence*> waiting_;
   /// For each step in flight, one for each query.
   std::deque<std::vector<Asker>> in_flight_;
+  /// Whether the last of them verifies.
+  bool verifying_ = false;
   bool stalled_ = true;
   /// Only the counts that grow.
   EngineMetrics totals_;
@@ -113,6 +122,8 @@ class Scheduler {
   /// The step that is being planned. `prompts_` are the requests that can compute more than one token, oldest first.
   std::vector<Sequence*> prompts_;
   std::vector<Chunk> chunks_;
+  /// The chunks that have a draft to offer, and its length.
+  std::vector<std::pair<Chunk*, int>> offers_;
   Step step_;
 };
 

@@ -21,7 +21,7 @@ Sequence::Sequence(RequestId id, std::vector<Token> prompt, SamplingParams param
 }
 
 int Sequence::missing_pages() const {
-  return std::max(0, ceil_div(position_ + backlog(), kPageTokens) - static_cast<int>(pages_.size()));
+  return std::max(0, ceil_div(position_ + backlog() + drafted(), kPageTokens) - static_cast<int>(pages_.size()));
 }
 
 bool Sequence::needs_next_page_of(const Sequence& other) const {
@@ -65,6 +65,7 @@ void Sequence::release(Pool& slots, PageCache& pages) {
   for (; !pages_.empty(); pages_.pop_back()) pages.give_back(pages_.back());
   position_ = known_pages_ = 0;
   prefix_ = kEmptyPrefix;
+  draft_.clear();
 }
 
 void Sequence::allow(std::vector<std::uint32_t> mask) {
@@ -96,8 +97,9 @@ void Sequence::advance(int count, Step& step) {
   if (awaits_draw()) {
     step.tokens.push_back(kLastDrawn);
   } else {
-    step.tokens.insert(step.tokens.end(), tokens_.begin() + position_, tokens_.begin() + end);
+    step.tokens.insert(step.tokens.end(), tokens_.begin() + position_, tokens_.begin() + end - drafted());
   }
+  if (drafted() > 0) return append_draft(step);
   for (; scores_asked_ < std::min(end, rows_to_score_); ++scores_asked_) {
     step.queries.push_back({.row = row_of_position_zero + scores_asked_,
                             .slot = slot_,
@@ -113,15 +115,53 @@ void Sequence::advance(int count, Step& step) {
   }
 }
 
+void Sequence::append_draft(Step& step) const {
+  Query query = draw_query(static_cast<int>(step.tokens.size()) - 1);
+  query.tentative = true;
+  for (int i = 0; i <= drafted(); ++i, ++query.row, ++query.position) step.queries.push_back(query);
+  step.tokens.insert(step.tokens.end(), draft_.begin(), draft_.end());
+}
+
+int Sequence::find_draft() {
+  if (draft_overflowed_ || params_.constrained || sampling::has_penalties(draw_query(0))) return 0;
+  return std::min(lookup_.search(tokens_), max_length_ - length() - 1);
+}
+
+void Sequence::draft(int count, PageCache& pages) {
+  const int room = ((static_cast<int>(pages_.size()) + pages.available()) * kPageTokens) - length();
+  // The guess for a draw in flight is skipped: the device knows better.
+  for (int i = 0; i < std::min(count, room); ++i) draft_.push_back(lookup_.guess(tokens_, draws_in_flight_ + i));
+  take_pages(pages);
+}
+
+int Sequence::settle(std::span<Answer> answers, std::span<const Token> eos_token_ids, Output& output) {
+  int accepted = 0;
+  // An overflow may come from a wrong guess and spread to the tokens before it. Plain steps tell whether it is real.
+  draft_overflowed_ = !std::ranges::all_of(answers, &Answer::finite);
+  for (; !draft_overflowed_; ++accepted) {
+    ++position_;
+    append_token(std::move(answers[accepted]), eos_token_ids, output);
+    if (output.finish_reason != FinishReason::kNone || accepted == drafted() || tokens_.back() != draft_[accepted])
+      break;
+  }
+  lookup_.learn(accepted);
+  draft_.clear();
+  return accepted;
+}
+
 void Sequence::accept(Answer answer, std::span<const Token> eos_token_ids, Output& output) {
   if (scores_received_ < rows_to_score_) {
     ++scores_received_;
     output.prompt_logprobs.push_back(std::move(answer.logprobs));
     return;
   }
-  const Token token = answer.logprobs.chosen.token;
   --draws_in_flight_;
   mask_.clear();
+  append_token(std::move(answer), eos_token_ids, output);
+}
+
+void Sequence::append_token(Answer answer, std::span<const Token> eos_token_ids, Output& output) {
+  const Token token = answer.logprobs.chosen.token;
   tokens_.push_back(token);
   output.tokens.push_back(token);
   if (params_.logprobs) output.logprobs.push_back(std::move(answer.logprobs));

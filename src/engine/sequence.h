@@ -8,6 +8,7 @@
 #include "backend/backend.h"
 #include "engine/page_cache.h"
 #include "engine/pool.h"
+#include "engine/prompt_lookup.h"
 
 namespace halfweight {
 
@@ -33,7 +34,7 @@ class Sequence {
   [[nodiscard]] int position() const { return position_; }
   /// The tokens that have yet to pass through the model. The last token of all never does.
   [[nodiscard]] int backlog() const { return length() < max_length_ ? length() - position_ : 0; }
-  /// The pages that the backlog needs beyond those held.
+  /// The pages that the backlog and the draft need beyond those held.
   [[nodiscard]] int missing_pages() const;
 
   /// Whether `other`, which runs, has yet to compute a page that this one could then borrow.
@@ -57,8 +58,18 @@ class Sequence {
   [[nodiscard]] int chunk(int tokens, int queries) const;
   /// How many queries a chunk makes.
   [[nodiscard]] int queries_in(int count) const;
-  /// Appends a chunk to a step.
+  /// Appends a chunk to a step. With a draft, the chunk is the backlog's one token and the draft, and the sequence
+  /// stands still until `settle`.
   void advance(int count, Step& step);
+
+  /// How many tokens it would guess after its backlog of one. None if a draw depends on those before it in any way but
+  /// through the logits.
+  int find_draft();
+  /// Guesses up to `count` of those, as far as its pages and the available ones hold them.
+  void draft(int count, PageCache& pages);
+  [[nodiscard]] int drafted() const { return static_cast<int>(draft_.size()); }
+  /// Takes the draws before and after each token of the draft, for as long as they agree with it. Returns how many did.
+  int settle(std::span<Answer> answers, std::span<const Token> eos_token_ids, Output& output);
 
   /// Takes the finite answer to its oldest open query. `eos_token_ids` end it unless it ignores them.
   void accept(Answer answer, std::span<const Token> eos_token_ids, Output& output);
@@ -72,6 +83,8 @@ class Sequence {
   [[nodiscard]] int borrowable_pages() const;
   [[nodiscard]] PageTokens page_tokens(int page) const;
   [[nodiscard]] Query draw_query(int row) const;
+  void append_draft(Step& step) const;
+  void append_token(Answer answer, std::span<const Token> eos_token_ids, Output& output);
 
   RequestId id_;
   SamplingParams params_;
@@ -103,6 +116,11 @@ class Sequence {
 
   /// Kept until the draw's answer has come.
   std::vector<std::uint32_t> mask_;
+
+  bool draft_overflowed_ = false;
+  PromptLookup lookup_;
+  /// Kept until its answers have come.
+  std::vector<Token> draft_;
 };
 
 }  // namespace halfweight

@@ -18,6 +18,9 @@ constexpr int kCpuStepQueries = 64;
 /// and its own.
 constexpr int kGpuMixedTokens = 1024;
 constexpr int kCpuMixedTokens = 128;
+/// Drafts fill a step up to this many tokens. Past that, a row costs too much of a step to spend on a guess.
+constexpr int kGpuVerifiedTokens = 32;
+constexpr int kCpuVerifiedTokens = 8;
 constexpr std::int64_t kCpuCacheBytes = std::int64_t{1} << 30U;
 /// Keeps the index of a token in the cache within an int.
 constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageTokens;
@@ -54,13 +57,15 @@ int serving_mixed_tokens(Device device) { return device == Device::kCuda ? kGpuM
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
   const int tokens = step_tokens(options);
   const int slots = std::min(options.max_num_seqs, tokens);
+  const int verified = std::min(options.device == Device::kCuda ? kGpuVerifiedTokens : kCpuVerifiedTokens, tokens);
   return {.format = options.format,
           .max_slots = slots,
           .max_tokens = tokens,
           .max_queries = std::clamp(options.device == Device::kCuda ? kGpuStepQueries : kCpuStepQueries, slots, tokens),
           .max_positions = max_positions(options, model_positions),
           .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size,
-          .techniques = options.techniques};
+          .techniques = options.techniques,
+          .max_verified_tokens = options.num_speculative_tokens > 0 ? verified : 0};
 }
 
 int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std::int64_t page_bytes,

@@ -18,6 +18,8 @@ constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
 constexpr float kLargestPenalty = 2;
 constexpr float kLargestBias = 100;
 constexpr int kMostCompletions = 16384;
+/// With the token before them, the eight rows that cost the GPU's matrix kernels what one does.
+constexpr int kMostDraftTokens = 7;
 
 void check_prompt(std::span<const Token> prompt, const EngineInfo& info) {
   if (prompt.empty()) throw InvalidArgument("the prompt is empty; give at least one token");
@@ -63,6 +65,8 @@ void check_options(const EngineOptions& options, int token_count) {
           ", or 0 to suit the device");
   require(options.max_mixed_tokens >= 0, "max_mixed_tokens", options.max_mixed_tokens,
           "positive, or 0 for the default");
+  require(options.num_speculative_tokens >= 0 && options.num_speculative_tokens <= kMostDraftTokens,
+          "num_speculative_tokens", options.num_speculative_tokens, "from 1 to ", kMostDraftTokens, ", or 0 for none");
   require(token_count >= 0, "token_count", token_count, "positive, or 0 for the whole vocabulary");
 }
 

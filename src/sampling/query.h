@@ -43,6 +43,8 @@ struct Query {
   float repetition_penalty = 1;
   /// Whether the slot's history has a `logit_bias`.
   bool biased = false;
+  /// The draw may be discarded, so it leaves the slot as it is.
+  bool tentative = false;
   /// Where the mask of the tokens that may be drawn starts among the step's, in words; or `kNoMask`.
   int mask = kNoMask;
 };

@@ -151,8 +151,10 @@ Answer Sampler::answer_one(std::span<const float> logits, const Query& query, co
   if (token == kDraw) {
     Slot& slot = slots_[query.slot];
     token = answer.finite ? draw(logits.first(token_count_), slot.tallies, query, masks) : 0;
-    slot.last_drawn = token;
-    if (has_penalties(query)) slot.tallies[token].tally = counted(slot.tallies[token].tally);
+    if (!query.tentative) {
+      slot.last_drawn = token;
+      if (has_penalties(query)) slot.tallies[token].tally = counted(slot.tallies[token].tally);
+    }
   }
   answer.logprobs.chosen.token = token;
   if (answer.finite && query.top != kNoLogprobs) {

@@ -32,8 +32,8 @@ class Sampler {
   void set_history(const History& history);
   [[nodiscard]] Token last_drawn(int slot) const { return slots_[slot].last_drawn; }
 
-  /// Query i is about the logits at `logits + i * stride`, whatever its `row`. At most one query draws for each slot.
-  /// `masks` are the step's. Runs on all threads.
+  /// Query i is about the logits at `logits + i * stride`, whatever its `row`. A slot has one draw at most, or only
+  /// tentative ones. `masks` are the step's. Runs on all threads.
   std::vector<Answer> answer(const float* logits, std::size_t stride, std::span<const Query> queries,
                              const std::uint32_t* masks = nullptr);
 

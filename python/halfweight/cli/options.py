@@ -30,6 +30,9 @@ class EngineFlags:
     gpu_memory_utilization: Annotated[
         float, Option(help="The KV cache's share of the GPU memory that is free after the weights.")
     ] = _native.EngineOptions().gpu_memory_utilization
+    num_speculative_tokens: Annotated[
+        int, Option(help="Guess up to this many tokens a step from repeats in the text. At most 7; 0 is off.")
+    ] = 0
 
     def load(self, model: str) -> LLM:
         return LLM(model, **vars(self))

@@ -108,7 +108,7 @@ class GpuBackend final : public Backend {
     download_logits(flight);
     check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
     ++submitted_;
-    decoded_rows_ += std::min<std::int64_t>(std::ssize(step.segments), pass.shape.decode_rows);  // Without padding.
+    decoded_rows_ += std::min<std::int64_t>(std::ssize(step.tokens), pass.shape.decode_rows);  // Without padding.
   }
 
   std::vector<Answer> collect() override {

@@ -31,7 +31,7 @@ StepLayout::StepLayout(const BackendOptions& options, int wave_items, int window
     : options_(options), wave_items_(wave_items), window_(window) {}
 
 StepShape StepLayout::largest() const {
-  const int batch = padded_batch(options_.max_slots);
+  const int batch = padded_batch(std::max(options_.max_slots, options_.max_verified_tokens));
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
@@ -44,16 +44,18 @@ std::size_t StepLayout::max_bytes() const {
 }
 
 StepShape StepLayout::shape_of(const Step& step) const {
-  StepShape shape{.queries = static_cast<int>(step.queries.size())};
+  StepShape shape{.queries = static_cast<int>(step.queries.size()), .verifies = step.verifies};
+  std::int64_t pages = 0;
   for (const Segment& segment : step.segments) {
-    if (segment.count == 1 && shape.prefill_items == 0) {
-      ++shape.decode_rows;
+    if (step.verifies || (segment.count == 1 && shape.prefill_items == 0)) {
+      shape.decode_rows += segment.count;
+      for (int i = 0; i < segment.count; ++i) pages += visible_pages(segment.position + i);
     } else {
       shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
     }
     shape.rows += segment.count;
   }
-  const int items = shared_items(std::span(step.segments).first(shape.decode_rows));
+  const int items = shared_items(pages);
   if (shape.prefill_items == 0) {
     shape.rows = shape.decode_rows = padded_batch(shape.rows);
     if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
@@ -72,27 +74,23 @@ StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
   return tables;
 }
 
-int StepLayout::visible_pages(const Segment& segment) const {
-  return window_ > 0 ? std::min(pages_of(segment), ceil_div(window_, kPageTokens) + 1) : pages_of(segment);
+int StepLayout::visible_pages(int position) const {
+  const int pages = (position / kPageTokens) + 1;
+  return window_ > 0 ? std::min(pages, ceil_div(window_, kPageTokens) + 1) : pages;
 }
 
-std::int64_t StepLayout::visible_pages(std::span<const Segment> segments) const {
-  std::int64_t total = 0;
-  for (const Segment& segment : segments) total += visible_pages(segment);
-  return total;
-}
-
-int StepLayout::shared_items(std::span<const Segment> segments) const {
-  return visible_pages(segments) >= std::int64_t{2} * wave_items_ * kLongSplitPages ? 2 * wave_items_ : wave_items_;
+int StepLayout::shared_items(std::int64_t pages) const {
+  return pages >= std::int64_t{2} * wave_items_ * kLongSplitPages ? 2 * wave_items_ : wave_items_;
 }
 
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
-void StepLayout::split_contexts(std::span<const Segment> segments, const StepTables& tables) const {
+void StepLayout::split_contexts(int rows, const StepTables& tables) const {
   DecodeItem* items = tables.decode_items;
-  const std::int64_t total = visible_pages(segments);
-  const int shared = shared_items(segments);
-  for (int row = 0; row < std::ssize(segments); ++row) {
-    const int pages = visible_pages(segments[row]);
+  std::int64_t total = 0;
+  for (const TokenRow& token : std::span(tables.rows, rows)) total += visible_pages(token.position);
+  const int shared = shared_items(total);
+  for (int row = 0; row < rows; ++row) {
+    const int pages = visible_pages(tables.rows[row].position);
     const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (total / 2)) / total);
     const int splits = std::clamp(
         share, 1, std::max(std::min(ceil_div(pages, kMinSplitPages), kSplitsAtOnce), pages / kLongSplitPages));
@@ -106,12 +104,11 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
   std::fill(std::ranges::copy(step.queries, tables.queries).out, tables.queries + shape.queries, Query{.slot = -1});
   std::fill_n(tables.rows, shape.rows, TokenRow{});
   std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
-  const std::span segments(step.segments);
 
   PrefillItem* item = tables.prefill_items;
   int row = 0;
   int pages = 0;
-  for (const Segment& segment : segments) {
+  for (const Segment& segment : step.segments) {
     for (int i = 0; i < segment.count; ++i, ++row) {
       if (row >= shape.decode_rows && i % kPrefillItemTokens == 0) {
         *item++ = {.row = row, .count = std::min(kPrefillItemTokens, segment.count - i)};
@@ -124,7 +121,7 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
     std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
     pages += pages_of(segment);
   }
-  split_contexts(segments.first(std::min<std::size_t>(segments.size(), shape.decode_rows)), tables);
+  split_contexts(std::min(row, shape.decode_rows), tables);
   return fixed_bytes(shape) + (pages * sizeof(int));
 }
 

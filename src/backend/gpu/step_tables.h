@@ -23,7 +23,7 @@ HALFWEIGHT_SHARED inline Token token_id(const TokenRow& row, const Token* last_d
   return row.token == kLastDrawn ? last_drawn[row.slot] : row.token;
 }
 
-/// One share of the context of a one-token segment. A token's splits are consecutive; padding has none.
+/// One share of the context of a decoded token. A token's splits are consecutive; padding has none.
 struct DecodeItem {
   int row = 0;
   int split = 0;
@@ -45,12 +45,14 @@ struct PrefillItem {
 
 /// All that kernel launches depend on: steps of one shape can replay one graph.
 struct StepShape {
-  /// The one-token segments' rows come first.
+  /// They come first: the rows of one-token segments, or all of a step that verifies.
   int decode_rows = 0;
   int rows = 0;
   int queries = 0;
   int decode_items = 0;
   int prefill_items = 0;
+  /// Whether decode rows attend to each other.
+  bool verifies = false;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -81,11 +83,10 @@ class StepLayout {
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:
-  [[nodiscard]] int visible_pages(const Segment& segment) const;
-  [[nodiscard]] std::int64_t visible_pages(std::span<const Segment> segments) const;
-  /// The items that these one-token segments share.
-  [[nodiscard]] int shared_items(std::span<const Segment> segments) const;
-  void split_contexts(std::span<const Segment> segments, const StepTables& tables) const;
+  [[nodiscard]] int visible_pages(int position) const;
+  /// The items that decode rows share, if they see this many pages in all.
+  [[nodiscard]] int shared_items(std::int64_t pages) const;
+  void split_contexts(int rows, const StepTables& tables) const;
 
   BackendOptions options_;
   int wave_items_;

@@ -61,7 +61,8 @@ Harness::Harness(Device device, const Plan& plan, const TensorSource& tensors, F
                              .max_tokens = limits.tokens,
                              .max_queries = std::max(limits.slots, limits.tokens),
                              .max_positions = limits.positions,
-                             .token_count = plan.vocab_size},
+                             .token_count = plan.vocab_size,
+                             .max_verified_tokens = limits.verified},
                             {})),
       free_slots_(shuffled(limits.slots, random_)),
       free_pages_(shuffled(limits.pages, random_)) {
@@ -87,9 +88,9 @@ void Harness::release(int index) {
   free_pages_.insert(free_pages_.end(), request.pages.begin(), request.pages.end());
 }
 
-void Harness::step(std::vector<Feed> feeds) {
+void Harness::step(std::vector<Feed> feeds, bool verifies) {
   std::ranges::stable_sort(feeds, {}, [](const Feed& feed) { return feed.count != 1; });
-  Step step;
+  Step step{.verifies = verifies};
   std::vector<Asked> asked;
   for (const Feed& feed : feeds) {
     Request& request = requests_[feed.request];

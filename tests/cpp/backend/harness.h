@@ -36,6 +36,7 @@ struct Limits {
   int tokens = 256;
   int positions = 512;
   int pages = 128;
+  int verified = 0;
 };
 
 class Harness {
@@ -78,7 +79,7 @@ class Harness {
   void release(int index);
 
   /// Submits a step, with as many in flight as the back end allows.
-  void step(std::vector<Feed> feeds);
+  void step(std::vector<Feed> feeds, bool verifies = false);
   /// Feeds each of `requests` its last draw, `steps` times.
   void decode(const std::vector<int>& requests, int steps);
   /// Collects every step.

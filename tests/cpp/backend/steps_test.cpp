@@ -141,6 +141,26 @@ TEST_P(Steps, OneLongContextAmongShortOnes) {
   }
 }
 
+TEST_P(Steps, DraftsOfEachLengthAcrossPages) {
+  // Head norms; a window inside the draft; two teams for one KV head; the widest head.
+  for (TinySpec spec :
+       {TinySpec{.family = "qwen3", .dtype = DType::kFloat16, .head_dim = 128},
+        TinySpec{.family = "mistral", .dtype = DType::kFloat16, .window = 3},
+        TinySpec{.heads = 12, .kv_heads = 1, .head_dim = 16}, TinySpec{.heads = 2, .kv_heads = 2, .head_dim = 256}}) {
+    SCOPED_TRACE(text(spec.family, " with heads of ", spec.head_dim));
+    spec.ffn_size = spec.vocab_size = 64;
+    Harness harness = start(spec, {.slots = 3, .verified = 17});
+    const std::vector requests = {harness.add_random(130 + 35 + 35), harness.add_random(35), harness.add_random(1)};
+    harness.step({{requests[0], 130}});
+    for (int count = 2; count <= 8; ++count) {
+      harness.step({{requests[0], count, Ask::kAll}}, true);
+      harness.step({{requests[0], 10 - count, Ask::kAll}, {requests[1], count, Ask::kAll}, {requests[2]}}, true);
+    }
+    harness.decode(requests, 1);
+    harness.expect_correct();
+  }
+}
+
 TEST_P(Steps, OverflowFailsItsRequestAlone) {
   for (const char* overflowing : {"k_proj", "v_proj"}) {
     SCOPED_TRACE(overflowing);

@@ -2,8 +2,8 @@ halfweight_test(engine SOURCES engine_test.cpp scheduler_test.cpp sizing_test.cp
 
 # The loop's threads, under ThreadSanitizer. The program has its own copy of what the loop runs on, since the sanitizer
 # must see all of it and cannot see into OpenMP.
-set(loop_sources engine/engine_loop.cpp engine/page_cache.cpp engine/scheduler.cpp engine/sequence.cpp
-                 engine/validation.cpp sampling/sampler.cpp)
+set(loop_sources engine/engine_loop.cpp engine/page_cache.cpp engine/prompt_lookup.cpp engine/scheduler.cpp
+                 engine/sequence.cpp engine/validation.cpp sampling/sampler.cpp)
 list(TRANSFORM loop_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(loop_under_test OBJECT ${loop_sources})
 set_target_properties(loop_under_test PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)

@@ -96,6 +96,38 @@ TEST_P(TinyEngine, PrefixHitsAndPreemptionStayWithinRoundingOfALoneRun) {
   }
 }
 
+TEST_P(TinyEngine, DraftsStayWithinRoundingOfScoringTheTextInOnePass) {
+  // The biases keep the text to three tokens, so that drafts are common, and some of them right.
+  const SamplingParams params{
+      .max_tokens = 90, .seed = 1, .ignore_eos = true, .logprobs = 0, .logit_bias = {{5, 100}, {6, 98}, {7, 98}}};
+  for (const auto& [window, batch] : {std::pair{0, 1}, {0, 3}, {3, 2}}) {
+    SCOPED_TRACE(testing::Message() << "window " << window << ", batch " << batch);
+    test::write_tiny_checkpoint(folder(), {.family = "mistral", .window = window});
+    std::vector<std::vector<Token>> prompts = {prompt_of(150), prompt_of(1), prompt_of(30, 9)};
+    prompts.resize(batch);
+    Engine engine = load(
+        {.kv_cache_tokens = 512, .max_num_seqs = batch, .enable_prefix_caching = false, .num_speculative_tokens = 7});
+    const std::vector<Output> outputs = engine.generate(prompts, params);
+    const EngineMetrics metrics = engine.metrics();
+    EXPECT_GT(metrics.accepted_tokens, 10);
+    EXPECT_GT(metrics.drafted_tokens, metrics.accepted_tokens + 10);
+    EXPECT_EQ(metrics.used_pages, 0);
+
+    const std::vector<Output> again = engine.generate(prompts, params);
+    for (int i = 0; i < batch; ++i) {
+      std::vector<Token> text = prompts[i];
+      text.insert(text.end(), outputs[i].tokens.begin(), outputs[i].tokens.end());
+      const auto expected = engine.generate({text}, {.max_tokens = 1, .prompt_logprobs = 0}).front().prompt_logprobs;
+      ASSERT_THAT(outputs[i].logprobs, SizeIs(90));
+      for (std::size_t j = 0; j < 90; ++j) {
+        const float logprob = outputs[i].logprobs[j].chosen.logprob;
+        ASSERT_NEAR(logprob, expected[prompts[i].size() - 1 + j].chosen.logprob, kTolerance) << i << ", " << j;
+        ASSERT_EQ(logprob, again[i].logprobs[j].chosen.logprob) << i << ", " << j;
+      }
+    }
+  }
+}
+
 TEST_P(TinyEngine, MasksAndBiasesSteerTheirOwnRequestsAlone) {
   Engine engine = load({.kv_cache_tokens = 256});
   const SamplingParams masked{.max_tokens = 6, .ignore_eos = true, .constrained = true};

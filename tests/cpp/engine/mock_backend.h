@@ -50,6 +50,7 @@ class MockBackend : public Backend {
         const bool is_new = position >= segment.position;
         if (is_new) cell = step.tokens.at(rows.size());
         if (cell == kLastDrawn) cell = sampler_.last_drawn(segment.slot);
+        if (drafts_overflow_ && step.verifies && position > segment.position) cell = kPoison;
         seen.push_back(cell);
         if (is_new) rows.push_back(mock_logits(seen));
       }
@@ -72,6 +73,8 @@ class MockBackend : public Backend {
     return answers;
   }
 
+  void make_drafts_overflow() { drafts_overflow_ = true; }
+
   /// The tokens of each step so far.
   [[nodiscard]] const std::vector<std::vector<Token>>& steps() const { return steps_; }
 
@@ -87,6 +90,10 @@ class MockBackend : public Backend {
     EXPECT_LE(std::ssize(step.queries), options_.max_queries);
     EXPECT_TRUE(std::ranges::is_partitioned(step.segments, [](const Segment& segment) { return segment.count == 1; }));
     EXPECT_EQ(std::ranges::adjacent_find(step.queries, std::greater_equal{}, &Query::row), step.queries.end());
+    if (step.verifies) {
+      EXPECT_LE(std::ssize(step.tokens), options_.max_verified_tokens);
+      EXPECT_EQ(step.queries.size(), step.tokens.size());
+    }
     std::set<int> slots;
     std::set<int> read;
     std::set<int> written;
@@ -104,6 +111,7 @@ class MockBackend : public Backend {
 
   BackendOptions options_;
   int depth_;
+  bool drafts_overflow_ = false;
   sampling::Sampler sampler_;
   std::vector<Token> cache_;
   std::deque<std::vector<Answer>> answers_;

@@ -172,6 +172,12 @@ SamplingParams random_params(std::mt19937& random) {
           .constrained = random() % 5 == 0};
 }
 
+/// Narrows the draws to a few tokens, so that the text repeats itself and drafts are right by any pattern.
+void make_repetitive(SamplingParams& params, std::mt19937& random) {
+  params.logit_bias = {{4, 20.0F}, {5, one_of(random, {0.0F, 18.0F, 20.0F})}, {9, 17.0F}};
+  if (random() % 4 != 0) params.presence_penalty = params.frequency_penalty = 0, params.repetition_penalty = 1;
+}
+
 constexpr BackendOptions kRoomy{.max_slots = 4, .max_tokens = 8, .max_queries = 4, .max_positions = 64};
 
 /// The parameter is the pipeline's depth.
@@ -180,17 +186,24 @@ class Scheduling : public testing::TestWithParam<int> {};
 TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
   std::int64_t preemptions = 0;
   std::int64_t hits = 0;
-  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  std::int64_t accepted = 0;
+  std::int64_t rejected = 0;
+  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     std::mt19937 random(seed);
     const int slots = one_of(random, {1, 3, 8});
-    const BackendOptions bounds{.max_slots = slots,
-                                .max_tokens = slots + one_of(random, {0, 5, 100}),
-                                .max_queries = slots + one_of(random, {0, 7}),
-                                .max_positions = one_of(random, {2, 33, 64, 100})};
+    const bool speculates = seed % 3 == 0;
+    BackendOptions bounds{.max_slots = slots,
+                          .max_tokens = slots + one_of(random, {0, 5, 100}),
+                          .max_queries = slots + one_of(random, {0, 7}),
+                          .max_positions = one_of(random, {2, 33, 64, 100})};
+    if (speculates) bounds.max_verified_tokens = std::min(bounds.max_tokens, bounds.max_queries);
     const int pages = ceil_div(bounds.max_positions, kPageTokens) + one_of(random, {0, 2, 5, 50});
     Rig rig(bounds, pages, GetParam(),
-            {.prefix_caching = seed % 4 != 0, .mixed_tokens = one_of(random, {0, 1, 20}), .attention_cost = 0.02});
+            {.prefix_caching = seed % 4 != 0,
+             .mixed_tokens = one_of(random, {0, 1, 20}),
+             .attention_cost = 0.02,
+             .draft_tokens = speculates ? one_of(random, {1, 3, 7}) : 0});
     std::vector<Token> common(bounds.max_positions);
     for (Token& token : common) token = static_cast<Token>(random() % kPoison);
 
@@ -200,7 +213,8 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
       for (Token& token : prompt) token = random() % 300 == 0 ? kPoison : static_cast<Token>(random() % kPoison);
       std::copy_n(common.begin(), random() % (prompt.size() + 1), prompt.begin());
       if (random() % 10 == 0) prompt.back() = kPoison;
-      const SamplingParams params = random_params(random);
+      SamplingParams params = random_params(random);
+      if (speculates) make_repetitive(params, random);
       expected[rig.add(prompt, params)] = run_alone(prompt, params, bounds.max_positions);
       for (int steps = one_of(random, {0, 0, 1, 12}); steps > 0; --steps) rig.step();
       if (random() % 5 == 0) {
@@ -215,9 +229,13 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
     EXPECT_EQ(metrics.used_pages + metrics.running + metrics.waiting, 0);
     preemptions += metrics.preemptions;
     hits += metrics.cached_prompt_tokens;
+    accepted += metrics.accepted_tokens;
+    rejected += metrics.drafted_tokens - metrics.accepted_tokens;
   }
   EXPECT_GT(preemptions, 50);
   EXPECT_GT(hits, 1000);
+  EXPECT_GT(accepted, 500);
+  EXPECT_GT(rejected, 500);
 }
 
 TEST_P(Scheduling, ComputesNothingPastAKnownLength) {
@@ -308,6 +326,58 @@ TEST_P(Scheduling, AnOverflowDoesNotReachTheRequestsThatShareItsPrefix) {
   EXPECT_EQ(rig.transcripts[victim].fields(), run_alone(clean, exactly(9), 512).fields());
 }
 
+constexpr BackendOptions kDrafting{
+    .max_slots = 8, .max_tokens = 200, .max_queries = 8, .max_positions = 512, .max_verified_tokens = 8};
+
+/// Draws token 4 alone, or with `rival` 4 and 5 at random.
+SamplingParams repeating(int tokens, bool rival = false) {
+  SamplingParams params = exactly(tokens);
+  params.logit_bias = {{4, 100.0F}, {5, rival ? 100.0F : 0.0F}};
+  return params;
+}
+
+TEST_P(Scheduling, RightDraftsGiveEightTokensAStepAndNonePastTheLength) {
+  Rig rig(kDrafting, 64, GetParam(), {.draft_tokens = 7});
+  rig.add(std::vector<Token>(20, 4), repeating(20));
+  rig.drain();
+  EXPECT_THAT(rig.backend.steps(), ElementsAre(SizeIs(20), SizeIs(8), SizeIs(8), SizeIs(3)));
+  EXPECT_EQ(rig.scheduler.metrics().accepted_tokens, 16);
+  EXPECT_EQ(rig.scheduler.metrics().drafted_tokens, 16);
+}
+
+TEST_P(Scheduling, DraftsShareTheRowsThatTheBatchLeaves) {
+  for (const auto& [batch, tokens_each] : {std::pair{2, 5}, {4, 3}, {8, 2}}) {
+    Rig rig(kDrafting, 64, GetParam(), {.draft_tokens = 7});
+    for (int i = 0; i < batch; ++i) rig.add(std::vector<Token>(20, 4), repeating(20));
+    rig.step();
+    rig.step();
+    for (int i = 0; i < batch; ++i) EXPECT_THAT(rig.transcripts[i].tokens, SizeIs(tokens_each)) << batch;
+  }
+}
+
+TEST_P(Scheduling, RejectedTokensNeverReachThePrefixCache) {
+  Rig rig(kDrafting, 64, GetParam(), {.prefix_caching = true, .draft_tokens = 7});
+  std::vector<Token> text(20, 4);
+  rig.add(text, repeating(300, true));
+  rig.drain();
+  EXPECT_GT(rig.scheduler.metrics().drafted_tokens, rig.scheduler.metrics().accepted_tokens + 50);
+  text.insert(text.end(), rig.transcripts[0].tokens.begin(), rig.transcripts[0].tokens.end());
+  const RequestId next_turn = rig.add(text, exactly(9));
+  rig.drain();
+  EXPECT_EQ(rig.scheduler.metrics().cached_prompt_tokens, 304);
+  EXPECT_EQ(rig.transcripts[next_turn].fields(), run_alone(text, exactly(9), 512).fields());
+}
+
+TEST_P(Scheduling, ADraftThatOverflowsCostsOneStepAndNothingElse) {
+  Rig rig(kDrafting, 64, GetParam(), {.prefix_caching = true, .draft_tokens = 7});
+  rig.backend.make_drafts_overflow();
+  const std::vector<Token> prompt(15, 4);
+  rig.add(prompt, repeating(20));
+  rig.drain();
+  EXPECT_EQ(rig.transcripts[0].fields(), run_alone(prompt, repeating(20), 512).fields());
+  EXPECT_THAT(rig.backend.steps(), SizeIs(21));
+}
+
 INSTANTIATE_TEST_SUITE_P(Depths, Scheduling, testing::Values(1, 2));
 
 TEST(Pipeline, SubmitsAStepAheadAndDiscardsTheTokenPastAStop) {
@@ -321,6 +391,37 @@ TEST(Pipeline, SubmitsAStepAheadAndDiscardsTheTokenPastAStop) {
   EXPECT_THAT(rig.transcripts[id].tokens, ElementsAre(first));
   EXPECT_FALSE(rig.scheduler.busy());
   EXPECT_THAT(rig.scheduler.step(), SizeIs(0));
+}
+
+TEST(Pipeline, RunsAheadAsEverWhileThereIsNoDraft) {
+  Rig plain(kDrafting, 64, 2);
+  Rig hopeful(kDrafting, 64, 2, {.draft_tokens = 7});
+  for (Rig* rig : {&plain, &hopeful}) {
+    rig->add({1, 2, 3, 4, 5, 6}, exactly(20));
+    rig->drain();
+  }
+  EXPECT_EQ(hopeful.backend.steps(), plain.backend.steps());
+}
+
+TEST(PromptLookup, FollowsTheLongestRepeatAndTrustsLessAfterFailures) {
+  std::vector<Token> text = {7, 1, 2, 3, 8, 9, 1, 2, 3, 5};
+  PromptLookup lookup;
+  for (Token filler = 100; filler < 5000; ++filler) {
+    text.push_back(filler);
+    ASSERT_EQ(lookup.search(text), 0);
+  }
+  text.insert(text.end(), {7, 1, 2, 3});
+  ASSERT_EQ(lookup.search(text), 4);
+  EXPECT_THAT((std::array{lookup.guess(text, 0), lookup.guess(text, 1)}), ElementsAre(8, 9));
+  lookup.learn(0);
+  lookup.learn(0);
+  EXPECT_EQ(lookup.search(text), 0);
+  lookup.learn(1);
+  EXPECT_EQ(lookup.search(text), 4);
+
+  text.insert(text.end(), {6, 0, 6, 0, 6, 0, 6});
+  ASSERT_EQ(lookup.search(text), 5);
+  EXPECT_THAT((std::array{lookup.guess(text, 0), lookup.guess(text, 1), lookup.guess(text, 2)}), ElementsAre(0, 6, 0));
 }
 
 }  // namespace

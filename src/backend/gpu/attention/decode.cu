@@ -8,10 +8,37 @@
 //
 // A token's other splits send their results to its last split, which adds them in a fixed order and empties the boxes.
 // That block waits only for blocks of a lower index, which were started before it.
+//
+// The tokens of a draft are decoded like those of as many requests, once a kernel before has cached their keys and
+// values for each other.
 #include "backend/gpu/attention/merge.cuh"
 
 namespace halfweight::gpu {
 namespace {
+
+// A 6144-row matrix on 132 SMs has up to seven partial sums.
+template <int D>
+constexpr int kDepth = D <= 128 ? 7 : 4;
+
+struct Arguments : AttentionArguments {
+  /// Off once `cache_heads` has done it: other blocks are reading those entries.
+  bool writes_cache;
+};
+
+/// It never releases, since `decode` reads the cache before it awaits.
+template <DType T, int D>
+__global__ void __launch_bounds__(kHeadThreads) cache_heads(const __grid_constant__ AttentionArguments args) {
+  __shared__ HeadVectors<D> vectors;
+  const DecodeItem item = args.tables.decode_items[blockIdx.y];
+  if (item.split + 1 != item.splits) return;
+  Team team(args.shape, static_cast<int>(blockIdx.x) * args.shape.teams_per_group());
+  team.heads = 0;
+  Half* const key = cached_key(args, item.token, item.token.position, team.kv_head);
+  HeadBuilder<T, D, kDepth<D>> builder(args, vectors, team, item.row, item.token.position, key);
+  await_inputs();
+  builder.finish();
+  __threadfence();
+}
 
 template <DType T, int D, bool Unified>
 class Block {
@@ -116,10 +143,8 @@ __device__ __noinline__ void recompute(const AttentionArguments& args, const Hea
 
 // The registers are those that the flat GEMM leaves free on an SM.
 template <DType T, int D, bool Unified>
-__global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ AttentionArguments args) {
+__global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ Arguments args) {
   static_assert(sizeof(Partial<D>) <= PageRing<D>::kBytes);
-  // A 6144-row matrix on 132 SMs has up to seven partial sums.
-  constexpr int kDepth = D <= 128 ? 7 : 4;
   extern __shared__ uint4 rings[];
   __shared__ HeadVectors<D> vectors;
   __shared__ uint4 first_key[PageRing<D>::kRowPieces];
@@ -141,8 +166,8 @@ __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__
   }
   commit_copies();
   PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
-  HeadBuilder<T, D, kDepth> builder(args, vectors, team, item.row, token.position,
-                                    last && team.leads ? newest : nullptr);
+  HeadBuilder<T, D, kDepth<D>> builder(args, vectors, team, item.row, token.position,
+                                       last && team.leads && args.writes_cache ? newest : nullptr);
 
   await_inputs();
   await_copies<PageRing<D>::kStages>();
@@ -163,8 +188,13 @@ void launch_decode_attention(const AttentionArguments& args, const StepShape& st
     const Grid grid{.blocks = dim3(args.shape.teams(), step.decode_items),
                     .threads = kHeadThreads,
                     .shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes};
-    if (args.unified_softmax) return launch<decode<T, D, true>>(grid, stream, args);
-    launch<decode<T, D, false>>(grid, stream, args);
+    if (step.verifies) {
+      launch<cache_heads<T, D>>({.blocks = dim3(args.shape.kv_heads, step.decode_items), .threads = kHeadThreads},
+                                stream, args);
+    }
+    const Arguments whole{args, !step.verifies};
+    if (args.unified_softmax) return launch<decode<T, D, true>>(grid, stream, whole);
+    launch<decode<T, D, false>>(grid, stream, whole);
   });
 }
 

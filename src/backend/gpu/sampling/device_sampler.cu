@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArg
                        .biases = arguments.biases + history,
                        .query = &query};
     token = finite ? draw(team, drawable, peak, query) : 0;
-    if (Team::thread() == 0) {
+    if (Team::thread() == 0 && !query.tentative) {
       arguments.last_drawn[query.slot] = token;
       if (tallies != nullptr) tallies[token] = sampling::counted(tallies[token]);
     }

@@ -41,8 +41,8 @@ class Sampler {
 
   /// Queues one dependent launch, whose shape follows from `count` alone. Query i is about the logits at
   /// `logits + i * logits_stride`, whatever its `row`, and is answered in `out[i]`, which may be pinned host memory. A
-  /// query with a negative slot is skipped. At most one query draws for each slot. The logits are left as they are.
-  /// `masks` are the step's, on the device.
+  /// query with a negative slot is skipped. A slot has one draw at most, or only tentative ones. The logits are left as
+  /// they are. `masks` are the step's, on the device.
   ///
   /// The queries are read before `await_inputs`, so no kernel of the step may write them.
   void launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count, DeviceAnswer* out,
