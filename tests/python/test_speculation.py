@@ -20,8 +20,8 @@ def mostly_a(plain):
     """Draws "a" or "b", so that drafts are common and often wrong."""
     a, b = plain.get_tokenizer().encode("ab")[-2:]
     # At this temperature the model's logits, and so their rounding, count for little beside the biases.
-    bias = dict.fromkeys(range(plain.info.vocab_size), -100) | {a: 100, b: 70}
-    return SamplingParams(max_tokens=80, temperature=20, top_k=2, seed=3, ignore_eos=True, logprobs=0, logit_bias=bias)
+    bias = dict.fromkeys(range(plain.info.vocab_size), -100) | {a: 100, b: -50}
+    return SamplingParams(max_tokens=80, temperature=100, top_k=2, seed=3, ignore_eos=True, logprobs=0, logit_bias=bias)
 
 
 @pytest.mark.parametrize("changes", [{}, {"temperature": 0}, {"n": 2}, {"stop": ["aaaaaaaaa"]}])

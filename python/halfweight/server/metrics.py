@@ -57,6 +57,8 @@ class Metrics:
             ("prefix_cache_hits", "Prompt tokens that were found in the prefix cache.", now.cached_prompt_tokens),
             ("generation_tokens", "Output tokens.", now.generated_tokens),
             ("num_preemptions", "Times that a completion gave up its pages.", now.preemptions),
+            ("spec_decode_num_draft_tokens", "Tokens that speculative decoding guessed.", now.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "The guesses that were right.", now.accepted_tokens),
         ]
         for family, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, text, value in rows:

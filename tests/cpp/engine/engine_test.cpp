@@ -98,8 +98,13 @@ TEST_P(TinyEngine, PrefixHitsAndPreemptionStayWithinRoundingOfALoneRun) {
 
 TEST_P(TinyEngine, DraftsStayWithinRoundingOfScoringTheTextInOnePass) {
   // The biases keep the text to three tokens, so that drafts are common, and some of them right.
-  const SamplingParams params{
-      .max_tokens = 90, .seed = 1, .ignore_eos = true, .logprobs = 0, .logit_bias = {{5, 100}, {6, 98}, {7, 98}}};
+  const SamplingParams params{.max_tokens = 90,
+                              .temperature = 20,
+                              .top_k = 3,
+                              .seed = 1,
+                              .ignore_eos = true,
+                              .logprobs = 0,
+                              .logit_bias = {{5, 100}, {6, 60}, {7, 50}}};
   for (const auto& [window, batch] : {std::pair{0, 1}, {0, 3}, {3, 2}}) {
     SCOPED_TRACE(testing::Message() << "window " << window << ", batch " << batch);
     test::write_tiny_checkpoint(folder(), {.family = "mistral", .window = window});
