@@ -44,7 +44,8 @@ using ModelSource = std::variant<std::filesystem::path, SyntheticModel>;
 /// Reports long work on the calling thread. An exception thrown from it cancels that work.
 using Progress = std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)>;
 
-/// FlashDecoding++'s three techniques on the GPU. Switch one off only to measure what it gains.
+/// The GPU's techniques: FlashDecoding++'s three, and the persistent kernel. Switch one off only to measure what it
+/// gains.
 struct Techniques {
   /// Off: the splits of decode attention each keep their own maximum, and are rescaled when they merge.
   bool unified_softmax = true;
@@ -52,6 +53,8 @@ struct Techniques {
   bool flat_gemm = true;
   /// Off: every product takes the flat kernel, whatever its count of tokens.
   bool dispatch = true;
+  /// Off: a step of a few tokens launches each of its kernels by itself. So it does without either of the first two.
+  bool persistent = true;
 
   bool operator==(const Techniques&) const = default;
 };

@@ -3,20 +3,25 @@ if(NOT HALFWEIGHT_HAS_CUDA)
   return()
 endif()
 
-# The flat kernels of each codec and type, as `with_codec` lists them, are a translation unit of their own.
-set(flat_kernels "")
-foreach(codec Bitmap12 Bitmap16 Dense12 Dense16 ThreeLayer TwoFour Bitmap8 Dense8)
-  foreach(dtype BFloat16 Float16)
-    if(codec MATCHES 12 AND dtype STREQUAL Float16)
-      continue()
+# Compiles `source` once more, with these macros, so that its kernels build side by side.
+function(halfweight_instance source)
+  list(JOIN ARGN "\n#define HALFWEIGHT_" macros)
+  string(MAKE_C_IDENTIFIER "${source} ${ARGN}" name)
+  set(unit ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  file(CONFIGURE OUTPUT ${unit} CONTENT "#define HALFWEIGHT_${macros}\n#include \"backend/gpu/${source}\"\n")
+  set(instances ${instances} ${unit} PARENT_SCOPE)
+endfunction()
+
+set(instances "")
+foreach(dtype BFloat16 Float16)
+  foreach(size 64 128)
+    halfweight_instance(chain/kernel.cu "DTYPE k${dtype}" "HEAD_SIZE ${size}")
+  endforeach()
+  # As `with_codec` lists them.
+  foreach(codec Bitmap12 Bitmap16 Bitmap8 Dense12 Dense16 Dense8 ThreeLayer TwoFour)
+    if(dtype STREQUAL BFloat16 OR NOT codec MATCHES 12)
+      halfweight_instance(linear/flat_kernels.cu "CODEC k${codec}" "DTYPE k${dtype}")
     endif()
-    set(unit ${CMAKE_CURRENT_BINARY_DIR}/flat_${codec}_${dtype}.cu)
-    file(CONFIGURE OUTPUT ${unit} CONTENT [[
-#define HALFWEIGHT_CODEC k@codec@
-#define HALFWEIGHT_DTYPE k@dtype@
-#include "backend/gpu/linear/flat_kernels.cu"
-]])
-    list(APPEND flat_kernels ${unit})
   endforeach()
 endforeach()
 
@@ -24,7 +29,7 @@ halfweight_layer(gpu
   SOURCES
     attention/decode.cu attention/prefill.cu
     linear/cublas.cpp linear/expand.cu linear/flat_gemm.cpp linear/multiplier.cpp linear/packer.cu
-    ${flat_kernels}
+    ${instances} chain/sequencer.cpp
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
     ops/elementwise.cu ops/norm.cu
     pruning/algebra.cpp pruning/kernels.cu pruning/workbench.cpp

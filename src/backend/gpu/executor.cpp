@@ -27,11 +27,16 @@ DeviceBuffer<T> rows_of(int rows, int columns) {
 /// One pass over the operations. `Embed` and `Project` only note what the stream is owed; the next norm pays it.
 class Executor::Walk {
  public:
-  Walk(const Executor& executor, const Pass& pass) : executor_(executor), pass_(pass) {}
+  Walk(const Executor& executor, const Pass& pass)
+      : executor_(executor),
+        pass_(pass),
+        sequencer_({.heads = executor.heads_, .dtype = executor.plan_.dtype}, pass.shape, executor.multiplier_,
+                   pass.taps.empty() ? executor.arena_.data() : nullptr, pass.stream) {}
 
   void run() {
     for (; index_ < executor_.weights_.size(); ++index_) std::visit(*this, executor_.plan_.operations[index_]);
     if (std::holds_alternative<Project>(executor_.plan_.operations.back())) settle(pass_.shape.rows);
+    sequencer_.flush();
   }
 
   void operator()(const Embed& operation) {
@@ -73,15 +78,12 @@ class Executor::Walk {
                                   .partials = executor_.attention_partials_.data(),
                                   .fallbacks = executor_.fallbacks_.data(),
                                   .out = executor_.branch_.data()};
-    launch_decode_attention(args, pass_.shape, pass_.stream);
-    launch_prefill_attention(args, pass_.shape, pass_.stream);
+    sequencer_.attention(args, begin(Phase::kAttention));
   }
 
   void operator()(const Gate& operation) {
-    const Half* const x = tapped(normed(operation.norm, pass_.shape.rows), pass_.shape.rows);
-    const Finish finish{
-        .bias = weights().bias.data(), .activation = operation.activation, .out = executor_.branch_.data()};
-    executor_.multiplier_.multiply(weights().matrix, x, pass_.shape.rows, finish, pass_.stream);
+    multiply(normed(operation.norm, pass_.shape.rows), pass_.shape.rows, operation.activation,
+             executor_.branch_.data());
   }
 
   void operator()(const Project& /*operation*/) { owed_.addend = multiply(executor_.branch_.data(), pass_.shape.rows); }
@@ -92,13 +94,17 @@ class Executor::Walk {
     owed_.queries = pass_.tables.queries;
     Half* const gathered = executor_.normed_.data();
     if (operation.from_branch) {
+      sequencer_.flush();
       launch_gather({.table = executor_.branch_.data(),
                      .columns = operation.linear.columns,
                      .queries = pass_.tables.queries,
                      .out = gathered},
                     queries, pass_.stream);
+    } else {
+      normed(operation.norm, queries);
     }
-    const Product logits = multiply(operation.from_branch ? gathered : normed(operation.norm, queries), queries);
+    sequencer_.end_chains();
+    const Product logits = multiply(gathered, queries);
     launch_sum(logits, queries, executor_.logits_.data(), pass_.stream);
   }
 
@@ -109,21 +115,23 @@ class Executor::Walk {
     owed_.stream = executor_.stream_.data();
     owed_.hidden_size = executor_.plan_.hidden_size;
     owed_.dtype = executor_.plan_.dtype;
-    launch_norm(std::exchange(owed_, {}), tokens, pass_.stream);
+    sequencer_.norm(std::exchange(owed_, {}), tokens, begin(Phase::kNorm));
   }
 
-  /// Every input of a matrix passes through here.
-  const Half* tapped(const Half* x, int tokens) const {
+  std::uint64_t* begin(Phase phase) const {
+    return pass_.timeline == nullptr ? nullptr : pass_.timeline->begin(phase, index_);
+  }
+
+  /// With an `out`, the product is finished into it.
+  Product multiply(const Half* x, int tokens, Activation activation = Activation::kNone, Half* out = nullptr) {
     const PackedMatrix& matrix = weights().matrix;
     if (!pass_.taps.empty()) {
+      sequencer_.flush();
       pass_.taps[index_]->add({.values = x, .tokens = tokens, .dtype = matrix.dtype, .stream = pass_.stream});
     }
-    return x;
-  }
-
-  [[nodiscard]] Product multiply(const Half* x, int tokens) const {
-    Product product = executor_.multiplier_.multiply(weights().matrix, tapped(x, tokens), tokens, pass_.stream);
-    product.bias = weights().bias.data();
+    const Finish finish{.bias = weights().bias.data(), .activation = activation, .out = out};
+    Product product = sequencer_.multiply(matrix, x, tokens, finish, begin(Phase::kProduct));
+    product.bias = finish.bias;
     return product;
   }
 
@@ -139,6 +147,7 @@ class Executor::Walk {
 
   const Executor& executor_;
   const Pass& pass_;
+  Sequencer sequencer_;
   std::size_t index_ = 0;
   NormArguments owed_;
 };
@@ -160,7 +169,8 @@ Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& lar
       queries_(rows_of<Half>(largest.rows * plan_.heads, plan_.head_dim)),
       attention_partials_(make_mailboxes(heads_.mailbox_floats(largest.decode_items))),
       logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
-                             plan_.vocab_size)) {}
+                             plan_.vocab_size)),
+      arena_(tuning.techniques.persistent && unified_softmax_ ? Sequencer::kArenaBytes : 0) {}
 
 Footprint Executor::footprint() const {
   Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_layers * std::int64_t{sizeof(Half)}};

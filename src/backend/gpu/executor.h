@@ -3,9 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "backend/gpu/attention/attention.h"
-#include "backend/gpu/linear/multiplier.h"
-#include "backend/gpu/ops/ops.h"
+#include "backend/gpu/chain/sequencer.h"
+#include "backend/gpu/timeline.h"
 #include "backend/gpu/weights.h"
 
 namespace halfweight::gpu {
@@ -22,6 +21,7 @@ class Executor {
     /// None, or for each operation one that is shown its matrix's input.
     std::span<Tap* const> taps;
     cudaStream_t stream = nullptr;
+    Timeline* timeline = nullptr;
   };
 
   Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, const Tuning& tuning,
@@ -56,6 +56,8 @@ class Executor {
   DeviceBuffer<float> attention_partials_;
   DeviceBuffer<unsigned long long> fallbacks_{1};
   DeviceBuffer<float> logits_;
+  /// Empty if every kernel is launched by itself.
+  DeviceBuffer<std::byte> arena_;
   DeviceBuffer<Half> cache_;
   int cache_pages_ = 0;
 };

@@ -1,7 +1,6 @@
 #include "backend/gpu/step_tables.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/portable.h"
 
@@ -14,7 +13,7 @@ constexpr int kMinSplitPages = 4;
 constexpr int kLongSplitPages = 32;
 
 int padded_batch(int rows) {
-  if (rows <= 8) return static_cast<int>(std::bit_ceil<unsigned>(rows));
+  if (rows <= kMaxBriefRows) return rows;  // A chain would wait for the results of padding.
   return round_up(rows, rows <= 64 ? 8 : 32);
 }
 
@@ -60,6 +59,7 @@ StepShape StepLayout::shape_of(const Step& step) const {
     shape.rows = shape.decode_rows = padded_batch(shape.rows);
     if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
   }
+  shape.brief = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxBriefRows && items == wave_items_;
   // Rounding a token's share of the wave adds less than one item.
   if (shape.decode_rows > 0) shape.decode_items = shape.decode_rows + items - (shape.decode_rows == 1 ? 1 : 0);
   return shape;
@@ -84,14 +84,15 @@ int StepLayout::shared_items(std::int64_t pages) const {
 }
 
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
-void StepLayout::split_contexts(int rows, const StepTables& tables) const {
+void StepLayout::split_contexts(int rows, bool brief, const StepTables& tables) const {
   DecodeItem* items = tables.decode_items;
   std::int64_t total = 0;
   for (const TokenRow& token : std::span(tables.rows, rows)) total += visible_pages(token.position);
   const int shared = shared_items(total);
   for (int row = 0; row < rows; ++row) {
     const int pages = visible_pages(tables.rows[row].position);
-    const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (total / 2)) / total);
+    // In a chain, items past the wave would wait for a second round.
+    const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (brief ? 0 : total / 2)) / total);
     const int splits = std::clamp(
         share, 1, std::max(std::min(ceil_div(pages, kMinSplitPages), kSplitsAtOnce), pages / kLongSplitPages));
     for (int split = 0; split < splits; ++split)
@@ -121,7 +122,7 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
     std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
     pages += pages_of(segment);
   }
-  split_contexts(std::min(row, shape.decode_rows), tables);
+  split_contexts(std::min(row, shape.decode_rows), shape.brief, tables);
   return fixed_bytes(shape) + (pages * sizeof(int));
 }
 

@@ -35,6 +35,7 @@ struct DecodeItem {
 /// A token's splits are merged this many at a time. With eight KV heads, that many fill 132 SMs.
 inline constexpr int kSplitsAtOnce = 17;
 
+inline constexpr int kMaxBriefRows = 8;
 inline constexpr int kPrefillItemTokens = 128;
 
 /// Consecutive tokens of a longer segment.
@@ -53,6 +54,8 @@ struct StepShape {
   int prefill_items = 0;
   /// Whether decode rows attend to each other.
   bool verifies = false;
+  /// A few tokens decode over little context, so the hand-overs between kernels weigh, and a chain can take the step.
+  bool brief = false;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -86,7 +89,7 @@ class StepLayout {
   [[nodiscard]] int visible_pages(int position) const;
   /// The items that decode rows share, if they see this many pages in all.
   [[nodiscard]] int shared_items(std::int64_t pages) const;
-  void split_contexts(int rows, const StepTables& tables) const;
+  void split_contexts(int rows, bool brief, const StepTables& tables) const;
 
   BackendOptions options_;
   int wave_items_;

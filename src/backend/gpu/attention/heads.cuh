@@ -3,12 +3,17 @@
 
 #include "backend/gpu/attention/attention.h"
 #include "backend/gpu/linear/reduce.cuh"
-#include "backend/gpu/ptx/bits.cuh"
+#include "backend/gpu/ptx/shared.cuh"
 
 namespace halfweight::gpu {
 
 inline constexpr int kHeadWarps = 4;
 inline constexpr int kHeadThreads = kHeadWarps * kWarpSize;
+
+/// A barrier of the block's first `kHeadThreads`.
+inline constexpr int kHeadBarrier = 1;
+__device__ inline void sync_heads() { sync_named(kHeadBarrier, kHeadThreads); }
+__device__ inline bool any_of_heads(bool value) { return any_of_named(kHeadBarrier, kHeadThreads, value); }
 
 struct Team {
   int kv_head;
@@ -53,7 +58,7 @@ struct HeadVectors {
 
 /// A block of `kHeadThreads` runs this. A thread takes the same two channels of several vectors, with `Depth` partial
 /// sums of each in flight. The constructor belongs before `await_inputs`, and `finish` after it.
-template <DType T, int D, int Depth>
+template <DType T, int D, int Depth, bool Chained = false>
 class HeadBuilder {
  public:
   /// If `cached_key` is set, the key and the value are written there.
@@ -83,6 +88,7 @@ class HeadBuilder {
     } else {
       reduction_.finish(args_.qkv);
     }
+    __syncwarp();
     const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -93,7 +99,7 @@ class HeadBuilder {
         vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] = warp_total((own.x * own.x) + (own.y * own.y));
       }
     }
-    __syncthreads();
+    sync_heads();
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int vector = vector_of(i);
@@ -105,7 +111,7 @@ class HeadBuilder {
         *reinterpret_cast<u32*>(row_at(cached_, vector * kPageTokens, pitch_of(args_.shape.head_dim))) = pair;
       }
     }
-    __syncthreads();
+    sync_heads();
   }
 
  private:
@@ -168,7 +174,7 @@ class HeadBuilder {
   int end_;
   Half* cached_ = nullptr;
   Turn turns_[2];
-  Reduction<float2, kVectors, Depth> reduction_;
+  Reduction<float2, kVectors, Depth, Chained> reduction_;
 };
 
 }  // namespace halfweight::gpu

@@ -9,8 +9,8 @@ namespace halfweight::gpu::flat {
 /// A box of x has a whole group of swizzled rows.
 constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
 
-struct Arguments {
-  CUtensorMap x;
+/// A product, but for x.
+struct Work {
   TileView matrix;
   StreamK split;
   /// If it has no output, the result is left in `partials`.
@@ -22,7 +22,16 @@ struct Arguments {
   int tokens;
   int stages;
   int slot_bytes;
+  /// In a chain; see `Product`.
+  std::uint32_t tag;
 };
+
+struct Arguments : Work {
+  CUtensorMap x;
+};
+
+/// Leaves `stages` to the kernel's launch.
+Work work_for(const PackedMatrix& matrix, const FlatProblem& problem);
 
 template <format::Codec C, DType T>
 void launch_kernel(const Arguments& args, cudaStream_t stream);

@@ -15,7 +15,7 @@ class Consumer {
   __device__ __forceinline__ void accumulate(int items, typename K::Sums& sums) {
     u32 held = 0;
 #pragma unroll 1
-    for (int i = 0; i < items; ++i) {
+    for (const int stop = static_cast<int>(opaque(left_ - items)); left_ > stop;) {
       const Ring<K> stage = ring_;
       const Decoder current = decoder_;
       // After the last item, the next decoder is one more for the same tile, and is never used.
@@ -25,7 +25,7 @@ class Consumer {
       current.decode(0, first);
       if constexpr (K::kOverlaps) {
         sums.await();
-        if (i > 0) ring_.release(held);
+        if (held != 0) ring_.release(held);
         sums.add(first, stage.x());
         current.decode(1, second);
         sums.await();
@@ -34,6 +34,14 @@ class Consumer {
         // Only now have the loads from the tile surely ended: they can wait long behind the tensor cores' own.
         ring_.release(stage.empty(0));
         held = stage.empty(1);
+      } else if constexpr (K::kChained) {
+        current.decode(1, second);
+        await_phase(stage.full(1), stage.parity());
+        sums.add(first, stage.x());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        if constexpr (K::kLooksAhead) decoder_ = await_tile();
+        sums.await();
+        ring_.release(stage.empty());
       } else {
         sums.add(first, stage.x());
         sums.await();
@@ -43,10 +51,17 @@ class Consumer {
         sums.await();
         ring_.release(stage.empty());
       }
-      if constexpr (!K::kLooksAhead) decoder_ = await_tile();
+      // In a chain, a stage that is released does not keep its tile.
+      if (!K::kLooksAhead && (!K::kChained || left_ > 0)) decoder_ = await_tile();
     }
     if constexpr (K::kOverlaps) sums.await(), ring_.release(held);
     sums.finish();
+  }
+
+  /// Where the ring goes on after the last item.
+  __device__ Place end() {
+    ring_.advance();
+    return ring_.place();
   }
 
  private:
@@ -64,7 +79,7 @@ class Consumer {
 };
 
 template <typename K>
-__device__ __forceinline__ void consume(const Arguments& args, const Ring<K>& ring, int first, int last, int warp) {
+__device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, int first, int last, int warp) {
   K::Decoder::prepare(ring.scratch(warp));
   int band = first / args.split.items_per_band;
   Consumer<K> consumer(ring, warp, last - first);
@@ -77,6 +92,7 @@ __device__ __forceinline__ void consume(const Arguments& args, const Ring<K>& ri
     epilogue.deliver(sums.values, item == band_start);
     item = end;
   }
+  return consumer.end();
 }
 
 }  // namespace halfweight::gpu::flat

@@ -17,8 +17,7 @@ class Epilogue {
   using Values = float[K::Sums::kValues];
 
   /// Fetches the rows' scales, so construct it before the sums are computed.
-  __device__ __forceinline__ Epilogue(const Arguments& args, int band, int warp)
-      : args_(args), band_(band), warp_(warp) {
+  __device__ __forceinline__ Epilogue(const Work& args, int band, int warp) : args_(args), band_(band), warp_(warp) {
     if constexpr (format::has_row_scales(K::kCodec)) {
       const float* scales = args.matrix.scales +
                             (tile_row_of<K>(args, band, warp / format::kStrips) * format::kTileRows) +
@@ -58,19 +57,25 @@ class Epilogue {
   __device__ __forceinline__ void write_partial(const Values& values) const {
     const int lane = lane_index();
     const int tokens = this->tokens() - (lane % 4 * 2);
-    float* out = row_at(args_.partials, args_.split.slot(own_chunk(), own_run(), band_), kBandRows * K::kTokens) +
+    float* out = row_at(args_.partials, args_.split.slot(own_chunk(), own_run(), band_), args_.split.slot_floats()) +
                  (lane % 4 * 2 * kBandRows) + (warp_ * format::kStepSize) + (lane / 4);
 #pragma unroll
     for (int i = 0; i < K::Sums::kValues; ++i) {
       const int token = (i / 4 * 8) + (i % 2);
-      if (token < tokens) out[(token * kBandRows) + (i / 2 % 2 * 8)] = values[i];
+      float* const to = out + (token * kBandRows) + (i / 2 % 2 * 8);
+      if (token >= tokens) continue;
+      if constexpr (K::kChained) {
+        send_tagged(to, values[i], args_.tag);
+      } else {
+        *to = values[i];
+      }
     }
   }
 
   __device__ uint4* mailbox(int run) const {
     return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * args_.split.runs) + run,
                   kQuads * kConsumers) +
-           threadIdx.x;
+           (warp_ * kWarpSize) + lane_index();
   }
 
   __device__ __forceinline__ void send_sums(const Values& values) const {
@@ -130,7 +135,7 @@ class Epilogue {
     for (int i = 0; i < 2 * kQuads; ++i) write(i / 2, i % 2, activated(values[2 * i]), activated(values[(2 * i) + 1]));
   }
 
-  const Arguments& args_;
+  const Work& args_;
   int band_;
   int warp_;
   float scales_[2] = {1, 1};

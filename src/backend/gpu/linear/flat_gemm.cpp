@@ -58,17 +58,21 @@ bool finishes_itself(const StreamK& split) {
   return split.runs > 0 && 4 * split.items >= 3 * split.runs * split.items_per_band && split.chunk_tokens >= 16;
 }
 
+flat::Work flat::work_for(const PackedMatrix& matrix, const FlatProblem& problem) {
+  return {.matrix = matrix.view(),
+          .split = problem.split,
+          .finish = problem.finish,
+          .partials = problem.partials,
+          .mailboxes = problem.mailboxes,
+          .pitch = pitch_of(matrix.rows),
+          .tokens = problem.tokens,
+          .slot_bytes = round_up(matrix.largest_tile, 128)};
+}
+
 void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
-  const flat::Arguments args{.x = map_boxes(problem.x, {matrix.columns, problem.tokens}, pitch_of(matrix.columns),
-                                            flat::box_rows(problem.split.chunk_tokens)),
-                             .matrix = matrix.view(),
-                             .split = problem.split,
-                             .finish = problem.finish,
-                             .partials = problem.partials,
-                             .mailboxes = problem.mailboxes,
-                             .pitch = pitch_of(matrix.rows),
-                             .tokens = problem.tokens,
-                             .slot_bytes = round_up(matrix.largest_tile, 128)};
+  const flat::Arguments args{flat::work_for(matrix, problem),
+                             map_boxes(problem.x, {matrix.columns, problem.tokens}, pitch_of(matrix.columns),
+                                       flat::box_rows(problem.split.chunk_tokens))};
   with_codec(matrix, [&]<format::Codec C, DType T>() { flat::launch_kernel<C, T>(args, stream); });
 }
 

@@ -20,12 +20,7 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   extern __shared__ std::uint8_t ring_memory[];
   __shared__ u64 barriers[kBarriersBytes / kBarrierBytes];
   release_next_kernel();
-  if (threadIdx.x < (K::kOverlaps ? 4 : 2) * kMaxStages) {
-    const unsigned kind = threadIdx.x / kMaxStages;
-    const int producers = kind == 0 ? K::kGroups : 1;
-    const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
-    init_barrier(shared_address(&barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
-  }
+  init_ring<K>(args, barriers);
   const int first = args.split.first_item(own_run());
   const int last = args.split.first_item(own_run() + 1);
   const int warp = warp_index();

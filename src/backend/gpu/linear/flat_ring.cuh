@@ -13,7 +13,7 @@ inline constexpr int kBarriersBytes = 4 * kMaxStages * kBarrierBytes;
 /// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
 inline constexpr int kEarlyStages = 2;
 
-template <format::Codec C, DType T, FlatTile Tile>
+template <format::Codec C, DType T, FlatTile Tile, bool Chained = false>
 struct Config {
   using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
   using Decoder = StripDecoder<C, T>;
@@ -29,6 +29,8 @@ struct Config {
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
+  /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
+  static constexpr bool kChained = Chained;
   static constexpr bool kPairs = Tile.pairs(C);
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
@@ -44,26 +46,35 @@ __device__ inline int own_run() { return static_cast<int>(gridDim.y - 1 - blockI
 
 /// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
 template <typename K>
-HALFWEIGHT_SHARED bool is_paired(const Arguments& args) {
+HALFWEIGHT_SHARED bool is_paired(const Work& args) {
   return K::kPairs && args.split.chunks > 1;
 }
+
+struct Place {
+  int stage = 0;
+  u32 parity = 0;
+};
 
 /// Walks the ring.
 template <typename K>
 class Ring {
  public:
-  __device__ Ring(const Arguments& args, u32 memory, u32 barriers)
-      : x_(memory + K::kScratchBytes), tiles_(x_ + (args.stages * K::kXBytes)), barriers_(barriers), args_(args) {}
+  __device__ Ring(const Work& args, u32 memory, u32 barriers, Place place = {})
+      : x_(memory + K::kScratchBytes),
+        tiles_(x_ + (args.stages * K::kXBytes)),
+        barriers_(barriers),
+        args_(args),
+        stage_(place.stage),
+        parity_(place.parity) {}
 
   __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
   __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
   __device__ u32 tile(int group) const { return tiles_ + (((stage_ * K::kGroups) + group) * args_.slot_bytes); }
   /// The barriers of a word's box of x. The tiles go with the first.
-  __device__ u32 full(int word = 0) const {
-    return barriers_ + ((stage_ + (K::kOverlaps ? word * 2 * kMaxStages : 0)) * kBarrierBytes);
-  }
+  __device__ u32 full(int word = 0) const { return barriers_ + ((stage_ + (word * 2 * kMaxStages)) * kBarrierBytes); }
   __device__ u32 empty(int word = 0) const { return full(word) + (kMaxStages * kBarrierBytes); }
   __device__ u32 parity() const { return parity_; }
+  __device__ Place place() const { return {stage_, parity_}; }
 
   /// Every lane of a consumer warp calls it with one of the `empty` barriers.
   __device__ void release(u32 barrier) const {
@@ -83,14 +94,24 @@ class Ring {
   u32 x_;
   u32 tiles_;
   u32 barriers_;
-  const Arguments& args_;
-  int stage_ = 0;
-  u32 parity_ = 0;
+  const Work& args_;
+  int stage_;
+  u32 parity_;
 };
+
+/// The block's first threads call it, before a block barrier.
+template <typename K>
+__device__ void init_ring(const Work& args, u64* barriers) {
+  if (threadIdx.x >= (K::kOverlaps || K::kChained ? 4 : 2) * kMaxStages) return;
+  const unsigned kind = threadIdx.x / kMaxStages;
+  const int producers = kind == 0 ? K::kGroups : 1;
+  const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
+  init_barrier(shared_address(&barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
+}
 
 /// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.
 template <typename K>
-__device__ int tile_row_of(const Arguments& args, int band, int group) {
+__device__ int tile_row_of(const Work& args, int band, int group) {
   return min((band * K::kGroups) + group, args.matrix.tile_rows - 1);
 }
 

@@ -29,7 +29,9 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
     if (!seen.emplace(MatrixKey::of(*matrix), max_tokens, finished).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK work = split(*matrix, tokens);
-      if (finishes_itself(work)) mailboxes = std::max(mailboxes, work.mailbox_floats());
+      // A chain finishes every product that it is asked to.
+      if (finishes_itself(work) || (finished && work.chunk_tokens <= 8))
+        mailboxes = std::max(mailboxes, work.mailbox_floats());
       if (finishes_itself(work) && finished) continue;
       products =
           std::max(products, work.runs > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
@@ -82,6 +84,18 @@ void Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens,
   Product product = multiply(matrix, x, tokens, stream);
   product.bias = finish.bias;
   launch_activation(product, finish.activation, tokens, matrix.dtype, finish.out, stream);
+}
+
+std::optional<FlatProblem> Multiplier::as_flat(const PackedMatrix& matrix, const Half* x, int tokens,
+                                               const Finish& finish, FlatTile tile) const {
+  const StreamK work = split(matrix, tokens);
+  if (work.chunk_tokens != tile.tokens || work.band_rows != tile.groups * format::kTileRows) return std::nullopt;
+  return FlatProblem{.x = x,
+                     .tokens = tokens,
+                     .split = work,
+                     .partials = products_.data(),
+                     .finish = finish,
+                     .mailboxes = mailboxes_.data()};
 }
 
 }  // namespace halfweight::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "backend/gpu/linear/cublas.h"
@@ -25,6 +26,10 @@ class Multiplier {
   Product multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const;
   /// Queues the same product, and writes it out finished.
   void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish, cudaStream_t stream) const;
+
+  /// The same for a caller that runs the flat kernel itself, if this is the tile that the product would take.
+  [[nodiscard]] std::optional<FlatProblem> as_flat(const PackedMatrix& matrix, const Half* x, int tokens,
+                                                   const Finish& finish, FlatTile tile) const;
 
  private:
   /// Has no runs if the product is expanded.

@@ -32,6 +32,8 @@ struct StreamK {
   int items = 0;
   int runs = 0;
 
+  bool operator==(const StreamK&) const = default;
+
   [[nodiscard]] HALFWEIGHT_SHARED int first_item(int run) const {
     return static_cast<int>(static_cast<unsigned>(run) * items / runs);
   }
@@ -81,6 +83,8 @@ struct Product {
   /// With no runs, the product is a plain [token][pitch] array.
   StreamK split;
   int pitch = 0;
+  /// Within a chain, a partial sum has arrived once this is its lowest bit.
+  std::uint32_t tag = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED Terms terms(int token, int row) const {
     if (split.runs == 0) return {.first = row_at(data, token, pitch) + row, .count = 1};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/gpu/linear/product.h"
+#include "backend/gpu/ptx/mailbox.cuh"
 
 namespace halfweight::gpu {
 
@@ -9,7 +10,8 @@ __device__ inline void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y,
 
 /// Sums `Count` vectors of consecutive outputs of a product. `locate` does the index arithmetic, and belongs before
 /// `await_inputs`; `finish` then has `Depth` loads in flight for each, so that it usually takes one trip to L2.
-template <typename Vector, int Count, int Depth>
+/// If `Chained`, it repeats them until every partial sum has the product's tag.
+template <typename Vector, int Count, int Depth, bool Chained = false>
 class Reduction {
  public:
   /// An output that is never located stays zero.
@@ -24,19 +26,31 @@ class Reduction {
   __device__ __forceinline__ void finish(const Product& product) {
     const int stride = product.split.term_stride();
 #pragma unroll 1
-    for (int done = 0; done < longest_; done += Depth) {
+    for (int done = 0; done < longest_;) {
       Vector loaded[Used][Depth] = {};
 #pragma unroll
       for (int i = 0; i < Used * Depth; ++i) {
         const Terms& terms = terms_[i / Depth];
         const int term = done + (i % Depth);
-        if (term < terms.count) {
-          loaded[i / Depth][i % Depth] = __ldcg(reinterpret_cast<const Vector*>(terms.first + (term * stride)));
+        const auto* from = reinterpret_cast<const Vector*>(terms.first + (term * stride));
+        if constexpr (Chained) {
+          loaded[i / Depth][i % Depth] = tagged_zero<Vector>(product.tag);
+          peek(loaded[i / Depth][i % Depth], from, term < terms.count);
+        } else if (term < terms.count) {
+          loaded[i / Depth][i % Depth] = __ldcg(from);
         }
       }
+      u32 late = 0;
+#pragma unroll
+      for (int i = (Used * Depth) - 1; Chained && i >= 0; --i)
+        late |= untagged(loaded[i / Depth][i % Depth], product.tag);
+      // A repeat takes the same way round as a further batch, or the compiler would keep every address in registers.
+      done += (Chained ? opaque(late) : late) % 2 == 0 ? Depth : 0;
       // Last first: in load order, the compiler would start adding, and so waiting, before it has issued every load.
 #pragma unroll
-      for (int i = (Used * Depth) - 1; i >= 0; --i) sums_[i / Depth] += loaded[i / Depth][i % Depth];
+      for (int i = (Used * Depth) - 1; i >= 0; --i) {
+        if (late % 2 == 0) sums_[i / Depth] += loaded[i / Depth][i % Depth];
+      }
     }
   }
 

@@ -2,7 +2,7 @@
 #include "backend/gpu/linear/activation.cuh"
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
-#include "backend/gpu/ptx/bits.cuh"
+#include "backend/gpu/ptx/clock.cuh"
 
 namespace halfweight::gpu {
 namespace {
@@ -62,6 +62,11 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
 
+__global__ void note_time(u64* to) {
+  await_inputs();
+  stamp(to);
+}
+
 }  // namespace
 
 void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
@@ -81,6 +86,10 @@ void launch_sum(const Product& product, int tokens, float* out, cudaStream_t str
 
 void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
   launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
+}
+
+void launch_stamp(std::uint64_t* to, cudaStream_t stream) {
+  launch<note_time>({.blocks = 1, .threads = 1}, stream, to);
 }
 
 }  // namespace halfweight::gpu

@@ -56,4 +56,7 @@ struct GatherArguments {
 
 void launch_gather(const GatherArguments& args, int count, cudaStream_t stream);
 
+/// Notes the GPU's clock, in nanoseconds, when the kernels before it have ended.
+void launch_stamp(std::uint64_t* to, cudaStream_t stream);
+
 }  // namespace halfweight::gpu

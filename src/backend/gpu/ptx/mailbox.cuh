@@ -16,6 +16,10 @@ inline constexpr float kLargestMessage = 0x1p110F;
 
 __device__ inline float as_message(float value) { return fabsf(value) <= kLargestMessage ? value : INFINITY; }
 
+__device__ inline void send(float* box, float value) {
+  asm volatile("st.relaxed.gpu.global.f32 [%0],%1;" ::"l"(box), "f"(value));
+}
+
 __device__ inline void send(float4* box, float4 value) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0],{%1,%2,%3,%4};" ::"l"(box), "f"(value.x), "f"(value.y), "f"(value.z),
                "f"(value.w));
@@ -28,6 +32,12 @@ __device__ inline void peek(float4& value, const float4* box, bool wanted) {
                : "l"(box), "r"(wanted ? 1 : 0));
 }
 
+__device__ inline void peek(float2& value, const float2* box, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%3,0; @p ld.relaxed.gpu.global.v2.f32 {%0,%1},[%2];}"
+               : "+f"(value.x), "+f"(value.y)
+               : "l"(box), "r"(wanted ? 1 : 0));
+}
+
 __device__ inline void peek(float& value, const float* box, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p ld.relaxed.gpu.global.f32 %0,[%1];}"
                : "+f"(value)
@@ -36,9 +46,25 @@ __device__ inline void peek(float& value, const float* box, bool wanted) {
 
 // Messages of any value. A receiver looks again until they have `all_arrived`.
 
+__device__ inline float as_exact(float value) { return __uint_as_float(min(__float_as_uint(value), kEmptyWord - 1)); }
+
 __device__ inline void send_exact(uint4* box, const float* values) {
-  const auto word = [&](int i) { return __uint_as_float(min(__float_as_uint(values[i]), kEmptyWord - 1)); };
-  send(reinterpret_cast<float4*>(box), {word(0), word(1), word(2), word(3)});
+  send(reinterpret_cast<float4*>(box),
+       {as_exact(values[0]), as_exact(values[1]), as_exact(values[2]), as_exact(values[3])});
+}
+
+__device__ inline void send_exact(float* box, float value) { send(box, as_exact(value)); }
+
+__device__ inline bool has_arrived(const void* box) {
+  float value = 0;
+  peek(value, static_cast<const float*>(box), true);
+  return __float_as_uint(value) != kEmptyWord;
+}
+
+__device__ inline float receive_exact(const float* box) {
+  float value = __uint_as_float(kEmptyWord);
+  while (__float_as_uint(value) == kEmptyWord) peek(value, box, true);
+  return value;
 }
 
 __device__ inline void peek(uint4& value, const uint4* box, bool wanted) {
@@ -55,6 +81,32 @@ __device__ inline bool all_arrived(const uint4 (&quads)[Count]) {
 
 __device__ inline void empty(void* box) {
   *static_cast<uint4*>(box) = {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord};
+}
+
+// Messages with many readers, whose boxes nobody could empty. Each has a tag in its lowest bit, which starts as 0 and
+// alternates from one use of the box to the next.
+
+__device__ inline void send_tagged(float* box, float value, u32 tag) {
+  send(box, __uint_as_float((__float_as_uint(value) & ~1U) | tag));
+}
+
+/// Stands in for a message that nobody sends. With a tag of 1 it is the smallest subnormal.
+template <typename Vector>
+__device__ inline Vector tagged_zero(u32 tag) {
+  const float zero = __uint_as_float(tag);
+  if constexpr (sizeof(Vector) == sizeof(float2)) {
+    return {zero, zero};
+  } else {
+    return {zero, zero, zero, zero};
+  }
+}
+
+/// The lowest bit of the result is set if a value has another tag.
+__device__ inline u32 untagged(float2 values, u32 tag) {
+  return (__float_as_uint(values.x) ^ tag) | (__float_as_uint(values.y) ^ tag);
+}
+__device__ inline u32 untagged(float4 values, u32 tag) {
+  return untagged(float2{values.x, values.y}, tag) | untagged(float2{values.z, values.w}, tag);
 }
 
 }  // namespace halfweight::gpu

@@ -59,6 +59,20 @@ __device__ inline void await_phase(u32 barrier, u32 parity) {
                : "memory");
 }
 
+// Barriers for some of a block's threads, by number.
+
+__device__ inline void sync_named(int barrier, int threads) {
+  asm volatile("bar.sync %0,%1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ inline bool any_of_named(int barrier, int threads, bool value) {
+  u32 any = value ? 1 : 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%0,0; bar.red.or.pred p,%1,%2,p; selp.u32 %0,1,0,p;}"
+               : "+r"(any)
+               : "r"(barrier), "r"(threads)
+               : "memory");
+  return any != 0;
+}
+
 /// Waits for every thread of the cluster. It orders `init_barrier`, and no other access to memory.
 __device__ inline void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
@@ -80,7 +94,7 @@ __device__ inline u64 read_once() {
   return policy;
 }
 
-/// Orders this thread's writes to shared memory before later bulk copies.
+/// Orders this thread's writes to shared memory before later bulk copies and `wgmma`s.
 __device__ inline void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// A bulk copy of data that is read once.

@@ -31,6 +31,8 @@ struct Grid {
   std::size_t shared_bytes = 0;
   /// Blocks in a cluster, along x.
   unsigned cluster = 1;
+  /// All blocks start together, once the kernels before have ended, and so may wait for each other.
+  bool cooperative = false;
 };
 
 template <auto Kernel, typename Arguments>
@@ -39,6 +41,7 @@ void launch(const Grid& grid, cudaStream_t stream, const Arguments& arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  if (grid.cooperative) attributes[0] = {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {.x = grid.cluster, .y = 1, .z = 1};
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,

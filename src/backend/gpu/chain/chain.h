@@ -1,0 +1,64 @@
+// A chain is a run of products, with the norms and the attention between them, in one persistent kernel.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backend/gpu/attention/attention.h"
+#include "backend/gpu/linear/flat_arguments.h"
+#include "backend/gpu/ops/ops.h"
+
+namespace halfweight::gpu::chain {
+
+inline constexpr FlatTile kTile{.tokens = 8, .groups = 4};
+/// A norm is shared out in slices of this many channels, four for each thread of a warpgroup.
+inline constexpr int kSliceWarps = 4;
+inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
+
+/// What makes a product's input. With none, it is the finished product before, or it precedes the chain.
+enum class Service : std::uint8_t { kNone, kNorm, kAttention };
+
+struct Link {
+  Link() : norm() {}
+
+  flat::Work product{};
+  format::Codec codec = format::Codec::kDense16;
+  Service service = Service::kNone;
+  /// The service's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
+  int across = 0;
+  int down = 0;
+  /// [token][column]. After the first link it starts empty, and is the output of the service or of the last product.
+  const Half* x = nullptr;
+  int columns = 0;
+  /// Null, or where to note the time at which each of the two can begin.
+  std::uint64_t* service_stamp = nullptr;
+  std::uint64_t* product_stamp = nullptr;
+  /// For a norm, empty mailboxes: [token][values, squares][warp].
+  float* sums = nullptr;
+  union {
+    NormArguments norm;
+    AttentionArguments attention;
+  };
+};
+
+/// A kernel's parameters hold up to 32 KB.
+inline constexpr int kMaxLinks = 32000 / sizeof(Link) / 4 * 4;
+
+/// All products have the same `stages` and `slot_bytes`.
+struct Arguments {
+  std::array<Link, kMaxLinks> links;
+  int count = 0;
+};
+
+/// A surplus needs more shared memory than attention leaves, and plain tiles gain nothing with so short a ring.
+constexpr bool takes(format::Codec codec) { return !has_slots(codec) && codec != format::Codec::kDense16; }
+
+/// `D` is a padded head size, 64 or 128.
+template <DType T, int D>
+struct Kernel {
+  /// The stages that its ring has for tiles of this size.
+  static int stages(int slot_bytes);
+  static void launch(const Arguments& args, cudaStream_t stream);
+};
+
+}  // namespace halfweight::gpu::chain

@@ -1,0 +1,257 @@
+// The persistent kernel of a step with few tokens. Its ring of tiles runs on from one product into the next, so that a
+// product starts with a full ring and its first tile decoded, and no block starts or ends in between. The build
+// compiles this once for each type and head size.
+//
+// - Warps. A block on each SM has a service warpgroup, which runs the norms and attention; the flat kernel's four
+//   consumer warpgroups; a warp that fetches tiles, which depend on nothing; and three that take turns to fetch x.
+// - Between blocks. There is no barrier and no fence, each of which would cost a trip through a saturated L2: the data
+//   is its own flag. Each link has an x of its own that starts empty, and partial sums carry a tag. Every sum depends
+//   on the whole of its x, so a link's readers have finished before the link after the next one writes anything.
+// - Launch. Blocks wait for each other in both directions, so it is cooperative: all start together, whatever else
+//   uses the GPU.
+#include "backend/gpu/attention/decode.cuh"
+#include "backend/gpu/chain/chain.h"
+#include "backend/gpu/linear/flat_consumer.cuh"
+#include "backend/gpu/linear/flat_producer.cuh"
+#include "backend/gpu/ops/norm.cuh"
+#include "backend/gpu/ptx/clock.cuh"
+
+namespace halfweight::gpu::chain {
+namespace {
+
+template <format::Codec C, DType T>
+using Config = flat::Config<C, T, kTile, true>;
+/// For what is the same with every codec.
+using Any = Config<format::Codec::kDense16, DType::kBFloat16>;
+
+constexpr int kFirstConsumer = kHeadWarps;
+constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
+constexpr int kThreads = (kTile.groups + 2) * kWarpgroupSize;
+constexpr int kInputWarps = 3;
+static_assert(kSliceChannels == 4 * kHeadThreads);
+
+struct Run {
+  int first = 0;
+  int last = 0;
+
+  __device__ explicit Run(const StreamK& split) {
+    if (flat::own_run() < split.runs)
+      first = split.first_item(flat::own_run()), last = split.first_item(flat::own_run() + 1);
+  }
+  __device__ bool empty() const { return first == last; }
+};
+
+/// A role's place in the ring.
+struct Walker {
+  u32 memory;
+  u32 barriers;
+  flat::Place place;
+
+  template <typename K>
+  __device__ flat::Ring<K> ring(const Link& link) const {
+    return {link.product, memory, barriers, place};
+  }
+};
+
+/// The sums of a norm over the blocks that share a token. Every warp posts its part, and reads them all.
+struct GridSums {
+  float* boxes;
+  int warp;
+  int warps;
+
+  __device__ float total(int which, float part) const {
+    float* const parts = boxes + (which * warps);
+    if (lane_index() == 0) send_exact(parts + warp, part);
+    float sum = 0;
+#pragma unroll 1
+    for (int i = lane_index(); i < warps; i += kWarpSize) sum += receive_exact(parts + i);
+    return warp_total(sum);
+  }
+};
+
+template <DType T, int D>
+__device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied) {
+#pragma unroll 1
+  for (int i = 1; i < args.count; ++i) {
+    const Link& link = args.links[i];
+    const int pieces = link.across * link.down;
+    const auto await = [&] {
+      if (threadIdx.x == 0) {
+        // Until the product has begun, its boxes may hold the same tag from an older use.
+        while (!has_arrived(args.links[i - 1].x)) __nanosleep(500);
+        // All blocks end it at about the same time, so its sums are not worth a look before this one has.
+        await_phase(multiplied + ((i - 1) * kBarrierBytes), 0);
+        if (blockIdx.y == 0) stamp(link.service_stamp);
+      }
+      sync_heads();
+    };
+#pragma unroll 1
+    for (auto piece = static_cast<int>(blockIdx.y); piece < pieces; piece += static_cast<int>(gridDim.y)) {
+      const int across = piece % link.across;
+      const int down = piece / link.across;
+      if (link.service == Service::kAttention) {
+        attend_item<T, D, true, true>(link.attention, {.team = across, .item = down, .items = link.down}, true, memory,
+                                      rings, await);
+      } else {
+        const int warps = link.across * kHeadWarps;
+        GridSums sums{link.sums + (2 * down * warps), (across * kHeadWarps) + warp_index(), warps};
+        normalize<true>(link.norm, down, (across * kSliceChannels) + (4 * static_cast<int>(threadIdx.x)), sums, await);
+      }
+      sync_heads();
+    }
+  }
+}
+
+template <DType T>
+__device__ void consume(const Arguments& args, Walker walker, int warp, u32 multiplied) {
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const Link& link = args.links[i];
+    const Run run(link.product.split);
+    const auto as = [&]<format::Codec C>() {
+      if constexpr (T == DType::kBFloat16 || !is_12_bit(C)) {
+        using K = Config<C, T>;
+        if (link.codec == C && !run.empty())
+          walker.place = flat::consume<K>(link.product, walker.ring<K>(link), run.first, run.last, warp);
+      }
+    };
+    [&]<format::Codec... C>() {
+      (as.template operator()<C>(), ...);
+    }.template operator()<format::Codec::kBitmap12, format::Codec::kBitmap16, format::Codec::kBitmap8,
+                          format::Codec::kDense12, format::Codec::kDense8>();
+    if (warp == 0 && lane_index() == 0) arrive(multiplied + (i * kBarrierBytes));
+  }
+}
+
+__device__ void fetch_tiles(const Arguments& args, Walker walker) {
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const flat::Work& product = args.links[i].product;
+    const Run run(product.split);
+    flat::Ring<Any> ring = walker.ring<Any>(args.links[i]);
+    flat::keep_full<Any>(product, ring, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last);
+    walker.place = ring.place();
+  }
+}
+
+/// Waits for an item's columns of x, and puts them in the stage as two swizzled boxes.
+template <int Tokens>
+__device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<Any>& ring, int tile_column) {
+  constexpr int kRowPieces = format::kTileColumns / 8;
+  constexpr int kTokensAtOnce = kWarpSize / kRowPieces;
+  const int piece = lane_index() % kRowPieces;
+  const int column = (tile_column * format::kTileColumns) + (8 * piece);
+  const int tokens = column < link.columns ? link.product.tokens : 0;
+  const auto token = [](int i) { return (i * kTokensAtOnce) + (lane_index() / kRowPieces); };
+  const auto look = [&](uint4& to, int i) {
+    peek(to, reinterpret_cast<const uint4*>(link.x + (token(i) * link.columns) + column), token(i) < tokens);
+  };
+  await_phase(ring.empty(), ring.parity() ^ 1U);
+  uint4 pieces[Tokens / kTokensAtOnce] = {};
+  while (true) {
+#pragma unroll
+    for (int i = 0; i < Tokens / kTokensAtOnce; ++i) look(pieces[i], i);
+    if (all_arrived(pieces)) break;
+    // Watching the first tokens alone leaves L2 to those who are still at work.
+    for (uint4 first[] = {pieces[0]}; Tokens > kTokensAtOnce && !all_arrived(first);) look(first[0], 0);
+  }
+#pragma unroll
+  for (int i = 0; i < Tokens / kTokensAtOnce; ++i) {
+    const u32 row = ring.x() + (piece / 8 * Any::kBoxBytes) + (token(i) * kSwizzleBytes);
+    shared_at<uint4>(row + ((piece % 8 ^ token(i)) * 16)) = pieces[i];
+  }
+  fence_bulk_copies();
+  __syncwarp();
+  if (lane_index() == 0) arrive(ring.full(1));
+}
+
+__device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
+  // With more warps than stages, one could be two laps ahead, which a barrier's parity does not tell.
+  const int warps = min(kInputWarps, args.links[0].product.stages);
+  if (turn >= warps) return;
+  walker.place.stage = turn;
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const Link& link = args.links[i];
+    const Run run(link.product.split);
+    const int columns = link.product.split.items_per_band;
+    flat::Ring<Any> ring = walker.ring<Any>(link);
+    int item = run.first + turn;
+#pragma unroll 1
+    for (int column = item % columns; item < run.last; item += warps, column += warps) {
+      while (column >= columns) column -= columns;
+      if (link.product.tokens <= 2) {
+        fetch_input<2>(link, ring, column);
+      } else {
+        fetch_input<kTile.tokens>(link, ring, column);
+      }
+      if (item == 0 && lane_index() == 0) stamp(link.product_stamp);
+      ring.advance(warps);
+    }
+    turn = item - run.last;
+    walker.place = ring.place();
+  }
+}
+
+template <int D>
+constexpr int kAttentionBytes = kHeadWarps * PageRing<D>::kBytes;
+
+template <DType T, int D>
+__global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args) {
+  extern __shared__ uint4 memory[];
+  __shared__ DecodeMemory<D> decode_memory;
+  __shared__ u64 barriers[flat::kBarriersBytes / kBarrierBytes];
+  /// For each link, that this block has done its part of the product.
+  __shared__ u64 multiplied[kMaxLinks];
+  if (threadIdx.x < kMaxLinks) init_barrier(shared_address(&multiplied[threadIdx.x]), 1);
+  flat::init_ring<Any>(args.links[0].product, barriers);
+  const u32 rings = shared_address(memory);
+  const Walker walker{uniform(round_up<u32>(rings + kAttentionBytes<D>, kSwizzleGroupBytes)),
+                      uniform(shared_address(barriers))};
+  const int warp = warp_index();
+  __syncthreads();
+
+  if (warp < kFirstConsumer) {
+    grow_registers<152>();
+    serve<T, D>(args, decode_memory, rings, shared_address(multiplied));
+  } else if (warp < kTileWarp) {
+    shrink_registers<72>();
+    consume<T>(args, walker, warp - kFirstConsumer, shared_address(multiplied));
+  } else {
+    shrink_registers<40>();
+    if (warp == kTileWarp) return fetch_tiles(args, walker);
+    fetch_inputs(args, walker, warp - kTileWarp - 1);
+  }
+}
+
+template <int D>
+int shared_bytes(int stages, int slot_bytes) {
+  return kAttentionBytes<D> + kSwizzleGroupBytes + (stages * (Any::kXBytes + (kTile.groups * slot_bytes))) +
+         format::kTileOverread;
+}
+
+}  // namespace
+
+template <DType T, int D>
+int Kernel<T, D>::stages(int slot_bytes) {
+  const int available =
+      device_info().shared_bytes - int{sizeof(DecodeMemory<D>)} - flat::kBarriersBytes - (kMaxLinks * kBarrierBytes);
+  int stages = flat::kMaxStages;
+  while (stages > 0 && shared_bytes<D>(stages, slot_bytes) > available) --stages;
+  return stages;
+}
+
+template <DType T, int D>
+void Kernel<T, D>::launch(const Arguments& args, cudaStream_t stream) {
+  const flat::Work& product = args.links[0].product;
+  gpu::launch<run_chain<T, D>>(
+      {.blocks = dim3(1, device_info().multiprocessors),
+       .threads = kThreads,
+       .shared_bytes = static_cast<std::size_t>(shared_bytes<D>(product.stages, product.slot_bytes)),
+       .cooperative = true},
+      stream, args);
+}
+
+template struct Kernel<DType::HALFWEIGHT_DTYPE, HALFWEIGHT_HEAD_SIZE>;
+
+}  // namespace halfweight::gpu::chain

@@ -1,0 +1,152 @@
+#include "backend/gpu/chain/sequencer.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr std::size_t kLineBytes = 128;
+/// A bitmap's consumers hold two stages at once.
+constexpr int kFewestBitmapStages = 3;
+
+int slices_of(int hidden_size) { return ceil_div(pitch_of(hidden_size), chain::kSliceChannels); }
+
+std::size_t sum_floats(const chain::Link& norm) {
+  return std::size_t{2} * norm.down * norm.across * chain::kSliceWarps;
+}
+
+/// Calls `body(chain::Kernel<T, D>{})`.
+template <typename Body>
+auto with_kernel(const Sequencer::Model& model, const Body& body) {
+  const auto with_size = [&]<DType T>() {
+    return model.heads.padded_dim() == 64 ? body(chain::Kernel<T, 64>{}) : body(chain::Kernel<T, 128>{});
+  };
+  return model.dtype == DType::kBFloat16 ? with_size.template operator()<DType::kBFloat16>()
+                                         : with_size.template operator()<DType::kFloat16>();
+}
+
+}  // namespace
+
+Sequencer::Sequencer(const Model& model, const StepShape& shape, const Multiplier& multiplier, std::byte* arena,
+                     cudaStream_t stream)
+    : model_(model), shape_(shape), multiplier_(&multiplier), arena_(arena), stream_(stream) {
+  if (arena != nullptr && shape.brief && model.heads.padded_dim() <= 128) chain_ = std::make_unique<chain::Arguments>();
+}
+
+void Sequencer::norm(const NormArguments& args, int tokens, std::uint64_t* stamp) {
+  next_.service = chain::Service::kNorm;
+  next_.norm = args;
+  next_.across = slices_of(args.hidden_size);
+  next_.down = tokens;
+  next_.service_stamp = stamp;
+}
+
+void Sequencer::attention(const AttentionArguments& args, std::uint64_t* stamp) {
+  next_.service = chain::Service::kAttention;
+  std::construct_at(&next_.attention, args);
+  next_.across = args.shape.teams();
+  next_.down = shape_.decode_items;
+  next_.service_stamp = stamp;
+}
+
+Product Sequencer::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish,
+                            std::uint64_t* stamp) {
+  const bool suits = chain_ && chain::takes(matrix.codec) && matrix.columns % kPitchMultiple == 0;
+  const auto problem = suits ? multiplier_->as_flat(matrix, x, tokens, finish, chain::kTile) : std::nullopt;
+  if (problem) {
+    const flat::Work work = flat::work_for(matrix, *problem);
+    const auto depth = [&](int slot_bytes) { return std::min(stages(slot_bytes), kFewestBitmapStages); };
+    const std::size_t bytes = (sizeof(float) * (work.split.floats() + sum_floats(next_))) +
+                              (sizeof(Half) * tokens * matrix.columns) + (3 * kLineBytes);
+    if (depth(work.slot_bytes) >= (is_bitmap(matrix.codec) ? kFewestBitmapStages : 2) && bytes <= kArenaBytes) {
+      const bool fits = chain_->count < chain::kMaxLinks && taken_ + bytes <= kArenaBytes;
+      if (chain_->count == 0 || !fits || depth(work.slot_bytes) != depth(slot_bytes_)) flush();
+      return join(matrix, x, work, stamp);
+    }
+  }
+  flush();
+  mark(stamp);
+  if (finish.out == nullptr) return multiplier_->multiply(matrix, x, tokens, stream_);
+  multiplier_->multiply(matrix, x, tokens, finish, stream_);
+  return {};
+}
+
+Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::Work& work, std::uint64_t* stamp) {
+  const int index = chain_->count++;
+  chain::Link& link = chain_->links[index] = std::exchange(next_, {});
+  link.product = work;
+  link.codec = matrix.codec;
+  link.x = x;
+  link.columns = matrix.columns;
+  link.product_stamp = stamp;
+  slot_bytes_ = std::max(slot_bytes_, work.slot_bytes);
+  if (index > 0) {
+    Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
+    link.x = own;
+    if (link.service == chain::Service::kNorm) link.norm.out = own, link.sums = take<float>(sum_floats(link));
+    if (link.service == chain::Service::kAttention) link.attention.out = own;
+    if (link.service == chain::Service::kNone) chain_->links[index - 1].product.finish.out = own;
+  }
+  if (work.finish.out != nullptr) return {};
+
+  StreamK& split = link.product.split;
+  split.chunk_tokens = work.tokens;  // Less to clear.
+  // The last link that wrote the very same places can lend them, unless they may still be read.
+  const auto lends = [&](const chain::Link& other) {
+    return other.product.finish.out == nullptr && other.product.split == split && other.product.pitch == work.pitch;
+  };
+  int lender = index - 1;
+  while (lender >= 0 && !lends(chain_->links[lender])) --lender;
+  if (lender >= 0 && lender < index - 1) {
+    link.product.partials = chain_->links[lender].product.partials;
+    link.product.tag = chain_->links[lender].product.tag ^ 1U;
+  } else {
+    link.product.partials = take<float>(split.floats());
+  }
+  return {.data = link.product.partials, .split = split, .pitch = work.pitch, .tag = link.product.tag};
+}
+
+template <typename T>
+T* Sequencer::take(std::size_t count) {
+  return reinterpret_cast<T*>(arena_ + std::exchange(taken_, taken_ + round_up(count * sizeof(T), kLineBytes)));
+}
+
+void Sequencer::flush() {
+  if (chain_ && chain_->count > 0) {
+    for (chain::Link& link : std::span(chain_->links).first(chain_->count)) {
+      link.product.slot_bytes = slot_bytes_;
+      link.product.stages = stages(slot_bytes_);
+    }
+    if (taken_ > 0) check(cudaMemsetAsync(arena_, 0xFF, std::exchange(taken_, 0), stream_), "starting a step");
+    with_kernel(model_, [&](auto kernel) { kernel.launch(*chain_, stream_); });
+    chain_->count = 0;
+    slot_bytes_ = 0;
+  }
+  launch_service(std::exchange(next_, {}));
+}
+
+void Sequencer::end_chains() {
+  flush();
+  chain_.reset();
+}
+
+int Sequencer::stages(int slot_bytes) const {
+  return with_kernel(model_, [&](auto kernel) { return kernel.stages(slot_bytes); });
+}
+
+void Sequencer::launch_service(const chain::Link& link) const {
+  mark(link.service_stamp);
+  if (link.service == chain::Service::kNorm) launch_norm(link.norm, link.down, stream_);
+  if (link.service == chain::Service::kAttention) {
+    launch_decode_attention(link.attention, shape_, stream_);
+    launch_prefill_attention(link.attention, shape_, stream_);
+  }
+}
+
+void Sequencer::mark(std::uint64_t* stamp) const {
+  if (stamp != nullptr) launch_stamp(stamp, stream_);
+}
+
+}  // namespace halfweight::gpu
