@@ -39,8 +39,8 @@ build: .venv/.build build/googletest  ## The same as install, with the C++ tests
 	$(call build,ON)
 
 test: build .venv/.test  ## Run the C++ and Python tests
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: build .venv/.lint .venv/.test  ## Run the formatters' checks, the linters and the type checker
 	$(BIN)/ruff format --check
@@ -64,7 +64,7 @@ clean:  ## Remove .venv and build
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.build
-	$(call requirements,["project"]["optional-dependencies"]["$*"]) | $(PIP) install --quiet -r /dev/stdin
+	$(call requirements,["project"]["optional-dependencies"]["$*"]) | $(PIP) install --quiet --no-compile -r /dev/stdin
 	@touch $@
 
 # Used only if the system has no GoogleTest.

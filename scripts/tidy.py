@@ -13,6 +13,15 @@ ROOT = Path(__file__).resolve().parents[1]
 FLAGS = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp"))]
 
 
+def instance_macros(source: Path, generated: list[Path]) -> list[str]:
+    """The build compiles some sources several times, through files that define macros. Returns those of the first."""
+    for path in generated:
+        text = path.read_text()
+        if f'{source.parent.name}/{source.name}"' in text:
+            return [f"-D{name}={value}" for name, value in re.findall(r"#define (\w+) (\w+)", text)]
+    return []
+
+
 def commands(build: Path, sources: list[Path]) -> list[list[str]]:
     database = json.loads((build / "compile_commands.json").read_text())
     compiled = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
@@ -32,9 +41,10 @@ def commands(build: Path, sources: list[Path]) -> list[list[str]]:
         elif source.suffix == ".cpp":
             result.append([*tidy, "--", *FLAGS])
         else:  # Of nvcc's flags, clang understands only the include paths.
-            includes = [f"-isystem{path}" for path in re.findall(r"-isystem[ =](\S+)", compiled.get(source, ""))]
+            includes = [f"-isystem{path}" for path in re.findall(r"-isystem[ =](\S+)", " ".join(nvcc))]
+            macros = instance_macros(source, [path for path in compiled if path.is_relative_to(build.resolve())])
             cuda = ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
-            result.append([*tidy, "--", *FLAGS, *cuda, f"-isystem{toolkit}/include/cccl", *includes])
+            result.append([*tidy, "--", *FLAGS, *cuda, f"-isystem{toolkit}/include/cccl", *includes, *macros])
     return result
 
 
