@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kHeadThreads) cache_heads(const __grid_constan
 // The registers are those that the flat GEMM leaves free on an SM.
 template <DType T, int D, bool Unified>
 __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ Arguments args) {
-  extern __shared__ uint4 rings[];
+  extern __shared__ __align__(kBankBytes) uint4 rings[];
   __shared__ DecodeMemory<D> memory;
   release_next_kernel();
   const Piece piece{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)};

@@ -29,7 +29,7 @@ struct Piece {
 template <int D>
 struct DecodeMemory {
   HeadVectors<D> vectors;
-  uint4 first_key[PageRing<D>::kRowPieces];
+  alignas(kBankBytes) uint4 first_key[PageRing<D>::kRowPieces];
 };
 
 template <DType T, int D, bool Unified>

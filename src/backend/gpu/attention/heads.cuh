@@ -50,7 +50,7 @@ inline constexpr int kHeadVectors = kFirstQueryVector + kTeamHeads;
 template <int D>
 struct HeadVectors {
   /// Zero past the head size and the team's heads. The extra values spread the rows over the banks.
-  alignas(16) Half finished[kHeadVectors][D + 8];
+  alignas(kBankBytes) Half finished[kHeadVectors][D + 8];
   alignas(16) float sums[kHeadVectors][D];
   /// Of each warp's part of a vector.
   float squares[kHeadVectors][D / 2 / kWarpSize];

@@ -12,15 +12,26 @@
 
 namespace halfweight::gpu {
 
-/// A warp's ring in shared memory. A stage is 16 key rows and 16 value rows, padded to spread them over the banks.
+/// A warp's ring in shared memory, from a multiple of `kBankBytes`. A stage is 16 key rows and 16 value rows.
 template <int D>
 struct PageRing {
   static constexpr int kStages = 2;
   static constexpr int kRowPieces = D * sizeof(Half) / 16;
-  static constexpr int kRowBytes = (kRowPieces + 1) * 16;
+  static constexpr int kRowBytes = kRowPieces * 16;
   static constexpr int kValuesAt = kPageTokens * kRowBytes;
   static constexpr int kStageBytes = 2 * kValuesAt;
   static constexpr int kBytes = kStages * kStageBytes;
+
+  /// The pieces of a row are swizzled, which spreads the same piece of eight rows over the banks.
+  static __device__ u32 piece_at(u32 stage, int row, int piece) {
+    return stage + (row * kRowBytes) + ((piece ^ (row % 8)) * 16);
+  }
+  /// To the same piece `rows` further on, where that sum has no carry.
+  static __device__ u32 in_row(u32 piece, int rows) { return (piece ^ (rows % 8 * 16)) + (rows * kRowBytes); }
+  /// From a row's piece 0 or 1 to the same one of a later 16 channels.
+  static __device__ u32 in_slice(u32 piece, int slice) {
+    return (piece ^ (slice * 32 % kBankBytes)) + (slice * 32 / kBankBytes * kBankBytes);
+  }
 };
 
 __device__ inline int first_visible(const AttentionArguments& args, const TokenRow& token) {
@@ -48,13 +59,13 @@ struct RunningAttention {
     for (int i = 0; i < 2 * kSlices; ++i) queries[i] = query[(4 * i) + (lane_index() % 4)];
   }
 
-  /// Lane i gives the shared address of key i % 16.
+  /// Lane i gives the shared address of piece i / 16 of key i % 16.
   __device__ __forceinline__ void score(u32 key, float (&scores)[4]) const {
     float chains[2][4] = {};  // Two, so that an instruction need not wait for the one before it.
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       Fragment a;
-      load_matrices(a, key + (lane_index() / 16 * 16) + (slice * 32));
+      load_matrices(a, Ring::in_slice(key, slice));
       mma<T>(chains[slice % 2], a, queries[2 * slice], queries[(2 * slice) + 1]);
     }
 #pragma unroll
@@ -64,7 +75,7 @@ struct RunningAttention {
   /// Starts from the larger of each query's scores for two keys, in place of a running maximum.
   __device__ __forceinline__ void unify(u32 one_key, u32 other_key) {
     float scores[4];
-    score(lane_index() % 16 < 8 ? one_key : other_key, scores);
+    score(Ring::piece_at(lane_index() % 16 < 8 ? one_key : other_key, 0, lane_index() / 16), scores);
     level[0] = fmaxf(scores[0], scores[2]);
     level[1] = fmaxf(scores[1], scores[3]);
     headroom = headroom_of(T);
@@ -74,7 +85,7 @@ struct RunningAttention {
   __device__ __forceinline__ void attend(u32 stage, int from, int to) {
     const int lane = lane_index();
     float scores[4];
-    score(stage + (lane % 16 * Ring::kRowBytes), scores);
+    score(Ring::piece_at(stage, lane % 16, lane / 16), scores);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = (lane / 4) + (i / 2 * 8);
@@ -91,12 +102,11 @@ struct RunningAttention {
       weight[0] += first, weight[1] += second;
       weights[i] = transpose(pack_halves(first, second, T));
     }
-    const u32 values =
-        stage + Ring::kValuesAt + (((lane % 8) + (lane / 16 * 8)) * Ring::kRowBytes) + (lane / 8 % 2 * 16);
+    const u32 values = Ring::piece_at(stage + Ring::kValuesAt, (lane % 8) + (lane / 16 * 8), lane / 8 % 2);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       Fragment a;
-      load_matrices_transposed(a, values + (slice * 32));
+      load_matrices_transposed(a, Ring::in_slice(values, slice));
       mma<T>(out[slice], a, weights[0], weights[1]);
     }
   }
@@ -146,7 +156,7 @@ class PageWalk {
           const int vector = (base + lane_index()) / Ring::kRowPieces;
           const int piece = lane_index() % Ring::kRowPieces;
           if (vector > kValueVector) continue;
-          shared_at<uint4>(stage(turn) + (vector * Ring::kValuesAt) + (newest * Ring::kRowBytes) + (piece * 16)) =
+          shared_at<uint4>(Ring::piece_at(stage(turn) + (vector * Ring::kValuesAt), newest, piece)) =
               reinterpret_cast<const uint4*>(vectors.finished[vector])[piece];
         }
         __syncwarp();
@@ -175,11 +185,11 @@ class PageWalk {
       const int tokens = piece * 8 < pitch ? token_.position - (page * kPageTokens) : 0;
       const Half* from =
           head_page(args_, __shfl_sync(kAllLanes, page_ids_, turn), kv_head_) + min(piece * 8, pitch - 8);
+      const u32 to = opaque(Ring::piece_at(stage(turn), lane / Ring::kRowPieces, piece));
 #pragma unroll
       for (int i = 0; i < 2 * kPageTokens; i += kWarpSize / Ring::kRowPieces) {
         const int row = i + (lane / Ring::kRowPieces);
-        stream_16(stage(turn) + (row * Ring::kRowBytes) + (piece * 16), from + (row * pitch),
-                  row % kPageTokens < tokens);
+        stream_16(Ring::in_row(to, i), from + (row * pitch), row % kPageTokens < tokens);
       }
     }
     commit_copies();

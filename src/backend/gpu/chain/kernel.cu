@@ -198,7 +198,7 @@ constexpr int kAttentionBytes = kHeadWarps * PageRing<D>::kBytes;
 
 template <DType T, int D>
 __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(kBankBytes) uint4 memory[];
   __shared__ DecodeMemory<D> decode_memory;
   __shared__ u64 barriers[flat::kBarriersBytes / kBarrierBytes];
   /// For each link, that this block has done its part of the product.
@@ -234,8 +234,8 @@ int shared_bytes(int stages, int slot_bytes) {
 
 template <DType T, int D>
 int Kernel<T, D>::stages(int slot_bytes) {
-  const int available =
-      device_info().shared_bytes - int{sizeof(DecodeMemory<D>)} - flat::kBarriersBytes - (kMaxLinks * kBarrierBytes);
+  const int available = device_info().shared_bytes - kBankBytes - int{sizeof(DecodeMemory<D>)} - flat::kBarriersBytes -
+                        (kMaxLinks * kBarrierBytes);
   int stages = flat::kMaxStages;
   while (stages > 0 && shared_bytes<D>(stages, slot_bytes) > available) --stages;
   return stages;

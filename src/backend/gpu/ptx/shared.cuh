@@ -28,6 +28,8 @@ __device__ inline void store_half_if(u32 address, u32 value, u32 condition) {
                "r"(condition));
 }
 
+/// One row of all the banks.
+inline constexpr int kBankBytes = 128;
 inline constexpr int kBarrierBytes = 8;
 
 __device__ inline void init_barrier(u32 barrier, int arrivals) {
