@@ -77,6 +77,16 @@ class DecodeBlock {
     }
   }
 
+  /// Waits until the last split has emptied what this thread sent, if anything.
+  __device__ __forceinline__ void await_receipt() const {
+    if (item_.split + 1 >= item_.splits) return;
+#pragma unroll 1
+    for (int head = first_head(); head < team_.heads; head += kHeadsAtOnce) {
+      await_empty(&box_of(item_.split)->quads[head][quad()]);
+      if (quad() == 0) await_empty(&box_of(item_.split)->quads[head][kQuads]);
+    }
+  }
+
   /// Writes heads until a sum overflows, and returns how many that was. In a chain, what is written is read at once.
   __device__ __forceinline__ int gather_splits() const {
     int written = team_.heads;

@@ -28,6 +28,7 @@ struct Link {
   int across = 0;
   int down = 0;
   /// [token][column]. After the first link it starts empty, and is the output of the service or of the last product.
+  /// It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
   const Half* x = nullptr;
   int columns = 0;
   /// Null, or where to note the time at which each of the two can begin.

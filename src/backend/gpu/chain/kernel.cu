@@ -5,8 +5,12 @@
 // - Warps. A block on each SM has a service warpgroup, which runs the norms and attention; the flat kernel's four
 //   consumer warpgroups; a warp that fetches tiles, which depend on nothing; and three that take turns to fetch x.
 // - Between blocks. There is no barrier and no fence, each of which would cost a trip through a saturated L2: the data
-//   is its own flag. Each link has an x of its own that starts empty, and partial sums carry a tag. Every sum depends
-//   on the whole of its x, so a link's readers have finished before the link after the next one writes anything.
+//   is its own flag. Each link has an x of its own that starts empty, and partial sums carry a tag. Every output
+//   depends on the whole of its x, so a link's readers have finished before the link after the next one writes
+//   anything.
+// - Mailboxes serve every layer. Attention empties its boxes after it has written its output, so each sender checks
+//   that it has. A finished product empties its own before, and at least one whole product runs before they are used
+//   again: this relies on a store reaching L2 within that time, which PTX's memory model does not promise.
 // - Launch. Blocks wait for each other in both directions, so it is cooperative: all start together, whatever else
 //   uses the GPU.
 #include "backend/gpu/attention/decode.cuh"
@@ -69,6 +73,17 @@ struct GridSums {
   }
 };
 
+/// Waits until the boxes that this block filled for a link's attention are empty.
+template <DType T, int D>
+__device__ __forceinline__ void await_receipts(const Link& link) {
+#pragma unroll 1
+  for (auto i = static_cast<int>(blockIdx.y); i < link.across * link.down; i += static_cast<int>(gridDim.y)) {
+    const Piece piece{.team = i % link.across, .item = i / link.across, .items = link.down};
+    DecodeBlock<T, D, true>(link.attention, piece, link.attention.tables.decode_items[piece.item], 0).await_receipt();
+    sync_heads();  // Or the compiler takes all of `serve` for divergent, and spills.
+  }
+}
+
 template <DType T, int D>
 __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied) {
 #pragma unroll 1
@@ -99,6 +114,8 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
       }
       sync_heads();
     }
+    // This warpgroup now idles through the longest product.
+    if (args.links[i - 1].service == Service::kAttention) await_receipts<T, D>(args.links[i - 1]);
   }
 }
 

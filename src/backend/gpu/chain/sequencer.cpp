@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "backend/gpu/runtime/device.h"
+
 namespace halfweight::gpu {
 namespace {
 
@@ -29,10 +31,24 @@ auto with_kernel(const Sequencer::Model& model, const Body& body) {
 
 }  // namespace
 
+bool Sequencer::can_chain(const Model& model, cudaStream_t stream) {
+  // The slices of a norm wait for each other, so each needs a block of its own.
+  if (model.heads.padded_dim() > 128 || slices_of(model.hidden_size) > device_info().multiprocessors) return false;
+  // A context may have fewer SMs than its device reports. It then refuses even a chain without links.
+  try {
+    with_kernel(model, [&](auto kernel) { kernel.launch(*std::make_unique<chain::Arguments>(), stream); });
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
+}
+
 Sequencer::Sequencer(const Model& model, const StepShape& shape, const Multiplier& multiplier, std::byte* arena,
                      cudaStream_t stream)
     : model_(model), shape_(shape), multiplier_(&multiplier), arena_(arena), stream_(stream) {
-  if (arena != nullptr && shape.brief && model.heads.padded_dim() <= 128) chain_ = std::make_unique<chain::Arguments>();
+  if (arena != nullptr && shape.brief) chain_ = std::make_unique<chain::Arguments>();
 }
 
 void Sequencer::norm(const NormArguments& args, int tokens, std::uint64_t* stamp) {

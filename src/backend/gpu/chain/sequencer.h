@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "backend/gpu/chain/chain.h"
 #include "backend/gpu/linear/multiplier.h"
@@ -16,10 +15,14 @@ class Sequencer {
   struct Model {
     HeadShape heads;
     DType dtype = DType::kBFloat16;
+    int hidden_size = 0;
   };
 
   /// For what the links of a chain pass to each other.
   static constexpr std::size_t kArenaBytes = std::size_t{16} << 20U;
+
+  /// Whether chains can run this model on the SMs that the stream may use. If not, give no arena.
+  [[nodiscard]] static bool can_chain(const Model& model, cudaStream_t stream);
 
   /// Without an arena, every kernel is launched by itself.
   Sequencer(const Model& model, const StepShape& shape, const Multiplier& multiplier, std::byte* arena,

@@ -90,12 +90,7 @@ std::optional<FlatProblem> Multiplier::as_flat(const PackedMatrix& matrix, const
                                                const Finish& finish, FlatTile tile) const {
   const StreamK work = split(matrix, tokens);
   if (work.chunk_tokens != tile.tokens || work.band_rows != tile.groups * format::kTileRows) return std::nullopt;
-  return FlatProblem{.x = x,
-                     .tokens = tokens,
-                     .split = work,
-                     .partials = products_.data(),
-                     .finish = finish,
-                     .mailboxes = mailboxes_.data()};
+  return FlatProblem{.x = x, .tokens = tokens, .split = work, .finish = finish, .mailboxes = mailboxes_.data()};
 }
 
 }  // namespace halfweight::gpu

@@ -28,6 +28,7 @@ class Multiplier {
   void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish, cudaStream_t stream) const;
 
   /// The same for a caller that runs the flat kernel itself, if this is the tile that the product would take.
+  /// The caller has to find room for partial sums.
   [[nodiscard]] std::optional<FlatProblem> as_flat(const PackedMatrix& matrix, const Half* x, int tokens,
                                                    const Finish& finish, FlatTile tile) const;
 

@@ -79,8 +79,16 @@ __device__ inline bool all_arrived(const uint4 (&quads)[Count]) {
   return largest != kEmptyWord;
 }
 
+// A box's only receiver empties it. A sender that has seen it empty may send again with no fence: both stores are to
+// one place, so that orders them.
+
 __device__ inline void empty(void* box) {
   *static_cast<uint4*>(box) = {kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord};
+}
+
+__device__ inline void await_empty(const void* box) {
+  uint4 quad{};
+  while ((quad.x & quad.y & quad.z & quad.w) != kEmptyWord) peek(quad, static_cast<const uint4*>(box), true);
 }
 
 // Messages with many readers, whose boxes nobody could empty. Each has a tag in its lowest bit, which starts as 0 and
