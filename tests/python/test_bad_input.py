@@ -122,7 +122,9 @@ def test_a_partly_occupied_gpu_runs_a_small_model_and_refuses_a_large_one(tiny_m
     occupied = torch.empty(free - 3 * 2**30, dtype=torch.uint8, device="cuda")
     try:
         assert "GPU memory" in command.error("bench", "decode", "--shape", "llama-3.1-8b", "--device", "cuda")
-        assert command.json("generate", tiny_model, "--prompt", "Hi", "--device", "cuda")["token_ids"]
+        # The second token comes from the persistent kernel, which takes this model's dense12 tiles.
+        options = ["--device", "cuda", "--seed", 0, "--max-tokens", 8]
+        assert len(command.json("generate", tiny_model, "--prompt", "Hi", *options)["token_ids"]) > 1
     finally:
         del occupied
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
 if(HALFWEIGHT_HAS_CUDA)
-  halfweight_test(gpu SOURCES attention_test.cpp linear_test.cpp sampler_test.cpp tuning_test.cpp
-                  USES gpu PRIVATE CUDA::cudart_static)
+  halfweight_test(gpu SOURCES attention_test.cpp chain_test.cpp linear_test.cpp sampler_test.cpp tuning_test.cpp
+                  USES backend_harness PRIVATE CUDA::cudart_static)
 endif()

@@ -1,0 +1,331 @@
+// The persistent kernel, against the reference and against the same steps in separate kernels.
+#include "backend/gpu/chain/chain.h"
+
+#include <future>
+#include <numeric>
+
+#include "backend/gpu/gpu.h"
+#include "backend/harness.h"
+#include "base/parallel.h"
+#include "support/tiny_model.h"
+
+namespace halfweight::test {
+namespace {
+
+constexpr int kRequests = 12;
+constexpr int kPositions = 1280;
+constexpr int kVocabSize = 64;
+
+/// What to decode. Every token is given, so that all runs see the same.
+struct Script {
+  /// For each request, the tokens that are prefilled. With over 64, its attention is split.
+  std::array<int, kRequests> contexts{};
+  /// For each step, how many of the first requests take part.
+  std::vector<int> batches = {1, 2, 3, 4, 5, 6, 7, 8};
+  /// Off: an answer is the log-probability of the next token alone.
+  bool lists_all = true;
+  /// The one place of token 0.
+  int marked_request = -1;
+  int marked_position = 0;
+
+  [[nodiscard]] Token token(int request, int position) const {
+    if (request == marked_request && position == marked_position) return 0;
+    return 1 + (((position * position / 3) + (5 * position) + (11 * request)) % (kVocabSize - 1));
+  }
+  [[nodiscard]] std::vector<Token> tokens(int request, int count) const {
+    std::vector<Token> tokens(count);
+    for (int i = 0; i < count; ++i) tokens[i] = token(request, i);
+    return tokens;
+  }
+  [[nodiscard]] int steps_of(int request) const {
+    return static_cast<int>(std::ranges::count_if(batches, [&](int batch) { return request < batch; }));
+  }
+};
+
+/// For each request, a row for each of its steps, which is empty if the logits were not finite.
+using Answers = std::array<Rows, kRequests>;
+
+Rows joined(const Answers& answers) {
+  Rows rows;
+  for (const Rows& each : answers) rows.insert(rows.end(), each.begin(), each.end());
+  return rows;
+}
+
+class Player {
+ public:
+  Player(const TinySpec& spec, const TensorSource& tensors, Techniques techniques = {}, Storage storage = {})
+      : backend_(make_backend(Device::kCuda, tiny_plan(spec), tensors,
+                              {.storage = storage,
+                               .max_slots = kRequests,
+                               .max_tokens = 256,
+                               .max_queries = kRequests,
+                               .max_positions = kPositions,
+                               .token_count = kVocabSize,
+                               .techniques = techniques},
+                              {})) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    backend_->allocate_cache(static_cast<int>(pages_.size()));
+  }
+
+  /// Starts from position 0, and keeps two steps in flight.
+  Answers play(const Script& script) {
+    std::array positions = script.contexts;
+    for (int request = 0; request < kRequests; ++request) {
+      if (positions[request] == 0) continue;
+      backend_->submit({.segments = {segment(request, 0, positions[request])},
+                        .tokens = script.tokens(request, positions[request])});
+      backend_->collect();
+    }
+    Answers answers;
+    for (std::size_t i = 0; i < script.batches.size(); ++i) {
+      Step step;
+      for (int request = 0; request < script.batches[i]; ++request) {
+        const int position = positions[request]++;
+        step.segments.push_back(segment(request, position, 1));
+        step.tokens.push_back(script.token(request, position));
+        step.queries.push_back({.row = request,
+                                .slot = request,
+                                .target = script.token(request, position + 1),
+                                .top = script.lists_all ? kVocabSize : 0,
+                                .position = position + 1,
+                                .temperature = 1});
+      }
+      backend_->submit(step);
+      if (i > 0) collect(answers);
+    }
+    collect(answers);
+    return answers;
+  }
+
+  [[nodiscard]] std::int64_t fallbacks() const { return backend_->stats().softmax_fallbacks; }
+
+ private:
+  static constexpr std::size_t kPagesEach = kPositions / kPageTokens;
+
+  [[nodiscard]] Segment segment(int request, int position, int count) const {
+    return {request, position, count, std::span(pages_).subspan(request * kPagesEach, kPagesEach)};
+  }
+
+  void collect(Answers& answers) {
+    std::size_t request = 0;
+    for (const Answer& answer : backend_->collect()) {
+      std::vector<double>& row = answers[request++].emplace_back();
+      if (!answer.finite) continue;
+      row.assign(std::max<std::size_t>(1, answer.logprobs.top.size()), answer.logprobs.chosen.logprob);
+      for (const Logprob& entry : answer.logprobs.top) row.at(entry.token) = entry.logprob;
+    }
+  }
+
+  std::unique_ptr<Backend> backend_;
+  std::array<int, kRequests * kPagesEach> pages_{};
+};
+
+/// The reference's answers, and so how much rounding may change them.
+class Expected {
+ public:
+  Expected(const TinySpec& spec, const TensorSource& tensors, const Script& script) {
+    std::array<std::unique_ptr<Reference>, 2> references;
+    parallel_for(2, [&](std::int64_t i) {
+      references[i] = std::make_unique<Reference>(tiny_plan(spec), tensors, i == 0 ? Rounding::kNone : Rounding::kHalf);
+    });
+    std::array<Answers, 2> answers;
+    parallel_for(std::int64_t{2} * kRequests, [&](std::int64_t i) {
+      const int request = static_cast<int>(i / 2);
+      const int context = script.contexts[request];
+      const Rows rows =
+          references[i % 2]->log_probabilities(script.tokens(request, context + script.steps_of(request)));
+      answers[i % 2][request].assign(rows.begin() + context, rows.end());
+    });
+    exact_ = joined(answers[0]);
+    rounded_ = joined(answers[1]);
+  }
+
+  void expect_correct(const Answers& answers) const { expect_within_rounding(joined(answers), exact_, rounded_); }
+
+  /// Expects the two to differ by no more than rounding explains.
+  void expect_alike(const Answers& one, const Answers& other) const {
+    Rows shifted = joined(one);
+    const Rows base = joined(other);
+    for (std::size_t i = 0; i < shifted.size(); ++i) {
+      for (std::size_t j = 0; j < shifted[i].size(); ++j) shifted[i][j] += exact_[i][j] - base[i].at(j);
+    }
+    expect_within_rounding(shifted, exact_, rounded_);
+  }
+
+ private:
+  Rows exact_;
+  Rows rounded_;
+};
+
+constexpr Techniques kSeparate{.persistent = false};
+const Script kWithContexts{.contexts = {150, 70}};
+
+TinySpec small(DType dtype, int head_dim = 64) {
+  return {.dtype = dtype,
+          .hidden_size = 128,
+          .heads = 2,
+          .kv_heads = 1,
+          .head_dim = head_dim,
+          .ffn_size = 128,
+          .vocab_size = kVocabSize,
+          .max_positions = kPositions};
+}
+
+/// Returns the chain's fallbacks.
+std::int64_t check(const TinySpec& spec, const TensorSource& tensors, const Script& script) {
+  SCOPED_TRACE(text(spec.family, spec.dtype == DType::kBFloat16 ? ", bfloat16" : ", float16", ", hidden size ",
+                    spec.hidden_size, ", heads of ", spec.head_dim));
+  const Expected expected(spec, tensors, script);
+  Player player(spec, tensors);
+  const Answers chained = player.play(script);
+  expected.expect_correct(chained);
+  expected.expect_alike(chained, Player(spec, tensors, kSeparate).play(script));
+  return player.fallbacks();
+}
+
+/// Fills the zeros of the tensors whose names contain `part`, which gives them another codec.
+void unprune(const TinySpec& spec, MemoryTensors& tensors, const std::string& part) {
+  for (const PlannedTensor& tensor : tensors_of(tiny_plan(spec))) {
+    if (tensor.name.find(part) == std::string::npos) continue;
+    float last = 0;
+    for (float& value : tensors.values(tensor.name)) last = value = value == 0 ? -last : value;
+  }
+}
+
+/// Token 0 alone gets channel 0, which the first norm makes about 11.
+void mark_token_zero(const TinySpec& spec, MemoryTensors& tensors) {
+  std::vector<float>& table = tensors.values("model.embed_tokens.weight");
+  for (std::size_t i = 0; i < table.size(); i += spec.hidden_size) table[i] = i == 0 ? 8 : 0;
+  tensors.values("model.layers.0.input_layernorm.weight")[0] = 1;
+}
+
+/// With up to 12 requests, steps go back and forth between chains and separate kernels.
+Script changing_batches() {
+  Script script{.batches = std::vector<int>(1000), .lists_all = false};
+  std::mt19937 random(5);
+  std::ranges::generate(script.batches, [&] { return std::uniform_int_distribution(1, kRequests)(random); });
+  return script;
+}
+
+class GpuChain : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
+  }
+};
+
+// Each of 132 SMs has three items of the gate and up product, and more in a step than its ring has stages.
+TEST_F(GpuChain, FillsEverySmWithExactAndInt8Values) {
+  for (const auto& [dtype, head_dim] : {std::pair{DType::kBFloat16, 64}, {DType::kFloat16, 128}}) {
+    SCOPED_TRACE(text("heads of ", head_dim));
+    TinySpec spec = small(dtype, head_dim);
+    spec.hidden_size = 1024, spec.heads = 8, spec.kv_heads = 2, spec.ffn_size = 6400;
+    const auto tensors = tiny_tensors(spec);
+    unprune(spec, *tensors, "layers.1.mlp.down_proj");
+    const Expected expected(spec, *tensors, {});
+    for (const Values values : {Values::kExact, Values::kInt8}) {
+      SCOPED_TRACE(values == Values::kExact ? "exact" : "int8");
+      const Answers chained = Player(spec, *tensors, {}, {Format::kAuto, values}).play({});
+      const Answers separate = Player(spec, *tensors, kSeparate, {Format::kAuto, values}).play({});
+      if (values == Values::kExact) expected.expect_correct(chained);
+      expected.expect_alike(chained, separate);
+      // Tags change the last bit of partial sums, which tips a few of so many roundings.
+      EXPECT_FALSE(chained == separate) << "no chain ran";
+    }
+  }
+}
+
+TEST_F(GpuChain, TakesMoreLayersThanOneLaunchHolds) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const int head_dim : {64, 128}) {
+      TinySpec spec = small(dtype, head_dim);
+      spec.layers = (gpu::chain::kMaxLinks / 4) + 3;
+      const auto tensors = tiny_tensors(spec);
+      unprune(spec, *tensors, text("layers.", spec.layers - 2, "."));
+      EXPECT_EQ(check(spec, *tensors, kWithContexts), 0);
+    }
+  }
+}
+
+TEST_F(GpuChain, TakesMorePiecesThanSms) {
+  TinySpec wide = small(DType::kBFloat16);
+  wide.hidden_size = gpu::kMaxHiddenSize, wide.layers = 1, wide.ffn_size = 32;
+  check(wide, *tiny_tensors(wide), {});
+
+  // Also LayerNorm after the blocks, and products before the first block and after the last.
+  TinySpec many_heads = small(DType::kFloat16);
+  many_heads.family = "opt", many_heads.extra_config = kLikeOpt350m;
+  many_heads.hidden_size = 576, many_heads.heads = 36;
+  check(many_heads, *tiny_tensors(many_heads), kWithContexts);
+}
+
+TEST_F(GpuChain, RecomputesASoftmaxThatOverflows) {
+  for (const auto& [dtype, head_dim] : {std::pair{DType::kBFloat16, 128}, {DType::kFloat16, 64}}) {
+    TinySpec spec = small(dtype, head_dim);
+    spec.family = "qwen2", spec.heads = 8, spec.extra_config = R"("rope_theta": 1e12)";
+    const auto tensors = tiny_tensors(spec);
+    mark_token_zero(spec, *tensors);
+    // In a channel that RoPE hardly turns, token 0's key is about 90, and the last three heads' queries are 32.
+    const auto set_channel = [&](const std::string& name, int head, float weight, float bias) {
+      const std::size_t row = ((head + 1) * spec.head_dim) - 1;
+      const auto weights = std::span(tensors->values(name + ".weight")).subspan(row * spec.hidden_size);
+      std::ranges::fill(weights.first(spec.hidden_size), 0.0F);
+      weights[0] = weight;
+      tensors->values(name + ".bias")[row] = bias;
+    };
+    set_channel("model.layers.0.self_attn.k_proj", 0, 8, 0);
+    for (int head = 0; head < spec.heads; ++head)
+      set_channel("model.layers.0.self_attn.q_proj", head, 0, head < 5 ? 0 : 32);
+    Script script = kWithContexts;
+    script.marked_request = 0, script.marked_position = 77;
+    EXPECT_EQ(check(spec, *tensors, script), spec.heads * script.steps_of(0));
+  }
+}
+
+TEST_F(GpuChain, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
+  const TinySpec spec = small(DType::kFloat16);
+  const auto tensors = tiny_tensors(spec);
+  mark_token_zero(spec, *tensors);
+  tensors->values("model.layers.0.self_attn.v_proj.weight")[0] = 60000;
+  Player player(spec, *tensors);
+  const Answers clean = player.play(kWithContexts);
+  for (const std::vector<double>& row : joined(clean)) ASSERT_FALSE(row.empty());
+
+  // Attention is split for the first of these, and whole for the second.
+  for (const int request : {1, 2}) {
+    constexpr int kGoodSteps = 2;
+    Script script = kWithContexts;
+    script.marked_request = request, script.marked_position = script.contexts[request] + kGoodSteps;
+    Answers expected = clean;
+    std::ranges::fill(std::span(expected[request]).subspan(kGoodSteps), std::vector<double>{});
+    EXPECT_TRUE(player.play(script) == expected) << "request " << request;
+  }
+  EXPECT_TRUE(player.play(kWithContexts) == clean);
+}
+
+TEST_F(GpuChain, TwoBackEndsDecodeAtOnce) {
+  const TinySpec spec = small(DType::kBFloat16);
+  const auto tensors = tiny_tensors(spec);
+  const Script script = changing_batches();
+  const Answers alone = Player(spec, *tensors).play(script);
+  Player first(spec, *tensors);
+  Player second(spec, *tensors);
+  for (int round = 0; round < 2; ++round) {
+    auto other = std::async(std::launch::async, [&] { return second.play(script); });
+    EXPECT_TRUE(first.play(script) == alone);
+    EXPECT_TRUE(other.get() == alone);
+  }
+}
+
+TEST_F(GpuChain, RepeatsItselfForAHundredThousandSteps) {
+  const TinySpec spec = small(DType::kBFloat16);
+  const Script script = changing_batches();
+  Player player(spec, *tiny_tensors(spec));
+  const Answers first = player.play(script);
+  for (const std::vector<double>& row : joined(first)) ASSERT_EQ(row.size(), 1);
+  for (std::size_t steps = script.batches.size(); steps < 100'000; steps += script.batches.size())
+    ASSERT_TRUE(player.play(script) == first) << "after " << steps << " steps";
+}
+
+}  // namespace
+}  // namespace halfweight::test
