@@ -40,7 +40,8 @@ build: .venv/.build build/googletest  ## The same as install, with the C++ tests
 
 test: build .venv/.test  ## Run the C++ and Python tests
 	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
+	$(BIN)/pytest -m gpu
 
 lint: build .venv/.lint .venv/.test  ## Run the formatters' checks, the linters and the type checker
 	$(BIN)/ruff format --check

@@ -122,7 +122,7 @@ class Executor::Walk {
     sequencer_.norm(std::exchange(owed_, {}), tokens, begin(Phase::kNorm));
   }
 
-  std::uint64_t* begin(Phase phase) const {
+  [[nodiscard]] std::uint64_t* begin(Phase phase) const {
     return pass_.timeline == nullptr ? nullptr : pass_.timeline->begin(phase, index_);
   }
 
