@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 def parse_arguments() -> argparse.Namespace:
-    methods = list(_native.PruneMethod.__members__)
+    methods = [name for name in _native.PruneMethod.__members__ if name != "auto"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder or a Hub id")
     parser.add_argument("--calibration", type=Path, required=True, metavar="FILE")

@@ -66,7 +66,7 @@ def measure(source: Path, blocks: int, options: _native.PruneOptions) -> dict[st
 
 
 def main() -> None:
-    methods = list(_native.PruneMethod.__members__)
+    methods = [name for name in _native.PruneMethod.__members__ if name != "auto"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--blocks", type=int, default=4, choices=range(3, ALL_BLOCKS + 1), metavar="3..32")

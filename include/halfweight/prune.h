@@ -13,6 +13,8 @@
 namespace halfweight {
 
 enum class PruneMethod : std::uint8_t {
+  /// SparseGPT on a GPU, and Wanda on the CPU, whose calibration is too small for SparseGPT to gain.
+  kAuto,
   /// In each row, drops the weights whose magnitude times the norm of their input channel is least.
   kWanda,
   /// In each matrix, drops the weights whose magnitude is least. It needs no calibration.
@@ -31,8 +33,7 @@ struct Pattern {
 };
 
 struct PruneOptions {
-  /// Unset: SparseGPT on a GPU, and Wanda on the CPU, whose calibration is too small for SparseGPT to gain.
-  std::optional<PruneMethod> method;
+  PruneMethod method = PruneMethod::kAuto;
   /// The share of each block matrix that becomes zero, from 0 to 1.
   double sparsity = 0.5;
   /// If set, it takes the place of `sparsity`.
@@ -58,6 +59,7 @@ struct PruneOptions {
 };
 
 struct PruneReport {
+  /// Never `kAuto`.
   PruneMethod method = PruneMethod::kWanda;
   /// Where calibration ran; the CPU if there was none.
   Device device = Device::kCpu;

@@ -178,17 +178,18 @@ class EngineLoop:
     def close(self) -> None: ...
 
 class PruneMethod(enum.Enum):
-    wanda = 0
-    magnitude = 1
-    ria = 2
-    sparsegpt = 3
+    auto = 0
+    wanda = 1
+    magnitude = 2
+    ria = 3
+    sparsegpt = 4
 
 class Pattern:
     kept: int
     group: int
 
 class PruneOptions:
-    method: PruneMethod | None
+    method: PruneMethod
     sparsity: float
     pattern: Pattern | None
     device: Device

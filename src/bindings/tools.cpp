@@ -12,6 +12,7 @@ namespace {
 
 void bind_prune(nb::module_& module) {
   nb::enum_<PruneMethod>(module, "PruneMethod")
+      .value("auto", PruneMethod::kAuto)
       .value("wanda", PruneMethod::kWanda)
       .value("magnitude", PruneMethod::kMagnitude)
       .value("ria", PruneMethod::kRia)

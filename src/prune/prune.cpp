@@ -161,8 +161,8 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   const Sparsity sparsity = checked_sparsity(options);
   const bool calibrated = options.method != PruneMethod::kMagnitude;
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
-  report.method =
-      options.method.value_or(report.device == Device::kCuda ? PruneMethod::kSparseGpt : PruneMethod::kWanda);
+  const PruneMethod usual = report.device == Device::kCuda ? PruneMethod::kSparseGpt : PruneMethod::kWanda;
+  report.method = options.method == PruneMethod::kAuto ? usual : options.method;
   const Model source = open_model(model, options.dtype);
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
   CheckpointWriter writer(checkpoint, output, options.tokenizer);
