@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,9 +17,25 @@ struct DecodeWorkload {
   std::vector<int> batches = {1};
   int prompt_tokens = 1024;
   int new_tokens = 128;
+  /// With either, each batch is timed a second time with it. `top_p` samples at temperature 1.
+  std::optional<float> top_p;
+  std::optional<int> logprobs;
+  /// Also runs a few steps apart from the timed ones, with those two settings, and reports their phases.
+  bool profile = false;
 };
 
 struct DecodeReport {
+  /// The part of a step that one kind of phase takes: from when its inputs are there until the next one's are.
+  struct PhaseTime {
+    /// "norm", "attention", "sampling", "head", "projection" or a `LinearReport::name`.
+    std::string name;
+    double microseconds = 0;
+    /// Its weights, or the KV cache, at the speed of a plain read.
+    double floor_microseconds = 0;
+    /// The same for the mean layer. Unset outside the layers.
+    std::optional<double> layer_microseconds;
+    std::optional<double> layer_floor_microseconds;
+  };
   struct Batch {
     int batch = 0;
     /// The timed steps: those after every request has its first token, each drawing one token for every request.
@@ -32,6 +49,10 @@ struct DecodeReport {
     double baseline_tokens_per_second = 0;
     /// From adding the batch to a request's first token: the mean over the batch.
     double first_token_seconds = 0;
+    /// With the workload's `top_p` and `logprobs`, if it has either. All the figures above are of greedy decoding.
+    std::optional<double> sampled_step_microseconds;
+    /// Empty unless the workload asks for a profile.
+    std::vector<PhaseTime> phases;
   };
   EngineInfo engine;
   /// Of the whole run, with its warm-ups.
@@ -50,6 +71,24 @@ struct DecodeReport {
 /// Times greedy decoding of random prompts through `Engine`, after a warm-up at each batch size.
 DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options = {},
                           const Progress& progress = {});
+
+/// `bench_decode` for many workloads on one loaded model. It takes the options as they are: with prefix caching, no
+/// prompt is processed again while the cache holds it, and the times to a first token mean nothing.
+class DecodeBench {
+ public:
+  DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress = {});
+
+  /// After an `InvalidArgument`, as for a batch that does not fit, it can run another workload.
+  DecodeReport run(const DecodeWorkload& workload, const Progress& progress = {});
+
+ private:
+  DecodeReport::Batch measure(int batch, const DecodeWorkload& workload);
+
+  ModelSource source_;
+  /// What all runs have in common.
+  DecodeReport loaded_;
+  std::unique_ptr<Engine> engine_;
+};
 
 /// A matrix with generated weights. `rows` counts its outputs.
 struct MatrixShape {

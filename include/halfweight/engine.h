@@ -13,6 +13,8 @@
 
 namespace halfweight {
 
+class Backend;
+
 /// What an engine settled on at load.
 struct EngineInfo {
   Device device = Device::kCpu;
@@ -74,6 +76,8 @@ class Engine {
   std::vector<Output> generate(const std::vector<std::vector<Token>>& prompts, const SamplingParams& params);
 
  private:
+  friend Backend& backend_of(Engine& engine);
+
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -53,12 +53,14 @@ class SyntheticModel:
     mask: str
     def __init__(self, shape: str, sparsity: float = 0.5, mask: str = "wanda") -> None: ...
 
+def synthetic_shapes() -> list[str]: ...
 def synthetic_config(shape: str, /) -> str: ...
 
 class Techniques:
     unified_softmax: bool
     flat_gemm: bool
     dispatch: bool
+    persistent: bool
 
 class EngineOptions:
     device: Device
@@ -303,6 +305,16 @@ class DecodeWorkload:
     batches: list[int]
     prompt_tokens: int
     new_tokens: int
+    top_p: float | None
+    logprobs: int | None
+    profile: bool
+
+class PhaseTime:
+    name: str
+    microseconds: float
+    floor_microseconds: float
+    layer_microseconds: float | None
+    layer_floor_microseconds: float | None
 
 class DecodeBatch:
     batch: int
@@ -312,6 +324,8 @@ class DecodeBatch:
     floor_tokens_per_second: float
     baseline_tokens_per_second: float
     first_token_seconds: float
+    sampled_step_microseconds: float | None
+    phases: list[PhaseTime]
 
 class DecodeReport:
     engine: EngineInfo
@@ -321,6 +335,10 @@ class DecodeReport:
     bytes_per_second: float
     baseline: str
     batches: list[DecodeBatch]
+
+class DecodeBench:
+    def __init__(self, source: _Source, options: EngineOptions, /) -> None: ...
+    def run(self, workload: DecodeWorkload, /) -> DecodeReport: ...
 
 def bench_decode(
     source: _Source, workload: DecodeWorkload, options: EngineOptions, progress: _Progress, /

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/phases.h"
 #include "backend/tap.h"
 #include "base/storage.h"
 #include "halfweight/options.h"
@@ -71,6 +72,8 @@ struct Footprint {
   std::int64_t step_weight_bytes = 0;
   /// One page of the cache, over all layers.
   std::int64_t page_bytes = 0;
+  /// Each operation's part of `step_weight_bytes`.
+  std::vector<std::int64_t> operation_bytes;
 };
 
 /// Executes one plan on one device. It holds the weights in its own layout and needs their source no longer.
@@ -98,6 +101,11 @@ class Backend {
   virtual std::vector<Answer> collect() = 0;
   /// Waits for the steps that were submitted, and counts them too.
   [[nodiscard]] virtual EngineStats stats() const { return {}; }
+
+  /// Whether the steps that are submitted from now on note when their phases begin, which slows them a little.
+  virtual void set_profiling(bool /*on*/) {}
+  /// Of the step that was collected last, if it was profiled and only decoded.
+  [[nodiscard]] virtual std::vector<PhaseMark> marks() const { return {}; }
 
   /// Runs a block's plan on `stream`, a row for each token of the segments, in place. The rows may lie in the host's
   /// memory or the device's. If `taps` is not empty, it has one for each operation, which is shown the input of that

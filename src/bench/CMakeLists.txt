@@ -1,1 +1,1 @@
-halfweight_layer(bench SOURCES attention.cpp decode.cpp linear.cpp tune.cpp USES engine)
+halfweight_layer(bench SOURCES attention.cpp decode.cpp linear.cpp profile.cpp run.cpp tune.cpp USES engine)

@@ -1,9 +1,9 @@
-#include <array>
 #include <string_view>
 
 #include "backend/backend.h"
 #include "backend/linear_timing.h"
 #include "bench/batches.h"
+#include "bench/profile.h"
 #include "halfweight/bench.h"
 #include "model/decoder.h"
 #include "model/synthetic.h"
@@ -38,15 +38,14 @@ std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vec
   check_batches(batches, kLargestBatch);
   const Model model = open_model(source, options.dtype);
   const Plan block = block_plans(model.plan).front();
-  const bool gated = std::get<Gate>(block.operations.at(2)).activation == Activation::kSwiGlu;
-  const std::array<std::string_view, 4> names = {"qkv", "attention output", gated ? "gate and up" : "up", "down"};
+  const std::int64_t count = std::ssize(block.operations);
   std::vector<LinearReport> reports;
-  for (const std::string_view name : names) {
-    if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
-    const Linear& linear = matrix_of(block.operations.at(reports.size()));
-    reports.push_back(measure(name, linear, *model.tensors, model.plan.dtype, batches, options, each_path));
+  for (const Operation& operation : block.operations) {
+    if (progress) progress("Timing", std::ssize(reports), count);
+    reports.push_back(measure(matrix_name(block, reports.size()), matrix_of(operation), *model.tensors,
+                              model.plan.dtype, batches, options, each_path));
   }
-  if (progress) progress("Timing", std::ssize(reports), std::ssize(names));
+  if (progress) progress("Timing", count, count);
   return reports;
 }
 

@@ -56,12 +56,14 @@ void bind_options(nb::module_& module) {
       .def_ro("sparsity", &SyntheticModel::sparsity)
       .def_prop_ro("mask", [](const SyntheticModel& model) { return std::string(name_of(model.mask)); });
 
+  module.def("synthetic_shapes", &synthetic_shapes);
   module.def("synthetic_config", &synthetic_config);
 
   nb::class_<Techniques>(module, "Techniques")
       .def_rw("unified_softmax", &Techniques::unified_softmax)
       .def_rw("flat_gemm", &Techniques::flat_gemm)
-      .def_rw("dispatch", &Techniques::dispatch);
+      .def_rw("dispatch", &Techniques::dispatch)
+      .def_rw("persistent", &Techniques::persistent);
 
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())

@@ -124,7 +124,17 @@ void bind_bench_decode(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("batches", &DecodeWorkload::batches)
       .def_rw("prompt_tokens", &DecodeWorkload::prompt_tokens)
-      .def_rw("new_tokens", &DecodeWorkload::new_tokens);
+      .def_rw("new_tokens", &DecodeWorkload::new_tokens)
+      .def_rw("top_p", &DecodeWorkload::top_p)
+      .def_rw("logprobs", &DecodeWorkload::logprobs)
+      .def_rw("profile", &DecodeWorkload::profile);
+
+  nb::class_<DecodeReport::PhaseTime>(module, "PhaseTime")
+      .def_ro("name", &DecodeReport::PhaseTime::name)
+      .def_ro("microseconds", &DecodeReport::PhaseTime::microseconds)
+      .def_ro("floor_microseconds", &DecodeReport::PhaseTime::floor_microseconds)
+      .def_ro("layer_microseconds", &DecodeReport::PhaseTime::layer_microseconds)
+      .def_ro("layer_floor_microseconds", &DecodeReport::PhaseTime::layer_floor_microseconds);
 
   nb::class_<DecodeReport::Batch>(module, "DecodeBatch")
       .def_ro("batch", &DecodeReport::Batch::batch)
@@ -133,7 +143,9 @@ void bind_bench_decode(nb::module_& module) {
       .def_ro("tokens_per_second", &DecodeReport::Batch::tokens_per_second)
       .def_ro("floor_tokens_per_second", &DecodeReport::Batch::floor_tokens_per_second)
       .def_ro("baseline_tokens_per_second", &DecodeReport::Batch::baseline_tokens_per_second)
-      .def_ro("first_token_seconds", &DecodeReport::Batch::first_token_seconds);
+      .def_ro("first_token_seconds", &DecodeReport::Batch::first_token_seconds)
+      .def_ro("sampled_step_microseconds", &DecodeReport::Batch::sampled_step_microseconds)
+      .def_ro("phases", &DecodeReport::Batch::phases);
 
   nb::class_<DecodeReport>(module, "DecodeReport")
       .def_ro("engine", &DecodeReport::engine)
@@ -143,6 +155,10 @@ void bind_bench_decode(nb::module_& module) {
       .def_ro("bytes_per_second", &DecodeReport::bytes_per_second)
       .def_ro("baseline", &DecodeReport::baseline)
       .def_ro("batches", &DecodeReport::batches);
+
+  nb::class_<DecodeBench>(module, "DecodeBench")
+      .def(nb::init<const ModelSource&, const EngineOptions&>(), ReleaseGil())
+      .def("run", [](DecodeBench& bench, const DecodeWorkload& workload) { return bench.run(workload); }, ReleaseGil());
 
   module.def(
       "bench_decode",

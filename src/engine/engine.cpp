@@ -24,6 +24,8 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
+Backend& backend_of(Engine& engine) { return *engine.impl_->model.backend; }
+
 const EngineInfo& Engine::info() const { return impl_->model.info; }
 EngineStats Engine::stats() const { return impl_->model.backend->stats(); }
 EngineMetrics Engine::metrics() const { return impl_->scheduler.metrics(); }

@@ -17,4 +17,7 @@ struct LoadedModel {
 
 LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress);
 
+/// For the benchmarks, which profile its steps.
+Backend& backend_of(Engine& engine);  // NOLINT(readability-redundant-declaration): the other is a friend's.
+
 }  // namespace halfweight

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <sstream>
 
 #include "base/text.h"
 #include "halfweight/error.h"
@@ -38,12 +40,45 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"chatglm2-6b", "chatglm", 4096, 28, 32, 2, 128, 13696, 65024, 32768, 1e4, DType::kFloat16},
 });
 
-const Preset& find_preset(const std::string& name) {
+const Preset& named_preset(const std::string& name) {
   const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
   if (preset != kPresets.end()) return *preset;
   std::string known;
   for (const Preset& each : kPresets) known += text(known.empty() ? "" : ", ", each.name);
   throw InvalidArgument(text("there is no shape ", shown(name), "; choose one of ", known));
+}
+
+/// Applies one "SIZE=N". The family judges whether the sizes suit each other.
+void resize(Preset& preset, std::string_view change) {
+  using Size = std::pair<std::string_view, int Preset::*>;
+  constexpr auto kSizes = std::to_array<Size>({{"hidden", &Preset::hidden_size},
+                                               {"layers", &Preset::layers},
+                                               {"heads", &Preset::heads},
+                                               {"ffn", &Preset::ffn_size},
+                                               {"vocab", &Preset::vocab_size},
+                                               {"kv_heads", &Preset::kv_heads},
+                                               {"head_dim", &Preset::head_dim}});
+  // OPT derives the last two.
+  const auto sizes = std::span(kSizes).first(kSizes.size() - (preset.family == "opt" ? 2 : 0));
+  std::string known;
+  for (const auto& [name, size] : sizes) {
+    known += text(known.empty() ? "" : ", ", name);
+    if (!change.starts_with(text(name, "="))) continue;
+    const std::string_view digits = change.substr(name.size() + 1);
+    const auto [end, error] = std::from_chars(digits.begin(), digits.end(), preset.*size);
+    if (error == std::errc{} && end == digits.end() && preset.*size >= 1 && preset.*size <= kMaxMatrixSide) return;
+  }
+  throw InvalidArgument(text(preset.name, " cannot have ", shown(change), "; give SIZE=N with N from 1 to ",
+                             kMaxMatrixSide, " for any of ", known));
+}
+
+Preset find_preset(const std::string& shape) {
+  std::istringstream parts(shape);
+  std::string part;
+  std::getline(parts, part, ':');
+  Preset preset = named_preset(part);
+  while (std::getline(parts, part, ',')) resize(preset, part);
+  return preset;
 }
 
 // The settings that families spell differently.
@@ -89,14 +124,14 @@ std::vector<std::string> synthetic_shapes() {
 }
 
 std::string synthetic_config(const std::string& shape) {
-  const Preset& preset = find_preset(shape);
+  const Preset preset = find_preset(shape);
   return text(R"({"model_type": ")", preset.family, R"(", "hidden_size": )", preset.hidden_size,
               R"(, "num_attention_heads": )", preset.heads, R"(, "tie_word_embeddings": )", std::boolalpha,
               preset.tied_head, ", ", own_settings(preset), "}");
 }
 
 Model open_synthetic(const SyntheticModel& source, DType dtype) {
-  const Preset& preset = find_preset(source.shape);
+  const Preset preset = find_preset(source.shape);
   check_mask(source.sparsity, source.mask);
   // A preset passes through its family like any config, so it gets the family's biases and norms.
   const Decoder decoder = describe_decoder(JsonObject::parse(synthetic_config(source.shape), source.shape));

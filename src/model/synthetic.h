@@ -10,7 +10,7 @@
 
 namespace halfweight {
 
-/// The names that `SyntheticModel::shape` takes.
+/// The names that `SyntheticModel::shape` takes. Other sizes may follow one, as in "qwen3-8b:layers=4,ffn=9728".
 std::vector<std::string> synthetic_shapes();
 
 /// "wanda", "independent" or "2:4".

@@ -1,6 +1,7 @@
 """`tune`, `bench attention`, and the comparisons of `bench linear` and `bench decode`."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -22,6 +23,8 @@ SHORT_DECODE = ["--batch", "1,2", "--prompt-tokens", 16, "--new-tokens", 8, "--k
         (["bench", "attention", "--context", "1k"], "--context is '1k'"),
         (["bench", "linear", "--paths"], "the CPU has no paths"),
         (["bench", "decode", "--without", "dispatch"], "the CPU has no techniques"),
+        (["bench", "decode", "--without", "persistent"], "the CPU has no techniques"),
+        (["bench", "decode", *SHORT_DECODE, "--top-p", 2], "top_p is 2"),
         (["bench", "decode", "--without", "softmax"], "choose among unified-softmax"),
         (["bench", "decode", "--against", "transformers"], "choose among transformers-eager"),
         (["bench", "decode", "--against", "transformers-compiled"], "needs a GPU"),
@@ -47,6 +50,34 @@ def test_bench_decode_compares_with_transformers_and_plots(tiny_model, command, 
     assert command.output(*arguments, "--plot", tmp_path / "chart.svg").count("transformers-eager") == 2
     chart = (tmp_path / "chart.svg").read_text()
     assert all(label in chart for label in ("transformers-eager", "Batch 2", "memory floor"))
+
+
+def test_bench_decode_profiles_a_step_and_times_sampling(tiny_model, command, device):
+    arguments = ["bench", "decode", tiny_model, *SHORT_DECODE, "--device", device, "--profile", "--top-p", 0.9]
+    for row in command.json(*arguments, "--logprobs", 2)["batches"]:
+        assert row["sampled_step_microseconds"] > 0
+        assert [phase["name"] for phase in row["phases"] if phase["layer_microseconds"] is None] == ["head", "sampling"]
+        assert [phase["name"] for phase in row["phases"] if phase["floor_microseconds"] == 0] == ["norm", "sampling"]
+    output = command.output(*arguments)
+    assert [output.count(label) for label in ("top-p 0.9", "gate and up", "total")] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("shape", ["qwen3-8b:depth=2", "qwen3-8b:ffn=0", "qwen3-8b:ffn=1k", "opt-6.7b:kv_heads=8"])
+def test_a_bad_size_of_a_shape_is_refused(command, shape):
+    assert shape.split(":")[1] in command.error("inspect", "--shape", shape)
+
+
+def test_the_sweep_sorts_what_fits_by_its_gap(device, monkeypatch, capfd):
+    shape = "llama-2-7b:hidden=128,layers=2,heads=2,kv_heads=1,head_dim=64,ffn=256,vocab=512"
+    arguments = f"--shapes {shape} --sparsities 0.5 --batches 1 3 --contexts 40 8192 --max-tokens 8192 --new-tokens 4"
+    monkeypatch.setattr(sys, "argv", ["sweep", *arguments.split(), "--device", device, "--profile", "--json"])
+    assert runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "sweep.py"))["main"]() == 0
+    report = json.loads(capfd.readouterr().out)
+    cases = sorted((case["batch"], case["context"], case["sampling"]) for case in report["cases"])
+    assert cases == [(1, 40, "greedy"), (1, 40, "top-p"), (3, 40, "greedy"), (3, 40, "top-p")]
+    ratios = [case["step_microseconds"] / case["floor_microseconds"] for case in report["cases"]]
+    assert ratios == sorted(ratios, reverse=True)
+    assert list(report["skipped"].values()) == [1, 1]
 
 
 def test_a_peer_that_fails_leaves_our_results(tiny_model, command, monkeypatch):
@@ -107,9 +138,9 @@ def test_bench_attention_times_each_case_beside_its_peers(command, prefill):
 
 @pytest.mark.gpu
 def test_bench_decode_runs_without_the_techniques(tiny_model, command):
-    without = ["--without", "unified-softmax,flat-gemm", "--without", "dispatch"]
+    without = ["--without", "unified-softmax,flat-gemm", "--without", "dispatch,persistent"]
     report = command.json("bench", "decode", tiny_model, *SHORT_DECODE, *without)
-    assert report["without"] == ["unified-softmax", "flat-gemm", "dispatch"]
+    assert report["without"] == ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
     assert report["stats"]["attention_heads"] > report["stats"]["softmax_fallbacks"] == 0
 
 

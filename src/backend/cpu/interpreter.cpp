@@ -9,6 +9,7 @@
 #include "backend/cpu/processor.h"
 #include "backend/cpu/tasks.h"
 #include "backend/cpu/weights.h"
+#include "base/clock.h"
 #include "sampling/sampler.h"
 
 namespace halfweight::cpu {
@@ -57,7 +58,8 @@ class Interpreter final : public Backend {
   [[nodiscard]] Footprint footprint() const override {
     return {.weight_bytes = weights_.bytes,
             .step_weight_bytes = weights_.step_bytes,
-            .page_bytes = attention_.page_bytes()};
+            .page_bytes = attention_.page_bytes(),
+            .operation_bytes = weights_.operation_bytes};
   }
   [[nodiscard]] std::int64_t free_bytes() const override {
     return std::max<std::int64_t>(0, free_memory() - scratch_bytes_);
@@ -66,11 +68,17 @@ class Interpreter final : public Backend {
   [[nodiscard]] int pipeline_depth() const override { return 1; }
 
   void submit(const Step& step) override {
+    marks_.clear();
     run({.step = &step, .segments = step.segments, .tokens = std::ssize(step.tokens), .stream = stream_.data()}, {});
+    mark(Phase::kSampling);
     for (const History& history : step.histories) sampler_.set_history(history);
     answers_ = sampler_.answer(logits_.data(), plan_.vocab_size, step.queries, step.masks.data());
+    mark(Phase::kEnd);
   }
   std::vector<Answer> collect() override { return std::exchange(answers_, {}); }
+
+  void set_profiling(bool on) override { profiling_ = on; }
+  [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
 
   void run_block(std::span<const Segment> segments, std::span<float> stream, std::span<Tap* const> taps) override {
     if (!taps.empty()) std::ranges::copy(stream, stream_.data());
@@ -92,10 +100,18 @@ class Interpreter final : public Backend {
     return Buffer<float>(count, Paging::kHuge);
   }
 
+  void mark(Phase phase) {
+    if (!profiling_) return;
+    const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
+    marks_.push_back({.phase = phase, .operation = operation_, .nanoseconds = now.count()});
+  }
+
   void run(const Pass& pass, std::span<Tap* const> taps) {
     attention_.begin_step(pass.segments);
     for (std::size_t i = 0; i < plan_.operations.size(); ++i) {
       const OperationWeights& weights = weights_.operations[i];
+      operation_ = i;
+      if (!std::holds_alternative<Project>(plan_.operations[i])) mark(Phase::kNorm);
       if (i + 1 == taps.size()) {  // Of a block's last `Project`, only the input is wanted.
         multiplier_.set_input(branch_.data(), pass.tokens, weights.matrix->view().columns);
       } else {
@@ -109,6 +125,7 @@ class Interpreter final : public Backend {
               Write write) {
     const MatrixView& matrix = weights.matrix->view();
     multiplier_.set_input(x, tokens, matrix.columns, norm);
+    mark(Phase::kProduct);
     multiplier_.multiply(matrix, weights.bias, y, write);
   }
 
@@ -142,6 +159,7 @@ class Interpreter final : public Backend {
 
   void execute(const Attend& attend, const OperationWeights& weights, const Pass& pass) {
     read_stream(attend.norm, weights, pass, projected_.data());
+    mark(Phase::kAttention);
     attention_.run(attend, weights, projected_.data(), branch_.data());
   }
 
@@ -190,6 +208,11 @@ class Interpreter final : public Backend {
   Buffer<float> logits_;
   std::vector<Token> tokens_;
   std::vector<Answer> answers_;
+
+  bool profiling_ = false;
+  /// The one that is running.
+  std::size_t operation_ = 0;
+  std::vector<PhaseMark> marks_;
 };
 
 }  // namespace

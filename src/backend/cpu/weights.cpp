@@ -72,7 +72,9 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, Storage stor
       loaded.positions = std::make_unique<Matrix>(embed->positions, tensors, plan.dtype, tables);
       weights.bytes += loaded.positions->bytes();
     }
-    if (!std::holds_alternative<Embed>(operation)) weights.step_bytes += loaded.matrix->bytes() + vector_bytes(loaded);
+    const bool read_whole = !std::holds_alternative<Embed>(operation);
+    weights.operation_bytes.push_back(read_whole ? loaded.matrix->bytes() + vector_bytes(loaded) : 0);
+    weights.step_bytes += weights.operation_bytes.back();
     weights.operations.push_back(std::move(loaded));
   }
   return weights;

@@ -27,6 +27,8 @@ struct Weights {
   std::int64_t bytes = 0;
   /// Without the embedding's tables, unless one is the head too.
   std::int64_t step_bytes = 0;
+  /// Each operation's part of that.
+  std::vector<std::int64_t> operation_bytes;
 };
 
 /// Refuses weights that will not fit in the free memory before it packs any.

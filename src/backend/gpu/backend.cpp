@@ -18,6 +18,15 @@ namespace {
 // For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
 
+/// A step's graph with the marks of its phases, and where they land.
+struct ProfiledGraph {
+  ProfiledGraph(std::size_t operations, cudaStream_t stream, const std::function<void(Timeline*)>& enqueue)
+      : timeline(operations), graph(stream, [&] { enqueue(&timeline); }) {}
+
+  Timeline timeline;
+  Graph graph;
+};
+
 /// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
 struct Flight {
   Flight(const StepLayout& layout, const BackendOptions& options)
@@ -37,6 +46,9 @@ struct Flight {
   PinnedBuffer<float> logits;
   std::vector<Query> queries;
   std::map<StepShape, Graph> graphs;
+  std::map<StepShape, ProfiledGraph> profiled_graphs;
+  /// Null unless this step is profiled.
+  const Timeline* timeline = nullptr;
   Event uploaded = make_event();
   Event done = make_event();
 };
@@ -55,13 +67,22 @@ int widest_window(const Plan& plan) {
   return widest;
 }
 
+std::vector<std::int64_t> operation_bytes(const std::vector<Weights>& weights) {
+  std::vector<std::int64_t> bytes;
+  bytes.reserve(weights.size());
+  for (const Weights& each : weights) bytes.push_back(each.table.size() == 0 ? each.bytes() : 0);
+  return bytes;
+}
+
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
-             const Progress& progress)
-      : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
-                  stream()),
+  /// The weights were loaded on `own_stream`.
+  GpuBackend(const Plan& plan, std::vector<Weights> weights, Stream own_stream, const BackendOptions& options,
+             const Tuning& tuning)
+      : stream_(std::move(own_stream)),
+        layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
+        operation_bytes_(operation_bytes(weights)),
+        executor_(plan, std::move(weights), layout_.largest(), tuning, stream()),
         flights_{Flight(layout_, options), Flight(layout_, options)} {
     if (std::holds_alternative<Head>(plan.operations.back())) {
       sampler_ =
@@ -75,7 +96,11 @@ class GpuBackend final : public Backend {
   ~GpuBackend() override { cudaStreamSynchronize(stream()); }
 
   [[nodiscard]] std::string device_name() const override { return device_info().name; }
-  [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
+  [[nodiscard]] Footprint footprint() const override {
+    Footprint footprint = executor_.footprint();
+    footprint.operation_bytes = operation_bytes_;
+    return footprint;
+  }
   [[nodiscard]] std::int64_t free_bytes() const override {
     const DeviceScope device;
     return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
@@ -92,18 +117,7 @@ class GpuBackend final : public Backend {
     Executor::Pass pass = upload_tables(step, flight);
     pass.last_drawn = sampler_->last_drawn();
     for (const History& history : step.histories) sampler_->set_history(history, stream());
-    const auto enqueue = [&] {
-      executor_.enqueue(pass);
-      if (pass.shape.queries == 0) return;
-      sampler_->launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.queries, pass.shape.queries,
-                       flight.answers.data(), stream(), flight.device_masks.data());
-    };
-    // Steps with prompt tokens come in too many shapes to record.
-    if (pass.shape.prefill_items == 0) {
-      flight.graphs.try_emplace(pass.shape, stream(), enqueue).first->second.launch(stream());
-    } else {
-      enqueue();
-    }
+    launch_step(pass, flight);
     flight.queries = step.queries;
     download_logits(flight);
     check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
@@ -114,6 +128,11 @@ class GpuBackend final : public Backend {
   std::vector<Answer> collect() override {
     const Flight& flight = flights_[collected_++ % flights_.size()];
     check(cudaEventSynchronize(flight.done.get()), "running a step");
+    marks_.clear();
+    if (flight.timeline != nullptr) {
+      const DeviceScope device;
+      marks_ = flight.timeline->read(upload_stream_.get());  // The next step keeps the other stream busy.
+    }
     std::vector<Answer> answers;
     answers.reserve(flight.queries.size());
     const float* logits = flight.logits.data();
@@ -131,6 +150,9 @@ class GpuBackend final : public Backend {
     return {.attention_heads = decoded_rows_ * executor_.plan().heads * executor_.plan().cache_layers,
             .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front())};
   }
+
+  void set_profiling(bool on) override { profiling_ = on; }
+  [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
 
   void run_block(std::span<const Segment> segments, std::span<float> stream_values,
                  std::span<Tap* const> taps) override {
@@ -159,6 +181,34 @@ class GpuBackend final : public Backend {
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
 
+  void launch_step(Executor::Pass pass, Flight& flight) {
+    const std::size_t operations = executor_.plan().operations.size();
+    const auto enqueue = [&](Timeline* timeline) {
+      const auto mark = [&](Phase phase) {
+        if (timeline != nullptr) launch_stamp(timeline->begin(phase, operations - 1), stream());
+      };
+      pass.timeline = timeline;
+      executor_.enqueue(pass);
+      mark(Phase::kSampling);
+      if (pass.shape.queries > 0) {
+        sampler_->launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.queries, pass.shape.queries,
+                         flight.answers.data(), stream(), flight.device_masks.data());
+      }
+      mark(Phase::kEnd);
+    };
+    flight.timeline = nullptr;
+    if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes to record.
+      enqueue(nullptr);
+    } else if (profiling_) {
+      const auto& profiled =
+          flight.profiled_graphs.try_emplace(pass.shape, operations, stream(), enqueue).first->second;
+      profiled.graph.launch(stream());
+      flight.timeline = &profiled.timeline;
+    } else {
+      flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
+    }
+  }
+
   /// The copy has a stream of its own, so that it overlaps the step before.
   Executor::Pass upload_tables(const Step& step, Flight& flight) {
     const StepShape shape = layout_.shape_of(step);
@@ -182,15 +232,18 @@ class GpuBackend final : public Backend {
     }
   }
 
-  Stream stream_ = make_stream();
+  Stream stream_;
   Stream upload_stream_ = make_stream();
   StepLayout layout_;
+  std::vector<std::int64_t> operation_bytes_;
   Executor executor_;
   std::unique_ptr<Sampler> sampler_;
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;
   std::size_t collected_ = 0;
   std::int64_t decoded_rows_ = 0;
+  bool profiling_ = false;
+  std::vector<PhaseMark> marks_;
 };
 
 }  // namespace
@@ -208,7 +261,9 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
   const DeviceScope device;
   Tuning tuning = load_tuning(device_info());
   tuning.techniques = options.techniques;
-  return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
+  Stream stream = make_stream();
+  std::vector<Weights> weights = load_weights(plan, tensors, options.storage, progress, stream.get());
+  return std::make_unique<GpuBackend>(plan, std::move(weights), std::move(stream), options, tuning);
 }
 
 }  // namespace halfweight::gpu

@@ -5,19 +5,12 @@
 #include <vector>
 
 #include "backend/gpu/runtime/cuda.h"
+#include "backend/phases.h"
 
 namespace halfweight::gpu {
 
-enum class Phase : std::uint8_t { kNorm, kProduct, kAttention, kSampling, kEnd };
-
 class Timeline {
  public:
-  struct Mark {
-    Phase phase = Phase::kEnd;
-    /// Of the plan.
-    std::size_t operation = 0;
-  };
-
   /// An operation has up to three phases.
   explicit Timeline(std::size_t operations) : stamps_((3 * operations) + 2) {}
 
@@ -27,15 +20,17 @@ class Timeline {
     return stamps_.data() + marks_.size() - 1;
   }
 
-  [[nodiscard]] const std::vector<Mark>& marks() const { return marks_; }
-  /// Waits for the stream, and returns each mark's time in nanoseconds.
-  [[nodiscard]] std::vector<std::uint64_t> read(cudaStream_t stream) const {
-    return download(stamps_.data(), marks_.size(), stream);
+  /// The step must have ended. Copies on `stream`, and waits for it.
+  [[nodiscard]] std::vector<PhaseMark> read(cudaStream_t stream) const {
+    const std::vector<std::uint64_t> stamps = download(stamps_.data(), marks_.size(), stream);
+    std::vector<PhaseMark> marks = marks_;
+    for (std::size_t i = 0; i < marks.size(); ++i) marks[i].nanoseconds = static_cast<std::int64_t>(stamps[i]);
+    return marks;
   }
 
  private:
   DeviceBuffer<std::uint64_t> stamps_;
-  std::vector<Mark> marks_;
+  std::vector<PhaseMark> marks_;
 };
 
 }  // namespace halfweight::gpu

@@ -1,5 +1,7 @@
 #include "halfweight/bench.h"
 
+#include "bench/profile.h"
+#include "engine/loading.h"
 #include "engine/on_each_device.h"
 #include "engine/refusal.h"
 #include "model/model.h"
@@ -46,6 +48,68 @@ TEST_P(Bench, DecodeRefusesABatchThatCannotRunTogether) {
   EXPECT_THAT(
       run({.batches = {4}, .prompt_tokens = 30, .new_tokens = 2}, {.max_model_len = 32, .max_num_batched_tokens = 8}),
       refuses("cannot decode together"));
+}
+
+TEST_P(Bench, TheProfileDividesAStepAndItsFloor) {
+  const DecodeReport report = bench_decode(
+      folder(), {.batches = {1, 3, 12}, .prompt_tokens = 20, .new_tokens = 5, .top_p = 0.9F, .profile = true},
+      on_device());
+  for (const DecodeReport::Batch& batch : report.batches) {
+    std::vector<std::string> names;
+    double total = 0;
+    double floor = 0;
+    for (const DecodeReport::PhaseTime& phase : batch.phases) {
+      names.push_back(phase.name);
+      total += phase.microseconds;
+      floor += phase.floor_microseconds;
+      EXPECT_LT(std::abs(phase.microseconds), 1e8) << phase.name << " has a mark that was never noted";
+    }
+    EXPECT_THAT(names, testing::ElementsAre("norm", "qkv", "attention", "attention output", "gate and up", "down",
+                                            "head", "sampling"));
+    EXPECT_GT(total, 0);
+    EXPECT_NEAR(floor * 1e-6 * batch.floor_tokens_per_second, batch.batch, 1e-9);
+    EXPECT_GT(batch.sampled_step_microseconds.value_or(0), 0);
+  }
+}
+
+TEST_P(Bench, OnlyProfiledStepsHaveMarksAndTheyDrawTheSameTokens) {
+  Engine engine(folder(), on_device({.kv_cache_tokens = 256, .enable_prefix_caching = false}));
+  std::vector<std::vector<Token>> tokens;
+  for (const bool profiled : {false, true, false}) {
+    backend_of(engine).set_profiling(profiled);
+    tokens.push_back(engine.generate({{1, 2, 3}}, {.max_tokens = 6, .seed = 1, .ignore_eos = true}).front().tokens);
+    EXPECT_EQ(backend_of(engine).marks().empty(), !profiled);
+  }
+  EXPECT_THAT(tokens, testing::Each(tokens.front()));
+}
+
+TEST_P(Bench, ALoadedModelRunsOnAfterARefusal) {
+  DecodeBench bench(folder(), on_device({.kv_cache_tokens = 128, .max_num_batched_tokens = 8}));
+  EXPECT_THAT([&] { bench.run({.batches = {4}, .prompt_tokens = 30, .new_tokens = 2}); },
+              refuses("cannot decode together"));
+  EXPECT_THAT([&] { bench.run({.prompt_tokens = 30, .new_tokens = 2, .top_p = 0.0F}); }, refuses("top_p is 0"));
+  const DecodeReport::Batch batch = bench.run({.batches = {2}, .prompt_tokens = 30, .new_tokens = 4}).batches.at(0);
+  EXPECT_EQ(batch.steps, 3);
+  EXPECT_FALSE(batch.sampled_step_microseconds);
+  EXPECT_THAT(batch.phases, SizeIs(0));
+}
+
+TEST(Profile, AveragesSignedTimesOverStepsAndLayers) {
+  const Plan plan = open_model(SyntheticModel{"opt-6.7b:layers=2"}, DType::kAuto).plan;
+  const auto step = [](std::int64_t second_norm) {
+    return std::vector<PhaseMark>{{Phase::kNorm, 1, 0},           {Phase::kProduct, 1, 4000},
+                                  {Phase::kNorm, 7, second_norm}, {Phase::kProduct, 7, 10000},
+                                  {Phase::kNorm, 9, 15000},       {Phase::kProduct, 9, 16000},
+                                  {Phase::kEnd, 9, 20000}};
+  };
+  const std::vector<std::int64_t> bytes(plan.operations.size(), 3000);
+  std::vector<std::tuple<std::string, double, double, std::optional<double>>> rows;
+  for (const auto& phase : summarize_phases(std::vector{step(7000), step(11000)}, plan,
+                                            {.operation_bytes = bytes, .bytes_per_second = 1e9})) {
+    rows.emplace_back(phase.name, phase.microseconds, phase.floor_microseconds, phase.layer_microseconds);
+  }
+  EXPECT_THAT(rows, testing::ElementsAre(std::tuple("norm", 5, 0, 2.5), std::tuple("qkv", 5, 3, 2.5),
+                                         std::tuple("up", 5, 3, 2.5), std::tuple("head", 5, 3, std::nullopt)));
 }
 
 TEST_P(Bench, LinearAgreesWithItsBaseline) {

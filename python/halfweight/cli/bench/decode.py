@@ -1,5 +1,6 @@
 """`bench decode`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from halfweight.peers.decode import Timing
 
 _WORKLOAD = _native.DecodeWorkload()
-_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch"]
+_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 _PEERS = ["transformers-eager", "transformers-compiled"]
 
 
@@ -28,6 +29,9 @@ def decode(
     batch: Batches = None,
     prompt_tokens: Annotated[int, Option(help="The length of each prompt.")] = _WORKLOAD.prompt_tokens,
     new_tokens: Annotated[int, Option(help="The tokens to generate for each.")] = _WORKLOAD.new_tokens,
+    top_p: Annotated[float | None, Option(help="Also time sampling with this top-p, at temperature 1.")] = None,
+    logprobs: Annotated[int | None, Option(help="Also time with this many log-probabilities a token.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Show a step's phases, each beside its floor.")] = False,
     without: Annotated[
         list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(_TECHNIQUES)}.")
     ] = None,
@@ -40,6 +44,7 @@ def decode(
     workload = fill(
         _native.DecodeWorkload(), batches=batch_sizes(batch), prompt_tokens=prompt_tokens, new_tokens=new_tokens
     )
+    fill(workload, top_p=top_p, logprobs=logprobs, profile=profile)
     options = engine.native()
     without, against = names("--without", without, _TECHNIQUES), names("--against", against, _PEERS)
     fill(options.techniques, **{name.replace("-", "_"): False for name in without})
@@ -66,7 +71,11 @@ def decode(
         print_json(fields_of(report) | {"without": without, "peers": others})
     else:
         _print_ours(report, request)
+        _print_sampled(report, {"top-p": top_p, "logprobs": logprobs})
         _print_peers(report, others)
+        if profile:
+            for row in report.batches:
+                _print_phases(row)
     if plot:
         model = (
             weights.shape + f" at {weights.sparsity:.0%} sparsity" if not isinstance(weights, Path) else source.model
@@ -99,6 +108,43 @@ def _print_ours(report: _native.DecodeReport, request: str) -> None:
         for row in report.batches
     ]
     print_table(["batch", "tokens/s", "baseline", "at the floor", "step (ms)", "first token (ms)"], rows)
+
+
+def _print_sampled(report: _native.DecodeReport, settings: dict[str, float | None]) -> None:
+    name = ", ".join(f"{key} {value}" for key, value in settings.items() if value is not None)
+    rows = [
+        [
+            name,
+            str(row.batch),
+            figure(1e6 * row.batch / step),
+            f"{step / 1e3:.3f}",
+            f"{step / row.step_microseconds - 1:+.1%}",
+        ]
+        for row in report.batches
+        if (step := row.sampled_step_microseconds) is not None
+    ]
+    if rows:
+        print()
+        print_table(["with", "batch", "tokens/s", "step (ms)", "over greedy"], rows)
+
+
+def _print_phases(row: _native.DecodeBatch) -> None:
+    def beside_floor(times: Sequence[float | None], floors: Sequence[float | None]) -> list[str]:
+        if all(time is None for time in times):
+            return ["-"] * 3
+        time, floor = sum(filter(None, times)), sum(filter(None, floors))
+        return [figure(time), figure(floor), figure(time - floor)]
+
+    def line(name: str, phases: list[_native.PhaseTime]) -> list[str]:
+        return [
+            name,
+            *beside_floor([p.layer_microseconds for p in phases], [p.layer_floor_microseconds for p in phases]),
+            *beside_floor([p.microseconds for p in phases], [p.floor_microseconds for p in phases]),
+        ]
+
+    print(f"\nThe phases at batch {row.batch}, in microseconds")
+    rows = [*(line(phase.name, [phase]) for phase in row.phases), line("total", row.phases)]
+    print_table(["phase", "a layer", "floor", "gap", "a step", "floor", "gap"], rows)
 
 
 def _print_peers(report: _native.DecodeReport, others: "list[Timing]") -> None:

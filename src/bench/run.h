@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/phases.h"
+#include "halfweight/engine.h"
+
+namespace halfweight {
+
+/// One batch of requests with random prompts. A request's prompt depends only on its place in the batch, and a longer
+/// one continues a shorter one.
+struct DecodeRun {
+  int batch = 0;
+  int prompt_tokens = 0;
+  int new_tokens = 0;
+  SamplingParams params;
+  bool profiled = false;
+};
+
+struct DecodeTiming {
+  double first_token_seconds = 0;
+  int steps = 0;
+  double seconds = 0;
+  /// Summed over the timed steps.
+  std::int64_t cache_tokens_read = 0;
+  /// Of each timed step, if the run was profiled.
+  std::vector<std::vector<PhaseMark>> marks;
+};
+
+/// Ends when the last request has `new_tokens`, or the first fills the context. The engine must be idle, and is left
+/// so, also by the `InvalidArgument` for a batch that cannot decode together.
+DecodeTiming time_run(Engine& engine, const DecodeRun& run);
+
+}  // namespace halfweight
