@@ -90,14 +90,16 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
   for (int i = 1; i < args.count; ++i) {
     const Link& link = args.links[i];
     const int pieces = link.across * link.down;
+    bool first = true;
     const auto await = [&] {
       if (threadIdx.x == 0) {
         // Until the product has begun, its boxes may hold the same tag from an older use.
         while (!has_arrived(args.links[i - 1].x)) __nanosleep(500);
         // All blocks end it at about the same time, so its sums are not worth a look before this one has.
         await_phase(multiplied + ((i - 1) * kBarrierBytes), 0);
-        if (blockIdx.y == 0) stamp(link.service_stamp);
+        if (blockIdx.y == 0 && first) stamp(link.service_stamp);
       }
+      first = false;
       sync_heads();
     };
 #pragma unroll 1
