@@ -23,8 +23,9 @@ struct PageRing {
   static constexpr int kBytes = kStages * kStageBytes;
 
   /// The pieces of a row are swizzled, which spreads the same piece of eight rows over the banks.
+  /// The exclusive-or comes last for the sake of `stream_16`.
   static __device__ u32 piece_at(u32 stage, int row, int piece) {
-    return stage + (row * kRowBytes) + ((piece ^ (row % 8)) * 16);
+    return (stage + (row * kRowBytes) + (piece / 8 * kBankBytes)) ^ ((piece ^ row) % 8 * 16);
   }
   /// To the same piece `rows` further on, where that sum has no carry.
   static __device__ u32 in_row(u32 piece, int rows) { return (piece ^ (rows % 8 * 16)) + (rows * kRowBytes); }

@@ -133,7 +133,8 @@ __device__ inline void copy_16(u32 to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
-/// The same for data that is read once.
+/// The same for data that is read once. `to` must not be a sum with a term that is the same for the whole warp: ptxas
+/// 13.0 moves that into a uniform register, and then encodes an illegal instruction.
 __device__ inline void stream_16(u32 to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0],[%1],16,%2,%3;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0), "l"(read_once())
