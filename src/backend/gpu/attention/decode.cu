@@ -42,9 +42,13 @@ void launch_decode_attention(const AttentionArguments& args, const StepShape& st
   if (step.decode_rows == 0) return;
   with_head_type(args, [&]<DType T, int D>() {
     static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
-    const Grid grid{.blocks = dim3(args.shape.teams(), step.decode_items),
-                    .threads = kHeadThreads,
-                    .shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes};
+    std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
+    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one.
+    if (D == 128 && args.shape.teams() * step.decode_items > device_info().multiprocessors) {
+      shared_bytes = std::max(shared_bytes, (device_info().shared_bytes / 3) - sizeof(DecodeMemory<D>));
+    }
+    const Grid grid{
+        .blocks = dim3(args.shape.teams(), step.decode_items), .threads = kHeadThreads, .shared_bytes = shared_bytes};
     if (step.verifies) {
       launch<cache_heads<T, D>>({.blocks = dim3(args.shape.kv_heads, step.decode_items), .threads = kHeadThreads},
                                 stream, args);
