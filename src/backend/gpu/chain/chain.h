@@ -51,8 +51,8 @@ struct Arguments {
   int count = 0;
 };
 
-/// A surplus needs more shared memory than attention leaves, and plain tiles gain nothing with so short a ring.
-constexpr bool takes(format::Codec codec) { return !has_slots(codec) && codec != format::Codec::kDense16; }
+/// A surplus needs more shared memory than attention leaves.
+constexpr bool takes(format::Codec codec) { return !has_slots(codec); }
 
 /// `D` is a padded head size, 64 or 128.
 template <DType T, int D>

@@ -137,7 +137,7 @@ __device__ void consume(const Arguments& args, Walker walker, int warp, u32 mult
     [&]<format::Codec... C>() {
       (as.template operator()<C>(), ...);
     }.template operator()<format::Codec::kBitmap12, format::Codec::kBitmap16, format::Codec::kBitmap8,
-                          format::Codec::kDense12, format::Codec::kDense8>();
+                          format::Codec::kDense12, format::Codec::kDense16, format::Codec::kDense8>();
     if (warp == 0 && lane_index() == 0) arrive(multiplied + (i * kBarrierBytes));
   }
 }
