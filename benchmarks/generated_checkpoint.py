@@ -18,6 +18,19 @@ def llama_8b(blocks: int = 32) -> transformers.LlamaConfig:
     )
 
 
+def llama_1b() -> transformers.LlamaConfig:
+    """The shape of llama-3.2-1b."""
+    return transformers.LlamaConfig(
+        hidden_size=2048,
+        num_hidden_layers=16,
+        num_key_value_heads=8,
+        intermediate_size=8192,
+        vocab_size=128256,
+        max_position_embeddings=131072,
+        tie_word_embeddings=True,
+    )
+
+
 def random_tensor(name: str, shape: torch.Size, sparsity: float) -> torch.Tensor:
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
@@ -29,7 +42,7 @@ def random_tensor(name: str, shape: torch.Size, sparsity: float) -> torch.Tensor
 
 def write_checkpoint(folder: Path, config: transformers.LlamaConfig, sparsity: float) -> None:
     with torch.device("meta"):
-        shapes = {name: value.shape for name, value in transformers.LlamaForCausalLM(config).state_dict().items()}
+        shapes = {name: value.shape for name, value in transformers.LlamaForCausalLM(config).named_parameters()}
     shard_of = {name: f"model-{i % SHARDS}.safetensors" for i, name in enumerate(shapes)}
 
     def write_shard(shard: str) -> None:

@@ -39,10 +39,10 @@ LayerCounts layers_of(const format::Survey& survey) {
           .dummies = survey.dummies};
 }
 
-std::int64_t cpu_bytes_of(const MatrixReport& matrix, Storage storage) {
+std::int64_t cpu_bytes_of(const MatrixReport& matrix, DType dtype, Storage storage) {
   const bool same_tiles = storage.format() == Format::kThreeLayer && matrix.summary.three_layer.in_place > 0;
   return same_tiles ? matrix.summary.bytes
-                    : cpu::packed_bytes(matrix.rows, matrix.columns, matrix.summary.nonzeros, storage);
+                    : cpu::packed_bytes(matrix.rows, matrix.columns, matrix.summary.nonzeros, dtype, storage);
 }
 
 struct Entry {
@@ -139,7 +139,8 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
     if (!is_tied) report.dense_bytes += summary.weights * kHalfBytes;
     // The CPU looks tokens up in a packed matrix of exact values, which a tied head shares unless it is quantized.
     if (!is_tied || storage.is_int8()) {
-      report.cpu_bytes += cpu_bytes_of(matrix, entry.role == TensorRole::kEmbedding ? storage.format() : storage);
+      report.cpu_bytes +=
+          cpu_bytes_of(matrix, plan.dtype, entry.role == TensorRole::kEmbedding ? storage.format() : storage);
     }
     if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(entries));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/cpu/planes.h"
 #include "base/portable.h"
 #include "format/packing.h"
 
@@ -10,29 +11,33 @@ namespace halfweight::cpu {
 
 std::string_view layout_name(Layout layout) {
   using enum format::Codec;
-  constexpr std::array kCodecs{kDense16, kBitmap16, kThreeLayer, kTwoFour, kDense8, kBitmap8};
+  constexpr std::array kCodecs{kDense16, kBitmap16, kThreeLayer, kTwoFour, kDense8, kBitmap8, kDense12};
   return name_of(kCodecs[static_cast<std::size_t>(layout)]);
 }
 
-Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage) {
+Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage) {
   const Format format = storage.format();
+  // Each zero can cost an escape.
+  const bool full = 256 * ((rows * columns) - nonzeros) <= rows * columns;
+  const Layout dense = dtype == DType::kBFloat16 && full ? Layout::kDense12 : Layout::kDense;
   if (format == Format::kThreeLayer) {
     const double density = static_cast<double>(nonzeros) / static_cast<double>(rows * columns);
-    return format::is_unpruned(density) ? Layout::kDense : Layout::kThreeLayer;
+    return format::is_unpruned(density) ? dense : Layout::kThreeLayer;
   }
   // With fewer zeros the bitmap saves under a fifth of the bytes, which does not pay for its decoding.
   const bool pays = 12 * nonzeros <= (storage.is_int8() ? 8 : 9) * rows * columns;
   const bool bitmap = format == Format::kAuto ? pays : format == Format::kBitmap;
   if (storage.is_int8()) return bitmap ? Layout::kBitmap8 : Layout::kDense8;
-  return bitmap ? Layout::kBitmap : Layout::kDense;
+  return bitmap ? Layout::kBitmap : dense;
 }
 
 std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
   return ceil_div<std::int64_t>(rows, format::kTileRows) * ceil_div<std::int64_t>(columns, format::kTileColumns);
 }
 
-std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage) {
-  const Layout layout = choose_layout(rows, columns, nonzeros, storage);
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype,
+                          Storage storage) {
+  const Layout layout = choose_layout(rows, columns, nonzeros, dtype, storage);
   if (has_slots(layout)) {
     // A move takes a byte, and about a fifth of the non-zeros move. Those past half of the weights find no slot.
     const std::int64_t residuals = std::max<std::int64_t>(0, nonzeros - (rows * columns / 2));
@@ -40,6 +45,8 @@ std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t 
            (residuals * std::int64_t{sizeof(format::Residual)});
   }
   const std::int64_t panels = ceil_div(rows, kPanelRows);
+  if (layout == Layout::kDense12)
+    return panels * (PlanesHead{}.panel_bytes(columns) + std::int64_t{sizeof(std::int64_t)});
   const bool bitmap = is_bitmap(layout);
   const std::int64_t values = bitmap ? nonzeros : panels * columns * kPanelRows;
   const std::int64_t masks = bitmap ? panels * columns : 0;

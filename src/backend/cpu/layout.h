@@ -1,8 +1,9 @@
-// How the CPU holds a matrix. Rows are grouped into panels, the last one padded with zeros, and a panel is stored
+// How the CPU holds a matrix. Rows are grouped into panels, the last one padded, and a panel is stored
 // column by column, so that one input channel meets `kPanelRows` weights and no sum crosses vector lanes.
 //   dense    every weight of the column, lowest row first;
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
-// Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row.
+// Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row. Dense bfloat16 values
+// can have 12 bits (planes.h).
 // Or it holds the GPU's three-layer or 2:4 tiles (format/three_layer.h), each of which has 128 columns of two panels.
 #pragma once
 
@@ -17,13 +18,13 @@ namespace halfweight::cpu {
 
 inline constexpr std::int64_t kPanelRows = 32;
 
-enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour, kDense8, kBitmap8 };
+enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour, kDense8, kBitmap8, kDense12 };
 
 constexpr bool is_bitmap(Layout layout) { return layout == Layout::kBitmap || layout == Layout::kBitmap8; }
 constexpr bool is_8_bit(Layout layout) { return layout == Layout::kDense8 || layout == Layout::kBitmap8; }
 constexpr bool has_slots(Layout layout) { return layout == Layout::kThreeLayer || layout == Layout::kTwoFour; }
 
-/// A packed matrix. `kPanelRows` values past its last one are readable.
+/// A packed matrix. `kPanelRows` values past its last one are readable, and as many before a bitmap's first.
 struct MatrixView {
   Layout layout = Layout::kDense;
   DType dtype = DType::kBFloat16;
@@ -49,13 +50,13 @@ std::string_view layout_name(Layout layout);
 
 /// `Format::kAuto` takes the bitmap when at least a quarter of the weights are zero, or a third for int8 values.
 /// `Format::kThreeLayer` leaves an unpruned matrix dense, and gives any other `kThreeLayer`, which packing may find to
-/// be `kTwoFour`.
-Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage);
+/// be `kTwoFour`. A dense bfloat16 matrix with hardly a zero gets `kDense12`, unless packing finds too many escapes.
+Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
 
 std::int64_t tile_count(std::int64_t rows, std::int64_t columns);
 
 /// The memory that a matrix occupies in the layout that `storage` gives it. For three-layer tiles, whose size
-/// depends on the mask, this is an estimate.
-std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, Storage storage);
+/// depends on the mask, and for `kDense12`, this is an estimate.
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
 
 }  // namespace halfweight::cpu

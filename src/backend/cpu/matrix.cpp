@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
 #include "base/parallel.h"
 #include "base/portable.h"
@@ -53,6 +54,10 @@ void pack_panel(const Half* rows, std::int64_t columns, Value* values, std::uint
   }
 }
 
+void copy_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
+  pack_panel(rows, columns, values, masks, [](std::int64_t /*row*/, Half weight) { return weight; });
+}
+
 void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::int8_t* levels, std::uint32_t* masks,
                     float* scales) {
   for (std::int64_t r = 0; r < kPanelRows; ++r) {
@@ -100,19 +105,24 @@ void require_weight_memory(std::int64_t bytes) {
 }
 
 Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage)
-    : storage_(storage), view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
+    : view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
   const auto layout_for = [&](std::int64_t nonzeros) {
-    return choose_layout(view_.rows, view_.columns, nonzeros, storage);
+    return choose_layout(view_.rows, view_.columns, nonzeros, dtype, storage);
   };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
   const Layout expected = layout_for(estimate_nonzeros(linear, tensors, dtype));
   pack(linear, tensors, expected);
   if (layout_for(nonzeros_) != expected) pack(linear, tensors, layout_for(nonzeros_));
+  // Escapes cost time as well as bytes.
+  constexpr std::int64_t kMostBits = 13;
+  const std::int64_t positions = round_up(view_.rows, kPanelRows) * view_.columns;
+  if (view_.layout == Layout::kDense12 && 8 * bytes() > kMostBits * positions) pack(linear, tensors, Layout::kDense);
 }
 
 std::int64_t Matrix::bytes() const {
-  if (!has_slots(view_.layout)) return packed_bytes(view_.rows, view_.columns, nonzeros_, storage_);
-  return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + std::span(offsets_).size_bytes());
+  const std::size_t masks = is_bitmap(view_.layout) ? offsets_.size() * view_.columns : 0;
+  return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + (masks * sizeof(std::uint32_t)) +
+                                   std::span(offsets_).size_bytes() + std::span(scales_).size_bytes());
 }
 
 void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layout) {
@@ -165,12 +175,21 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
 void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
   const bool bitmap = is_bitmap(view_.layout);
   const bool quantized = is_8_bit(view_.layout);
+  const bool planes = view_.layout == Layout::kDense12;
   const std::int64_t columns = view_.columns;
   const std::int64_t panels = ceil_div(view_.rows, kPanelRows);
   const std::int64_t panel_values = kPanelRows * columns;
+  const auto size_of = [&](std::int64_t nonzeros, PlanesHead head) {
+    if (planes) return head.panel_bytes(columns) / std::int64_t{sizeof(Half)};
+    return ceil_div<std::int64_t>(bitmap ? nonzeros : panel_values, quantized ? 2 : 1);
+  };
   // Room for the worst case costs address space only.
-  values_ = Buffer<Half>((panels * panel_values) + kPanelRows, Paging::kHuge);
-  if (bitmap) masks_ = Buffer<std::uint32_t>(panels * columns, Paging::kHuge);
+  const std::int64_t most = size_of(panel_values, {.escapes = static_cast<std::uint32_t>(columns)});
+  values_ = Buffer<Half>(kPanelRows + (panels * most) + kPanelRows, Paging::kHuge);
+  if (bitmap) {
+    masks_ = Buffer<std::uint32_t>(panels * columns, Paging::kHuge);
+    value_count_ = kPanelRows;
+  }
   offsets_.resize(panels);
   if (quantized) scales_.resize(panels * kPanelRows);
 
@@ -178,6 +197,7 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       std::min(panels, round_up<std::int64_t>(ceil_div(kSliceValues, panel_values), thread_count()));
   Buffer<Half> slice(slice_panels * panel_values, Paging::kHuge);
   std::vector<std::int64_t> counts(slice_panels);
+  std::vector<PlanesHead> heads(slice_panels);
   for (std::int64_t first = 0; first < panels; first += slice_panels) {
     const std::int64_t count = std::min(slice_panels, panels - first);
     parallel_for(count, [&](std::int64_t i) {
@@ -187,10 +207,14 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       linear.read_rows(tensors, row, view_.dtype, panel.first(present));
       std::ranges::fill(panel.subspan(present), 0);
       counts[i] = count_nonzeros(panel);
+      if (!planes) return;
+      // The sums of padding are never used, and zeros there would escape every column.
+      for (std::int64_t at = present; at < panel_values; ++at) panel[at] = panel[at - present];
+      heads[i] = survey_planes(panel);
     });
     for (std::int64_t i = 0; i < count; ++i) {
       offsets_[first + i] = value_count_;
-      value_count_ += ceil_div<std::int64_t>(bitmap ? counts[i] : panel_values, quantized ? 2 : 1);
+      value_count_ += size_of(counts[i], heads[i]);
       nonzeros_ += counts[i];
     }
     require_slice_memory(count * panel_values);
@@ -201,8 +225,12 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       if (quantized) {
         quantize_panel(rows, columns, view_.dtype, reinterpret_cast<std::int8_t*>(values), masks,
                        &scales_[(first + i) * kPanelRows]);
+      } else if (planes) {
+        std::vector<Half> transposed(panel_values);
+        copy_panel(rows, columns, transposed.data(), nullptr);
+        pack_planes(transposed, heads[i], values);
       } else {
-        pack_panel(rows, columns, values, masks, [](std::int64_t /*row*/, Half weight) { return weight; });
+        copy_panel(rows, columns, values, masks);
       }
     });
   }
@@ -215,6 +243,8 @@ void Matrix::read_row(std::int64_t row, float* out) const {
       if (c % format::kTileColumns == 0) expand_slots(view_, row / kPanelRows, c, block);
       out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + (row % kPanelRows)], view_.dtype);
     }
+  } else if (view_.layout == Layout::kDense12) {
+    read_planes_row(view_, row, out);
   } else if (is_8_bit(view_.layout)) {
     read_panel_row<std::int8_t>(view_, row, out,
                                 [&](std::int8_t level) { return format::dequantize(level, scales_[row]); });

@@ -35,7 +35,6 @@ class Matrix {
   void pack_panels(const Linear& linear, const TensorSource& tensors);
   void pack_tiles(const Linear& linear, const TensorSource& tensors);
 
-  Storage storage_;
   std::int64_t nonzeros_ = 0;
   std::int64_t residuals_ = 0;
   std::int64_t value_count_ = 0;

@@ -50,7 +50,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, Storage stor
     const Linear& linear = matrix_of(operation);
     total += positions(linear);
     expected_bytes += packed_bytes(linear.rows(), linear.columns, estimate_nonzeros(linear, tensors, plan.dtype),
-                                   storage_for(operation));
+                                   plan.dtype, storage_for(operation));
   }
   require_weight_memory(expected_bytes);
 

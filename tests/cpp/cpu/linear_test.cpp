@@ -170,6 +170,28 @@ TEST_P(Product, EveryFiniteValueIsExact) {
   }
 }
 
+TEST_P(Product, TwelveBitsGiveTheResultsOfSixteen) {
+  // Each panel has its own window, down to the subnormals; the last one is padded.
+  Sample sample = random_sample(109, 300, DType::kBFloat16, uniform(1));
+  constexpr std::array kScales = {1.0F, 0x1p100F, 0x1p-128F, 0x1p-7F};
+  for (std::int64_t i = 0; i < std::ssize(sample.weights); ++i) {
+    const float scaled = sample.weights[i] * kScales[i / sample.columns / cpu::kPanelRows];
+    sample.weights[i] = to_float(to_half(scaled == 0 ? 1 : scaled, sample.dtype), sample.dtype);
+  }
+  // Escapes at both ends of a panel and of a block, side by side, and twice in a column.
+  for (const std::int64_t at : {0, 1, 127, 128, 299, 599, (108 * 300) + 299}) sample.weights[at] = -0x1p40F;
+  std::fill_n(sample.weights.begin() + (40 * sample.columns) + 7, 3, 0.0F);
+
+  const Matrix matrix = sample.pack(Format::kAuto);
+  ASSERT_EQ(matrix.view().layout, Layout::kDense12);
+  expect_rows(matrix, sample);
+  const Matrix bitmap = sample.pack(Format::kBitmap);
+  for (const std::int64_t tokens : {1, 2, 3, 4, 5, 8, 14}) {
+    const std::vector<float> x = random_values(tokens * sample.columns);
+    EXPECT_TRUE(multiply(matrix, x) == multiply(bitmap, x)) << tokens << " tokens";
+  }
+}
+
 TEST_P(Product, BiasAndAdding) {
   const Matrix matrix = random_sample(45, 50, DType::kBFloat16).pack(Format::kAuto);
   const std::vector<float> x = random_values(350);
@@ -215,6 +237,16 @@ TEST(CpuMatrix, ThreeLayerHoldsTilesOfEveryPrunedMask) {
   EXPECT_NEAR(8.0 * static_cast<double>(half.bytes()) / (256 * 512), 10, 0.1);
 }
 
+TEST(CpuMatrix, TwelveBitsAreTakenOnlyWhereTheyPay) {
+  Sample sample = random_sample(40, 1000, DType::kBFloat16, uniform(1));
+  EXPECT_NEAR(8.0 * static_cast<double>(sample.pack(Format::kAuto).bytes()) / (64 * 1000), 12, 0.1);
+  for (std::size_t i = 0; i < sample.weights.size(); i += 3) sample.weights[i] *= 0x1p30F;
+  const Matrix spread = sample.pack(Format::kAuto);
+  EXPECT_EQ(spread.view().layout, Layout::kDense);
+  expect_rows(spread, sample);
+  EXPECT_EQ(random_sample(40, 1000, DType::kFloat16, uniform(1)).pack(Format::kAuto).view().layout, Layout::kDense);
+}
+
 TEST(CpuMatrix, PacksAcrossSlices) {
   const Sample sample = random_sample(4400, 1001, DType::kBFloat16, uniform(0.1));
   for (const Format format : kFormats) expect_rows(sample.pack(format), sample);
@@ -223,7 +255,7 @@ TEST(CpuMatrix, PacksAcrossSlices) {
 
 TEST(CpuMatrix, HalfSparseTakesNineBitsAWeightOrFiveInInt8) {
   const auto bits = [](Storage storage) {
-    return 8.0 * cpu::packed_bytes(2048, 2048, 2048 * 1024, storage) / (2048 * 2048);
+    return 8.0 * cpu::packed_bytes(2048, 2048, 2048 * 1024, DType::kBFloat16, storage) / (2048 * 2048);
   };
   EXPECT_NEAR(bits(Format::kAuto), 9, 0.01);
   EXPECT_NEAR(bits(Format::kDense), 16, 0.01);

@@ -8,36 +8,39 @@
 namespace halfweight::cpu {
 namespace {
 
-/// For each mask of 8 bits, the byte shuffle that moves packed values to the top of their `kLaneBytes` lanes.
+/// For each mask of 8 bits, the byte shuffle that moves packed values to the top of their `kLaneBytes` lanes: first
+/// from a window of 8 values that starts with them, and then from one that ends with them.
 template <int kValueBytes, int kLaneBytes>
 constexpr auto make_shuffles() {
   constexpr std::uint8_t kZero = 0x80;
-  std::array<std::array<std::uint8_t, std::size_t{8} * kLaneBytes>, 256> shuffles{};
-  for (unsigned bits = 0; bits < shuffles.size(); ++bits) {
-    shuffles[bits].fill(kZero);
-    std::uint8_t next = 0;
+  constexpr unsigned kMasks = 256;
+  std::array<std::array<std::uint8_t, std::size_t{8} * kLaneBytes>, std::size_t{2} * kMasks> shuffles{};
+  for (unsigned i = 0; i < shuffles.size(); ++i) {
+    const unsigned bits = i % kMasks;
+    shuffles[i].fill(kZero);
+    std::uint8_t next = i < kMasks ? 0 : (8 - std::popcount(bits)) * kValueBytes;
     for (unsigned lane = 0; lane < 8; ++lane) {
       if (((bits >> lane) & 1U) == 0) continue;
-      for (int byte = kValueBytes; byte > 0; --byte) shuffles[bits][((lane + 1) * kLaneBytes) - byte] = next++;
+      for (int byte = kValueBytes; byte > 0; --byte) shuffles[i][((lane + 1) * kLaneBytes) - byte] = next++;
     }
   }
   return shuffles;
 }
-alignas(64) constexpr auto kToFloats = make_shuffles<2, 4>();
-alignas(64) constexpr auto kToHalves = make_shuffles<2, 2>();
-alignas(64) constexpr auto kToInts = make_shuffles<1, 4>();
+template <int kValueBytes, int kLaneBytes>
+alignas(64) constexpr auto kShuffles = make_shuffles<kValueBytes, kLaneBytes>();
 
 }  // namespace
 }  // namespace halfweight::cpu
 
 HALFWEIGHT_BEGIN_TARGET("avx2,fma,f16c,bmi,bmi2,popcnt")
 
+#include "backend/cpu/kernels/planes_x86.h"
 #include "backend/cpu/kernels/table.h"
 
 namespace halfweight::cpu {
 namespace {
 
-struct Avx2 {
+struct Avx2 : X86Planes<Avx2> {
   using Floats = float __attribute__((vector_size(32)));
   using Bits = std::uint32_t __attribute__((vector_size(32)));
   static constexpr std::int64_t kLanes = 8;
@@ -53,21 +56,34 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_bytes(values)), 16));
   }
 
-  /// Decoding is bound by its count of instructions. One rotation and one AND make the offset into a table of shuffles,
-  /// which has as many bits set as the mask's byte.
-  template <int kShift>
-  static std::uint64_t shuffle_offset(std::uint32_t mask, int vector) {
-    return std::rotr(mask, (vector * kLanes) - kShift) & (0xFFU << kShift);
+  /// Decoding is bound by its count of instructions. A column's four windows start or end at its start, its middle or
+  /// its end, so two population counts find them all.
+  template <typename Value>
+  static const Value* window(std::uint32_t mask, int vector, const Value* values, std::int64_t& at) {
+    const Value* start = values + at;
+    if (vector == 0) return start;
+    if (vector < 3) return start + _mm_popcnt_u64(mask & 0xFFFFU) - (vector == 1 ? kLanes : 0);
+    at += _mm_popcnt_u64(mask);
+    return values + at - kLanes;
   }
 
+  /// One rotation and one AND make the offset into the table.
+  template <typename Value, int kLaneBytes>
+  static const std::uint8_t* shuffle(std::uint32_t mask, int vector) {
+    constexpr int kShift = std::countr_zero(unsigned{kLanes * kLaneBytes});
+    const auto& table = kShuffles<sizeof(Value), kLaneBytes>;
+    const std::uint64_t offset = std::rotr(mask, (vector * kLanes) - kShift) & (0xFFU << kShift);
+    return reinterpret_cast<const std::uint8_t*>(&table) + (vector % 2 * sizeof table / 2) + offset;
+  }
+
+  /// A bfloat16 is the top half of a float, so its shuffle widens it too.
   template <DType kType>
   static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
-    constexpr int kShift = kType == DType::kBFloat16 ? 5 : 4;
-    const void* table = kType == DType::kBFloat16 ? static_cast<const void*>(&kToFloats) : &kToHalves;
-    const std::uint64_t offset = shuffle_offset<kShift>(mask, vector);
-    const Floats placed = place<kType>(values + at, static_cast<const std::uint8_t*>(table) + offset);
-    at += _mm_popcnt_u64(offset);
-    return placed;
+    const __m128i packed = load_bytes(window(mask, vector, values, at));
+    if constexpr (kType == DType::kFloat16)
+      return _mm256_cvtph_ps(_mm_shuffle_epi8(packed, load_bytes(shuffle<Half, 2>(mask, vector))));
+    return _mm256_castsi256_ps(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(packed), load_plane(shuffle<Half, 4>(mask, vector))));
   }
 
   static Floats widen_levels(const std::int8_t* levels) {
@@ -76,24 +92,15 @@ struct Avx2 {
 
   /// A level at the top of its lane needs no sign extension.
   static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
-    const std::uint64_t offset = shuffle_offset<5>(mask, vector);
-    const auto* shuffle = reinterpret_cast<const __m256i*>(reinterpret_cast<const std::uint8_t*>(&kToInts) + offset);
     std::int64_t packed = 0;
-    std::memcpy(&packed, levels + at, sizeof packed);
-    at += _mm_popcnt_u64(offset);
-    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(_mm256_set1_epi64x(packed), _mm256_load_si256(shuffle)));
+    std::memcpy(&packed, window(mask, vector, levels, at), sizeof packed);
+    return _mm256_cvtepi32_ps(
+        _mm256_shuffle_epi8(_mm256_set1_epi64x(packed), load_plane(shuffle<std::int8_t, 4>(mask, vector))));
   }
+
+  static Floats join_planes(Plane lows, Plane highs, int vector) { return join_quarter(lows, highs, vector); }
 
   static __m128i load_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
-
-  /// A bfloat16 is the top half of a float, so its shuffle widens it too.
-  template <DType kType>
-  static Floats place(const Half* values, const std::uint8_t* shuffle) {
-    if constexpr (kType == DType::kFloat16)
-      return _mm256_cvtph_ps(_mm_shuffle_epi8(load_bytes(values), load_bytes(shuffle)));
-    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bytes(values)),
-                                                   _mm256_load_si256(reinterpret_cast<const __m256i*>(shuffle))));
-  }
 };
 
 }  // namespace

@@ -7,12 +7,13 @@
 
 HALFWEIGHT_BEGIN_TARGET("avx512f,avx512bw,avx512vbmi2,avx2,fma,f16c,bmi,bmi2,popcnt")
 
+#include "backend/cpu/kernels/planes_x86.h"
 #include "backend/cpu/kernels/table.h"
 
 namespace halfweight::cpu {
 namespace {
 
-struct Avx512 {
+struct Avx512 : X86Planes<Avx512> {
   using Floats = float __attribute__((vector_size(64)));
   using Bits = std::uint32_t __attribute__((vector_size(64)));
   static constexpr std::int64_t kLanes = 16;
@@ -60,6 +61,12 @@ struct Avx512 {
     if (vector == 1) at += _mm_popcnt_u64(mask);
     return convert_levels(vector == 0 ? _mm512_maskz_extracti32x4_epi32(0xF, column, 0)
                                       : _mm512_maskz_extracti32x4_epi32(0xF, column, 1));
+  }
+
+  static Floats join_planes(Plane lows, Plane highs, int vector) {
+    const __m256d first = _mm256_castps_pd(join_quarter(lows, highs, 2 * vector));
+    const __m256d second = _mm256_castps_pd(join_quarter(lows, highs, (2 * vector) + 1));
+    return _mm512_castpd_ps(_mm512_maskz_insertf64x4(0xFF, _mm512_castpd256_pd512(first), second, 1));
   }
 };
 

@@ -20,6 +20,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/layout.h"
+#include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
 #include "base/half.h"
 #include "base/portable.h"

@@ -42,6 +42,28 @@ struct DenseSource {
   [[nodiscard]] Upcoming upcoming() const { return {values, kDepth * kPanelRows * sizeof(Value)}; }
 };
 
+template <typename Isa>
+struct PlanesSource {
+  PlanesCursor cursor;
+  typename Isa::Plane lows{};
+  typename Isa::Plane highs{};
+
+  void open(const MatrixView& matrix, std::int64_t panel) {
+    cursor = PlanesCursor(matrix.panel_values<PlanesHead>(panel));
+  }
+  void begin(std::int64_t /*column*/) {
+    __builtin_prefetch(cursor.lows() + kPrefetchBytes);
+    lows = Isa::load_plane(cursor.lows());
+    highs = Isa::decode_highs(cursor.codes(), cursor.base());
+    if (cursor.is_escaped()) [[unlikely]] {
+      highs = Isa::load_plane(cursor.take_escape());
+    }
+    cursor.advance();
+  }
+  typename Isa::Floats load(int vector) { return Isa::join_planes(lows, highs, vector); }
+  [[nodiscard]] Upcoming upcoming() const { return {cursor.lows(), kDepth * kPlanesColumnBytes}; }
+};
+
 template <typename Isa, typename Code>
 struct BitmapSource {
   using Value = typename Code::Value;
@@ -50,7 +72,7 @@ struct BitmapSource {
   const Value* values = nullptr;
   const std::uint32_t* masks = nullptr;
   std::uint32_t mask = 0;
-  /// An index steps with one addition; a pointer would need a scaled one, which takes twice as long on AMD.
+  /// Counts from the start of the open column.
   std::int64_t at = 0;
 
   void open(const MatrixView& matrix, std::int64_t panel) {
@@ -59,7 +81,9 @@ struct BitmapSource {
     at = 0;
   }
   void begin(std::int64_t column) {
-    if (column % kLineColumns == 0) __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value)) + at);
+    values += at;
+    at = 0;
+    if (column % kLineColumns == 0) __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value)));
     mask = *masks++;
   }
   typename Isa::Floats load(int vector) { return Code::expand(mask, vector, values, at); }
@@ -146,6 +170,7 @@ template <typename Isa>
 void multiply(const LinearTask& task) {
   if (task.matrix.layout == Layout::kBitmap8) return multiply_panels<Isa, BitmapSource<Isa, LevelCode<Isa>>>(task);
   if (task.matrix.layout == Layout::kDense8) return multiply_panels<Isa, DenseSource<Isa, LevelCode<Isa>>>(task);
+  if (task.matrix.layout == Layout::kDense12) return multiply_panels<Isa, PlanesSource<Isa>>(task);
   if (task.matrix.dtype == DType::kBFloat16) return multiply_as<Isa, DType::kBFloat16>(task);
   multiply_as<Isa, DType::kFloat16>(task);
 }

@@ -11,6 +11,11 @@ struct Portable {
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Halves = Half __attribute__((vector_size(8)));
   using Levels = std::int8_t __attribute__((vector_size(4)));
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  struct Plane {
+    Bytes first;
+    Bytes second;
+  };
   static constexpr std::int64_t kLanes = 4;
   static constexpr int kTileRows = 2;
   static constexpr float kExpandedLevel = 1;
@@ -38,6 +43,30 @@ struct Portable {
 
   static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
     return __builtin_convertvector(place(mask, vector, levels, at), Floats);
+  }
+
+  static Bytes load_bytes(const std::uint8_t* from) {
+    Bytes bytes;
+    std::memcpy(&bytes, from, sizeof bytes);
+    return bytes;
+  }
+
+  static Plane load_plane(const std::uint8_t* bytes) { return {load_bytes(bytes), load_bytes(bytes + sizeof(Bytes))}; }
+
+  static Plane decode_highs(const std::uint8_t* codes, std::uint8_t base) {
+    const Bytes pairs = load_bytes(codes);
+    const Bytes swapped = (pairs << 4) | (pairs >> 4);
+    return {((pairs & 7) | (swapped & 0x80)) + base, ((swapped & 7) | (pairs & 0x80)) + base};
+  }
+
+  static Floats join_planes(Plane lows, Plane highs, int vector) {
+    const Bytes low = vector % 2 == 0 ? lows.first : lows.second;
+    const Bytes high = vector % 2 == 0 ? highs.first : highs.second;
+    const int i = vector / 4 * 8;
+    const auto pairs = reinterpret_cast<Bits>(Bytes{low[i], high[i], low[i + 1], high[i + 1], low[i + 2], high[i + 2],
+                                                    low[i + 3], high[i + 3], low[i + 4], high[i + 4], low[i + 5],
+                                                    high[i + 5], low[i + 6], high[i + 6], low[i + 7], high[i + 7]});
+    return reinterpret_cast<Floats>(vector / 2 % 2 == 0 ? pairs << 16 : pairs & 0xFFFF0000U);
   }
 
   template <typename Value>

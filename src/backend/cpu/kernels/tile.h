@@ -8,10 +8,13 @@
 //   expand<dtype>(mask, vector, values, at)
 //                            the same for each vector of a bitmap's column in turn: it places values from values[at]
 //                            on where the mask's bits are set, and the last leaves `at` past the column. It may read
-//                            kPanelRows values in any case;
+//                            kPanelRows values on either side of values[at] in any case;
 //   widen_levels(levels), expand_levels(mask, vector, levels, at)
 //                            the same two for 8-bit levels. The second gives them times kExpandedLevel, a power of
-//                            two, and may read as many bytes as `expand`.
+//                            two, and may read as many bytes as `expand`;
+//   Plane, load_plane(bytes) a byte for each row of a `dense12` column;
+//   decode_highs(codes, base), join_planes(lows, highs, vector)
+//                            its plane of high bytes, and each of its vectors as fp32.
 //
 // A source yields a panel's block: `begin(column)`, then `load(vector)` for each vector of that column, all in order.
 #pragma once

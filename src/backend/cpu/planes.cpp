@@ -1,0 +1,77 @@
+#include "backend/cpu/planes.h"
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+namespace halfweight::cpu {
+namespace {
+
+constexpr unsigned kSignBit = 0x80;
+
+/// From `base` to the high byte without its sign, modulo 256.
+std::uint8_t distance_of(Half weight, std::uint32_t base) { return ((weight >> 8U) % kSignBit) - base; }
+
+/// The base whose window holds the most of a sample.
+std::uint32_t choose_base(std::span<const Half> weights) {
+  constexpr std::size_t kStride = 7;
+  std::array<std::int64_t, kSignBit + 1> below{};
+  for (std::size_t i = 0; i < weights.size(); i += kStride) ++below[distance_of(weights[i], 0) + 1];
+  std::partial_sum(below.begin(), below.end(), below.begin());
+  const auto held = [&](std::uint32_t base) { return below[base + kCodeSign] - below[base]; };
+  std::uint32_t best = 0;
+  for (std::uint32_t base = 1; base + kCodeSign <= kSignBit; ++base) best = held(base) > held(best) ? base : best;
+  return best;
+}
+
+}  // namespace
+
+PlanesHead survey_planes(std::span<const Half> rows) {
+  const std::uint32_t base = choose_base(rows);
+  const std::size_t columns = rows.size() / kPanelRows;
+  std::vector<std::uint8_t> farthest(columns);
+  for (std::size_t first = 0; first < rows.size(); first += columns) {
+    std::ranges::transform(farthest, rows.subspan(first, columns), farthest.begin(),
+                           [base](std::uint8_t far, Half weight) { return std::max(far, distance_of(weight, base)); });
+  }
+  const auto escapes = std::ranges::count_if(farthest, [](std::uint8_t far) { return far >= kCodeSign; });
+  return {.base = base, .escapes = static_cast<std::uint32_t>(escapes)};
+}
+
+void pack_planes(std::span<const Half> columns, PlanesHead head, void* panel) {
+  auto* escape = reinterpret_cast<Escape*>(std::construct_at(static_cast<PlanesHead*>(panel), head) + 1);
+  std::uint8_t* out = static_cast<std::uint8_t*>(panel) + head.columns_at();
+  const auto count = static_cast<std::uint32_t>(columns.size() / kPanelRows);
+  for (std::uint32_t c = 0; c < count; ++c, out += kPlanesColumnBytes) {
+    std::array<Half, kPanelRows> weights{};
+#pragma GCC unroll 32
+    for (std::int64_t r = 0; r < kPanelRows; ++r) weights[plane_position(r)] = columns[(c * kPanelRows) + r];
+    std::array<std::uint8_t, kPanelRows> highs{};
+    std::array<std::uint8_t, kPanelRows> codes{};
+    std::uint8_t farthest = 0;
+    for (std::int64_t i = 0; i < kPanelRows; ++i) {
+      const std::uint8_t distance = distance_of(weights[i], head.base);
+      farthest = std::max(farthest, distance);
+      out[i] = static_cast<std::uint8_t>(weights[i]);
+      highs[i] = weights[i] >> 8U;
+      codes[i] = (distance % kCodeSign) | (highs[i] / kSignBit * kCodeSign);
+    }
+    for (std::int64_t i = 0; i < kCodeBytes; ++i) out[kPanelRows + i] = codes[i] | (codes[kCodeBytes + i] << 4U);
+    if (farthest >= kCodeSign) *escape++ = {.column = c, .highs = highs};
+  }
+  *escape = {.column = count};
+}
+
+void read_planes_row(const MatrixView& matrix, std::int64_t row, float* out) {
+  const std::int64_t at = plane_position(row % kPanelRows);
+  PlanesCursor cursor(matrix.panel_values<PlanesHead>(row / kPanelRows));
+  for (std::int64_t c = 0; c < matrix.columns; ++c, cursor.advance()) {
+    const unsigned code = (cursor.codes()[at % kCodeBytes] >> (at / kCodeBytes * 4)) & 0xFU;
+    const unsigned high = cursor.is_escaped() ? cursor.take_escape()[at]
+                                              : (code / kCodeSign * kSignBit) + cursor.base() + (code % kCodeSign);
+    out[c] = to_float(static_cast<Half>((high << 8U) | cursor.lows()[at]), DType::kBFloat16);
+  }
+}
+
+}  // namespace halfweight::cpu
