@@ -71,7 +71,7 @@ def run(*command: object) -> str:
 
 def time_halfweight(folder: Path, values: str, settings: argparse.Namespace) -> Speed:
     bench = [sys.executable, "-m", "halfweight", "bench", "decode", folder, "--device", "cpu", "--values", values]
-    request = ["--prompt-tokens", settings.prompt_tokens, "--new-tokens", settings.new_tokens]
+    request = ["--batch", 1, "--prompt-tokens", settings.prompt_tokens, "--new-tokens", settings.new_tokens]
     (row,) = json.loads(run(*bench, *request, "--json"))["batches"]
     return Speed(settings.prompt_tokens / row["first_token_seconds"], row["tokens_per_second"])
 

@@ -67,8 +67,8 @@ struct PlanesSource {
 template <typename Isa, typename Code>
 struct BitmapSource {
   using Value = typename Code::Value;
-  /// The columns whose values fill a cache line at 50%.
-  static constexpr std::int64_t kLineColumns = 2 * kCacheLine / (kPanelRows * sizeof(Value));
+  /// The columns whose values can fill a cache line.
+  static constexpr std::int64_t kLineColumns = kCacheLine / (kPanelRows * sizeof(Value));
   const Value* values = nullptr;
   const std::uint32_t* masks = nullptr;
   std::uint32_t mask = 0;

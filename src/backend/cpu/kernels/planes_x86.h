@@ -9,7 +9,11 @@ namespace halfweight::cpu {
 
 /// `Isa` only gives each instruction set its own copy.
 template <typename Isa>
-struct X86Planes {
+class X86Planes {
+  friend Isa;
+  X86Planes() = default;
+
+ public:
   using Plane = long long __attribute__((vector_size(32)));  // NOLINT(google-runtime-int): as in __m256i.
 
   static Plane load_plane(const std::uint8_t* bytes) {
