@@ -1,6 +1,7 @@
 """Times halfweight and llama.cpp on the CPU, on the same weights: a llama-3.2-1b shape with its blocks 50% sparse.
 
 Needs PyTorch, transformers, gguf, 9 GB of scratch space, and llama.cpp's llama-bench and llama-quantize on the PATH.
+Build those for the machine: conda-forge's have no AVX, and decode several times slower than llama.cpp can.
 The engines take turns, so that a change in the machine's speed meets them all. Each figure is a median of the rounds.
 """
 
@@ -72,7 +73,9 @@ def run(*command: object) -> str:
 def time_halfweight(folder: Path, values: str, settings: argparse.Namespace) -> Speed:
     bench = [sys.executable, "-m", "halfweight", "bench", "decode", folder, "--device", "cpu", "--values", values]
     request = ["--batch", 1, "--prompt-tokens", settings.prompt_tokens, "--new-tokens", settings.new_tokens]
-    (row,) = json.loads(run(*bench, *request, "--json"))["batches"]
+    report = json.loads(run(*bench, *request, "--json"))
+    print(f"Memory reads at {report['bytes_per_second'] / 1e9:.0f} GB/s", flush=True)
+    (row,) = report["batches"]
     return Speed(settings.prompt_tokens / row["first_token_seconds"], row["tokens_per_second"])
 
 
