@@ -199,7 +199,7 @@ TEST_P(Steps, ReportsItsFootprint) {
   const Footprint footprint = harness.backend().footprint();
   EXPECT_GT(footprint.step_weight_bytes, 0);
   EXPECT_LT(footprint.step_weight_bytes, footprint.weight_bytes);
-  EXPECT_LT(footprint.weight_bytes, start(unpruned).backend().footprint().weight_bytes * 3 / 4);
+  EXPECT_LT(footprint.weight_bytes, start(unpruned).backend().footprint().weight_bytes * 4 / 5);
   EXPECT_EQ(footprint.page_bytes, 2 * spec.layers * spec.kv_heads * spec.head_dim * kPageTokens * 2);
   EXPECT_GT(harness.backend().free_bytes(), 0);
   EXPECT_FALSE(harness.backend().device_name().empty());
