@@ -45,6 +45,7 @@ def write_gguf(folder: Path, config: transformers.LlamaConfig, path: Path) -> No
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    half_head = config.hidden_size // config.num_attention_heads // 2
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for shard in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
@@ -54,7 +55,7 @@ def write_gguf(folder: Path, config: transformers.LlamaConfig, path: Path) -> No
                 continue
             # llama.cpp rotates neighbouring channels of a head, where transformers pairs its two halves.
             rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
-            rows = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2) if rotated else tensor
+            rows = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2) if rotated else tensor
             bits = rows.reshape(tensor.shape).view(torch.int16).numpy()
             writer.add_tensor(gguf_name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
@@ -83,7 +84,7 @@ def time_llama_cpp(path: Path, settings: argparse.Namespace) -> Speed:
     def rate(*test: object) -> float:
         bench = ["llama-bench", "-m", path, "-t", settings.threads, "-ngl", 0, "-r", 1, "-o", "json"]
         (row,) = json.loads(run(*bench, *test))
-        return row["avg_ts"]
+        return float(row["avg_ts"])
 
     prompt = rate("-p", settings.prompt_tokens, "-n", 0)
     return Speed(prompt, rate("-p", 0, "-d", settings.prompt_tokens, "-n", settings.new_tokens))
