@@ -14,7 +14,7 @@ bool is_two_four(std::span<const RowSummary> rows) {
   return std::ranges::all_of(rows, [](const RowSummary& row) { return row.surplus == 0; });
 }
 
-/// The rule by which `Format::kAuto` takes the sparse tensor cores.
+/// The rule by which `Format::kAuto` takes the sparse tensor cores: where docs/performance.md has them decode faster.
 bool prefers_slots(bool two_four, DType dtype) { return two_four && dtype == DType::kFloat16; }
 
 Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
