@@ -10,6 +10,7 @@ import copy
 import math
 import statistics
 import time
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from halfweight import _native
 from halfweight.cli.display import print_table
 from halfweight.convert import fill
+from halfweight.peers.attention import time_calls
 from halfweight.torch import pack_linears
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # A block of llama-3.1-8b.
@@ -46,22 +48,7 @@ def copies(layer: nn.Module, packed: bool) -> list[nn.Module]:
 
 
 def graph_microseconds(layers: list[nn.Module], x: Tensor) -> float:
-    chain = layers * math.ceil(LEAST_CALLS / len(layers))
-    layers[0](x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for layer in chain:
-            layer(x)
-    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    milliseconds = []
-    for _ in range(5):
-        graph.replay()  # The timed replay is queued while this one runs, so that its launch is not counted.
-        begin.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        milliseconds.append(begin.elapsed_time(end))
-    return 1000 * float(statistics.median(milliseconds)) / len(chain)
+    return time_calls([partial(layer, x) for layer in layers] * math.ceil(LEAST_CALLS / len(layers)))
 
 
 def eager_microseconds(layer: nn.Module, x: Tensor) -> float:

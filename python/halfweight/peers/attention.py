@@ -41,7 +41,7 @@ def time_kernels(size: _native.AttentionCase, dtype: _native.DType, *, prefill: 
         query = random(size.batch, size.heads, size.context if prefill else 1, size.head_dim)
         calls = [partial(attend, query, *random(cache_shape)) for _ in range(copies)]
         with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-            return _time_calls(calls * turns)
+            return time_calls(calls * turns)
 
     timings = []
     for name, backend in KERNELS.items():
@@ -52,7 +52,7 @@ def time_kernels(size: _native.AttentionCase, dtype: _native.DType, *, prefill: 
     return timings
 
 
-def _time_calls(calls: Sequence[Callable[[], object]]) -> float:
+def time_calls(calls: Sequence[Callable[[], object]]) -> float:
     """The median microseconds a call, over replays of one graph of them all."""
     calls[0]()  # Plans are made, and cases refused, outside the graph.
     graph = torch.cuda.CUDAGraph()
