@@ -67,22 +67,13 @@ int widest_window(const Plan& plan) {
   return widest;
 }
 
-std::vector<std::int64_t> operation_bytes(const std::vector<Weights>& weights) {
-  std::vector<std::int64_t> bytes;
-  bytes.reserve(weights.size());
-  for (const Weights& each : weights) bytes.push_back(each.table.size() == 0 ? each.bytes() : 0);
-  return bytes;
-}
-
 class GpuBackend final : public Backend {
  public:
-  /// The weights were loaded on `own_stream`.
-  GpuBackend(const Plan& plan, std::vector<Weights> weights, Stream own_stream, const BackendOptions& options,
-             const Tuning& tuning)
-      : stream_(std::move(own_stream)),
-        layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
-        operation_bytes_(operation_bytes(weights)),
-        executor_(plan, std::move(weights), layout_.largest(), tuning, stream()),
+  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
+             const Progress& progress)
+      : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
+        executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
+                  stream()),
         flights_{Flight(layout_, options), Flight(layout_, options)} {
     if (std::holds_alternative<Head>(plan.operations.back())) {
       sampler_ =
@@ -96,11 +87,7 @@ class GpuBackend final : public Backend {
   ~GpuBackend() override { cudaStreamSynchronize(stream()); }
 
   [[nodiscard]] std::string device_name() const override { return device_info().name; }
-  [[nodiscard]] Footprint footprint() const override {
-    Footprint footprint = executor_.footprint();
-    footprint.operation_bytes = operation_bytes_;
-    return footprint;
-  }
+  [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
   [[nodiscard]] std::int64_t free_bytes() const override {
     const DeviceScope device;
     return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
@@ -232,10 +219,9 @@ class GpuBackend final : public Backend {
     }
   }
 
-  Stream stream_;
+  Stream stream_ = make_stream();
   Stream upload_stream_ = make_stream();
   StepLayout layout_;
-  std::vector<std::int64_t> operation_bytes_;
   Executor executor_;
   std::unique_ptr<Sampler> sampler_;
   std::array<Flight, 2> flights_;
@@ -261,9 +247,7 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tens
   const DeviceScope device;
   Tuning tuning = load_tuning(device_info());
   tuning.techniques = options.techniques;
-  Stream stream = make_stream();
-  std::vector<Weights> weights = load_weights(plan, tensors, options.storage, progress, stream.get());
-  return std::make_unique<GpuBackend>(plan, std::move(weights), std::move(stream), options, tuning);
+  return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
 }
 
 }  // namespace halfweight::gpu

@@ -182,7 +182,8 @@ Footprint Executor::footprint() const {
   Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_layers * std::int64_t{sizeof(Half)}};
   for (const Weights& weights : weights_) {
     footprint.weight_bytes += weights.bytes();
-    if (weights.table.size() == 0) footprint.step_weight_bytes += weights.bytes();
+    footprint.operation_bytes.push_back(weights.table.size() == 0 ? weights.bytes() : 0);
+    footprint.step_weight_bytes += footprint.operation_bytes.back();
   }
   return footprint;
 }
