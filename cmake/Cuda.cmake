@@ -10,9 +10,9 @@ if(HALFWEIGHT_HAS_CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
-  # wgmma needs sm_90a, which CMAKE_CUDA_ARCHITECTURES cannot name in every CMake that we support.
+  # The GPU layer names architectures file by file.
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr")
+  string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
 endif()

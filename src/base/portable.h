@@ -1,7 +1,7 @@
 #pragma once
 
 // Marks a function that host and device code share.
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define HALFWEIGHT_SHARED __host__ __device__
 #else
 #define HALFWEIGHT_SHARED

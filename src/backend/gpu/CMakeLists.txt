@@ -3,42 +3,79 @@ if(NOT HALFWEIGHT_HAS_CUDA)
   return()
 endif()
 
-# Compiles `source` once more, with these macros, so that its kernels build side by side.
-function(halfweight_instance source)
-  list(JOIN ARGN "\n#define HALFWEIGHT_" macros)
-  string(MAKE_C_IDENTIFIER "${source} ${ARGN}" name)
-  set(unit ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
-  file(CONFIGURE OUTPUT ${unit} CONTENT "#define HALFWEIGHT_${macros}\n#include \"backend/gpu/${source}\"\n")
-  set(instances ${instances} ${unit} PARENT_SCOPE)
+# What each kind of source is compiled for. Hopper runs the other two from the very PTX that Ampere gets.
+set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
+set(ampere_and_later -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+set(for_ampere ${ampere_and_later} -gencode=arch=compute_80,code=sm_90)
+set(for_portable ${for_ampere})
+# The portable kernels that Hopper's steps use too, and that so take part in dependent launch.
+set(for_all ${ampere_and_later} -gencode=arch=compute_90,code=sm_90)
+
+# halfweight_kernels(KIND SOURCES...) adds sources to `kernels`.
+function(halfweight_kernels kind)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${for_${kind}}")
+  set(kernels ${kernels} ${ARGN} PARENT_SCOPE)
 endfunction()
 
-set(instances "")
-foreach(dtype BFloat16 Float16)
-  foreach(size 64 128)
-    halfweight_instance(chain/kernel.cu "DTYPE k${dtype}" "HEAD_SIZE ${size}")
-  endforeach()
-  # As `with_codec` lists them.
-  foreach(codec Bitmap12 Bitmap16 Bitmap8 Dense12 Dense16 Dense8 ThreeLayer TwoFour)
-    if(dtype STREQUAL BFloat16 OR NOT codec MATCHES 12)
-      halfweight_instance(linear/flat_kernels.cu "CODEC k${codec}" "DTYPE k${dtype}")
+# halfweight_instance(KIND SOURCE MACROS...) adds a file that defines macros and includes the source.
+function(halfweight_instance kind source)
+  string(TOUPPER ${kind} target)
+  set(macros ${target} ${ARGN})
+  list(JOIN macros "\n#define HALFWEIGHT_" macros)
+  string(REPLACE HALFWEIGHT_KERNELS "" name "${kind} ${source} ${ARGN}")
+  string(REGEX REPLACE "[^A-Za-z0-9]+" _ name "${name}")
+  string(SUBSTRING ${name} 0 64 name)
+  set(unit ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  file(CONFIGURE OUTPUT ${unit} CONTENT "#define HALFWEIGHT_${macros}\n#include \"backend/gpu/${source}\"\n")
+  halfweight_kernels(${kind} ${unit})
+  set(kernels ${kernels} PARENT_SCOPE)
+endfunction()
+
+# halfweight_flat_kernels(KIND CODECS...) adds the flat kernels of some codecs, in the types that `with_codec` gives them.
+function(halfweight_flat_kernels kind)
+  set(codings CODINGS)
+  foreach(codec ${ARGN})
+    string(APPEND codings " HALFWEIGHT_KERNELS(${codec},BFloat16)")
+    if(NOT codec MATCHES 12)
+      string(APPEND codings " HALFWEIGHT_KERNELS(${codec},Float16)")
     endif()
   endforeach()
+  halfweight_instance(${kind} linear/flat_kernels.cu ${codings})
+  set(kernels ${kernels} PARENT_SCOPE)
+endfunction()
+
+set(kernels "")
+halfweight_kernels(portable linear/packer.cu portable/attention.cu portable/flat_gemm.cu portable/norm.cu
+                   pruning/kernels.cu timing/bandwidth.cu)
+halfweight_instance(portable sampling/kernel.cu)
+halfweight_kernels(all linear/expand.cu ops/elementwise.cu)
+
+halfweight_instance(ampere attention/decode.cu)
+halfweight_instance(ampere attention/prefill.cu)
+halfweight_flat_kernels(ampere Bitmap12 Bitmap16 Bitmap8)
+halfweight_flat_kernels(ampere Dense12 Dense16 Dense8)
+halfweight_flat_kernels(ampere ThreeLayer TwoFour)
+
+halfweight_kernels(hopper attention/decode.cu attention/prefill.cu ops/norm.cu sampling/kernel.cu)
+halfweight_instance(hopper chain/kernel.cu "DTYPE kBFloat16")
+halfweight_instance(hopper chain/kernel.cu "DTYPE kFloat16")
+halfweight_flat_kernels(hopper Bitmap12 Dense12)
+foreach(codec Bitmap16 Bitmap8 Dense16 Dense8 ThreeLayer TwoFour)
+  halfweight_flat_kernels(hopper ${codec})
 endforeach()
 
 halfweight_layer(gpu
   SOURCES
-    attention/decode.cu attention/prefill.cu
-    linear/cublas.cpp linear/expand.cu linear/flat_gemm.cpp linear/multiplier.cpp linear/packer.cu
-    ${instances} chain/sequencer.cpp
+    ${kernels}
+    chain/sequencer.cpp
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
-    ops/elementwise.cu ops/norm.cu
-    pruning/algebra.cpp pruning/kernels.cu pruning/workbench.cpp
-    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/library.cpp runtime/tensor_map.cpp
-    sampling/answer.cpp sampling/device_sampler.cu
-    timing/attention.cpp timing/attention_rig.cpp timing/bandwidth.cu timing/linear.cpp timing/linear_rig.cpp
-    timing/stopwatch.cpp
+    linear/cublas.cpp linear/flat_gemm.cpp linear/multiplier.cpp
+    pruning/algebra.cpp pruning/workbench.cpp
+    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp runtime/tensor_map.cpp
+    sampling/device_sampler.cpp
+    timing/attention.cpp timing/attention_rig.cpp timing/linear.cpp timing/linear_rig.cpp timing/stopwatch.cpp
     tuning/choice.cpp tuning/profile.cpp tuning/table.cpp tuning/tuning.cpp
-    backend.cpp executor.cpp step_tables.cpp uploader.cpp weights.cpp
+    backend.cpp executor.cpp kernels.cpp step_tables.cpp uploader.cpp weights.cpp
   USES format model sampling
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_source_files_properties(tuning/table.cpp PROPERTIES COMPILE_DEFINITIONS HALFWEIGHT_VERSION="${PROJECT_VERSION}")

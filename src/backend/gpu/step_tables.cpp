@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/runtime/knob.h"
 #include "base/portable.h"
 
 namespace halfweight::gpu {
@@ -80,7 +81,7 @@ int StepLayout::visible_pages(int position) const {
 }
 
 int StepLayout::shared_items(std::int64_t pages) const {
-  return pages >= std::int64_t{2} * wave_items_ * kLongSplitPages ? 2 * wave_items_ : wave_items_;
+  return pages >= std::int64_t{2} * wave_items_ * knob("LONG", kLongSplitPages) ? 2 * wave_items_ : wave_items_;
 }
 
 /// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
@@ -94,7 +95,7 @@ void StepLayout::split_contexts(int rows, bool brief, const StepTables& tables) 
     // In a chain, items past the wave would wait for a second round.
     const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (brief ? 0 : total / 2)) / total);
     const int splits = std::clamp(
-        share, 1, std::max(std::min(ceil_div(pages, kMinSplitPages), kSplitsAtOnce), pages / kLongSplitPages));
+        share, 1, std::max(std::min(ceil_div(pages, knob("MINSPLIT", kMinSplitPages)), kSplitsAtOnce), pages / kLongSplitPages));
     for (int split = 0; split < splits; ++split)
       *items++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
   }

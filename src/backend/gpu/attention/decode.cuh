@@ -14,9 +14,7 @@
 
 namespace halfweight::gpu {
 
-// A 6144-row matrix on 132 SMs has up to seven partial sums.
-template <int D>
-constexpr int kQkvDepth = D <= 128 ? 7 : 4;
+__device__ inline bool any_of_heads(bool value) { return any_of_named(kHeadBarrier, kHeadThreads, value); }
 
 /// Which piece of a step's decode attention a block does: of the teams, and of all the decode items.
 struct Piece {
@@ -171,11 +169,11 @@ __device__ __forceinline__ void attend_item(const AttentionArguments& args, cons
   Half* const newest = cached_key(args, token, token.position, team.kv_head);
   if (Unified && threadIdx.x < PageRing<D>::kRowPieces) {
     const bool present = threadIdx.x * 8 < pitch_of(args.shape.head_dim);
-    copy_16(shared_address(&first_key[threadIdx.x]), oldest + (present ? threadIdx.x * 8 : 0), present);
+    copy_16(shared_address(&first_key[threadIdx.x]), oldest + (present ? threadIdx.x * 8 : 0), present ? 16 : 0);
   }
   commit_copies();
   PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
-  HeadBuilder<T, D, kQkvDepth<D>, Chained> builder(args, vectors, team, item.row, token.position,
+  HeadBuilder<T, D, kQkvDepth<D>, Chained> builder(args, vectors, team, item.row, Rotation<D>(args, token.position),
                                                    last && team.leads && writes_cache ? newest : nullptr);
 
   await();

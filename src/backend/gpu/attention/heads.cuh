@@ -3,7 +3,6 @@
 
 #include "backend/gpu/attention/attention.h"
 #include "backend/gpu/linear/reduce.cuh"
-#include "backend/gpu/ptx/shared.cuh"
 
 namespace halfweight::gpu {
 
@@ -13,7 +12,6 @@ inline constexpr int kHeadThreads = kHeadWarps * kWarpSize;
 /// A barrier of the block's first `kHeadThreads`.
 inline constexpr int kHeadBarrier = 1;
 __device__ inline void sync_heads() { sync_named(kHeadBarrier, kHeadThreads); }
-__device__ inline bool any_of_heads(bool value) { return any_of_named(kHeadBarrier, kHeadThreads, value); }
 
 struct Team {
   int kv_head;
@@ -41,6 +39,10 @@ __device__ inline Half* cached_key(const AttentionArguments& args, const TokenRo
   return row_at(head_page(args, page, kv_head), position % kPageTokens, pitch_of(args.shape.head_dim));
 }
 
+__device__ inline int first_visible(const AttentionArguments& args, const TokenRow& token) {
+  return args.window > 0 ? max(0, token.position + 1 - args.window) : 0;
+}
+
 inline constexpr int kKeyVector = 0;
 inline constexpr int kValueVector = 1;
 inline constexpr int kFirstQueryVector = 2;
@@ -56,6 +58,56 @@ struct HeadVectors {
   float squares[kHeadVectors][D / 2 / kWarpSize];
 };
 
+/// The head norms' weights and RoPE at one position, for a thread's two channels.
+template <int D>
+class Rotation {
+ public:
+  /// A channel after the norm's weight and RoPE is `own * x[channel] + other * x[partner]`; index 0 is the key's.
+  struct Turn {
+    int partner = 0;
+    float own[2] = {};
+    float other[2] = {};
+  };
+
+  Turn turns[2];
+
+  static __device__ int channel() { return static_cast<int>(threadIdx.x) % (D / 2) * 2; }
+
+  __device__ __forceinline__ Rotation(const AttentionArguments& args, int position) {
+    if (channel() >= args.shape.head_dim) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) turns[i] = turn(args, channel() + i, position);
+  }
+
+ private:
+  static __device__ __forceinline__ Turn turn(const AttentionArguments& args, int channel, int position) {
+    const int pairs = args.rope_pairs;
+    Turn result{.partner = channel};
+    float sine = 0;
+    float cosine = 1;
+    if (channel < 2 * pairs) {
+      const bool second = args.rope_adjacent ? channel % 2 == 1 : channel >= pairs;
+      const int distance = args.rope_adjacent ? 1 : pairs;
+      result.partner = second ? channel - distance : channel + distance;
+      const int pair = args.rope_adjacent ? channel / 2 : min(channel, result.partner);
+      sincosf(static_cast<float>(position) * args.rope_frequencies[pair], &sine, &cosine);
+      cosine *= args.rope_scale;
+      sine *= second ? args.rope_scale : -args.rope_scale;
+    }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const float* norm = query == 1 ? args.query_norm : args.key_norm;
+      result.own[query] = norm == nullptr ? cosine : cosine * norm[channel];
+      result.other[query] = norm == nullptr ? sine : sine * norm[result.partner];
+    }
+    return result;
+  }
+};
+
+// A 6144-row matrix on 132 SMs has up to seven partial sums.
+template <int D>
+constexpr int kQkvDepth = D <= 128 ? 7 : 4;
+
 /// A block of `kHeadThreads` runs this. A thread takes the same two channels of several vectors, with `Depth` partial
 /// sums of each in flight. The constructor belongs before `await_inputs`, and `finish` after it.
 template <DType T, int D, int Depth, bool Chained = false>
@@ -63,13 +115,11 @@ class HeadBuilder {
  public:
   /// If `cached_key` is set, the key and the value are written there.
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, int position, Half* cached_key)
-      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads) {
+                                         int row, const Rotation<D>& rotation, Half* cached_key)
+      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads), rotation_(rotation) {
     const HeadShape& shape = args.shape;
     if (channel() >= shape.head_dim) return;
     if (cached_key != nullptr) cached_ = cached_key + channel();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) turns_[i] = turn(channel() + i, position);
     const int keys_at = pitch_of(shape.heads * shape.head_dim) + (team.kv_head * shape.head_dim);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -88,7 +138,7 @@ class HeadBuilder {
     } else {
       reduction_.finish(args_.qkv);
     }
-    __syncwarp();
+    sync_warp();
     const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -118,38 +168,8 @@ class HeadBuilder {
   static constexpr int kVectorsAtOnce = 2 * kHeadThreads / D;
   static constexpr int kVectors = ceil_div(kHeadVectors, kVectorsAtOnce);
 
-  /// A channel after the norm's weight and RoPE is `own * x[channel] + other * x[partner]`; index 0 is the key's.
-  struct Turn {
-    int partner = 0;
-    float own[2] = {};
-    float other[2] = {};
-  };
-
   static __device__ int vector_of(int i) { return (i * kVectorsAtOnce) + (static_cast<int>(threadIdx.x) / (D / 2)); }
-  static __device__ int channel() { return static_cast<int>(threadIdx.x) % (D / 2) * 2; }
-
-  __device__ __forceinline__ Turn turn(int channel, int position) const {
-    const int pairs = args_.rope_pairs;
-    Turn result{.partner = channel};
-    float sine = 0;
-    float cosine = 1;
-    if (channel < 2 * pairs) {
-      const bool second = args_.rope_adjacent ? channel % 2 == 1 : channel >= pairs;
-      const int distance = args_.rope_adjacent ? 1 : pairs;
-      result.partner = second ? channel - distance : channel + distance;
-      const int pair = args_.rope_adjacent ? channel / 2 : min(channel, result.partner);
-      sincosf(static_cast<float>(position) * args_.rope_frequencies[pair], &sine, &cosine);
-      cosine *= args_.rope_scale;
-      sine *= second ? args_.rope_scale : -args_.rope_scale;
-    }
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      const float* norm = query == 1 ? args_.query_norm : args_.key_norm;
-      result.own[query] = norm == nullptr ? cosine : cosine * norm[channel];
-      result.other[query] = norm == nullptr ? sine : sine * norm[result.partner];
-    }
-    return result;
-  }
+  static __device__ int channel() { return Rotation<D>::channel(); }
 
   __device__ __forceinline__ u32 finish_pair(int vector, float2 own) const {
     if (vector == kValueVector) return pack_halves(own.x, own.y, T);
@@ -162,18 +182,18 @@ class HeadBuilder {
       scale = rsqrtf(__fdividef(squares, static_cast<float>(args_.shape.head_dim)) +
                      (query ? args_.query_epsilon : args_.key_epsilon));
     }
-    const auto turned = [&](const Turn& turn, float value) {
+    const auto turned = [&](const auto& turn, float value) {
       return scale * (((query ? turn.own[1] : turn.own[0]) * value) +
                       ((query ? turn.other[1] : turn.other[0]) * vectors_.sums[vector][turn.partner]));
     };
-    return pack_halves(turned(turns_[0], own.x), turned(turns_[1], own.y), T);
+    return pack_halves(turned(rotation_.turns[0], own.x), turned(rotation_.turns[1], own.y), T);
   }
 
   const AttentionArguments& args_;
   HeadVectors<D>& vectors_;
   int end_;
+  Rotation<D> rotation_;
   Half* cached_ = nullptr;
-  Turn turns_[2];
   Reduction<float2, kVectors, Depth, Chained> reduction_;
 };
 

@@ -15,7 +15,7 @@ namespace halfweight::gpu {
 /// A warp's ring in shared memory, from a multiple of `kBankBytes`. A stage is 16 key rows and 16 value rows.
 template <int D>
 struct PageRing {
-  static constexpr int kStages = 2;
+  static constexpr int kStages = kTarget == Target::kHopper || D <= 128 ? 2 : 1;
   static constexpr int kRowPieces = D * sizeof(Half) / 16;
   static constexpr int kRowBytes = kRowPieces * 16;
   static constexpr int kValuesAt = kPageTokens * kRowBytes;
@@ -34,10 +34,6 @@ struct PageRing {
     return (piece ^ (slice * 32 % kBankBytes)) + (slice * 32 / kBankBytes * kBankBytes);
   }
 };
-
-__device__ inline int first_visible(const AttentionArguments& args, const TokenRow& token) {
-  return args.window > 0 ? max(0, token.position + 1 - args.window) : 0;
-}
 
 template <DType T, int D>
 struct RunningAttention {
@@ -190,7 +186,7 @@ class PageWalk {
 #pragma unroll
       for (int i = 0; i < 2 * kPageTokens; i += kWarpSize / Ring::kRowPieces) {
         const int row = i + (lane / Ring::kRowPieces);
-        stream_16(Ring::in_row(to, i), from + (row * pitch), row % kPageTokens < tokens);
+        stream_16(Ring::in_row(to, i), from + (row * pitch), row % kPageTokens < tokens ? 16 : 0);
       }
     }
     commit_copies();

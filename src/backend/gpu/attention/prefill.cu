@@ -1,16 +1,16 @@
 // Causal attention for segments of several tokens, in two kernels: one finishes every token's heads and fills the
-// cache; the other is FlashAttention over the cache's pages.
+// cache; the other is FlashAttention over the cache's pages. The build compiles this for each target with tensor
+// cores.
 //
 // In the second, a block takes one head and up to 128 tokens.
 // Warps. Two consumer warpgroups take 64 tokens each, and drift apart, so that one's softmax hides behind the other's
-// products. One producer warp follows the page table.
+// products. A producer warpgroup follows the page table.
 // Shared memory. A ring of tiles: keys, then values, each as swizzled boxes of 64 channels with a row for each key.
-// Barriers. A stage's `full` counts the producer and the bytes; its `empty` counts the consumer warps.
-#include "backend/gpu/attention/heads.cuh"
+// Barriers. A stage's `full` counts the producers and their copies; its `empty` counts the consumer warps.
+#include "backend/gpu/attention/build_heads.cuh"
+#include "backend/gpu/attention/prefill_tiles.cuh"
 #include "backend/gpu/attention/softmax.cuh"
-#include "backend/gpu/ptx/shared.cuh"
-#include "backend/gpu/ptx/wgmma.cuh"
-#include "backend/gpu/runtime/tensor_map.h"
+#include "backend/gpu/kernels.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -18,94 +18,7 @@ namespace {
 constexpr int kGroups = 2;
 constexpr int kConsumerWarps = 4 * kGroups;
 constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
-constexpr int kStages = 3;
 static_assert(kPrefillItemTokens == 16 * kConsumerWarps);
-
-template <int D>
-struct Tile {
-  /// The widest heads leave few registers for scores.
-  static constexpr int kKeys = D <= 128 ? 128 : 32;
-  static constexpr int kPages = kKeys / kPageTokens;
-  static constexpr int kBoxes = D / kBoxColumns;
-  static constexpr int kBoxBytes = kKeys * kSwizzleBytes;
-  static constexpr int kValuesAt = kBoxes * kBoxBytes;
-  static constexpr int kBytes = 2 * kValuesAt;
-};
-
-struct Arguments : AttentionArguments {
-  int first_row;
-  CUtensorMap cache_map;
-};
-
-__device__ Half* query_of(const AttentionArguments& args, int row, int head) {
-  return row_at(args.queries, (row * args.shape.heads) + head, pitch_of(args.shape.head_dim));
-}
-
-template <DType T, int D>
-__global__ void __launch_bounds__(kHeadThreads) build_heads(const __grid_constant__ Arguments args) {
-  __shared__ HeadVectors<D> vectors;
-  release_next_kernel();
-  const int row = args.first_row + static_cast<int>(blockIdx.x);
-  const TokenRow token = args.tables.rows[row];
-  const Team team(args.shape, static_cast<int>(blockIdx.y));
-  Half* const key = cached_key(args, token, token.position, team.kv_head);
-  HeadBuilder<T, D, 2> builder(args, vectors, team, row, token.position, team.leads ? key : nullptr);
-  await_inputs();
-  builder.finish();
-  const int pieces = pitch_of(args.shape.head_dim) / 8;
-  for (auto i = static_cast<int>(threadIdx.x); i < team.heads * pieces; i += kHeadThreads) {
-    reinterpret_cast<uint4*>(query_of(args, row, team.first_head))[i] =
-        reinterpret_cast<const uint4*>(vectors.finished[kFirstQueryVector + (i / pieces)])[i % pieces];
-  }
-  // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
-  if (!team.leads || (blockIdx.x + 1 < gridDim.x && args.tables.rows[row + 1].pages == token.pages)) return;
-  auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
-  const int count = (kPageTokens - 1 - (token.position % kPageTokens)) * pieces;
-  for (auto i = static_cast<int>(threadIdx.x); i < count; i += kHeadThreads) rest[i] = {};
-}
-
-/// What a block works on.
-template <int D>
-struct Work {
-  PrefillItem item;
-  TokenRow token;
-  int window;
-  int first_key;
-  int end_key;
-  u32 tiles;
-  u32 barriers;
-
-  __device__ int turns() const { return ceil_div(end_key - first_key, +Tile<D>::kKeys); }
-  __device__ int key(int turn) const { return first_key + (turn * Tile<D>::kKeys); }
-  __device__ u32 tile(int turn) const { return tiles + (turn % kStages * Tile<D>::kBytes); }
-  __device__ u32 full(int turn) const { return barriers + (turn % kStages * kBarrierBytes); }
-  __device__ u32 empty(int turn) const { return full(turn) + (kStages * kBarrierBytes); }
-  static __device__ u32 parity(int turn) { return turn / kStages % 2; }
-};
-
-/// A lane fetches the keys or the values of one page. Past the segment's end it repeats the last page, which is masked.
-template <int D>
-__device__ void produce(const Arguments& args, const Work<D>& work) {
-  using Layout = Tile<D>;
-  const int lane = lane_index();
-  const int kv_head = static_cast<int>(blockIdx.x) / args.shape.group();
-  for (int turn = 0; turn < work.turns(); ++turn) {
-    const int key = min(work.key(turn) + (lane / 2 * kPageTokens), work.end_key - 1);
-    const int page = (args.tables.pages[work.token.pages + (key / kPageTokens)] * args.shape.kv_heads) + kv_head;
-    await_phase(work.empty(turn), work.parity(turn) ^ 1U);
-    if (lane == 0) arrive_expecting(work.full(turn), Layout::kBytes);
-    __syncwarp();
-    if (lane < 2 * Layout::kPages) {
-      const u32 to = work.tile(turn) + (lane % 2 * Layout::kValuesAt) + (lane / 2 * kPageTokens * kSwizzleBytes);
-#pragma unroll
-      for (int box = 0; box < Layout::kBoxes; ++box) {
-        copy_box(to + (box * Layout::kBoxBytes), args.cache_map, {box * kBoxColumns, lane % 2 * kPageTokens, page},
-                 work.full(turn));
-      }
-    }
-    __syncwarp();
-  }
-}
 
 /// A warp's 16 queries. A lane holds queries lane / 4 and lane / 4 + 8, and columns 2 * (lane % 4) and the next of each
 /// eight of their scores and outputs.
@@ -121,7 +34,7 @@ class Queries {
       const auto* query = reinterpret_cast<const u32*>(query_of(args, row, static_cast<int>(blockIdx.x)));
 #pragma unroll
       for (int i = 0; i < D / 8; ++i) {
-        queries_[i / 2][(i % 2 * 2) + half] = 8 * i < pitch ? __ldcg(query + (4 * i) + (lane_index() % 4)) : 0;
+        queries_[i / 2][(i % 2 * 2) + half] = 8 * i < pitch ? load_result(query + (4 * i) + (lane_index() % 4)) : 0;
       }
     }
   }
@@ -232,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ A
   extern __shared__ std::uint8_t ring_memory[];
   __shared__ u64 barriers[2 * kStages];
   if (threadIdx.x < 2 * kStages) {
-    init_barrier(shared_address(&barriers[threadIdx.x]), threadIdx.x < kStages ? 1 : kConsumerWarps);
+    init_barrier(shared_address(&barriers[threadIdx.x]), threadIdx.x < kStages ? kFullArrivals : kConsumerWarps);
   }
   // Later tokens see more keys; starting them first shortens the tail.
   const PrefillItem item = args.tables.prefill_items[gridDim.y - 1 - blockIdx.y];
@@ -251,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ A
   await_inputs();
   if (warp >= kConsumerWarps) {
     shrink_registers<24>();
-    if (warp == kConsumerWarps) produce(args, work);
+    produce(args, work, warp - kConsumerWarps);
   } else {
     grow_registers<240>();
     Queries<T, D> queries(args, work, warp);
@@ -267,19 +180,14 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ A
 
 }  // namespace
 
-void launch_prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
-  if (step.prefill_items == 0) return;
-  const int pitch = pitch_of(args.shape.head_dim);
-  const Arguments whole{
-      args, step.decode_rows,
-      map_boxes(args.cache, {pitch, 2 * kPageTokens, args.cache_pages * args.shape.kv_heads}, pitch, kPageTokens)};
+template <>
+void Kernels<kTarget>::prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
   with_head_type(args, [&]<DType T, int D>() {
-    launch<build_heads<T, D>>(
-        {.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream, whole);
+    launch_prefill_heads<T, D>(args, step, stream);
     launch<prefill<T, D>>({.blocks = dim3(args.shape.heads, step.prefill_items),
                            .threads = kThreads,
                            .shared_bytes = (kStages * Tile<D>::kBytes) + kSwizzleGroupBytes},
-                          stream, whole);
+                          stream, Arguments(args));
   });
 }
 

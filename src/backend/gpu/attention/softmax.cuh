@@ -4,7 +4,7 @@
 #include <cfloat>
 #include <numbers>
 
-#include "backend/gpu/ptx/bits.cuh"
+#include "backend/gpu/primitives.cuh"
 
 namespace halfweight::gpu {
 
@@ -23,7 +23,7 @@ __device__ inline float score_scale(int head_dim) {
 template <int First, int End>
 __device__ inline float largest_of_lanes(float value) {
 #pragma unroll
-  for (int bit = First; bit < End; bit *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  for (int bit = First; bit < End; bit *= 2) value = fmaxf(value, from_partner(value, bit));
   return value;
 }
 

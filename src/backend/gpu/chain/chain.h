@@ -10,7 +10,7 @@
 
 namespace halfweight::gpu::chain {
 
-inline constexpr FlatTile kTile{.tokens = 8, .groups = 4};
+inline constexpr int kStages = 6;
 /// A norm is shared out in slices of this many channels, four for each thread of a warpgroup.
 inline constexpr int kSliceWarps = 4;
 inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
@@ -45,7 +45,7 @@ struct Link {
 /// A kernel's parameters hold up to 32 KB.
 inline constexpr int kMaxLinks = 32000 / sizeof(Link) / 4 * 4;
 
-/// All products have the same `stages` and `slot_bytes`.
+/// All products have the same ring.
 struct Arguments {
   std::array<Link, kMaxLinks> links;
   int count = 0;
@@ -57,8 +57,7 @@ constexpr bool takes(format::Codec codec) { return !has_slots(codec); }
 /// `D` is a padded head size, 64 or 128.
 template <DType T, int D>
 struct Kernel {
-  /// The stages that its ring has for tiles of this size.
-  static int stages(int slot_bytes);
+  static int pool_bytes();
   static void launch(const Arguments& args, cudaStream_t stream);
 };
 

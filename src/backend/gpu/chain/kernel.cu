@@ -1,6 +1,6 @@
 // The persistent kernel of a step with few tokens. Its ring of tiles runs on from one product into the next, so that a
 // product starts with a full ring and its first tile decoded, and no block starts or ends in between. The build
-// compiles this once for each type and head size.
+// compiles this once for each type.
 //
 // - Warps. A block on each SM has a service warpgroup, which runs the norms and attention; the flat kernel's four
 //   consumer warpgroups; a warp that fetches tiles, which depend on nothing; and three that take turns to fetch x.
@@ -18,20 +18,21 @@
 #include "backend/gpu/linear/flat_consumer.cuh"
 #include "backend/gpu/linear/flat_producer.cuh"
 #include "backend/gpu/ops/norm.cuh"
-#include "backend/gpu/ptx/clock.cuh"
+#include "backend/gpu/clock.cuh"
 
 namespace halfweight::gpu::chain {
 namespace {
 
 template <format::Codec C, DType T>
-using Config = flat::Config<C, T, kTile, true>;
+using Config = flat::Config<C, T, kChainTile, true>;
 /// For what is the same with every codec.
 using Any = Config<format::Codec::kDense16, DType::kBFloat16>;
 
 constexpr int kFirstConsumer = kHeadWarps;
 constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
-constexpr int kThreads = (kTile.groups + 2) * kWarpgroupSize;
+constexpr int kThreads = (kChainTile.groups + 2) * kWarpgroupSize;
 constexpr int kInputWarps = 3;
+static_assert(kInputWarps <= kStages, "a barrier's parity does not tell two laps from none");
 static_assert(kSliceChannels == 4 * kHeadThreads);
 
 struct Run {
@@ -48,12 +49,12 @@ struct Run {
 /// A role's place in the ring.
 struct Walker {
   u32 memory;
-  u32 barriers;
+  u32 control;
   flat::Place place;
 
   template <typename K>
   __device__ flat::Ring<K> ring(const Link& link) const {
-    return {link.product, memory, barriers, place};
+    return {link.product, memory, control, place};
   }
 };
 
@@ -94,7 +95,7 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
     const auto await = [&] {
       if (threadIdx.x == 0) {
         // Until the product has begun, its boxes may hold the same tag from an older use.
-        while (!has_arrived(args.links[i - 1].x)) __nanosleep(500);
+        for (float word = 0; !try_receive(word, args.links[i - 1].x);) __nanosleep(500);
         // All blocks end it at about the same time, so its sums are not worth a look before this one has.
         await_phase(multiplied + ((i - 1) * kBarrierBytes), 0);
         if (blockIdx.y == 0 && first) stamp(link.service_stamp);
@@ -143,12 +144,19 @@ __device__ void consume(const Arguments& args, Walker walker, int warp, u32 mult
 }
 
 __device__ void fetch_tiles(const Arguments& args, Walker walker) {
+  flat::Pool<Any> pool;
 #pragma unroll 1
   for (int i = 0; i < args.count; ++i) {
     const flat::Work& product = args.links[i].product;
     const Run run(product.split);
     flat::Ring<Any> ring = walker.ring<Any>(args.links[i]);
-    flat::keep_full<Any>(product, ring, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last);
+    const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
+      await_phase(ring.empty(), ring.parity() ^ 1U);
+      flat::request_tiles(product, ring, pool, fetch, turn);
+      sync_warp();
+      ring.advance();
+    };
+    flat::for_each_item(product, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last, request);
     walker.place = ring.place();
   }
 }
@@ -156,7 +164,7 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
 /// Waits for an item's columns of x, and puts them in the stage as two swizzled boxes.
 template <int Tokens>
 __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<Any>& ring, int tile_column) {
-  constexpr int kRowPieces = format::kTileColumns / 8;
+  using flat::kRowPieces;
   constexpr int kTokensAtOnce = kWarpSize / kRowPieces;
   const int piece = lane_index() % kRowPieces;
   const int column = (tile_column * format::kTileColumns) + (8 * piece);
@@ -165,7 +173,10 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
   const auto look = [&](uint4& to, int i) {
     peek(to, reinterpret_cast<const uint4*>(link.x + (token(i) * link.columns) + column), token(i) < tokens);
   };
-  await_phase(ring.empty(), ring.parity() ^ 1U);
+  // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
+  flat::Ring<Any> next = ring;
+  next.advance();
+  await_phase(next.empty(), next.parity() ^ 1U);
   uint4 pieces[Tokens / kTokensAtOnce] = {};
   while (true) {
 #pragma unroll
@@ -176,8 +187,7 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
   }
 #pragma unroll
   for (int i = 0; i < Tokens / kTokensAtOnce; ++i) {
-    const u32 row = ring.x() + (piece / 8 * Any::kBoxBytes) + (token(i) * kSwizzleBytes);
-    shared_at<uint4>(row + ((piece % 8 ^ token(i)) * 16)) = pieces[i];
+    shared_at<uint4>(ring.x() + flat::piece_of_x<Any>(token(i), piece)) = pieces[i];
   }
   fence_bulk_copies();
   __syncwarp();
@@ -185,9 +195,6 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
 }
 
 __device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
-  // With more warps than stages, one could be two laps ahead, which a barrier's parity does not tell.
-  const int warps = min(kInputWarps, args.links[0].product.stages);
-  if (turn >= warps) return;
   walker.place.stage = turn;
 #pragma unroll 1
   for (int i = 0; i < args.count; ++i) {
@@ -197,15 +204,15 @@ __device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
     flat::Ring<Any> ring = walker.ring<Any>(link);
     int item = run.first + turn;
 #pragma unroll 1
-    for (int column = item % columns; item < run.last; item += warps, column += warps) {
+    for (int column = item % columns; item < run.last; item += kInputWarps, column += kInputWarps) {
       while (column >= columns) column -= columns;
       if (link.product.tokens <= 2) {
         fetch_input<2>(link, ring, column);
       } else {
-        fetch_input<kTile.tokens>(link, ring, column);
+        fetch_input<kChainTile.tokens>(link, ring, column);
       }
       if (item == 0 && lane_index() == 0) stamp(link.product_stamp);
-      ring.advance(warps);
+      ring.advance(kInputWarps);
     }
     turn = item - run.last;
     walker.place = ring.place();
@@ -219,14 +226,14 @@ template <DType T, int D>
 __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(kBankBytes) uint4 memory[];
   __shared__ DecodeMemory<D> decode_memory;
-  __shared__ u64 barriers[flat::kBarriersBytes / kBarrierBytes];
+  __shared__ flat::RingControl control;
   /// For each link, that this block has done its part of the product.
   __shared__ u64 multiplied[kMaxLinks];
   if (threadIdx.x < kMaxLinks) init_barrier(shared_address(&multiplied[threadIdx.x]), 1);
-  flat::init_ring<Any>(args.links[0].product, barriers);
+  flat::init_ring<Any>(args.links[0].product, control);
   const u32 rings = shared_address(memory);
   const Walker walker{uniform(round_up<u32>(rings + kAttentionBytes<D>, kSwizzleGroupBytes)),
-                      uniform(shared_address(barriers))};
+                      uniform(shared_address(&control))};
   const int warp = warp_index();
   __syncthreads();
 
@@ -243,34 +250,28 @@ __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args
   }
 }
 
+/// Beside the pool.
 template <int D>
-int shared_bytes(int stages, int slot_bytes) {
-  return kAttentionBytes<D> + kSwizzleGroupBytes + (stages * (Any::kXBytes + (kTile.groups * slot_bytes))) +
-         format::kTileOverread;
-}
+constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + (kStages * Any::kXBytes) + format::kTileOverread;
 
 }  // namespace
 
 template <DType T, int D>
-int Kernel<T, D>::stages(int slot_bytes) {
-  const int available = device_info().shared_bytes - kBankBytes - int{sizeof(DecodeMemory<D>)} - flat::kBarriersBytes -
-                        (kMaxLinks * kBarrierBytes);
-  int stages = flat::kMaxStages;
-  while (stages > 0 && shared_bytes<D>(stages, slot_bytes) > available) --stages;
-  return stages;
+int Kernel<T, D>::pool_bytes() {
+  constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) + (kMaxLinks * kBarrierBytes);
+  return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
 }
 
 template <DType T, int D>
 void Kernel<T, D>::launch(const Arguments& args, cudaStream_t stream) {
-  const flat::Work& product = args.links[0].product;
-  gpu::launch<run_chain<T, D>>(
-      {.blocks = dim3(1, device_info().multiprocessors),
-       .threads = kThreads,
-       .shared_bytes = static_cast<std::size_t>(shared_bytes<D>(product.stages, product.slot_bytes)),
-       .cooperative = true},
-      stream, args);
+  gpu::launch<run_chain<T, D>>({.blocks = dim3(1, device_info().multiprocessors),
+                                .threads = kThreads,
+                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + pool_bytes()),
+                                .cooperative = true},
+                               stream, args);
 }
 
-template struct Kernel<DType::HALFWEIGHT_DTYPE, HALFWEIGHT_HEAD_SIZE>;
+template struct Kernel<DType::HALFWEIGHT_DTYPE, 64>;
+template struct Kernel<DType::HALFWEIGHT_DTYPE, 128>;
 
 }  // namespace halfweight::gpu::chain

@@ -1,7 +1,6 @@
 #include "backend/gpu/chain/sequencer.h"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "backend/gpu/runtime/device.h"
@@ -10,8 +9,6 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr std::size_t kLineBytes = 128;
-/// A bitmap's consumers hold two stages at once.
-constexpr int kFewestBitmapStages = 3;
 
 int slices_of(int hidden_size) { return ceil_div(pitch_of(hidden_size), chain::kSliceChannels); }
 
@@ -21,17 +18,20 @@ std::size_t sum_floats(const chain::Link& norm) {
 
 /// Calls `body(chain::Kernel<T, D>{})`.
 template <typename Body>
-auto with_kernel(const Sequencer::Model& model, const Body& body) {
-  const auto with_size = [&]<DType T>() {
-    return model.heads.padded_dim() == 64 ? body(chain::Kernel<T, 64>{}) : body(chain::Kernel<T, 128>{});
-  };
-  return model.dtype == DType::kBFloat16 ? with_size.template operator()<DType::kBFloat16>()
-                                         : with_size.template operator()<DType::kFloat16>();
+void with_kernel(const Sequencer::Model& model, const Body& body) {
+  if constexpr (!kOnlyPortable) {
+    const auto with_size = [&]<DType T>() {
+      model.heads.padded_dim() == 64 ? body(chain::Kernel<T, 64>{}) : body(chain::Kernel<T, 128>{});
+    };
+    model.dtype == DType::kBFloat16 ? with_size.template operator()<DType::kBFloat16>()
+                                    : with_size.template operator()<DType::kFloat16>();
+  }
 }
 
 }  // namespace
 
 bool Sequencer::can_chain(const Model& model, cudaStream_t stream) {
+  if (current_target() != Target::kHopper) return false;
   // The slices of a norm wait for each other, so each needs a block of its own.
   if (model.heads.padded_dim() > 128 || slices_of(model.hidden_size) > device_info().multiprocessors) return false;
   // A context may have fewer SMs than its device reports. It then refuses even a chain without links.
@@ -70,15 +70,12 @@ void Sequencer::attention(const AttentionArguments& args, std::uint64_t* stamp) 
 Product Sequencer::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish,
                             std::uint64_t* stamp) {
   const bool suits = chain_ && chain::takes(matrix.codec) && matrix.columns % kPitchMultiple == 0;
-  const auto problem = suits ? multiplier_->as_flat(matrix, x, tokens, finish, chain::kTile) : std::nullopt;
-  if (problem) {
+  if (const auto problem = suits ? multiplier_->for_chain(matrix, x, tokens, finish) : std::nullopt) {
     const flat::Work work = flat::work_for(matrix, *problem);
-    const auto depth = [&](int slot_bytes) { return std::min(stages(slot_bytes), kFewestBitmapStages); };
     const std::size_t bytes = (sizeof(float) * (work.split.floats() + sum_floats(next_))) +
                               (sizeof(Half) * tokens * matrix.columns) + (3 * kLineBytes);
-    if (depth(work.slot_bytes) >= (is_bitmap(matrix.codec) ? kFewestBitmapStages : 2) && bytes <= kArenaBytes) {
-      const bool fits = chain_->count < chain::kMaxLinks && taken_ + bytes <= kArenaBytes;
-      if (chain_->count == 0 || !fits || depth(work.slot_bytes) != depth(slot_bytes_)) flush();
+    if (bytes <= kArenaBytes) {
+      if (chain_->count == 0 || chain_->count == chain::kMaxLinks || taken_ + bytes > kArenaBytes) flush();
       return join(matrix, x, work, stamp);
     }
   }
@@ -97,7 +94,8 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
   link.x = x;
   link.columns = matrix.columns;
   link.product_stamp = stamp;
-  slot_bytes_ = std::max(slot_bytes_, work.slot_bytes);
+  link.product.stages = chain::kStages;
+  with_kernel(model_, [&](auto kernel) { link.product.pool_bytes = kernel.pool_bytes(); });
   if (index > 0) {
     Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
     link.x = own;
@@ -131,14 +129,9 @@ T* Sequencer::take(std::size_t count) {
 
 void Sequencer::flush() {
   if (chain_ && chain_->count > 0) {
-    for (chain::Link& link : std::span(chain_->links).first(chain_->count)) {
-      link.product.slot_bytes = slot_bytes_;
-      link.product.stages = stages(slot_bytes_);
-    }
     if (taken_ > 0) check(cudaMemsetAsync(arena_, 0xFF, std::exchange(taken_, 0), stream_), "starting a step");
     with_kernel(model_, [&](auto kernel) { kernel.launch(*chain_, stream_); });
     chain_->count = 0;
-    slot_bytes_ = 0;
   }
   launch_service(std::exchange(next_, {}));
 }
@@ -146,10 +139,6 @@ void Sequencer::flush() {
 void Sequencer::end_chains() {
   flush();
   chain_.reset();
-}
-
-int Sequencer::stages(int slot_bytes) const {
-  return with_kernel(model_, [&](auto kernel) { return kernel.stages(slot_bytes); });
 }
 
 void Sequencer::launch_service(const chain::Link& link) const {

@@ -37,8 +37,6 @@ class Sequencer {
   void end_chains();
 
  private:
-  /// The stages of a chain's ring with tiles of this size.
-  [[nodiscard]] int stages(int slot_bytes) const;
   /// Makes the pending service and this product the chain's next link.
   Product join(const PackedMatrix& matrix, const Half* x, const flat::Work& work, std::uint64_t* stamp);
   /// From the arena. It will be empty when the chain starts.
@@ -55,7 +53,6 @@ class Sequencer {
   std::unique_ptr<chain::Arguments> chain_;
   /// Holds the service that precedes the next product.
   chain::Link next_;
-  int slot_bytes_ = 0;
   std::size_t taken_ = 0;
 };
 

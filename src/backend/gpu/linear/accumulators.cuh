@@ -5,7 +5,7 @@
 #pragma once
 
 #include "backend/gpu/linear/decoder.cuh"
-#include "backend/gpu/ptx/wgmma.cuh"
+#include "backend/gpu/ptx/warpgroup.cuh"
 
 namespace halfweight::gpu {
 
@@ -52,7 +52,7 @@ struct ScalarSums {
       const int step = i / Tokens * 2;
       // With every row of the four matrices at one token, each lane gets the columns that it has of two steps.
       Fragment x;
-      load_matrices(x, box + (token * kSwizzleBytes) + ((((lane_index() / 8) + (2 * step)) ^ token) * 16));
+      load_matrices(x, box + swizzled(token, (lane_index() / 8) + (2 * step)));
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
         const float2 weights = widen_pair<T>(a[step + (k / 4)][k % 4]);

@@ -1,5 +1,7 @@
 // Expands packed tiles to plain 16-bit rows. A block takes a tile, and each warp a strip of it. The fragments pass
 // through shared memory, so that whole rows are written at once.
+#define HALFWEIGHT_PORTABLE
+
 #include "backend/gpu/linear/decoder.cuh"
 #include "backend/gpu/linear/expand.h"
 #include "backend/gpu/linear/product.h"
@@ -7,7 +9,6 @@
 namespace halfweight::gpu {
 namespace {
 
-constexpr int kThreads = format::kStrips * kWarpSize;
 constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
 constexpr int kRowPieces = format::kTileColumns / kPieceValues;
 
@@ -20,16 +21,10 @@ struct Arguments {
 };
 
 /// Exact for a 12-bit code; levels are rounded.
-template <format::Codec C, DType T>
+template <DType T>
 __device__ u32 scale_pair(u32 pair, float scale) {
-  if constexpr (format::is_8_bit(C)) {
-    const float2 values = widen_pair<T>(pair);
-    return pack_halves(values.x * scale, values.y * scale, T);
-  } else {
-    const u32 factor = pack_halves(scale, scale, DType::kBFloat16);
-    asm("mul.bf16x2 %0,%0,%1;" : "+r"(pair) : "r"(factor));
-    return pair;
-  }
+  const float2 values = widen_pair<T>(pair);
+  return pack_halves(values.x * scale, values.y * scale, T);
 }
 
 using PlainRow = uint4[kRowPieces + 1];  // The extra piece spreads rows over the banks.
@@ -37,44 +32,31 @@ using PlainRow = uint4[kRowPieces + 1];  // The extra piece spreads rows over th
 /// `rows` are the strip's.
 __device__ __forceinline__ void store_word(const DenseWord& a, int word, PlainRow* rows) {
 #pragma unroll
-  for (int j = 0; j < format::kStepsPerWord; ++j) {
-    const int step = (word * format::kStepsPerWord) + j;
-    store_matrices(shared_address(&rows[lane_index() % 16][(2 * step) + (lane_index() / 16)]), a[j]);
+  for (int i = 0; i < 4 * format::kStepsPerWord; ++i) {
+    const int step = (word * format::kStepsPerWord) + (i / 4);
+    const int column = (step * format::kStepSize) + format::element_column(lane_index(), i % 4 * 2);
+    reinterpret_cast<u32*>(rows[format::element_row(lane_index(), i % 4 * 2)])[column / 2] = a[i / 4][i % 4];
   }
 }
 
-/// Each register has the two slots of a group.
 template <int Operands>
 __device__ __forceinline__ void store_word(const SparseWord<Operands>& a, int word, PlainRow* rows) {
-#pragma unroll
-  for (int pair = 0; pair < 4 * kSparseSteps; ++pair) {
-    const int place = (word * format::kPlaces / format::kWords) + (2 * pair);
-    const int row = format::slot_row(lane_index(), place);
-    const int column = format::group_column(lane_index(), place);
-    u64 group = 0;
-#pragma unroll
-    for (int i = 0; i < Operands; ++i) {
-      const u32 positions = __shfl_sync(kAllLanes, a.metadata[i], format::metadata_lane(row, column)) >>
-                            format::metadata_bit(row, column);
-      const u32 slots = a.slots[i][pair / 4][pair % 4];
-      group |= (u64{slots & 0xFFFFU} << (positions % 4 * 16)) | (u64{slots >> 16U} << (positions / 4 % 4 * 16));
-    }
-    reinterpret_cast<u64*>(rows[row])[column / format::kGroupSize] = group;
-  }
+  u64 groups[4 * kSparseSteps] = {};
+  for_each_pair(a, word, [&](int pair, u32 slots, int column, u32 positions) {
+    groups[pair] |= (u64{slots & 0xFFFFU} << (positions % 4 * 16)) | (u64{slots >> 16U} << (positions / 4 * 16));
+    reinterpret_cast<u64*>(rows[format::element_row(lane_index(), pair % 4 * 2)])[column / format::kGroupSize] = groups[pair];
+  });
 }
 
 template <format::Codec C, DType T>
-__global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
+__global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   extern __shared__ uint4 tile[];
   using Decoder = StripDecoder<C, T>;
   __shared__ PlainRow plain[format::kTileRows];
-  __shared__ uint4 scratch[format::kStrips][(Decoder::kScratchBytes / sizeof(uint4)) + 1];
+  __shared__ StripScratch<Decoder> scratch[format::kStrips];
   const int tile_row = args.first_tile_row + static_cast<int>(blockIdx.y);
   const u32* starts = args.matrix.starts + (tile_row * args.matrix.tiles_per_row) + blockIdx.x;
-  const auto* packed = reinterpret_cast<const uint4*>(args.matrix.tiles) + starts[0];
-  const u32 pieces = starts[1] - starts[0];
-  for (u32 i = threadIdx.x; i < pieces; i += kThreads) copy_16(shared_address(&tile[i]), packed + i, true);
-  commit_copies();
+  copy_tile(tile, args.matrix, starts[0], starts[1]);
   const int strip = warp_index();
   const int lane = lane_index();
   const int strip_row = strip * format::kStepSize;
@@ -83,7 +65,6 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
     const float* first = args.matrix.scales + (tile_row * format::kTileRows) + strip_row + (lane / 4);
     scales[0] = first[0], scales[1] = first[8];
   }
-  await_copies<0>();
   __syncthreads();
 
   const Decoder decoder(shared_address(tile), strip, Decoder::prepare(shared_address(scratch[strip])));
@@ -94,11 +75,11 @@ __global__ void __launch_bounds__(kThreads) expand(const Arguments args) {
     if constexpr (format::has_row_scales(C)) {
 #pragma unroll
       for (int i = 0; i < 4 * format::kStepsPerWord; ++i)
-        a[i / 4][i % 4] = scale_pair<C, T>(a[i / 4][i % 4], scales[i % 2]);
+        a[i / 4][i % 4] = scale_pair<T>(a[i / 4][i % 4], scales[i % 2]);
     }
     store_word(a, word, plain + strip_row);
   }
-  __syncwarp();
+  sync_warp();
 
   await_inputs();  // The previous product may still be reading `out`.
   const int column = (static_cast<int>(blockIdx.x) * format::kTileColumns) + (lane % kRowPieces * kPieceValues);
@@ -121,7 +102,7 @@ void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* ou
                        .pitch = pitch_of(matrix.columns),
                        .out = out};
   const Grid grid{.blocks = dim3(args.matrix.tiles_per_row, ceil_div(rows, format::kTileRows)),
-                  .threads = kThreads,
+                  .threads = kTileThreads,
                   .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
   with_codec(matrix, [&]<format::Codec C, DType T>() {
     // The other codecs only move bits, so one kernel serves both types.

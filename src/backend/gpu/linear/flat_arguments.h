@@ -2,12 +2,15 @@
 #pragma once
 
 #include "backend/gpu/linear/flat_gemm.h"
-#include "backend/gpu/runtime/tensor_map.h"
 
 namespace halfweight::gpu::flat {
 
 /// A box of x has a whole group of swizzled rows.
 constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
+
+/// Each tile starts at a multiple of this in shared memory.
+inline constexpr int kPoolAlignment = 128;
+constexpr int pooled_bytes(int tile_bytes) { return round_up(tile_bytes, kPoolAlignment); }
 
 /// A product, but for x.
 struct Work {
@@ -20,20 +23,14 @@ struct Work {
   /// Of the matrix's rows.
   int pitch;
   int tokens;
+  /// The ring.
   int stages;
-  int slot_bytes;
+  int pool_bytes;
   /// In a chain; see `Product`.
   std::uint32_t tag;
 };
 
-struct Arguments : Work {
-  CUtensorMap x;
-};
-
-/// Leaves `stages` to the kernel's launch.
+/// Leaves the ring to the kernel's launch.
 Work work_for(const PackedMatrix& matrix, const FlatProblem& problem);
-
-template <format::Codec C, DType T>
-void launch_kernel(const Arguments& args, cudaStream_t stream);
 
 }  // namespace halfweight::gpu::flat

@@ -34,14 +34,39 @@ class Consumer {
         // Only now have the loads from the tile surely ended: they can wait long behind the tensor cores' own.
         ring_.release(stage.empty(0));
         held = stage.empty(1);
-      } else if constexpr (K::kChained) {
+      } else if constexpr (ORDER == 2 && K::kLooksAhead && (K::kChained || K::kTokens <= 32)) {
+        sums.await();
+        if constexpr (K::kChained) {
+          await_phase(stage.full(1), stage.parity());
+        } else {
+          if (held != 0) ring_.release(held);
+          held = stage.empty();
+        }
+        sums.add(first, stage.x());
+        decoder_ = await_tile();
+        current.decode(1, second);
+        sums.await();
+        sums.add(second, stage.x() + K::kBoxBytes);
+        if constexpr (K::kChained) ring_.release(stage.empty());
+      } else if constexpr (ORDER == 1 && K::kLooksAhead && K::kChained) {
+        decoder_ = await_tile();
         current.decode(1, second);
         await_phase(stage.full(1), stage.parity());
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
-        if constexpr (K::kLooksAhead) decoder_ = await_tile();
-        sums.await();
         ring_.release(stage.empty());
+        sums.await();
+      } else if constexpr (K::kChained) {
+        current.decode(1, second);
+        // While x is late, the tile's place can take another.
+        const bool late = !K::kLooksAhead && uniform(has_phase_ended(stage.full(1), stage.parity()) ? 0 : 1) != 0;
+        if (late) fence_bulk_copies(), ring_.release(stage.empty());
+        await_phase(stage.full(1), stage.parity());
+        sums.add(first, stage.x());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        if (!late) ring_.release(stage.empty());
+        if (left_ > 0) decoder_ = await_tile();
+        sums.await();
       } else {
         sums.add(first, stage.x());
         sums.await();
@@ -51,10 +76,12 @@ class Consumer {
         sums.await();
         ring_.release(stage.empty());
       }
-      // In a chain, a stage that is released does not keep its tile.
-      if (!K::kLooksAhead && (!K::kChained || left_ > 0)) decoder_ = await_tile();
+      if constexpr (!K::kLooksAhead && !K::kChained) decoder_ = await_tile();
     }
-    if constexpr (K::kOverlaps) sums.await(), ring_.release(held);
+    if constexpr (K::kOverlaps || (ORDER == 2 && K::kLooksAhead && K::kTokens <= 32)) {
+      sums.await();
+      if (!K::kChained) ring_.release(held);
+    }
     sums.finish();
   }
 

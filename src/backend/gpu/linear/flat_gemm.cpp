@@ -13,25 +13,33 @@ constexpr int kShortRun = 8;
 /// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
 int count_runs(int chunks) {
   constexpr int kMaxTurns = 4;
-  const int multiprocessors = device_info().multiprocessors;
+  const int blocks = device_info().multiprocessors * (current_target() == Target::kPortable ? kPortableBlocks : 1);
   int turns = 1;
-  while (turns < kMaxTurns && turns * multiprocessors % chunks > turns * multiprocessors / 20) ++turns;
-  return std::max(1, turns * multiprocessors / chunks);
+  while (turns < kMaxTurns && turns * blocks % chunks > turns * blocks / 20) ++turns;
+  return std::max(1, turns * blocks / chunks);
 }
 
 }  // namespace
 
+bool has_gemv(format::Codec codec) {
+  return current_target() == Target::kHopper && kFlatTiles.front().suits(codec, Target::kHopper);
+}
+
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
-  int chunks = ceil_div(tokens, kFlatTiles.back().tokens);
-  // A 2:4 matrix does best in pairs of blocks with the highest band.
-  const bool pairs = matrix.codec == format::Codec::kTwoFour && tokens > kFlatTiles.back().tokens / 2;
-  if (pairs) chunks *= 2;
-  const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
-  FlatTile tile = *std::ranges::find_if(
-      kFlatTiles, [&](FlatTile each) { return each.tokens >= chunk && each.suits(matrix.codec); });
-  if (tile.tokens < 32 || tile.groups == 2 || pairs) return tile;
-  // A lower band halves the partial sums, which weigh more the fewer items a block has. But it
-  // leaves half the warps to decode.
+  const Target target = current_target();
+  if (target == Target::kPortable) return kPortableTile;
+  const auto suits = [&](FlatTile tile) { return tile.suits(matrix.codec, target); };
+  const auto find = [&](int chunks) {
+    const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
+    return *std::ranges::find_if(kFlatTiles, [&](FlatTile tile) { return tile.tokens >= chunk && suits(tile); });
+  };
+  const int widest = std::find_if(kFlatTiles.rbegin(), kFlatTiles.rend(), suits)->tokens;
+  const int chunks = ceil_div(tokens, widest);
+  if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
+  FlatTile tile = find(chunks);
+  if (tile.tokens < 32 || tile.groups == 2) return tile;
+  // A lower band halves the partial sums, which weigh more the fewer items a block has. But it leaves half the warps
+  // to decode.
   const StreamK split = split_flat(matrix, tokens, tile);
   const bool decodes = is_bitmap(matrix.codec) || matrix.codec == format::Codec::kThreeLayer;
   if (!decodes || split.items / split.runs < kShortRun) tile.groups = 2;
@@ -65,15 +73,7 @@ flat::Work flat::work_for(const PackedMatrix& matrix, const FlatProblem& problem
           .partials = problem.partials,
           .mailboxes = problem.mailboxes,
           .pitch = pitch_of(matrix.rows),
-          .tokens = problem.tokens,
-          .slot_bytes = round_up(matrix.largest_tile, 128)};
-}
-
-void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
-  const flat::Arguments args{flat::work_for(matrix, problem),
-                             map_boxes(problem.x, {matrix.columns, problem.tokens}, pitch_of(matrix.columns),
-                                       flat::box_rows(problem.split.chunk_tokens))};
-  with_codec(matrix, [&]<format::Codec C, DType T>() { flat::launch_kernel<C, T>(args, stream); });
+          .tokens = problem.tokens};
 }
 
 }  // namespace halfweight::gpu

@@ -4,6 +4,8 @@
 
 #include "backend/gpu/linear/packed_matrix.h"
 #include "backend/gpu/linear/product.h"
+#include "backend/gpu/runtime/target.h"
+#include "backend/gpu/step_tables.h"
 
 namespace halfweight::gpu {
 
@@ -21,9 +23,16 @@ struct FlatTile {
     return codec == format::Codec::kTwoFour && groups == 4 && tokens > 64;
   }
 
-  /// Whether a codec has this kernel. Slots are for tensor cores, and a surplus needs room in shared memory. The 8-bit
-  /// codecs do without the kernels that gain least, which keeps the build short.
-  [[nodiscard]] constexpr bool suits(format::Codec codec) const {
+  [[nodiscard]] constexpr bool makes(const StreamK& split) const {
+    return split.chunk_tokens == tokens && split.band_rows == groups * format::kTileRows;
+  }
+
+  /// Whether a codec has this kernel on a target with tensor cores. Slots are for tensor cores, and a surplus needs
+  /// room in shared memory. The 8-bit codecs do without the kernels that gain least, which keeps the build short.
+  [[nodiscard]] constexpr bool suits(format::Codec codec, Target target) const {
+    // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
+    if (target == Target::kAmpere) return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
+    if (groups == 2 && tokens < 32) return false;
     if (is_8_bit(codec)) {
       if (groups == 2) return tokens != 96;
       return !is_gemv() && tokens <= (is_bitmap(codec) ? 64 : 16);
@@ -35,23 +44,20 @@ struct FlatTile {
 };
 
 /// By rising tokens. A block's accumulators take at most half of the SM's registers.
-inline constexpr auto kFlatTiles = std::to_array<FlatTile>({{1, 4},
-                                                            {2, 4},
-                                                            {4, 4},
-                                                            {8, 4},
-                                                            {16, 4},
-                                                            {32, 4},
-                                                            {32, 2},
-                                                            {64, 4},
-                                                            {64, 2},
-                                                            {96, 4},
-                                                            {96, 2},
-                                                            {128, 4},
-                                                            {128, 2},
-                                                            {192, 2},
-                                                            {256, 2}});
+// clang-format off
+inline constexpr auto kFlatTiles = std::to_array<FlatTile>({
+    {1, 4}, {2, 4}, {4, 4}, {8, 4}, {8, 2}, {16, 4}, {16, 2}, {32, 4}, {32, 2}, {64, 4}, {64, 2},
+    {96, 4}, {96, 2}, {128, 4}, {128, 2}, {192, 2}, {256, 2}});
+// clang-format on
 
-constexpr bool has_gemv(format::Codec codec) { return kFlatTiles.front().suits(codec); }
+/// The persistent kernel has this one.
+inline constexpr FlatTile kChainTile{.tokens = kMaxBriefRows, .groups = 4};
+/// The portable kernel has this one, and so many blocks on an SM.
+inline constexpr FlatTile kPortableTile{.tokens = 8, .groups = 1};
+inline constexpr int kPortableBlocks = 6;
+
+/// Whether the codec has a GEMV beside the flat GEMM.
+bool has_gemv(format::Codec codec);
 
 /// The tile for a product, with at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the flat GEMM's padding.
 FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens);

@@ -1,56 +1,66 @@
-// From a tile to its kernel. The build compiles this once for each codec and type, so that those compile side by side.
+// From a tile to its kernel. The build compiles this for each target, and for a few codecs at a time, so that those
+// compile side by side.
 
 #include <algorithm>
 #include <stdexcept>
 
+#include "backend/gpu/kernels.h"
 #include "backend/gpu/linear/flat_gemm.cuh"
+#include "backend/gpu/runtime/knob.h"
 
-namespace halfweight::gpu::flat {
+namespace halfweight::gpu {
+namespace flat {
 namespace {
 
 // Leaves an SM's other shared memory to decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
 
 template <typename K>
-void launch_as(Arguments args, cudaStream_t stream) {
-  const int stage_bytes = K::kXBytes + (K::kGroups * args.slot_bytes);
+void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
   constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
-  const int available = device_info().shared_bytes - kOtherBytes - kBarriersBytes;
-  const int wanted = K::kTokens <= 16 ? std::max(3, kNarrowRingBytes / stage_bytes) : kMaxStages;
-  args.stages = std::min({wanted, available / stage_bytes, kMaxStages});
-  if (args.stages < kEarlyStages) throw Error("this GPU has too little shared memory for the matrix's tiles");
-  // Over half an SM's: where two blocks fit, dependent launch gives some SMs two of one grid and others none.
-  const std::size_t shared_bytes =
-      std::max((args.stages * stage_bytes) + kOtherBytes, (device_info().shared_bytes / 2) + 1024);
+  const int item_bytes = K::kGroups * pooled_bytes(matrix.mean_tile());
+  const int least_pool = K::kFewestTiles * pooled_bytes(matrix.largest_tile);
+  const auto needed = [&](int stages) {
+    return (stages * K::kXBytes) + std::max(least_pool, ((10 * stages) - knob("SHORT", 5)) * item_bytes / 10);
+  };
+  int available = device_info().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
+  if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
+
+  Arguments args{work_for(matrix, problem), describe_input(problem.x, problem.tokens, matrix.columns, K::kTokens)};
+  args.stages = kMaxStages;
+  while (args.stages > kEarlyStages && needed(args.stages) > available) --args.stages;
+  args.pool_bytes = available - (args.stages * K::kXBytes);
+  if (args.pool_bytes < least_pool) throw Error("this GPU has too little shared memory for the matrix's tiles");
+  // That is over half an SM's: where two blocks fit, dependent launch gives some SMs two of one grid and others none.
   launch<multiply<K>>({.blocks = dim3(args.split.chunks, args.split.runs),
                        .threads = K::kThreads,
-                       .shared_bytes = shared_bytes,
+                       .shared_bytes = static_cast<std::size_t>(available + kOtherBytes),
                        .cluster = is_paired<K>(args) ? 2U : 1U},
                       stream, args);
 }
 
 template <format::Codec C, DType T, std::size_t Index = 0>
-void launch_from(const Arguments& args, cudaStream_t stream) {
+void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
   if constexpr (Index < kFlatTiles.size()) {
     constexpr FlatTile kTile = kFlatTiles[Index];
-    if constexpr (kTile.suits(C)) {
-      if (args.split.chunk_tokens == kTile.tokens && args.split.band_rows == kTile.groups * format::kTileRows) {
-        return launch_as<Config<C, T, kTile>>(args, stream);
-      }
+    if constexpr (kTile.suits(C, kTarget)) {
+      if (kTile.makes(problem.split)) return launch_as<Config<C, T, kTile>>(matrix, problem, stream);
     }
-    launch_from<C, T, Index + 1>(args, stream);
+    launch_from<C, T, Index + 1>(matrix, problem, stream);
   } else {
     throw std::logic_error("the codec has no kernel for the tile");
   }
 }
 
 }  // namespace
+}  // namespace flat
 
-template <format::Codec C, DType T>
-void launch_kernel(const Arguments& args, cudaStream_t stream) {
-  launch_from<C, T>(args, stream);
-}
+#define HALFWEIGHT_KERNELS(codec, dtype)                                                           \
+  template <>                                                                                      \
+  void launch_tensor_flat<kTarget, format::Codec::k##codec, DType::k##dtype>(                      \
+      const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {               \
+    flat::launch_from<format::Codec::k##codec, DType::k##dtype>(matrix, problem, stream);          \
+  }
+HALFWEIGHT_CODINGS
 
-template void launch_kernel<format::Codec::HALFWEIGHT_CODEC, DType::HALFWEIGHT_DTYPE>(const Arguments&, cudaStream_t);
-
-}  // namespace halfweight::gpu::flat
+}  // namespace halfweight::gpu

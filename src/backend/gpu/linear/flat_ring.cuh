@@ -1,20 +1,35 @@
 // What the flat kernel's producer and consumers share: its configuration and the ring.
 #pragma once
 
+#include <cstddef>
 #include <type_traits>
 
 #include "backend/gpu/linear/accumulators.cuh"
 #include "backend/gpu/linear/flat_arguments.h"
+#include "backend/gpu/ptx/bulk.cuh"
 
 namespace halfweight::gpu::flat {
 
 inline constexpr int kMaxStages = 8;
-inline constexpr int kBarriersBytes = 4 * kMaxStages * kBarrierBytes;
+inline constexpr int kMaxGroups = 4;
+/// A token has this many pieces of 16 bytes in a stage.
+inline constexpr int kRowPieces = format::kTileColumns / 8;
 /// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
 inline constexpr int kEarlyStages = 2;
 
-template <format::Codec C, DType T, FlatTile Tile, bool Chained = false>
+/// In shared memory.
+struct RingControl {
+  /// [word][full, empty][stage].
+  u64 barriers[2 * format::kWords * kMaxStages];
+  u32 tiles[kMaxStages][kMaxGroups];
+};
+
+#ifndef ORDER
+#define ORDER 0
+#endif
+template <format::Codec C, DType T, FlatTile Tile, bool Chained = false, Target On = kTarget>
 struct Config {
+  static constexpr bool kOnHopper = On == Target::kHopper;
   using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
   using Decoder = StripDecoder<C, T>;
   static constexpr format::Codec kCodec = C;
@@ -25,16 +40,20 @@ struct Config {
   /// The accumulators need registers that only a whole producer warpgroup can give up.
   static constexpr bool kWide = kTokens * kGroups > 256;
   /// Where decoding takes longest, a warp finds the next tile's pivots beside its work on this one.
-  static constexpr bool kLooksAhead = format::is_bitmap(C) && kTokens <= 64;
+  static constexpr bool kLooksAhead = kOnHopper && format::is_bitmap(C) && kTokens <= 64;
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
+  /// With room for fewer of the largest tiles, the ring could jam. Hopper's producer requests two items before it can
+  /// wait, and a consumer that looks ahead holds two, which may have the gap at the pool's end between them.
+  static constexpr int kFewestTiles = (kGroups * (kOnHopper ? kEarlyStages : 1)) + (kLooksAhead ? 1 : 0);
   /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
   static constexpr bool kChained = Chained;
   static constexpr bool kPairs = Tile.pairs(C);
-  static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kWarpSize);
+  static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
+  static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kProducerWarps * kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
-  static constexpr int kRegisters = kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  static constexpr int kRegisters = kOnHopper && kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
   static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;
@@ -50,6 +69,12 @@ HALFWEIGHT_SHARED bool is_paired(const Work& args) {
   return K::kPairs && args.split.chunks > 1;
 }
 
+/// Where a piece of a token's columns lies within a stage's x.
+template <typename K>
+__device__ u32 piece_of_x(int token, int piece) {
+  return (piece / 8 * K::kBoxBytes) + swizzled(token, piece % 8);
+}
+
 struct Place {
   int stage = 0;
   u32 parity = 0;
@@ -59,30 +84,33 @@ struct Place {
 template <typename K>
 class Ring {
  public:
-  __device__ Ring(const Work& args, u32 memory, u32 barriers, Place place = {})
+  __device__ Ring(const Work& args, u32 memory, u32 control, Place place = {})
       : x_(memory + K::kScratchBytes),
-        tiles_(x_ + (args.stages * K::kXBytes)),
-        barriers_(barriers),
+        control_(control),
         args_(args),
         stage_(place.stage),
         parity_(place.parity) {}
 
   __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
   __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
-  __device__ u32 tile(int group) const { return tiles_ + (((stage_ * K::kGroups) + group) * args_.slot_bytes); }
+  __device__ u32 pool() const { return x_ + (args_.stages * K::kXBytes); }
+  /// The shared address of a group's tile, which is there once `full` is.
+  __device__ u32& tile(int group) const {
+    return shared_at<u32>(control_ + offsetof(RingControl, tiles) + (((stage_ * kMaxGroups) + group) * sizeof(u32)));
+  }
   /// The barriers of a word's box of x. The tiles go with the first.
-  __device__ u32 full(int word = 0) const { return barriers_ + ((stage_ + (word * 2 * kMaxStages)) * kBarrierBytes); }
+  __device__ u32 full(int word = 0) const { return control_ + ((stage_ + (word * 2 * kMaxStages)) * kBarrierBytes); }
   __device__ u32 empty(int word = 0) const { return full(word) + (kMaxStages * kBarrierBytes); }
+  __device__ u32 empty_of(int stage) const { return control_ + ((kMaxStages + stage) * kBarrierBytes); }
   __device__ u32 parity() const { return parity_; }
   __device__ Place place() const { return {stage_, parity_}; }
 
   /// Every lane of a consumer warp calls it with one of the `empty` barriers.
   __device__ void release(u32 barrier) const {
-    if (is_paired<K>(args_)) {
-      if (lane_index() < 2) arrive_in(lane_index(), barrier);
-    } else if (lane_index() == 0) {
-      arrive(barrier);
+    if constexpr (K::kPairs) {
+      if (is_paired<K>(args_) && lane_index() < 2) arrive_in(lane_index(), barrier);
     }
+    if (!is_paired<K>(args_) && lane_index() == 0) arrive(barrier);
   }
 
   __device__ void advance(int stages = 1) {
@@ -92,8 +120,7 @@ class Ring {
 
  private:
   u32 x_;
-  u32 tiles_;
-  u32 barriers_;
+  u32 control_;
   const Work& args_;
   int stage_;
   u32 parity_;
@@ -101,12 +128,12 @@ class Ring {
 
 /// The block's first threads call it, before a block barrier.
 template <typename K>
-__device__ void init_ring(const Work& args, u64* barriers) {
+__device__ void init_ring(const Work& args, RingControl& control) {
   if (threadIdx.x >= (K::kOverlaps || K::kChained ? 4 : 2) * kMaxStages) return;
   const unsigned kind = threadIdx.x / kMaxStages;
-  const int producers = kind == 0 ? K::kGroups : 1;
+  const int producers = kind == 0 ? K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1) : 1;
   const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
-  init_barrier(shared_address(&barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
+  init_barrier(shared_address(&control.barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
 }
 
 /// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.

@@ -30,7 +30,7 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK work = split(*matrix, tokens);
       // A chain finishes every product that it is asked to.
-      if (finishes_itself(work) || (finished && work.chunk_tokens <= 8))
+      if (finishes_itself(work) || (finished && kChainTile.makes(work)))
         mailboxes = std::max(mailboxes, work.mailbox_floats());
       if (finishes_itself(work) && finished) continue;
       products =
@@ -86,10 +86,10 @@ void Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens,
   launch_activation(product, finish.activation, tokens, matrix.dtype, finish.out, stream);
 }
 
-std::optional<FlatProblem> Multiplier::as_flat(const PackedMatrix& matrix, const Half* x, int tokens,
-                                               const Finish& finish, FlatTile tile) const {
+std::optional<FlatProblem> Multiplier::for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
+                                               const Finish& finish) const {
   const StreamK work = split(matrix, tokens);
-  if (work.chunk_tokens != tile.tokens || work.band_rows != tile.groups * format::kTileRows) return std::nullopt;
+  if (!kChainTile.makes(work)) return std::nullopt;
   return FlatProblem{.x = x, .tokens = tokens, .split = work, .finish = finish, .mailboxes = mailboxes_.data()};
 }
 

@@ -27,10 +27,9 @@ class Multiplier {
   /// Queues the same product, and writes it out finished.
   void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish, cudaStream_t stream) const;
 
-  /// The same for a caller that runs the flat kernel itself, if this is the tile that the product would take.
-  /// The caller has to find room for partial sums.
-  [[nodiscard]] std::optional<FlatProblem> as_flat(const PackedMatrix& matrix, const Half* x, int tokens,
-                                                   const Finish& finish, FlatTile tile) const;
+  /// The same for a chain, if the product would take its tile. The chain has to find room for partial sums.
+  [[nodiscard]] std::optional<FlatProblem> for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
+                                                   const Finish& finish) const;
 
  private:
   /// Has no runs if the product is expanded.

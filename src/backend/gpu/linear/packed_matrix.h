@@ -16,6 +16,10 @@ struct TileView {
   /// The size of the tile grid.
   int tile_rows = 0;
   int tiles_per_row = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED const std::uint8_t* tile(std::uint32_t start) const {
+    return tiles + (std::uint64_t{start} * format::kTileAlignment);
+  }
 };
 
 struct PackedMatrix {
@@ -32,6 +36,7 @@ struct PackedMatrix {
   [[nodiscard]] std::int64_t bytes() const {
     return static_cast<std::int64_t>(tiles.bytes() + starts.bytes() + scales.bytes());
   }
+  [[nodiscard]] int mean_tile() const { return static_cast<int>(tiles.size() / (starts.size() - 1)); }
   [[nodiscard]] TileView view() const {
     return {.tiles = tiles.data(),
             .starts = starts.data(),

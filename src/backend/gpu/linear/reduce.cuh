@@ -1,12 +1,18 @@
 #pragma once
 
 #include "backend/gpu/linear/product.h"
+#include "backend/gpu/primitives.cuh"
+#ifndef HALFWEIGHT_PORTABLE
 #include "backend/gpu/ptx/mailbox.cuh"
+#endif
 
 namespace halfweight::gpu {
 
+#ifndef HALFWEIGHT_HIP  // Its vectors have these.
 __device__ inline void operator+=(float2& a, float2 b) { a.x += b.x, a.y += b.y; }
 __device__ inline void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+#endif
 
 /// Sums `Count` vectors of consecutive outputs of a product. `locate` does the index arithmetic, and belongs before
 /// `await_inputs`; `finish` then has `Depth` loads in flight for each, so that it usually takes one trip to L2.
@@ -37,15 +43,18 @@ class Reduction {
           loaded[i / Depth][i % Depth] = tagged_zero<Vector>(product.tag);
           peek(loaded[i / Depth][i % Depth], from, term < terms.count);
         } else if (term < terms.count) {
-          loaded[i / Depth][i % Depth] = __ldcg(from);
+          loaded[i / Depth][i % Depth] = load_result(from);
         }
       }
       u32 late = 0;
+      if constexpr (Chained) {
 #pragma unroll
-      for (int i = (Used * Depth) - 1; Chained && i >= 0; --i)
-        late |= untagged(loaded[i / Depth][i % Depth], product.tag);
-      // A repeat takes the same way round as a further batch, or the compiler would keep every address in registers.
-      done += (Chained ? opaque(late) : late) % 2 == 0 ? Depth : 0;
+        for (int i = (Used * Depth) - 1; i >= 0; --i) late |= untagged(loaded[i / Depth][i % Depth], product.tag);
+        // A repeat takes the same way round as a further batch, or the compiler would keep every address in registers.
+        done += opaque(late) % 2 == 0 ? Depth : 0;
+      } else {
+        done += Depth;
+      }
       // Last first: in load order, the compiler would start adding, and so waiting, before it has issued every load.
 #pragma unroll
       for (int i = (Used * Depth) - 1; i >= 0; --i) {

@@ -7,8 +7,7 @@
 
 #include <bit>
 
-#include "backend/gpu/ptx/mma.cuh"
-#include "backend/gpu/ptx/shared.cuh"
+#include "backend/gpu/primitives.cuh"
 #include "base/half.h"
 #include "format/three_layer.h"
 
@@ -23,6 +22,20 @@ struct SparseWord {
   Fragment slots[Operands][kSparseSteps];
   u32 metadata[Operands];
 };
+
+/// Calls `visit(pair, slots, column, positions)` for each of a lane's registers in each operand. It has the two slots
+/// of the group that starts at that column of the tile, in row `element_row(lane, 2 * pair % kElements)`.
+template <int Operands, typename Visit>
+__device__ __forceinline__ void for_each_pair(const SparseWord<Operands>& a, int word, const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSparseSteps * Operands; ++i) {
+    const int pair = i / Operands;
+    const int place = (word * format::kPlaces / format::kWords) + (2 * pair);
+    const u32 metadata = from_lane(a.metadata[i % Operands], format::slot_metadata_lane(lane_index(), place));
+    visit(pair, a.slots[i % Operands][pair / 4][pair % 4], format::group_column(lane_index(), place),
+          (metadata >> format::slot_metadata_bit(lane_index(), place)) & 0xFU);
+  }
+}
 
 template <format::Codec C>
 class SlotDecoder {
@@ -50,7 +63,7 @@ class SlotDecoder {
       load(scratch_, word, a.slots[1]);
     }
     load(stored(), word, a.slots[0]);
-    if constexpr (kHasSurplus) __syncwarp(), clear(scratch_, word);
+    if constexpr (kHasSurplus) sync_warp(), clear(scratch_, word);
   }
 
  private:
@@ -64,14 +77,14 @@ class SlotDecoder {
    public:
     __device__ explicit Cursor(u32 distances) : even_(distances & kLowNibbles), odd_((distances >> 4U) & kLowNibbles) {}
 
-    __device__ u32 length() const { return __dp4a(even_ + odd_, 0x01010101U, 0U); }
+    __device__ u32 length() const { return dot_bytes(even_ + odd_, 0x01010101U, 0U); }
     __device__ void start_at(int number) { twice_ = number * kTwice; }
 
     /// Returns the slot's offset.
     __device__ u32 advance(int move) {
       const u32 distances = move % 2 == 0 ? even_ : odd_;
       const u32 factor = kTwice << (move / 2 % 2 * 16);
-      twice_ = move < 4 ? __dp2a_lo(factor, distances, twice_) : __dp2a_hi(factor, distances, twice_);
+      twice_ = dot_halves(factor, distances, move / 4, twice_);
       return (twice_ >> 3U) & (format::kOperandBytes - 2);
     }
 
@@ -87,7 +100,7 @@ class SlotDecoder {
   static __device__ __forceinline__ void load(u32 operand, int word, Fragment (&steps)[kSparseSteps]) {
 #pragma unroll
     for (int j = 0; j < kSparseSteps; ++j) {
-      load_matrices(steps[j], operand + (word * kWordBytes) + (j * kStepBytes) + (lane_index() * 16));
+      load_fragment(steps[j], operand + (word * kWordBytes) + (j * kStepBytes));
     }
   }
 
@@ -104,7 +117,7 @@ class SlotDecoder {
   __device__ __forceinline__ void place_surplus() const {
     const auto header = shared_at<uint2>(tile_ + (strip_ * sizeof(format::StripHeader)));
     const u32 residuals = header.x >> 16U;
-    __syncwarp();
+    sync_warp();
     make_moves(header.x & 0xFFFFU, residuals);
 #pragma unroll 1
     for (u32 at = residuals + (lane_index() * sizeof(format::Residual)); at < header.y >> 16U;
@@ -113,7 +126,7 @@ class SlotDecoder {
       shared_at<Half>(scratch_ + format::slot_offset(residual.lane, residual.place)) = residual.bits;
     }
     fence_bulk_copies();  // The next tile overwrites the holders.
-    __syncwarp();
+    sync_warp();
   }
 
   /// Each lane takes a run. One scan of both lengths tells it where that starts.
@@ -130,7 +143,7 @@ class SlotDecoder {
       const u32 through = covered + inclusive_scan(lengths);
       holder.start_at(start.x + static_cast<int>((through - lengths) & 0xFFFFU));
       home.start_at(start.y + static_cast<int>((through - lengths) >> 16U));
-      covered = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+      covered = from_lane(through, kWarpSize - 1);
 
       const u32 real = nonzero_nibbles(run.x) & nonzero_nibbles(run.y);
       u32 values[format::kRunMoves];

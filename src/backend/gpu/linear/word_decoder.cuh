@@ -4,8 +4,7 @@
 // At 7 bits a weight, memory delivers a step about every 68 issue slots, so every instruction here counts.
 #pragma once
 
-#include "backend/gpu/ptx/mma.cuh"
-#include "backend/gpu/ptx/shared.cuh"
+#include "backend/gpu/primitives.cuh"
 #include "format/int8.h"
 #include "format/tile.h"
 
@@ -79,6 +78,9 @@ class WordDecoder {
     }
   }
 
+  /// A selector that the compiler cannot take for a constant, which it would load again for every tile.
+  __device__ u32 in_register(u32 selector) const { return selector + (lane_ << 16U); }
+
   static __device__ u32 high_bytes(u32 codes) {
     return and_or(codes, format::kCodeBits * kEachByte, format::kCodeBase * kEachByte);
   }
@@ -87,17 +89,17 @@ class WordDecoder {
   /// lane's elements 0 to 3 and this one's 7 to 4; one scan of four packed counts adds those up.
   static __device__ u32 find_pivots(u32 mask, u32 mask_before) {
     const u32 between = permute(mask_before, mask, 0x7610);
-    u32 counts = 0;
+    u32 counts = __popc(between & kEachNibble);
 #pragma unroll
-    for (int j = kSteps - 1; j >= 0; --j) counts = (opaque(counts) * 256) + __popc(between & (kEachNibble << j));
+    for (int j = 1; j < kSteps; ++j) counts = multiply_add(__popc(between & (kEachNibble << j)), 1U << (8 * j), counts);
     return inclusive_scan(counts);
   }
 
-  /// The four bytes of a plane before a lane's pivot, and the four after it. `start` is the position of the first, and
+  /// The four bytes of a plane before a lane's pivot, and the four after it. The low half of `start` is the first one's position, and
   /// `cut(a, b)` takes four bytes out of two words.
   template <typename Cut>
   static __device__ uint2 window(u32 origin, u32 start, const Cut& cut) {
-    const u32 at = origin + (start & ~3U);
+    const u32 at = origin + (start & 0xFFFCU);
     const u32 middle = shared_at<u32>(at + 4);
     return {cut(shared_at<u32>(at), middle), cut(middle, shared_at<u32>(at + 8))};
   }
@@ -110,13 +112,16 @@ class WordDecoder {
     for (int j = 0; j < kSteps; ++j) {
       // A product with 0x1110 counts the set bits below each nibble. That is the byte that a non-zero takes, counted
       // forwards from 0 or backwards from 3; a zero's nibble gets 4 more, which selects from the zero operand.
-      // Both factors are multiples of 4, so the bits of steps 1 and 2 need no shift.
+      // Both factors are multiples of 4, so the bits of steps 1 and 2 need no shift. Only 16 bits of a selector count,
+      // so one dot product with the mask's two high bytes both extracts and multiplies them.
       const int shift = j % 3;
       const u32 bits = (mask >> (j - shift)) & (kEachNibble << shift);
-      const u32 forward = (bits * ((0x1110 - 4) >> shift)) + 0x4444;
-      const u32 backward = 0x7777 - (__dp2a_lo(bits, 0x100U, 0U) * ((0x1110 + 4) >> shift));
-      const u32 step_start = __dp2a_lo(j < 2 ? positions.x : positions.y, 1U << (8 * (j % 2)), 0U);
-      const u32 start = __dp4a(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j), step_start);
+      const u32 forward = (bits * ((0x1110 - 4) >> shift)) + in_register(0x4444);
+      const u32 factor = (0x10000 - ((0x1110 + 4) >> shift));
+      const u32 backward = dot_halves(factor + (factor << 24U), bits, 1, in_register(0x7777));
+      const u32 pair = j < 2 ? positions.x : positions.y;
+      const u32 start = dot_bytes(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j),
+                                  j % 2 == 0 ? pair : dot_halves(pair, 0x100, 0, 0));
       const auto cut_bytes = [&](u32 low, u32 high) { return byte_window(low, high, start); };
       const auto cut_codes = [&](u32 low, u32 high) {
         return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/gpu/kernels.h"
 #include "backend/gpu/ops/norm.cuh"
-#include "backend/gpu/ptx/shared.cuh"
+#include "backend/gpu/ptx/bulk.cuh"
 
 namespace halfweight::gpu {
 namespace {
@@ -48,7 +49,7 @@ struct ClusterSums {
   __device__ float total(int which, float part) { return sums[which].total(part); }
 };
 
-__global__ void __launch_bounds__(kMaxThreads, 1) norm(const NormArguments args) {
+__global__ void __launch_bounds__(kMaxThreads, 1) norm_in_cluster(const NormArguments args) {
   __shared__ ClusterSums sums;
   release_next_kernel();
   if (threadIdx.x < 2) sums.sums[threadIdx.x].prepare();
@@ -62,11 +63,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm(const NormArguments args)
 
 }  // namespace
 
-void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream) {
+template <>
+void Kernels<kTarget>::norm(const NormArguments& args, int tokens, cudaStream_t stream) {
   const int threads = pitch_of(args.hidden_size) / 4;
   const int wanted = ceil_div(threads, tokens <= 32 ? 128 : 512);
   const int blocks = std::min(static_cast<int>(std::bit_ceil<unsigned>(wanted)), kMaxCluster);
-  launch<norm>({.blocks = dim3(blocks, tokens),
+  launch<norm_in_cluster>({.blocks = dim3(blocks, tokens),
                 .threads = round_up(ceil_div(threads, blocks), kWarpSize),
                 .cluster = static_cast<unsigned>(blocks)},
                stream, args);

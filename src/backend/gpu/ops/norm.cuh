@@ -1,16 +1,14 @@
-// Brings four channels of one token's residual stream up to date, and normalizes them.
+// Brings a thread's channels of one token's residual stream up to date, and normalizes them.
 #pragma once
 
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
-#include "backend/gpu/ptx/bits.cuh"
 
 namespace halfweight::gpu {
 
 // A 4096-row matrix on 132 SMs has up to ten partial sums.
 inline constexpr int kAddendDepth = 10;
 
-__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ inline float4 splat(float value) { return {value, value, value, value}; }
 
 __device__ inline float4 table_row(const NormArguments& args, const Half* table, int row, int channel) {
@@ -27,50 +25,68 @@ __device__ inline float4 embed(const NormArguments& args, int token, int channel
   return value;
 }
 
-/// `await` returns once the addend is there, or in a chain nearly so. `sums.total(which, part)` adds up one part from
-/// each warp that has the token; `which` is 0 for the values and 1 for their squares.
-template <bool Chained, typename Sums, typename Await>
-__device__ __forceinline__ void normalize(const NormArguments& args, int row, int channel, Sums& sums,
+/// A thread takes `Quads` runs of four channels, a block's width apart. `await` returns once the addend is there, or in
+/// a chain nearly so. `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for
+/// the values and 1 for their squares.
+template <bool Chained, int Quads = 1, typename Sums, typename Await>
+__device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
                                           const Await& await) {
   const int pitch = pitch_of(args.hidden_size);
-  const bool active = channel < pitch;
-  const int token = args.queries == nullptr ? row : args.queries[row].row;
-  auto* stream = reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel);
-  Reduction<float4, 1, kAddendDepth, Chained> addend;
-  if (active && args.addend.data != nullptr) addend.locate(0, args.addend, token, channel);
-  const auto own = [&](const float* vector) {
-    return active && vector != nullptr ? *reinterpret_cast<const float4*>(vector + channel) : float4{};
+  const auto for_each_quad = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < Quads; ++i) {
+      const int channel = first_channel + (4 * i * static_cast<int>(blockDim.x));
+      if (channel < pitch) visit(i, channel);
+    }
   };
-  const float4 weight = own(args.weight);
-  const float4 bias = own(args.bias);
+  const int token = args.queries == nullptr ? row : args.queries[row].row;
+  const auto stream = [&](int channel) { return reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel); };
+  Reduction<float4, Quads, kAddendDepth / Quads, Chained> addend;
+  float4 weight[Quads] = {};
+  float4 bias[Quads] = {};
+  for_each_quad([&](int i, int channel) {
+    if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
+    if (args.weight != nullptr) weight[i] = *reinterpret_cast<const float4*>(args.weight + channel);
+    if (args.bias != nullptr) bias[i] = *reinterpret_cast<const float4*>(args.bias + channel);
+  });
   const float share = 1 / static_cast<float>(args.hidden_size);
 
   await();
-  float4 value{};
-  if (active) value = args.rows != nullptr ? embed(args, token, channel) : __ldcg(stream);
+  float4 value[Quads] = {};
+  for_each_quad([&](int i, int channel) {
+    value[i] = args.rows != nullptr ? embed(args, token, channel) : load_result(stream(channel));
+  });
   addend.finish(args.addend);
-  __syncwarp();
-  value += addend[0];
+  sync_warp();
+  float4 normed[Quads];
+#pragma unroll
+  for (int i = 0; i < Quads; ++i) value[i] += addend[i], normed[i] = value[i];
 
-  const auto total = [&](int which, float4 terms) {
+  const auto total = [&](int which) {
+    float4 terms{};
+#pragma unroll
+    for (const float4& quad : normed) terms += which == 0 ? quad : quad * quad;
     return sums.total(which, warp_total(terms.x + terms.y + terms.z + terms.w));
   };
-  float4 normed = value;
   if (args.bias != nullptr) {
-    const float mean = total(0, value) * share;
-    const auto shift = [&](int i) { return channel + i < args.hidden_size ? -mean : 0; };
-    normed += {shift(0), shift(1), shift(2), shift(3)};
+    const float mean = total(0) * share;
+    for_each_quad([&](int i, int channel) {
+      const auto shift = [&](int j) { return channel + j < args.hidden_size ? -mean : 0; };
+      normed[i] += float4{shift(0), shift(1), shift(2), shift(3)};
+    });
   }
   if (args.weight != nullptr) {
-    const float squares = total(1, normed * normed);
+    const float squares = total(1);
     // An overflowed sum would give a scale of zero, and hide the overflow from the logits.
-    normed = normed * splat(isinf(squares) ? squares : rsqrtf((squares * share) + args.epsilon)) * weight;
-    normed += bias;
+    const float4 scale = splat(isinf(squares) ? squares : rsqrtf((squares * share) + args.epsilon));
+#pragma unroll
+    for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
   }
-  if (!active) return;
-  if (args.queries == nullptr) *stream = args.replaces_stream ? normed : value;
-  if (args.out == nullptr) return;
-  *reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel) = pack_halves(normed, args.dtype);
+  for_each_quad([&](int i, int channel) {
+    if (args.queries == nullptr) *stream(channel) = args.replaces_stream ? normed[i] : value[i];
+    if (args.out == nullptr) return;
+    *reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel) = pack_halves(normed[i], args.dtype);
+  });
 }
 
 }  // namespace halfweight::gpu

@@ -1,7 +1,9 @@
 // Runs the shared rules (backend/pruning_rules.h) on the GPU. Only integers are summed by atomics, so results repeat.
+#define HALFWEIGHT_PORTABLE
+
 #include "backend/gpu/linear/product.h"
 #include "backend/gpu/pruning/kernels.h"
-#include "backend/gpu/ptx/bits.cuh"
+#include "backend/gpu/values.cuh"
 
 namespace halfweight::gpu {
 namespace {

@@ -1,18 +1,9 @@
-// Byte shuffles, warp sums and 16-bit conversions.
+// Byte shuffles, small products and 16-bit conversions.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-
-#include "backend/gpu/runtime/launch.cuh"
-#include "halfweight/options.h"
+#include "backend/gpu/values.cuh"
 
 namespace halfweight::gpu {
-
-using u32 = std::uint32_t;
-using u64 = std::uint64_t;
 
 /// Byte i of the result is the byte of b:a that nibble i of `selector` names.
 __device__ inline u32 permute(u32 a, u32 b, u32 selector) {
@@ -35,6 +26,20 @@ __device__ inline u32 and_or(u32 a, u32 b, u32 c) {
   return result;
 }
 
+/// a * b + c in one instruction, where the compiler would shift and combine.
+__device__ inline u32 multiply_add(u32 a, u32 b, u32 c) {
+  asm("mad.lo.u32 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+/// c plus the four products of a byte of `a` and a byte of `b`.
+__device__ inline u32 dot_bytes(u32 a, u32 b, u32 c) { return __dp4a(a, b, c); }
+
+/// c plus the two products of a half and a byte: of the low pair of bytes if `pair` is 0, else of the high one.
+__device__ inline u32 dot_halves(u32 halves, u32 bytes, int pair, u32 c) {
+  return pair == 0 ? __dp2a_lo(halves, bytes, c) : __dp2a_hi(halves, bytes, c);
+}
+
 /// One predicated instruction, where the compiler would select and then combine.
 __device__ inline void xor_if(u32& value, u32 bits, u32 condition) {
   asm("{.reg .pred p; setp.ne.u32 p,%2,0; @p xor.b32 %0,%0,%1;}" : "+r"(value) : "r"(bits), "r"(condition));
@@ -46,13 +51,7 @@ __device__ inline u32 opaque(u32 value) {
   return value;
 }
 
-/// Lane 0's value, in a form that the compiler keeps in a uniform register.
-template <typename T>
-__device__ inline T uniform(T value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
-
-/// The sum over this lane and those below it.
+/// `running_total` in two instructions a round.
 __device__ inline u32 inclusive_scan(u32 value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -63,24 +62,11 @@ __device__ inline u32 inclusive_scan(u32 value) {
   return value;
 }
 
-/// The sum over the lanes that differ from this one only in the bits from `First` up to `End`.
-template <int First, int End>
-__device__ inline float lanes_total(float value) {
-#pragma unroll
-  for (int bit = First; bit < End; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
-  return value;
-}
-
-__device__ inline float warp_total(float value) { return lanes_total<1, kWarpSize>(value); }
-
 /// One instruction; results below 2^-126 become zero.
 __device__ inline float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(value));
   return value;
 }
-
-__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
 
 /// Rounds two values to 16 bits each; `low` gets the lower address.
 __device__ inline u32 pack_halves(float low, float high, DType dtype) {
@@ -91,10 +77,6 @@ __device__ inline u32 pack_halves(float low, float high, DType dtype) {
     asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(result) : "f"(high), "f"(low));
   }
   return result;
-}
-
-__device__ inline uint2 pack_halves(float4 values, DType dtype) {
-  return {pack_halves(values.x, values.y, dtype), pack_halves(values.z, values.w, dtype)};
 }
 
 /// a * b + c on both halves. Subnormals are kept.
@@ -108,14 +90,10 @@ __device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
   return a;
 }
 
-__device__ inline float widen_half(std::uint16_t value, DType dtype) {
-  return dtype == DType::kBFloat16 ? __uint_as_float(u32{value} << 16U) : __half2float(__ushort_as_half(value));
-}
-
-template <DType T>
-__device__ inline float2 widen_pair(u32 pair) {
-  if constexpr (T == DType::kBFloat16) return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xFFFF0000U)};
-  return {widen_half(pair & 0xFFFFU, T), widen_half(pair >> 16U, T)};
+/// Loads what an earlier kernel wrote. With dependent launch, L1 could still hold what was there before.
+template <typename T>
+__device__ inline T load_result(const T* from) {
+  return __ldcg(from);
 }
 
 }  // namespace halfweight::gpu

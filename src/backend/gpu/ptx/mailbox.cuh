@@ -55,15 +55,15 @@ __device__ inline void send_exact(uint4* box, const float* values) {
 
 __device__ inline void send_exact(float* box, float value) { send(box, as_exact(value)); }
 
-__device__ inline bool has_arrived(const void* box) {
-  float value = 0;
+__device__ inline bool try_receive(float& value, const void* box) {
   peek(value, static_cast<const float*>(box), true);
   return __float_as_uint(value) != kEmptyWord;
 }
 
 __device__ inline float receive_exact(const float* box) {
-  float value = __uint_as_float(kEmptyWord);
-  while (__float_as_uint(value) == kEmptyWord) peek(value, box, true);
+  float value = 0;
+  while (!try_receive(value, box)) {
+  }
   return value;
 }
 

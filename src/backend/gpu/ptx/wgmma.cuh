@@ -1,14 +1,9 @@
 // Hopper's asynchronous tensor-core instructions, issued by a warpgroup of four warps.
 #pragma once
 
-#include "backend/gpu/ptx/mma.cuh"
+#include "backend/gpu/ptx/operand.cuh"
 
 namespace halfweight::gpu {
-
-inline constexpr int kWarpgroupSize = 4 * kWarpSize;
-/// A B operand lies in shared memory as rows of this many bytes, swizzled in groups of eight rows.
-inline constexpr int kSwizzleBytes = 128;
-inline constexpr int kSwizzleGroupBytes = 8 * kSwizzleBytes;
 
 /// Describes the B operand that starts `offset` bytes after a shared address.
 __device__ inline u64 swizzled_operand(u32 address, int offset) {
@@ -49,17 +44,6 @@ __device__ inline u64 swizzled_operand(u32 address, int offset) {
   } else {                                      \
     HALFWEIGHT_WGMMA_AS(n, "f16", __VA_ARGS__)  \
   }
-
-enum class Operand : std::uint8_t {
-  /// a is 64 x 16, and rows in shared memory are b's columns.
-  kPlain,
-  /// Rows in shared memory are b's rows.
-  kTransposed,
-  /// a is the slots of a 2:4 matrix of 64 x 32. Their positions are in the first two of every four lanes,
-  kFirstSparse,
-  /// or in the other two.
-  kSecondSparse,
-};
 
 /// d (64 x N, N / 2 values a thread) += a b.
 template <DType T, int N, Operand Kind = Operand::kPlain>

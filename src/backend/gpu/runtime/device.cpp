@@ -1,11 +1,43 @@
 #include "backend/gpu/runtime/device.h"
 
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <limits>
+#include <string_view>
+
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/runtime/cuda.h"
 #include "base/text.h"
 
 namespace halfweight::gpu {
 namespace {
+
+struct TargetInfo {
+  std::string_view name;
+  int shared_bytes;
+};
+
+/// In the order of `Target`.
+constexpr std::array<TargetInfo, 3> kTargets{
+    {{"hopper", std::numeric_limits<int>::max()}, {"ampere", 99 * 1024}, {"portable", 64 * 1024}}};
+
+Target own_target(const cudaDeviceProp& properties) {
+  if (kOnlyPortable) return Target::kPortable;
+  return properties.major == 9 ? Target::kHopper : Target::kAmpere;
+}
+
+Target chosen_target(const cudaDeviceProp& properties) {
+  const Target own = own_target(properties);
+  const char* const name = std::getenv("HALFWEIGHT_GPU_KERNELS");
+  if (name == nullptr || *name == '\0') return own;
+  std::string choices;
+  for (auto i = static_cast<std::size_t>(own); i < kTargets.size(); ++i) {
+    if (kTargets[i].name == name) return static_cast<Target>(i);
+    choices += text(choices.empty() ? "" : " or ", kTargets[i].name);
+  }
+  throw InvalidArgument(text("HALFWEIGHT_GPU_KERNELS is '", name, "', but ", properties.name, " runs ", choices));
+}
 
 /// The pool that `DeviceMemory` draws on.
 cudaMemPool_t memory_pool() {
@@ -22,21 +54,27 @@ std::string obstacle() {
     cudaGetLastError();
     return text("CUDA finds no usable GPU (", cudaGetErrorString(status), "); check the NVIDIA driver");
   }
-  if (properties.major == 9) return {};
+  if (kOnlyPortable || properties.major >= 8) return {};
   return text(properties.name, " has compute capability ", properties.major, ".", properties.minor,
-              "; choose a Hopper GPU (9.0) with CUDA_VISIBLE_DEVICES");
+              "; choose an Ampere GPU (8.0) or a newer one with CUDA_VISIBLE_DEVICES");
 }
 
 const DeviceInfo& device_info() {
   static const DeviceInfo info = [] {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, 0), "starting up");
-    return DeviceInfo{.name = properties.name,
-                      .multiprocessors = properties.multiProcessorCount,
-                      .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)};
+    const Target target = chosen_target(properties);
+    const auto& [name, shared_bytes] = kTargets[static_cast<std::size_t>(target)];
+    return DeviceInfo{
+        .name = text(properties.name, target == own_target(properties) ? "" : text(" (", name, " kernels)")),
+        .target = target,
+        .multiprocessors = properties.multiProcessorCount,
+        .shared_bytes = std::min(static_cast<int>(properties.sharedMemPerBlockOptin), shared_bytes)};
   }();
   return info;
 }
+
+Target current_target() { return device_info().target; }
 
 std::int64_t free_device_bytes() {
   std::size_t free = 0;
@@ -56,15 +94,6 @@ void reset_peak_bytes() {
   const DeviceScope device;
   std::uint64_t zero = 0;
   check(cudaMemPoolSetAttribute(memory_pool(), cudaMemPoolAttrReservedMemHigh, &zero), "measuring memory");
-}
-
-void configure_kernel(const void* kernel) {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int dynamic_bytes = device_info().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-        "loading a kernel");
 }
 
 }  // namespace halfweight::gpu

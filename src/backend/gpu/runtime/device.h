@@ -3,20 +3,21 @@
 #include <cstdint>
 #include <string>
 
+#include "backend/gpu/runtime/target.h"
+
 namespace halfweight::gpu {
 
 /// The first visible GPU; `CUDA_VISIBLE_DEVICES` selects it.
 struct DeviceInfo {
+  /// With the target, if that is not the GPU's own.
   std::string name;
+  Target target = Target::kHopper;
   int multiprocessors = 0;
-  /// The most that one block can have.
+  /// The most that one block can have, on any GPU of the target if that is less.
   int shared_bytes = 0;
 };
 
 const DeviceInfo& device_info();
 std::int64_t free_device_bytes();
-
-/// Allows a kernel all the shared memory of an SM. With one carve-out for all, kernels can share an SM.
-void configure_kernel(const void* kernel);
 
 }  // namespace halfweight::gpu

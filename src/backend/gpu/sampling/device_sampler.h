@@ -28,6 +28,37 @@ struct DeviceAnswer {
 
 Answer to_answer(const DeviceAnswer& answer, const Query& query);
 
+/// See `Sampler::launch`.
+struct SampleArguments {
+  const float* logits;
+  std::size_t logits_stride;
+  const Query* queries;
+  DeviceAnswer* out;
+  Token* last_drawn;
+  const std::uint32_t* masks;
+  sampling::Tally* tallies;
+  const float* biases;
+  int vocab_size;
+  int token_count;
+};
+
+void launch_sample(const SampleArguments& args, int count, cudaStream_t stream);
+
+/// Part of a history. It travels as a kernel's argument, so no host buffer has to outlive the call.
+struct TallyUpdate {
+  /// Keeps the arguments within 4 KB.
+  static constexpr int kCapacity = 384;
+
+  sampling::Tally* tally_row;
+  float* bias_row;
+  Token tokens[kCapacity];
+  float biases[kCapacity];
+  sampling::Tally tallies[kCapacity];
+};
+
+/// Writes the first `count` entries, once everything before has ended.
+void launch_tally_update(const TallyUpdate& update, int count, cudaStream_t stream);
+
 /// Answers queries on the GPU, with the tokens that `sampling::Sampler` would draw. It keeps each slot's history and
 /// the token that the slot drew last.
 class Sampler {

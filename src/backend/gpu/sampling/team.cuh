@@ -9,21 +9,38 @@
 // exit after a `reduce`. `select` reads other blocks after its barrier, so a `reduce` must follow it.
 #pragma once
 
+#ifndef HALFWEIGHT_PORTABLE
 #include <cooperative_groups.h>
+#endif
 
 #include <cstdint>
 
-#include "backend/gpu/runtime/launch.cuh"
+#include "backend/gpu/lanes.cuh"
 #include "sampling/rules.h"
 
 namespace halfweight::gpu {
 
+#ifdef HALFWEIGHT_PORTABLE
+/// Of one block.
+struct Cluster {
+  static __device__ void sync() { __syncthreads(); }
+  static __device__ unsigned block_rank() { return 0; }
+  template <typename T>
+  static __device__ T* map_shared_rank(T* own, int /*block*/) {
+    return own;
+  }
+};
+#else
+using Cluster = cooperative_groups::cluster_group;
+#endif
+
 class Team {
  public:
   /// The largest cluster that every Hopper GPU can run.
-  static constexpr int kBlocks = 8;
-  /// Half of an SM's registers at most, so that the blocks can start while the head's kernel runs.
-  static constexpr int kBlockThreads = 512;
+  static constexpr int kBlocks = kTarget == Target::kHopper ? 8 : 1;
+  /// There, half of an SM's registers at most, so that the blocks can start while the head's kernel runs.
+  static constexpr int kBlocksPerSm = kTarget == Target::kHopper ? 2 : 1;
+  static constexpr int kBlockThreads = 1024 / kBlocksPerSm;
   static constexpr int kThreads = kBlocks * kBlockThreads;
   static constexpr int kBlockWarps = kBlockThreads / kWarpSize;
   static constexpr int kWarps = kBlocks * kBlockWarps;
@@ -63,11 +80,11 @@ class Team {
   __device__ std::uint64_t reduce(std::uint64_t value, Combine combine) {
     std::uint64_t* mailbox = shared_.mailboxes[reductions_++ % 2];
     value = reduce_warp(value, combine);
-    if (lane() < kBlocks) *Cluster::map_shared_rank(&mailbox[thread() / kWarpSize], lane()) = value;
+    if (lane_index() < kBlocks) *Cluster::map_shared_rank(&mailbox[thread() / kWarpSize], lane_index()) = value;
     Cluster::sync();
-    value = mailbox[lane()];
+    value = mailbox[lane_index()];
 #pragma unroll
-    for (int i = kWarpSize; i < kWarps; i += kWarpSize) value = combine(value, mailbox[i + lane()]);
+    for (int i = kWarpSize; i < kWarps; i += kWarpSize) value = combine(value, mailbox[i + lane_index()]);
     return reduce_warp(value, combine);
   }
 
@@ -84,33 +101,30 @@ class Team {
     });
     __syncthreads();
     for (int bin = threadIdx.x; bin < sampling::kDigitValues; bin += kBlockThreads) {
-      const std::uint64_t sum = reduce_warp(weight_of(histogram.bins[bin]), [](auto a, auto b) { return a + b; });
-      if (lane() == 0) histogram.groups[bin / kWarpSize] = sum;
+      const std::uint64_t sum = warp_total(weight_of(histogram.bins[bin]));
+      if (lane_index() == 0) histogram.groups[bin / kWarpSize] = sum;
     }
     Cluster::sync();
 
     if (threadIdx.x < kWarpSize) {
-      const Selection group = search(sum_over_blocks(&histogram.groups[lane()]), quota_of);
+      const Selection group = search(sum_over_blocks(&histogram.groups[lane_index()]), quota_of);
       const int first_bin = group.digit * kWarpSize;
       const Selection bin =
-          search(sum_over_blocks(&histogram.bins[first_bin + lane()]), [&](std::uint64_t) { return group.quota; });
-      if (lane() == 0) shared_.selection = {.digit = first_bin + bin.digit, .quota = bin.quota};
+          search(sum_over_blocks(&histogram.bins[first_bin + lane_index()]), [&](std::uint64_t) { return group.quota; });
+      if (lane_index() == 0) shared_.selection = {.digit = first_bin + bin.digit, .quota = bin.quota};
     }
     __syncthreads();
     return shared_.selection;
   }
 
  private:
-  using Cluster = cooperative_groups::cluster_group;
-
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
   __device__ static std::uint64_t weight_of(std::uint64_t sum) { return sum; }
   __device__ static std::uint64_t weight_of(Shared::Bin bin) { return (std::uint64_t{bin.high} << 32U) | bin.low; }
 
   template <typename Combine>
   __device__ static std::uint64_t reduce_warp(std::uint64_t value, Combine combine) {
 #pragma unroll
-    for (int step = kWarpSize / 2; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+    for (int step = kWarpSize / 2; step > 0; step /= 2) value = combine(value, from_partner(value, step));
     return value;
   }
 
@@ -125,15 +139,10 @@ class Team {
   /// The first lane at which the lanes' weights reach the quota.
   template <typename QuotaOf>
   __device__ static Selection search(std::uint64_t weight, QuotaOf quota_of) {
-    std::uint64_t running = weight;
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const std::uint64_t below = __shfl_up_sync(kAllLanes, running, step);
-      if (lane() >= step) running += below;
-    }
-    const std::uint64_t quota = quota_of(__shfl_sync(kAllLanes, running, kWarpSize - 1));
-    const int found = __popc(__ballot_sync(kAllLanes, running < quota));
-    return {.digit = found, .quota = quota - __shfl_sync(kAllLanes, running - weight, found)};
+    const std::uint64_t running = running_total(weight);
+    const std::uint64_t quota = quota_of(from_lane(running, kWarpSize - 1));
+    const int found = warp_total(running < quota ? 1 : 0);
+    return {.digit = found, .quota = quota - from_lane(running - weight, found)};
   }
 
   Shared& shared_;

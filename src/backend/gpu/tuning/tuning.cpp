@@ -11,6 +11,7 @@ namespace {
 /// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
 Crossovers built_in(const MatrixKey& matrix) {
+  if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 192 : 16};
   if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
   return {.flat_tokens = matrix.codec == format::Codec::kThreeLayer ? 1024 : 2048};
 }
@@ -28,7 +29,10 @@ Crossovers Tuning::crossovers(const MatrixKey& matrix) const {
 
 int Tuning::wave_items(const HeadShape& shape) const {
   const auto found = waves.find(shape);
-  return found == waves.end() ? std::max(1, device_info().multiprocessors / shape.teams()) : found->second;
+  if (found != waves.end()) return found->second;
+  // Without asynchronous copies, only other blocks hide a block's loads.
+  const int blocks = device_info().multiprocessors * (current_target() == Target::kPortable ? 4 : 1);
+  return std::max(1, blocks / shape.teams());
 }
 
 }  // namespace halfweight::gpu

@@ -8,11 +8,9 @@
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
 //
 // Every branch around a barrier depends on the query and on reduced values alone, so a team never diverges there.
-#include "backend/gpu/sampling/device_sampler.h"
-
+// The build compiles this for Hopper and for the portable target.
+#include "backend/gpu/kernels.h"
 #include "backend/gpu/sampling/team.cuh"
-#include "base/text.h"
-#include "sampling/sampler.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -183,20 +181,7 @@ __device__ void score(Team& team, const Row& row, Standing peak, Token chosen, i
   }
 }
 
-struct SampleArguments {
-  const float* logits;
-  std::size_t logits_stride;
-  const Query* queries;
-  DeviceAnswer* out;
-  Token* last_drawn;
-  const std::uint32_t* masks;
-  Tally* tallies;
-  const float* biases;
-  int vocab_size;
-  int token_count;
-};
-
-__global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArguments arguments) {
+__global__ void __launch_bounds__(Team::kBlockThreads, Team::kBlocksPerSm) answer(const SampleArguments arguments) {
   extern __shared__ Team::Shared team_memory[];
   const unsigned index = blockIdx.x / Team::kBlocks;
   const Query query = arguments.queries[index];
@@ -239,71 +224,15 @@ __global__ void __launch_bounds__(Team::kBlockThreads, 2) sample(const SampleArg
   }
 }
 
-/// Part of a history. It travels as a kernel's argument, so no host buffer has to outlive the call.
-struct TallyUpdate {
-  /// Keeps the arguments within 4 KB.
-  static constexpr int kCapacity = 384;
-
-  Tally* tally_row;
-  float* bias_row;
-  Token tokens[kCapacity];
-  float biases[kCapacity];
-  Tally tallies[kCapacity];
-};
-
-__global__ void write_tallies(const __grid_constant__ TallyUpdate update) {
-  const Token token = update.tokens[threadIdx.x];
-  update.tally_row[token] = update.tallies[threadIdx.x];
-  update.bias_row[token] = update.biases[threadIdx.x];
-}
-
 }  // namespace
 
-Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_queries)
-    : vocab_size_(vocab_size),
-      token_count_(token_count),
-      max_queries_(max_queries),
-      last_drawn_(max_slots),
-      tallies_(static_cast<std::size_t>(max_slots) * vocab_size),
-      biases_(tallies_.size()) {}
-
-void Sampler::set_history(const History& history, cudaStream_t stream) {
-  const std::size_t row = static_cast<std::size_t>(history.slot) * vocab_size_;
-  TallyUpdate update{.tally_row = tallies_.data() + row, .bias_row = biases_.data() + row};
-  check(cudaMemsetAsync(update.tally_row, 0, vocab_size_ * sizeof(Tally), stream), "clearing a request's history");
-  const sampling::Tallies tallies = sampling::tally(history);
-  for (auto entry = tallies.begin(); entry != tallies.end();) {
-    int count = 0;
-    for (; count < TallyUpdate::kCapacity && entry != tallies.end(); ++count, ++entry) {
-      update.tokens[count] = entry->first;
-      update.tallies[count] = entry->second.tally;
-      update.biases[count] = entry->second.bias;
-    }
-    // An ordinary launch, so that it starts after everything before it has ended.
-    void* argument = &update;
-    check(cudaLaunchKernel(write_tallies, dim3(1), dim3(count), &argument, 0, stream), "writing a request's history");
-  }
-}
-
-void Sampler::launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count,
-                     DeviceAnswer* out, cudaStream_t stream, const std::uint32_t* masks) {
-  if (count > max_queries_) throw Error(text("a step has ", count, " queries, but the limit is ", max_queries_));
-  if (count == 0) return;
-  gpu::launch<sample>({.blocks = dim3(count * Team::kBlocks),
-                       .threads = Team::kBlockThreads,
-                       .shared_bytes = sizeof(Team::Shared),
-                       .cluster = Team::kBlocks},
-                      stream,
-                      SampleArguments{.logits = logits,
-                                      .logits_stride = logits_stride,
-                                      .queries = device_queries,
-                                      .out = out,
-                                      .last_drawn = last_drawn_.data(),
-                                      .masks = masks,
-                                      .tallies = tallies_.data(),
-                                      .biases = biases_.data(),
-                                      .vocab_size = vocab_size_,
-                                      .token_count = token_count_});
+template <>
+void Kernels<kTarget>::sample(const SampleArguments& args, int count, cudaStream_t stream) {
+  launch<answer>({.blocks = dim3(count * Team::kBlocks),
+                  .threads = Team::kBlockThreads,
+                  .shared_bytes = sizeof(Team::Shared),
+                  .cluster = Team::kBlocks},
+                 stream, args);
 }
 
 }  // namespace halfweight::gpu

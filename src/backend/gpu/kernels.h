@@ -1,0 +1,27 @@
+// The launches that differ between targets. kernels.cpp chooses among them, and their contracts are with its functions.
+#pragma once
+
+#include "backend/gpu/attention/attention.h"
+#include "backend/gpu/linear/flat_gemm.h"
+#include "backend/gpu/ops/ops.h"
+#include "backend/gpu/runtime/target.h"
+#include "backend/gpu/sampling/device_sampler.h"
+
+namespace halfweight::gpu {
+
+/// Each member is defined beside its kernel.
+template <Target>
+struct Kernels {
+  static void decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
+  static void prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
+  // Hopper's are made of clusters. Ampere takes the portable ones.
+  static void norm(const NormArguments& args, int tokens, cudaStream_t stream);
+  static void sample(const SampleArguments& args, int count, cudaStream_t stream);
+};
+
+/// For the targets with tensor cores.
+template <Target, format::Codec C, DType T>
+void launch_tensor_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
+void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,128 @@
+// The flat GEMM on CUDA cores: up to eight tokens times a packed matrix, through the decoders of the other targets.
+//
+// A block takes one run of `StreamK`, and each of its warps a strip of every tile. It copies a tile and its columns of
+// x into shared memory, and multiplies them, with a barrier after each. An SM's other blocks hide the copy.
+#define HALFWEIGHT_PORTABLE
+
+#include "backend/gpu/kernels.h"
+#include "backend/gpu/linear/decoder.cuh"
+#include "backend/gpu/linear/flat_arguments.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kTokens = kPortableTile.tokens;
+static_assert(kTileThreads == format::kTileColumns, "a thread fetches a column of x");
+
+struct Arguments : flat::Work {
+  const Half* x;
+  int columns;
+};
+
+using Inputs = float[kTokens][format::kTileColumns];
+
+/// A lane's part of the sums of rows lane / 4 and lane / 4 + 8 of a strip.
+template <DType T>
+struct Sums {
+  float values[kTokens][2] = {};
+
+  __device__ __forceinline__ void add(const DenseWord& a, int word, const Inputs& x, int tokens) {
+    const int first = (word * format::kStepsPerWord * format::kStepSize) + (lane_index() % 4 * 2);
+#pragma unroll
+    for (int token = 0; token < kTokens && token < tokens; ++token) {
+#pragma unroll
+      for (int i = 0; i < 4 * format::kStepsPerWord; ++i) {
+        add(token, i % 2, a[i / 4][i % 4], *reinterpret_cast<const float2*>(&x[token][first + (i / 2 * 8)]));
+      }
+    }
+  }
+
+  template <int Operands>
+  __device__ __forceinline__ void add(const SparseWord<Operands>& a, int word, const Inputs& x, int tokens) {
+    for_each_pair(a, word, [&](int pair, u32 slots, int column, u32 positions) {
+#pragma unroll
+      for (int token = 0; token < kTokens && token < tokens; ++token) {
+        add(token, pair % 2, slots, {x[token][column + (positions % 4)], x[token][column + (positions / 4)]});
+      }
+    });
+  }
+
+ private:
+  __device__ __forceinline__ void add(int token, int half, u32 pair, float2 inputs) {
+    const float2 weights = widen_pair<T>(pair);
+    values[token][half] = fmaf(weights.x, inputs.x, fmaf(weights.y, inputs.y, values[token][half]));
+  }
+};
+
+template <format::Codec C, DType T>
+__device__ __forceinline__ void write_partial(const Arguments& args, const Sums<T>& sums, int band, int tokens) {
+  const int row = (warp_index() * format::kStepSize) + (lane_index() / 4);
+  const int slot = args.split.slot(static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), band);
+  float* const out = row_at(args.partials, slot, args.split.slot_floats()) + row;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float scale = format::has_row_scales(C) ? args.matrix.scales[(band * format::kTileRows) + row + (8 * half)] : 1;
+#pragma unroll
+    for (int token = 0; token < kTokens && token < tokens; ++token) {
+      const float total = lanes_total<1, 4>(sums.values[token][half]);
+      if (lane_index() % 4 == 0) out[(token * format::kTileRows) + (8 * half)] = total * scale;
+    }
+  }
+}
+
+template <format::Codec C, DType T>
+__global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const Arguments args) {
+  extern __shared__ uint4 tile[];
+  using Decoder = StripDecoder<C, T>;
+  __shared__ __align__(16) Inputs x;
+  __shared__ StripScratch<Decoder> scratches[format::kStrips];
+  const int strip = warp_index();
+  const u32 scratch = Decoder::prepare(shared_address(&scratches[strip]));
+  const int first_token = static_cast<int>(blockIdx.x) * kTokens;
+  const int tokens = min(kTokens, args.tokens - first_token);
+  const int last = args.split.first_item(static_cast<int>(blockIdx.y) + 1);
+  // With bands of one row of tiles, an item's number is its tile's.
+  int item = args.split.first_item(static_cast<int>(blockIdx.y));
+  u32 start = args.matrix.starts[item];
+  u32 end = args.matrix.starts[item + 1];
+  for (int band = item / args.split.items_per_band; item < last; ++band) {
+    const int band_start = band * args.split.items_per_band;
+    Sums<T> sums;
+    for (; item < min(last, band_start + args.split.items_per_band); ++item) {
+      const u32 next_end = args.matrix.starts[min(item + 2, last)];
+      const int column = ((item - band_start) * format::kTileColumns) + static_cast<int>(threadIdx.x);
+      Half inputs[kTokens] = {};
+#pragma unroll
+      for (int token = 0; token < kTokens && token < tokens; ++token) {
+        if (column < args.columns) inputs[token] = row_at(args.x, first_token + token, pitch_of(args.columns))[column];
+      }
+      copy_tile(tile, args.matrix, start, end);
+#pragma unroll
+      for (int token = 0; token < kTokens && token < tokens; ++token) x[token][threadIdx.x] = widen_half(inputs[token], T);
+      start = end, end = next_end;
+      __syncthreads();
+
+      const Decoder decoder(shared_address(tile), strip, scratch);
+#pragma unroll
+      for (int word = 0; word < format::kWords; ++word) {
+        typename Decoder::Word a;
+        decoder.decode(word, a);
+        sums.add(a, word, x, tokens);
+      }
+      __syncthreads();
+    }
+    write_partial<C>(args, sums, band, tokens);
+  }
+}
+
+}  // namespace
+
+void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+  const Grid grid{.blocks = dim3(problem.split.chunks, problem.split.runs),
+                  .threads = kTileThreads,
+                  .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
+  const Arguments args{flat::work_for(matrix, problem), problem.x, matrix.columns};
+  with_codec(matrix, [&]<format::Codec C, DType T>() { launch<multiply<C, T>>(grid, stream, args); });
+}
+
+}  // namespace halfweight::gpu

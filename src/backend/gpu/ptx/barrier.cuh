@@ -1,0 +1,44 @@
+// Barriers in shared memory, which count arrivals and copies in phases.
+#pragma once
+
+#include "backend/gpu/ptx/shared.cuh"
+
+namespace halfweight::gpu {
+
+inline constexpr int kBarrierBytes = 8;
+
+__device__ inline void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0],%1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  if constexpr (kTarget == Target::kHopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives later, once this thread's `copy_16`s so far have ended.
+__device__ inline void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Whether the phase of this parity has ended. On a fresh barrier, parity 1 counts as ended.
+__device__ inline bool has_phase_ended(u32 barrier, u32 parity) {
+  u32 ended;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p,[%1],%2; selp.u32 %0,1,0,p;}"
+               : "=r"(ended)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return ended != 0;
+}
+
+__device__ inline void await_phase(u32 barrier, u32 parity) {
+  if constexpr (kTarget == Target::kHopper) {
+    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+  } else {
+    while (!has_phase_ended(barrier, parity)) __nanosleep(32);  // Leaves the issue slots to those at work.
+  }
+}
+
+}  // namespace halfweight::gpu
