@@ -29,6 +29,10 @@ enum class SyntheticMask : std::uint8_t {
   kIndependent,
   /// Two of every four; the sparsity is 0.5.
   kTwoFour,
+  /// As `kWanda`, but one block of 64 x 128 weights in a hundred is not pruned.
+  kPatchy,
+  /// As `kWanda`, but 3% of the positions hold a tiny value.
+  kTiny,
 };
 
 /// A named model shape with generated weights, for benchmarks.

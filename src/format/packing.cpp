@@ -6,8 +6,9 @@
 namespace halfweight::format {
 namespace {
 
-// The kernel spends about as long on a residual as on reading this many bits.
-constexpr double kResidualCost = 1000;
+// The kernel spends about as long on a residual as on reading this many bits. A bitmap's decoder has no time to spare.
+constexpr double kDenseResidualCost = 1000;
+constexpr double kBitmapResidualCost = 2000;
 constexpr double kBitmapOverhead = 8.0 * kLowPlaneAt / (kTileRows * kTileColumns);
 
 bool is_two_four(std::span<const RowSummary> rows) {
@@ -65,7 +66,7 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
     const double bits = is_12_bit(codec) ? 12 : 16;
     const double residuals = is_12_bit(codec) ? outside + (is_bitmap(codec) ? 0 : scattered_zeros) : 0;
     return (is_bitmap(codec) ? (kBitmapOverhead * weights) + (bits * nonzeros) : bits * weights) +
-           (kResidualCost * residuals);
+           ((is_bitmap(codec) ? kBitmapResidualCost : kDenseResidualCost) * residuals);
   };
   std::vector<Codec> candidates;
   for (const Codec codec : {Codec::kDense16, Codec::kDense12, Codec::kBitmap16, Codec::kBitmap12}) {

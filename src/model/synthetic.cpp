@@ -14,7 +14,7 @@ namespace halfweight {
 namespace {
 
 constexpr int kMaxMatrixSide = 1 << 20;
-constexpr std::array<std::string_view, 3> kMaskNames{"wanda", "independent", "2:4"};
+constexpr std::array<std::string_view, 5> kMaskNames{"wanda", "independent", "2:4", "patchy", "tiny"};
 
 struct Preset {
   std::string_view name;
@@ -112,7 +112,7 @@ std::string_view name_of(SyntheticMask mask) { return kMaskNames[static_cast<std
 SyntheticMask synthetic_mask(const std::string& name) {
   const auto* found = std::ranges::find(kMaskNames, name);
   if (found == kMaskNames.end())
-    throw InvalidArgument(text("there is no mask ", shown(name), "; choose wanda, independent or 2:4"));
+    throw InvalidArgument(text("there is no mask ", shown(name), "; choose wanda, independent, 2:4, patchy or tiny"));
   return static_cast<SyntheticMask>(found - kMaskNames.begin());
 }
 

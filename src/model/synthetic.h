@@ -13,7 +13,7 @@ namespace halfweight {
 /// The names that `SyntheticModel::shape` takes. Other sizes may follow one, as in "qwen3-8b:layers=4,ffn=9728".
 std::vector<std::string> synthetic_shapes();
 
-/// "wanda", "independent" or "2:4".
+/// "wanda", "independent", "2:4", "patchy" or "tiny".
 std::string_view name_of(SyntheticMask mask);
 /// Throws `InvalidArgument` for any other name.
 SyntheticMask synthetic_mask(const std::string& name);

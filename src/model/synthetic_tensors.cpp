@@ -20,6 +20,10 @@ constexpr int kRanks = 1 << 15;
 constexpr int kPoolSize = 2 * kRanks;
 constexpr std::int64_t kRun = 128;
 constexpr int kGroup = 4;
+// A dense patch is a run wide.
+constexpr int kPatchRows = 64;
+constexpr double kPatchShare = 0.01;
+constexpr double kLargeTinyShare = 0.03;
 
 constexpr double kDeviation = 0.02;
 constexpr double kLogisticScale = kDeviation * std::numbers::sqrt3 / std::numbers::pi;
@@ -97,7 +101,7 @@ std::vector<std::int16_t> make_wanda_cuts(std::int64_t columns, double sparsity)
 }
 
 std::vector<std::int16_t> make_cut_table(std::int64_t columns, double sparsity, SyntheticMask mask) {
-  if (mask == SyntheticMask::kWanda) return make_wanda_cuts(columns, sparsity);
+  if (mask != SyntheticMask::kIndependent && mask != SyntheticMask::kTwoFour) return make_wanda_cuts(columns, sparsity);
   std::vector<std::int16_t> cuts(2 * columns);
   const int ranks = mask == SyntheticMask::kTwoFour ? kGroup : kRanks;
   std::ranges::fill(cuts, static_cast<std::int16_t>(std::lround(ranks * sparsity) - 1));
@@ -107,6 +111,10 @@ std::vector<std::int16_t> make_cut_table(std::int64_t columns, double sparsity, 
 void fill_run(const Half* __restrict values, const std::int16_t* __restrict ranks, const std::int16_t* __restrict cuts,
               std::int64_t count, Half* __restrict out) {
   for (std::int64_t i = 0; i < count; ++i) out[i] = values[i] & static_cast<Half>(ranks[i] > cuts[i] ? 0xFFFF : 0);
+}
+
+bool is_patch(std::uint64_t seed, std::int64_t row, std::int64_t column) {
+  return uniform(draw(draw(~seed, row / kPatchRows), column)) < kPatchShare;
 }
 
 void add_tiny_values(std::uint64_t seed, double share, bool keep_zeros, DType dtype, std::span<Half> row) {
@@ -122,7 +130,7 @@ void add_tiny_values(std::uint64_t seed, double share, bool keep_zeros, DType dt
 }  // namespace
 
 SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity, SyntheticMask mask)
-    : two_four_(mask == SyntheticMask::kTwoFour) {
+    : mask_(mask) {
   for (const PlannedTensor& planned : tensors) {
     Tensor& tensor = tensors_[planned.name];
     tensor.planned = planned;
@@ -134,7 +142,8 @@ SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, doubl
     std::vector<std::int16_t>& table = cut_tables_[{columns, own_sparsity}];
     if (table.empty()) table = make_cut_table(columns, own_sparsity, mask);
     tensor.cuts = std::span(table).subspan(tensor.seed % columns, columns);
-    if (own_sparsity < 1) tensor.tiny_share = own_sparsity > 0 ? kTinyShareOfPruned : kTinyShareOfDense;
+    const double pruned_share = mask == SyntheticMask::kTiny ? kLargeTinyShare : kTinyShareOfPruned;
+    if (own_sparsity < 1) tensor.tiny_share = own_sparsity > 0 ? pruned_share : kTinyShareOfDense;
   }
 }
 
@@ -144,16 +153,22 @@ void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row
   const std::vector<Half>& values = dtype == DType::kBFloat16 ? pool.bfloat16 : pool.float16;
   const Tensor& tensor = tensors_.at(name);
   const std::int64_t columns = std::ssize(tensor.cuts);
-  const std::vector<std::int16_t>& ranks = two_four_ ? pool.ranks_in_group : pool.ranks;
-  const std::uint64_t start_mask = kPoolSize - (two_four_ ? kGroup : 1);  // A run starts with a whole group.
+  const bool two_four = mask_ == SyntheticMask::kTwoFour;
+  const std::vector<std::int16_t>& ranks = two_four ? pool.ranks_in_group : pool.ranks;
+  const std::uint64_t start_mask = kPoolSize - (two_four ? kGroup : 1);  // A run starts with a whole group.
   for (std::int64_t i = 0; i < std::ssize(out) / columns; ++i) {
     const std::span<Half> row = out.subspan(i * columns, columns);
     const std::uint64_t seed = draw(tensor.seed, first_row + i);
     for (std::int64_t column = 0; column < columns; column += kRun) {
       const std::uint64_t start = draw(seed, column) & start_mask;
-      fill_run(&values[start], &ranks[start], &tensor.cuts[column], std::min(kRun, columns - column), &row[column]);
+      const std::int64_t count = std::min(kRun, columns - column);
+      if (mask_ == SyntheticMask::kPatchy && is_patch(tensor.seed, first_row + i, column)) {
+        std::copy_n(&values[start], count, &row[column]);
+      } else {
+        fill_run(&values[start], &ranks[start], &tensor.cuts[column], count, &row[column]);
+      }
     }
-    add_tiny_values(draw(seed, columns), tensor.tiny_share, two_four_, dtype, row);
+    add_tiny_values(draw(seed, columns), tensor.tiny_share, two_four, dtype, row);
   }
 }
 

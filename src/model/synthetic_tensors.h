@@ -33,7 +33,7 @@ class SyntheticTensors : public TensorSource {
     /// For each column, the highest rank of magnitude that is pruned.
     std::span<const std::int16_t> cuts;
   };
-  bool two_four_;
+  SyntheticMask mask_;
   std::map<std::string, Tensor> tensors_;
   /// By width and sparsity. Each table is stored twice over, so that a matrix can start at any column of it.
   std::map<std::pair<std::int64_t, double>, std::vector<std::int16_t>> cut_tables_;

@@ -115,12 +115,14 @@ def test_tune_writes_a_table_that_later_runs_follow(command, cache):
     assert all(entries[choice["subject"]][choice["setting"]] == choice["tuned"] for choice in report["choices"])
 
     matrix = {"rows": 4096, "columns": 4096, "format": "bitmap16", "dtype": "float16"}
-    table["matrices"]["another"] = matrix | {"gemv_tokens": 2, "flat_tokens": 4}
+    has_gemv = any(choice["setting"] == "gemv_tokens" for choice in report["choices"])
+    table["matrices"]["another"] = matrix | {"gemv_tokens": 2 * has_gemv, "flat_tokens": 4}
     path.write_text(json.dumps(table))
     arguments = ["--shape", "4096x4096", "--format", "bitmap", "--dtype", "float16", "--batch", "2,3,5", "--paths"]
     (timed,) = command.json("bench", "linear", *arguments)["matrices"]
     rows = [(row["path"], len(row["paths"]), row["error"] < 0.01) for row in timed["batches"]]
-    assert rows == [("gemv", 3, True), ("flat", 3, True), ("expand", 2, True)]
+    few = [("gemv", 3, True), ("flat", 3, True)] if has_gemv else [("flat", 2, True)] * 2
+    assert rows == [*few, ("expand", 2, True)]
 
 
 @pytest.mark.gpu

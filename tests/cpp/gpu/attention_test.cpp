@@ -7,12 +7,15 @@
 #include <random>
 
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/runtime/target.h"
 #include "backend/gpu/timing/attention_rig.h"
 #include "base/parallel.h"
 #include "base/text.h"
 
 namespace halfweight::test {
 namespace {
+
+bool has_unified_softmax() { return gpu::current_target() != gpu::Target::kPortable; }
 
 using gpu::AttentionProblem;
 using gpu::AttentionRig;
@@ -132,7 +135,7 @@ class Trial {
     const std::vector<Half> out = run(unified);
     const std::int64_t fallbacks = rig_.fallbacks() - before;
     EXPECT_EQ(first_wrong(out), "");
-    EXPECT_EQ(fallbacks, unified ? overflowing_heads() : 0);
+    EXPECT_EQ(fallbacks, unified && has_unified_softmax() ? overflowing_heads() : 0);
     EXPECT_TRUE(out == run(unified)) << "a repeat differs";
     EXPECT_EQ(wrongly_cached(), 0);
     return fallbacks;
@@ -340,7 +343,7 @@ TEST_F(GpuAttention, FallsBackOnlyForAnOutlierThatOverflows) {
          {with_outliers({4, 1, 128}, {199}, 3, outlier, every_position(200)),
           with_outliers({1, 1, 64}, {page_edges.back()}, 17, outlier, page_edges),
           with_outliers({4, 2, 256}, {199}, 3, outlier, {0, 1, 63, 64, 127, 128, 198, 199}), windowed}) {
-      EXPECT_EQ(check(test) > 0, outlier == kHuge);
+      EXPECT_EQ(check(test) > 0, outlier == kHuge && has_unified_softmax());
     }
     check(with_outliers({2, 1, 128}, {69}, 1, outlier, every_position(70)));
   }

@@ -1,4 +1,5 @@
-// The persistent kernel, against the reference and against the same steps in separate kernels.
+// The persistent kernel, against the reference and against the same steps in separate kernels. Targets without it
+// must give the same answers.
 #include "backend/gpu/chain/chain.h"
 
 #include <future>
@@ -230,7 +231,7 @@ TEST_F(GpuChain, FillsEverySmWithExactAndInt8Values) {
       if (values == Values::kExact) expected.expect_correct(chained);
       expected.expect_alike(chained, separate);
       // Tags change the last bit of partial sums, which tips a few of so many roundings.
-      EXPECT_FALSE(chained == separate) << "no chain ran";
+      EXPECT_EQ(chained != separate, gpu::current_target() == gpu::Target::kHopper) << "whether a chain ran";
     }
   }
 }
@@ -278,7 +279,8 @@ TEST_F(GpuChain, RecomputesASoftmaxThatOverflows) {
       set_channel("model.layers.0.self_attn.q_proj", head, 0, head < 5 ? 0 : 32);
     Script script = kWithContexts;
     script.marked_request = 0, script.marked_position = 77;
-    EXPECT_EQ(check(spec, *tensors, script), spec.heads * script.steps_of(0));
+    const bool unified = gpu::current_target() != gpu::Target::kPortable;
+    EXPECT_EQ(check(spec, *tensors, script), unified ? spec.heads * script.steps_of(0) : 0);
   }
 }
 

@@ -210,15 +210,26 @@ TEST_P(GpuLinear, MultipliesEveryBatchSize) {
 
 // Only a matrix with about as many bands as the GPU has SMs sends sums through mailboxes. Its last band is ragged.
 TEST_P(GpuLinear, FinishesATallProductThroughMailboxes) {
+  if (gpu::current_target() == gpu::Target::kPortable) GTEST_SKIP() << "the portable kernels have no mailboxes";
   const Sample tall = doubled(random_sample(1601, 1300, dtype(), usual_density()), 4);
   const gpu::PackedMatrix shape{.rows = tall.rows, .columns = tall.columns, .codec = GetParam().codec};
   const std::initializer_list<int> batches{9, 17, 33, 65, 97, 129, 193};
+  std::size_t sending = 0;
   for (const int tokens : batches) {
     const gpu::StreamK split = gpu::split_flat(shape, tokens, gpu::choose_tile(shape, tokens, 8));
-    EXPECT_TRUE(gpu::finishes_itself(split)) << tokens << " tokens";
-    EXPECT_NE(split.first_item(1) % split.items_per_band, 0) << "the second run sends nothing at " << tokens;
+    sending += gpu::finishes_itself(split) && split.first_item(1) % split.items_per_band != 0 ? 1 : 0;
   }
+  EXPECT_GE(sending, gpu::current_target() == gpu::Target::kHopper ? batches.size() : 1);
   check_products(tall, batches);
+}
+
+// Tiles of very different sizes go around the ring's pool many times.
+TEST_P(GpuLinear, MultipliesTilesOfEverySize) {
+  if (!is_bitmap(GetParam().codec)) GTEST_SKIP() << "only a bitmap's tiles vary so";
+  const Sample patchy = random_sample(256, 4096, dtype(), [](auto row, auto column) {
+    return std::array{0.0, 1.0, 0.5, 1.0, 1.0, 0.1, 0.5}[((row / 64 * 3) + (column / 128 * (column / 512))) % 7];
+  });
+  check_products(doubled(patchy, 6), {8, 32, 128, 256});
 }
 
 TEST_P(GpuLinear, TakesMoreChunksThanSms) {

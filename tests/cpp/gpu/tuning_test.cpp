@@ -47,7 +47,7 @@ TEST_F(TuningTable, KeepsOtherModelsEntriesAndReplacesItsOwn) {
 }
 
 TEST_F(TuningTable, BelongsToOneKindOfGpu) {
-  for (const gpu::DeviceInfo& other : {gpu::DeviceInfo{"Another GPU", 132}, gpu::DeviceInfo{kDevice.name, 114}}) {
+  for (const gpu::DeviceInfo& other : {gpu::DeviceInfo{.name = "Another GPU", .multiprocessors = 132}, gpu::DeviceInfo{.name = kDevice.name, .multiprocessors = 114}}) {
     EXPECT_TRUE(is_empty(gpu::load_tuning(other)));
     fs::copy_file(path(), gpu::table_path(other));
     EXPECT_TRUE(is_empty(gpu::load_tuning(other)));

@@ -112,13 +112,24 @@ TEST(SyntheticTest, HasTheStatedShareOfTinyValues) {
   }
 }
 
+TEST(SyntheticTest, HardMasksHaveDensePatchesOrManyTinyValues) {
+  const std::vector<Half> patchy = generate(2048, 4096, 0.5, DType::kBFloat16, SyntheticMask::kPatchy);
+  int dense_runs = 0;
+  for (auto run = patchy.begin(); run != patchy.end(); run += 128) dense_runs += std::count(run, run + 128, 0) == 0 ? 1 : 0;
+  EXPECT_EQ(dense_runs % 64, 0);
+  EXPECT_NEAR(dense_runs / 64.0, 10, 8);
+
+  const auto is_tiny = [](Half value) { return value != 0 && (value & 0x7FFF) < to_half(1e-6F, DType::kBFloat16); };
+  EXPECT_NEAR(share(generate(256, 4096, 0.5, DType::kBFloat16, SyntheticMask::kTiny), is_tiny), 0.03, 0.002);
+}
+
 TEST(SyntheticTest, RefusesWhatItCannotMake) {
   EXPECT_THAT(error_of([] { open_model(SyntheticModel{"llama-9"}, DType::kAuto); }), HasSubstr("llama-3.1-8b"));
   EXPECT_THAT(error_of([] { open_model(SyntheticModel{"qwen3-8b", 50}, DType::kAuto); }), HasSubstr("from 0 to 1"));
   EXPECT_THAT(error_of([] { synthetic_matrix(8, 8, NAN); }), HasSubstr("from 0 to 1"));
   EXPECT_THAT(error_of([] { synthetic_matrix(0, 8, 0.5); }), HasSubstr("0 x 8"));
   EXPECT_THAT(error_of([] { synthetic_matrix(8, 8, 0.7, SyntheticMask::kTwoFour); }), HasSubstr("2:4 mask is 0.5"));
-  EXPECT_THAT(error_of([] { synthetic_mask("1:4"); }), HasSubstr("wanda, independent or 2:4"));
+  EXPECT_THAT(error_of([] { synthetic_mask("1:4"); }), HasSubstr("wanda, independent, 2:4"));
 }
 
 }  // namespace

@@ -27,20 +27,19 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void deliver(Values& values, bool starts_band) const {
-#pragma unroll
-    for (int i = 0; i < K::Sums::kValues; ++i) values[i] *= scales_[i / 2 % 2];
-    if (args_.finish.out == nullptr) return write_partial(values);
-    if (!starts_band) return send_sums(values);
     const int row = (band_ * kBandRows) + (warp_ * format::kStepSize);
+    const bool finishes = args_.finish.out != nullptr && starts_band;
     float bias[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = row + (8 * half) + (lane_index() / 4);
-      if (args_.finish.bias != nullptr && own < args_.pitch) bias[half] = args_.finish.bias[own];
+      if (finishes && args_.finish.bias != nullptr && own < args_.pitch) bias[half] = args_.finish.bias[own];
     }
-    receive_sums(values);
 #pragma unroll
-    for (int i = 0; i < K::Sums::kValues; ++i) values[i] += bias[i / 2 % 2];
+    for (int i = 0; i < K::Sums::kValues; ++i) values[i] = fmaf(values[i], scales_[i / 2 % 2], bias[i / 2 % 2]);
+    if (args_.finish.out == nullptr) return write_partial(values);
+    if (!finishes) return send_sums(values);
+    receive_sums(values);
     write_finished(values, row);
   }
 

@@ -30,7 +30,14 @@ class WordDecoder {
       const u32 at = tile + format::mask_at(strip, 0, lane_);
       masks_ = shared_at<uint2>(at);
       const uint2 before = shared_at<uint2>(at - sizeof(uint2));
-      pivots_ = {find_pivots(masks_.x, lane_ == 0 ? 0 : before.x), find_pivots(masks_.y, lane_ == 0 ? 0 : before.y)};
+      pivots_ = inclusive_scan(uint2{pivot_distances(masks_.x, lane_ == 0 ? 0 : before.x),
+                                     pivot_distances(masks_.y, lane_ == 0 ? 0 : before.y)});
+#ifdef NOSCAN
+      pivots_ = {(lane_ * 4 + (masks_.x & 1)) * 0x01010101U, (lane_ * 4 + (masks_.y & 1)) * 0x01010101U};
+#endif
+#ifdef NOCONFLICT
+      pivots_ = {(pivots_.x & 0x01010101U) + lane_ * 0x03030303U, (pivots_.y & 0x01010101U) + lane_ * 0x03030303U};
+#endif
     }
   }
 
@@ -85,14 +92,14 @@ class WordDecoder {
     return and_or(codes, format::kCodeBits * kEachByte, format::kCodeBase * kEachByte);
   }
 
-  /// The lane's pivot in each of a word's steps, a byte each. From the pivot of the lane before, the stream has that
-  /// lane's elements 0 to 3 and this one's 7 to 4; one scan of four packed counts adds those up.
-  static __device__ u32 find_pivots(u32 mask, u32 mask_before) {
+  /// From the pivot of the lane before to this one's, a byte for each of a word's steps. Between them, the stream has
+  /// that lane's elements 0 to 3 and this one's 7 to 4.
+  static __device__ u32 pivot_distances(u32 mask, u32 mask_before) {
     const u32 between = permute(mask_before, mask, 0x7610);
     u32 counts = __popc(between & kEachNibble);
 #pragma unroll
     for (int j = 1; j < kSteps; ++j) counts = multiply_add(__popc(between & (kEachNibble << j)), 1U << (8 * j), counts);
-    return inclusive_scan(counts);
+    return counts;
   }
 
   /// The four bytes of a plane before a lane's pivot, and the four after it. The low half of `start` is the first one's position, and

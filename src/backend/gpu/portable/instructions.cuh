@@ -18,6 +18,7 @@ __device__ inline u32 multiply_add(u32 a, u32 b, u32 c) { return (a * b) + c; }
 __device__ inline void xor_if(u32& value, u32 bits, u32 condition) { value ^= condition != 0 ? bits : 0; }
 __device__ inline u32 opaque(u32 value) { return value; }
 __device__ inline u32 inclusive_scan(u32 value) { return running_total(value); }
+__device__ inline uint2 inclusive_scan(uint2 values) { return {running_total(values.x), running_total(values.y)}; }
 __device__ inline float fast_exp2(float value) { return exp2f(value); }
 
 __device__ inline u32 byte_of(u32 value, int index) { return (value >> (8 * index)) & 0xFFU; }

@@ -62,6 +62,18 @@ __device__ inline u32 inclusive_scan(u32 value) {
   return value;
 }
 
+/// Two side by side, which the compiler would run one after the other.
+__device__ inline uint2 inclusive_scan(uint2 values) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    asm("{.reg .u32 t, u; .reg .pred p; shfl.sync.up.b32 t,%0,%2,0,-1; shfl.sync.up.b32 u|p,%1,%2,0,-1;"
+        "@p add.u32 %0,%0,t; @p add.u32 %1,%1,u;}"
+        : "+r"(values.x), "+r"(values.y)
+        : "r"(distance));
+  }
+  return values;
+}
+
 /// One instruction; results below 2^-126 become zero.
 __device__ inline float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(value));
