@@ -21,7 +21,6 @@ constexpr int kLargestBatch = 4096;
 constexpr int kLongestText = 1 << 24;
 /// The warm-up decodes for long enough to capture the step's graph and replay it.
 constexpr int kWarmUpTokens = 4;
-constexpr int kProfiledSteps = 16;
 
 double cache_bytes_a_step(const DecodeTiming& timing, const EngineInfo& info) {
   return static_cast<double>(timing.cache_tokens_read * info.kv_bytes_per_token) / timing.steps;
@@ -123,7 +122,7 @@ DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& worklo
     result.sampled_step_microseconds = 1e6 * sampled.seconds / sampled.steps;
   }
   if (workload.profile) {
-    const DecodeTiming profiled = time(kProfiledSteps + 1, sampling_of(workload), true);
+    const DecodeTiming profiled = time(workload.new_tokens, sampling_of(workload), true);
     const Footprint footprint = backend_of(*engine_).footprint();
     result.phases = summarize_phases(profiled.marks, open_model(source_, info.dtype).plan,
                                      {.operation_bytes = footprint.operation_bytes,

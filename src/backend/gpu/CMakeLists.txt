@@ -45,10 +45,10 @@ function(halfweight_flat_kernels kind)
 endfunction()
 
 set(kernels "")
-halfweight_kernels(portable linear/packer.cu portable/attention.cu portable/flat_gemm.cu portable/norm.cu
+halfweight_kernels(portable linear/packer.cu portable/attention.cu portable/flat_gemm.cu
                    pruning/kernels.cu timing/bandwidth.cu)
 halfweight_instance(portable sampling/kernel.cu)
-halfweight_kernels(all linear/expand.cu ops/elementwise.cu)
+halfweight_kernels(all linear/expand.cu ops/elementwise.cu portable/norm.cu)
 
 halfweight_instance(ampere attention/decode.cu)
 halfweight_instance(ampere attention/prefill.cu)

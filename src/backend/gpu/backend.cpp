@@ -67,11 +67,16 @@ int widest_window(const Plan& plan) {
   return widest;
 }
 
+StepLayout::Waves waves_of(const HeadShape& heads, const Tuning& tuning) {
+  const bool chains = current_target() == Target::kHopper && tuning.techniques.persistent;
+  return {.items = tuning.wave_items(heads), .chain_items = chains ? Tuning{}.wave_items(heads) : 0};
+}
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
              const Progress& progress)
-      : layout_(options, tuning.wave_items(head_shape(plan)), widest_window(plan)),
+      : layout_(options, waves_of(head_shape(plan), tuning), widest_window(plan)),
         executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
                   stream()),
         flights_{Flight(layout_, options), Flight(layout_, options)} {

@@ -27,6 +27,7 @@ void launch_prefill_attention(const AttentionArguments& args, const StepShape& s
 }
 
 void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream) {
+  if (has_many_rows(tokens)) return Kernels<Target::kPortable>::norm(args, tokens, stream);
   with_target([&]<Target T>() { ClusterKernels<T>::norm(args, tokens, stream); });
 }
 

@@ -4,10 +4,13 @@
 #include "backend/gpu/attention/attention.h"
 #include "backend/gpu/linear/flat_gemm.h"
 #include "backend/gpu/ops/ops.h"
-#include "backend/gpu/runtime/target.h"
+#include "backend/gpu/runtime/device.h"
 #include "backend/gpu/sampling/device_sampler.h"
 
 namespace halfweight::gpu {
+
+/// Whether a norm has a token for every SM.
+inline bool has_many_rows(int tokens) { return tokens > device_info().multiprocessors; }
 
 /// Each member is defined beside its kernel.
 template <Target>

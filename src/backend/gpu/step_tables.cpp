@@ -1,17 +1,21 @@
 #include "backend/gpu/step_tables.h"
 
 #include <algorithm>
+#include <numeric>
 
-#include "backend/gpu/runtime/knob.h"
 #include "base/portable.h"
 
 namespace halfweight::gpu {
 namespace {
 
-// A block of the decode kernel has a warp for each of this many pages; a smaller split would save no time.
-constexpr int kMinSplitPages = 4;
-// A second block on an SM, or a second round of merging, pays only for splits of this many pages.
+// The fewest pages of a split that pay: for a block, for a second block on an SM, and for a second round of merging.
+constexpr int kMinSplitPages = 8;
+constexpr int kSharedSmPages = 16;
 constexpr int kLongSplitPages = 32;
+// Even an empty item takes time, but each count of them needs a graph.
+constexpr int kItemMultiple = 8;
+
+std::int64_t sum(const std::vector<int>& pages) { return std::accumulate(pages.begin(), pages.end(), std::int64_t{0}); }
 
 int padded_batch(int rows) {
   if (rows <= kMaxBriefRows) return rows;  // A chain would wait for the results of padding.
@@ -27,15 +31,15 @@ std::size_t fixed_bytes(const StepShape& shape) {
 
 }  // namespace
 
-StepLayout::StepLayout(const BackendOptions& options, int wave_items, int window)
-    : options_(options), wave_items_(wave_items), window_(window) {}
+StepLayout::StepLayout(const BackendOptions& options, Waves waves, int window)
+    : options_(options), waves_(waves), window_(window) {}
 
 StepShape StepLayout::largest() const {
   const int batch = padded_batch(std::max(options_.max_slots, options_.max_verified_tokens));
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
-          .decode_items = batch + (2 * wave_items_),
+          .decode_items = round_up(batch + std::max(2 * waves_.items, waves_.chain_items), kItemMultiple),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
 }
 
@@ -44,25 +48,28 @@ std::size_t StepLayout::max_bytes() const {
 }
 
 StepShape StepLayout::shape_of(const Step& step) const {
-  StepShape shape{.queries = static_cast<int>(step.queries.size()), .verifies = step.verifies};
-  std::int64_t pages = 0;
+  const std::vector<int> pages = decoded_pages(step);
+  StepShape shape{.decode_rows = static_cast<int>(pages.size()),
+                  .queries = static_cast<int>(step.queries.size()),
+                  .verifies = step.verifies};
   for (const Segment& segment : step.segments) {
-    if (step.verifies || (segment.count == 1 && shape.prefill_items == 0)) {
-      shape.decode_rows += segment.count;
-      for (int i = 0; i < segment.count; ++i) pages += visible_pages(segment.position + i);
-    } else {
-      shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
-    }
+    if (shape.rows >= shape.decode_rows) shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
     shape.rows += segment.count;
   }
-  const int items = shared_items(pages);
   if (shape.prefill_items == 0) {
     shape.rows = shape.decode_rows = padded_batch(shape.rows);
     if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
   }
-  shape.brief = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxBriefRows && items == wave_items_;
-  // Rounding a token's share of the wave adds less than one item.
-  if (shape.decode_rows > 0) shape.decode_items = shape.decode_rows + items - (shape.decode_rows == 1 ? 1 : 0);
+  const std::int64_t total = sum(pages);
+  shape.brief = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxBriefRows &&
+                total < 2 * waves_.chain_items * kLongSplitPages;
+  // A token whose share of the items is less than one still gets one.
+  if (shape.brief) {
+    shape.decode_items = waves_.chain_items + shape.rows - 1;
+  } else {
+    for (const int each : pages) shape.decode_items += splits_of(each, total, false);
+    shape.decode_items = round_up(shape.decode_items, kItemMultiple);
+  }
   return shape;
 }
 
@@ -80,25 +87,25 @@ int StepLayout::visible_pages(int position) const {
   return window_ > 0 ? std::min(pages, ceil_div(window_, kPageTokens) + 1) : pages;
 }
 
-int StepLayout::shared_items(std::int64_t pages) const {
-  return pages >= std::int64_t{2} * wave_items_ * knob("LONG", kLongSplitPages) ? 2 * wave_items_ : wave_items_;
+std::vector<int> StepLayout::decoded_pages(const Step& step) const {
+  std::vector<int> pages;
+  for (const Segment& segment : step.segments) {
+    if (!step.verifies && segment.count > 1) break;
+    for (int i = 0; i < segment.count; ++i) pages.push_back(visible_pages(segment.position + i));
+  }
+  return pages;
 }
 
-/// Gives each token a share of the wave by its length, so that one long context among short ones is spread too.
-void StepLayout::split_contexts(int rows, bool brief, const StepTables& tables) const {
-  DecodeItem* items = tables.decode_items;
-  std::int64_t total = 0;
-  for (const TokenRow& token : std::span(tables.rows, rows)) total += visible_pages(token.position);
-  const int shared = shared_items(total);
-  for (int row = 0; row < rows; ++row) {
-    const int pages = visible_pages(tables.rows[row].position);
-    // In a chain, items past the wave would wait for a second round.
-    const auto share = static_cast<int>(((std::int64_t{pages} * shared) + (brief ? 0 : total / 2)) / total);
-    const int splits = std::clamp(
-        share, 1, std::max(std::min(ceil_div(pages, knob("MINSPLIT", kMinSplitPages)), kSplitsAtOnce), pages / kLongSplitPages));
-    for (int split = 0; split < splits; ++split)
-      *items++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
-  }
+/// Gives each token a share of the items by its length, so that one long context among short ones is spread too.
+/// Shares round down, since items past the last block that fits would wait for a second round.
+int StepLayout::splits_of(int pages, std::int64_t total_pages, bool brief) const {
+  const auto share = [&](int items, int most) {
+    const int merged = std::max(kSplitsAtOnce, pages / kLongSplitPages);
+    return std::max(1, std::min({static_cast<int>(std::int64_t{pages} * items / total_pages), most, merged}));
+  };
+  const int single = share(brief ? waves_.chain_items : waves_.items, ceil_div(pages, kMinSplitPages));
+  const int doubled = share(2 * waves_.items, pages / kSharedSmPages);
+  return !brief && 2 * doubled >= 3 * single ? doubled : single;
 }
 
 std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byte* block) const {
@@ -123,7 +130,15 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
     std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
     pages += pages_of(segment);
   }
-  split_contexts(std::min(row, shape.decode_rows), shape.brief, tables);
+
+  const std::vector<int> visible = decoded_pages(step);
+  const std::int64_t total = sum(visible);
+  DecodeItem* decode_item = tables.decode_items;
+  for (row = 0; row < std::ssize(visible); ++row) {
+    const int splits = splits_of(visible[row], total, shape.brief);
+    for (int split = 0; split < splits; ++split)
+      *decode_item++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
+  }
   return fixed_bytes(shape) + (pages * sizeof(int));
 }
 

@@ -4,6 +4,7 @@
 #include <compare>
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "backend/backend.h"
 #include "base/portable.h"
@@ -70,9 +71,15 @@ struct StepTables {
 
 class StepLayout {
  public:
-  /// `wave_items` is the number of decode items that gives each SM a block. A step with much context gets twice as
-  /// many. No layer sees more than `window` tokens, unless that is 0.
-  StepLayout(const BackendOptions& options, int wave_items, int window = 0);
+  struct Waves {
+    /// The decode items that keep the GPU busy. A step with much context gets up to twice as many.
+    int items = 0;
+    /// Those that give each block of a chain one, or 0 if no step is to be brief.
+    int chain_items = 0;
+  };
+
+  /// No layer sees more than `window` tokens, unless that is 0.
+  StepLayout(const BackendOptions& options, Waves waves, int window = 0);
 
   /// No step's shape exceeds this in any field.
   [[nodiscard]] StepShape largest() const;
@@ -87,12 +94,12 @@ class StepLayout {
 
  private:
   [[nodiscard]] int visible_pages(int position) const;
-  /// The items that decode rows share, if they see this many pages in all.
-  [[nodiscard]] int shared_items(std::int64_t pages) const;
-  void split_contexts(int rows, bool brief, const StepTables& tables) const;
+  /// The pages that each decode row sees.
+  [[nodiscard]] std::vector<int> decoded_pages(const Step& step) const;
+  [[nodiscard]] int splits_of(int pages, std::int64_t total_pages, bool brief) const;
 
   BackendOptions options_;
-  int wave_items_;
+  Waves waves_;
   int window_;
 };
 

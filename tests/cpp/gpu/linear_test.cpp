@@ -64,28 +64,51 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     return x;
   }
 
-  [[nodiscard]] std::vector<float> multiply(const gpu::Multiplier& multiplier, const gpu::PackedMatrix& matrix,
-                                            const std::vector<Half>& x) const {
-    const int tokens = static_cast<int>(x.size()) / pitch_of(matrix.columns);
-    const DeviceBuffer<Half> input = gpu::upload(x, stream());
-    const DeviceBuffer<float> out =
-        gpu::upload(std::vector<float>(static_cast<std::size_t>(tokens) * pitch_of(matrix.rows), NAN), stream());
-    gpu::launch_sum(multiplier.multiply(matrix, input.data(), tokens, stream()), tokens, out.data(), stream());
-    return gpu::download(out.data(), out.size(), stream());
+  /// Device memory for a matrix's products. Tests that share a GPU lose most of their time in allocations and waits.
+  struct Bench {
+    const gpu::PackedMatrix& matrix;
+    gpu::Multiplier multiplier;
+    DeviceBuffer<Half> x;
+    DeviceBuffer<float> out;
+    std::vector<float> bias;
+    DeviceBuffer<float> device_bias;
+  };
+
+  [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, gpu::Tuning tuning = {}) const {
+    std::vector<float> bias(pitch_of(matrix.rows));
+    for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
+    return {matrix,
+            gpu::Multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = tokens}}, std::move(tuning)),
+            DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
+            DeviceBuffer<float>((tokens + 1) * bias.size()),
+            bias,
+            gpu::upload(bias, stream())};
+  }
+
+  /// Every bit set is a NaN in each type.
+  void spoil_output(const Bench& bench) const {
+    gpu::check(cudaMemsetAsync(bench.out.data(), 0xFF, bench.out.bytes(), stream()), "testing");
+  }
+
+  /// Leaves x on the device.
+  [[nodiscard]] std::vector<float> multiply(const Bench& bench, const std::vector<Half>& x) const {
+    const int tokens = static_cast<int>(x.size()) / pitch_of(bench.matrix.columns);
+    gpu::copy(bench.x.data(), x.data(), x.size(), stream());
+    spoil_output(bench);
+    gpu::launch_sum(bench.multiplier.multiply(bench.matrix, bench.x.data(), tokens, stream()), tokens, bench.out.data(), stream());
+    return gpu::download(bench.out.data(), tokens * bench.bias.size(), stream());
   }
 
   void check_products(const Sample& given, std::initializer_list<int> batches,
                       Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
-    const gpu::Multiplier multiplier(
-        std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = std::max(batches)}},
-        {.matrices = {{gpu::MatrixKey::of(matrix), crossovers}}});
+    const Bench bench = bench_for(matrix, std::max(batches), {.matrices = {{gpu::MatrixKey::of(matrix), crossovers}}});
     const std::vector<float> weights = sample.multiplied(GetParam());
     for (const int tokens : batches) {
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
-      const std::vector<float> y = multiply(multiplier, matrix, x);
+      const std::vector<float> y = multiply(bench, x);
       // Of a large product, each row is checked for one token.
       const int stride = sample.weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
@@ -105,9 +128,9 @@ class GpuLinear : public testing::TestWithParam<Coding> {
         }
       });
       EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
-      EXPECT_TRUE(y == multiply(multiplier, matrix, x)) << sample.name << ", " << tokens << " tokens, repeated";
+      EXPECT_TRUE(y == multiply(bench, x)) << sample.name << ", " << tokens << " tokens, repeated";
       for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu}) {
-        EXPECT_EQ(wrongly_finished(multiplier, matrix, x, y, activation), 0)
+        EXPECT_EQ(wrongly_finished(bench, y, activation), 0)
             << sample.name << ", " << tokens << " tokens, activation " << static_cast<int>(activation);
       }
     }
@@ -115,23 +138,18 @@ class GpuLinear : public testing::TestWithParam<Coding> {
 
  private:
   /// Counts the outputs that differ from the activation of `sums` and a bias, and any that is written past the end.
-  [[nodiscard]] int wrongly_finished(const gpu::Multiplier& multiplier, const gpu::PackedMatrix& matrix,
-                                     const std::vector<Half>& x, const std::vector<float>& sums,
-                                     Activation activation) const {
-    const int pitch = pitch_of(matrix.rows);
+  [[nodiscard]] int wrongly_finished(const Bench& bench, const std::vector<float>& sums, Activation activation) const {
+    const int pitch = pitch_of(bench.matrix.rows);
     const bool gated = activation == Activation::kSwiGlu;
     if (gated && pitch % (2 * gpu::kGatedRows) != 0) return 0;
-    std::vector<float> bias(pitch);
-    for (int row = 0; row < pitch; ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
     const int outputs = static_cast<int>(sums.size()) / (gated ? 2 : 1);
-    const DeviceBuffer<Half> input = gpu::upload(x, stream());
-    const DeviceBuffer<float> device_bias = gpu::upload(bias, stream());
-    const DeviceBuffer<Half> out = gpu::upload(std::vector(outputs + pitch, to_half(NAN, dtype())), stream());
-    multiplier.multiply(matrix, input.data(), static_cast<int>(sums.size()) / pitch,
-                        {.bias = device_bias.data(), .activation = activation, .out = out.data()}, stream());
-    const std::vector<float> found = widen(gpu::download(out.data(), out.size(), stream()));
+    auto* const out = reinterpret_cast<Half*>(bench.out.data());
+    spoil_output(bench);
+    bench.multiplier.multiply(bench.matrix, bench.x.data(), static_cast<int>(sums.size()) / pitch,
+                              {.bias = bench.device_bias.data(), .activation = activation, .out = out}, stream());
+    const std::vector<float> found = widen(gpu::download(out, outputs + pitch, stream()));
 
-    const auto biased = [&](int i) { return sums[i] + bias[i % pitch]; };
+    const auto biased = [&](int i) { return sums[i] + bench.bias[i % pitch]; };
     auto wrong = std::count_if(found.begin() + outputs, found.end(), [](float value) { return !std::isnan(value); });
     for (int i = 0; i < outputs; ++i) {
       const float first = biased(gated ? gpu::gate_row(i) : i);
@@ -243,10 +261,10 @@ TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
   for (const Sample& given : extreme_samples(dtype())) {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
-    const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = sample.columns}});
+    const Bench bench = bench_for(matrix, sample.columns);
     std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
     for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
-    const std::vector<float> y = multiply(multiplier, matrix, x);
+    const std::vector<float> y = multiply(bench, x);
     const std::vector<float> weights = sample.multiplied(GetParam());
     for (int i = 0; i < std::ssize(weights); ++i) {
       ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], weights[i])

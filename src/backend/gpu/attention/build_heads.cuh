@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(kHeadThreads) build_decode_heads(const __grid_
   if (item.split + 1 != item.splits) return;
   const Team team(args.shape, static_cast<int>(blockIdx.x));
   Half* const key = cached_key(args, item.token, item.token.position, team.kv_head);
-  const Rotation<D> rotation(args, item.token.position);
-  HeadBuilder<T, D, kQkvDepth<D>> builder(args, vectors, team, item.row, rotation, team.leads ? key : nullptr);
+  HeadBuilder<T, D, kQkvDepth<D>> builder(args, vectors, team, item.row, item.token.position, team.leads ? key : nullptr);
   await_inputs();
   builder.finish();
   store_queries(args, vectors, item.row, team);
@@ -40,29 +39,25 @@ struct PrefillRows : AttentionArguments {
   int first_row;
 };
 
-/// A block takes a token and some of the teams, which share its sines.
+/// A block takes a token and a team.
 template <DType T, int D>
-__global__ void __launch_bounds__(kHeadThreads) build_prefill_heads(const __grid_constant__ PrefillRows args) {
+__global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4) build_prefill_heads(const __grid_constant__ PrefillRows args) {
   __shared__ HeadVectors<D> vectors;
   release_next_kernel();
   const int row = args.first_row + static_cast<int>(blockIdx.x);
   const TokenRow token = args.tables.rows[row];
-  const bool ends_segment = blockIdx.x + 1 == gridDim.x || args.tables.rows[row + 1].pages != token.pages;
-  const Rotation<D> rotation(args, token.position);
+  const Team team(args.shape, static_cast<int>(blockIdx.y));
+  Half* const key = cached_key(args, token, token.position, team.kv_head);
+  HeadBuilder<T, D, 2> builder(args, vectors, team, row, token.position, team.leads ? key : nullptr);
   await_inputs();
-#pragma unroll 1
-  for (auto index = static_cast<int>(blockIdx.y); index < args.shape.teams(); index += static_cast<int>(gridDim.y)) {
-    const Team team(args.shape, index);
-    Half* const key = cached_key(args, token, token.position, team.kv_head);
-    HeadBuilder<T, D, 2>(args, vectors, team, row, rotation, team.leads ? key : nullptr).finish();
-    store_queries(args, vectors, row, team);
-    if (!team.leads || !ends_segment) continue;
-    // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
-    const int pieces = pitch_of(args.shape.head_dim) / 8;
-    auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
-    const int count = (kPageTokens - 1 - (token.position % kPageTokens)) * pieces;
-    for (auto i = static_cast<int>(threadIdx.x); i < count; i += kHeadThreads) rest[i] = uint4{};
-  }
+  builder.finish();
+  store_queries(args, vectors, row, team);
+  // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
+  if (!team.leads || (blockIdx.x + 1 < gridDim.x && args.tables.rows[row + 1].pages == token.pages)) return;
+  const int pieces = pitch_of(args.shape.head_dim) / 8;
+  auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
+  const int count = (kPageTokens - 1 - (token.position % kPageTokens)) * pieces;
+  for (auto i = static_cast<int>(threadIdx.x); i < count; i += kHeadThreads) rest[i] = uint4{};
 }
 
 template <DType T, int D>
@@ -73,10 +68,7 @@ void launch_decode_heads(const AttentionArguments& args, const StepShape& step, 
 
 template <DType T, int D>
 void launch_prefill_heads(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
-  constexpr int kBlocksPerSm = 14;
-  const int rows = step.rows - step.decode_rows;
-  const int shares = std::min(ceil_div(kBlocksPerSm * device_info().multiprocessors, rows), args.shape.teams());
-  launch<build_prefill_heads<T, D>>({.blocks = dim3(rows, shares), .threads = kHeadThreads}, stream,
+  launch<build_prefill_heads<T, D>>({.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream,
                                     PrefillRows{args, step.decode_rows});
 }
 

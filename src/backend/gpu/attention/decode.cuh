@@ -173,7 +173,7 @@ __device__ __forceinline__ void attend_item(const AttentionArguments& args, cons
   }
   commit_copies();
   PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
-  HeadBuilder<T, D, kQkvDepth<D>, Chained> builder(args, vectors, team, item.row, Rotation<D>(args, token.position),
+  HeadBuilder<T, D, kQkvDepth<D>, Chained> builder(args, vectors, team, item.row, token.position,
                                                    last && team.leads && writes_cache ? newest : nullptr);
 
   await();

@@ -115,8 +115,8 @@ class HeadBuilder {
  public:
   /// If `cached_key` is set, the key and the value are written there.
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, const Rotation<D>& rotation, Half* cached_key)
-      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads), rotation_(rotation) {
+                                         int row, int position, Half* cached_key)
+      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads), rotation_(args, position) {
     const HeadShape& shape = args.shape;
     if (channel() >= shape.head_dim) return;
     if (cached_key != nullptr) cached_ = cached_key + channel();

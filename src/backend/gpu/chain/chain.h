@@ -31,6 +31,7 @@ struct Link {
   /// It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
   const Half* x = nullptr;
   int columns = 0;
+  short prefetch_at = -1, prefetch_to = 0;
   /// Null, or where to note the time at which each of the two can begin.
   std::uint64_t* service_stamp = nullptr;
   std::uint64_t* product_stamp = nullptr;

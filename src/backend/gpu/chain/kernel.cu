@@ -150,8 +150,11 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
     const flat::Work& product = args.links[i].product;
     const Run run(product.split);
     flat::Ring<Any> ring = walker.ring<Any>(args.links[i]);
+    int done = 0;
     const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
-      await_phase(ring.empty(), ring.parity() ^ 1U);
+      if (done++ == args.links[i].prefetch_at && fetch.turn() >= turn && fetch.turn() < args.links[i].prefetch_to && fetch.bytes() > 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(product.matrix.tile(fetch.start)), "r"(fetch.bytes()), "l"(read_once()));
+      await_phase_idly(ring.empty(), ring.parity() ^ 1U);
       flat::request_tiles(product, ring, pool, fetch, turn);
       sync_warp();
       ring.advance();
@@ -166,17 +169,18 @@ template <int Tokens>
 __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<Any>& ring, int tile_column) {
   using flat::kRowPieces;
   constexpr int kTokensAtOnce = kWarpSize / kRowPieces;
-  const int piece = lane_index() % kRowPieces;
+  const int lane = fresh_lane_index();
+  const int piece = lane % kRowPieces;
   const int column = (tile_column * format::kTileColumns) + (8 * piece);
   const int tokens = column < link.columns ? link.product.tokens : 0;
-  const auto token = [](int i) { return (i * kTokensAtOnce) + (lane_index() / kRowPieces); };
+  const auto token = [&](int i) { return (i * kTokensAtOnce) + (lane / kRowPieces); };
   const auto look = [&](uint4& to, int i) {
     peek(to, reinterpret_cast<const uint4*>(link.x + (token(i) * link.columns) + column), token(i) < tokens);
   };
   // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
   flat::Ring<Any> next = ring;
   next.advance();
-  await_phase(next.empty(), next.parity() ^ 1U);
+  await_phase_idly(next.empty(), next.parity() ^ 1U);
   uint4 pieces[Tokens / kTokensAtOnce] = {};
   while (true) {
 #pragma unroll
@@ -191,7 +195,7 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
   }
   fence_bulk_copies();
   __syncwarp();
-  if (lane_index() == 0) arrive(ring.full(1));
+  if (lane == 0) arrive(ring.full(1));
 }
 
 __device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/gpu/runtime/device.h"
+#include "backend/gpu/runtime/knob.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -95,7 +96,8 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
   link.columns = matrix.columns;
   link.product_stamp = stamp;
   link.product.stages = chain::kStages;
-  with_kernel(model_, [&](auto kernel) { link.product.pool_bytes = kernel.pool_bytes(); });
+  with_kernel(model_, [&](auto kernel) { link.product.pool_bytes = knob("POOL", 0) ? knob("POOL", 0) * 1024 : kernel.pool_bytes(); });
+  link.prefetch_at = knob("PFA", -1), link.prefetch_to = knob("PFT", 0);
   if (index > 0) {
     Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
     link.x = own;

@@ -34,20 +34,6 @@ class Consumer {
         // Only now have the loads from the tile surely ended: they can wait long behind the tensor cores' own.
         ring_.release(stage.empty(0));
         held = stage.empty(1);
-      } else if constexpr (ORDER == 2 && K::kLooksAhead && (K::kChained || K::kTokens <= 32)) {
-        sums.await();
-        if constexpr (K::kChained) {
-          await_phase(stage.full(1), stage.parity());
-        } else {
-          if (held != 0) ring_.release(held);
-          held = stage.empty();
-        }
-        sums.add(first, stage.x());
-        decoder_ = await_tile();
-        current.decode(1, second);
-        sums.await();
-        sums.add(second, stage.x() + K::kBoxBytes);
-        if constexpr (K::kChained) ring_.release(stage.empty());
       } else if constexpr (ORDER == 1 && K::kLooksAhead && K::kChained) {
         decoder_ = await_tile();
         current.decode(1, second);
@@ -78,10 +64,7 @@ class Consumer {
       }
       if constexpr (!K::kLooksAhead && !K::kChained) decoder_ = await_tile();
     }
-    if constexpr (K::kOverlaps || (ORDER == 2 && K::kLooksAhead && K::kTokens <= 32)) {
-      sums.await();
-      if (!K::kChained) ring_.release(held);
-    }
+    if constexpr (K::kOverlaps) sums.await(), ring_.release(held);
     sums.finish();
   }
 
@@ -111,7 +94,7 @@ __device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, 
   int band = first / args.split.items_per_band;
   Consumer<K> consumer(ring, warp, last - first);
   for (int item = first; item < last; ++band) {
-    const Epilogue<K> epilogue(args, band, warp);
+    Epilogue<K> epilogue(args, band, warp);
     const int band_start = band * args.split.items_per_band;
     const int end = min(last, band_start + args.split.items_per_band);
     typename K::Sums sums;

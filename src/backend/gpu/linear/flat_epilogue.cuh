@@ -21,18 +21,19 @@ class Epilogue {
     if constexpr (format::has_row_scales(K::kCodec)) {
       const float* scales = args.matrix.scales +
                             (tile_row_of<K>(args, band, warp / format::kStrips) * format::kTileRows) +
-                            (warp % format::kStrips * format::kStepSize) + (lane_index() / 4);
+                            (warp % format::kStrips * format::kStepSize) + (lane_ / 4);
       scales_[0] = scales[0], scales_[1] = scales[8];
     }
   }
 
-  __device__ __forceinline__ void deliver(Values& values, bool starts_band) const {
+  __device__ __forceinline__ void deliver(Values& values, bool starts_band) {
+    lane_ = fresh_lane_index();
     const int row = (band_ * kBandRows) + (warp_ * format::kStepSize);
     const bool finishes = args_.finish.out != nullptr && starts_band;
     float bias[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int own = row + (8 * half) + (lane_index() / 4);
+      const int own = row + (8 * half) + (lane_ / 4);
       if (finishes && args_.finish.bias != nullptr && own < args_.pitch) bias[half] = args_.finish.bias[own];
     }
 #pragma unroll
@@ -54,10 +55,9 @@ class Epilogue {
   __device__ int tokens() const { return args_.tokens - (own_chunk() * K::kTokens); }
 
   __device__ __forceinline__ void write_partial(const Values& values) const {
-    const int lane = lane_index();
-    const int tokens = this->tokens() - (lane % 4 * 2);
+    const int tokens = this->tokens() - (lane_ % 4 * 2);
     float* out = row_at(args_.partials, args_.split.slot(own_chunk(), own_run(), band_), args_.split.slot_floats()) +
-                 (lane % 4 * 2 * kBandRows) + (warp_ * format::kStepSize) + (lane / 4);
+                 (lane_ % 4 * 2 * kBandRows) + (warp_ * format::kStepSize) + (lane_ / 4);
 #pragma unroll
     for (int i = 0; i < K::Sums::kValues; ++i) {
       const int token = (i / 4 * 8) + (i % 2);
@@ -74,7 +74,7 @@ class Epilogue {
   __device__ uint4* mailbox(int run) const {
     return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * args_.split.runs) + run,
                   kQuads * kConsumers) +
-           (warp_ * kWarpSize) + lane_index();
+           (warp_ * kWarpSize) + lane_;
   }
 
   __device__ __forceinline__ void send_sums(const Values& values) const {
@@ -113,9 +113,9 @@ class Epilogue {
     const bool gates = args_.finish.activation == Activation::kSwiGlu;
     const bool rectifies = args_.finish.activation == Activation::kRelu;
     const int pitch = gates ? args_.pitch / 2 : args_.pitch;
-    const int tokens = row < args_.pitch ? this->tokens() - (lane_index() / 4) : 0;
-    Half* const out = row_at(args_.finish.out, (own_chunk() * K::kTokens) + (lane_index() / 4), pitch) +
-                      (gates ? row / 2 : row) + (lane_index() % 4 * 2);
+    const int tokens = row < args_.pitch ? this->tokens() - (lane_ / 4) : 0;
+    Half* const out = row_at(args_.finish.out, (own_chunk() * K::kTokens) + (lane_ / 4), pitch) +
+                      (gates ? row / 2 : row) + (lane_ % 4 * 2);
     const auto write = [&](int quad, int half, float first, float second) {
       const u32 pair = transpose(pack_halves(first, second, K::kType));
       if (8 * quad < tokens && row + (8 * half) < args_.pitch) {
@@ -137,6 +137,7 @@ class Epilogue {
   const Work& args_;
   int band_;
   int warp_;
+  int lane_ = fresh_lane_index();
   float scales_[2] = {1, 1};
 };
 

@@ -6,7 +6,6 @@
 
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/linear/flat_gemm.cuh"
-#include "backend/gpu/runtime/knob.h"
 
 namespace halfweight::gpu {
 namespace flat {
@@ -21,7 +20,7 @@ void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStrea
   const int item_bytes = K::kGroups * pooled_bytes(matrix.mean_tile());
   const int least_pool = K::kFewestTiles * pooled_bytes(matrix.largest_tile);
   const auto needed = [&](int stages) {
-    return (stages * K::kXBytes) + std::max(least_pool, ((10 * stages) - knob("SHORT", 5)) * item_bytes / 10);
+    return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes);
   };
   int available = device_info().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
   if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));

@@ -74,7 +74,7 @@ class Pool {
     }
 
     const int lane = lane_index();
-    if (lane < args.stages && passed_ + head_ - last_start_ > capacity) await_phase(ring.empty_of(lane), last_parity_);
+    if (lane < args.stages && passed_ + head_ - last_start_ > capacity) await_phase_idly(ring.empty_of(lane), last_parity_);
     sync_warp();
     if (lane == ring.place().stage) last_start_ = start, last_parity_ = ring.parity();
     return ring.pool() + own;

@@ -44,10 +44,13 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   Reduction<float4, Quads, kAddendDepth / Quads, Chained> addend;
   float4 weight[Quads] = {};
   float4 bias[Quads] = {};
-  for_each_quad([&](int i, int channel) {
-    if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
+  const auto load_factors = [&](int i, int channel) {
     if (args.weight != nullptr) weight[i] = *reinterpret_cast<const float4*>(args.weight + channel);
     if (args.bias != nullptr) bias[i] = *reinterpret_cast<const float4*>(args.bias + channel);
+  };
+  for_each_quad([&](int i, int channel) {
+    if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
+    if (Quads == 1) load_factors(i, channel);  // Several leave no registers for that yet.
   });
   const float share = 1 / static_cast<float>(args.hidden_size);
 
@@ -76,6 +79,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
     });
   }
   if (args.weight != nullptr) {
+    if (Quads > 1) for_each_quad(load_factors);
     const float squares = total(1);
     // An overflowed sum would give a scale of zero, and hide the overflow from the logits.
     const float4 scale = splat(isinf(squares) ? squares : rsqrtf((squares * share) + args.epsilon));

@@ -45,7 +45,9 @@ class Walk {
  public:
   __device__ Walk(const AttentionArguments& args, Memory<D>& memory, const Team& team, int row)
       : args_(args), memory_(memory), team_(team), pitch_(pitch_of(args.shape.head_dim)) {
-    for (int i = thread(); i < kTeamHeads * D; i += kHeadThreads) {
+#pragma unroll
+    for (int first = 0; first < kTeamHeads * D; first += kHeadThreads) {
+      const int i = first + thread();
       const bool present = i / D < team.heads && i % D < args.shape.head_dim;
       memory.queries[i / D][i % D] = present ? widen_half(query_of(args, row, team.first_head + (i / D))[i % D], T) : 0;
     }

@@ -1,4 +1,4 @@
-// A block takes a token.
+// A block takes a token. With many tokens each thread takes several quads, so that an SM has more loads in flight.
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/ops/norm.cuh"
@@ -7,8 +7,6 @@
 
 namespace halfweight::gpu {
 namespace {
-
-constexpr int kMaxThreads = kWarpSize * kWarpSize;
 
 struct BlockSums {
   float parts[2][kWarpSize];
@@ -21,25 +19,31 @@ struct BlockSums {
 };
 
 template <int Quads>
-__global__ void __launch_bounds__(kMaxThreads) norm_in_block(const NormArguments args) {
-  __shared__ BlockSums sums;
-  normalize<false, Quads>(args, static_cast<int>(blockIdx.x), 4 * static_cast<int>(threadIdx.x), sums, [] {});
-}
+constexpr int kMaxThreads = Quads == 1 ? kWarpSize * kWarpSize : 512;
+static_assert(kMaxHiddenSize <= 4 * 8 * kMaxThreads<8>);
 
 template <int Quads>
-void launch_with(const NormArguments& args, int tokens, cudaStream_t stream) {
+__global__ void __launch_bounds__(kMaxThreads<Quads>, 1) norm_in_block(const NormArguments args) {
+  __shared__ BlockSums sums;
+  release_next_kernel();
+  normalize<false, Quads>(args, static_cast<int>(blockIdx.x), 4 * static_cast<int>(threadIdx.x), sums, [] { await_inputs(); });
+}
+
+/// Returns false if a block cannot have that many threads.
+template <int Quads>
+bool try_launch(const NormArguments& args, int tokens, cudaStream_t stream) {
   const int threads = round_up(ceil_div(pitch_of(args.hidden_size), 4 * Quads), kWarpSize);
-  if constexpr (4 * Quads * kMaxThreads < kMaxHiddenSize) {
-    if (threads > kMaxThreads) return launch_with<2 * Quads>(args, tokens, stream);
-  }
+  if (threads > kMaxThreads<Quads>) return false;
   launch<norm_in_block<Quads>>({.blocks = dim3(tokens), .threads = threads}, stream, args);
+  return true;
 }
 
 }  // namespace
 
 template <>
 void Kernels<kTarget>::norm(const NormArguments& args, int tokens, cudaStream_t stream) {
-  launch_with<1>(args, tokens, stream);
+  if (!has_many_rows(tokens) && try_launch<1>(args, tokens, stream)) return;
+  if (!try_launch<4>(args, tokens, stream)) try_launch<8>(args, tokens, stream);
 }
 
 }  // namespace halfweight::gpu

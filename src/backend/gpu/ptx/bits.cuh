@@ -51,6 +51,14 @@ __device__ inline u32 opaque(u32 value) {
   return value;
 }
 
+/// `lane_index`, read anew: the compiler would compute what follows from it before a loop, and spill that.
+__device__ inline int fresh_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0,%%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
 /// `running_total` in two instructions a round.
 __device__ inline u32 inclusive_scan(u32 value) {
 #pragma unroll

@@ -3,8 +3,9 @@
 //
 //   every query         1 pass    the peak, and whether all logits are finite; a greedy draw ends here
 //   mask, history       1         the peak after them
-//   top-k, top-p        3 each    a radix select on depth
+//   top-k               3         a radix select on depth
 //   a random draw       1         the Gumbel race
+//   top-p               1         the mass above the winner; if that is too much, the race and this pass again
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
 //
 // Every branch around a barrier depends on the query and on reduced values alone, so a team never diverges there.
@@ -42,6 +43,8 @@ struct Row {
   const float* biases = nullptr;
   const Query* query = nullptr;
 
+  __device__ float at(Token token) const { return adjusted(token, allowed(token), tally(token)); }
+
   /// Calls `visit(token, logit)` for this thread's tokens, by rising id.
   template <int Unroll = kUnroll, typename Visit>
   __device__ void for_each(Visit visit) const {
@@ -52,17 +55,25 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < Unroll; ++i) {
         const Token token = first + (i * Team::kThreads);
-        values[i] = token < size ? logits[token] : 0;
-        if (token < size && mask != nullptr && !sampling::allows(mask, token)) values[i] = sampling::kBanned;
-        past[i] = token < size && tallies != nullptr ? tallies[token] : 0;
+        values[i] = token < size ? allowed(token) : 0;
+        past[i] = token < size ? tally(token) : 0;
       }
 #pragma unroll
       for (int i = 0; i < Unroll; ++i) {
         const Token token = first + (i * Team::kThreads);
         if (token >= size) continue;
-        visit(token, past[i] == 0 ? values[i] : sampling::adjusted(values[i], past[i], biases + token, *query));
+        visit(token, adjusted(token, values[i], past[i]));
       }
     }
+  }
+
+  __device__ float allowed(Token token) const {
+    const float logit = logits[token];
+    return mask == nullptr || sampling::allows(mask, token) ? logit : sampling::kBanned;
+  }
+  __device__ Tally tally(Token token) const { return tallies == nullptr ? 0 : tallies[token]; }
+  __device__ float adjusted(Token token, float logit, Tally past) const {
+    return past == 0 ? logit : sampling::adjusted(logit, past, biases + token, *query);
   }
 };
 
@@ -93,29 +104,45 @@ __device__ Standing peak_of(Team& team, const Row& row) {
   return team.reduce(standing(peak.logit, peak.token), Larger{});
 }
 
-/// The depth of the last token that a cut keeps.
-template <typename Cut>
-__device__ int last_depth(Team& team, const Row& row, const Scale& scale, const Cut& cut) {
+/// The depth of the last token that top-k keeps.
+__device__ int last_depth(Team& team, const Row& row, const Scale& scale, const sampling::TopK& cut) {
   using sampling::kDigitBits;
   constexpr int kFirstShift = sampling::kDepthBits - kDigitBits;
   int prefix = 0;
-  std::uint64_t quota = 0;
+  std::uint32_t quota = 0;
 #pragma unroll 1
   for (int shift = kFirstShift; shift >= 0; shift -= kDigitBits) {
     const Team::Selection selection = team.select(
         [&](auto add) {
           row.for_each([&](Token /*token*/, float logit) {
             const int digits = scale.depth(logit) >> shift;
-            if ((digits >> kDigitBits) != prefix || !scale.keeps(logit)) return;
-            const std::uint32_t weight = Cut::weight(scale, logit);
-            if (weight != 0) add(digits & (sampling::kDigitValues - 1), weight);
+            if ((digits >> kDigitBits) == prefix && scale.keeps(logit)) add(digits & (sampling::kDigitValues - 1));
           });
         },
-        [&](std::uint64_t total) { return shift == kFirstShift ? cut.quota(total) : quota; });
+        [&](std::uint32_t total) { return shift == kFirstShift ? static_cast<std::uint32_t>(cut.quota(total)) : quota; });
     prefix = (prefix << kDigitBits) | selection.digit;
     quota = selection.quota;
   }
   return prefix;
+}
+
+/// The kept tokens' mass: of all, and of those above a depth.
+struct Masses {
+  std::uint64_t all = 0;
+  std::uint64_t above = 0;
+};
+
+__device__ Masses weigh(Team& team, const Row& row, const Scale& scale, int depth) {
+  Masses masses;
+  row.for_each([&](Token /*token*/, float logit) {
+    const std::uint32_t mass = scale.keeps(logit) ? sampling::TopP::weight(scale, logit) : 0;
+    masses.all += mass;
+    masses.above += scale.depth(logit) < depth ? mass : 0;
+  });
+  const auto sum = [](std::uint64_t a, std::uint64_t b) { return a + b; };
+  masses.all = team.reduce(masses.all, sum);
+  masses.above = team.reduce(masses.above, sum);
+  return masses;
 }
 
 /// `peak` is that of the row as it came. If the row has tallies, the last barrier follows the last read of them.
@@ -125,10 +152,20 @@ __device__ Token draw(Team& team, const Row& row, Standing peak, const Query& qu
 
   Scale scale(query, value_of(peak));
   if (query.top_k > 0) scale.cut_below(last_depth(team, row, scale, sampling::TopK{query.top_k}));
-  if (query.top_p < 1) scale.cut_below(last_depth(team, row, scale, sampling::TopP{query.top_p}));
-  sampling::Race race(query, token_of(peak));
-  row.for_each([&](Token token, float logit) { race.enter(scale, token, logit); });
-  return token_of(team.reduce(race.leader(), Larger{}));
+  // A winner that top-p keeps would also have won among only the tokens that it keeps. Another takes with it all that
+  // lie as deep, so there are about 1 + log(1 / p) races.
+  std::uint64_t quota = 0;
+  while (true) {
+    sampling::Race race(query, token_of(peak));
+    row.for_each([&](Token token, float logit) { race.enter(scale, token, logit); });
+    const Token winner = token_of(team.reduce(race.leader(), Larger{}));
+    if (query.top_p >= 1) return winner;
+    const int depth = scale.depth(row.at(winner));
+    const Masses masses = weigh(team, row, scale, depth);
+    if (quota == 0) quota = sampling::TopP{query.top_p}.quota(masses.all);
+    if (masses.above < quota) return winner;
+    scale.cut_below(depth - 1);
+  }
 }
 
 /// The best standing below `bound` among this thread's tokens, or 0.

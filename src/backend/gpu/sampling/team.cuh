@@ -46,21 +46,16 @@ class Team {
   static constexpr int kWarps = kBlocks * kBlockWarps;
   static_assert(sampling::kDigitValues == kWarpSize * kWarpSize, "a warp searches the groups, then one group's bins");
 
-  /// A digit, and what is left of the quota once the weights of all lower digits are taken from it.
+  /// A digit, and what is left of the quota once the counts of all lower digits are taken from it.
   struct Selection {
     int digit;
-    std::uint64_t quota;
+    u32 quota;
   };
 
   struct Shared {
-    /// Shared memory adds 32-bit integers natively, so a bin is two words and a carry.
-    struct alignas(std::uint64_t) Bin {
-      std::uint32_t low;
-      std::uint32_t high;
-    };
     struct Histogram {
-      Bin bins[sampling::kDigitValues];
-      std::uint64_t groups[kWarpSize];
+      u32 bins[sampling::kDigitValues];
+      u32 groups[kWarpSize];
     };
     std::uint64_t mailboxes[2][kWarps];
     Histogram histograms[2];
@@ -88,20 +83,17 @@ class Team {
     return reduce_warp(value, combine);
   }
 
-  /// Finds the least digit at which the weights reach a quota. `fill(add)` calls `add(digit, weight)` any number of
+  /// Finds the least digit at which the counts reach a quota. `fill(add)` calls `add(digit)` any number of
   /// times; `quota_of(total)` lies in [1, total].
   template <typename Fill, typename QuotaOf>
   __device__ Selection select(Fill fill, QuotaOf quota_of) {
     Shared::Histogram& histogram = shared_.histograms[selections_++ % 2];
     for (int bin = threadIdx.x; bin < sampling::kDigitValues; bin += kBlockThreads) histogram.bins[bin] = {};
     __syncthreads();
-    fill([&](int digit, std::uint32_t weight) {
-      Shared::Bin& bin = histogram.bins[digit];
-      if (atomicAdd(&bin.low, weight) > ~weight) atomicAdd(&bin.high, 1U);
-    });
+    fill([&](int digit) { atomicAdd(&histogram.bins[digit], 1U); });
     __syncthreads();
     for (int bin = threadIdx.x; bin < sampling::kDigitValues; bin += kBlockThreads) {
-      const std::uint64_t sum = warp_total(weight_of(histogram.bins[bin]));
+      const u32 sum = warp_total(histogram.bins[bin]);
       if (lane_index() == 0) histogram.groups[bin / kWarpSize] = sum;
     }
     Cluster::sync();
@@ -110,7 +102,7 @@ class Team {
       const Selection group = search(sum_over_blocks(&histogram.groups[lane_index()]), quota_of);
       const int first_bin = group.digit * kWarpSize;
       const Selection bin =
-          search(sum_over_blocks(&histogram.bins[first_bin + lane_index()]), [&](std::uint64_t) { return group.quota; });
+          search(sum_over_blocks(&histogram.bins[first_bin + lane_index()]), [&](u32) { return group.quota; });
       if (lane_index() == 0) shared_.selection = {.digit = first_bin + bin.digit, .quota = bin.quota};
     }
     __syncthreads();
@@ -118,9 +110,6 @@ class Team {
   }
 
  private:
-  __device__ static std::uint64_t weight_of(std::uint64_t sum) { return sum; }
-  __device__ static std::uint64_t weight_of(Shared::Bin bin) { return (std::uint64_t{bin.high} << 32U) | bin.low; }
-
   template <typename Combine>
   __device__ static std::uint64_t reduce_warp(std::uint64_t value, Combine combine) {
 #pragma unroll
@@ -128,21 +117,20 @@ class Team {
     return value;
   }
 
-  template <typename T>
-  __device__ static std::uint64_t sum_over_blocks(T* own) {
-    std::uint64_t sum = 0;
+  __device__ static u32 sum_over_blocks(u32* own) {
+    u32 sum = 0;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) sum += weight_of(*Cluster::map_shared_rank(own, block));
+    for (int block = 0; block < kBlocks; ++block) sum += *Cluster::map_shared_rank(own, block);
     return sum;
   }
 
-  /// The first lane at which the lanes' weights reach the quota.
+  /// The first lane at which the lanes' counts reach the quota.
   template <typename QuotaOf>
-  __device__ static Selection search(std::uint64_t weight, QuotaOf quota_of) {
-    const std::uint64_t running = running_total(weight);
-    const std::uint64_t quota = quota_of(from_lane(running, kWarpSize - 1));
+  __device__ static Selection search(u32 count, QuotaOf quota_of) {
+    const u32 running = running_total(count);
+    const u32 quota = quota_of(from_lane(running, kWarpSize - 1));
     const int found = warp_total(running < quota ? 1 : 0);
-    return {.digit = found, .quota = quota - from_lane(running - weight, found)};
+    return {.digit = found, .quota = quota - from_lane(running - count, found)};
   }
 
   Shared& shared_;

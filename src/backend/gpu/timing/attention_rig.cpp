@@ -71,7 +71,7 @@ void AttentionRig::set_wave(int wave_items) {
     bounds.max_tokens += segment.count;
     bounds.max_positions = std::max(bounds.max_positions, segment.position + segment.count);
   }
-  const StepLayout layout(bounds, wave_items);
+  const StepLayout layout(bounds, {.items = wave_items});
   step_shape_ = layout.shape_of(step_);
   std::vector<std::byte> tables(layout.max_bytes());
   layout.write(step_, step_shape_, tables.data());

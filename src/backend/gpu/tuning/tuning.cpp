@@ -11,7 +11,7 @@ namespace {
 /// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
 Crossovers built_in(const MatrixKey& matrix) {
-  if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 192 : 16};
+  if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
   if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
   return {.flat_tokens = matrix.codec == format::Codec::kThreeLayer ? 1024 : 2048};
 }
