@@ -83,7 +83,11 @@ class Sweep:
     def of_model(self, shape: str, sparsity: float) -> Iterator[Case]:
         options = self.options
         engine = fill(
-            _native.EngineOptions(), device=options.device, values=options.values, max_num_seqs=max(options.batches)
+            _native.EngineOptions(),
+            device=options.device,
+            values=options.values,
+            max_num_seqs=max(options.batches),
+            kv_cache_tokens=options.kv_cache_tokens,
         )
         bench = _native.DecodeBench(SyntheticModel(shape, sparsity), engine)
         workload = fill(_native.DecodeWorkload(), new_tokens=options.new_tokens, profile=options.profile)
@@ -125,6 +129,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 16, 64, 256])
     parser.add_argument("--contexts", nargs="+", type=int, default=[128, 1024, 8192, 32768])
     parser.add_argument("--max-tokens", type=int, default=65536, help="skip a larger batch x context")
+    parser.add_argument("--layers", type=int, help="cut every preset to this many layers, so that all of them fit")
+    parser.add_argument("--kv-cache-tokens", type=int, default=0, help="by default, what the engine would take")
     parser.add_argument("--new-tokens", type=int, default=24)
     parser.add_argument("--greedy", action="store_true", help="leave out top-p 0.9 with 5 log-probabilities")
     parser.add_argument("--profile", action="store_true", help="name each case's phase with the largest gap")
@@ -135,6 +141,7 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if options.new_tokens < 2 or min(options.contexts) <= 2 * options.new_tokens or min(options.batches) < 1:
         parser.error("give batches of at least 1, at least 2 new tokens, and contexts of over twice as many")
+    presets = [f"{name}:layers={options.layers}" if options.layers else name for name in presets]
     groups = {"presets": presets, "odd": ODD_SHAPES}
     options.shapes = [shape for name in options.shapes for shape in groups.get(name, [name])]
     return options

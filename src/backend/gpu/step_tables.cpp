@@ -39,7 +39,7 @@ StepShape StepLayout::largest() const {
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
-          .decode_items = round_up(batch + std::max(2 * waves_.items, waves_.chain_items), kItemMultiple),
+          .decode_items = round_up(batch + std::max(most_items(), waves_.chain_items), kItemMultiple),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
 }
 
@@ -104,7 +104,9 @@ int StepLayout::splits_of(int pages, std::int64_t total_pages, bool brief) const
     return std::max(1, std::min({static_cast<int>(std::int64_t{pages} * items / total_pages), most, merged}));
   };
   const int single = share(brief ? waves_.chain_items : waves_.items, ceil_div(pages, kMinSplitPages));
-  const int doubled = share(2 * waves_.items, pages / kSharedSmPages);
+  int doubled = share(2 * waves_.items, pages / kSharedSmPages);
+  // A few more whole contexts than SMs would leave most SMs idle at the end.
+  if (doubled == 1) doubled = share(most_items(), pages / kSharedSmPages);
   return !brief && 2 * doubled >= 3 * single ? doubled : single;
 }
 

@@ -10,7 +10,6 @@
 
 namespace halfweight::gpu::chain {
 
-inline constexpr int kStages = 6;
 /// A norm is shared out in slices of this many channels, four for each thread of a warpgroup.
 inline constexpr int kSliceWarps = 4;
 inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
@@ -31,7 +30,6 @@ struct Link {
   /// It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
   const Half* x = nullptr;
   int columns = 0;
-  short prefetch_at = -1, prefetch_to = 0;
   /// Null, or where to note the time at which each of the two can begin.
   std::uint64_t* service_stamp = nullptr;
   std::uint64_t* product_stamp = nullptr;
@@ -46,20 +44,17 @@ struct Link {
 /// A kernel's parameters hold up to 32 KB.
 inline constexpr int kMaxLinks = 32000 / sizeof(Link) / 4 * 4;
 
-/// All products have the same ring.
 struct Arguments {
   std::array<Link, kMaxLinks> links;
   int count = 0;
 };
 
-/// A surplus needs more shared memory than attention leaves.
-constexpr bool takes(format::Codec codec) { return !has_slots(codec); }
-
 /// `D` is a padded head size, 64 or 128.
 template <DType T, int D>
 struct Kernel {
-  static int pool_bytes();
-  static void launch(const Arguments& args, cudaStream_t stream);
+  static bool takes(const PackedMatrix& matrix);
+  /// Gives all products the ring that suits tiles of this size.
+  static void launch(Arguments& args, int mean_tile, cudaStream_t stream);
 };
 
 }  // namespace halfweight::gpu::chain

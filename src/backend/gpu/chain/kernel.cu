@@ -32,7 +32,6 @@ constexpr int kFirstConsumer = kHeadWarps;
 constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
 constexpr int kThreads = (kChainTile.groups + 2) * kWarpgroupSize;
 constexpr int kInputWarps = 3;
-static_assert(kInputWarps <= kStages, "a barrier's parity does not tell two laps from none");
 static_assert(kSliceChannels == 4 * kHeadThreads);
 
 struct Run {
@@ -150,11 +149,8 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
     const flat::Work& product = args.links[i].product;
     const Run run(product.split);
     flat::Ring<Any> ring = walker.ring<Any>(args.links[i]);
-    int done = 0;
     const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
-      if (done++ == args.links[i].prefetch_at && fetch.turn() >= turn && fetch.turn() < args.links[i].prefetch_to && fetch.bytes() > 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(product.matrix.tile(fetch.start)), "r"(fetch.bytes()), "l"(read_once()));
-      await_phase_idly(ring.empty(), ring.parity() ^ 1U);
+      await_phase(ring.empty(), ring.parity() ^ 1U);
       flat::request_tiles(product, ring, pool, fetch, turn);
       sync_warp();
       ring.advance();
@@ -180,7 +176,7 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
   // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
   flat::Ring<Any> next = ring;
   next.advance();
-  await_phase_idly(next.empty(), next.parity() ^ 1U);
+  await_phase(next.empty(), next.parity() ^ 1U);
   uint4 pieces[Tokens / kTokensAtOnce] = {};
   while (true) {
 #pragma unroll
@@ -254,23 +250,34 @@ __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args
   }
 }
 
-/// Beside the pool.
+/// Beside the ring.
 template <int D>
-constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + (kStages * Any::kXBytes) + format::kTileOverread;
+constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kTileOverread;
 
-}  // namespace
-
-template <DType T, int D>
-int Kernel<T, D>::pool_bytes() {
+template <int D>
+int ring_bytes() {
   constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) + (kMaxLinks * kBarrierBytes);
   return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
 }
 
+}  // namespace
+
 template <DType T, int D>
-void Kernel<T, D>::launch(const Arguments& args, cudaStream_t stream) {
+bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
+  // A surplus needs more shared memory than attention leaves.
+  if (has_slots(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
+  const int tiles = flat::looks_ahead(matrix.codec, kChainTile, true) ? (2 * kChainTile.groups) + 1 : kChainTile.groups;
+  return tiles * matrix.largest_tile <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
+}
+
+template <DType T, int D>
+void Kernel<T, D>::launch(Arguments& args, int mean_tile, cudaStream_t stream) {
+  // With more warps for x than stages, one could be two laps ahead, which a barrier's parity does not tell.
+  const int stages = std::clamp(ceil_div(ring_bytes<D>(), Any::kXBytes + (kChainTile.groups * mean_tile)), kInputWarps, flat::kMaxStages);
+  for (Link& link : args.links) link.product.stages = stages, link.product.pool_bytes = ring_bytes<D>() - (stages * Any::kXBytes);
   gpu::launch<run_chain<T, D>>({.blocks = dim3(1, device_info().multiprocessors),
                                 .threads = kThreads,
-                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + pool_bytes()),
+                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring_bytes<D>()),
                                 .cooperative = true},
                                stream, args);
 }

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backend/gpu/runtime/device.h"
-#include "backend/gpu/runtime/knob.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -37,7 +36,7 @@ bool Sequencer::can_chain(const Model& model, cudaStream_t stream) {
   if (model.heads.padded_dim() > 128 || slices_of(model.hidden_size) > device_info().multiprocessors) return false;
   // A context may have fewer SMs than its device reports. It then refuses even a chain without links.
   try {
-    with_kernel(model, [&](auto kernel) { kernel.launch(*std::make_unique<chain::Arguments>(), stream); });
+    with_kernel(model, [&](auto kernel) { kernel.launch(*std::make_unique<chain::Arguments>(), 0, stream); });
   } catch (const OutOfMemory&) {
     throw;
   } catch (const Error&) {
@@ -70,7 +69,8 @@ void Sequencer::attention(const AttentionArguments& args, std::uint64_t* stamp) 
 
 Product Sequencer::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Finish& finish,
                             std::uint64_t* stamp) {
-  const bool suits = chain_ && chain::takes(matrix.codec) && matrix.columns % kPitchMultiple == 0;
+  bool suits = false;
+  if (chain_) with_kernel(model_, [&](auto kernel) { suits = kernel.takes(matrix); });
   if (const auto problem = suits ? multiplier_->for_chain(matrix, x, tokens, finish) : std::nullopt) {
     const flat::Work work = flat::work_for(matrix, *problem);
     const std::size_t bytes = (sizeof(float) * (work.split.floats() + sum_floats(next_))) +
@@ -95,9 +95,7 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
   link.x = x;
   link.columns = matrix.columns;
   link.product_stamp = stamp;
-  link.product.stages = chain::kStages;
-  with_kernel(model_, [&](auto kernel) { link.product.pool_bytes = knob("POOL", 0) ? knob("POOL", 0) * 1024 : kernel.pool_bytes(); });
-  link.prefetch_at = knob("PFA", -1), link.prefetch_to = knob("PFT", 0);
+  if (index == 0) mean_tile_ = matrix.mean_tile();
   if (index > 0) {
     Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
     link.x = own;
@@ -132,7 +130,7 @@ T* Sequencer::take(std::size_t count) {
 void Sequencer::flush() {
   if (chain_ && chain_->count > 0) {
     if (taken_ > 0) check(cudaMemsetAsync(arena_, 0xFF, std::exchange(taken_, 0), stream_), "starting a step");
-    with_kernel(model_, [&](auto kernel) { kernel.launch(*chain_, stream_); });
+    with_kernel(model_, [&](auto kernel) { kernel.launch(*chain_, mean_tile_, stream_); });
     chain_->count = 0;
   }
   launch_service(std::exchange(next_, {}));

@@ -53,6 +53,8 @@ class Sequencer {
   std::unique_ptr<chain::Arguments> chain_;
   /// Holds the service that precedes the next product.
   chain::Link next_;
+  /// Of the first link.
+  int mean_tile_ = 0;
   std::size_t taken_ = 0;
 };
 

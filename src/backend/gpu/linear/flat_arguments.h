@@ -8,10 +8,6 @@ namespace halfweight::gpu::flat {
 /// A box of x has a whole group of swizzled rows.
 constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
 
-/// Each tile starts at a multiple of this in shared memory.
-inline constexpr int kPoolAlignment = 128;
-constexpr int pooled_bytes(int tile_bytes) { return round_up(tile_bytes, kPoolAlignment); }
-
 /// A product, but for x.
 struct Work {
   TileView matrix;

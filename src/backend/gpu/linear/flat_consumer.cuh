@@ -34,15 +34,8 @@ class Consumer {
         // Only now have the loads from the tile surely ended: they can wait long behind the tensor cores' own.
         ring_.release(stage.empty(0));
         held = stage.empty(1);
-      } else if constexpr (ORDER == 1 && K::kLooksAhead && K::kChained) {
-        decoder_ = await_tile();
-        current.decode(1, second);
-        await_phase(stage.full(1), stage.parity());
-        sums.add(first, stage.x());
-        sums.add(second, stage.x() + K::kBoxBytes);
-        ring_.release(stage.empty());
-        sums.await();
       } else if constexpr (K::kChained) {
+        if constexpr (K::kLooksAhead) decoder_ = await_tile();
         current.decode(1, second);
         // While x is late, the tile's place can take another.
         const bool late = !K::kLooksAhead && uniform(has_phase_ended(stage.full(1), stage.parity()) ? 0 : 1) != 0;
@@ -51,8 +44,31 @@ class Consumer {
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
         if (!late) ring_.release(stage.empty());
-        if (left_ > 0) decoder_ = await_tile();
+        if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
+      } else if constexpr (ORDER == 1 && K::kLooksAhead) {
+        decoder_ = await_tile();
+        current.decode(1, second);
+        sums.add(first, stage.x());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        sums.await();
+        ring_.release(stage.empty());
+      } else if constexpr (ORDER == 2 && K::kLooksAhead) {
+        sums.add(first, stage.x());
+        decoder_ = await_tile();
+        current.decode(1, second);
+        sums.await();
+        sums.add(second, stage.x() + K::kBoxBytes);
+        sums.await();
+        ring_.release(stage.empty());
+      } else if constexpr (ORDER == 3 && K::kLooksAhead) {
+        sums.add(first, stage.x());
+        decoder_ = await_tile();
+        sums.await();
+        current.decode(1, second);
+        sums.add(second, stage.x() + K::kBoxBytes);
+        sums.await();
+        ring_.release(stage.empty());
       } else {
         sums.add(first, stage.x());
         sums.await();

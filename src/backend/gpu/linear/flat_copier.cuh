@@ -37,7 +37,7 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
     const int owner = (turn * K::kGroups) + producer;
     const std::uint8_t* from = args.matrix.tile(from_lane(fetch.start, owner));
     const u32 bytes = from_lane(fetch.bytes(), owner);
-    await_phase_idly(ring.empty(), ring.parity() ^ 1U);
+    await_phase(ring.empty(), ring.parity() ^ 1U);
     sync_warp();
     copy_boxes<K>(args, x, ring.x(), from_lane(fetch.tile_column, owner), producer);
     const u32 to = pool.place(args, ring, fetch, turn, producer);

@@ -17,8 +17,8 @@ constexpr int kNarrowRingBytes = 144 * 1024;
 template <typename K>
 void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
   constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
-  const int item_bytes = K::kGroups * pooled_bytes(matrix.mean_tile());
-  const int least_pool = K::kFewestTiles * pooled_bytes(matrix.largest_tile);
+  const int item_bytes = K::kGroups * matrix.mean_tile();
+  const int least_pool = K::kFewestTiles * matrix.largest_tile;
   const auto needed = [&](int stages) {
     return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes);
   };

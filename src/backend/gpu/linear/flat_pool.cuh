@@ -55,7 +55,7 @@ class Pool {
     u32 total = 0;
 #pragma unroll
     for (int i = 0; i < K::kGroups; ++i) {
-      sizes[i] = from_lane(pooled_bytes(static_cast<int>(fetch.bytes())), (turn * K::kGroups) + i);
+      sizes[i] = from_lane(fetch.bytes(), (turn * K::kGroups) + i);
       total += sizes[i];
     }
     const auto capacity = static_cast<u32>(args.pool_bytes);
@@ -74,7 +74,7 @@ class Pool {
     }
 
     const int lane = lane_index();
-    if (lane < args.stages && passed_ + head_ - last_start_ > capacity) await_phase_idly(ring.empty_of(lane), last_parity_);
+    if (lane < args.stages && passed_ + head_ - last_start_ > capacity) await_phase(ring.empty_of(lane), last_parity_);
     sync_warp();
     if (lane == ring.place().stage) last_start_ = start, last_parity_ = ring.parity();
     return ring.pool() + own;

@@ -56,7 +56,7 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
   sync_warp();
 
   for_each_item(args, next, first + early, last, [&](const Fetch<K>& fetch, int turn) {
-    await_phase_idly(ring.empty(), ring.parity() ^ 1U);
+    await_phase(ring.empty(), ring.parity() ^ 1U);
     const bool leads = fetch.turn() == turn && fetch.group() == 0;
     if (leads) request_box(x, ring, fetch.tile_column, 0);
     if (leads && !K::kOverlaps) request_box(x, ring, fetch.tile_column, 1);
@@ -64,7 +64,7 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
     request_tiles(args, ring, pool, fetch, turn);
     if constexpr (K::kOverlaps) {
       sync_warp();
-      await_phase_idly(ring.empty(1), ring.parity() ^ 1U);
+      await_phase(ring.empty(1), ring.parity() ^ 1U);
       if (leads) request_box(x, ring, fetch.tile_column, 1);
     }
     sync_warp();

@@ -27,6 +27,12 @@ struct RingControl {
 #ifndef ORDER
 #define ORDER 0
 #endif
+/// Where decoding takes longest, a warp on Hopper finds the next tile's pivots beside its work on this one. A chain has
+/// no room for two items of a 16-bit bitmap's largest tiles.
+constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool chained) {
+  return format::is_bitmap(codec) && tile.tokens <= 64 && !(chained && codec == format::Codec::kBitmap16);
+}
+
 template <format::Codec C, DType T, FlatTile Tile, bool Chained = false, Target On = kTarget>
 struct Config {
   static constexpr bool kOnHopper = On == Target::kHopper;
@@ -39,8 +45,7 @@ struct Config {
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
   /// The accumulators need registers that only a whole producer warpgroup can give up.
   static constexpr bool kWide = kTokens * kGroups > 256;
-  /// Where decoding takes longest, a warp finds the next tile's pivots beside its work on this one.
-  static constexpr bool kLooksAhead = kOnHopper && format::is_bitmap(C) && kTokens <= 64;
+  static constexpr bool kLooksAhead = kOnHopper && looks_ahead(C, Tile, Chained);
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;

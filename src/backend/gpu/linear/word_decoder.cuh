@@ -32,12 +32,6 @@ class WordDecoder {
       const uint2 before = shared_at<uint2>(at - sizeof(uint2));
       pivots_ = inclusive_scan(uint2{pivot_distances(masks_.x, lane_ == 0 ? 0 : before.x),
                                      pivot_distances(masks_.y, lane_ == 0 ? 0 : before.y)});
-#ifdef NOSCAN
-      pivots_ = {(lane_ * 4 + (masks_.x & 1)) * 0x01010101U, (lane_ * 4 + (masks_.y & 1)) * 0x01010101U};
-#endif
-#ifdef NOCONFLICT
-      pivots_ = {(pivots_.x & 0x01010101U) + lane_ * 0x03030303U, (pivots_.y & 0x01010101U) + lane_ * 0x03030303U};
-#endif
     }
   }
 

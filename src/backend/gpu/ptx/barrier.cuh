@@ -5,9 +5,6 @@
 
 namespace halfweight::gpu {
 
-#ifndef HINT
-#define HINT 0
-#endif
 inline constexpr int kBarrierBytes = 8;
 
 __device__ inline void init_barrier(u32 barrier, int arrivals) {
@@ -34,30 +31,14 @@ __device__ inline bool has_phase_ended(u32 barrier, u32 parity) {
   return ended != 0;
 }
 
+/// Sleeps meanwhile, which leaves the issue slots to those at work.
 __device__ inline void await_phase(u32 barrier, u32 parity) {
-  if constexpr (kTarget == Target::kHopper && HINT == 1) {
-    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1,1000000; @!p bra L;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
-  } else if constexpr (kTarget == Target::kHopper) {
-    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
-  } else {
-    while (!has_phase_ended(barrier, parity)) __nanosleep(32);  // Leaves the issue slots to those at work.
-  }
-}
-
-/// For a producer, which is ahead and waits most of the time.
-__device__ inline void await_phase_idly(u32 barrier, u32 parity) {
-  if constexpr (HINT == 2 || kTarget != Target::kHopper) {
-    while (!has_phase_ended(barrier, parity)) __nanosleep(200);
-  } else if constexpr (HINT == 3) {
+  if constexpr (kTarget == Target::kHopper) {
     asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1,1000000; @!p bra L;}" ::"r"(barrier),
                  "r"(parity)
                  : "memory");
   } else {
-    await_phase(barrier, parity);
+    while (!has_phase_ended(barrier, parity)) __nanosleep(32);
   }
 }
 

@@ -22,7 +22,7 @@ constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024,
 constexpr int kMostHeadTokens = 256;
 
 /// Batch and context.
-constexpr std::array<std::array<int, 2>, 7> kWaveCases{{{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}}};
+constexpr std::array<std::array<int, 2>, 8> kWaveCases{{{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}, {20, 1024}}};
 constexpr std::array kWaveMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
 /// The first operation with each shape and codec of matrix that has a choice of paths. The codec is that of the
