@@ -31,7 +31,7 @@ enum class SyntheticMask : std::uint8_t {
   kTwoFour,
   /// As `kWanda`, but one block of 64 x 128 weights in a hundred is not pruned.
   kPatchy,
-  /// As `kWanda`, but 3% of the positions hold a tiny value.
+  /// As `kWanda`, but 3% of the non-zeros are tiny.
   kTiny,
 };
 

@@ -168,7 +168,7 @@ void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row
         fill_run(&values[start], &ranks[start], &tensor.cuts[column], count, &row[column]);
       }
     }
-    add_tiny_values(draw(seed, columns), tensor.tiny_share, two_four, dtype, row);
+    add_tiny_values(draw(seed, columns), tensor.tiny_share, two_four || mask_ == SyntheticMask::kTiny, dtype, row);
   }
 }
 

@@ -120,7 +120,7 @@ TEST(SyntheticTest, HardMasksHaveDensePatchesOrManyTinyValues) {
   EXPECT_NEAR(dense_runs / 64.0, 10, 8);
 
   const auto is_tiny = [](Half value) { return value != 0 && (value & 0x7FFF) < to_half(1e-6F, DType::kBFloat16); };
-  EXPECT_NEAR(share(generate(256, 4096, 0.5, DType::kBFloat16, SyntheticMask::kTiny), is_tiny), 0.03, 0.002);
+  EXPECT_NEAR(share(generate(256, 4096, 0.5, DType::kBFloat16, SyntheticMask::kTiny), is_tiny), 0.015, 0.001);
 }
 
 TEST(SyntheticTest, RefusesWhatItCannotMake) {

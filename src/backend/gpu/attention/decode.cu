@@ -8,6 +8,8 @@
 namespace halfweight::gpu {
 namespace {
 
+constexpr int kFewTurns = 8;
+
 struct Arguments : AttentionArguments {
   /// Off once `build_decode_heads` has done it: other blocks are reading those entries.
   bool writes_cache;
@@ -31,8 +33,9 @@ void Kernels<kTarget>::decode_attention(const AttentionArguments& args, const St
   with_head_type(args, [&]<DType T, int D>() {
     static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
     std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
-    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one.
-    if (kTarget == Target::kHopper && D == 128 && args.shape.teams() * step.decode_items > device_info().multiprocessors) {
+    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that out.
+    const int turns = ceil_div(args.shape.teams() * step.decode_items, device_info().multiprocessors);
+    if (kTarget == Target::kHopper && D == 128 && turns > 1 && turns <= kFewTurns) {
       shared_bytes = std::max(shared_bytes, (device_info().shared_bytes / 3) - sizeof(DecodeMemory<D>));
     }
     const Grid grid{

@@ -150,12 +150,9 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
     const Run run(product.split);
     flat::Ring<Any> ring = walker.ring<Any>(args.links[i]);
     const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
-      await_phase(ring.empty(), ring.parity() ^ 1U);
-      flat::request_tiles(product, ring, pool, fetch, turn);
-      sync_warp();
-      ring.advance();
+      if (fetch.turn() == turn) flat::request_tile(product, ring, pool, fetch);
     };
-    flat::for_each_item(product, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last, request);
+    flat::keep_full(product, ring, pool, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last, request);
     walker.place = ring.place();
   }
 }

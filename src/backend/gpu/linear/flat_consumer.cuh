@@ -37,35 +37,17 @@ class Consumer {
       } else if constexpr (K::kChained) {
         if constexpr (K::kLooksAhead) decoder_ = await_tile();
         current.decode(1, second);
-        // While x is late, the tile's place can take another.
-        const bool late = !K::kLooksAhead && uniform(has_phase_ended(stage.full(1), stage.parity()) ? 0 : 1) != 0;
-        if (late) fence_bulk_copies(), ring_.release(stage.empty());
         await_phase(stage.full(1), stage.parity());
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
-        if (!late) ring_.release(stage.empty());
+        ring_.release(stage.empty());  // Its tiles; the next release speaks for its x.
         if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
-      } else if constexpr (ORDER == 1 && K::kLooksAhead) {
+      } else if constexpr (K::kLooksAhead && K::kTokens == 64) {
+        // The warpgroup meets once an item, not twice. With fewer tokens that gains nothing.
         decoder_ = await_tile();
         current.decode(1, second);
         sums.add(first, stage.x());
-        sums.add(second, stage.x() + K::kBoxBytes);
-        sums.await();
-        ring_.release(stage.empty());
-      } else if constexpr (ORDER == 2 && K::kLooksAhead) {
-        sums.add(first, stage.x());
-        decoder_ = await_tile();
-        current.decode(1, second);
-        sums.await();
-        sums.add(second, stage.x() + K::kBoxBytes);
-        sums.await();
-        ring_.release(stage.empty());
-      } else if constexpr (ORDER == 3 && K::kLooksAhead) {
-        sums.add(first, stage.x());
-        decoder_ = await_tile();
-        sums.await();
-        current.decode(1, second);
         sums.add(second, stage.x() + K::kBoxBytes);
         sums.await();
         ring_.release(stage.empty());

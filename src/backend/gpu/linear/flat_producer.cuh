@@ -13,13 +13,12 @@ inline Input describe_input(const Half* x, int tokens, int columns, int chunk_to
   return map_boxes(x, {columns, tokens}, pitch_of(columns), box_rows(chunk_tokens));
 }
 
-/// The ring's stage must be empty.
+/// Requests this lane's tile.
 template <typename K>
-__device__ __forceinline__ void request_tiles(const Work& args, const Ring<K>& ring, Pool<K>& pool,
-                                              const Fetch<K>& fetch, int turn) {
+__device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const Pool<K>& pool,
+                                             const Fetch<K>& fetch) {
   const int group = fetch.group();
-  const u32 to = pool.place(args, ring, fetch, turn, group);
-  if (fetch.turn() != turn) return;
+  const u32 to = pool.address(ring, fetch);
   ring.tile(group) = to;
   const u32 x_bytes = group > 0 || K::kChained ? 0 : (K::kOverlaps ? K::kBoxBytes : K::kXBytes);
   arrive_expecting(ring.full(), fetch.bytes() + x_bytes);
@@ -42,33 +41,32 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
   if (producer > 0) return;
   const int early = min(kEarlyStages, last - first);
   if (lane_index() == 0) prefetch_map(x);
-  const Fetch<K> opening(args, first, last);
+  const Fetch<K> opening(args, first, first + early);
   const Fetch<K> next(args, first + early, last);
   Ring<K> own = ring;
   own.advance(opening.turn());
   Pool<K> pool;
+  pool.lay_out(args, opening);
+  if (opening.turn() < early) request_tile(args, own, pool, opening);
+  sync_warp();
 #pragma unroll 1
-  for (int turn = 0; turn < early; ++turn, ring.advance()) request_tiles(args, ring, pool, opening, turn), sync_warp();
+  for (int turn = 0; turn < early; ++turn, ring.advance()) pool.claim(args, ring, opening, turn);  // It need not wait.
   await_inputs();
   if (opening.turn() < early && opening.group() == 0) {
     for (int word = 0; word < format::kWords; ++word) request_box(x, own, opening.tile_column, word);
   }
   sync_warp();
 
-  for_each_item(args, next, first + early, last, [&](const Fetch<K>& fetch, int turn) {
-    await_phase(ring.empty(), ring.parity() ^ 1U);
+  keep_full(args, ring, pool, next, first + early, last, [&](const Fetch<K>& fetch, int turn) {
     const bool leads = fetch.turn() == turn && fetch.group() == 0;
     if (leads) request_box(x, ring, fetch.tile_column, 0);
     if (leads && !K::kOverlaps) request_box(x, ring, fetch.tile_column, 1);
-    sync_warp();
-    request_tiles(args, ring, pool, fetch, turn);
+    if (fetch.turn() == turn) request_tile(args, ring, pool, fetch);
     if constexpr (K::kOverlaps) {
       sync_warp();
       await_phase(ring.empty(1), ring.parity() ^ 1U);
       if (leads) request_box(x, ring, fetch.tile_column, 1);
     }
-    sync_warp();
-    ring.advance();
   });
 }
 

@@ -24,9 +24,6 @@ struct RingControl {
   u32 tiles[kMaxStages][kMaxGroups];
 };
 
-#ifndef ORDER
-#define ORDER 0
-#endif
 /// Where decoding takes longest, a warp on Hopper finds the next tile's pivots beside its work on this one. A chain has
 /// no room for two items of a 16-bit bitmap's largest tiles.
 constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool chained) {
