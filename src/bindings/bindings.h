@@ -30,12 +30,13 @@ inline Progress reporting_to(nb::handle callback) {
   };
 }
 
+void bind_bench(nb::module_& module);
 void bind_conversion(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_eval(nb::module_& module);
+void bind_inspect(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_packed_linear(nb::module_& module);
-void bind_quality(nb::module_& module);
-void bind_tools(nb::module_& module);
-void bind_tuning(nb::module_& module);
+void bind_prune(nb::module_& module);
 
 }  // namespace halfweight::bindings

@@ -95,9 +95,10 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = HALFWEIGHT_VERSION;
   bindings::bind_options(module);
   bindings::bind_engine(module);
-  bindings::bind_tools(module);
-  bindings::bind_quality(module);
-  bindings::bind_tuning(module);
+  bindings::bind_prune(module);
+  bindings::bind_eval(module);
+  bindings::bind_inspect(module);
+  bindings::bind_bench(module);
   bindings::bind_conversion(module);
   bindings::bind_pack(module);
   bindings::bind_packed_linear(module);

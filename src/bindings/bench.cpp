@@ -1,123 +1,13 @@
-#include <filesystem>
+#include "halfweight/bench.h"
+
 #include <vector>
 
 #include "bindings/bindings.h"
-#include "halfweight/bench.h"
-#include "halfweight/inspect.h"
-#include "halfweight/prune.h"
+#include "halfweight/tune.h"
 #include "model/synthetic.h"
 
 namespace halfweight::bindings {
 namespace {
-
-void bind_prune(nb::module_& module) {
-  nb::enum_<PruneMethod>(module, "PruneMethod")
-      .value("auto", PruneMethod::kAuto)
-      .value("wanda", PruneMethod::kWanda)
-      .value("magnitude", PruneMethod::kMagnitude)
-      .value("ria", PruneMethod::kRia)
-      .value("sparsegpt", PruneMethod::kSparseGpt);
-
-  nb::class_<Pattern>(module, "Pattern")
-      .def(nb::init<>())
-      .def_rw("kept", &Pattern::kept)
-      .def_rw("group", &Pattern::group);
-
-  nb::class_<PruneOptions>(module, "PruneOptions")
-      .def(nb::init<>())
-      .def_rw("method", &PruneOptions::method)
-      .def_rw("sparsity", &PruneOptions::sparsity)
-      .def_rw("pattern", &PruneOptions::pattern)
-      .def_rw("device", &PruneOptions::device)
-      .def_rw("dtype", &PruneOptions::dtype)
-      .def_rw("tokenizer", &PruneOptions::tokenizer)
-      .def_rw("calibration", &PruneOptions::calibration)
-      .def_rw("held_out", &PruneOptions::held_out)
-      .def_rw("samples", &PruneOptions::samples)
-      .def_rw("window", &PruneOptions::window)
-      .def_rw("seed", &PruneOptions::seed)
-      .def_rw("token_count", &PruneOptions::token_count)
-      .def_rw("prompt_start", &PruneOptions::prompt_start);
-
-  nb::class_<PruneReport>(module, "PruneReport")
-      .def_ro("method", &PruneReport::method)
-      .def_ro("device", &PruneReport::device)
-      .def_ro("matrices", &PruneReport::matrices)
-      .def_ro("weights", &PruneReport::weights)
-      .def_ro("zeros", &PruneReport::zeros)
-      .def_ro("calibration_windows", &PruneReport::calibration_windows)
-      .def_ro("calibration_tokens", &PruneReport::calibration_tokens)
-      .def_ro("bytes", &PruneReport::bytes)
-      .def_ro("seconds", &PruneReport::seconds)
-      .def_ro("notices", &PruneReport::notices);
-
-  nb::class_<HeldOutSize>(module, "HeldOutSize")
-      .def_ro("samples", &HeldOutSize::samples)
-      .def_ro("window", &HeldOutSize::window);
-
-  nb::class_<CalibrationSize>(module, "CalibrationSize")
-      .def_ro("samples", &CalibrationSize::samples)
-      .def_ro("window", &CalibrationSize::window)
-      .def_ro("least_window", &CalibrationSize::least_window)
-      .def_ro("held_out", &CalibrationSize::held_out);
-
-  module.def("text_calibration_size", &text_calibration_size, ReleaseGil());
-  module.def(
-      "prune",
-      [](const std::filesystem::path& model, const std::filesystem::path& output, const PruneOptions& options,
-         nb::handle progress) { return prune(model, output, options, reporting_to(progress)); },
-      ReleaseGil());
-}
-
-template <auto Count>
-double share_of(const LayerCounts& counts) {
-  return counts.share(counts.*Count);
-}
-
-void bind_inspect(nb::module_& module) {
-  nb::class_<LayerCounts>(module, "LayerShares")
-      .def_prop_ro("in_place", &share_of<&LayerCounts::in_place>)
-      .def_prop_ro("slot_filled", &share_of<&LayerCounts::slot_filled>)
-      .def_prop_ro("residual", &share_of<&LayerCounts::residual>)
-      .def_prop_ro("dummies", &share_of<&LayerCounts::dummies>);
-
-  nb::class_<WeightSummary>(module, "WeightSummary")
-      .def_ro("weights", &WeightSummary::weights)
-      .def_ro("nonzeros", &WeightSummary::nonzeros)
-      .def_ro("residuals", &WeightSummary::residuals)
-      .def_ro("bytes", &WeightSummary::bytes)
-      .def_ro("three_layer", &WeightSummary::three_layer)
-      .def_prop_ro("sparsity", &WeightSummary::sparsity)
-      .def_prop_ro("bits_per_weight", &WeightSummary::bits_per_weight)
-      .def_prop_ro("residual_share", &WeightSummary::residual_share);
-
-  nb::class_<MatrixReport>(module, "MatrixReport")
-      .def_ro("name", &MatrixReport::name)
-      .def_ro("rows", &MatrixReport::rows)
-      .def_ro("columns", &MatrixReport::columns)
-      .def_ro("format", &MatrixReport::format)
-      .def_ro("summary", &MatrixReport::summary);
-
-  nb::class_<ModelReport>(module, "ModelReport")
-      .def_ro("family", &ModelReport::family)
-      .def_ro("dtype", &ModelReport::dtype)
-      .def_ro("layers", &ModelReport::layers)
-      .def_ro("max_model_len", &ModelReport::max_model_len)
-      .def_ro("matrices", &ModelReport::matrices)
-      .def_ro("blocks", &ModelReport::blocks)
-      .def_ro("total", &ModelReport::total)
-      .def_ro("dense_bytes", &ModelReport::dense_bytes)
-      .def_ro("cpu_bytes", &ModelReport::cpu_bytes)
-      .def_ro("kv_bytes_per_token", &ModelReport::kv_bytes_per_token)
-      .def_ro("notices", &ModelReport::notices);
-
-  module.def(
-      "inspect",
-      [](const ModelSource& source, const EngineOptions& options, nb::handle progress) {
-        return inspect(source, options, reporting_to(progress));
-      },
-      ReleaseGil());
-}
 
 void bind_bench_decode(nb::module_& module) {
   nb::class_<DecodeWorkload>(module, "DecodeWorkload")
@@ -213,13 +103,76 @@ void bind_bench_linear(nb::module_& module) {
       ReleaseGil());
 }
 
+void bind_bench_attention(nb::module_& module) {
+  nb::class_<AttentionWorkload>(module, "AttentionWorkload")
+      .def(nb::init<>())
+      .def_rw("heads", &AttentionWorkload::heads)
+      .def_rw("kv_heads", &AttentionWorkload::kv_heads)
+      .def_rw("head_dim", &AttentionWorkload::head_dim)
+      .def_rw("batches", &AttentionWorkload::batches)
+      .def_rw("contexts", &AttentionWorkload::contexts)
+      .def_rw("prefill", &AttentionWorkload::prefill);
+
+  nb::class_<AttentionCase>(module, "AttentionCase")
+      .def_ro("heads", &AttentionCase::heads)
+      .def_ro("kv_heads", &AttentionCase::kv_heads)
+      .def_ro("head_dim", &AttentionCase::head_dim)
+      .def_ro("batch", &AttentionCase::batch)
+      .def_ro("context", &AttentionCase::context);
+
+  nb::class_<AttentionReport::Timing>(module, "AttentionTiming")
+      .def_ro("size", &AttentionReport::Timing::size)
+      .def_ro("microseconds", &AttentionReport::Timing::microseconds)
+      .def_ro("synchronized_microseconds", &AttentionReport::Timing::synchronized_microseconds)
+      .def_ro("floor_microseconds", &AttentionReport::Timing::floor_microseconds)
+      .def_ro("operations", &AttentionReport::Timing::operations);
+
+  nb::class_<AttentionReport>(module, "AttentionReport")
+      .def_ro("device_name", &AttentionReport::device_name)
+      .def_ro("dtype", &AttentionReport::dtype)
+      .def_ro("bytes_per_second", &AttentionReport::bytes_per_second)
+      .def_ro("cases", &AttentionReport::cases);
+
+  module.def(
+      "bench_attention",
+      [](const std::optional<ModelSource>& source, const AttentionWorkload& workload, const EngineOptions& options,
+         nb::handle progress) {
+        return source ? bench_attention(*source, workload, options, reporting_to(progress))
+                      : bench_attention(workload, options, reporting_to(progress));
+      },
+      nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), ReleaseGil());
+}
+
+void bind_tune(nb::module_& module) {
+  nb::class_<TuneReport::Choice>(module, "TunedChoice")
+      .def_ro("subject", &TuneReport::Choice::subject)
+      .def_ro("setting", &TuneReport::Choice::setting)
+      .def_ro("built_in", &TuneReport::Choice::built_in)
+      .def_ro("tuned", &TuneReport::Choice::tuned)
+      .def_ro("built_in_loss", &TuneReport::Choice::built_in_loss)
+      .def_ro("tuned_loss", &TuneReport::Choice::tuned_loss);
+
+  nb::class_<TuneReport>(module, "TuneReport")
+      .def_ro("device_name", &TuneReport::device_name)
+      .def_ro("table", &TuneReport::table)
+      .def_ro("seconds", &TuneReport::seconds)
+      .def_ro("choices", &TuneReport::choices);
+
+  module.def(
+      "tune",
+      [](const ModelSource& source, const EngineOptions& options, nb::handle progress) {
+        return tune(source, options, reporting_to(progress));
+      },
+      ReleaseGil());
+}
+
 }  // namespace
 
-void bind_tools(nb::module_& module) {
-  bind_prune(module);
-  bind_inspect(module);
+void bind_bench(nb::module_& module) {
   bind_bench_decode(module);
   bind_bench_linear(module);
+  bind_bench_attention(module);
+  bind_tune(module);
 }
 
 }  // namespace halfweight::bindings
