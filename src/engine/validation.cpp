@@ -72,8 +72,10 @@ void check_options(const EngineOptions& options, int token_count) {
   require(token_count >= 0, "token_count", token_count, "positive, or 0 for the whole vocabulary");
 }
 
-SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info) {
-  check_prompt(prompt, info);
+SamplingParams checked_request(const Request& request, const EngineInfo& info) {
+  require(request.n >= 1 && request.n <= kMostCompletions, "n", request.n, "from 1 to ", kMostCompletions);
+  check_prompt(request.prompt, info);
+  SamplingParams params = request.params;
   check_tokens(params.stop_token_ids, "stop_token_ids", info.vocab_size);
   for (const auto& [token, bias] : params.logit_bias) {
     check_tokens(std::span(&token, 1), "logit_bias", info.vocab_size);
@@ -95,11 +97,6 @@ SamplingParams checked_request(std::span<const Token> prompt, SamplingParams par
   params.logprobs = checked_logprobs(params.logprobs, "logprobs", info.vocab_size);
   params.prompt_logprobs = checked_logprobs(params.prompt_logprobs, "prompt_logprobs", info.vocab_size);
   return params;
-}
-
-SamplingParams checked_request(const Request& request, const EngineInfo& info) {
-  require(request.n >= 1 && request.n <= kMostCompletions, "n", request.n, "from 1 to ", kMostCompletions);
-  return checked_request(request.prompt, request.params, info);
 }
 
 std::vector<Request> checked_completions(std::span<const Request> requests, const EngineInfo& info) {

@@ -24,9 +24,6 @@ void check_options(const EngineOptions& options, int token_count);
 
 /// Refuses a request that the engine cannot run. Returns its parameters in the form that queries take: `top_k` is 0 if
 /// it keeps every token, and `kAllLogprobs` is the vocabulary's size.
-SamplingParams checked_request(std::span<const Token> prompt, SamplingParams params, const EngineInfo& info);
-
-/// Refuses the same, and an `n` out of range.
 SamplingParams checked_request(const Request& request, const EngineInfo& info);
 
 /// One checked request with a seed for each completion.

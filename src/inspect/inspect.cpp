@@ -4,6 +4,7 @@
 
 #include "backend/cpu/layout.h"
 #include "backend/cpu/memory.h"
+#include "backend/cpu/panels.h"
 #include "base/text.h"
 #include "engine/sizing.h"
 #include "engine/validation.h"
@@ -89,12 +90,11 @@ MatrixReport survey_matrix(const Model& model, const Entry& entry, Storage stora
   const Linear& linear = *entry.linear;
   const std::span<Half> weights = buffer.first(entry.weights());
   linear.read_rows(*model.tensors, 0, model.plan.dtype, weights);
-  const format::Survey survey =
-      entry.role == TensorRole::kEmbedding
-          ? format::Survey{.codec = "table16",
-                           .nonzeros = std::ranges::count_if(weights, [](Half value) { return (value & 0x7FFF) != 0; }),
-                           .bytes = std::ssize(weights) * kHalfBytes}
-          : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, storage);
+  const format::Survey survey = entry.role == TensorRole::kEmbedding
+                                    ? format::Survey{.codec = "table16",
+                                                     .nonzeros = cpu::count_nonzeros(weights),
+                                                     .bytes = std::ssize(weights) * kHalfBytes}
+                                    : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, storage);
   return {.name = entry.name,
           .rows = linear.rows(),
           .columns = linear.columns,

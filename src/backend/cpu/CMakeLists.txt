@@ -7,6 +7,7 @@ halfweight_layer(
           memory.cpp
           multiplier.cpp
           paged_attention.cpp
+          panels.cpp
           planes.cpp
           processor.cpp
           slots.cpp

@@ -1,9 +1,9 @@
 #include "backend/cpu/matrix.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
+#include "backend/cpu/panels.h"
 #include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
 #include "base/parallel.h"
@@ -16,76 +16,10 @@ namespace {
 constexpr std::int64_t kSampledRows = 16;
 /// A slice stays in the last-level cache between being read and being packed.
 constexpr std::int64_t kSliceValues = 1 << 22;
-/// Columns that are transposed together: one cache line of each row.
-constexpr std::int64_t kStripColumns = 32;
-
-bool is_nonzero(Half value) { return (value & 0x7FFFU) != 0; }
-
-std::int64_t count_nonzeros(std::span<const Half> values) { return std::ranges::count_if(values, is_nonzero); }
 
 /// The estimate that admitted the model may have been low, and other programs take memory too.
 void require_slice_memory(std::int64_t values) {
   if (values >= kSliceValues) require_weight_memory(values * std::int64_t{sizeof(Half)});
-}
-
-/// Packs `kPanelRows` row-major rows, each weight as `convert(row, weight)`. `masks` is null for a dense layout.
-template <typename Value, typename Convert>
-void pack_panel(const Half* rows, std::int64_t columns, Value* values, std::uint32_t* masks, const Convert& convert) {
-  Value strip[kPanelRows][kStripColumns] = {};
-  for (std::int64_t first = 0; first < columns; first += kStripColumns) {
-    const std::int64_t width = std::min(kStripColumns, columns - first);
-    std::uint32_t found[kStripColumns] = {};
-    for (std::int64_t r = 0; r < kPanelRows; ++r) {
-      Half weights[kStripColumns] = {};
-      std::copy_n(rows + (r * columns) + first, width, weights);
-      for (std::int64_t c = 0; c < kStripColumns; ++c) {
-        strip[r][c] = convert(r, weights[c]);
-        found[c] |= std::uint32_t{is_nonzero(weights[c])} << r;
-      }
-    }
-    for (std::int64_t c = 0; c < width; ++c) {
-      if (masks == nullptr) {
-        for (const auto& row : strip) *values++ = row[c];
-      } else {
-        masks[first + c] = found[c];
-        for (std::uint32_t rest = found[c]; rest != 0; rest &= rest - 1) *values++ = strip[std::countr_zero(rest)][c];
-      }
-    }
-  }
-}
-
-void copy_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
-  pack_panel(rows, columns, values, masks, [](std::int64_t /*row*/, Half weight) { return weight; });
-}
-
-void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::int8_t* levels, std::uint32_t* masks,
-                    float* scales) {
-  for (std::int64_t r = 0; r < kPanelRows; ++r) {
-    Half largest = 0;
-    for (const Half weight : std::span(rows + (r * columns), columns))
-      largest = std::max(largest, format::magnitude_of(weight));
-    scales[r] = format::int8_scale(largest, dtype);
-  }
-  pack_panel(rows, columns, levels, masks,
-             [=](std::int64_t r, Half weight) { return format::quantize(weight, dtype, scales[r]); });
-}
-
-/// Reads a row of a panel, each value as `widen(value)`.
-template <typename Value, typename Widen>
-void read_panel_row(const MatrixView& view, std::int64_t row, float* out, const Widen& widen) {
-  const std::int64_t panel = row / kPanelRows;
-  const std::int64_t lane = row % kPanelRows;
-  const auto* values = view.panel_values<Value>(panel);
-  if (!is_bitmap(view.layout)) {
-    for (std::int64_t c = 0; c < view.columns; ++c) out[c] = widen(values[(c * kPanelRows) + lane]);
-    return;
-  }
-  const std::uint32_t bit = 1U << lane;
-  for (std::int64_t c = 0; c < view.columns; ++c) {
-    const std::uint32_t mask = view.masks[(panel * view.columns) + c];
-    out[c] = (mask & bit) != 0 ? widen(values[std::popcount(mask & (bit - 1))]) : 0;
-    values += std::popcount(mask);
-  }
 }
 
 }  // namespace
@@ -245,11 +179,8 @@ void Matrix::read_row(std::int64_t row, float* out) const {
     }
   } else if (view_.layout == Layout::kDense12) {
     read_planes_row(view_, row, out);
-  } else if (is_8_bit(view_.layout)) {
-    read_panel_row<std::int8_t>(view_, row, out,
-                                [&](std::int8_t level) { return format::dequantize(level, scales_[row]); });
   } else {
-    read_panel_row<Half>(view_, row, out, [&](Half value) { return to_float(value, view_.dtype); });
+    read_panel_row(view_, row, out);
   }
 }
 

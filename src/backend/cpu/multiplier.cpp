@@ -15,7 +15,6 @@ Multiplier::Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int
 
 void Multiplier::set_input(const float* x, std::int64_t tokens, std::int64_t columns, const Normalizer& norm) {
   tokens_ = tokens;
-  columns_ = columns;
   for_each_token(tokens, [&](std::int64_t t) {
     const float* row = x + (t * columns);
     const Normalizer::Moments moments = norm.measure(*kernels_, row);

@@ -28,7 +28,6 @@ class Multiplier {
   const Kernels* kernels_;
   Buffer<float> input_;
   std::int64_t tokens_ = 0;
-  std::int64_t columns_ = 0;
 };
 
 }  // namespace halfweight::cpu

@@ -11,7 +11,7 @@ namespace {
 using test::refuses;
 
 SamplingParams checked(const std::vector<Token>& prompt, const SamplingParams& params = {}) {
-  return checked_request(prompt, params, {.vocab_size = 100, .max_model_len = 8});
+  return checked_request({.prompt = prompt, .params = params}, {.vocab_size = 100, .max_model_len = 8});
 }
 
 TEST(Validation, NamesWhatIsWrongWithAPrompt) {

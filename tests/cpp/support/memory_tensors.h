@@ -19,7 +19,6 @@ class MemoryTensors : public TensorSource {
   void set_matrix(const std::string& name, std::int64_t columns, std::vector<float> values) {
     tensors_[name] = {.columns = columns, .values = std::move(values)};
   }
-  void set_vector(const std::string& name, std::vector<float> values) { set_matrix(name, 1, std::move(values)); }
 
   [[nodiscard]] const std::vector<float>& values(const std::string& name) const { return tensors_.at(name).values; }
   [[nodiscard]] std::vector<float>& values(const std::string& name) { return tensors_.at(name).values; }
