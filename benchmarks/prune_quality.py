@@ -16,6 +16,7 @@ from halfweight.calibration import cut_windows
 from halfweight.cli.prune import parse_sparsity
 from halfweight.convert import fill
 from halfweight.corpus import read_corpus
+from halfweight.progress import no_progress
 from halfweight.tokenizer import Tokenizer
 
 
@@ -53,10 +54,6 @@ def cases(arguments: argparse.Namespace) -> Iterator[Case]:
         for method in arguments.methods:
             if method != "magnitude":
                 yield from (Case(method, sparsity, source, arguments.own_window) for source in ("file", "own"))
-
-
-def no_progress(_stage: str, _done: int, _total: int) -> None:
-    pass
 
 
 def main() -> None:

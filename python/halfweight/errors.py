@@ -32,6 +32,11 @@ class GenerationError(Error):
         self.outputs = outputs
 
 
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def about_prompt(number: int, count: int, cause: object) -> str:
     return f"{cause}" if count == 1 else f"prompt {number}: {cause}"
 

@@ -4,9 +4,9 @@ import glob
 import os
 from pathlib import Path
 
-from halfweight.errors import Error
+from halfweight.bin_weights import BIN, BIN_INDEX, SAFETENSORS, SAFETENSORS_INDEX, as_safetensors, has_safetensors
+from halfweight.errors import Error, first_line
 from halfweight.files import read_json_object
-from halfweight.torch_weights import BIN, BIN_INDEX, SAFETENSORS, SAFETENSORS_INDEX, as_safetensors, has_safetensors
 
 Location = str | os.PathLike[str]
 
@@ -83,5 +83,5 @@ def _download(repository: str, patterns: list[str]) -> Path:
             "check the name, or run `hf auth login` if it is private"
         ) from error
     except Exception as error:  # The HTTP library, and so its exceptions, differs between versions of the client.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise Error(f"{repository} is not a folder, and downloading it from the Hub failed: {cause}") from error

@@ -4,12 +4,19 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+Progress = Callable[[str, int, int], None]
+"""Called with a stage, the work done and the total."""
+
+
+def no_progress(_stage: str, _done: int, _total: int) -> None:
+    pass
+
 
 @contextlib.contextmanager
-def progress_bars(*, enabled: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function of a stage, the work done and the total, that keeps one bar for each stage."""
+def progress_bars(*, enabled: bool = True) -> Iterator[Progress]:
+    """Keeps one bar for each stage."""
     if not (enabled and sys.stderr and sys.stderr.isatty()):
-        yield lambda stage, done, total: None
+        yield no_progress
         return
 
     from rich import console, progress

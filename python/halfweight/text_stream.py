@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from halfweight.tokenizer import Tokenizer
-from halfweight.vocabulary import REPLACEMENT
+from halfweight.vocabulary.interface import REPLACEMENT
 
 _CHARACTER_BYTES = 4  # At most. So an unfinished character has fewer tokens, and decodes to fewer replacements.
 _MOST_PENDING = 16

@@ -10,7 +10,8 @@ from typing import Any
 from halfweight import hub
 from halfweight.errors import Error, InvalidArgument
 from halfweight.files import read_text
-from halfweight.vocabulary import REPLACEMENT, Vocabulary, find_vocabulary, read_tokenizer_config, spelled_bytes
+from halfweight.vocabulary import find_vocabulary, read_tokenizer_config
+from halfweight.vocabulary.interface import REPLACEMENT, Vocabulary, spelled_bytes
 
 Message = Mapping[str, Any]
 

@@ -3,11 +3,13 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
 
 import halfweight
 from checkpoints import write_byte_tokenizer, write_model
 from command import Command
 from halfweight import hub
+from pruning import TEXT
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,6 +60,21 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "calibration.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def inference():
+    """PyTorch, seeded and without gradients."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

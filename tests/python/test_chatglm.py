@@ -14,9 +14,9 @@ from family_checkpoints import unfused, use_bin_weights, write_chatglm, write_ch
 from halfweight import LLM, Error, InvalidArgument, SamplingParams
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
-from test_correctness import BF16, FP16, PROMPTS, assert_meets_the_bar, run
-from test_prune import SMALL, TEXT, calibrated_masks, pruned_matrices
-from test_text import TEXTS, stream
+from pruning import SMALL, calibrated_masks, pruned_matrices
+from texts import TEXTS, stream
+from the_bar import BF16, FP16, PROMPTS, assert_meets_the_bar, run
 
 PIECES = 320
 START = [PIECES + 1, PIECES + 3]
@@ -123,15 +123,16 @@ def test_a_tokenizer_that_cannot_be_read_is_refused(tmp_path, monkeypatch):
         Tokenizer(tmp_path)
 
 
-def test_wanda_follows_its_rule(folders, tokenizer, tmp_path, command, device):
-    (source, reference), text, output = folders, tmp_path / "text", tmp_path / "output"
-    text.write_text(TEXT, encoding="utf-8")
-    options = ["--method", "wanda", "--calibration", text, "--device", device, *SMALL]
+def test_wanda_follows_its_rule(folders, tokenizer, tmp_path, text_file, command, device):
+    (source, reference), output = folders, tmp_path / "output"
+    options = ["--method", "wanda", "--calibration", text_file, "--device", device, *SMALL]
     assert command.json("prune", source, output, *options)["matrices"] == 8
     assert len(pruned_matrices(source, output)) == 8
 
     pruned = unfused(output, reference)
-    for name, mask in calibrated_masks(reference, cut_windows(text, tokenizer, 8, 64).calibration, 0.5, pruned).items():
+    for name, mask in calibrated_masks(
+        reference, cut_windows(text_file, tokenizer, 8, 64).calibration, 0.5, pruned
+    ).items():
         assert ((pruned[name] != 0) == mask).float().mean() >= 0.998, name
 
 

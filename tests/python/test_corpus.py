@@ -8,7 +8,7 @@ import torch
 from checkpoints import read_tensors
 from halfweight import Error
 from halfweight.corpus import read_corpus
-from test_prune import QUICK, TEXT
+from pruning import QUICK, TEXT
 
 DOCUMENTS = ["Café,\nnorth of the river.", "A line\u2028separator and a \x85 are text.", TEXT]
 LINES = [json.dumps({"id": i, "text": text}, ensure_ascii=False) for i, text in enumerate(DOCUMENTS)]

@@ -1,14 +1,11 @@
 """`eval` against transformers."""
 
-import math
-
 import pytest
-import torch
 import transformers
 
 from checkpoints import CONTEXT
 from halfweight.tokenizer import Tokenizer
-from test_prune import TEXT
+from pruning import TEXT, reference_perplexity
 
 PROSE = (
     "The lighthouse stands on a low ridge at the mouth of the river. It was built in 1871, after two ships had run "
@@ -17,23 +14,9 @@ PROSE = (
 )
 
 
-@torch.no_grad()
-def reference_perplexity(folder, windows):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    ids = torch.tensor(windows)
-    return math.exp(model(ids, labels=ids).loss)
-
-
 def cut(folder, text, window):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
     return [tokens[i * window : (i + 1) * window] for i in range(len(tokens) // window)]
-
-
-@pytest.fixture
-def text_file(tmp_path):
-    path = tmp_path / "text.txt"
-    path.write_text(TEXT, encoding="utf-8")
-    return path
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from family_checkpoints import OPT_350M, use_bin_weights, write_opt, write_opt_t
 from halfweight import LLM, Error, SamplingParams
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer, find_tokenizer
-from test_correctness import BF16, FP16, PROMPTS, assert_meets_the_bar, run
-from test_prune import SMALL, TEXT, calibrated_masks, pruned_matrices
-from test_text import assert_same_ids_as_transformers
+from pruning import SMALL, TEXT, calibrated_masks, pruned_matrices
+from texts import assert_same_ids_as_transformers
+from the_bar import BF16, FP16, PROMPTS, assert_meets_the_bar, run
 
 VARIANTS = {
     "dense": {"sparsity": 0.0},
@@ -81,13 +81,14 @@ def test_merges_of_a_family_that_splits_text_otherwise_are_not_used(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, OPT_350M], ids=["pre-norm", "350m"])
-def test_wanda_follows_its_rule(tmp_path, command, device, settings):
+def test_wanda_follows_its_rule(tmp_path, text_file, command, device, settings):
     source = write_opt_tokenizer(write_opt(tmp_path / "source", num_hidden_layers=3, **settings))
-    text, output = tmp_path / "text", tmp_path / "output"
-    text.write_text(TEXT, encoding="utf-8")
-    options = ["--method", "wanda", "--calibration", text, "--device", device, *SMALL]
+    output = tmp_path / "output"
+    options = ["--method", "wanda", "--calibration", text_file, "--device", device, *SMALL]
     assert command.json("prune", source, output, *options)["matrices"] == 18
-    masks = calibrated_masks(source, cut_windows(text, Tokenizer(source), 8, 64).calibration, 0.5, read_tensors(output))
+    masks = calibrated_masks(
+        source, cut_windows(text_file, Tokenizer(source), 8, 64).calibration, 0.5, read_tensors(output)
+    )
     for name, (_, pruned) in pruned_matrices(source, output).items():
         assert ((pruned != 0) == masks[name]).float().mean() >= 0.998, name
 

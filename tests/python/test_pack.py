@@ -11,8 +11,8 @@ from torch.nn.utils import prune
 
 from checkpoints import edit_json, edit_tensors, read_tensors, write_byte_tokenizer, write_model
 from family_checkpoints import use_bin_weights
-from test_correctness import run
-from test_prune import MAGNITUDE
+from pruning import MAGNITUDE
+from the_bar import run
 
 UP = "model.layers.1.mlp.up_proj"
 

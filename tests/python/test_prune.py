@@ -1,6 +1,5 @@
 """Pruning through the command, against the papers' rules stated in PyTorch."""
 
-import random
 import shutil
 import signal
 import subprocess
@@ -13,79 +12,7 @@ import transformers
 from checkpoints import edit_json, read_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
-
-WORDS = ["the", "river", "rises", "in", "hills", "north", "of", "a", "quiet", "town,", "1850.", "Café", "\n"]
-TEXT = " ".join(random.Random(0).choices(WORDS, k=400))
-SMALL = ["--samples", 8, "--window", 64]
-QUICK = [*SMALL, "--no-measure"]
-MAGNITUDE = ["--method", "magnitude", "--no-measure"]
-
-
-@pytest.fixture
-def text_file(tmp_path):
-    path = tmp_path / "calibration.txt"
-    path.write_text(TEXT, encoding="utf-8")
-    return path
-
-
-def keep_best(scores, sparsity):
-    """The mask of a share of each row, or of N:M."""
-    if isinstance(sparsity, float):
-        return scores.argsort(dim=1, stable=True).argsort(dim=1) >= int(scores.shape[1] * sparsity)
-    kept, group = map(int, sparsity.split(":"))
-    ranks = [part.argsort(dim=1, stable=True).argsort(dim=1) - part.shape[1] for part in scores.split(group, dim=1)]
-    return torch.cat(ranks, dim=1) >= -kept
-
-
-def wanda(weight, norms, sparsity):
-    """Sun et al., arXiv 2306.11695."""
-    return keep_best(weight.abs() * norms, sparsity)
-
-
-def ria(weight, norms, sparsity):
-    """Zhang et al., ICLR 2024."""
-    size = weight.abs()
-    scores = (size / size.sum(dim=0) + size / size.sum(dim=1, keepdim=True)) * norms.sqrt()
-    return keep_best(scores.view(1, -1) if isinstance(sparsity, float) else scores, sparsity).view_as(weight)
-
-
-@torch.no_grad()
-def calibrated_layers(folder, windows, pruned):
-    """Each block matrix's name, weights and inputs. Each block sees the output of the pruned blocks before it.
-
-    Those are taken from `pruned`, since a near tie that falls the other way would change all that follows.
-    """
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    inputs = {}
-
-    def record(layer, arguments):
-        inputs[layer] = arguments[0].flatten(0, -2)
-
-    names = {module: name for name, module in model.named_modules()}
-    for block in model.get_decoder().layers:
-        layers = [layer for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
-        hooks = [layer.register_forward_pre_hook(record) for layer in layers]
-        model(torch.tensor(windows))
-        for hook, layer in zip(hooks, layers, strict=True):
-            hook.remove()
-            name = f"{names[layer]}.weight"
-            yield name, layer.weight.clone(), inputs[layer]
-            layer.weight.copy_(pruned[name])
-
-
-def calibrated_masks(folder, windows, sparsity, pruned, rule=wanda):
-    layers = calibrated_layers(folder, windows, pruned)
-    return {name: rule(weight, inputs.norm(dim=0), sparsity) & (weight != 0) for name, weight, inputs in layers}
-
-
-def pruned_matrices(source, output):
-    """Each block matrix before and after. Checks that pruning did nothing but write zeros into those."""
-    before, after = read_tensors(source), read_tensors(output)
-    assert before.keys() == after.keys()
-    matrices = {name: (before[name], after[name]) for name in before if ".layers." in name and before[name].ndim == 2}
-    for name, tensor in before.items():
-        assert torch.equal(after[name], tensor * (after[name] != 0) if name in matrices else tensor), name
-    return matrices
+from pruning import MAGNITUDE, QUICK, SMALL, TEXT, calibrated_masks, keep_best, pruned_matrices, ria, wanda
 
 
 @pytest.mark.parametrize(("family", "sparsity"), [("llama", 0.5), ("qwen3", 0.75)])

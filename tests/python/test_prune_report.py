@@ -8,8 +8,7 @@ from checkpoints import edit_tensors, read_tensors, write_hollow_model, write_mo
 from halfweight import _native
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
-from test_eval import reference_perplexity
-from test_prune import SMALL, TEXT
+from pruning import SMALL, TEXT, reference_perplexity
 
 
 def test_perplexity_is_measured_on_text_held_out_from_the_file(tiny_model, tmp_path, command, device):

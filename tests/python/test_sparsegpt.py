@@ -11,7 +11,7 @@ from checkpoints import edit_tensors, read_tensors, write_byte_tokenizer, write_
 from family_checkpoints import OPT_350M, unfused, write_chatglm, write_opt
 from halfweight.calibration import cut_windows
 from halfweight.tokenizer import Tokenizer
-from test_prune import calibrated_layers, keep_best
+from pruning import calibrated_layers, keep_best
 
 SAMPLES, WINDOW = 16, 128
 TEXT = "".join(random.Random(0).choices(string.ascii_letters + string.digits + " .", k=SAMPLES * WINDOW))

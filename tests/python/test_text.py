@@ -4,16 +4,14 @@ import json
 
 import pytest
 import tokenizers
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import edit_json, write_byte_tokenizer, write_sentencepiece_tokenizer
 from family_checkpoints import write_chatglm_tokenizer, write_opt_tokenizer
-from halfweight.text_stream import Detokenizer, StopScanner
+from halfweight.text_stream import StopScanner
 from halfweight.tokenizer import Tokenizer
-
-TEXTS = ["", "Hello, world!", " two  spaces\r\n\tand a tab ", "naïve 日本語 🙂👍🏽", "In 2024 it cost $3.50", "a</s>b"]
+from texts import assert_same_ids_as_transformers, stream
 
 
 @pytest.fixture(scope="module", params=[write_byte_tokenizer, write_sentencepiece_tokenizer], ids=["bytes", "pieces"])
@@ -28,17 +26,6 @@ def folder(request, tmp_path_factory):
 )
 def tokenizer(request, tmp_path_factory):
     return Tokenizer(request.param(tmp_path_factory.mktemp("tokenizer")))
-
-
-def stream(tokenizer, token_ids, **options):
-    detokenizer = Detokenizer(tokenizer, **options)
-    return [*map(detokenizer.add, token_ids), detokenizer.finish()]
-
-
-def assert_same_ids_as_transformers(folder):
-    ours, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
-    assert (ours.token_count, ours.eos_token_id) == (len(theirs), theirs.eos_token_id)
 
 
 def test_ids_match_transformers(folder):

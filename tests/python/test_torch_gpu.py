@@ -9,14 +9,7 @@ from halfweight import InvalidArgument
 from halfweight.torch import pack_linears
 from torch_layers import Case, sparse
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("inference")]
 
 
 @pytest.fixture

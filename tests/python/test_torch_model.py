@@ -11,12 +11,7 @@ from halfweight import InvalidArgument
 from halfweight.torch import PackedLinear, pack_linears, unpack_linears
 from torch_layers import prune, sparse
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def qwen(device, **settings):

@@ -14,6 +14,7 @@ from halfweight import LLM, InvalidArgument, SamplingParams, SyntheticModel, _na
 from halfweight.convert import fill
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder or a Hub id.")]
+Out = Annotated[Path, Argument(metavar="OUT", help="The folder to create.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

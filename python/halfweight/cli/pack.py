@@ -3,16 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from halfweight import _native, hub
 from halfweight.cli.display import print_json, say_all, size_text
-from halfweight.cli.options import Json, Model
+from halfweight.cli.options import Json, Model, Out
 from halfweight.cli.signals import unwinding_on_termination
 from halfweight.convert import fill
 from halfweight.progress import progress_bars
-
-Out = Annotated[Path, Argument(metavar="OUT", help="The folder to create.")]
 
 
 @unwinding_on_termination()

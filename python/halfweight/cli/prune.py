@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from halfweight import InvalidArgument, _native, hub
 from halfweight.calibration import cut_windows
 from halfweight.cli.display import fields_of, print_json, say, say_all, size_text
-from halfweight.cli.options import EngineFlags, Json, Model
+from halfweight.cli.options import EngineFlags, Json, Model, Out
 from halfweight.cli.signals import unwinding_on_termination
 from halfweight.convert import fill
 from halfweight.progress import progress_bars
@@ -19,7 +19,7 @@ from halfweight.tokenizer import find_tokenizer, require
 @unwinding_on_termination()
 def prune(
     model: Model,
-    out: Annotated[Path, Argument(metavar="OUT", help="The folder to create.")],
+    out: Out,
     *,
     method: Annotated[
         Literal["wanda", "ria", "sparsegpt", "magnitude"] | None,

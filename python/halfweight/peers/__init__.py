@@ -9,8 +9,3 @@ def require(option: str, *packages: str) -> None:
     """Refuses an option whose packages are missing, before any time is spent."""
     if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
         raise Error(f"{option} needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-
-
-def cause(error: Exception) -> str:
-    """Why a peer could not run a case, in one line."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

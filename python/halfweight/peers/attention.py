@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from halfweight import _native
-from halfweight.peers import cause
+from halfweight.errors import first_line
 
 KERNELS = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 
@@ -48,7 +48,7 @@ def time_kernels(size: _native.AttentionCase, dtype: _native.DType, *, prefill: 
         try:
             timings.append(Timing(name, microseconds(backend)))
         except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
-            timings.append(Timing(name, error=cause(error)))
+            timings.append(Timing(name, error=first_line(error)))
     return timings
 
 

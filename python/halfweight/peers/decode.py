@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from halfweight import _native
+from halfweight.errors import first_line
 from halfweight.files import read_json_object
-from halfweight.peers import cause
+from halfweight.progress import Progress
 
 MAX_STEPS = 32
 """Its steps are slow and all alike, so more would only take time."""
@@ -47,7 +48,7 @@ def time_transformers(
     source: Path | _native.SyntheticModel,
     workload: _native.DecodeWorkload,
     engine: _native.EngineInfo,
-    progress: Callable[[str, int, int], None],
+    progress: Progress,
 ) -> list[Timing]:
     """Times each named mode at each batch size, on the device and in the type that the engine used."""
     transformers.logging.set_verbosity_error()
@@ -62,7 +63,7 @@ def time_transformers(
                 model = load(source, engine.device.name, getattr(torch, engine.dtype.name))
             timings.append(_measure(model, name, batch, workload))
         except Exception as error:  # Whatever stops a peer, such as dense weights that do not fit, our results stand.
-            timings.append(Timing(name, batch, error=cause(error)))
+            timings.append(Timing(name, batch, error=first_line(error)))
     return timings
 
 

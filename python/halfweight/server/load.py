@@ -7,13 +7,14 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import aiohttp
 
 from halfweight.errors import Error
+from halfweight.progress import Progress, no_progress
 
 _TOKEN_IDS = range(10, 256)  # Any vocabulary has them.
 
@@ -129,7 +130,7 @@ class Client:
         prompt_tokens: int,
         new_tokens: int,
         max_seconds: float = math.inf,
-        progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+        progress: Progress = no_progress,
     ) -> LoadReport:
         """Keeps `concurrency` requests in flight, until `requests` were sent or `max_seconds` have passed."""
         traces: list[Trace] = []

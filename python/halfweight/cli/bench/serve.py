@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +16,7 @@ from halfweight.cli.bench.common import figure, sizes
 from halfweight.cli.display import print_json, print_table, say, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
 from halfweight.cli.serve import READY, BatchingFlags
+from halfweight.cli.signals import unwinding_on_termination
 from halfweight.progress import progress_bars
 from halfweight.server.settings import KEY_VARIABLES
 
@@ -41,8 +41,7 @@ def own_server(flags: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     key = secrets.token_hex(16)
     command = [sys.executable, "-m", "halfweight", "serve", "--port=0", "--drain-seconds=0", *arguments]
     with contextlib.ExitStack() as stack:
-        # SIGTERM must unwind, or the server would stay behind with the device's memory.
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda n, _: sys.exit(128 + n)))
+        stack.enter_context(unwinding_on_termination())  # Or the server would stay behind with the device's memory.
         server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {KEY_VARIABLES[0]: key})
         stack.callback(server.wait)
         stack.callback(server.terminate)

@@ -14,10 +14,10 @@ import shutil
 from pathlib import Path
 
 from halfweight import _native
+from halfweight.bin_file import convert_file
 from halfweight.errors import Error
 from halfweight.files import read_json_object
 from halfweight.progress import progress_bars
-from halfweight.torch_file import convert_file
 
 BIN = "pytorch_model.bin"
 BIN_INDEX = "pytorch_model.bin.index.json"

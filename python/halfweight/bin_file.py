@@ -3,12 +3,12 @@
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfweight import _native
-from halfweight.errors import Error
+from halfweight.errors import Error, first_line
+from halfweight.progress import Progress
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ _TYPES = {
 }
 
 
-def convert_file(shard: Path, output: Path, progress: Callable[[str, int, int], None]) -> list[str]:
+def convert_file(shard: Path, output: Path, progress: Progress) -> list[str]:
     """Returns the names of the tensors."""
     tensors = _load(shard)
     import torch
@@ -68,7 +68,7 @@ def _load(shard: Path) -> "dict[str, Tensor]":
             f"{shard} holds more than tensors, and halfweight never runs code: save only the model's state_dict"
         ) from None
     except Exception as error:  # A damaged file can fail in any way.
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        cause = first_line(error).partition(". ")[0]
         raise Error(f"PyTorch cannot read {shard} ({cause!r:.120}): download it again") from None
 
     if not isinstance(content, dict) or not content:

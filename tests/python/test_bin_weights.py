@@ -12,8 +12,8 @@ import torch
 
 from checkpoints import edit_json, read_tensors
 from family_checkpoints import use_bin_weights, write_opt
-from halfweight import Error, hub, torch_weights
-from test_correctness import run
+from halfweight import Error, bin_weights, hub
+from the_bar import run
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def test_a_bad_shard_is_named_and_leaves_no_copy(source, cache, command, damage,
 
 
 def test_an_index_cannot_point_outside_its_folder(source, command):
-    with edit_json(use_bin_weights(source, shards=2) / torch_weights.BIN_INDEX) as index:
+    with edit_json(use_bin_weights(source, shards=2) / bin_weights.BIN_INDEX) as index:
         index["weight_map"]["extra"] = "../other.bin"
     assert "its own folder" in command.error("inspect", source)
 

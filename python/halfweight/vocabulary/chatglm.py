@@ -1,0 +1,104 @@
+"""ChatGLM2's `tokenizer.model`, on SentencePiece."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from halfweight.errors import Error
+from halfweight.vocabulary.interface import spelled_bytes
+
+
+class ChatGlm:
+    """ChatGLM2's SentencePiece model, with five tokens after its last piece. No text names a special token."""
+
+    _ADDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
+    _START = ("[gMASK]", "sop")
+    # The model has no system role, so such a message stands by itself.
+    _TEMPLATE = (
+        "{% set count = namespace(rounds=0) %}{% for message in messages %}"
+        "{% if message.role == 'user' %}{% set count.rounds = count.rounds + 1 %}"
+        "[Round {{ count.rounds }}]\n\n问\uff1a{{ message.content }}\n\n"
+        "{% elif message.role == 'assistant' %}答\uff1a{{ message.content | trim }}\n\n"
+        "{% elif message.role == 'system' %}{{ message.content }}\n\n"
+        "{% else %}{{ raise_exception('ChatGLM2 has no role ' ~ message.role) }}{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}答\uff1a{% endif %}"
+    )
+
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        path = folder / "tokenizer.model"
+        if "<|user|>" in json.dumps(config) or "chatglm3" in str(config.get("name_or_path")).lower():
+            raise Error(f"{path} belongs to a later ChatGLM, whose tokens halfweight does not know: use ChatGLM2")
+        try:
+            import sentencepiece
+        except ImportError:
+            raise Error(
+                f"reading {path} takes sentencepiece, which is not installed: pip install sentencepiece"
+            ) from None
+        self._model = sentencepiece.SentencePieceProcessor()
+        try:
+            self._model.LoadFromSerializedProto(path.read_bytes())
+        except (OSError, RuntimeError, ValueError):
+            raise Error(f"{path} cannot be read as a SentencePiece model: download it again") from None
+
+        self._pieces = int(self._model.GetPieceSize())
+        controls = (self._model.unk_id(), self._model.bos_id(), self._model.eos_id())
+        self._names = {number: str(self._model.IdToPiece(number)) for number in controls if number >= 0}
+        self._names |= enumerate(self._ADDED, self._pieces)
+        self._start = [self._pieces + self._ADDED.index(token) for token in self._START]
+        self._anchor = self.encode_literal("a")
+        self.spellings: Mapping[str, int] = {}
+        self.special_token_ids = frozenset(self._names)
+        self.default_chat_template: str | None = self._TEMPLATE
+
+    def token_count(self) -> int:
+        return self._pieces + len(self._ADDED)
+
+    def token_to_id(self, token: str) -> int | None:
+        return next((number for number, name in self._names.items() if name == token), None)
+
+    def id_to_token(self, token_id: int) -> str:
+        return self._names.get(token_id) or str(self._model.IdToPiece(token_id))
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        skipped = self.special_token_ids if skip_special_tokens else ()
+        known = (number for number in token_ids if 0 <= number < self.token_count() and number not in skipped)
+        parts: list[str] = []
+        for special, run in itertools.groupby(known, self._names.__contains__):
+            if special:
+                parts += map(self._names.__getitem__, run)
+            elif parts:  # Only the start of a text loses its space.
+                parts.append(self._model.DecodeIds([*self._anchor, *run]).removeprefix("a"))
+            else:
+                parts.append(self._model.DecodeIds(list(run)))
+        return "".join(parts)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return (self._start if add_special_tokens else []) + self.encode_literal(text)
+
+    def encode_literal(self, text: str) -> list[int]:
+        return list(self._model.EncodeAsIds(text))
+
+    def encode_conversation(self, text: str) -> list[int]:
+        return self.encode(text.removeprefix("".join(self._START)), add_special_tokens=True)
+
+    def grammar_source(self) -> Any:
+        import llguidance
+
+        def spelling(number: int) -> bytes:
+            piece = self.id_to_token(number)
+            is_byte = number < self._pieces and self._model.IsByte(number)
+            return spelled_bytes(piece) if is_byte else piece.replace("\u2581", " ").encode()
+
+        def encode(text: str) -> list[int]:
+            """After a character that joins no piece, so that SentencePiece adds no space to the text."""
+            return self.encode_literal("\x02" + text)[len(self.encode_literal("\x02")) :]
+
+        class Source:
+            eos_token_id, bos_token_id = self._model.eos_id(), None
+            tokens = tuple(map(spelling, range(self.token_count())))
+            special_token_ids = tuple(self._names)
+            __call__ = staticmethod(encode)
+
+        return llguidance.TokenizerWrapper(Source())
