@@ -68,7 +68,8 @@ class SourceFlags:
     shape: Annotated[str | None, Option(help="Generate weights of this shape, such as llama-3.1-8b.")] = None
     sparsity: Annotated[float | None, Option(help="The share of zeros with --shape.  [default: 0.5]")] = None
     mask: Annotated[
-        Literal["wanda", "independent", "2:4", "patchy", "tiny"] | None, Option(help="Where those zeros lie.  [default: wanda]")
+        Literal["wanda", "independent", "2:4", "patchy", "tiny"] | None,
+        Option(help="Where those zeros lie.  [default: wanda]"),
     ] = None
 
     def resolve(self) -> Path | SyntheticModel:
