@@ -14,6 +14,7 @@ from halfweight import LLM, InvalidArgument, SamplingParams, SyntheticModel, _na
 from halfweight.convert import fill
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder or a Hub id.")]
+Out = Annotated[Path, Argument(metavar="OUT", help="The folder to create.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -67,7 +68,8 @@ class SourceFlags:
     shape: Annotated[str | None, Option(help="Generate weights of this shape, such as llama-3.1-8b.")] = None
     sparsity: Annotated[float | None, Option(help="The share of zeros with --shape.  [default: 0.5]")] = None
     mask: Annotated[
-        Literal["wanda", "independent", "2:4", "patchy", "tiny"] | None, Option(help="Where those zeros lie.  [default: wanda]")
+        Literal["wanda", "independent", "2:4", "patchy", "tiny"] | None,
+        Option(help="Where those zeros lie.  [default: wanda]"),
     ] = None
 
     def resolve(self) -> Path | SyntheticModel:
