@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(halfweight VERSION 0.1.0 LANGUAGES CXX)
 
 set(HALFWEIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(HALFWEIGHT_HIP "Build the GPU back end for AMD, in place of NVIDIA" OFF)
+set(HALFWEIGHT_HIP_ARCHITECTURES gfx90a CACHE STRING "The AMD GPUs to compile for, as a list")
 option(HALFWEIGHT_TESTS "Build the C++ tests" OFF)
 option(HALFWEIGHT_PYTHON "Build the Python module" OFF)
 
@@ -14,6 +16,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+include(cmake/Hip.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Layers.cmake)
 include(cmake/Dependencies.cmake)

@@ -50,6 +50,10 @@ lint: build .venv/.lint .venv/.test  ## Run the formatters' checks, the linters 
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
 
+.PHONY: hip
+hip: build  ## Compile and link the GPU back end for AMD, which needs hipcc
+	scripts/check-hip.sh $(BUILD) build/hip $(JOBS)
+
 format: .venv/.lint  ## Format all code
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format

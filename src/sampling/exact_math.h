@@ -1,6 +1,6 @@
 // exp and log that give the same bits on the host and on a device, which the two math libraries do not. They use only
-// correctly rounded operations, and no product is fused with a sum: host code that evaluates them is compiled with
-// -ffp-contract=off.
+// correctly rounded operations, and no product is fused with a sum: host and HIP code that evaluates them is compiled
+// with -ffp-contract=off.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-if(NOT HALFWEIGHT_HAS_CUDA)
+if(NOT HALFWEIGHT_HAS_CUDA AND NOT HALFWEIGHT_HIP)
   halfweight_layer(gpu SOURCES absent.cpp USES model)
   return()
 endif()
@@ -49,6 +49,7 @@ halfweight_kernels(portable linear/packer.cu portable/attention.cu portable/flat
                    pruning/kernels.cu timing/bandwidth.cu)
 halfweight_instance(portable sampling/kernel.cu)
 halfweight_kernels(all linear/expand.cu ops/elementwise.cu portable/norm.cu)
+set(portable_kernels ${kernels})
 
 halfweight_instance(ampere attention/decode.cu)
 halfweight_instance(ampere attention/prefill.cu)
@@ -64,20 +65,31 @@ foreach(codec Bitmap16 Bitmap8 Dense16 Dense8 ThreeLayer TwoFour)
   halfweight_flat_kernels(hopper ${codec})
 endforeach()
 
+if(HALFWEIGHT_HIP)
+  halfweight_hip_kernels(halfweight_amd_kernels ${portable_kernels})
+  set(vendor_sources amd/algebra.cpp amd/blas.cpp amd/memory.cpp amd/rocblas.cpp)
+  set(vendor_libraries halfweight_amd_kernels halfweight_hip)
+  cmake_path(GET HALFWEIGHT_HIP_LIBRARY PARENT_PATH vendor_folder)
+else()
+  set(vendor_sources ${kernels} nvidia/algebra.cpp nvidia/blas.cpp nvidia/memory.cpp runtime/tensor_map.cpp)
+  set(vendor_libraries CUDA::cudart_static)
+  set(vendor_folder ${CUDAToolkit_LIBRARY_DIR})
+endif()
+
 halfweight_layer(gpu
   SOURCES
-    ${kernels}
+    ${vendor_sources}
     chain/sequencer.cpp
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
-    linear/cublas.cpp linear/flat_gemm.cpp linear/multiplier.cpp
-    pruning/algebra.cpp pruning/workbench.cpp
-    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp runtime/tensor_map.cpp
+    linear/flat_gemm.cpp linear/multiplier.cpp
+    pruning/workbench.cpp
+    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
     sampling/device_sampler.cpp
     timing/attention.cpp timing/attention_rig.cpp timing/linear.cpp timing/linear_rig.cpp timing/stopwatch.cpp
     tuning/choice.cpp tuning/profile.cpp tuning/table.cpp tuning/tuning.cpp
     backend.cpp executor.cpp kernels.cpp step_tables.cpp uploader.cpp weights.cpp
   USES format model sampling
-  PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  PRIVATE ${vendor_libraries} ${CMAKE_DL_LIBS})
 set_source_files_properties(tuning/table.cpp PROPERTIES COMPILE_DEFINITIONS HALFWEIGHT_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(runtime/library.cpp PROPERTIES
-  COMPILE_DEFINITIONS HALFWEIGHT_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+  COMPILE_DEFINITIONS HALFWEIGHT_GPU_LIBRARY_DIR="${vendor_folder}")

@@ -1,10 +1,12 @@
-// Stands in for the GPU back end in a build without CUDA.
+// Stands in for the GPU back end in a build with neither CUDA nor HIP.
 #include "backend/gpu/gpu.h"
 #include "halfweight/error.h"
 
 namespace halfweight::gpu {
 
-std::string obstacle() { return "this build of halfweight has no CUDA support; reinstall it with nvcc on the PATH"; }
+std::string obstacle() {
+  return "this build of halfweight has no GPU support; reinstall it with nvcc on the PATH (AMD: HALFWEIGHT_HIP=ON)";
+}
 
 std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& /*tensors*/,
                                       const BackendOptions& /*options*/, const Progress& /*progress*/) {

@@ -20,8 +20,9 @@ inline constexpr int kWarpSize = 32;
 
 /// A wavefront's lanes keep step, so only the compiler needs telling.
 __device__ inline void sync_warp() {
-  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 #else
 inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;

@@ -81,9 +81,14 @@ void ScratchPool::prepare_spare(int tokens) {
 }
 
 ScratchPool::Lane& ScratchPool::lane_for(cudaStream_t stream, int tokens) {
+#ifdef HALFWEIGHT_HIP  // Streams have no ids before ROCm 7.1. Those that share a handle take turns.
+  Lane& lane = lanes_[reinterpret_cast<std::uintptr_t>(stream)];
+  check(cudaStreamWaitEvent(stream, lane.idle.get()), "queuing a product");
+#else
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "looking at a stream");
   Lane& lane = lanes_[id];
+#endif
   if (!serves(lane.scratch, tokens)) {
     check(cudaEventSynchronize(lane.idle.get()), "running kernels");
     lane.scratch = {};

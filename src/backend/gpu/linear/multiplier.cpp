@@ -42,12 +42,12 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
   products_ = DeviceBuffer<float>(products);
   mailboxes_ = make_mailboxes(mailboxes);
   slab_ = DeviceBuffer<Half>(slab);
-  if (slab > 0) cublas_ = std::make_unique<Cublas>();
+  if (slab > 0) blas_ = std::make_unique<Blas>();
 }
 
 StreamK Multiplier::split(const PackedMatrix& matrix, int tokens) const {
   const Path path = tuning_.crossovers(MatrixKey::of(matrix)).path(tokens);
-  if (path == Path::kExpand && Cublas::available()) return {};
+  if (path == Path::kExpand && Blas::available()) return {};
   const int padding = tuning_.techniques.flat_gemm ? 8 : 64;
   return split_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding));
 }
@@ -61,15 +61,15 @@ Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int toke
   for (int first = 0; first < product.pitch; first += slab_rows(matrix)) {
     const int rows = std::min(slab_rows(matrix), product.pitch - first);
     launch_expand(matrix, first, rows, slab_.data(), stream);
-    cublas_->multiply({.weights = slab_.data(),
-                       .x = x,
-                       .out = products_.data() + first,
-                       .rows = rows,
-                       .columns = matrix.columns,
-                       .tokens = tokens,
-                       .out_pitch = product.pitch,
-                       .dtype = matrix.dtype},
-                      stream);
+    blas_->multiply({.weights = slab_.data(),
+                     .x = x,
+                     .out = products_.data() + first,
+                     .rows = rows,
+                     .columns = matrix.columns,
+                     .tokens = tokens,
+                     .out_pitch = product.pitch,
+                     .dtype = matrix.dtype},
+                    stream);
   }
   return product;
 }
@@ -87,7 +87,7 @@ void Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens,
 }
 
 std::optional<FlatProblem> Multiplier::for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
-                                               const Finish& finish) const {
+                                                 const Finish& finish) const {
   const StreamK work = split(matrix, tokens);
   if (!kChainTile.makes(work)) return std::nullopt;
   return FlatProblem{.x = x, .tokens = tokens, .split = work, .finish = finish, .mailboxes = mailboxes_.data()};

@@ -3,14 +3,14 @@
 #include <optional>
 #include <span>
 
-#include "backend/gpu/linear/cublas.h"
+#include "backend/gpu/linear/blas.h"
 #include "backend/gpu/linear/flat_gemm.h"
 #include "backend/gpu/tuning/tuning.h"
 
 namespace halfweight::gpu {
 
 /// Multiplies by packed matrices, on the `Path` that the tuning names. It owns the scratch memory of all paths.
-/// Without cuBLASLt the flat kernel takes every count of tokens.
+/// Without `Blas` the flat kernel takes every count of tokens.
 class Multiplier {
  public:
   struct Use {
@@ -29,7 +29,7 @@ class Multiplier {
 
   /// The same for a chain, if the product would take its tile. The chain has to find room for partial sums.
   [[nodiscard]] std::optional<FlatProblem> for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
-                                                   const Finish& finish) const;
+                                                     const Finish& finish) const;
 
  private:
   /// Has no runs if the product is expanded.
@@ -39,7 +39,7 @@ class Multiplier {
   DeviceBuffer<float> products_;
   DeviceBuffer<float> mailboxes_;
   DeviceBuffer<Half> slab_;
-  std::unique_ptr<Cublas> cublas_;
+  std::unique_ptr<Blas> blas_;
 };
 
 }  // namespace halfweight::gpu

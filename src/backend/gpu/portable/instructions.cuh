@@ -1,4 +1,5 @@
-// Plain C++ for those functions of ptx/bits.cuh, mma.cuh and shared.cuh that all targets use. Their contracts are there.
+// Plain C++ for those functions of ptx/bits.cuh, mma.cuh and shared.cuh that all targets use. Their contracts are
+// there.
 #pragma once
 
 #ifdef HALFWEIGHT_HIP
@@ -11,7 +12,14 @@
 
 namespace halfweight::gpu {
 
-__device__ inline u32 permute(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+__device__ inline u32 permute(u32 a, u32 b, u32 selector) {
+#ifdef HALFWEIGHT_HIP  // Its `__byte_perm` indexes an array. The instruction takes a selector of bytes, not of nibbles.
+  return __builtin_amdgcn_perm(b, a, __builtin_amdgcn_perm(selector >> 4U, selector, 0x05010400) & 0x07070707U);
+#else
+  return __byte_perm(a, b, selector);
+#endif
+}
+
 __device__ inline u32 byte_window(u32 a, u32 b, u32 at) { return __funnelshift_r(a, b, at * 8); }
 __device__ inline u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
 __device__ inline u32 multiply_add(u32 a, u32 b, u32 c) { return (a * b) + c; }

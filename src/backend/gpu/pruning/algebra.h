@@ -9,7 +9,7 @@
 
 namespace halfweight::gpu {
 
-/// SparseGPT's dense algebra, on cuBLAS and cuSOLVER. Sums are in full fp32, and square matrices are column-major.
+/// SparseGPT's dense algebra, on the vendor's libraries. Sums are in full fp32, and square matrices are column-major.
 class Algebra : public Interface {
  public:
   /// Work is queued on `stream`, which must outlive this.
@@ -27,6 +27,12 @@ class Algebra : public Interface {
   void spread_errors(const pruning::Band& band) const;
 
  private:
+  /// Waits for a factorization. A pivot that fails leaves a NaN in all later ones, whether or not it is reported.
+  [[nodiscard]] bool succeeded(const float* factor, std::int64_t size, const int* failed_at) const {
+    const float last_pivot = download(factor + (size * size) - 1, 1, stream_).front();
+    return download(failed_at, 1, stream_).front() == 0 && last_pivot > 0;
+  }
+
   struct Handles;
   cudaStream_t stream_;
   std::unique_ptr<Handles> handles_;

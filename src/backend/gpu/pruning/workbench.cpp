@@ -1,6 +1,5 @@
 // The GPU's share of pruning; backend/pruning.h states the contracts.
 #include <algorithm>
-#include <limits>
 #include <optional>
 #include <utility>
 
@@ -29,26 +28,6 @@ void copy_strided(float* to, std::size_t to_stride, const float* from, std::size
         "copying memory");
   synchronize(stream);
 }
-
-/// While it lives, freed memory stays in CUDA's pool: each block asks for what the one before it gave back, and mapping
-/// that anew is slow.
-class PoolRetention : public Interface {
- public:
-  PoolRetention() {
-    check(cudaDeviceGetMemPool(&pool_, 0), "starting up");
-    check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &previous_), "starting up");
-    std::uint64_t all = std::numeric_limits<std::uint64_t>::max();
-    check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &all), "starting up");
-  }
-  ~PoolRetention() override {
-    cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &previous_);
-    cudaMemPoolTrimTo(pool_, previous_);
-  }
-
- private:
-  cudaMemPool_t pool_ = nullptr;
-  std::uint64_t previous_ = 0;
-};
 
 class Squares final : public Tap {
  public:
@@ -199,7 +178,8 @@ class Workbench final : public pruning::Workbench {
 
  private:
   Stream stream_ = make_stream();
-  PoolRetention retention_;
+  /// Each block asks for what the one before it gave back, and mapping that anew is slow.
+  std::shared_ptr<void> retention_ = DeviceMemory::retain();
   DeviceBuffer<float> residual_stream_;
   std::optional<Algebra> algebra_;
 };

@@ -34,19 +34,11 @@ DeviceBuffer<float> make_mailboxes(std::size_t floats) {
   return boxes;
 }
 
-// The pool packs allocations tightly, where cudaMalloc would round each matrix up to 2 MiB.
 void* DeviceMemory::allocate(std::size_t bytes) {
-  void* data = nullptr;
-  check(cudaMallocAsync(&data, bytes, cudaStreamPerThread), "allocating");
+  void* const data = reserve(bytes);
   check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "clearing memory");
   synchronize(cudaStreamPerThread);
   return data;
-}
-
-void DeviceMemory::release(void* data) {
-  const DeviceScope device;
-  cudaFreeAsync(data, cudaStreamPerThread);
-  cudaStreamSynchronize(cudaStreamPerThread);  // Hands the memory back to the driver.
 }
 
 void* PinnedMemory::allocate(std::size_t bytes) {

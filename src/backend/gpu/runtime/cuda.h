@@ -1,7 +1,11 @@
-// Owners for CUDA's handles and memory, and the check for its calls.
+// Owners for CUDA's handles and memory, and the check for its calls. A HIP build knows them by the same names.
 #pragma once
 
+#ifdef HALFWEIGHT_HIP
+#include "backend/gpu/amd/names.h"
+#else
 #include <cuda_runtime.h>
+#endif
 
 #include <cstddef>
 #include <memory>
@@ -58,6 +62,12 @@ struct DeviceMemory {
   static void* allocate(std::size_t bytes);
   /// No queued work may use the memory any more.
   static void release(void* data);
+  /// While the result lives, released memory is kept for later allocations, if the vendor's allocator can do that.
+  static std::shared_ptr<void> retain();
+
+ private:
+  /// Ready for work on `cudaStreamPerThread`.
+  static void* reserve(std::size_t bytes);
 };
 
 struct PinnedMemory {

@@ -39,12 +39,30 @@ Target chosen_target(const cudaDeviceProp& properties) {
   throw InvalidArgument(text("HALFWEIGHT_GPU_KERNELS is '", name, "', but ", properties.name, " runs ", choices));
 }
 
-/// The pool that `DeviceMemory` draws on.
-cudaMemPool_t memory_pool() {
-  cudaMemPool_t pool = nullptr;
-  check(cudaDeviceGetMemPool(&pool, 0), "measuring memory");
-  return pool;
+// `unsuitable` says why the build has no kernels for a GPU, or nothing.
+#ifdef HALFWEIGHT_HIP
+constexpr std::string_view kPlatform = "HIP";
+constexpr std::string_view kVendor = "AMD";
+
+std::string unsuitable(const cudaDeviceProp& properties) {
+  const std::string_view with_features = properties.gcnArchName;
+  const std::string_view name = with_features.substr(0, with_features.find(':'));
+  for (const std::string_view built : {HALFWEIGHT_HIP_ARCHITECTURES}) {
+    if (built.substr(0, built.find(':')) == name) return {};
+  }
+  return text("this build of halfweight has no kernels for ", name,
+              "; reinstall it with HALFWEIGHT_HIP_ARCHITECTURES=", name);
 }
+#else
+constexpr std::string_view kPlatform = "CUDA";
+constexpr std::string_view kVendor = "NVIDIA";
+
+std::string unsuitable(const cudaDeviceProp& properties) {
+  if (properties.major >= 8) return {};
+  return text(properties.name, " has compute capability ", properties.major, ".", properties.minor,
+              "; choose an Ampere GPU (8.0) or a newer one with CUDA_VISIBLE_DEVICES");
+}
+#endif
 
 }  // namespace
 
@@ -52,11 +70,9 @@ std::string obstacle() {
   cudaDeviceProp properties{};
   if (const cudaError_t status = cudaGetDeviceProperties(&properties, 0); status != cudaSuccess) {
     cudaGetLastError();
-    return text("CUDA finds no usable GPU (", cudaGetErrorString(status), "); check the NVIDIA driver");
+    return text(kPlatform, " finds no usable GPU (", cudaGetErrorString(status), "); check the ", kVendor, " driver");
   }
-  if (kOnlyPortable || properties.major >= 8) return {};
-  return text(properties.name, " has compute capability ", properties.major, ".", properties.minor,
-              "; choose an Ampere GPU (8.0) or a newer one with CUDA_VISIBLE_DEVICES");
+  return unsuitable(properties);
 }
 
 const DeviceInfo& device_info() {
@@ -81,19 +97,6 @@ std::int64_t free_device_bytes() {
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "starting up");
   return static_cast<std::int64_t>(free);
-}
-
-std::int64_t peak_bytes() {
-  const DeviceScope device;
-  std::uint64_t bytes = 0;
-  check(cudaMemPoolGetAttribute(memory_pool(), cudaMemPoolAttrReservedMemHigh, &bytes), "measuring memory");
-  return static_cast<std::int64_t>(bytes);
-}
-
-void reset_peak_bytes() {
-  const DeviceScope device;
-  std::uint64_t zero = 0;
-  check(cudaMemPoolSetAttribute(memory_pool(), cudaMemPoolAttrReservedMemHigh, &zero), "measuring memory");
 }
 
 }  // namespace halfweight::gpu

@@ -17,7 +17,7 @@ Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
   if (failure) std::rethrow_exception(failure);
   check(status, "recording a graph");
   cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph.get()), "building a graph");
+  check(cudaGraphInstantiate(&executable, graph.get(), 0), "building a graph");
   executable_.reset(executable);
 }
 

@@ -9,6 +9,7 @@ namespace halfweight::gpu {
 Kernel::Kernel(const void* function) : function_(function) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
+#ifndef HALFWEIGHT_HIP  // On AMD a kernel has all shared memory without asking.
   const int dynamic_bytes = device_info().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
   // Code for an earlier GPU does not await its inputs.
@@ -16,6 +17,7 @@ Kernel::Kernel(const void* function) : function_(function) {
   if (current_target() == Target::kPortable) return;  // Its loads go through L1.
   // With one carve-out for all, kernels can share an SM.
   check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+#endif
 }
 
 void Kernel::launch(const Grid& grid, cudaStream_t stream, const void* parameter) const {

@@ -4,8 +4,8 @@
 
 namespace halfweight::gpu {
 
-/// One of NVIDIA's libraries, loaded at first use: they are large, and a process that never needs one should neither
-/// pay for it nor have to install it. It stays loaded until the process ends.
+/// One of the vendor's libraries, loaded at first use: they are large, and a process that never needs one should
+/// neither pay for it nor have to install it. It stays loaded until the process ends.
 class Library {
  public:
   /// Looks for lib`stem`.so.`version` where the system does, and then in the toolkit of the build. `title` names it in
@@ -36,7 +36,7 @@ class Library {
   std::string failure_;
 };
 
-/// For a function that the library's header declares under its exported name.
+/// For a function that is declared under its exported name.
 #define HALFWEIGHT_FIND(library, function) (library).find<decltype(function)>(#function)
 #define HALFWEIGHT_CALL(library, function, ...) (library).call<decltype(function)>(#function, __VA_ARGS__)
 

@@ -1,4 +1,4 @@
-// Times one matrix beside cuBLASLt on its dense weights.
+// Times one matrix beside the vendor's library on its dense weights.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -59,13 +59,13 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
   const PackedMatrix& matrix = rig.matrix();
   const double weights = static_cast<double>(linear.rows()) * linear.columns;
   LinearReport timing{.device_name = device_info().name,
-                      .baseline = "cuBLASLt",
+                      .baseline = Blas::name(),
                       .format = std::string(name_of(matrix.codec)),
                       .bits_per_weight = 8 * static_cast<double>(matrix.bytes()) / weights,
                       .residual_share = static_cast<double>(matrix.residuals) / weights,
                       .bytes_per_second = measure_bandwidth()};
   const Tuning tuning = load_tuning(device_info());
-  const Cublas cublas;
+  const Blas blas;
   for (const int batch : batches) {
     LinearReport::Batch result{
         .batch = batch,
@@ -84,10 +84,10 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
                          .out_pitch = rows,
                          .dtype = dtype,
                          .float_out = false};
-    for (int candidate = 0; candidate < Cublas::kCandidates; ++candidate) {
+    for (int candidate = 0; candidate < Blas::candidates(); ++candidate) {
       const double microseconds = time_calls(chain_calls(dense_copies, batch), stream, [&](int i) {
         problem.weights = dense.data() + (i % dense_copies * dense_values);
-        cublas.multiply(problem, stream, candidate);
+        blas.multiply(problem, stream, candidate);
       });
       result.baseline_microseconds = std::min(result.baseline_microseconds, microseconds);
     }

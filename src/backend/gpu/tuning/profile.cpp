@@ -109,7 +109,7 @@ TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
       found.gemv_tokens = note(rig.key(), "gemv_tokens",
                                find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
     }
-    if (Cublas::available()) {
+    if (Blas::available()) {
       const std::span counts(kFlatTokens.begin(), std::ranges::upper_bound(kFlatTokens, most));
       found.flat_tokens = note(rig.key(), "flat_tokens",
                                find_crossover(rig, Path::kFlat, Path::kExpand, counts, counts[0], found.flat_tokens));

@@ -15,7 +15,7 @@ enum class Path : std::uint8_t {
   kGemv,
   /// Tiles decoded straight into tensor cores.
   kFlat,
-  /// Expansion into scratch memory, then cuBLASLt.
+  /// Expansion into scratch memory, then `Blas`.
   kExpand,
 };
 

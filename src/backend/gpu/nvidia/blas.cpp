@@ -1,4 +1,4 @@
-#include "backend/gpu/linear/cublas.h"
+#include "backend/gpu/linear/blas.h"
 
 #include <cublasLt.h>
 
@@ -13,9 +13,10 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;  // NVIDIA's advice for Hopper.
+constexpr int kCandidates = 8;
 
 const Library& library() {
-  static const Library loaded("cuBLASLt", "cublasLt", CUBLAS_VER_MAJOR, CUBLAS_STATUS_ALLOC_FAILED);
+  static const Library loaded(Blas::name(), "cublasLt", CUBLAS_VER_MAJOR, CUBLAS_STATUS_ALLOC_FAILED);
   return loaded;
 }
 
@@ -32,22 +33,24 @@ void destroy(cublasLtHandle_t handle) { HALFWEIGHT_FIND(library(), cublasLtDestr
 
 }  // namespace
 
-struct Cublas::State {
+struct Blas::State {
   Owned<cublasLtHandle_t, destroy> handle;
   DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
 };
 
-bool Cublas::available() { return library().available(); }
+const char* Blas::name() { return "cuBLASLt"; }
+bool Blas::available() { return library().available(); }
+int Blas::candidates() { return kCandidates; }
 
-Cublas::Cublas() : state_(std::make_unique<State>()) {
+Blas::Blas() : state_(std::make_unique<State>()) {
   cublasLtHandle_t handle = nullptr;
   HALFWEIGHT_CUBLAS(cublasLtCreate, &handle);
   state_->handle.reset(handle);
 }
 
-Cublas::~Cublas() = default;
+Blas::~Blas() = default;
 
-void Cublas::multiply(const DenseProblem& problem, cudaStream_t stream, int candidate) const {
+void Blas::multiply(const DenseProblem& problem, cudaStream_t stream, int candidate) const {
   const cudaDataType type = problem.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
   auto weights = layout(type, problem.columns, problem.rows, pitch_of(problem.columns));
   auto x = layout(type, problem.columns, problem.tokens, pitch_of(problem.columns));

@@ -76,9 +76,7 @@ bool Algebra::cholesky(float* matrix, std::int64_t size) const {
   HALFWEIGHT_CALL(solver(), cusolverDnXpotrf, handles_->solver.get(), handles_->params.get(), CUBLAS_FILL_MODE_LOWER,
                   size, CUDA_R_32F, matrix, size, CUDA_R_32F, on_device.data(), device_bytes, on_host.data(),
                   host_bytes, failed_at.data());
-  // A pivot that fails leaves a NaN in all later ones, whether or not it is reported.
-  const float last_pivot = download(matrix + (size * size) - 1, 1, stream_).front();
-  return download(failed_at.data(), 1, stream_).front() == 0 && last_pivot > 0;
+  return succeeded(matrix, size, failed_at.data());
 }
 
 void Algebra::solve_transposed(const float* lower, std::int64_t size, float* matrix) const {

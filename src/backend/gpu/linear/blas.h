@@ -22,19 +22,21 @@ struct DenseProblem {
   bool float_out = true;
 };
 
-/// cuBLASLt, loaded at first use.
-class Cublas {
+/// The vendor's library, cuBLASLt or rocBLAS, loaded at first use. One thread at a time may use an object.
+class Blas {
  public:
+  [[nodiscard]] static const char* name();
   [[nodiscard]] static bool available();
+  /// The most kernels that it offers for a problem.
+  [[nodiscard]] static int candidates();
 
-  Cublas();
-  Cublas(const Cublas&) = delete;
-  Cublas(Cublas&&) = delete;
-  Cublas& operator=(const Cublas&) = delete;
-  Cublas& operator=(Cublas&&) = delete;
-  ~Cublas();
+  Blas();
+  Blas(const Blas&) = delete;
+  Blas(Blas&&) = delete;
+  Blas& operator=(const Blas&) = delete;
+  Blas& operator=(Blas&&) = delete;
+  ~Blas();
 
-  static constexpr int kCandidates = 8;
   /// Uses the heuristic's candidate of this rank, or its last if it has fewer.
   void multiply(const DenseProblem& problem, cudaStream_t stream, int candidate = 0) const;
 
