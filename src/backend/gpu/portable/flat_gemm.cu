@@ -21,6 +21,16 @@ struct Arguments : flat::Work {
 
 using Inputs = float[kTokens][format::kTileColumns];
 
+/// A loop that is sure to be unrolled, so that what it indexes stays in registers. Clang would keep this one rolled.
+template <int Token = 0, typename Visit>
+__device__ __forceinline__ void for_each_token(int tokens, const Visit& visit) {
+  if constexpr (Token < kTokens) {
+    if (Token >= tokens) return;
+    visit(Token);
+    for_each_token<Token + 1>(tokens, visit);
+  }
+}
+
 /// A lane's part of the sums of rows lane / 4 and lane / 4 + 8 of a strip.
 template <DType T>
 struct Sums {
@@ -28,22 +38,20 @@ struct Sums {
 
   __device__ __forceinline__ void add(const DenseWord& a, int word, const Inputs& x, int tokens) {
     const int first = (word * format::kStepsPerWord * format::kStepSize) + (lane_index() % 4 * 2);
-#pragma unroll
-    for (int token = 0; token < kTokens && token < tokens; ++token) {
+    for_each_token(tokens, [&](int token) {
 #pragma unroll
       for (int i = 0; i < 4 * format::kStepsPerWord; ++i) {
         add(token, i % 2, a[i / 4][i % 4], *reinterpret_cast<const float2*>(&x[token][first + (i / 2 * 8)]));
       }
-    }
+    });
   }
 
   template <int Operands>
   __device__ __forceinline__ void add(const SparseWord<Operands>& a, int word, const Inputs& x, int tokens) {
     for_each_pair(a, word, [&](int pair, u32 slots, int column, u32 positions) {
-#pragma unroll
-      for (int token = 0; token < kTokens && token < tokens; ++token) {
+      for_each_token(tokens, [&](int token) {
         add(token, pair % 2, slots, {x[token][column + (positions % 4)], x[token][column + (positions / 4)]});
-      }
+      });
     });
   }
 
@@ -61,12 +69,12 @@ __device__ __forceinline__ void write_partial(const Arguments& args, const Sums<
   float* const out = row_at(args.partials, slot, args.split.slot_floats()) + row;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float scale = format::has_row_scales(C) ? args.matrix.scales[(band * format::kTileRows) + row + (8 * half)] : 1;
-#pragma unroll
-    for (int token = 0; token < kTokens && token < tokens; ++token) {
+    const float scale =
+        format::has_row_scales(C) ? args.matrix.scales[(band * format::kTileRows) + row + (8 * half)] : 1;
+    for_each_token(tokens, [&](int token) {
       const float total = lanes_total<1, 4>(sums.values[token][half]);
       if (lane_index() % 4 == 0) out[(token * format::kTileRows) + (8 * half)] = total * scale;
-    }
+    });
   }
 }
 
@@ -92,13 +100,11 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
       const u32 next_end = args.matrix.starts[min(item + 2, last)];
       const int column = ((item - band_start) * format::kTileColumns) + static_cast<int>(threadIdx.x);
       Half inputs[kTokens] = {};
-#pragma unroll
-      for (int token = 0; token < kTokens && token < tokens; ++token) {
+      for_each_token(tokens, [&](int token) {
         if (column < args.columns) inputs[token] = row_at(args.x, first_token + token, pitch_of(args.columns))[column];
-      }
+      });
       copy_tile(tile, args.matrix, start, end);
-#pragma unroll
-      for (int token = 0; token < kTokens && token < tokens; ++token) x[token][threadIdx.x] = widen_half(inputs[token], T);
+      for_each_token(tokens, [&](int token) { x[token][threadIdx.x] = widen_half(inputs[token], T); });
       start = end, end = next_end;
       __syncthreads();
 
