@@ -4,6 +4,7 @@
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
 
+#undef __grid_constant__
 #define __grid_constant__
 // HIP's own would take CUDA's count of blocks on an SM for one of wavefronts on each of its four 64-lane units.
 #undef __launch_bounds__
