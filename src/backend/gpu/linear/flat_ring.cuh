@@ -54,8 +54,12 @@ struct Config {
   static constexpr bool kPairs = Tile.pairs(C);
   static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kProducerWarps * kWarpSize);
-  /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends.
-  static constexpr int kRegisters = kOnHopper && kTokens <= 16 ? 72 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends. With
+  /// registers to spare, ptxas would keep a bitmap's addresses in them, and not in uniform ones.
+  static constexpr int kRegisters = [] {
+    if (kOnHopper && kTokens <= 16) return 72;
+    return kLooksAhead && kTokens == 32 ? 88 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  }();
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
   static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;
