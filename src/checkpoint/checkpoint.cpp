@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <climits>
 #include <set>
 #include <system_error>
 #include <utility>
@@ -79,10 +80,18 @@ void refuse_compression(const JsonObject& config, const std::string& key) {
   }
 }
 
-// Only the name is judged. The file may be a link to anywhere, as in the Hugging Face cache.
+// In UTF-8, the second block of control characters is the bytes C2 80 to C2 9F.
+bool has_control_character(std::string_view name) {
+  const auto is_first_block = [](unsigned char letter) { return letter < ' ' || letter == 0x7F; };
+  const auto is_second_block = [](unsigned char lead, unsigned char next) { return lead == 0xC2 && next < 0xA0; };
+  return std::ranges::any_of(name, is_first_block) || std::ranges::adjacent_find(name, is_second_block) != name.end();
+}
+
+// Only the name is judged, which messages then show as it is. The file may be a link to anywhere, as in the Hugging
+// Face cache.
 bool is_plain_file_name(const std::string& name) {
-  return name.ends_with(".safetensors") &&
-         std::ranges::none_of(name, [](unsigned char letter) { return letter == '/' || letter < ' '; });
+  return name.ends_with(".safetensors") && name.size() <= NAME_MAX && name.find('/') == std::string::npos &&
+         !has_control_character(name);
 }
 
 void check_range(const TensorInfo& tensor, std::int64_t first, std::int64_t count) {

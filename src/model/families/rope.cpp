@@ -94,6 +94,16 @@ void scale_yarn(const JsonObject& scaling, double base, int context, Decoder& de
   extend_context(context * factor, decoder);
 }
 
+// Angles are computed in float32, and one that overflows at any position makes the logits NaN.
+void check_rotations(const JsonObject& holder, const std::string& key, const Decoder& decoder) {
+  const auto stays_finite = [&](float frequency) {
+    return std::isfinite(frequency * static_cast<float>(decoder.max_positions));
+  };
+  if (!std::isfinite(decoder.rope.scale) || !std::ranges::all_of(decoder.rope.frequencies, stays_finite)) {
+    holder.refuse(key, "which gives rotations that are not finite; correct the file");
+  }
+}
+
 }  // namespace
 
 std::vector<float> rope_frequencies(double base, int channels) {
@@ -117,6 +127,8 @@ void read_rope(const JsonObject& config, Decoder& decoder) {
   const double base = scaling.positive(
       "rope_theta", config.positive("rope_theta", parameters.positive("rope_theta", kDefaultRopeBase)));
   decoder.rope.frequencies = rope_frequencies(base, decoder.head_dim);
+  const JsonObject& outer = config.is_set("rope_theta") ? config : parameters;
+  check_rotations(scaling.is_set("rope_theta") ? scaling : outer, "rope_theta", decoder);
 
   if (type == "linear") {
     scale_linear(scaling, decoder);
@@ -134,10 +146,7 @@ void read_rope(const JsonObject& config, Decoder& decoder) {
   for (const JsonObject& holder : {config, scaling}) {
     if (holder.positive("partial_rotary_factor", 1) != 1) holder.refuse("partial_rotary_factor", kNotImplemented);
   }
-  const auto is_finite = [](float value) { return std::isfinite(value); };
-  if (!is_finite(decoder.rope.scale) || !std::ranges::all_of(decoder.rope.frequencies, is_finite)) {
-    config.refuse(section, "which gives rotations that are not finite; correct the file");
-  }
+  check_rotations(config, section, decoder);
 }
 
 }  // namespace halfweight

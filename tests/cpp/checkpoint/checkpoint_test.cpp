@@ -91,6 +91,16 @@ TEST_F(CheckpointTest, RefusesAnIndexThatLeavesTheFolder) {
   }
 }
 
+TEST_F(CheckpointTest, AShardsNameCannotFloodOrSteerTheTerminal) {
+  for (const std::string& stem : {std::string(2000, 'x'), std::string(R"(\u007f)"), std::string(R"(\u009b2J)")}) {
+    write_index(R"("a": ")" + stem + R"(.safetensors")");
+    EXPECT_THAT(open_error(), AllOf(HasSubstr("in the model's own folder"), testing::SizeIs(testing::Lt(500))));
+  }
+  write_shard(model / "£ 模型.safetensors", "a", {1, 2});
+  write_index(R"("a": "£ 模型.safetensors")");
+  EXPECT_EQ(open_error(), "");
+}
+
 TEST_F(CheckpointTest, NamesWeightsThatItCannotRead) {
   fs::remove(model / kIndexName);
   EXPECT_THAT(open_error(), HasSubstr(kIndexName));

@@ -124,6 +124,14 @@ TEST(ConfigTest, RefusesByNameWhatItDoesNotImplement) {
   for (const auto& each : cases) EXPECT_THAT(error_of([&] { describe("llama", each.first); }), HasSubstr(each.second));
 }
 
+TEST(ConfigTest, RefusesRotationsThatOverflowAtALaterPosition) {
+  const auto error = [](const std::string& more) { return error_of([&] { describe("llama", more); }); };
+  EXPECT_THAT(error(R"("rope_scaling": {"type": "linear", "factor": 1e-37})"), HasSubstr(R"("rope_scaling" is {)"));
+  EXPECT_THAT(error(R"("head_dim": 256, "rope_theta": 1e-37)"), HasSubstr(R"("rope_theta" is 1e-37)"));
+  EXPECT_THAT(error(R"("head_dim": 256, "rope_parameters": {"rope_theta": 1e-37})"),
+              HasSubstr(R"("rope_parameters.rope_theta" is 1e-37)"));
+}
+
 TEST(ConfigTest, AMutatedConfigIsRefusedOrGivesASoundPlan) {
   std::mt19937 random(1);
   int accepted = 0;
