@@ -3,27 +3,36 @@
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= $(shell nproc)
+SANITIZE ?= OFF
+FUZZ_CXX ?= clang++
+FUZZ_SECONDS ?= 60
 
 BUILD := build/cmake
+FUZZ := build/fuzz
 DEMO := build/demo/$(notdir $(DEMO_MODEL))-wanda-50
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip
 export PATH := $(BIN):$(PATH)
+# The CUDA driver maps memory where AddressSanitizer would forbid it.
+export ASAN_OPTIONS ?= protect_shadow_gap=0
+export UBSAN_OPTIONS ?= print_stacktrace=1
 
 # $(call requirements,KEYS) prints a list of pyproject.toml.
 requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
 # $(call build,ON|OFF) builds the library, the Python module and, with ON, the C++ tests, all in one CMake tree.
 build = CMAKE_PREFIX_PATH="$(CURDIR)/build/googletest:$$CMAKE_PREFIX_PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	$(PIP) install --no-build-isolation --editable . \
-	--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.HALFWEIGHT_TESTS=$(1)
+	$(PIP) install --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
+	--config-settings=cmake.define.HALFWEIGHT_TESTS=$(1) --config-settings=cmake.define.HALFWEIGHT_SANITIZE=$(SANITIZE)
 
 CXX_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help install demo build test lint format clean
+.PHONY: help setup install demo build test lint lint-python fuzz format clean
 .NOTPARALLEL:
 
 help:  ## Show this list
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
+
+setup: .venv/.build build/googletest  ## Only fetch what a build needs
 
 install: .venv/.build  ## Build halfweight and install it in .venv
 	$(call build,OFF)
@@ -35,7 +44,7 @@ demo: install  ## Download a small model, prune it to 50% and generate
 	$(BIN)/halfweight generate $(DEMO) --prompt "Once upon a time" --max-tokens 48 --temperature 0 \
 		--repetition-penalty 1.2
 
-build: .venv/.build build/googletest  ## The same as install, with the C++ tests
+build: setup  ## The same as install, with the C++ tests
 	$(call build,ON)
 
 test: build .venv/.test  ## Run the C++ and Python tests
@@ -43,12 +52,24 @@ test: build .venv/.test  ## Run the C++ and Python tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
 	$(BIN)/pytest -m gpu
 
-lint: build .venv/.lint .venv/.test  ## Run the formatters' checks, the linters and the type checker
+lint: lint-python build  ## Run the formatters' checks, the linters and the type checker
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+lint-python: .venv/.lint .venv/.test  ## The part of lint that needs no build
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+fuzz: .venv/.build  ## Fuzz the checkpoint and config readers
+	$(BIN)/cmake -S . -B $(FUZZ) -G Ninja -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DHALFWEIGHT_CUDA=OFF \
+		-DHALFWEIGHT_SANITIZE=ON -DHALFWEIGHT_FUZZ=ON
+	$(BIN)/cmake --build $(FUZZ) --parallel $(JOBS) --target bytes_fuzzer folder_fuzzer
+	for kind in bytes folder; do \
+		mkdir -p $(FUZZ)/corpus/$$kind; \
+		OMP_NUM_THREADS=1 TMPDIR=/dev/shm $(FUZZ)/bin/$${kind}_fuzzer $(FUZZ)/corpus/$$kind -entropic=0 \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=$(FUZZ)/$$kind- || exit; \
+	done
 
 format: .venv/.lint  ## Format all code
 	$(BIN)/ruff check --select I --fix
@@ -61,7 +82,8 @@ clean:  ## Remove .venv and build
 .venv/.build: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(call requirements,["build-system"]["requires"]) | $(PIP) install --quiet cmake ninja -r /dev/stdin
+	{ $(call requirements,["build-system"]["requires"]); $(call requirements,["project"]["dependencies"]); } | \
+		$(PIP) install --quiet cmake ninja -r /dev/stdin
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.build

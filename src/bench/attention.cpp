@@ -10,7 +10,7 @@ namespace halfweight {
 namespace {
 
 constexpr int kMostHeads = 1024;
-constexpr int kLargestBatch = 4096;
+constexpr int kMostSequences = 4096;
 constexpr int kMostCachedTokens = 1 << 24;
 constexpr int kMostPromptTokens = 1 << 17;
 
@@ -37,7 +37,7 @@ void check(const AttentionCase& size, bool prefill) {
   require(size.kv_heads >= 1 && size.heads % size.kv_heads == 0, "kv_heads", size.kv_heads, "a divisor of the ",
           size.heads, " heads");
   require(size.head_dim >= 2 && size.head_dim % 2 == 0, "head_dim", size.head_dim, "even and above 0");
-  check_batches(std::span(&size.batch, 1), kLargestBatch);
+  check_batches(std::span(&size.batch, 1), kMostSequences);
   const int least = prefill ? 2 : 1;
   const int most = (prefill ? kMostPromptTokens : kMostCachedTokens) / size.batch;
   require(size.context >= least && size.context <= most, "a context", size.context, "from ", least, " to ", most,

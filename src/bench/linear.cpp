@@ -11,7 +11,7 @@
 namespace halfweight {
 namespace {
 
-constexpr int kLargestBatch = 8192;
+constexpr int kMostTokens = 8192;
 
 LinearReport measure(std::string_view name, const Linear& linear, const TensorSource& tensors, DType dtype,
                      std::span<const int> batches, const EngineOptions& options, bool each_path) {
@@ -27,7 +27,7 @@ LinearReport measure(std::string_view name, const Linear& linear, const TensorSo
 
 LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options,
                           bool each_path) {
-  check_batches(batches, kLargestBatch);
+  check_batches(batches, kMostTokens);
   const SyntheticMatrix generated = synthetic_matrix(matrix.rows, matrix.columns, matrix.sparsity, matrix.mask);
   const DType dtype = options.dtype == DType::kAuto ? DType::kBFloat16 : options.dtype;
   return measure("synthetic", generated.linear, *generated.tensors, dtype, batches, options, each_path);
@@ -35,7 +35,7 @@ LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& bat
 
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
                                        const EngineOptions& options, const Progress& progress, bool each_path) {
-  check_batches(batches, kLargestBatch);
+  check_batches(batches, kMostTokens);
   const Model model = open_model(source, options.dtype);
   const Plan block = block_plans(model.plan).front();
   const std::int64_t count = std::ssize(block.operations);

@@ -21,3 +21,6 @@ halfweight_layer(
   USES format model sampling
   PRIVATE Eigen3::Eigen)
 set_source_files_properties(pruning/algebra.cpp PROPERTIES COMPILE_DEFINITIONS "EIGEN_DONT_PARALLELIZE;EIGEN_MPL2_ONLY")
+# Each of these compiles the same headers for its own instruction set.
+set_source_files_properties(kernels/avx2.cpp kernels/avx512.cpp kernels/portable.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -6,18 +6,11 @@
 #include <semaphore>
 #include <thread>
 
-#include "base/parallel.h"
 #include "engine/loading.h"
 #include "engine/mock_backend.h"
 #include "engine/outputs.h"
 
 namespace halfweight {
-
-// In place of OpenMP's.
-void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& body) {
-  for (std::int64_t i = 0; i < count; ++i) body(i);
-}
-
 namespace {
 
 constexpr BackendOptions kBounds{.max_slots = 4, .max_tokens = 24, .max_queries = 4, .max_positions = 64};

@@ -1,4 +1,5 @@
 if(HALFWEIGHT_HAS_CUDA)
   halfweight_test(gpu SOURCES attention_test.cpp chain_test.cpp linear_test.cpp sampler_test.cpp tuning_test.cpp
                   USES backend_harness PRIVATE CUDA::cudart_static)
+  set_target_properties(gpu_test PROPERTIES UNITY_BUILD OFF) # Its sources share file-local names.
 endif()
