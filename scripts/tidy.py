@@ -1,58 +1,115 @@
-"""Runs clang-tidy on every C++ and CUDA source, with the flags of a configured CMake build."""
+"""Runs clang-tidy on every C++ and CUDA source, with the flags of a configured CMake build.
+
+Most of its time goes to the headers of the standard library and GoogleTest. So the sources of a folder are checked as
+one text, and one by one only if that fails, which gives each finding its true place.
+"""
 
 import argparse
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
-FLAGS = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp"))]
+FLAGS = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp", "tests"))]
+INCLUDE = re.compile(r"^#include \S+", re.MULTILINE)
 
 
-def instance_macros(source: Path, generated: list[Path]) -> list[str]:
-    """The build compiles some sources several times, through files that define macros. Returns those of the first."""
-    for path in generated:
-        text = path.read_text()
-        if f'{source.parent.name}/{source.name}"' in text:
-            return [f"-D{name}={value}" for name, value in re.findall(r"#define (\w+) (\w+)", text)]
-    return []
+@dataclass(frozen=True)
+class Setting:
+    """How a source is checked. Sources with the same setting can be joined."""
+
+    scope: Path  # The folder, or the source if it stays apart.
+    flags: tuple[str, ...]
 
 
-def commands(build: Path, sources: list[Path]) -> list[list[str]]:
-    database = json.loads((build / "compile_commands.json").read_text())
-    compiled = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
-    nvcc: list[str] = next((command.split() for path, command in compiled.items() if path.suffix == ".cu"), [])
-    toolkit = next((Path(word).resolve().parents[1] for word in nvcc if word.endswith("/nvcc")), None)
-    # clang-tidy comes without omp.h, so it borrows the compiler's.
-    compiler = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.+)", (build / "CMakeCache.txt").read_text(), re.MULTILINE)[0]
-    headers = subprocess.check_output([compiler, "-print-file-name=include"], text=True)
+class Build:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        # For each source, its first command, and the macros of the generated file that includes it, if one does.
+        self.compiled: dict[Path, tuple[list[str], list[str]]] = {}
+        for entry in json.loads((folder / "compile_commands.json").read_text()):
+            path, command = Path(entry["file"]).resolve(), shlex.split(entry["command"])
+            text = path.read_text() if path.is_relative_to(self.folder) else f'#include "{path}"'
+            macros = [f"-D{name}={value}" for name, value in re.findall(r"#define (\w+) (\w+)", text)]
+            for name in re.findall(r'#include "(.+)"', text):
+                self.compiled.setdefault((ROOT / "src" / name).resolve(), (command, macros))
 
-    result = []
+        commands = [command for command, _ in self.compiled.values()]
+        self.toolkit = next((Path(nvcc).resolve().parents[1] for nvcc, *_ in commands if nvcc.endswith("/nvcc")), None)
+        libraries = sorted(set(re.findall(r"-isystem[ =](\S+)", " ".join(map(" ".join, commands)))))
+        self.libraries = [f"-isystem{path}" for path in libraries]
+        # clang-tidy comes without omp.h, so it borrows the compiler's.
+        compiler = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.+)", (folder / "CMakeCache.txt").read_text(), re.MULTILINE)[0]
+        self.headers = subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()
+
+    def setting(self, source: Path) -> Setting:
+        command, macros = self.compiled.get(source, ([], []))
+        scope = source
+        if source.suffix == ".cu":  # Of nvcc's flags, clang understands only the include paths.
+            cuda = ["-xcuda", "--cuda-host-only", f"--cuda-path={self.toolkit}", "-Wno-unknown-cuda-version"]
+            flags = [*FLAGS, *cuda, f"-isystem{self.toolkit}/include/cccl", *self.libraries]
+        elif command:
+            flags = [flag for flag in command[1 : command.index("-o")] if "sanitize" not in flag]
+            if can_join(source.read_text()) and not macros:
+                scope = source.parent
+        else:
+            flags = [*FLAGS, *self.libraries]
+        return Setting(scope, (*flags, *macros, f"-idirafter{self.headers}"))
+
+
+def can_join(text: str) -> bool:
+    """Not if a directive could reach the next source, or if that source could use a name that this one leaves idle."""
+    names = re.findall(r"^ *(?:using [\w:]*::|namespace (?=\w+ =))(\w+)", text, re.MULTILINE)
+    code = re.sub(r'//.*|^ *(using|namespace) .*|"(\\.|[^"\\\n])*"', "", text, flags=re.MULTILINE)
+    has_directive = re.search(r"^#(?!include)", text, re.MULTILINE)
+    return not has_directive and all(re.search(rf"(?<![\w:.]){name}\b", code) for name in names)
+
+
+def joined(sources: list[Path]) -> str:
+    """The sources end to end. They are not included, since some checks look only at the main file."""
+    whole = ""
     for source in sources:
-        tidy = ["clang-tidy", "--quiet", f"--extra-arg=-idirafter{headers.strip()}", str(source)]
-        if source.suffix == ".cpp" and source in compiled:
-            result.append([*tidy, "-p", str(build)])
-        elif toolkit is None and "gpu" in source.relative_to(ROOT).parts:
-            print(f"skipped, since this build has no CUDA: {source.relative_to(ROOT)}")
-        elif source.suffix == ".cpp":
-            result.append([*tidy, "--", *FLAGS])
-        else:  # Of nvcc's flags, clang understands only the include paths.
-            includes = [f"-isystem{path}" for path in re.findall(r"-isystem[ =](\S+)", " ".join(nvcc))]
-            macros = instance_macros(source, [path for path in compiled if path.is_relative_to(build.resolve())])
-            cuda = ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
-            result.append([*tidy, "--", *FLAGS, *cuda, f"-isystem{toolkit}/include/cccl", *includes, *macros])
-    return result
+        text = source.read_text()
+        for line in set(INCLUDE.findall(whole)):
+            text = text.replace(line, "", 1)
+        whole += text
+    return whole
 
 
-def passes(command: list[str]) -> bool:
+def findings(source: Path, setting: Setting, *options: str) -> str | None:
+    command = ["clang-tidy", "--quiet", *options, str(source), "--", *setting.flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        print(result.stdout + result.stderr, flush=True)
-    return result.returncode == 0
+    return result.stdout + result.stderr if result.returncode != 0 else None
+
+
+def findings_of_joined(sources: list[Path], setting: Setting) -> str | None:
+    with TemporaryDirectory() as folder:
+        path, overlay = Path(folder, "joined.cpp"), Path(folder, "overlay.json")
+        path.write_text(joined(sources))
+        # The text seems to lie beside its sources, so that clang-tidy finds the same configuration.
+        place = setting.scope / path.name
+        entry = {"type": "file", "name": str(place), "external-contents": str(path)}
+        overlay.write_text(json.dumps({"version": 0, "use-external-names": False, "roots": [entry]}))
+        return findings(place, setting, f"--vfsoverlay={overlay}")
+
+
+def count_failures(setting: Setting, sources: list[Path]) -> int:
+    together: str | None = None
+    if len(sources) > 1 and (together := findings_of_joined(sources, setting)) is None:
+        return 0
+    reports = [report for source in sources if (report := findings(source, setting)) is not None]
+    if reports:
+        print(*reports, sep="\n", flush=True)
+    elif together:
+        print(f"checked one by one, which is slower: {setting.scope}: {together.splitlines()[0]}", flush=True)
+    return len(reports)
 
 
 def main() -> None:
@@ -62,11 +119,21 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     everything = (path for top in ("src", "tests") for kind in ("*.cpp", "*.cu") for path in (ROOT / top).rglob(kind))
-    sources = [path.resolve() for path in arguments.sources] or sorted(everything)
+
+    build = Build(arguments.build)
+    groups: dict[Setting, list[Path]] = {}
+    for source in [path.resolve() for path in arguments.sources] or sorted(everything):
+        if build.toolkit is None and source not in build.compiled and "gpu" in source.relative_to(ROOT).parts:
+            print(f"skipped, since this build has no CUDA: {source.relative_to(ROOT)}")
+        else:
+            groups.setdefault(build.setting(source), []).append(source)
+
+    largest_first = sorted(groups, key=lambda setting: -len(groups[setting]))
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(passes, commands(arguments.build, sources)))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files pass")
-    sys.exit(not all(results))
+        failures = sum(pool.map(lambda setting: count_failures(setting, groups[setting]), largest_first))
+    total = sum(map(len, groups.values()))
+    print(f"clang-tidy: {total - failures} of {total} files pass")
+    sys.exit(failures > 0)
 
 
 if __name__ == "__main__":
