@@ -1,0 +1,74 @@
+// Valid folders, as folder.h describes them: every way to store a tensor, and every family with each kind of RoPE.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "fuzz/folder.h"
+#include "support/tiny_model.h"
+
+namespace halfweight::fuzz {
+
+inline constexpr std::array kCheckpointSeeds = {
+    R"({"model.safetensors": {"__metadata__": {"format": "pt"},
+      "a": {"dtype": "F32", "shape": [2, 3], "values": [1065353216, 1199566848, 1], "data_offsets": [0, 24]},
+      "b": {"dtype": "F16", "shape": [5], "values": [15360, 1, 31743]}, "c": {"dtype": "BF16", "shape": []}}})",
+    R"({"model.safetensors": {"m.shape": {"dtype": "I64", "shape": [2], "values": [2, 70]},
+      "m.compressed": {"dtype": "BF16", "shape": [18], "values": [16256]},
+      "m.bitmask": {"dtype": "U8", "shape": [2, 9], "values": [1]},
+      "m.row_offsets": {"dtype": "I64", "shape": [2], "values": [0, 9]}}})",
+    R"({"model.safetensors": {"m.bias.shape": {"dtype": "I64", "shape": [1], "values": [3]},
+      "m.bias.compressed": {"dtype": "F32", "shape": [2], "values": [1065353216]},
+      "m.bias.bitmask": {"dtype": "U8", "shape": [1], "values": [5]},
+      "m.bias.row_offsets": {"dtype": "I64", "shape": [1]}}})",
+    R"({"model.safetensors.index.json": {"weight_map": {"m.shape": "1.safetensors", "m.bitmask": "2.safetensors"}},
+      "1.safetensors": {"m.shape": {"dtype": "I64", "shape": [2, 1], "values": [2, 8]},
+        "m.compressed": {"dtype": "F16", "shape": [2, 4], "values": [15360]}},
+      "2.safetensors": {"m.bitmask": {"dtype": "U8", "shape": [2, 1], "values": [51, 165]}}})",
+    R"({"model.safetensors": {"m.weight_orig": {"dtype": "F32", "shape": [2, 2], "values": [1065353216]},
+      "m.weight_mask": {"dtype": "F16", "shape": [2, 2], "values": [0, 15360]},
+      "embed_tokens.weight": {"dtype": "BF16", "shape": [4, 2], "values": [16256]},
+      "lm_head.weight_mask": {"dtype": "BOOL", "shape": [4, 2], "values": [1, 0, 1]}}})",
+};
+
+/// Each is merged into the folder of each family.
+inline constexpr std::array kModelVariants = {
+    R"({"generation_config.json": {"eos_token_id": [2, 3, -1], "bos_token_id": 1},
+      "config.json": {"architectures": ["LlamaForCausalLM"], "hidden_act": "silu", "rms_norm_eps": 1e-5}})",
+    R"({"config.json": {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}, "attention_bias": true},
+      "model.safetensors": {"$plan": "F32", "v_head.weight": {"dtype": "F32", "shape": [1]}}})",
+    R"({"config.json": {"rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+      "high_freq_factor": 4, "original_max_position_embeddings": 8}, "layer_types": ["full_attention"]}})",
+    R"({"config.json": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "beta_fast": 32,
+      "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0.5, "truncate": false}}})",
+    R"({"config.json": {"sliding_window": 16, "use_sliding_window": true, "layer_types": ["sliding_attention"],
+      "do_layer_norm_before": false, "word_embed_proj_dim": 2}})",
+    R"({"config.json": {"tie_word_embeddings": true, "quantization_config": {"quant_method": "compressed-tensors",
+      "sparsity_config": {"format": "sparse-bitmask"}}},
+      "model.safetensors": {"lm_head.weight": {"dtype": "BF16", "shape": [4, 8], "values": [0, 0]}}})",
+    R"({"config.json": {"tie_word_embeddings": true},
+      "model.safetensors": {"lm_head.weight_mask": {"dtype": "U8", "shape": [4, 8], "values": [1, 0]}}})",
+    R"({"config.json": {"num_hidden_layers": 2}, "model.safetensors": {"$strip": 6}})",
+};
+
+inline std::vector<Json> checkpoint_seeds() {
+  std::vector<Json> seeds;
+  seeds.reserve(kCheckpointSeeds.size());
+  for (const char* seed : kCheckpointSeeds) seeds.push_back(Json::parse(seed));
+  return seeds;
+}
+
+inline std::vector<Json> model_seeds() {
+  test::TinySpec spec{.hidden_size = 8, .layers = 1, .heads = 2, .kv_heads = 1, .head_dim = 4, .ffn_size = 4};
+  spec.vocab_size = 4;
+  spec.max_positions = 16;
+  std::vector<Json> seeds;
+  for (const char* family : test::kFamilies) {
+    spec.family = family;
+    const Json plain = {{kConfigName, Json::parse(test::tiny_config(spec))}, {kWeightsName, {{"$plan", "BF16"}}}};
+    for (const char* variant : kModelVariants) seeds.emplace_back(plain).merge_patch(Json::parse(variant));
+  }
+  return seeds;
+}
+
+}  // namespace halfweight::fuzz
