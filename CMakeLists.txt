@@ -38,6 +38,7 @@ include(cmake/Package.cmake)
 
 if(HALFWEIGHT_PYTHON)
   add_subdirectory(src/bindings)
+  set_target_properties(_native nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 if(HALFWEIGHT_TESTS)

@@ -24,7 +24,7 @@ build = CMAKE_PREFIX_PATH="$(CURDIR)/build/googletest:$$CMAKE_PREFIX_PATH" CMAKE
 	$(PIP) install --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
 	--config-settings=cmake.define.HALFWEIGHT_TESTS=$(1) --config-settings=cmake.define.HALFWEIGHT_SANITIZE=$(SANITIZE)
 
-CXX_FILES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_FILES = $(shell find $(wildcard examples) include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: help setup install demo build test lint lint-python fuzz format clean
 .NOTPARALLEL:

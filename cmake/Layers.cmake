@@ -2,6 +2,14 @@
 
 set(HALFWEIGHT_WARNINGS $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
+# The standard library takes half of the time of a typical source, so its headers are parsed once for all layers.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/standard_headers.cpp CONTENT "")
+add_library(halfweight_standard_headers OBJECT ${PROJECT_BINARY_DIR}/standard_headers.cpp)
+set(headers algorithm array cmath filesystem functional iomanip map memory mutex numeric optional random set span
+            sstream string unordered_map variant vector)
+list(TRANSFORM headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+target_precompile_headers(halfweight_standard_headers PRIVATE ${headers})
+
 # halfweight_layer(NAME SOURCES ... [USES ...] [PRIVATE ...]) defines halfweight_NAME.
 function(halfweight_layer name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES;PRIVATE" ${ARGN})
@@ -10,6 +18,11 @@ function(halfweight_layer name)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_compile_options(${target} PRIVATE ${HALFWEIGHT_WARNINGS})
+  # A layer of one source gains little, and is thus free to have flags that the headers were not compiled with.
+  list(LENGTH ARG_SOURCES count)
+  if(count GREATER 1)
+    target_precompile_headers(${target} REUSE_FROM halfweight_standard_headers)
+  endif()
   list(TRANSFORM ARG_USES PREPEND halfweight_)
   target_link_libraries(${target} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
   set_property(GLOBAL APPEND PROPERTY HALFWEIGHT_LAYERS ${target})

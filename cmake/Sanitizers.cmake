@@ -5,8 +5,8 @@ add_library(halfweight_sanitizers INTERFACE)
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
 # Any report ends the program. libstdc++ checks the bounds of spans, also within mapped files, where ASan is blind.
 target_compile_options(halfweight_sanitizers INTERFACE
-  $<$<COMPILE_LANGUAGE:CXX>:${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1
-                            $<IF:$<BOOL:${HALFWEIGHT_FUZZ}>,-O2 -fsanitize=fuzzer-no-link,-Og>>)
+  $<$<COMPILE_LANGUAGE:CXX>:${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1>
+  $<$<BOOL:${HALFWEIGHT_FUZZ}>:-O2 -fsanitize=fuzzer-no-link>)
 target_link_options(halfweight_sanitizers INTERFACE ${sanitizers})
 
 # Defines TARGET_sanitized from the arguments of a layer. It shares the layer's CUDA objects. The C++ sources of each
@@ -26,7 +26,7 @@ function(halfweight_sanitized_copy target)
   target_include_directories(${copy} PUBLIC $<TARGET_PROPERTY:${target},INTERFACE_INCLUDE_DIRECTORIES>)
   target_compile_definitions(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
   # The layer itself gives the warnings: instrumented code draws false ones.
-  target_compile_options(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_OPTIONS> -w)
+  target_compile_options(${copy} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_OPTIONS> -w -Og)
   list(TRANSFORM ARG_USES APPEND _sanitized)
   target_link_libraries(${copy} PUBLIC ${ARG_USES} halfweight_sanitizers PRIVATE ${ARG_PRIVATE})
 endfunction()

@@ -17,7 +17,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
+FOLDERS = ("examples", "src", "tests")
 FLAGS = ["-std=c++20", *(f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp", "tests"))]
+# Precompiled headers and sanitizers.
+COMPILER_ONLY = re.compile(r" (-Xclang )?-include(-pch)? (-Xclang )?\S+/cmake_pch\S+| -f(no-)?sanitize\S+")
 INCLUDE = re.compile(r"^#include \S+", re.MULTILINE)
 
 
@@ -35,9 +38,9 @@ class Build:
         # For each source, its first command, and the macros of the generated file that includes it, if one does.
         self.compiled: dict[Path, tuple[list[str], list[str]]] = {}
         for entry in json.loads((folder / "compile_commands.json").read_text()):
-            path, command = Path(entry["file"]).resolve(), shlex.split(entry["command"])
+            path, command = Path(entry["file"]).resolve(), shlex.split(COMPILER_ONLY.sub("", entry["command"]))
             text = path.read_text() if path.is_relative_to(self.folder) else f'#include "{path}"'
-            macros = [f"-D{name}={value}" for name, value in re.findall(r"#define (\w+) (\w+)", text)]
+            macros = [f"-D{name}={value}" for name, value in re.findall(r"#define (\w+) ?(.*)", text)]
             for name in re.findall(r'#include "(.+)"', text):
                 self.compiled.setdefault((ROOT / "src" / name).resolve(), (command, macros))
 
@@ -56,7 +59,7 @@ class Build:
             cuda = ["-xcuda", "--cuda-host-only", f"--cuda-path={self.toolkit}", "-Wno-unknown-cuda-version"]
             flags = [*FLAGS, *cuda, f"-isystem{self.toolkit}/include/cccl", *self.libraries]
         elif command:
-            flags = [flag for flag in command[1 : command.index("-o")] if "sanitize" not in flag]
+            flags = command[1 : command.index("-o")]
             if can_join(source.read_text()) and not macros:
                 scope = source.parent
         else:
@@ -118,7 +121,7 @@ def main() -> None:
     parser.add_argument("sources", type=Path, nargs="*", help="all by default")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
-    everything = (path for top in ("src", "tests") for kind in ("*.cpp", "*.cu") for path in (ROOT / top).rglob(kind))
+    everything = (path for top in FOLDERS for kind in ("*.cpp", "*.cu") for path in (ROOT / top).rglob(kind))
 
     build = Build(arguments.build)
     groups: dict[Setting, list[Path]] = {}
