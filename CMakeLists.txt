@@ -6,6 +6,8 @@ option(HALFWEIGHT_HIP "Build the GPU back end for AMD, in place of NVIDIA" OFF)
 set(HALFWEIGHT_HIP_ARCHITECTURES gfx90a CACHE STRING "The AMD GPUs to compile for, as a list")
 option(HALFWEIGHT_TESTS "Build the C++ tests" OFF)
 option(HALFWEIGHT_PYTHON "Build the Python module" OFF)
+option(HALFWEIGHT_SANITIZE "Build the C++ tests, and a copy of the library for them, with ASan and UBSan" OFF)
+option(HALFWEIGHT_FUZZ "Build the fuzzers, which needs Clang and HALFWEIGHT_SANITIZE" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -18,6 +20,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Hip.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Layers.cmake)
 include(cmake/Dependencies.cmake)
 
@@ -38,6 +41,7 @@ include(cmake/Package.cmake)
 
 if(HALFWEIGHT_PYTHON)
   add_subdirectory(src/bindings)
+  set_target_properties(_native nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 if(HALFWEIGHT_TESTS)
@@ -45,4 +49,8 @@ if(HALFWEIGHT_TESTS)
   foreach(subject format checkpoint model pack sampling cpu gpu backend engine prune inspect bench package)
     add_subdirectory(tests/cpp/${subject})
   endforeach()
+endif()
+
+if(HALFWEIGHT_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -159,3 +159,16 @@ def test_a_real_model_rarely_falls_back(real_model, dtype, capsys):
     assert len(prompt) == 1000
     assert stats.attention_heads == 300 * config["num_attention_heads"] * config["num_hidden_layers"]
     assert stats.softmax_fallbacks < 0.001 * stats.attention_heads
+
+
+@pytest.mark.gpu
+def test_the_kernels_can_be_chosen_by_name(tiny_model):
+    def run(name):
+        arguments = [sys.executable, "-m", "halfweight", "bench", "decode", tiny_model, *SHORT_DECODE, "--json"]
+        environment = os.environ | {"HALFWEIGHT_GPU_KERNELS": name}
+        return subprocess.run(list(map(str, arguments)), env=environment, capture_output=True, text=True, check=False)
+
+    assert json.loads(run("portable").stdout)["engine"]["device_name"].endswith(" (portable kernels)")
+    refused = run("volta")
+    assert refused.returncode != 0
+    assert "HALFWEIGHT_GPU_KERNELS is 'volta'" in refused.stderr

@@ -77,12 +77,13 @@ class GpuLinear : public testing::TestWithParam<Coding> {
   [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, gpu::Tuning tuning = {}) const {
     std::vector<float> bias(pitch_of(matrix.rows));
     for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
-    return {matrix,
-            gpu::Multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = tokens}}, std::move(tuning)),
-            DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
-            DeviceBuffer<float>((tokens + 1) * bias.size()),
-            bias,
-            gpu::upload(bias, stream())};
+    return {
+        matrix,
+        gpu::Multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = tokens}}, std::move(tuning)),
+        DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
+        DeviceBuffer<float>((tokens + 1) * bias.size()),
+        bias,
+        gpu::upload(bias, stream())};
   }
 
   /// Every bit set is a NaN in each type.
@@ -95,7 +96,8 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     const int tokens = static_cast<int>(x.size()) / pitch_of(bench.matrix.columns);
     gpu::copy(bench.x.data(), x.data(), x.size(), stream());
     spoil_output(bench);
-    gpu::launch_sum(bench.multiplier.multiply(bench.matrix, bench.x.data(), tokens, stream()), tokens, bench.out.data(), stream());
+    gpu::launch_sum(bench.multiplier.multiply(bench.matrix, bench.x.data(), tokens, stream()), tokens, bench.out.data(),
+                    stream());
     return gpu::download(bench.out.data(), tokens * bench.bias.size(), stream());
   }
 

@@ -115,7 +115,8 @@ TEST(SyntheticTest, HasTheStatedShareOfTinyValues) {
 TEST(SyntheticTest, HardMasksHaveDensePatchesOrManyTinyValues) {
   const std::vector<Half> patchy = generate(2048, 4096, 0.5, DType::kBFloat16, SyntheticMask::kPatchy);
   int dense_runs = 0;
-  for (auto run = patchy.begin(); run != patchy.end(); run += 128) dense_runs += std::count(run, run + 128, 0) == 0 ? 1 : 0;
+  for (auto run = patchy.begin(); run != patchy.end(); run += 128)
+    dense_runs += std::count(run, run + 128, 0) == 0 ? 1 : 0;
   EXPECT_EQ(dense_runs % 64, 0);
   EXPECT_NEAR(dense_runs / 64.0, 10, 8);
 

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kHeadThreads) build_decode_heads(const __grid_
   if (item.split + 1 != item.splits) return;
   const Team team(args.shape, static_cast<int>(blockIdx.x));
   Half* const key = cached_key(args, item.token, item.token.position, team.kv_head);
-  HeadBuilder<T, D, kQkvDepth<D>> builder(args, vectors, team, item.row, item.token.position, team.leads ? key : nullptr);
+  HeadBuilder<T, D, kQkvDepth<D>> builder(args, vectors, team, item.row, item.token.position,
+                                          team.leads ? key : nullptr);
   await_inputs();
   builder.finish();
   store_queries(args, vectors, item.row, team);
@@ -41,7 +42,8 @@ struct PrefillRows : AttentionArguments {
 
 /// A block takes a token and a team.
 template <DType T, int D>
-__global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4) build_prefill_heads(const __grid_constant__ PrefillRows args) {
+__global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4)
+    build_prefill_heads(const __grid_constant__ PrefillRows args) {
   __shared__ HeadVectors<D> vectors;
   release_next_kernel();
   const int row = args.first_row + static_cast<int>(blockIdx.x);
@@ -68,8 +70,9 @@ void launch_decode_heads(const AttentionArguments& args, const StepShape& step, 
 
 template <DType T, int D>
 void launch_prefill_heads(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
-  launch<build_prefill_heads<T, D>>({.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream,
-                                    PrefillRows{args, step.decode_rows});
+  launch<build_prefill_heads<T, D>>(
+      {.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream,
+      PrefillRows{args, step.decode_rows});
 }
 
 }  // namespace

@@ -33,7 +33,8 @@ void Kernels<kTarget>::decode_attention(const AttentionArguments& args, const St
   with_head_type(args, [&]<DType T, int D>() {
     static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
     std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
-    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that out.
+    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that
+    // out.
     const int turns = ceil_div(args.shape.teams() * step.decode_items, device_info().multiprocessors);
     if (kTarget == Target::kHopper && D == 128 && turns > 1 && turns <= kFewTurns) {
       shared_bytes = std::max(shared_bytes, (device_info().shared_bytes / 3) - sizeof(DecodeMemory<D>));

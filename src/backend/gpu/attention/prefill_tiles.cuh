@@ -69,7 +69,8 @@ __device__ void produce(const Arguments& args, const Work<D>& work, int producer
     await_phase(work.empty(turn), work.parity(turn) ^ 1U);
     const u32 to = work.tile(turn) + (piece / 8 * Layout::kBoxBytes) + (producer * kPageTokens * kSwizzleBytes);
 #pragma unroll 4
-    for (int row = lane_index() / kRowPieces; producer < Layout::kPages && row < 2 * kPageTokens; row += kWarpSize / kRowPieces) {
+    for (int row = lane_index() / kRowPieces; producer < Layout::kPages && row < 2 * kPageTokens;
+         row += kWarpSize / kRowPieces) {
       copy_16(to + (row / kPageTokens * Layout::kValuesAt) + swizzled(row % kPageTokens, piece % 8),
               from + (row * pitch), 8 * piece < pitch ? 16 : 0);
     }

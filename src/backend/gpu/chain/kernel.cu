@@ -15,10 +15,10 @@
 //   uses the GPU.
 #include "backend/gpu/attention/decode.cuh"
 #include "backend/gpu/chain/chain.h"
+#include "backend/gpu/clock.cuh"
 #include "backend/gpu/linear/flat_consumer.cuh"
 #include "backend/gpu/linear/flat_producer.cuh"
 #include "backend/gpu/ops/norm.cuh"
-#include "backend/gpu/clock.cuh"
 
 namespace halfweight::gpu::chain {
 namespace {
@@ -253,7 +253,8 @@ constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kT
 
 template <int D>
 int ring_bytes() {
-  constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) + (kMaxLinks * kBarrierBytes);
+  constexpr int kStaticBytes =
+      kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) + (kMaxLinks * kBarrierBytes);
   return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
 }
 
@@ -270,8 +271,10 @@ bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
 template <DType T, int D>
 void Kernel<T, D>::launch(Arguments& args, int mean_tile, cudaStream_t stream) {
   // With more warps for x than stages, one could be two laps ahead, which a barrier's parity does not tell.
-  const int stages = std::clamp(ceil_div(ring_bytes<D>(), Any::kXBytes + (kChainTile.groups * mean_tile)), kInputWarps, flat::kMaxStages);
-  for (Link& link : args.links) link.product.stages = stages, link.product.pool_bytes = ring_bytes<D>() - (stages * Any::kXBytes);
+  const int stages = std::clamp(ceil_div(ring_bytes<D>(), Any::kXBytes + (kChainTile.groups * mean_tile)), kInputWarps,
+                                flat::kMaxStages);
+  for (Link& link : args.links)
+    link.product.stages = stages, link.product.pool_bytes = ring_bytes<D>() - (stages * Any::kXBytes);
   gpu::launch<run_chain<T, D>>({.blocks = dim3(1, device_info().multiprocessors),
                                 .threads = kThreads,
                                 .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring_bytes<D>()),

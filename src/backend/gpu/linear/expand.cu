@@ -44,7 +44,8 @@ __device__ __forceinline__ void store_word(const SparseWord<Operands>& a, int wo
   u64 groups[4 * kSparseSteps] = {};
   for_each_pair(a, word, [&](int pair, u32 slots, int column, u32 positions) {
     groups[pair] |= (u64{slots & 0xFFFFU} << (positions % 4 * 16)) | (u64{slots >> 16U} << (positions / 4 * 16));
-    reinterpret_cast<u64*>(rows[format::element_row(lane_index(), pair % 4 * 2)])[column / format::kGroupSize] = groups[pair];
+    reinterpret_cast<u64*>(rows[format::element_row(lane_index(), pair % 4 * 2)])[column / format::kGroupSize] =
+        groups[pair];
   });
 }
 

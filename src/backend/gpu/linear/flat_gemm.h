@@ -31,7 +31,8 @@ struct FlatTile {
   /// room in shared memory. The 8-bit codecs do without the kernels that gain least, which keeps the build short.
   [[nodiscard]] constexpr bool suits(format::Codec codec, Target target) const {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
-    if (target == Target::kAmpere) return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
+    if (target == Target::kAmpere)
+      return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
     if (groups == 2 && tokens < 32) return false;
     if (is_8_bit(codec)) {
       if (groups == 2) return tokens != 96;

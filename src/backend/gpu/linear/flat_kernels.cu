@@ -19,9 +19,7 @@ void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStrea
   constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
   const int item_bytes = K::kGroups * matrix.mean_tile();
   const int least_pool = K::kFewestTiles * matrix.largest_tile;
-  const auto needed = [&](int stages) {
-    return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes);
-  };
+  const auto needed = [&](int stages) { return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes); };
   int available = device_info().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
   if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
 
@@ -54,11 +52,11 @@ void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStr
 }  // namespace
 }  // namespace flat
 
-#define HALFWEIGHT_KERNELS(codec, dtype)                                                           \
-  template <>                                                                                      \
-  void launch_tensor_flat<kTarget, format::Codec::k##codec, DType::k##dtype>(                      \
-      const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {               \
-    flat::launch_from<format::Codec::k##codec, DType::k##dtype>(matrix, problem, stream);          \
+#define HALFWEIGHT_KERNELS(codec, dtype)                                                  \
+  template <>                                                                             \
+  void launch_tensor_flat<kTarget, format::Codec::k##codec, DType::k##dtype>(             \
+      const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {      \
+    flat::launch_from<format::Codec::k##codec, DType::k##dtype>(matrix, problem, stream); \
   }
 HALFWEIGHT_CODINGS
 

@@ -29,8 +29,8 @@ struct Fetch {
   __device__ u32 bytes() const { return (end - start) * format::kTileAlignment; }
 };
 
-/// Lays tiles end to end around the ring's pool, so that a few large ones take no room from the others. A whole producer
-/// warp runs it. A place is counted along all laps so far, modulo 2^32.
+/// Lays tiles end to end around the ring's pool, so that a few large ones take no room from the others. A whole
+/// producer warp runs it. A place is counted along all laps so far, modulo 2^32.
 template <typename K>
 class Pool {
  public:
@@ -51,7 +51,9 @@ class Pool {
   }
 
   /// The shared address of this lane's tile.
-  __device__ u32 address(const Ring<K>& ring, const Fetch<K>& fetch) const { return ring.pool() + end_ - fetch.bytes(); }
+  __device__ u32 address(const Ring<K>& ring, const Fetch<K>& fetch) const {
+    return ring.pool() + end_ - fetch.bytes();
+  }
 
   /// Gives the ring's stage to the item of this turn, and waits until the tiles in its way are released.
   __device__ __forceinline__ void claim(const Work& args, const Ring<K>& ring, const Fetch<K>& fetch, int turn) {

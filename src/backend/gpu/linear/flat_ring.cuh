@@ -91,11 +91,7 @@ template <typename K>
 class Ring {
  public:
   __device__ Ring(const Work& args, u32 memory, u32 control, Place place = {})
-      : x_(memory + K::kScratchBytes),
-        control_(control),
-        args_(args),
-        stage_(place.stage),
-        parity_(place.parity) {}
+      : x_(memory + K::kScratchBytes), control_(control), args_(args), stage_(place.stage), parity_(place.parity) {}
 
   __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
   __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }

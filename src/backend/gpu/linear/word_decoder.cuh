@@ -96,8 +96,8 @@ class WordDecoder {
     return counts;
   }
 
-  /// The four bytes of a plane before a lane's pivot, and the four after it. The low half of `start` is the first one's position, and
-  /// `cut(a, b)` takes four bytes out of two words.
+  /// The four bytes of a plane before a lane's pivot, and the four after it. The low half of `start` is the first one's
+  /// position, and `cut(a, b)` takes four bytes out of two words.
   template <typename Cut>
   static __device__ uint2 window(u32 origin, u32 start, const Cut& cut) {
     const u32 at = origin + (start & 0xFFFCU);

@@ -2,11 +2,11 @@
 // entry of a history.
 #define HALFWEIGHT_PORTABLE
 
-#include "backend/gpu/sampling/device_sampler.h"
+#include "backend/gpu/clock.cuh"
 #include "backend/gpu/linear/activation.cuh"
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
-#include "backend/gpu/clock.cuh"
+#include "backend/gpu/sampling/device_sampler.h"
 
 namespace halfweight::gpu {
 namespace {

@@ -69,9 +69,9 @@ void Kernels<kTarget>::norm(const NormArguments& args, int tokens, cudaStream_t 
   const int wanted = ceil_div(threads, tokens <= 32 ? 128 : 512);
   const int blocks = std::min(static_cast<int>(std::bit_ceil<unsigned>(wanted)), kMaxCluster);
   launch<norm_in_cluster>({.blocks = dim3(blocks, tokens),
-                .threads = round_up(ceil_div(threads, blocks), kWarpSize),
-                .cluster = static_cast<unsigned>(blocks)},
-               stream, args);
+                           .threads = round_up(ceil_div(threads, blocks), kWarpSize),
+                           .cluster = static_cast<unsigned>(blocks)},
+                          stream, args);
 }
 
 }  // namespace halfweight::gpu

@@ -40,7 +40,9 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
     }
   };
   const int token = args.queries == nullptr ? row : args.queries[row].row;
-  const auto stream = [&](int channel) { return reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel); };
+  const auto stream = [&](int channel) {
+    return reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel);
+  };
   Reduction<float4, Quads, kAddendDepth / Quads, Chained> addend;
   float4 weight[Quads] = {};
   float4 bias[Quads] = {};

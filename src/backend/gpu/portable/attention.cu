@@ -133,7 +133,8 @@ class Walk {
     }
 #pragma unroll 8
     for (int key = thread() / (D / 2); key < count; key += Memory<D>::kShares) {
-      const float2 value = widen_pair<T>(*reinterpret_cast<const u32*>(memory_.keys[key] + (kPageTokens * pitch_) + channel));
+      const float2 value =
+          widen_pair<T>(*reinterpret_cast<const u32*>(memory_.keys[key] + (kPageTokens * pitch_) + channel));
 #pragma unroll
       for (int head = 0; head < kTeamHeads; ++head) {
         const float weight = memory_.weights[key][head];

@@ -26,7 +26,8 @@ template <int Quads>
 __global__ void __launch_bounds__(kMaxThreads<Quads>, 1) norm_in_block(const NormArguments args) {
   __shared__ BlockSums sums;
   release_next_kernel();
-  normalize<false, Quads>(args, static_cast<int>(blockIdx.x), 4 * static_cast<int>(threadIdx.x), sums, [] { await_inputs(); });
+  normalize<false, Quads>(args, static_cast<int>(blockIdx.x), 4 * static_cast<int>(threadIdx.x), sums,
+                          [] { await_inputs(); });
 }
 
 /// Returns false if a block cannot have that many threads.

@@ -34,9 +34,10 @@ __device__ inline bool has_phase_ended(u32 barrier, u32 parity) {
 /// Sleeps meanwhile, which leaves the issue slots to those at work.
 __device__ inline void await_phase(u32 barrier, u32 parity) {
   if constexpr (kTarget == Target::kHopper) {
-    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1,1000000; @!p bra L;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1,1000000; @!p bra L;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
   } else {
     while (!has_phase_ended(barrier, parity)) __nanosleep(32);
   }

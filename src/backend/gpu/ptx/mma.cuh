@@ -24,11 +24,12 @@ __device__ inline void mma(float* d, const Fragment& a, u32 b0, u32 b1) {
 /// four lanes if `Pair` is 0, else in the other two.
 template <DType T, int Pair>
 __device__ inline void sparse_mma(float* d, const Fragment& a, const Fragment& b, u32 positions) {
-#define HALFWEIGHT_MMA(type)                                                                                         \
-  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." type "." type                                    \
-      ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9,%10,%11},{%0,%1,%2,%3},%12,%13;"                                      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(positions), "n"(Pair))
+#define HALFWEIGHT_MMA(type)                                                                                    \
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." type "." type                               \
+      ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9,%10,%11},{%0,%1,%2,%3},%12,%13;"                                 \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(positions), \
+        "n"(Pair))
   if constexpr (T == DType::kBFloat16) {
     HALFWEIGHT_MMA("bf16");
   } else {

@@ -27,7 +27,8 @@ Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_queries
 void Sampler::set_history(const History& history, cudaStream_t stream) {
   const std::size_t row = static_cast<std::size_t>(history.slot) * vocab_size_;
   TallyUpdate update{.tally_row = tallies_.data() + row, .bias_row = biases_.data() + row};
-  check(cudaMemsetAsync(update.tally_row, 0, vocab_size_ * sizeof(sampling::Tally), stream), "clearing a request's history");
+  check(cudaMemsetAsync(update.tally_row, 0, vocab_size_ * sizeof(sampling::Tally), stream),
+        "clearing a request's history");
   const sampling::Tallies tallies = sampling::tally(history);
   for (auto entry = tallies.begin(); entry != tallies.end();) {
     int count = 0;

@@ -119,7 +119,9 @@ __device__ int last_depth(Team& team, const Row& row, const Scale& scale, const 
             if ((digits >> kDigitBits) == prefix && scale.keeps(logit)) add(digits & (sampling::kDigitValues - 1));
           });
         },
-        [&](std::uint32_t total) { return shift == kFirstShift ? static_cast<std::uint32_t>(cut.quota(total)) : quota; });
+        [&](std::uint32_t total) {
+          return shift == kFirstShift ? static_cast<std::uint32_t>(cut.quota(total)) : quota;
+        });
     prefix = (prefix << kDigitBits) | selection.digit;
     quota = selection.quota;
   }
