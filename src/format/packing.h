@@ -46,7 +46,7 @@ using StripCounter = std::function<std::vector<StripCounts>(Codec)>;
 /// and `kThreeLayer` for `kTwoFour` if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
 Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips);
 
-/// A packing whose tiles all fit a stage of the GPU's kernels: the choice, or else that of `Format::kAuto`.
+/// A packing whose tiles all fit the GPU's kernels: the choice, or else that of `Format::kAuto`.
 Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,
                          const StripCounter& count_strips);
 

@@ -100,7 +100,7 @@ inline constexpr int kBodyAt = kStrips * sizeof(StripHeader);
 inline constexpr int kMasksAt = kBodyAt + (kStrips * kSteps * 2);
 inline constexpr int kLowPlaneAt = kMasksAt + (kStrips * kLanes * kWords * 4);
 inline constexpr int kLowOrigin = kLowPlaneAt - kStreamStart;
-/// A matrix with a larger tile takes a 16-bit code, whose tiles always fit. This bounds a pipeline stage.
+/// A matrix with a larger tile takes a 16-bit code, whose tiles always fit. This bounds a kernel's shared memory.
 inline constexpr int kMaxTileBytes = 18 * 1024;
 /// A decoder may load, and ignore, this many bytes past a tile.
 inline constexpr int kTileOverread = 16;

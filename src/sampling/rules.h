@@ -1,4 +1,4 @@
-// What decides a draw, token by token. The host and the device sampler differ only in how they walk a row and sum
+// What decides a draw, token by token. The host and the device sampler search a row in different ways, but sum only
 // integers, so they draw the same token from the same logits.
 //
 // The order is vLLM's: mask, bias, penalties, temperature, min-p, top-k, top-p. Each filter sees only the tokens that
@@ -79,7 +79,7 @@ HALFWEIGHT_SHARED inline float value_of(Standing standing) {
   return cast_bits<float>((ordered & kSignBit) != 0 ? ordered ^ kSignBit : ~ordered);
 }
 
-/// Top-k and top-p find their last token by a radix select over depths, a digit at a time from the top.
+/// A cut can find its last token by a radix select over depths, a digit at a time from the top.
 inline constexpr int kDigitBits = 10;
 inline constexpr int kDigitValues = 1 << kDigitBits;
 inline constexpr int kDepthBits = 3 * kDigitBits;

@@ -1,7 +1,9 @@
 """`tune`, `bench attention`, and the comparisons of `bench linear` and `bench decode`."""
 
 import json
+import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +14,10 @@ from halfweight import LLM, SamplingParams, SyntheticModel
 from halfweight.peers.decode import load
 
 SHORT_DECODE = ["--batch", "1,2", "--prompt-tokens", 16, "--new-tokens", 8, "--kv-cache-tokens", 256]
+
+
+def is_portable(device_name):
+    return device_name.endswith(" (portable kernels)") or torch.version.hip is not None
 
 
 @pytest.mark.parametrize(
@@ -129,12 +135,13 @@ def test_tune_writes_a_table_that_later_runs_follow(command, cache):
 @pytest.mark.parametrize("prefill", [False, True])
 def test_bench_attention_times_each_case_beside_its_peers(command, prefill):
     arguments = ["bench", "attention", "--batch", "1,3", "--context", 1000, "--peers", *["--prefill"] * prefill]
-    cases = command.json(*arguments)["cases"]
+    report = command.json(*arguments)
+    cases, unified = report["cases"], not (prefill or is_portable(report["device_name"]))
     assert [(case["size"]["batch"], case["size"]["context"]) for case in cases] == [(1, 1000), (3, 1000)]
     assert cases[0]["operations"] == 4 * 32 * 128 * (500_500 if prefill else 1000)
     for case in cases:
         assert case["microseconds"] > 0
-        assert (case["synchronized_microseconds"] is None) == prefill
+        assert (case["synchronized_microseconds"] is not None) == unified
         assert [peer["name"] for peer in case["peers"]] == ["FlashAttention-2", "cuDNN"]
 
 
@@ -168,7 +175,7 @@ def test_the_kernels_can_be_chosen_by_name(tiny_model):
         environment = os.environ | {"HALFWEIGHT_GPU_KERNELS": name}
         return subprocess.run(list(map(str, arguments)), env=environment, capture_output=True, text=True, check=False)
 
-    assert json.loads(run("portable").stdout)["engine"]["device_name"].endswith(" (portable kernels)")
+    assert is_portable(json.loads(run("portable").stdout)["engine"]["device_name"])
     refused = run("volta")
     assert refused.returncode != 0
     assert "HALFWEIGHT_GPU_KERNELS is 'volta'" in refused.stderr

@@ -17,6 +17,8 @@ namespace {
 
 // For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
+// Of one flight. Contexts give a batch size several shapes.
+constexpr std::size_t kMaxGraphs = 64;
 
 /// A step's graph with the marks of its phases, and where they land.
 struct ProfiledGraph {
@@ -197,6 +199,7 @@ class GpuBackend final : public Backend {
       profiled.graph.launch(stream());
       flight.timeline = &profiled.timeline;
     } else {
+      if (flight.graphs.size() >= kMaxGraphs && !flight.graphs.contains(pass.shape)) flight.graphs.clear();
       flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
     }
   }

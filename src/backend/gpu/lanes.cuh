@@ -59,12 +59,17 @@ __device__ inline T uniform(T value) {
 __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
 
-/// The sum over the lanes that differ from this one only in the bits from `First` up to `End`.
+/// Combines the values of the lanes that differ from this one only in the bits from `First` up to `End`.
+template <int First, int End, typename T, typename Combine>
+__device__ inline T combine_lanes(T value, const Combine& combine) {
+#pragma unroll
+  for (int bit = First; bit < End; bit *= 2) value = combine(value, from_partner(value, bit));
+  return value;
+}
+
 template <int First, int End, typename T>
 __device__ inline T lanes_total(T value) {
-#pragma unroll
-  for (int bit = First; bit < End; bit *= 2) value += from_partner(value, bit);
-  return value;
+  return combine_lanes<First, End>(value, [](T a, T b) { return a + b; });
 }
 
 template <typename T>

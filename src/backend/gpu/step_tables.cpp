@@ -1,6 +1,7 @@
 #include "backend/gpu/step_tables.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "base/portable.h"
@@ -12,8 +13,11 @@ namespace {
 constexpr int kMinSplitPages = 8;
 constexpr int kSharedSmPages = 16;
 constexpr int kLongSplitPages = 32;
-// Even an empty item takes time, but each count of them needs a graph.
-constexpr int kItemMultiple = 8;
+
+/// Even an empty item takes time, but each count of them needs a graph.
+int padded_items(int items) {
+  return round_up(items, std::max(8, static_cast<int>(std::bit_floor<unsigned>(items)) / 4));
+}
 
 std::int64_t sum(const std::vector<int>& pages) { return std::accumulate(pages.begin(), pages.end(), std::int64_t{0}); }
 
@@ -21,8 +25,6 @@ int padded_batch(int rows) {
   if (rows <= kMaxBriefRows) return rows;  // A chain would wait for the results of padding.
   return round_up(rows, rows <= 64 ? 8 : 32);
 }
-
-int pages_of(const Segment& segment) { return ceil_div(segment.position + segment.count, kPageTokens); }
 
 std::size_t fixed_bytes(const StepShape& shape) {
   return (shape.queries * sizeof(Query)) + (shape.rows * sizeof(TokenRow)) + (shape.decode_items * sizeof(DecodeItem)) +
@@ -39,7 +41,7 @@ StepShape StepLayout::largest() const {
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
-          .decode_items = round_up(batch + std::max(most_items(), waves_.chain_items), kItemMultiple),
+          .decode_items = padded_items(batch + std::max(most_items(), waves_.chain_items)),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
 }
 
@@ -68,7 +70,7 @@ StepShape StepLayout::shape_of(const Step& step) const {
     shape.decode_items = waves_.chain_items + shape.rows - 1;
   } else {
     for (const int each : pages) shape.decode_items += splits_of(each, total, false);
-    shape.decode_items = round_up(shape.decode_items, kItemMultiple);
+    shape.decode_items = padded_items(shape.decode_items);
   }
   return shape;
 }

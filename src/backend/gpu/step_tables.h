@@ -39,6 +39,12 @@ inline constexpr int kSplitsAtOnce = 17;
 inline constexpr int kMaxBriefRows = 8;
 inline constexpr int kPrefillItemTokens = 128;
 
+/// The pages that a request has once some tokens have joined it.
+template <typename Tokens>
+int pages_of(const Tokens& tokens) {
+  return ceil_div(tokens.position + tokens.count, kPageTokens);
+}
+
 /// Consecutive tokens of a longer segment.
 struct PrefillItem {
   int row = 0;

@@ -131,11 +131,11 @@ TEST_P(Bench, LinearCoversEachMatrixOfABlock) {
 }
 
 TEST_P(Bench, TheEngineCountsTheHeadsOfTheGpu) {
-  // The batch is padded to four rows, and only three count.
+  // The batch is padded to 16 rows, and only nine count.
   Engine engine(folder(), on_device({.kv_cache_tokens = 256}));
-  engine.generate({{1, 2}, {3, 4}, {5, 6}}, {.max_tokens = 5, .ignore_eos = true});
+  engine.generate(std::vector(9, std::vector<Token>{1, 2}), {.max_tokens = 5, .ignore_eos = true});
   const Plan plan = open_model(folder(), DType::kAuto).plan;
-  EXPECT_EQ(engine.stats().attention_heads, GetParam() == Device::kCuda ? 3 * 4 * plan.heads * plan.cache_layers : 0);
+  EXPECT_EQ(engine.stats().attention_heads, GetParam() == Device::kCuda ? 9 * 4 * plan.heads * plan.cache_layers : 0);
   EXPECT_EQ(engine.stats().softmax_fallbacks, 0);
 }
 

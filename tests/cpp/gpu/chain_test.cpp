@@ -19,7 +19,7 @@ constexpr int kVocabSize = 64;
 
 /// What to decode. Every token is given, so that all runs see the same.
 struct Script {
-  /// For each request, the tokens that are prefilled. With over 64, its attention is split.
+  /// For each request, the tokens that are prefilled. With over 128, its attention is split.
   std::array<int, kRequests> contexts{};
   /// For each step, how many of the first requests take part.
   std::vector<int> batches = {1, 2, 3, 4, 5, 6, 7, 8};
@@ -294,7 +294,7 @@ TEST_F(GpuChain, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
   for (const std::vector<double>& row : joined(clean)) ASSERT_FALSE(row.empty());
 
   // Attention is split for the first of these, and whole for the second.
-  for (const int request : {1, 2}) {
+  for (const int request : {0, 2}) {
     constexpr int kGoodSteps = 2;
     Script script = kWithContexts;
     script.marked_request = request, script.marked_position = script.contexts[request] + kGoodSteps;

@@ -19,12 +19,9 @@ __device__ inline float score_scale(int head_dim) {
   return std::numbers::log2e_v<float> * rsqrtf(static_cast<float>(head_dim));
 }
 
-/// The largest value among the lanes that differ from this one only in the bits from `First` up to `End`.
 template <int First, int End>
 __device__ inline float largest_of_lanes(float value) {
-#pragma unroll
-  for (int bit = First; bit < End; bit *= 2) value = fmaxf(value, from_partner(value, bit));
-  return value;
+  return combine_lanes<First, End>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 }  // namespace halfweight::gpu

@@ -264,7 +264,7 @@ template <DType T, int D>
 bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
   // A surplus needs more shared memory than attention leaves.
   if (has_slots(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
-  const int tiles = flat::looks_ahead(matrix.codec, kChainTile, true) ? (2 * kChainTile.groups) + 1 : kChainTile.groups;
+  const int tiles = flat::fewest_tiles(kChainTile.groups, 1, flat::looks_ahead(matrix.codec, kChainTile, true));
   return tiles * matrix.largest_tile <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
 }
 

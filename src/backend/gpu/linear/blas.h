@@ -26,7 +26,8 @@ struct DenseProblem {
 class Blas {
  public:
   [[nodiscard]] static const char* name();
-  [[nodiscard]] static bool available();
+  /// Loads it.
+  static bool available();
   /// The most kernels that it offers for a problem.
   [[nodiscard]] static int candidates();
 

@@ -1,6 +1,7 @@
 // What the flat kernel's producer and consumers share: its configuration and the ring.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <type_traits>
 
@@ -30,6 +31,12 @@ constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool chained) {
   return format::is_bitmap(codec) && tile.tokens <= 64 && !(chained && codec == format::Codec::kBitmap16);
 }
 
+/// With room for fewer of the largest tiles, Hopper's ring could jam. The producer lays out its `opening` items before
+/// it can wait. Later the pool holds an item, or two if consumers look ahead, and the gap at its end.
+constexpr int fewest_tiles(int groups, int opening, bool ahead) {
+  return std::max(groups * opening, (groups * (ahead ? 2 : 1)) + 1);
+}
+
 template <format::Codec C, DType T, FlatTile Tile, bool Chained = false, Target On = kTarget>
 struct Config {
   static constexpr bool kOnHopper = On == Target::kHopper;
@@ -46,9 +53,7 @@ struct Config {
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
-  /// With room for fewer of the largest tiles, the ring could jam. Hopper's producer requests two items before it can
-  /// wait, and a consumer that looks ahead holds two, which may have the gap at the pool's end between them.
-  static constexpr int kFewestTiles = (kGroups * (kOnHopper ? kEarlyStages : 1)) + (kLooksAhead ? 1 : 0);
+  static constexpr int kFewestTiles = kOnHopper ? fewest_tiles(kGroups, kEarlyStages, kLooksAhead) : kGroups;
   /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
   static constexpr bool kChained = Chained;
   static constexpr bool kPairs = Tile.pairs(C);

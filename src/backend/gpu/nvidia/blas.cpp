@@ -29,24 +29,27 @@ cublasLtMatrixLayoutOpaque_t layout(cudaDataType type, int rows, int columns, in
   return result;
 }
 
-void destroy(cublasLtHandle_t handle) { HALFWEIGHT_FIND(library(), cublasLtDestroy)(handle); }
+/// One for the process. Destroying it would synchronize the device, and so break a graph that another thread records.
+cublasLtHandle_t handle() {
+  static auto* const created = [] {
+    cublasLtHandle_t result = nullptr;
+    HALFWEIGHT_CUBLAS(cublasLtCreate, &result);
+    return result;
+  }();
+  return created;
+}
 
 }  // namespace
 
 struct Blas::State {
-  Owned<cublasLtHandle_t, destroy> handle;
   DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
 };
 
 const char* Blas::name() { return "cuBLASLt"; }
-bool Blas::available() { return library().available(); }
+bool Blas::available() { return library().available() && handle() != nullptr; }
 int Blas::candidates() { return kCandidates; }
 
-Blas::Blas() : state_(std::make_unique<State>()) {
-  cublasLtHandle_t handle = nullptr;
-  HALFWEIGHT_CUBLAS(cublasLtCreate, &handle);
-  state_->handle.reset(handle);
-}
+Blas::Blas() : state_(std::make_unique<State>()) { handle(); }
 
 Blas::~Blas() = default;
 
@@ -68,13 +71,13 @@ void Blas::multiply(const DenseProblem& problem, cudaStream_t stream, int candid
 
   std::array<cublasLtMatmulHeuristicResult_t, kCandidates> found{};
   int count = 0;
-  HALFWEIGHT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, state_->handle.get(), &operation, &weights, &x, &out, &out,
-                    &preference, candidate + 1, found.data(), &count);
+  HALFWEIGHT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), &operation, &weights, &x, &out, &out, &preference,
+                    candidate + 1, found.data(), &count);
   if (count == 0) throw Error(text("cuBLASLt has no kernel for a ", problem.rows, " x ", problem.columns, " matrix"));
   const float one = 1;
   const float zero = 0;
-  HALFWEIGHT_CUBLAS(cublasLtMatmul, state_->handle.get(), &operation, &one, problem.weights, &weights, problem.x, &x,
-                    &zero, problem.out, &out, problem.out, &out, &found[count - 1].algo, state_->workspace.data(),
+  HALFWEIGHT_CUBLAS(cublasLtMatmul, handle(), &operation, &one, problem.weights, &weights, problem.x, &x, &zero,
+                    problem.out, &out, problem.out, &out, &found[count - 1].algo, state_->workspace.data(),
                     kWorkspaceBytes, stream);
 }
 

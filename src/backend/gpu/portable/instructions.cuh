@@ -70,7 +70,11 @@ __device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
 
 template <typename T>
 __device__ inline T load_result(const T* from) {
+#ifdef HALFWEIGHT_HIP
   return *from;
+#else
+  return __ldcg(from);
+#endif
 }
 
 __device__ inline void load_fragment(Fragment& to, u32 first) {

@@ -74,13 +74,13 @@ class Team {
   template <typename Combine>
   __device__ std::uint64_t reduce(std::uint64_t value, Combine combine) {
     std::uint64_t* mailbox = shared_.mailboxes[reductions_++ % 2];
-    value = reduce_warp(value, combine);
+    value = combine_lanes<1, kWarpSize>(value, combine);
     if (lane_index() < kBlocks) *Cluster::map_shared_rank(&mailbox[thread() / kWarpSize], lane_index()) = value;
     Cluster::sync();
     value = mailbox[lane_index()];
 #pragma unroll
     for (int i = kWarpSize; i < kWarps; i += kWarpSize) value = combine(value, mailbox[i + lane_index()]);
-    return reduce_warp(value, combine);
+    return combine_lanes<1, kWarpSize>(value, combine);
   }
 
   /// Finds the least digit at which the counts reach a quota. `fill(add)` calls `add(digit)` any number of
@@ -110,13 +110,6 @@ class Team {
   }
 
  private:
-  template <typename Combine>
-  __device__ static std::uint64_t reduce_warp(std::uint64_t value, Combine combine) {
-#pragma unroll
-    for (int step = kWarpSize / 2; step > 0; step /= 2) value = combine(value, from_partner(value, step));
-    return value;
-  }
-
   __device__ static u32 sum_over_blocks(u32* own) {
     u32 sum = 0;
 #pragma unroll

@@ -28,7 +28,8 @@ AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype
     report.cases.push_back(
         {.size = size,
          .microseconds = microseconds,
-         .synchronized_microseconds = prefill ? std::nullopt : std::optional(rig.time(false)),
+         .synchronized_microseconds =
+             prefill || current_target() == Target::kPortable ? std::nullopt : std::optional(rig.time(false)),
          .floor_microseconds = 1e6 * channels * size.kv_heads * sizeof(Half) / report.bytes_per_second,
          .operations = operations});
   }

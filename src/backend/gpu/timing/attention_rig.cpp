@@ -14,10 +14,6 @@ constexpr int kMinDecodeCalls = 20;
 // From one pair's frequency to the next, as in Llama 2.
 constexpr float kRopeRatio = 0.866F;
 
-int pages_of(const AttentionProblem::Request& request) {
-  return ceil_div(request.position + request.count, kPageTokens);
-}
-
 }  // namespace
 
 AttentionProblem AttentionProblem::uniform(const HeadShape& shape, DType dtype, int batch, int context, bool prefill) {
@@ -26,7 +22,7 @@ AttentionProblem AttentionProblem::uniform(const HeadShape& shape, DType dtype, 
 }
 
 int AttentionProblem::pages() const {
-  return std::transform_reduce(requests.begin(), requests.end(), 0, std::plus{}, pages_of);
+  return std::transform_reduce(requests.begin(), requests.end(), 0, std::plus{}, pages_of<Request>);
 }
 
 AttentionRig::AttentionRig(AttentionProblem problem, int wave_items, int cache_copies, cudaStream_t stream)

@@ -51,7 +51,12 @@ TuneReport::Choice find_crossover(const LinearRig& rig, Path lower, Path upper, 
   const std::array multipliers{rig.multiplier(only(lower, rig.key()), counts.back()),
                                rig.multiplier(only(upper, rig.key()), counts.back())};
   std::vector<std::array<double, 2>> times;
-  for (const int tokens : counts) times.push_back({rig.time(multipliers[0], tokens), rig.time(multipliers[1], tokens)});
+  for (const int tokens : counts) {
+    // A lower path that has fallen this far behind does not catch up, and takes long to time.
+    const bool decided = !times.empty() && times.back()[0] > 2 * times.back()[1];
+    times.push_back(decided ? times.back()
+                            : std::array{rig.time(multipliers[0], tokens), rig.time(multipliers[1], tokens)});
+  }
   std::vector<int> candidates(counts.begin(), counts.end());
   candidates.push_back(least);
   return choose(built_in, candidates, static_cast<int>(counts.size()),
