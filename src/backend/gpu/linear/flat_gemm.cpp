@@ -1,6 +1,7 @@
 #include "backend/gpu/linear/flat_gemm.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "backend/gpu/linear/flat_arguments.h"
 #include "backend/gpu/runtime/device.h"
@@ -33,7 +34,7 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
     const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
     return *std::ranges::find_if(kFlatTiles, [&](FlatTile tile) { return tile.tokens >= chunk && suits(tile); });
   };
-  const int widest = std::find_if(kFlatTiles.rbegin(), kFlatTiles.rend(), suits)->tokens;
+  const int widest = std::ranges::find_if(std::views::reverse(kFlatTiles), suits)->tokens;
   const int chunks = ceil_div(tokens, widest);
   if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
   FlatTile tile = find(chunks);

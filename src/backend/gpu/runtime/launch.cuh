@@ -38,7 +38,8 @@ __device__ inline void await_inputs() {
 template <auto Function, typename Arguments>
 void launch(const Grid& grid, cudaStream_t stream, const Arguments& arguments) {
   static const Kernel kernel(reinterpret_cast<const void*>(Function));
-  kernel.launch(grid, stream, &static_cast<const decltype(parameter_of(Function))&>(arguments));
+  const decltype(parameter_of(Function))& parameter = arguments;
+  kernel.launch(grid, stream, static_cast<const void*>(&parameter));
 }
 
 }  // namespace halfweight::gpu
