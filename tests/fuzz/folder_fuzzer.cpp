@@ -86,7 +86,7 @@ class Mutator {
   }
 
   void change(Json& parent, const Json::iterator& place) {
-    const Json value = *place;
+    const Json& value = *place;
     const auto choice = random_() % 10;
     if (choice < 3) {
       *place = nudged(value);
