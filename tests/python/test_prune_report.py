@@ -18,8 +18,9 @@ def test_perplexity_is_measured_on_text_held_out_from_the_file(tiny_model, tmp_p
     samples, window = {"cpu": (8, 128), "cuda": (16, 256)}[device]
     windows = cut_windows(path, Tokenizer(tiny_model), 8, 64, held_out=(samples, window)).held_out
     assert report["held_out_tokens"] == samples * (window - 1)
-    assert report["perplexity_before"] == pytest.approx(reference_perplexity(tiny_model, windows), rel=0.005)
-    assert report["perplexity_after"] == pytest.approx(reference_perplexity(output, windows), rel=0.005)
+    # On random weights and so few different tokens, bfloat16 rounding alone comes to 0.5%.
+    assert report["perplexity_before"] == pytest.approx(reference_perplexity(tiny_model, windows), rel=0.01)
+    assert report["perplexity_after"] == pytest.approx(reference_perplexity(output, windows), rel=0.01)
 
 
 @pytest.mark.parametrize(("length", "held"), [(40, 0), (48, 0), (56, 4), (90, 4)])

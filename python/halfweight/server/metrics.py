@@ -77,12 +77,11 @@ class Stopwatch:
     def note(self, delta: Delta) -> None:
         metrics, now, key = self._metrics, time.monotonic(), (delta.prompt_index, delta.index)
         if count := len(delta.token_ids):
-            if key in self._latest:
-                gap = (now - self._latest[key]) / count
-                for _ in range(count):
-                    metrics.inter_token.observe(gap)
-            else:
+            if key not in self._latest:
                 metrics.first_token.observe(now - self._arrival)
+                count -= 1  # Any others came with it.
+            for _ in range(count):
+                metrics.inter_token.observe((now - self._latest.get(key, now)) / count)
             self._latest[key] = now
         if delta.finish_reason:
             self._unfinished -= 1

@@ -108,7 +108,7 @@ int StepLayout::splits_of(int pages, std::int64_t total_pages, bool brief) const
   const int single = share(brief ? waves_.chain_items : waves_.items, ceil_div(pages, kMinSplitPages));
   int doubled = share(2 * waves_.items, pages / kSharedSmPages);
   // A few more whole contexts than SMs would leave most SMs idle at the end.
-  if (doubled == 1) doubled = share(most_items(), pages / kSharedSmPages);
+  if (doubled == 1 && share(5 * waves_.items / 2, pages) > 1) doubled = share(most_items(), pages / kSharedSmPages);
   return !brief && 2 * doubled >= 3 * single ? doubled : single;
 }
 

@@ -78,7 +78,7 @@ struct StepTables {
 class StepLayout {
  public:
   struct Waves {
-    /// The decode items that keep the GPU busy. A step with much context gets about twice as many.
+    /// The decode items that keep the GPU busy. A step with much context gets more.
     int items = 0;
     /// Those that give each block of a chain one, or 0 if no step is to be brief.
     int chain_items = 0;
@@ -102,7 +102,7 @@ class StepLayout {
   [[nodiscard]] int visible_pages(int position) const;
   /// The pages that each decode row sees.
   [[nodiscard]] std::vector<int> decoded_pages(const Step& step) const;
-  [[nodiscard]] int most_items() const { return 5 * waves_.items / 2; }
+  [[nodiscard]] int most_items() const { return 4 * waves_.items; }
   [[nodiscard]] int splits_of(int pages, std::int64_t total_pages, bool brief) const;
 
   BackendOptions options_;

@@ -96,7 +96,7 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
         // Until the product has begun, its boxes may hold the same tag from an older use.
         for (float word = 0; !try_receive(word, args.links[i - 1].x);) __nanosleep(500);
         // All blocks end it at about the same time, so its sums are not worth a look before this one has.
-        await_phase(multiplied + ((i - 1) * kBarrierBytes), 0);
+        await_phase<true>(multiplied + ((i - 1) * kBarrierBytes), 0);
         if (blockIdx.y == 0 && first) stamp(link.service_stamp);
       }
       first = false;
@@ -173,7 +173,7 @@ __device__ __forceinline__ void fetch_input(const Link& link, const flat::Ring<A
   // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
   flat::Ring<Any> next = ring;
   next.advance();
-  await_phase(next.empty(), next.parity() ^ 1U);
+  await_phase<true>(next.empty(), next.parity() ^ 1U);
   uint4 pieces[Tokens / kTokensAtOnce] = {};
   while (true) {
 #pragma unroll

@@ -37,7 +37,7 @@ class Consumer {
       } else if constexpr (K::kChained) {
         if constexpr (K::kLooksAhead) decoder_ = await_tile();
         current.decode(1, second);
-        await_phase(stage.full(1), stage.parity());
+        await_phase<true>(stage.full(1), stage.parity());
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
         ring_.release(stage.empty());  // Its tiles; the next release speaks for its x.
@@ -76,7 +76,7 @@ class Consumer {
   using Decoder = typename K::Decoder;
 
   __device__ __forceinline__ Decoder await_tile() const {
-    await_phase(ring_.full(), ring_.parity());
+    await_phase<K::kChained>(ring_.full(), ring_.parity());
     return {ring_.tile(warp_ / format::kStrips), warp_ % format::kStrips, ring_.scratch(warp_)};
   }
 

@@ -62,7 +62,7 @@ class Pool {
     const int stage = lane_index();
     const bool reused = stage == ring.place().stage;
     if (reused || (stage < args.stages && end - stage_start_ > static_cast<u32>(args.pool_bytes))) {
-      await_phase(ring.empty_of(stage), stage_parity_);
+      await_phase<K::kChained>(ring.empty_of(stage), stage_parity_);
     }
     if (reused) stage_start_ = start, stage_parity_ ^= 1U;
     sync_warp();

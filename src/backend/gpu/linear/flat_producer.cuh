@@ -49,13 +49,13 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
   pool.lay_out(args, opening);
   if (opening.turn() < early) request_tile(args, own, pool, opening);
   sync_warp();
-#pragma unroll 1
-  for (int turn = 0; turn < early; ++turn, ring.advance()) pool.claim(args, ring, opening, turn);  // It need not wait.
   await_inputs();
   if (opening.turn() < early && opening.group() == 0) {
     for (int word = 0; word < format::kWords; ++word) request_box(x, own, opening.tile_column, word);
   }
   sync_warp();
+#pragma unroll 1
+  for (int turn = 0; turn < early; ++turn, ring.advance()) pool.claim(args, ring, opening, turn);  // It need not wait.
 
   keep_full(args, ring, pool, next, first + early, last, [&](const Fetch<K>& fetch, int turn) {
     const bool leads = fetch.turn() == turn && fetch.group() == 0;

@@ -31,13 +31,18 @@ __device__ inline bool has_phase_ended(u32 barrier, u32 parity) {
   return ended != 0;
 }
 
-/// Sleeps meanwhile, which leaves the issue slots to those at work.
+/// On Hopper, a warp that `Sleeps` leaves more issue slots to those at work, but wakes later.
+template <bool Sleeps = false>
 __device__ inline void await_phase(u32 barrier, u32 parity) {
-  if constexpr (kTarget == Target::kHopper) {
+  if constexpr (kTarget == Target::kHopper && Sleeps) {
     asm volatile(
         "{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1,1000000; @!p bra L;}" ::"r"(barrier),
         "r"(parity)
         : "memory");
+  } else if constexpr (kTarget == Target::kHopper) {
+    asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
   } else {
     while (!has_phase_ended(barrier, parity)) __nanosleep(32);
   }
