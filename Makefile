@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in .venv and build. The machine needs only a C++20 compiler and Python 3.11.
+# Beyond compilers and Python 3.11 with its headers and venv, every target sets up what it needs, in .venv and build.
 
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

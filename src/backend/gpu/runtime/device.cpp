@@ -51,7 +51,7 @@ std::string unsuitable(const cudaDeviceProp& properties) {
     if (built.substr(0, built.find(':')) == name) return {};
   }
   return text("this build of halfweight has no kernels for ", name,
-              "; reinstall it with HALFWEIGHT_HIP_ARCHITECTURES=", name);
+              "; reinstall it with the CMake option HALFWEIGHT_HIP_ARCHITECTURES=", name);
 }
 #else
 constexpr std::string_view kPlatform = "CUDA";
