@@ -13,8 +13,6 @@ namespace {
 Crossovers built_in(const MatrixKey& matrix) {
   if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
   if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
-  // It also passes each output through memory as a float, which weighs more the fewer the columns.
-  if (is_bitmap(matrix.codec) && matrix.columns <= 4096) return {.flat_tokens = 8192};
   return {.flat_tokens = matrix.codec == format::Codec::kThreeLayer ? 1024 : 2048};
 }
 
