@@ -1,6 +1,7 @@
 #include "backend/gpu/weights.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/gpu/linear/product.h"
 #include "backend/gpu/runtime/device.h"
