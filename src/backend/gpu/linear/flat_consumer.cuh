@@ -43,8 +43,8 @@ class Consumer {
         ring_.release(stage.empty());  // Its tiles; the next release speaks for its x.
         if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
-      } else if constexpr (K::kLooksAhead && K::kTokens == 64) {
-        // The warpgroup meets once an item, not twice. With fewer tokens that gains nothing.
+      } else if constexpr (K::kLooksAhead && K::kTokens == 64 && K::kGroups == 4) {
+        // The warpgroup meets once an item, not twice. With fewer tokens or groups that gains nothing.
         decoder_ = await_tile();
         current.decode(1, second);
         sums.add(first, stage.x());

@@ -41,10 +41,10 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   }
 
   if (warp >= K::kConsumerWarps) {
-    if constexpr (K::kWide) shrink_registers<K::kGroups == 4 ? 32 : 40>();
+    if constexpr (K::kWide) shrink_registers<K::kWideRegisters[0]>();
     produce<K>(args, args.x, ring, first, last, warp - K::kConsumerWarps);
   } else {
-    if constexpr (K::kWide) grow_registers<K::kGroups == 4 ? 112 : 232>();
+    if constexpr (K::kWide) grow_registers<K::kWideRegisters[1]>();
     consume<K>(args, ring, first, last, warp);
   }
   if constexpr (K::kPairs) {

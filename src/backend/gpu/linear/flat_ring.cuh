@@ -65,6 +65,10 @@ struct Config {
     if (kOnHopper && kTokens <= 16) return 72;
     return kLooksAhead && kTokens == 32 ? 88 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
   }();
+  /// Of a producer and of a consumer, once they have traded.
+  static constexpr auto kWideRegisters = kGroups == 2 ? std::array{40, 232}
+                                         : kPairs     ? std::array{64, 104}
+                                                      : std::array{32, 112};
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
   static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;
