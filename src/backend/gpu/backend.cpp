@@ -69,8 +69,10 @@ int widest_window(const Plan& plan) {
   return widest;
 }
 
-StepLayout::Waves waves_of(const HeadShape& heads, const Tuning& tuning) {
-  const bool chains = current_target() == Target::kHopper && tuning.techniques.persistent;
+StepLayout::Waves waves_of(const Plan& plan, const Tuning& tuning, cudaStream_t stream) {
+  const HeadShape heads = head_shape(plan);
+  const bool chains =
+      tuning.techniques.persistent && tuning.techniques.unified_softmax && Sequencer::can_chain(model_of(plan), stream);
   return {.items = tuning.wave_items(heads), .chain_items = chains ? Tuning{}.wave_items(heads) : 0};
 }
 
@@ -78,7 +80,7 @@ class GpuBackend final : public Backend {
  public:
   GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
              const Progress& progress)
-      : layout_(options, waves_of(head_shape(plan), tuning), widest_window(plan)),
+      : layout_(options, waves_of(plan, tuning, stream()), widest_window(plan)),
         executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
                   stream()),
         flights_{Flight(layout_, options), Flight(layout_, options)} {

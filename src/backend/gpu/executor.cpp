@@ -17,10 +17,6 @@ std::vector<Multiplier::Use> uses_of(const Plan& plan, const std::vector<Weights
   return uses;
 }
 
-Sequencer::Model model_of(const Plan& plan) {
-  return {.heads = head_shape(plan), .dtype = plan.dtype, .hidden_size = plan.hidden_size};
-}
-
 template <typename T>
 DeviceBuffer<T> rows_of(int rows, int columns) {
   return DeviceBuffer<T>(static_cast<std::size_t>(rows) * pitch_of(columns));
@@ -174,9 +170,7 @@ Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& lar
       attention_partials_(make_mailboxes(heads_.mailbox_floats(largest.decode_items))),
       logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
                              plan_.vocab_size)),
-      arena_(tuning.techniques.persistent && unified_softmax_ && Sequencer::can_chain(model_of(plan_), stream)
-                 ? Sequencer::kArenaBytes
-                 : 0) {}
+      arena_(largest.brief ? Sequencer::kArenaBytes : 0) {}
 
 Footprint Executor::footprint() const {
   Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_layers * std::int64_t{sizeof(Half)}};

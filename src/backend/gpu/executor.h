@@ -66,4 +66,8 @@ inline HeadShape head_shape(const Plan& plan) {
   return {.heads = plan.heads, .kv_heads = plan.kv_heads, .head_dim = plan.head_dim};
 }
 
+inline Sequencer::Model model_of(const Plan& plan) {
+  return {.heads = head_shape(plan), .dtype = plan.dtype, .hidden_size = plan.hidden_size};
+}
+
 }  // namespace halfweight::gpu

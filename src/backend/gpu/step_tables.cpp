@@ -42,7 +42,9 @@ StepShape StepLayout::largest() const {
           .rows = std::max(options_.max_tokens, batch),
           .queries = std::max(options_.max_queries, batch),
           .decode_items = padded_items(batch + std::max(most_items(), waves_.chain_items)),
-          .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens)};
+          .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens),
+          .verifies = options_.max_verified_tokens > 0,
+          .brief = waves_.chain_items > 0};
 }
 
 std::size_t StepLayout::max_bytes() const {

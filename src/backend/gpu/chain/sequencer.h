@@ -21,7 +21,7 @@ class Sequencer {
   /// For what the links of a chain pass to each other.
   static constexpr std::size_t kArenaBytes = std::size_t{16} << 20U;
 
-  /// Whether chains can run this model on the SMs that the stream may use. If not, give no arena.
+  /// Whether chains can run this model on the SMs that the stream may use.
   [[nodiscard]] static bool can_chain(const Model& model, cudaStream_t stream);
 
   /// Without an arena, every kernel is launched by itself.
