@@ -46,7 +46,7 @@ endfunction()
 
 set(kernels "")
 halfweight_kernels(portable linear/packer.cu portable/attention.cu portable/flat_gemm.cu
-                   pruning/kernels.cu timing/bandwidth.cu)
+                   pruning/kernels.cu sampling/history.cu timing/bandwidth.cu)
 halfweight_instance(portable sampling/kernel.cu)
 halfweight_kernels(all linear/expand.cu ops/elementwise.cu portable/norm.cu)
 set(portable_kernels ${kernels})

@@ -26,8 +26,9 @@ struct DenseProblem {
 class Blas {
  public:
   [[nodiscard]] static const char* name();
-  /// Loads it.
-  static bool available();
+  [[nodiscard]] static bool available();
+  /// Loads it now, if it is there.
+  static void preload() { static_cast<void>(available()); }
   /// The most kernels that it offers for a problem.
   [[nodiscard]] static int candidates();
 

@@ -1,12 +1,10 @@
-// Kernels with no reduction across threads. A thread takes four outputs of one token, one column of a gather, or one
-// entry of a history.
+// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a gather.
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/clock.cuh"
 #include "backend/gpu/linear/activation.cuh"
 #include "backend/gpu/linear/reduce.cuh"
 #include "backend/gpu/ops/ops.h"
-#include "backend/gpu/sampling/device_sampler.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -66,12 +64,6 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
 
-__global__ void write_tallies(const __grid_constant__ TallyUpdate update) {
-  const Token token = update.tokens[threadIdx.x];
-  update.tally_row[token] = update.tallies[threadIdx.x];
-  update.bias_row[token] = update.biases[threadIdx.x];
-}
-
 __global__ void note_time(u64* to) {
   await_inputs();
   stamp(to);
@@ -96,11 +88,6 @@ void launch_sum(const Product& product, int tokens, float* out, cudaStream_t str
 
 void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
   launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
-}
-
-void launch_tally_update(const TallyUpdate& update, int count, cudaStream_t stream) {
-  write_tallies<<<1, count, 0, stream>>>(update);
-  check(cudaGetLastError(), "writing a request's history");
 }
 
 void launch_stamp(std::uint64_t* to, cudaStream_t stream) {
