@@ -230,7 +230,7 @@ TEST_F(GpuChain, FillsEverySmWithExactAndInt8Values) {
       const Answers separate = Player(spec, *tensors, kSeparate, {Format::kAuto, values}).play({});
       if (values == Values::kExact) expected.expect_correct(chained);
       expected.expect_alike(chained, separate);
-      // Tags change the last bit of partial sums, which tips a few of so many roundings.
+      // If nothing else, tags change the last bit of partial sums, which tips a few of so many roundings.
       EXPECT_EQ(chained != separate, gpu::current_target() == gpu::Target::kHopper) << "whether a chain ran";
     }
   }
@@ -284,11 +284,11 @@ TEST_F(GpuChain, RecomputesASoftmaxThatOverflows) {
   }
 }
 
-TEST_F(GpuChain, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
-  const TinySpec spec = small(DType::kFloat16);
+void check_overflow(DType dtype, float weight) {
+  const TinySpec spec = small(dtype);
   const auto tensors = tiny_tensors(spec);
   mark_token_zero(spec, *tensors);
-  tensors->values("model.layers.0.self_attn.v_proj.weight")[0] = 60000;
+  tensors->values("model.layers.0.self_attn.v_proj.weight")[0] = weight;
   Player player(spec, *tensors);
   const Answers clean = player.play(kWithContexts);
   for (const std::vector<double>& row : joined(clean)) ASSERT_FALSE(row.empty());
@@ -303,6 +303,11 @@ TEST_F(GpuChain, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
     EXPECT_TRUE(player.play(script) == expected) << "request " << request;
   }
   EXPECT_TRUE(player.play(kWithContexts) == clean);
+}
+
+TEST_F(GpuChain, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
+  check_overflow(DType::kFloat16, 60000);
+  check_overflow(DType::kBFloat16, 1e33F);  // Only the squares of a norm overflow.
 }
 
 TEST_F(GpuChain, TwoBackEndsDecodeAtOnce) {

@@ -23,6 +23,8 @@ struct Link {
   flat::Work product{};
   format::Codec codec = format::Codec::kDense16;
   Service service = Service::kNone;
+  /// The norm leaves out each token's scale, which takes a trip through L2 to agree on, and the product's sums get it.
+  bool defers_scale = false;
   /// The service's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
   int across = 0;
   int down = 0;
@@ -39,6 +41,8 @@ struct Link {
     NormArguments norm;
     AttentionArguments attention;
   };
+
+  [[nodiscard]] HALFWEIGHT_SHARED int sum_floats(int tokens) const { return 2 * tokens * across * kSliceWarps; }
 };
 
 /// A kernel's parameters hold up to 32 KB.

@@ -8,6 +8,7 @@
 //   is its own flag. Each link has an x of its own that starts empty, and partial sums carry a tag. Every output
 //   depends on the whole of its x, so a link's readers have finished before the link after the next one writes
 //   anything.
+// - Norms. In bfloat16, an RMSNorm writes x without its scale, and each block scales its sums of the product instead.
 // - Mailboxes serve every layer. Attention empties its boxes after it has written its output, so each sender checks
 //   that it has. A finished product empties its own before, and at least one whole product runs before they are used
 //   again: this relies on a store reaching L2 within that time, which PTX's memory model does not promise.
@@ -15,10 +16,10 @@
 //   uses the GPU.
 #include "backend/gpu/attention/decode.cuh"
 #include "backend/gpu/chain/chain.h"
+#include "backend/gpu/chain/norm_sums.cuh"
 #include "backend/gpu/clock.cuh"
 #include "backend/gpu/linear/flat_consumer.cuh"
 #include "backend/gpu/linear/flat_producer.cuh"
-#include "backend/gpu/ops/norm.cuh"
 
 namespace halfweight::gpu::chain {
 namespace {
@@ -57,22 +58,6 @@ struct Walker {
   }
 };
 
-/// The sums of a norm over the blocks that share a token. Every warp posts its part, and reads them all.
-struct GridSums {
-  float* boxes;
-  int warp;
-  int warps;
-
-  __device__ float total(int which, float part) const {
-    float* const parts = boxes + (which * warps);
-    if (lane_index() == 0) send_exact(parts + warp, part);
-    float sum = 0;
-#pragma unroll 1
-    for (int i = lane_index(); i < warps; i += kWarpSize) sum += receive_exact(parts + i);
-    return warp_total(sum);
-  }
-};
-
 /// Waits until the boxes that this block filled for a link's attention are empty.
 template <DType T, int D>
 __device__ __forceinline__ void await_receipts(const Link& link) {
@@ -85,7 +70,8 @@ __device__ __forceinline__ void await_receipts(const Link& link) {
 }
 
 template <DType T, int D>
-__device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied) {
+__device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied,
+                      DeferredScales& scales) {
 #pragma unroll 1
   for (int i = 1; i < args.count; ++i) {
     const Link& link = args.links[i];
@@ -110,10 +96,14 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
         attend_item<T, D, true, true>(link.attention, {.team = across, .item = down, .items = link.down}, true, memory,
                                       rings, await);
       } else {
-        const int warps = link.across * kHeadWarps;
-        GridSums sums{link.sums + (2 * down * warps), (across * kHeadWarps) + warp_index(), warps};
+        GridSums sums(link, down, across);
         normalize<true>(link.norm, down, (across * kSliceChannels) + (4 * static_cast<int>(threadIdx.x)), sums, await);
       }
+      sync_heads();
+    }
+    if (T == DType::kBFloat16 && link.defers_scale) {
+      await_phase<true>(multiplied + ((i - 1) * kBarrierBytes), 0);
+      scales.gather(link, i);
       sync_heads();
     }
     // This warpgroup now idles through the longest product.
@@ -122,16 +112,19 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
 }
 
 template <DType T>
-__device__ void consume(const Arguments& args, Walker walker, int warp, u32 multiplied) {
+__device__ void consume(const Arguments& args, Walker walker, int warp, u32 multiplied, const DeferredScales& scales) {
 #pragma unroll 1
   for (int i = 0; i < args.count; ++i) {
     const Link& link = args.links[i];
     const Run run(link.product.split);
+    const auto scale = [&](float (&values)[4]) {
+      if (T == DType::kBFloat16 && link.defers_scale) scales.apply(i, values);
+    };
     const auto as = [&]<format::Codec C>() {
       if constexpr (T == DType::kBFloat16 || !is_12_bit(C)) {
         using K = Config<C, T>;
         if (link.codec == C && !run.empty())
-          walker.place = flat::consume<K>(link.product, walker.ring<K>(link), run.first, run.last, warp);
+          walker.place = flat::consume<K>(link.product, walker.ring<K>(link), run.first, run.last, warp, scale);
       }
     };
     [&]<format::Codec... C>() {
@@ -152,7 +145,7 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
     const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
       if (fetch.turn() == turn) flat::request_tile(product, ring, pool, fetch);
     };
-    flat::keep_full(product, ring, pool, flat::Fetch<Any>(product, run.first, run.last), run.first, run.last, request);
+    flat::keep_full(product, ring, pool, run.first, run.last, request);
     walker.place = ring.place();
   }
 }
@@ -226,6 +219,8 @@ __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args
   __shared__ flat::RingControl control;
   /// For each link, that this block has done its part of the product.
   __shared__ u64 multiplied[kMaxLinks];
+  __shared__ DeferredScales scales;
+  scales.init();
   if (threadIdx.x < kMaxLinks) init_barrier(shared_address(&multiplied[threadIdx.x]), 1);
   flat::init_ring<Any>(args.links[0].product, control);
   const u32 rings = shared_address(memory);
@@ -236,10 +231,10 @@ __global__ void __maxnreg__(80) run_chain(const __grid_constant__ Arguments args
 
   if (warp < kFirstConsumer) {
     grow_registers<152>();
-    serve<T, D>(args, decode_memory, rings, shared_address(multiplied));
+    serve<T, D>(args, decode_memory, rings, shared_address(multiplied), scales);
   } else if (warp < kTileWarp) {
     shrink_registers<72>();
-    consume<T>(args, walker, warp - kFirstConsumer, shared_address(multiplied));
+    consume<T>(args, walker, warp - kFirstConsumer, shared_address(multiplied), scales);
   } else {
     shrink_registers<40>();
     if (warp == kTileWarp) return fetch_tiles(args, walker);
@@ -253,8 +248,8 @@ constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kT
 
 template <int D>
 int ring_bytes() {
-  constexpr int kStaticBytes =
-      kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) + (kMaxLinks * kBarrierBytes);
+  constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) +
+                               (kMaxLinks * kBarrierBytes) + sizeof(DeferredScales);
   return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
 }
 
@@ -265,7 +260,7 @@ bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
   // A surplus needs more shared memory than attention leaves.
   if (has_slots(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
   const int tiles = flat::fewest_tiles(kChainTile.groups, 1, flat::looks_ahead(matrix.codec, kChainTile, true));
-  return tiles * matrix.largest_tile <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
+  return tiles * flat::most_room(matrix.largest_tile) <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
 }
 
 template <DType T, int D>

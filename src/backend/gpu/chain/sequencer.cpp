@@ -8,12 +8,11 @@
 namespace halfweight::gpu {
 namespace {
 
-constexpr std::size_t kLineBytes = 128;
-
 int slices_of(int hidden_size) { return ceil_div(pitch_of(hidden_size), chain::kSliceChannels); }
 
-std::size_t sum_floats(const chain::Link& norm) {
-  return std::size_t{2} * norm.down * norm.across * chain::kSliceWarps;
+/// Only bfloat16 has the range for values that have not been scaled.
+bool can_defer_scale(const NormArguments& norm) {
+  return norm.dtype == DType::kBFloat16 && norm.weight != nullptr && norm.bias == nullptr && !norm.replaces_stream;
 }
 
 /// Calls `body(chain::Kernel<T, D>{})`.
@@ -73,8 +72,8 @@ Product Sequencer::multiply(const PackedMatrix& matrix, const Half* x, int token
   if (chain_) with_kernel(model_, [&](auto kernel) { suits = kernel.takes(matrix); });
   if (const auto problem = suits ? multiplier_->for_chain(matrix, x, tokens, finish) : std::nullopt) {
     const flat::Work work = flat::work_for(matrix, *problem);
-    const std::size_t bytes = (sizeof(float) * (work.split.floats() + sum_floats(next_))) +
-                              (sizeof(Half) * tokens * matrix.columns) + (3 * kLineBytes);
+    const std::size_t bytes = (sizeof(float) * (work.split.floats() + next_.sum_floats(next_.down))) +
+                              (sizeof(Half) * tokens * matrix.columns) + (std::size_t{3} * kLineBytes);
     if (bytes <= kArenaBytes) {
       if (chain_->count == 0 || chain_->count == chain::kMaxLinks || taken_ + bytes > kArenaBytes) flush();
       return join(matrix, x, work, stamp);
@@ -99,7 +98,11 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
   if (index > 0) {
     Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
     link.x = own;
-    if (link.service == chain::Service::kNorm) link.norm.out = own, link.sums = take<float>(sum_floats(link));
+    if (link.service == chain::Service::kNorm) {
+      link.norm.out = own;
+      link.sums = take<float>(link.sum_floats(link.down));
+      link.defers_scale = can_defer_scale(link.norm);
+    }
     if (link.service == chain::Service::kAttention) link.attention.out = own;
     if (link.service == chain::Service::kNone) chain_->links[index - 1].product.finish.out = own;
   }
@@ -124,7 +127,8 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
 
 template <typename T>
 T* Sequencer::take(std::size_t count) {
-  return reinterpret_cast<T*>(arena_ + std::exchange(taken_, taken_ + round_up(count * sizeof(T), kLineBytes)));
+  return reinterpret_cast<T*>(arena_ +
+                              std::exchange(taken_, taken_ + round_up<std::size_t>(count * sizeof(T), kLineBytes)));
 }
 
 void Sequencer::flush() {

@@ -86,8 +86,10 @@ class Consumer {
   Decoder decoder_;
 };
 
-template <typename K>
-__device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, int first, int last, int warp) {
+/// `adjust` may change the sums of each band before they are delivered.
+template <typename K, typename Adjust>
+__device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, int first, int last, int warp,
+                                         const Adjust& adjust) {
   K::Decoder::prepare(ring.scratch(warp));
   int band = first / args.split.items_per_band;
   Consumer<K> consumer(ring, warp, last - first);
@@ -97,6 +99,7 @@ __device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, 
     const int end = min(last, band_start + args.split.items_per_band);
     typename K::Sums sums;
     consumer.accumulate(end - item, sums);
+    adjust(sums.values);
     epilogue.deliver(sums.values, item == band_start);
     item = end;
   }

@@ -33,16 +33,17 @@ __device__ __forceinline__ void copy_boxes(const Work& args, const Input& x, u32
 template <typename K>
 __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int first, int last, int producer) {
   Pool<K> pool;
-  keep_full(args, ring, pool, Fetch<K>(args, first, last), first, last, [&](const Fetch<K>& fetch, int turn) {
+  keep_full(args, ring, pool, first, last, [&](const Fetch<K>& fetch, int turn) {
     const int owner = (turn * K::kGroups) + producer;
-    const std::uint8_t* from = args.matrix.tile(from_lane(fetch.start, owner));
+    const u32 lead = from_lane(fetch.lead(), owner);
+    const std::uint8_t* from = args.matrix.tile(from_lane(fetch.start, owner)) - lead;
     const u32 bytes = from_lane(fetch.bytes(), owner);
     copy_boxes<K>(args, x, ring.x(), from_lane(fetch.tile_column, owner), producer);
     const u32 to = from_lane(pool.address(ring, fetch), owner);
 #pragma unroll 4
     for (u32 at = lane_index() * 16; at < bytes; at += kWarpSize * 16) stream_16(to + at, from + at, 16);
     arrive_after_copies(ring.full());
-    if (lane_index() == 0) ring.tile(producer) = to, arrive(ring.full());
+    if (lane_index() == 0) ring.tile(producer) = to + lead, arrive(ring.full());
   });
   commit_copies();
   await_copies<0>();

@@ -36,11 +36,8 @@ class Epilogue {
       const int own = row + (8 * half) + (lane_ / 4);
       if (finishes && args_.finish.bias != nullptr && own < args_.pitch) bias[half] = args_.finish.bias[own];
     }
-    // Paired blocks have no scales, and no registers to spare: only under a branch does ptxas add in place.
-    if (!K::kPairs || (finishes && args_.finish.bias != nullptr)) {
 #pragma unroll
-      for (int i = 0; i < K::Sums::kValues; ++i) values[i] = fmaf(values[i], scales_[i / 2 % 2], bias[i / 2 % 2]);
-    }
+    for (int i = 0; i < K::Sums::kValues; ++i) values[i] = fmaf(values[i], scales_[i / 2 % 2], bias[i / 2 % 2]);
     if (args_.finish.out == nullptr) return write_partial(values);
     if (!finishes) return send_sums(values);
     receive_sums(values);

@@ -41,11 +41,11 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   }
 
   if (warp >= K::kConsumerWarps) {
-    if constexpr (K::kWide) shrink_registers<K::kWideRegisters[0]>();
+    if constexpr (K::kWide) shrink_registers<K::kGroups == 4 ? 32 : 40>();
     produce<K>(args, args.x, ring, first, last, warp - K::kConsumerWarps);
   } else {
-    if constexpr (K::kWide) grow_registers<K::kWideRegisters[1]>();
-    consume<K>(args, ring, first, last, warp);
+    if constexpr (K::kWide) grow_registers<K::kGroups == 4 ? 112 : 232>();
+    consume<K>(args, ring, first, last, warp, [](auto& /*values*/) {});
   }
   if constexpr (K::kPairs) {
     if (is_paired<K>(args)) sync_warp(), meet_cluster();  // The other block still signals this one's barriers.

@@ -13,14 +13,17 @@ namespace {
 
 // Leaves an SM's other shared memory to decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
+// For the blocks of the next kernel, each of which needs 1 KB to wait beside this one.
+constexpr int kSpareBytes = 4 * 1024;
 
 template <typename K>
 void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
   constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
-  const int item_bytes = K::kGroups * matrix.mean_tile();
-  const int least_pool = K::kFewestTiles * matrix.largest_tile;
+  const int item_bytes = K::kGroups * most_room(matrix.mean_tile());
+  const int least_pool = K::kFewestTiles * most_room(matrix.largest_tile);
   const auto needed = [&](int stages) { return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes); };
   int available = device_info().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
+  if (K::kOnHopper && needed(kEarlyStages) <= available - kSpareBytes) available -= kSpareBytes;
   if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
 
   Arguments args{work_for(matrix, problem), describe_input(problem.x, problem.tokens, matrix.columns, K::kTokens)};

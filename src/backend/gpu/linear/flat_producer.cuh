@@ -15,14 +15,14 @@ inline Input describe_input(const Half* x, int tokens, int columns, int chunk_to
 
 /// Requests this lane's tile.
 template <typename K>
-__device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const Pool<K>& pool,
+__device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const PoolOf<K>& pool,
                                              const Fetch<K>& fetch) {
   const int group = fetch.group();
   const u32 to = pool.address(ring, fetch);
-  ring.tile(group) = to;
+  ring.tile(group) = to + fetch.lead();
   const u32 x_bytes = group > 0 || K::kChained ? 0 : (K::kOverlaps ? K::kBoxBytes : K::kXBytes);
   arrive_expecting(ring.full(), fetch.bytes() + x_bytes);
-  const std::uint8_t* from = args.matrix.tile(fetch.start);
+  const std::uint8_t* from = args.matrix.tile(fetch.start) - fetch.lead();
   if (!is_paired<K>(args)) return stream_bulk(to, from, fetch.bytes(), ring.full());
   if (group % 2 == own_chunk() % 2) stream_bulk_to_pair(to, from, fetch.bytes(), ring.full());
 }
@@ -39,25 +39,24 @@ __device__ void request_box(const Input& x, const Ring<K>& ring, int tile_column
 template <typename K>
 __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int first, int last, int producer) {
   if (producer > 0) return;
-  const int early = min(kEarlyStages, last - first);
   if (lane_index() == 0) prefetch_map(x);
-  const Fetch<K> opening(args, first, first + early);
-  const Fetch<K> next(args, first + early, last);
-  Ring<K> own = ring;
-  own.advance(opening.turn());
-  Pool<K> pool;
-  pool.lay_out(args, opening);
-  if (opening.turn() < early) request_tile(args, own, pool, opening);
-  sync_warp();
-  await_inputs();
-  if (opening.turn() < early && opening.group() == 0) {
-    for (int word = 0; word < format::kWords; ++word) request_box(x, own, opening.tile_column, word);
-  }
-  sync_warp();
-#pragma unroll 1
-  for (int turn = 0; turn < early; ++turn, ring.advance()) pool.claim(args, ring, opening, turn);  // It need not wait.
-
-  keep_full(args, ring, pool, next, first + early, last, [&](const Fetch<K>& fetch, int turn) {
+  PoolOf<K> pool;
+  const auto open = [&](const Fetch<K>& fetch) {
+    const int early = min(kEarlyStages, last - first);
+    Ring<K> own = ring;
+    own.advance(fetch.turn());
+    if (fetch.turn() < early) request_tile(args, own, pool, fetch);
+    sync_warp();
+    pool.claim_first(fetch, early);
+    ring.advance(early);
+    await_inputs();
+    if (fetch.turn() < early && fetch.group() == 0) {
+      for (int word = 0; word < format::kWords; ++word) request_box(x, own, fetch.tile_column, word);
+    }
+    sync_warp();
+    return early;
+  };
+  const auto request = [&](const Fetch<K>& fetch, int turn) {
     const bool leads = fetch.turn() == turn && fetch.group() == 0;
     if (leads) request_box(x, ring, fetch.tile_column, 0);
     if (leads && !K::kOverlaps) request_box(x, ring, fetch.tile_column, 1);
@@ -67,7 +66,8 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
       await_phase(ring.empty(1), ring.parity() ^ 1U);
       if (leads) request_box(x, ring, fetch.tile_column, 1);
     }
-  });
+  };
+  keep_full(args, ring, pool, first, last, request, open);
 }
 
 }  // namespace halfweight::gpu::flat

@@ -18,6 +18,11 @@ inline constexpr int kRowPieces = format::kTileColumns / 8;
 /// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
 inline constexpr int kEarlyStages = 2;
 
+/// In the pool, a tile has the same place within a cache line as in memory. Bulk copies are some 4% slower otherwise.
+constexpr int most_room(int tile_bytes) {
+  return round_up(tile_bytes + kLineBytes - format::kTileAlignment, kLineBytes);
+}
+
 /// In shared memory.
 struct RingControl {
   /// [word][full, empty][stage].
@@ -65,10 +70,6 @@ struct Config {
     if (kOnHopper && kTokens <= 16) return 72;
     return kLooksAhead && kTokens == 32 ? 88 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
   }();
-  /// Of a producer and of a consumer, once they have traded.
-  static constexpr auto kWideRegisters = kGroups == 2 ? std::array{40, 232}
-                                         : kPairs     ? std::array{64, 104}
-                                                      : std::array{32, 112};
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
   static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;

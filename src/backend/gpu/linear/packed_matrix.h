@@ -8,6 +8,9 @@
 
 namespace halfweight::gpu {
 
+/// Of the L2 cache.
+inline constexpr int kLineBytes = 128;
+
 /// What a kernel needs of a packed matrix; see `format::Packing`.
 struct TileView {
   const std::uint8_t* tiles = nullptr;
@@ -16,6 +19,8 @@ struct TileView {
   /// The size of the tile grid.
   int tile_rows = 0;
   int tiles_per_row = 0;
+  /// From each start to the next, if all tiles have one size; else 0.
+  std::uint32_t stride = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED const std::uint8_t* tile(std::uint32_t start) const {
     return tiles + (std::uint64_t{start} * format::kTileAlignment);
@@ -38,11 +43,13 @@ struct PackedMatrix {
   }
   [[nodiscard]] int mean_tile() const { return static_cast<int>(tiles.size() / (starts.size() - 1)); }
   [[nodiscard]] TileView view() const {
-    return {.tiles = tiles.data(),
-            .starts = starts.data(),
-            .scales = scales.data(),
-            .tile_rows = ceil_div(rows, format::kTileRows),
-            .tiles_per_row = ceil_div(columns, format::kTileColumns)};
+    return {
+        .tiles = tiles.data(),
+        .starts = starts.data(),
+        .scales = scales.data(),
+        .tile_rows = ceil_div(rows, format::kTileRows),
+        .tiles_per_row = ceil_div(columns, format::kTileColumns),
+        .stride = mean_tile() == largest_tile ? static_cast<std::uint32_t>(largest_tile / format::kTileAlignment) : 0};
   }
 };
 

@@ -25,9 +25,16 @@ __device__ inline float4 embed(const NormArguments& args, int token, int channel
   return value;
 }
 
+__device__ inline float channel_share(const NormArguments& args) { return 1 / static_cast<float>(args.hidden_size); }
+
+/// An overflowed sum would give a scale of zero, and hide the overflow from the logits.
+__device__ inline float norm_scale(const NormArguments& args, float mean_square) {
+  return isinf(mean_square) ? mean_square : rsqrtf(mean_square + args.epsilon);
+}
+
 /// A thread takes `Quads` runs of four channels, a block's width apart. `await` returns once the addend is there, or in
 /// a chain nearly so. `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for
-/// the values and 1 for their squares.
+/// the values and 1 for their squares. A chain's `sums` may defer the scale, and then only `post` the squares.
 template <bool Chained, int Quads = 1, typename Sums, typename Await>
 __device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
                                           const Await& await) {
@@ -54,7 +61,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
     if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
     if (Quads == 1) load_factors(i, channel);  // Several leave no registers for that yet.
   });
-  const float share = 1 / static_cast<float>(args.hidden_size);
+  const float share = channel_share(args);
 
   await();
   float4 value[Quads] = {};
@@ -67,14 +74,20 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
 #pragma unroll
   for (int i = 0; i < Quads; ++i) value[i] += addend[i], normed[i] = value[i];
 
-  const auto total = [&](int which) {
+  const auto part = [&](int which) {
     float4 terms{};
 #pragma unroll
     for (const float4& quad : normed) terms += which == 0 ? quad : quad * quad;
-    return sums.total(which, warp_total(terms.x + terms.y + terms.z + terms.w));
+    return warp_total(terms.x + terms.y + terms.z + terms.w);
+  };
+  const auto scale_for = [&](float squares) {
+    if constexpr (Chained) {
+      if (sums.defers_scale) return sums.post(1, squares), 1.0F;
+    }
+    return norm_scale(args, sums.total(1, squares) * share);
   };
   if (args.bias != nullptr) {
-    const float mean = total(0) * share;
+    const float mean = sums.total(0, part(0)) * share;
     for_each_quad([&](int i, int channel) {
       const auto shift = [&](int j) { return channel + j < args.hidden_size ? -mean : 0; };
       normed[i] += float4{shift(0), shift(1), shift(2), shift(3)};
@@ -82,9 +95,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   }
   if (args.weight != nullptr) {
     if (Quads > 1) for_each_quad(load_factors);
-    const float squares = total(1);
-    // An overflowed sum would give a scale of zero, and hide the overflow from the logits.
-    const float4 scale = splat(isinf(squares) ? squares : rsqrtf((squares * share) + args.epsilon));
+    const float4 scale = splat(scale_for(part(1)));
 #pragma unroll
     for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
   }

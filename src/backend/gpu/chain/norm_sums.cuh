@@ -1,0 +1,83 @@
+// How the blocks of a chain agree on the sums of a norm.
+#pragma once
+
+#include "backend/gpu/chain/chain.h"
+#include "backend/gpu/ops/norm.cuh"
+#include "backend/gpu/ptx/barrier.cuh"
+
+namespace halfweight::gpu::chain {
+
+/// The sums over the blocks that share a token. Every warp posts its part, and reads them all.
+struct GridSums {
+  float* boxes;
+  int warp;
+  int warps;
+  bool defers_scale;
+
+  __device__ GridSums(const Link& link, int token, int slice)
+      : boxes(link.sums + link.sum_floats(token)),
+        warp((slice * kSliceWarps) + warp_index()),
+        warps(link.across * kSliceWarps),
+        defers_scale(link.defers_scale) {}
+
+  __device__ float* parts(int which) const { return boxes + (which * warps); }
+
+  __device__ void post(int which, float part) const {
+    if (lane_index() == 0) send_exact(parts(which) + warp, part);
+  }
+
+  __device__ float total(int which, float part) const {
+    post(which, part);
+    float sum = 0;
+#pragma unroll 1
+    for (int i = lane_index(); i < warps; i += kWarpSize) sum += receive_exact(parts(which) + i);
+    return warp_total(sum);
+  }
+};
+
+/// In each block's shared memory: the scales that a norm has deferred. One set serves every link, since the next norm's
+/// sums depend on all that was scaled by the last.
+class DeferredScales {
+ public:
+  /// The block's first threads call it, before a block barrier.
+  __device__ void init() {
+    if (threadIdx.x < kMaxLinks) init_barrier(shared_address(&known_[threadIdx.x]), kSliceWarps);
+  }
+
+  /// The service warpgroup calls it. The squares arrive when x does.
+  __device__ __forceinline__ void gather(const Link& link, int index) {
+    static_assert(kSliceWarps * sizeof(float) == sizeof(uint4), "a lane loads a slice's parts at once");
+    constexpr int kLanes = kSliceWarps * kWarpSize / kChainTile.tokens;
+    const auto token = static_cast<int>(threadIdx.x) / kLanes;
+    const auto* slices = reinterpret_cast<const uint4*>(GridSums(link, token, 0).parts(1));
+    const float share = channel_share(link.norm);
+    float squares = 0;
+#pragma unroll 1
+    for (int first = 0; first < link.across; first += kLanes) {
+      const int slice = first + (lane_index() % kLanes);
+      uint4 parts[1] = {};
+      do {
+        peek(parts[0], slices + slice, token < link.down && slice < link.across);
+      } while (!__all_sync(kAllLanes, all_arrived(parts)));
+      squares += __uint_as_float(parts[0].x) + __uint_as_float(parts[0].y) + __uint_as_float(parts[0].z) +
+                 __uint_as_float(parts[0].w);
+    }
+    squares = lanes_total<1, kLanes>(squares);
+    if (lane_index() % kLanes == 0) scales_[token] = norm_scale(link.norm, squares * share);
+    sync_warp();
+    if (lane_index() == 0) arrive(shared_address(&known_[index]));
+  }
+
+  /// Scales a lane's part of `TensorSums`.
+  __device__ __forceinline__ void apply(int index, float (&values)[4]) const {
+    await_phase(shared_address(&known_[index]), 0);
+    const auto pair = shared_at<float2>(shared_address(scales_) + (fresh_lane_index() % 4 * sizeof(float2)));
+    values[0] *= pair.x, values[1] *= pair.y, values[2] *= pair.x, values[3] *= pair.y;
+  }
+
+ private:
+  u64 known_[kMaxLinks];
+  float scales_[kChainTile.tokens];
+};
+
+}  // namespace halfweight::gpu::chain
