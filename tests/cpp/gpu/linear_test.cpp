@@ -254,7 +254,7 @@ TEST_P(GpuLinear, MultipliesTilesOfEverySize) {
 
 TEST_P(GpuLinear, TakesMoreChunksThanSms) {
   constexpr int kTokens = (133 * 256) + 1;
-  check_products(random_sample(80, 130, dtype(), usual_density()), {kTokens},
+  check_products(random_sample(80, 120, dtype(), usual_density()), {kTokens},
                  {.gemv_tokens = 0, .flat_tokens = kTokens});
 }
 

@@ -10,6 +10,7 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr int kShortRun = 8;
+constexpr int kShortestRun = 4;
 
 /// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
 int count_runs(int chunks) {
@@ -35,7 +36,12 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
     return *std::ranges::find_if(kFlatTiles, [&](FlatTile tile) { return tile.tokens >= chunk && suits(tile); });
   };
   const int widest = std::ranges::find_if(std::views::reverse(kFlatTiles), suits)->tokens;
-  const int chunks = ceil_div(tokens, widest);
+  int chunks = ceil_div(tokens, widest);
+  // A small matrix's time goes to its partial sums. More chunks mean fewer runs, and so fewer of those.
+  for (; find(chunks).tokens > 64 && count_runs(2 * chunks) < count_runs(chunks); chunks *= 2) {
+    const StreamK split = split_flat(matrix, tokens, {.tokens = find(chunks).tokens, .groups = 2});
+    if (split.items / split.runs >= std::min(kShortestRun, split.items_per_band)) break;
+  }
   if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
   FlatTile tile = find(chunks);
   if (tile.tokens < 32 || tile.groups == 2) return tile;

@@ -13,7 +13,9 @@ namespace {
 Crossovers built_in(const MatrixKey& matrix) {
   if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
   if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
-  return {.flat_tokens = matrix.codec == format::Codec::kThreeLayer ? 1024 : 2048};
+  if (matrix.codec == format::Codec::kThreeLayer) return {.flat_tokens = 1024};
+  // It also passes each output through memory as a float, which weighs more the fewer the columns.
+  return {.flat_tokens = is_bitmap(matrix.codec) && matrix.columns > 4096 ? 2048 : 4096};
 }
 
 }  // namespace
