@@ -34,8 +34,7 @@ int ScratchPool::max_tokens(const PackedMatrix& matrix) {
 void ScratchPool::add(const PackedMatrix& matrix) {
   const std::scoped_lock lock(mutex_);
   if (matrices_.empty()) tuning_ = load_tuning(device_info());
-  // Only Hopper's kernels take every slice themselves. First use could come while a graph is recorded.
-  if (current_target() != Target::kHopper) Blas::preload();
+  Blas::preload();  // First use could come while a graph is recorded.
   matrices_.insert(&matrix);
   ++added_;
   prepare_spare(kLeastTokens);
