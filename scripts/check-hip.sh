@@ -4,10 +4,9 @@
 set -euo pipefail
 built=$1 folder=$2 jobs=$3
 
-# The kernels are compiled as for a release. The host sources are compiled as one and unoptimized, which is far quicker,
-# so their file-local names must differ.
+# The kernels are compiled as for a release, and the host sources unoptimized, which is quicker.
 cmake -S "$(dirname "$0")/.." -B "$folder" -G Ninja -DHALFWEIGHT_HIP=ON -DCMAKE_BUILD_TYPE=None \
-  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DCMAKE_OPTIMIZE_DEPENDENCIES=ON --log-level=WARNING
+  -DCMAKE_OPTIMIZE_DEPENDENCIES=ON --log-level=WARNING
 cmake --build "$folder" --parallel "$jobs" --target halfweight_gpu
 
 mapfile -t layers < <(find "$built/src" -name 'libhalfweight_*.a' ! -name '*_gpu.a' ! -name '*_sanitized.a')
