@@ -254,8 +254,11 @@ TEST_P(GpuLinear, MultipliesTilesOfEverySize) {
 
 TEST_P(GpuLinear, TakesMoreChunksThanSms) {
   constexpr int kTokens = (133 * 256) + 1;
-  check_products(random_sample(80, 120, dtype(), usual_density()), {kTokens},
-                 {.gemv_tokens = 0, .flat_tokens = kTokens});
+  // With one column of tiles the chunks stay wide. With two, a band has several runs, or narrower chunks.
+  for (const int columns : {120, 130}) {
+    check_products(random_sample(80, columns, dtype(), usual_density()), {kTokens},
+                   {.gemv_tokens = 0, .flat_tokens = kTokens});
+  }
 }
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
