@@ -1,6 +1,8 @@
 // The GPU's packer, decoders and products, against the host's encoder and float64.
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/linear/expand.h"
 #include "backend/gpu/linear/multiplier.h"
@@ -74,16 +76,15 @@ class GpuLinear : public testing::TestWithParam<Coding> {
     DeviceBuffer<float> device_bias;
   };
 
-  [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, gpu::Tuning tuning = {}) const {
+  [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, const gpu::Tuning& tuning = {}) const {
     std::vector<float> bias(pitch_of(matrix.rows));
     for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
-    return {
-        matrix,
-        gpu::Multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = tokens}}, std::move(tuning)),
-        DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
-        DeviceBuffer<float>((tokens + 1) * bias.size()),
-        bias,
-        gpu::upload(bias, stream())};
+    return {matrix,
+            gpu::Multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = tokens}}, tuning),
+            DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
+            DeviceBuffer<float>((tokens + 1) * bias.size()),
+            bias,
+            gpu::upload(bias, stream())};
   }
 
   /// Every bit set is a NaN in each type.
@@ -241,6 +242,17 @@ TEST_P(GpuLinear, FinishesATallProductThroughMailboxes) {
   }
   EXPECT_GE(sending, gpu::current_target() == gpu::Target::kHopper ? batches.size() : 1);
   check_products(tall, batches);
+}
+
+// The even split has 11 runs over 16 or 32 bands, no two of which would read the same part of this long input together.
+TEST_P(GpuLinear, KeepsTheRunsOfALongProductInStep) {
+  if (gpu::current_target() != gpu::Target::kHopper) GTEST_SKIP() << "only Hopper's flat kernel takes long products";
+  constexpr int kTokens = 3000;
+  const Sample sample = doubled(random_sample(64, 8200, dtype(), usual_density()), 6);
+  const gpu::PackedMatrix shape{.rows = sample.rows, .columns = sample.columns, .codec = GetParam().codec};
+  const gpu::StreamK split = gpu::split_flat(shape, kTokens, gpu::choose_tile(shape, kTokens, 8));
+  EXPECT_GE(std::gcd(split.runs, split.bands()), 4);
+  check_products(sample, {kTokens}, {.gemv_tokens = 0, .flat_tokens = kTokens});
 }
 
 // Tiles of very different sizes go around the ring's pool many times.

@@ -34,6 +34,7 @@ struct StreamK {
 
   bool operator==(const StreamK&) const = default;
 
+  [[nodiscard]] int bands() const { return items / items_per_band; }
   [[nodiscard]] HALFWEIGHT_SHARED int first_item(int run) const {
     return static_cast<int>(static_cast<unsigned>(run) * items / runs);
   }
@@ -48,9 +49,7 @@ struct StreamK {
   [[nodiscard]] HALFWEIGHT_SHARED int slot_floats() const { return band_rows * chunk_tokens; }
   /// From one partial sum of an output to the next.
   [[nodiscard]] HALFWEIGHT_SHARED int term_stride() const { return chunks * slot_floats(); }
-  [[nodiscard]] std::size_t floats() const {
-    return static_cast<std::size_t>(runs + (items / items_per_band)) * term_stride();
-  }
+  [[nodiscard]] std::size_t floats() const { return static_cast<std::size_t>(runs + bands()) * term_stride(); }
   /// A box for each block holds all its accumulators, which have room for eight tokens or more.
   [[nodiscard]] std::size_t mailbox_floats() const {
     return static_cast<std::size_t>(runs) * chunks * band_rows * round_up(chunk_tokens, 8);
