@@ -12,7 +12,7 @@ std::vector<Multiplier::Use> uses_of(const Plan& plan, const std::vector<Weights
     if (std::holds_alternative<Embed>(plan.operations[i])) continue;
     uses.push_back({.matrix = &weights[i].matrix,
                     .max_tokens = std::holds_alternative<Head>(plan.operations[i]) ? largest.queries : largest.rows,
-                    .finished = std::holds_alternative<Gate>(plan.operations[i])});
+                    .finished = finishes_product(plan.operations[i])});
   }
   return uses;
 }

@@ -9,6 +9,9 @@
 
 namespace halfweight::gpu {
 
+/// Whether the operation's product is finished. Of the others, the next kernel adds up the partial sums.
+inline bool finishes_product(const Operation& operation) { return std::holds_alternative<Gate>(operation); }
+
 /// Turns a plan into kernel launches. It owns the weights, the activations and the cache, and allocates nothing while
 /// it runs, so that a step can be recorded as a graph.
 class Executor {

@@ -34,7 +34,8 @@ TEST_F(TuningTable, LiesInTheCacheAndGivesBackItsChoices) {
   EXPECT_EQ(path().parent_path(), fs::path(std::getenv("XDG_CACHE_HOME")) / "halfweight" / "tuning");
   EXPECT_THAT(std::vector(fs::directory_iterator(path().parent_path()), {}), ElementsAre(path()));
   const Tuning tuning = gpu::load_tuning(kDevice);
-  EXPECT_THAT(tuning.crossovers(kMatrix), testing::FieldsAre(2, 384));
+  for (const bool finished : {false, true})
+    EXPECT_THAT(tuning.crossovers(kMatrix, finished), testing::FieldsAre(2, 384));
   EXPECT_EQ(tuning.wave_items(kHeads), 33);
 }
 

@@ -34,7 +34,9 @@ int ScratchPool::max_tokens(const PackedMatrix& matrix) {
 void ScratchPool::add(const PackedMatrix& matrix) {
   const std::scoped_lock lock(mutex_);
   if (matrices_.empty()) tuning_ = load_tuning(device_info());
-  Blas::preload();  // First use could come while a graph is recorded.
+  // Its first use could come while a graph is recorded.
+  if (tuning_.crossovers(MatrixKey::of(matrix), /*finished=*/true).path(max_tokens(matrix)) == Path::kExpand)
+    Blas::preload();
   matrices_.insert(&matrix);
   ++added_;
   prepare_spare(kLeastTokens);

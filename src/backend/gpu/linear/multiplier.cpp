@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 #include <tuple>
-#include <utility>
 
 #include "backend/gpu/linear/expand.h"
 #include "backend/gpu/ops/ops.h"
@@ -20,13 +19,16 @@ int slab_rows(const PackedMatrix& matrix) {
 
 }  // namespace
 
-Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::move(tuning)) {
+Multiplier::Multiplier(std::span<const Use> uses, const Tuning& tuning)
+    : padding_(tuning.techniques.flat_gemm ? 8 : 64) {
   std::size_t products = 0;
   std::size_t mailboxes = 0;
   std::size_t slab = 0;
   std::set<std::tuple<MatrixKey, int, bool>> seen;
   for (const auto& [matrix, max_tokens, finished] : uses) {
-    if (!seen.emplace(MatrixKey::of(*matrix), max_tokens, finished).second) continue;
+    const MatrixKey key = MatrixKey::of(*matrix);
+    if (!seen.emplace(key, max_tokens, finished).second) continue;
+    crossovers_.try_emplace(key, tuning.crossovers(key, finished));
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK work = split(*matrix, tokens);
       // A chain finishes every product that it is asked to.
@@ -46,10 +48,9 @@ Multiplier::Multiplier(std::span<const Use> uses, Tuning tuning) : tuning_(std::
 }
 
 StreamK Multiplier::split(const PackedMatrix& matrix, int tokens) const {
-  const Path path = tuning_.crossovers(MatrixKey::of(matrix)).path(tokens);
+  const Path path = crossovers_.at(MatrixKey::of(matrix)).path(tokens);
   if (path == Path::kExpand && Blas::available()) return {};
-  const int padding = tuning_.techniques.flat_gemm ? 8 : 64;
-  return split_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding));
+  return split_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding_));
 }
 
 Product Multiplier::multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const {

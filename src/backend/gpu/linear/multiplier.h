@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 
@@ -16,11 +17,11 @@ class Multiplier {
   struct Use {
     const PackedMatrix* matrix = nullptr;
     int max_tokens = 0;
-    /// Its products are only ever asked for finished, which needs less scratch memory.
+    /// Its products are only ever asked for finished, which takes less scratch memory and time.
     bool finished = false;
   };
 
-  explicit Multiplier(std::span<const Use> uses, Tuning tuning = {});
+  explicit Multiplier(std::span<const Use> uses, const Tuning& tuning = {});
 
   /// Queues x W^T, for x as [token][pitch]. The product lasts until the next call.
   Product multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const;
@@ -35,7 +36,9 @@ class Multiplier {
   /// Has no runs if the product is expanded.
   [[nodiscard]] StreamK split(const PackedMatrix& matrix, int tokens) const;
 
-  Tuning tuning_;
+  /// Of matrices with one key, the first use decides.
+  std::map<MatrixKey, Crossovers> crossovers_;
+  int padding_;
   DeviceBuffer<float> products_;
   DeviceBuffer<float> mailboxes_;
   DeviceBuffer<Half> slab_;

@@ -47,7 +47,7 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
   const DeviceScope device;
   const Stream owned_stream = make_stream();
   cudaStream_t stream = owned_stream.get();
-  const LinearRig rig(linear, tensors, dtype, storage, std::ranges::max(batches), stream);
+  const LinearRig rig(linear, tensors, dtype, storage, std::ranges::max(batches), /*finished=*/true, stream);
 
   const int rows = padded_rows(linear);
   const std::size_t dense_values = static_cast<std::size_t>(rows) * pitch_of(linear.columns);
@@ -72,7 +72,7 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
         .microseconds = rig.time(rig.multiplier(tuning, batch), batch),
         .baseline_microseconds = std::numeric_limits<double>::infinity(),
         .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second,
-        .path = path_name(tuning.crossovers(rig.key()).path(batch))};
+        .path = path_name(rig.crossovers(tuning).path(batch))};
     const std::vector<Half> ours = download(rig.out(), static_cast<std::size_t>(batch) * rows, stream);
     if (each_path) result.paths = time_paths(rig, batch);
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <utility>
 
+#include "backend/gpu/ops/ops.h"
 #include "backend/gpu/timing/stopwatch.h"
 #include "backend/gpu/timing/workload.h"
 
@@ -25,8 +25,9 @@ int chain_calls(int copies, int tokens) {
 }
 
 LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
-                     cudaStream_t stream)
-    : stream_(stream),
+                     bool finished, cudaStream_t stream)
+    : finished_(finished),
+      stream_(stream),
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(linear.columns)),
       out_(static_cast<std::size_t>(max_tokens) * padded_rows(linear)) {
   const int rows = padded_rows(linear);
@@ -38,15 +39,19 @@ LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dt
   fill_randomly(x_, dtype, stream);
 }
 
-Multiplier LinearRig::multiplier(Tuning tuning, int max_tokens) const {
-  return Multiplier(std::array{Multiplier::Use{.matrix = &matrix(), .max_tokens = max_tokens, .finished = true}},
-                    std::move(tuning));
+Multiplier LinearRig::multiplier(const Tuning& tuning, int max_tokens) const {
+  return Multiplier(std::array{Multiplier::Use{.matrix = &matrix(), .max_tokens = max_tokens, .finished = finished_}},
+                    tuning);
 }
 
 double LinearRig::time(const Multiplier& multiplier, int tokens) const {
   const auto copies = static_cast<int>(copies_.size());
-  return time_calls(chain_calls(copies, tokens), stream_,
-                    [&](int i) { multiplier.multiply(copies_[i % copies], x(), tokens, {.out = out()}, stream_); });
+  return time_calls(chain_calls(copies, tokens), stream_, [&](int i) {
+    const PackedMatrix& copy = copies_[i % copies];
+    if (finished_) return multiplier.multiply(copy, x(), tokens, {.out = out()}, stream_);
+    launch_activation(multiplier.multiply(copy, x(), tokens, stream_), Activation::kNone, tokens, copy.dtype, out(),
+                      stream_);
+  });
 }
 
 }  // namespace halfweight::gpu

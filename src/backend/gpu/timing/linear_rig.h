@@ -14,21 +14,24 @@ Tuning only(Path path, const MatrixKey& matrix);
 
 class LinearRig {
  public:
+  /// Unless `finished`, a second kernel always makes the output, in place of the one that reads a model's partial sums.
   LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
-            cudaStream_t stream);
+            bool finished, cudaStream_t stream);
 
   [[nodiscard]] const PackedMatrix& matrix() const { return copies_.front(); }
   [[nodiscard]] MatrixKey key() const { return MatrixKey::of(matrix()); }
+  [[nodiscard]] Crossovers crossovers(const Tuning& tuning) const { return tuning.crossovers(key(), finished_); }
   /// Random values: [token][pitch].
   [[nodiscard]] const Half* x() const { return x_.data(); }
   /// [token][row].
   [[nodiscard]] Half* out() const { return out_.data(); }
 
-  [[nodiscard]] Multiplier multiplier(Tuning tuning, int max_tokens) const;
+  [[nodiscard]] Multiplier multiplier(const Tuning& tuning, int max_tokens) const;
   /// Microseconds a call. The product is left in `out`.
   [[nodiscard]] double time(const Multiplier& multiplier, int tokens) const;
 
  private:
+  bool finished_;
   cudaStream_t stream_;
   std::vector<PackedMatrix> copies_;
   DeviceBuffer<Half> x_;

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::array kGemvTokens{1, 2, 3, 4};
 static_assert(kGemvTokens.back() == kMaxGemvTokens);
-constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192};
+constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192};
 /// A head multiplies only the rows that a step asks about.
 constexpr int kMostHeadTokens = 256;
 
@@ -109,8 +109,9 @@ TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
   advance();
   for (const Operation* operation : operations) {
     const int most = std::holds_alternative<Head>(*operation) ? kMostHeadTokens : kFlatTokens.back();
-    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, storage, most, stream.get());
-    Crossovers& found = tuning.matrices[rig.key()] = Tuning{}.crossovers(rig.key());
+    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, storage, most, finishes_product(*operation),
+                        stream.get());
+    Crossovers& found = tuning.matrices[rig.key()] = rig.crossovers({});
     if (has_gemv(rig.matrix().codec)) {
       found.gemv_tokens = note(rig.key(), "gemv_tokens",
                                find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));

@@ -8,23 +8,25 @@
 namespace halfweight::gpu {
 namespace {
 
+constexpr int kAlways = std::numeric_limits<int>::max();
+
 /// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
-Crossovers built_in(const MatrixKey& matrix) {
+Crossovers built_in(const MatrixKey& matrix, bool finished) {
   if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
-  if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = std::numeric_limits<int>::max()};
+  if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = kAlways};
   if (matrix.codec == format::Codec::kThreeLayer) return {.flat_tokens = 1024};
-  // It also passes each output through memory as a float, which weighs more the fewer the columns.
-  return {.flat_tokens = is_bitmap(matrix.codec) && matrix.columns > 4096 ? 2048 : 4096};
+  if (!finished) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
+  // A flat kernel that finishes spares each output a trip through memory, which weighs more the fewer the columns.
+  return {.flat_tokens = is_bitmap(matrix.codec) ? std::max(2048, 6144 * 4096 / matrix.columns) : kAlways};
 }
 
 }  // namespace
 
-Crossovers Tuning::crossovers(const MatrixKey& matrix) const {
-  if (!techniques.dispatch || is_always_flat(matrix.codec))
-    return {.gemv_tokens = 0, .flat_tokens = std::numeric_limits<int>::max()};
+Crossovers Tuning::crossovers(const MatrixKey& matrix, bool finished) const {
+  if (!techniques.dispatch || is_always_flat(matrix.codec)) return {.flat_tokens = kAlways};
   const auto found = matrices.find(matrix);
-  Crossovers result = found == matrices.end() ? built_in(matrix) : found->second;
+  Crossovers result = found == matrices.end() ? built_in(matrix, finished) : found->second;
   if (!techniques.flat_gemm) result.gemv_tokens = 0;
   return result;
 }

@@ -52,7 +52,8 @@ struct Tuning {
   std::map<HeadShape, int> waves;
   Techniques techniques;
 
-  [[nodiscard]] Crossovers crossovers(const MatrixKey& matrix) const;
+  /// `finished` is that of `Multiplier::Use`. Only the built-in choice depends on it.
+  [[nodiscard]] Crossovers crossovers(const MatrixKey& matrix, bool finished) const;
   [[nodiscard]] int wave_items(const HeadShape& shape) const;
 };
 
