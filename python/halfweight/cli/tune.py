@@ -6,6 +6,10 @@ from halfweight.cli.options import EngineFlags, Json, SourceFlags
 from halfweight.progress import progress_bars
 
 
+def _value(setting: int) -> str:
+    return "unlimited" if setting == 2**31 - 1 else str(setting)
+
+
 def tune(*, source: SourceFlags, engine: EngineFlags, json: Json = False) -> None:
     """Profile a model's kernels on this GPU, for all later runs."""
     options, weights = engine.native(), source.resolve()
@@ -20,8 +24,8 @@ def tune(*, source: SourceFlags, engine: EngineFlags, json: Json = False) -> Non
         [
             row.subject,
             row.setting,
-            str(row.built_in),
-            str(row.tuned),
+            _value(row.built_in),
+            _value(row.tuned),
             f"{row.built_in_loss:.1%}",
             f"{row.tuned_loss:.1%}",
         ]

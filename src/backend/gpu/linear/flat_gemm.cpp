@@ -12,10 +12,10 @@ namespace {
 
 constexpr int kShortRun = 8;
 constexpr int kShortestRun = 4;
-constexpr int kMaxTurns = 4;
 
 /// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
 int count_runs(int chunks) {
+  constexpr int kMaxTurns = 4;
   const int blocks = device_info().multiprocessors * (current_target() == Target::kPortable ? kPortableBlocks : 1);
   int turns = 1;
   while (turns < kMaxTurns && turns * blocks % chunks > turns * blocks / 20) ++turns;
@@ -89,7 +89,7 @@ StreamK split_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
   if (current_target() != Target::kHopper || tokens <= kFlatTiles.back().tokens) return best;
   const double input_bytes = static_cast<double>(tokens) * matrix.columns * sizeof(Half);
   StreamK other = best;
-  for (int turns = 1; turns < kMaxTurns; ++turns) {
+  for (const int turns : {1, 2, 3}) {
     for (const int multiple : {1, 4, 8, best.bands()}) {
       other.runs = std::min(turns * device_info().multiprocessors / other.chunks / multiple * multiple, other.items);
       if (other.runs > 0 && estimate(other, input_bytes) < estimate(best, input_bytes)) best = other;
