@@ -145,7 +145,8 @@ def test_the_process_reports_an_error_in_one_line(tmp_path):
 def test_a_terminal_shows_progress_and_a_signal_leaves_no_output(tiny_model, tmp_path, number):
     ours, theirs = pty.openpty()
     arguments = ["prune", tiny_model, tmp_path / "output", "--samples", "4000", "--window", "250", "--device", "cpu"]
-    process = subprocess.Popen([*PROGRAM, *arguments], stderr=theirs, env=os.environ | {"TERM": "xterm"})
+    # In a shell's background job, SIGINT is ignored, and a child inherits that.
+    process = subprocess.Popen(["env", "--default-signal=INT", "TERM=xterm", *PROGRAM, *arguments], stderr=theirs)
     os.close(theirs)
     try:
         shown = b""
