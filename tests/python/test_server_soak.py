@@ -33,13 +33,14 @@ async def finish(session, path, body):
 
 async def leave(session, path, body, rng):
     """Either after its first token, or at some time while it is queued."""
+    body |= {"max_tokens": 120, "n": 16}  # A GPU would finish less before the server learnt that the client had left.
     if rng.random() < 0.5:
-        async with session.post(path, json={**body, "stream": True, "max_tokens": 120}) as response:
+        async with session.post(path, json={**body, "stream": True}) as response:
             for _ in range(1 + 2 * body["n"]):
                 await response.content.readline()
             response.close()
     else:
-        request = asyncio.ensure_future(finish(session, path, {**body, "max_tokens": 120}))
+        request = asyncio.ensure_future(finish(session, path, body))
         await asyncio.sleep(rng.uniform(0, 0.05))
         request.cancel()
 
