@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(halfweight VERSION 0.1.0 LANGUAGES CXX)
 
 set(HALFWEIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+set(HALFWEIGHT_KERNELS all CACHE STRING
+    "The CUDA kernels to compile: all, native (for the GPUs of this machine), none, or some of hopper,ampere,portable")
 option(HALFWEIGHT_HIP "Build the GPU back end for AMD, in place of NVIDIA" OFF)
 set(HALFWEIGHT_HIP_ARCHITECTURES gfx90a CACHE STRING "The AMD GPUs to compile for, as a list")
 option(HALFWEIGHT_TESTS "Build the C++ tests" OFF)

@@ -1,8 +1,10 @@
-# Beyond compilers and Python 3.11 with its headers and venv, every target sets up what it needs, in .venv and build.
+# You need compilers, and Python 3.11 with its headers and venv. Each target fetches the rest into .venv and build.
 
 PYTHON ?= python3
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= $(shell nproc)
+# The GPU kernels to compile: native (what this machine's GPUs run), all, none, or some of hopper,ampere,portable.
+KERNELS ?= $(if $(filter lint,$(MAKECMDGOALS)),all,native)
 SANITIZE ?= OFF
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 60
@@ -22,11 +24,13 @@ requirements = $(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pypro
 # $(call build,ON|OFF) builds the library, the Python module and, with ON, the C++ tests, all in one CMake tree.
 build = CMAKE_PREFIX_PATH="$(CURDIR)/build/googletest:$$CMAKE_PREFIX_PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
 	$(PIP) install --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD) \
-	--config-settings=cmake.define.HALFWEIGHT_TESTS=$(1) --config-settings=cmake.define.HALFWEIGHT_SANITIZE=$(SANITIZE)
+	--config-settings=cmake.define.HALFWEIGHT_TESTS=$(1) --config-settings=cmake.define.HALFWEIGHT_SANITIZE=$(SANITIZE) \
+	--config-settings=cmake.define.HALFWEIGHT_KERNELS="$(KERNELS)"
+say_what_was_built = sed -n 's/^HALFWEIGHT_BUILT_FOR:INTERNAL=\(.*\)/halfweight is built for \1./p' $(BUILD)/CMakeCache.txt
 
 CXX_FILES = $(shell find $(wildcard examples) include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: help setup install demo build test lint lint-python fuzz format clean
+.PHONY: help setup install demo build test sanitize-gpu lint lint-python fuzz hip format clean
 .NOTPARALLEL:
 
 help:  ## Show this list
@@ -36,6 +40,7 @@ setup: .venv/.build build/googletest  ## Only fetch what a build needs
 
 install: .venv/.build  ## Build halfweight and install it in .venv
 	$(call build,OFF)
+	@$(say_what_was_built)
 
 demo: install  ## Download a small model, prune it to 50% and generate
 	@mkdir -p $(dir $(DEMO))
@@ -46,11 +51,15 @@ demo: install  ## Download a small model, prune it to 50% and generate
 
 build: setup  ## The same as install, with the C++ tests
 	$(call build,ON)
+	@$(say_what_was_built)
 
 test: build .venv/.test  ## Run the C++ and Python tests
 	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
 	$(BIN)/pytest -m gpu
+
+sanitize-gpu: build  ## Run GPU tests under compute-sanitizer; TOOLS=memcheck chooses among its tools
+	scripts/sanitize-gpu.sh $(BUILD) $(TOOLS)
 
 lint: lint-python build  ## Run the formatters' checks, the linters and the type checker
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -71,7 +80,6 @@ fuzz: .venv/.build  ## Fuzz the checkpoint and config readers
 			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -artifact_prefix=$(FUZZ)/$$kind- || exit; \
 	done
 
-.PHONY: hip
 hip: build  ## Compile and link the GPU back end for AMD, which needs hipcc
 	scripts/check-hip.sh $(BUILD) build/hip $(JOBS)
 
@@ -87,7 +95,7 @@ clean:  ## Remove .venv and build
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	{ $(call requirements,["build-system"]["requires"]); $(call requirements,["project"]["dependencies"]); } | \
-		$(PIP) install --quiet cmake ninja -r /dev/stdin
+		$(PIP) install --quiet --no-compile cmake ninja -r /dev/stdin
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.build

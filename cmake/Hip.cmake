@@ -22,7 +22,6 @@ endif()
 if(NOT HALFWEIGHT_HIP_INCLUDE_DIR OR NOT HALFWEIGHT_HIP_LIBRARY)
   message(FATAL_ERROR "HALFWEIGHT_HIP needs hipcc and libamdhip64: install ROCm (Debian: hipcc), or set ROCM_PATH")
 endif()
-message(STATUS "halfweight HIP back end: ${HALFWEIGHT_HIP_ARCHITECTURES}")
 
 list(JOIN HALFWEIGHT_HIP_ARCHITECTURES "\",\"" architectures)
 add_library(halfweight_hip INTERFACE IMPORTED)
