@@ -58,7 +58,9 @@ test: build .venv/.test  ## Run the C++ and Python tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not gpu"
 	$(BIN)/pytest -m gpu
 
-sanitize-gpu: build  ## Run GPU tests under compute-sanitizer; TOOLS=memcheck chooses among its tools
+sanitize-gpu:  ## Run GPU tests under compute-sanitizer; TOOLS=memcheck chooses among its tools
+	@scripts/sanitize-gpu.sh --check $(TOOLS)
+	$(MAKE) build
 	scripts/sanitize-gpu.sh $(BUILD) $(TOOLS)
 
 lint: lint-python build  ## Run the formatters' checks, the linters and the type checker

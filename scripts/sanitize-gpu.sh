@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # sanitize-gpu.sh BUILD [TOOL...] runs GPU tests of the CMake tree BUILD under NVIDIA's compute-sanitizer.
 # The tools are memcheck, racecheck and synccheck; all three run by default. Any report fails the script.
+# With --check in place of BUILD, it only checks that this machine has a GPU and the sanitizer.
 #
 # A kernel that waits for more than about 20 seconds stops itself, and racecheck can slow a kernel a thousand times. So
 # racecheck gets only tests with small kernels, and no tool gets the soak tests or those with injected delays.
 set -euo pipefail
-tests=${1:?usage: sanitize-gpu.sh BUILD [memcheck] [racecheck] [synccheck]}/bin/gpu_test
+build=${1:?usage: sanitize-gpu.sh BUILD [memcheck] [racecheck] [synccheck]}
 tools=("${@:2}")
 ((${#tools[@]} > 0)) || tools=(memcheck racecheck synccheck)
 
@@ -30,10 +31,14 @@ fail() { echo "sanitize-gpu: $*" >&2; exit 1; }
 for tool in "${tools[@]}"; do
   [[ $tool =~ ^(mem|race|sync)check$ ]] || fail "'$tool' is not a tool: give memcheck, racecheck or synccheck"
 done
-[[ -x $tests ]] || fail "there is no $tests, which is built only where there is an NVIDIA GPU and a CUDA toolkit"
+nvidia-smi --list-gpus &>/dev/null || fail "nvidia-smi finds no NVIDIA GPU, and the sanitizer needs one to run kernels on"
 sanitizer=$(command -v "${COMPUTE_SANITIZER:-compute-sanitizer}") ||
   fail "${COMPUTE_SANITIZER:-compute-sanitizer} was not found: it comes with the CUDA toolkit, and with the Python" \
     "package nvidia-cuda-sanitizer-api; put it on the PATH, or set COMPUTE_SANITIZER to its path"
+[[ $build != --check ]] || exit 0
+
+tests=$build/bin/gpu_test
+[[ -x $tests ]] || fail "there is no $tests: build the C++ tests with a CUDA toolkit"
 for filter in "${small_tests[@]}" "${larger_tests[@]}"; do
   [[ $("$tests" --gtest_list_tests --gtest_filter="$filter") == *$'\n  '* ]] || fail "no test matches $filter: update $0"
 done
