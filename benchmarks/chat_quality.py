@@ -27,9 +27,9 @@ from typing import Any
 from chat_tasks import FACTS, INSTRUCTIONS, PROMPTS, states
 
 from halfweight import LLM, RequestOutput, SamplingParams, _native, hub
-from halfweight.convert import fill
+from halfweight.base.native_options import fill
+from halfweight.base.progress import no_progress
 from halfweight.corpus import read_corpus
-from halfweight.progress import no_progress
 from halfweight.tokenizer import Tokenizer
 
 CONTEXT = 512

@@ -16,13 +16,13 @@ import time
 from pathlib import Path
 
 from halfweight import _native, hub
+from halfweight.base.progress import no_progress
 from halfweight.corpus import read_corpus
 from halfweight.distill import run, text
 from halfweight.distill.ranks import joined
 from halfweight.distill.resources import plan_run
 from halfweight.distill.settings import Recipe, Settings
 from halfweight.distill.workspace import Workspace
-from halfweight.progress import no_progress
 from halfweight.tokenizer import Tokenizer
 
 

@@ -17,13 +17,13 @@ import torch
 from generated_checkpoint import llama_8b, write_checkpoint
 
 from halfweight import hub
+from halfweight.base.progress import no_progress
 from halfweight.distill import text
 from halfweight.distill.ranks import joined
 from halfweight.distill.resources import plan_run
 from halfweight.distill.settings import Settings
 from halfweight.distill.trainer import Trainer
 from halfweight.distill.workspace import Workspace
-from halfweight.progress import no_progress
 from halfweight.tokenizer import Tokenizer
 
 WARM_UP_STEPS = 4

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfweight import _native, hub
-from halfweight.calibration import sample_windows
+from halfweight.base.native_options import fill
+from halfweight.base.progress import no_progress
 from halfweight.cli.prune import parse_sparsity
-from halfweight.convert import fill
 from halfweight.corpus import read_corpus
-from halfweight.progress import no_progress
+from halfweight.corpus.calibration import sample_windows
 from halfweight.tokenizer import Tokenizer
 
 

@@ -17,7 +17,7 @@ import torch
 from generated_checkpoint import llama_8b, write_checkpoint
 
 from halfweight import _native
-from halfweight.convert import fill
+from halfweight.base.native_options import fill
 
 ALL_BLOCKS = 32
 

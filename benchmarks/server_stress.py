@@ -24,9 +24,8 @@ from typing import Any
 
 import aiohttp
 
-from halfweight.cli.serve import READY
 from halfweight.server import limits
-from halfweight.server.settings import KEY_VARIABLES
+from halfweight.server.settings import KEY_VARIABLES, READY
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FULL = limits.BODY_BYTES - 1000

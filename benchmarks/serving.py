@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from halfweight import LLM, SamplingParams, SyntheticModel
-from halfweight.cli.bench.serve import own_server
+from halfweight.bench.load_generator import Client, Trace, random_prompt
+from halfweight.bench.server_process import own_server
+from halfweight.bench.synthetic_text import with_tokenizer
 from halfweight.cli.display import say
-from halfweight.server.load import Client, Trace, random_prompt
-from halfweight.server.synthetic_text import with_tokenizer
 
 WARM_UP_TOKENS = 8
 BYSTANDERS = 8
@@ -148,7 +148,8 @@ def main() -> None:
     gc.collect()  # The server needs the device's memory.
     say(f"In process: { {streams: round(rate, 1) for streams, rate in baselines.items()} }")
     source = {"model": options.model} if options.model else {"shape": options.shape, "sparsity": options.sparsity}
-    with own_server(source | {"device": options.device, "max_mixed_tokens": options.max_mixed_tokens}) as (url, key):
+    flags = source | {"device": options.device, "max_mixed_tokens": options.max_mixed_tokens}
+    with own_server(flags, say) as (url, key):
         print(json.dumps(asyncio.run(over_http(url, key, options, baselines)), indent=2, default=vars))
 
 

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from halfweight import Error, InvalidArgument, OutOfMemory, SyntheticModel, _native
+from halfweight.base.native_options import fill
 from halfweight.cli.display import print_json, print_table, say
-from halfweight.convert import fill
 
 # Few layers are enough to show how a layer of an odd size runs.
 ODD_SHAPES = [

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from halfweight import _native
+from halfweight.base.native_options import fill
+from halfweight.bench.peer_attention import time_calls
 from halfweight.cli.display import print_table
-from halfweight.convert import fill
-from halfweight.peers.attention import time_calls
 from halfweight.torch import pack_linears
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # A block of llama-3.1-8b.

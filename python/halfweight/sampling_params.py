@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from halfweight import _native
-from halfweight.convert import fill
+from halfweight.base.files import read_json_object
+from halfweight.base.native_options import fill
 from halfweight.errors import InvalidArgument
-from halfweight.files import read_json_object
 
 MAX_N = 16384
 
@@ -169,15 +169,13 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     return {field: config[key] for key, field in _CHECKPOINT_DEFAULTS.items() if config.get(key) is not None}
 
 
-def native_params(params: SamplingParams, eos_token_id: int | None) -> _native.SamplingParams:
-    """The engine's parameters. `eos_token_id` is the tokenizer's, which a config may omit."""
+def native_params(params: SamplingParams, end_token_ids: Sequence[int]) -> _native.SamplingParams:
+    """The same parameters as the C++ engine takes them."""
     has_grammar = params.structured_outputs is not None
     if has_grammar and params.filters_tokens:
         raise InvalidArgument("structured_outputs does not go with allowed_token_ids or bad_words: keep one")
     ignore_eos = False if has_grammar else params.ignore_eos
-    stop_token_ids = list(params.stop_token_ids or [])
-    if eos_token_id is not None and not ignore_eos:
-        stop_token_ids.append(eos_token_id)
+    stop_token_ids = [*(params.stop_token_ids or ()), *(() if ignore_eos else end_token_ids)]
     native = _native.SamplingParams()
     native.max_tokens = None
     return fill(

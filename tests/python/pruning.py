@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from checkpoints import read_tensors
-from halfweight.calibration import sample_windows
+from halfweight.corpus.calibration import sample_windows
 
 WORDS = ["the", "river", "rises", "in", "hills", "north", "of", "a", "quiet", "town,", "1850.", "Café", "\n"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=400))

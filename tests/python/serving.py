@@ -15,11 +15,10 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from halfweight.cli.serve import READY
 from halfweight.server import listener
 from halfweight.server.api import Api
 from halfweight.server.model import ServedModel
-from halfweight.server.settings import KEY_VARIABLES, Settings
+from halfweight.server.settings import KEY_VARIABLES, READY, Settings
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]

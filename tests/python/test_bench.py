@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from halfweight import LLM, SamplingParams, SyntheticModel
-from halfweight.peers.decode import load
+from halfweight.bench.peer_decode import load
 
 SHORT_DECODE = ["--batch", "1,2", "--prompt-tokens", 16, "--new-tokens", 8, "--kv-cache-tokens", 256]
 
@@ -90,7 +90,7 @@ def test_a_peer_that_fails_leaves_our_results(tiny_model, command, monkeypatch):
     def too_large(*_):
         raise torch.OutOfMemoryError("out of memory\nand advice")
 
-    monkeypatch.setattr("halfweight.peers.decode.load", too_large)
+    monkeypatch.setattr("halfweight.bench.peer_decode.load", too_large)
     result = command.run("bench", "decode", tiny_model, *SHORT_DECODE, "--device=cpu", "--against=transformers-eager")
     assert (result.status, "tokens/s" in result.out) == (0, True)
     assert "transformers-eager could not run a batch of 2: out of memory\n" in result.err

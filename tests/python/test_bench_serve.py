@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from halfweight import AsyncLLM
-from halfweight.server.load import Latency
+from halfweight.bench.load_generator import Latency
 from scripted import FAULT, ScriptedLLM
 from serving import server_thread
 

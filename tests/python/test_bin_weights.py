@@ -13,7 +13,8 @@ import torch
 
 from checkpoints import edit_json, read_tensors
 from family_checkpoints import use_bin_weights, write_opt
-from halfweight import Error, _native, bin_weights, hub
+from halfweight import Error, _native, hub
+from halfweight.hub import bin_weights
 from the_bar import run
 
 

@@ -18,9 +18,9 @@ from hypothesis import strategies
 
 from checkpoints import read_tensors, write_sentencepiece_tokenizer
 from family_checkpoints import CORPUS, write_chatglm_tokenizer, write_opt_tokenizer, write_pieces
-from halfweight import Error, token_stream
-from halfweight.calibration import sample_windows
-from halfweight.corpus import documents, read_corpus
+from halfweight import Error
+from halfweight.corpus import documents, read_corpus, token_stream
+from halfweight.corpus.calibration import sample_windows
 from halfweight.tokenizer import Tokenizer
 from pruning import QUICK, TEXT
 

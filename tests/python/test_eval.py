@@ -7,8 +7,8 @@ import transformers
 
 from checkpoints import CONTEXT
 from halfweight import _native
-from halfweight.convert import fill
-from halfweight.progress import no_progress
+from halfweight.base.native_options import fill
+from halfweight.base.progress import no_progress
 from halfweight.tokenizer import Tokenizer
 from pruning import TEXT, reference_perplexity
 

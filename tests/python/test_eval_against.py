@@ -8,9 +8,9 @@ import torch
 
 from checkpoints import edit_tensors, write_byte_tokenizer, write_model, write_sentencepiece_tokenizer
 from halfweight import _native, hub, writing
-from halfweight.convert import fill
-from halfweight.progress import no_progress
-from halfweight.scoring import Text
+from halfweight.base.native_options import fill
+from halfweight.base.progress import no_progress
+from halfweight.quality.scoring import ScoredText
 from halfweight.tokenizer import Tokenizer
 from pruning import MAGNITUDE, TEXT, reference_comparison
 
@@ -83,7 +83,7 @@ def test_the_tools_of_a_chat_are_context_too(tiny_model, tmp_path):
     path, tokenizer = tmp_path / "chats.jsonl", Tokenizer(tiny_model)
     tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
     path.write_text(json.dumps({"messages": TURNS[:2], "tools": tools}))
-    (reply,) = Text(no_progress).from_file(path, tokenizer)
+    (reply,) = ScoredText(no_progress).from_file(path, tokenizer)
     assert "tide" in tokenizer.decode(reply.tokens[: reply.first_scored])
     assert tokenizer.decode(reply.tokens[reply.first_scored : -1]) == f" {TURNS[1]['content']}"
 

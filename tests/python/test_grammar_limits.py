@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from halfweight import LLM, AsyncLLM, EngineDeadError, InvalidArgument, SamplingParams, StructuredOutputsParams
-from halfweight.fair_semaphore import FairSemaphore
+from halfweight.base.fair_semaphore import FairSemaphore
 from halfweight.grammar.limits import SOURCE_BYTES, Limits
 
 pytest.importorskip("llguidance")
@@ -49,7 +49,7 @@ class Served:
 
     def __init__(self, model, **limits):
         self.llm = AsyncLLM(model, device="cpu", kv_cache_tokens=4096)
-        self.llm._courier._grammars.limits = dataclasses.replace(Limits(), **limits)
+        self.llm._bridge._grammars.limits = dataclasses.replace(Limits(), **limits)
         self._others = children(os.getpid())
 
     def run(self, scenario):
@@ -143,12 +143,12 @@ def test_clients_take_turns_and_a_newcomer_passes_its_own_clients_flood():
     served = []
 
     async def wait(turns, client, name):
-        async with turns.place(client):
+        async with turns.slot(client):
             served.append(name)
 
     async def scenario():
         turns = FairSemaphore(1)
-        async with turns.place("flood"):
+        async with turns.slot("flood"):
             waiters = [*(("flood", number) for number in range(6)), ("other", "x"), ("gone", "y"), ("other", "z")]
             tasks = [asyncio.create_task(wait(turns, *waiter)) for waiter in waiters]
             await asyncio.sleep(0)

@@ -65,7 +65,7 @@ def test_ctrl_c_at_any_moment_leaves_no_request_behind(tiny_model, way):
 def test_a_dropped_async_llm_is_freed_but_not_before_its_streams(tiny_model):
     async def scenario():
         llm = AsyncLLM(tiny_model, device="cpu", kv_cache_tokens=256)
-        alive, courier = weakref.ref(llm), weakref.ref(llm._courier)
+        alive, bridge = weakref.ref(llm), weakref.ref(llm._bridge)
         stream = await llm.submit("Hi", SHORT)
         del llm
         assert len((await stream.collect())[0].outputs[0].token_ids) == 2
@@ -73,7 +73,7 @@ def test_a_dropped_async_llm_is_freed_but_not_before_its_streams(tiny_model):
         assert alive() is None
         await asyncio.sleep(0)
         gc.collect()
-        assert courier() is None
+        assert bridge() is None
 
     asyncio.run(scenario())
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from halfweight import quality
-from halfweight.model_card import Card
+from halfweight.quality.model_card import Card
 from pruning import MAGNITUDE, SMALL
 
 COMMIT = "0123456789abcdef" * 2 + "01234567"

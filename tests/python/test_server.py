@@ -8,9 +8,9 @@ import torch
 
 from checkpoints import CONTEXT, VOCAB_SIZE, edit_tensors, write_model, write_sentencepiece_tokenizer
 from halfweight import LLM, AsyncLLM, SamplingParams, SyntheticModel
+from halfweight.bench.synthetic_text import with_tokenizer
 from halfweight.server.model import ServedModel
 from halfweight.server.settings import Settings
-from halfweight.server.synthetic_text import with_tokenizer
 from halfweight.tokenizer import Tokenizer
 from scripted import ScriptedLLM
 from serving import CHAT, COMPLETIONS, HI, events, server_thread
@@ -338,7 +338,7 @@ def test_the_generation_config_has_the_defaults(tiny_model, tmp_path):
         assert length(CHAT, messages=HI, max_tokens=20) == length(CHAT, messages=HI, min_tokens=20) == 20
         nearly_full = [{"role": "user", "content": "a" * (CONTEXT - 20)}]
         assert length(CHAT, messages=nearly_full) == 2  # A default needs no room of its own.
-    neutral = ServedModel.load(folder, {"device": "cpu", "generation_config": "vllm"}, Settings(model_names=["tiny"]))
+    neutral = ServedModel(AsyncLLM(folder, device="cpu", generation_config="vllm"), Settings(model_names=["tiny"]))
     with neutral.llm:
         assert neutral.llm.sampling_defaults == {}
 

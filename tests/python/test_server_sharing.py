@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfweight import AsyncLLM
-from halfweight.server import json_pieces, limits, response, sharing
+from halfweight.server import json_pieces, limits, response_writer, sharing
 from halfweight.server.body import parse_json
 from halfweight.server.errors import ApiError
-from halfweight.server.sharing import Budget, Readers, Rounds, Turn
+from halfweight.server.sharing import Budget, LoopIterations, Readers, TimeSlice
 from scripted import ScriptedLLM
 from serving import CHAT, COMPLETIONS, HI, PATIENCE, server_thread, strict_json, wait_until
 
@@ -94,7 +94,7 @@ def test_the_requests_of_different_keys_are_read_in_turns():
 def test_busy_tasks_take_one_turn_in_each_round_of_the_loop(monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(sharing, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    monkeypatch.setattr(sharing, "_TURN_SECONDS", 3)
+    monkeypatch.setattr(sharing, "_SLICE_SECONDS", 3)
     log = []
 
     async def busy(name, turn):
@@ -104,8 +104,8 @@ def test_busy_tasks_take_one_turn_in_each_round_of_the_loop(monkeypatch):
                 await turn.wait_for_next()
 
     async def run():
-        rounds = Rounds()
-        tasks = [asyncio.create_task(busy(name, Turn(rounds))) for name in "abcdefgh"]
+        rounds = LoopIterations()
+        tasks = [asyncio.create_task(busy(name, TimeSlice(rounds))) for name in "abcdefgh"]
         while not all(task.done() for task in tasks):
             await asyncio.sleep(0)
             log.append("|")
@@ -182,7 +182,7 @@ def test_an_answer_sent_in_pieces_is_the_same(server, monkeypatch, path, body):
     at_once = server.request(path, body)
     monkeypatch.setattr(json_pieces.array, "__defaults__", (3,))
     monkeypatch.setattr(json_pieces, "_NUMBERS", 5)
-    monkeypatch.setattr(response, "_WRITE_BYTES", 100)
+    monkeypatch.setattr(response_writer, "_WRITE_BYTES", 100)
     in_pieces = server.request(path, body)
     assert (int(at_once.headers["Content-Length"]), in_pieces.headers["Content-Length"]) == (len(at_once.body), None)
     assert strict_json(in_pieces.body)["choices"] == strict_json(at_once.body)["choices"]

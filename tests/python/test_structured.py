@@ -168,16 +168,18 @@ def record(keys, **more):
     ids=lambda value: str(value)[:24],
 )
 def test_what_pydantic_and_zod_write_is_enforced(llm, schema, strict, good, bad):
-    from halfweight.grammar.source import Source
+    from halfweight.grammar.spec import GrammarSpec
     from halfweight.grammar.translation import compile_matcher
-    from halfweight.grammar.vocabulary import Vocabulary
+    from halfweight.grammar.vocabulary import GrammarVocabulary
 
     tokenizer = llm.get_tokenizer()
-    vocabulary = Vocabulary(tokenizer.grammar_source(), tokenizer.token_count, [tokenizer.eos_token_id])
+    vocabulary = GrammarVocabulary(
+        tokenizer.vocabulary.grammar_source(), tokenizer.token_count, [tokenizer.eos_token_id]
+    )
     embedded = f"start: {json_schema(schema, strict=strict, label='x')}"
     for form in (StructuredOutputsParams(json=schema, strict=strict), StructuredOutputsParams(grammar=embedded)):
         for value, is_valid in ((good, True), (bad, False)):
-            matcher = compile_matcher(Source.of(form).data, vocabulary)
+            matcher = compile_matcher(GrammarSpec.of(form).data, vocabulary)
             tokens = tokenizer.encode(json.dumps(value), add_special_tokens=False)
             assert (matcher.consume_tokens(tokens) and matcher.is_accepting()) == is_valid
 

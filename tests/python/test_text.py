@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from checkpoints import edit_json, write_byte_tokenizer, write_sentencepiece_tokenizer
 from family_checkpoints import write_chatglm_tokenizer, write_opt_tokenizer
-from halfweight.text_stream import StopScanner
+from halfweight.engine.text_stream import StopScanner
 from halfweight.tokenizer import Tokenizer
 from texts import assert_same_ids_as_transformers, stream
 
@@ -142,7 +142,7 @@ def test_sentencepiece_spaces_are_kept_from_the_first_token(tmp_path):
 )
 def test_a_stop_string_is_never_sent(pieces, sent, found):
     scanner = StopScanner(["DEFG"])
-    assert [*map(scanner.add, pieces), scanner.finish()] == sent
+    assert [*map(scanner.add, pieces), scanner.flush()] == sent
     assert scanner.found == found
 
 
@@ -155,4 +155,4 @@ def test_the_cut_does_not_depend_on_how_the_text_is_split(pieces, stops):
             expected = text[: end - max(lengths)]
             break
     scanner = StopScanner(stops)
-    assert "".join(map(scanner.add, pieces)) + scanner.finish() == expected
+    assert "".join(map(scanner.add, pieces)) + scanner.flush() == expected

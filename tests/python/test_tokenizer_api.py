@@ -9,8 +9,8 @@ import transformers
 
 from checkpoints import write_byte_tokenizer, write_sentencepiece_tokenizer
 from halfweight import InvalidArgument
-from halfweight.long_text import LengthLimit, PromptTooLong, encode_within
 from halfweight.tokenizer import Tokenizer
+from halfweight.vocabulary.long_text import LengthLimit, PromptTooLong, encode_within
 
 TEXTS = ["ab b a", "c"]
 CHATS = [[{"role": "user", "content": text}] for text in TEXTS]

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from halfweight import LLM, AsyncLLM, InvalidArgument, SamplingParams, StructuredOutputsParams, TokensPrompt
-from halfweight.options import Options
-from halfweight.text_stream import TextRules, TextStream
+from halfweight.engine.options import Options
+from halfweight.engine.text_stream import TextRules, TextStream
 from halfweight.tokenizer import Tokenizer
 
 HOT = {"max_tokens": 12, "temperature": 3, "ignore_eos": True}
@@ -215,4 +215,4 @@ def test_a_stop_string_may_spell_a_special_token_that_the_text_skips(tiny_model,
     tokenizer = Tokenizer(tiny_model)
     stream = TextStream(TextRules(tokenizer, SamplingParams(stop=stop, **more)))
     pieces = [stream.add(token, may_stop=True) for token in tokenizer.encode("a<s>b<s>c", add_special_tokens=False)]
-    assert ("".join(pieces) + stream.finish(), stream.stop) == (text, stop if found else None)
+    assert ("".join(pieces) + stream.flush(), stream.stop) == (text, stop if found else None)

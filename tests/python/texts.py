@@ -2,7 +2,7 @@
 
 import transformers
 
-from halfweight.text_stream import Detokenizer
+from halfweight.engine.text_stream import Detokenizer
 from halfweight.tokenizer import Tokenizer
 
 TEXTS = ["", "Hello, world!", " two  spaces\r\n\tand a tab ", "naïve 日本語 🙂👍🏽", "In 2024 it cost $3.50", "a</s>b"]
@@ -10,7 +10,7 @@ TEXTS = ["", "Hello, world!", " two  spaces\r\n\tand a tab ", "naïve 日本語 
 
 def stream(tokenizer, token_ids, **options):
     detokenizer = Detokenizer(tokenizer, **options)
-    return [*map(detokenizer.add, token_ids), detokenizer.finish()]
+    return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
 def assert_same_ids_as_transformers(folder):

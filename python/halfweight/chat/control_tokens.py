@@ -1,6 +1,6 @@
 """Keeps users' text from spelling the tokens that give a conversation its structure.
 
-`Hider` puts `MARK` after the first character of each such spelling, so the tokenizer does not find the token there.
+`Escaper` puts `MARK` after the first character of each such spelling, so the tokenizer does not find the token there.
 The rendered prompt is then tokenized in one piece, by a tokenizer that deletes the marks once it has looked for added
 tokens. So the spelling is split as the plain text that it is, and every other token stays as it would have been.
 A token of one character has no inside to mark, so a number stands in for it, which the tokenizer turns back likewise.
@@ -126,7 +126,7 @@ class ControlTokens:
         return backend
 
 
-class Hider:
+class Escaper:
     """Copies the values of one conversation into JSON's plain types, with marks in their strings."""
 
     def __init__(self, marks: Callable[[str], Iterable[tuple[int, str]]]) -> None:

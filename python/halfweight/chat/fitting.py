@@ -130,7 +130,7 @@ def _example(outline: _Outline) -> tuple[Conversation, list[str]]:
 def _search(source: str, outline: _Outline, dialect: Dialect) -> tuple[Rewrite, ...]:
     example, labels = _example(outline)
 
-    def losses(conversation: Conversation) -> float:
+    def missing_texts(conversation: Conversation) -> float:
         given = {"documents": None, **dict(outline.variables), **vars(conversation)}
         try:
             prompt = sandbox.render(source, given)
@@ -139,22 +139,22 @@ def _search(source: str, outline: _Outline, dialect: Dialect) -> tuple[Rewrite, 
         shown = {part[:6] for part in prompt.split("8642")}
         return sum(label[4:] not in shown for label in labels)
 
-    as_given = losses(example)
+    as_given = missing_texts(example)
     if as_given == 0:
         return ()
     if not outline.tools and not any(shape.calls or shape.role == "tool" for shape in outline.messages):
         turns = [{**message, "content": "a"} for message in example.messages if message["role"] != "system"]
-        if turns and losses(Conversation(turns, None)) == math.inf:
+        if turns and missing_texts(Conversation(turns, None)) == math.inf:
             return ()  # The template refuses the order of the turns, and its own words say what to change.
 
     kept, best = IN_ORDER, rewritten(example, IN_ORDER, dialect)
-    least = losses(best)
+    least = missing_texts(best)
     # Twice, since doing without one rewrite can make another needless.
     for rewrite in 2 * [*LAST_RESORTS, *(rewrite for rewrite in reversed(IN_ORDER) if rewrite not in LAST_RESORTS)]:
         if rewrite in kept:
             fewer = tuple(other for other in kept if other is not rewrite)
             candidate = rewritten(example, fewer, dialect)
-            lost = least if candidate == best else losses(candidate)
+            lost = least if candidate == best else missing_texts(candidate)
             if lost <= least:
                 kept, best, least = fewer, candidate, lost
     return kept if least < as_given else ()

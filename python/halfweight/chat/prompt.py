@@ -19,11 +19,10 @@ from halfweight.chat.reply import ReplyParser
 from halfweight.chat.rewrites import Dialect, tools_as_text
 from halfweight.chat.sandbox import TemplateRefusal
 from halfweight.chat.template import Template
-from halfweight.chat.tool_choice import Callables, ToolChoice, read_functions
+from halfweight.chat.tool_choice import CallableTools, ToolChoice, read_functions
 from halfweight.chat.tool_styles import HERMES, LLAMA, TOOL_CALL_PARSERS, find_tool_style
-from halfweight.errors import InvalidArgument
-from halfweight.long_text import LengthLimit
 from halfweight.sampling_params import SamplingParams
+from halfweight.vocabulary.long_text import LengthLimit
 
 if TYPE_CHECKING:
     from halfweight.tokenizer import Tokenizer
@@ -39,7 +38,7 @@ class ChatPrompt:
     start: Start
     has_reasoning: bool
     """Whether the model is known to think, so that its thought is returned apart from the content."""
-    callables: Callables | None
+    callables: CallableTools | None
     """None if no calls are to be found in the reply."""
     special_tag_ids: frozenset[int]
     """The special tokens that `reply_parser` must see in the reply's text."""
@@ -79,8 +78,8 @@ class Chat:
     ) -> None:
         """`template` is a source to use in place of the model's. "auto" recognizes a style from the template."""
         self._tokenizer, self._template = tokenizer, template
-        self._tool_call_parser = _one_of("tool_call_parser", tool_call_parser, TOOL_CALL_PARSERS)
-        self._reasoning_parser = _one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
+        check_parsers(tool_call_parser, reasoning_parser)
+        self._tool_call_parser, self._reasoning_parser = tool_call_parser or "auto", reasoning_parser or "auto"
 
     def source(self, template: str | None = None, tools: object = None) -> str:
         """Of the template for a conversation. Raises `InvalidArgument` if there is none."""
@@ -132,7 +131,7 @@ class Chat:
                     "required or to a function, or start the server with another --chat-template or with "
                     "--tool-call-parser",
                 )
-            callables = Callables(tool_choice, style or LLAMA, functions)
+            callables = CallableTools(tool_choice, style or LLAMA, functions)
 
         token_ids, is_whole = compiled.encode(rendered, limit)
         known = find_thought_style(self._reasoning_parser, compiled.source)
@@ -166,7 +165,8 @@ def _render_all(
     return _render_all(template, tools_as_text(conversation, dialect), variables, dialect)[0], True
 
 
-def _one_of(option: str, name: str | None, names: Sequence[str]) -> str:
-    if name and name not in names:
-        raise InvalidArgument(f"{option} is {name!r}: choose one of {', '.join(names)}")
-    return name or "auto"
+def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    if tool_call_parser and tool_call_parser not in TOOL_CALL_PARSERS:
+        raise BadField("tool_call_parser", tool_call_parser, f"choose one of {', '.join(TOOL_CALL_PARSERS)}")
+    if reasoning_parser and reasoning_parser not in REASONING_PARSERS:
+        raise BadField("reasoning_parser", reasoning_parser, f"choose one of {', '.join(REASONING_PARSERS)}")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from halfweight.chat.reasoning import ThoughtSplitter
-from halfweight.chat.tool_choice import Callables
+from halfweight.chat.tool_choice import CallableTools
 from halfweight.chat.tool_parsers import Call
 
 
@@ -14,7 +14,9 @@ class ReplyPart(NamedTuple):
 
 
 class ReplyParser:
-    def __init__(self, splitter: ThoughtSplitter | None, callables: Callables | None, *, thought_apart: bool) -> None:
+    def __init__(
+        self, splitter: ThoughtSplitter | None, callables: CallableTools | None, *, thought_apart: bool
+    ) -> None:
         """Without `thought_apart`, the thought stays in the content. It is never searched for calls."""
         self._splitter, self._thought_apart = splitter, thought_apart
         self._parser = callables.style.parser(callables.functions) if callables else None

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from halfweight.chat import sandbox
-from halfweight.chat.control_tokens import ControlTokens, Hider
+from halfweight.chat.control_tokens import ControlTokens, Escaper
 from halfweight.chat.messages import Conversation, as_list, read_messages
 from halfweight.chat.reasoning import THOUGHT_TAGS
 from halfweight.chat.tool_styles import TOOL_TAGS
 from halfweight.errors import InvalidArgument
-from halfweight.long_text import LengthLimit, checked_unicode, encode_within
 from halfweight.vocabulary.interface import Vocabulary
+from halfweight.vocabulary.long_text import LengthLimit, checked_unicode, encode_within
 
 _END = f"{secrets.randbits(64):020} "
 """Put after a message that is to be continued. Its space shows whether the template trims the message."""
@@ -38,16 +38,16 @@ class Template:
         self, messages: object, tools: object, variables: Mapping[str, object]
     ) -> tuple[Conversation, dict[str, Any]]:
         """Checked copies, in which only the content of the assistant's messages can spell a control token."""
-        hider = Hider(self._control_tokens.marks)
+        escaper = Escaper(self._control_tokens.marks)
         knows_developer = "'developer'" in self.source or '"developer"' in self.source
         copies = []
         for message in read_messages(messages):
             if message["role"] == "developer" and not knows_developer:
                 message["role"] = "system"
             content = str.__str__(message["content"])  # A subclass could have methods of its own.
-            copies.append(hider.copy(message | {"content": ""}))
-            copies[-1]["content"] = content if message["role"] == "assistant" else hider.marked(content)
-        return Conversation(copies, hider.copy(as_list(tools, "tools")) or None), hider.copy(variables)
+            copies.append(escaper.copy(message | {"content": ""}))
+            copies[-1]["content"] = content if message["role"] == "assistant" else escaper.marked(content)
+        return Conversation(copies, escaper.copy(as_list(tools, "tools")) or None), escaper.copy(variables)
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         """With the variable `continue_final_message`, the text stops where the last message's content does."""

@@ -29,7 +29,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
-class Callables:
+class CallableTools:
     """A `ToolChoice`, for one conversation's tools and template."""
 
     choice: ToolChoice

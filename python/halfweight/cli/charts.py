@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from halfweight import InvalidArgument, peers
+from halfweight import InvalidArgument
+from halfweight.base.packages import require_packages
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ def check(path: Path) -> None:
         raise InvalidArgument(f"--plot is {path}: give a name that ends in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise InvalidArgument(f"--plot is {path}, but there is no folder {path.parent}: create it")
-    peers.require("--plot", "matplotlib")
+    require_packages("--plot", "matplotlib")
 
 
 @contextlib.contextmanager

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from halfweight import Error, _native, hub
+from halfweight.base.progress import progress_bars
+from halfweight.base.signals import unwinding_on_termination
+from halfweight.base.units import size_text
 from halfweight.cli.display import fields_of, print_json, say, say_all
 from halfweight.cli.options import Json, Model, Out
 from halfweight.cli.prune import parse_sparsity
 from halfweight.cli.quality_report import report_quality
 from halfweight.distill.settings import DEFAULT_MINUTES, Pattern, Settings
-from halfweight.model_card import Card
-from halfweight.progress import progress_bars
-from halfweight.signals import unwinding_on_termination
+from halfweight.quality.model_card import Card
 from halfweight.tokenizer import find_tokenizer
-from halfweight.units import size_text
 
 if TYPE_CHECKING:
     from halfweight.distill.run import Report

@@ -7,13 +7,13 @@ from typer import Option
 
 from halfweight import InvalidArgument, _native, hub
 from halfweight._native import EVAL_WINDOW
+from halfweight.base.native_options import fill
+from halfweight.base.progress import progress_bars
 from halfweight.cli.display import print_json, say_all
 from halfweight.cli.options import EngineFlags, Json, Model
 from halfweight.cli.quality_report import print_comparison
-from halfweight.convert import fill
-from halfweight.progress import progress_bars
 from halfweight.quality import comparison_fields
-from halfweight.scoring import Text, check_same_vocabulary
+from halfweight.quality.scoring import ScoredText, check_same_vocabulary
 from halfweight.tokenizer import find_tokenizer, require
 
 
@@ -52,7 +52,7 @@ def evaluate(
         tokenizer = tokenizer or own
     options = fill(_native.CompareOptions(), window=window, max_windows=max_windows, source_dtype=source_dtype)
     with progress_bars() as progress:
-        scored = Text(progress)
+        scored = ScoredText(progress)
         if text is None:
             writer = {"device": engine.device, "dtype": source_dtype, "max_model_len": engine.max_model_len}
             passages = scored.written_by(source, require(tokenizer), writer, max_windows, window)
@@ -70,7 +70,7 @@ def _perplexity(model: str, text: Path, options: _native.EvalOptions, engine: En
     folder = hub.model_folder(model, engine.revision)
     tokenizer = require(find_tokenizer(folder, engine.tokenizer))
     with progress_bars() as progress:
-        scored = Text(progress)
+        scored = ScoredText(progress)
         passages = scored.from_file(text, tokenizer, options.window)
         report = _native.evaluate(folder, passages, options, engine.native(), scored.progress)
     say_all(report.notices)

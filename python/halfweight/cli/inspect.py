@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from halfweight import _native
+from halfweight.base.progress import progress_bars
+from halfweight.base.units import size_text
 from halfweight.cli import charts, inspect_chart
 from halfweight.cli.display import print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.progress import progress_bars
-from halfweight.units import size_text
 
 
 def inspect(

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, get_args
 from typer import Argument, Option
 
 from halfweight import LLM, InvalidArgument, SamplingParams, SyntheticModel, hub
-from halfweight.options import Help, ModelOptions
-from halfweight.options import Revision as Revision
+from halfweight.engine.options import Help, ModelOptions
+from halfweight.engine.options import Revision as Revision
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint folder or a Hub id.")]
 Out = Annotated[Path, Argument(metavar="OUT", help="The folder to create.")]

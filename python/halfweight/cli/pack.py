@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from halfweight import _native, hub
+from halfweight.base.native_options import fill
+from halfweight.base.progress import progress_bars
+from halfweight.base.signals import unwinding_on_termination
+from halfweight.base.units import size_text
 from halfweight.cli.display import print_json, say_all
 from halfweight.cli.options import Json, Model, Out, Revision
-from halfweight.convert import fill
-from halfweight.progress import progress_bars
-from halfweight.signals import unwinding_on_termination
-from halfweight.units import size_text
 
 
 @unwinding_on_termination()

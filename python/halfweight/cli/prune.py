@@ -9,17 +9,17 @@ from typing import Annotated, Literal
 from typer import Option
 
 from halfweight import InvalidArgument, OutOfMemory, _native, hub, writing
-from halfweight.calibration import sample_windows
+from halfweight.base.native_options import fill
+from halfweight.base.progress import Progress, progress_bars
+from halfweight.base.signals import unwinding_on_termination
+from halfweight.base.units import size_text
 from halfweight.cli.display import fields_of, print_json, say, say_all
 from halfweight.cli.options import EngineFlags, Json, Model, Out
 from halfweight.cli.quality_report import report_quality
-from halfweight.convert import fill
-from halfweight.model_card import Card
-from halfweight.progress import Progress, progress_bars
+from halfweight.corpus.calibration import sample_windows
 from halfweight.quality import cause_of
-from halfweight.signals import unwinding_on_termination
+from halfweight.quality.model_card import Card
 from halfweight.tokenizer import Tokenizer, find_tokenizer, require
-from halfweight.units import size_text
 
 _METHODS = {
     "wanda": "Wanda (Sun et al., arXiv 2306.11695)",

@@ -6,9 +6,9 @@ from typing import Any
 
 from halfweight import quality
 from halfweight._native import Comparison, Verdict
+from halfweight.base.progress import progress_bars
 from halfweight.cli.display import print_table, say
-from halfweight.model_card import Card
-from halfweight.progress import progress_bars
+from halfweight.quality.model_card import Card
 from halfweight.tokenizer import Tokenizer
 
 _WARNINGS = {Verdict.hurt: "warning: the model is hurt", Verdict.badly_hurt: "warning: the model is badly hurt"}

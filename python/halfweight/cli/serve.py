@@ -5,14 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from halfweight import InvalidArgument, hub
+from halfweight import AsyncLLM, InvalidArgument, hub
+from halfweight.bench.synthetic_text import with_tokenizer
 from halfweight.cli.display import say
 from halfweight.cli.options import EngineFlags, SourceFlags
-from halfweight.options import BatchingOptions, Options, ReplyOptions
-from halfweight.server.settings import KEY_VARIABLES, Settings
-
-READY = "Serving at "
-"""Starts the line on standard error that gives the server's address, once it takes requests."""
+from halfweight.engine.options import BatchingOptions, Options, ReplyOptions
+from halfweight.server.settings import KEY_VARIABLES, READY, Settings
 
 
 def serve(
@@ -67,8 +65,10 @@ def serve(
         # As a folder, it is the same for every replica. One that names the model is the model's own, at its revision.
         if tokenizer is not None:
             options["tokenizer"] = None if tokenizer == source.model else hub.tokenizer_folder(tokenizer).resolve()
+        options["revision"] = None  # `weights` is that revision's folder already.
         if replicas is None:
-            model = ServedModel.load(weights, options, settings)
+            with with_tokenizer(weights, options) as complete:
+                model = ServedModel(AsyncLLM(weights, **complete), settings)
             listener.run(Api(model, settings), bound, drain_seconds, lambda: announce(model.device))
         elif isinstance(weights, Path):
             bound.close()

@@ -1,9 +1,9 @@
 """`tune`."""
 
 from halfweight import _native
+from halfweight.base.progress import progress_bars
 from halfweight.cli.display import print_json, print_table
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.progress import progress_bars
 
 
 def _value(setting: int) -> str:

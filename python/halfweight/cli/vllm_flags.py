@@ -8,7 +8,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from halfweight.cli.display import say
-from halfweight.options import IDLE_SWITCHES, IDLE_VALUES, VLLM_NAMES, from_vllm
+from halfweight.engine.options import IGNORED_OPTIONS, IGNORED_SWITCHES, VLLM_NAMES, from_vllm
 
 _SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-dp": "data_parallel_size"}
 _LISTS = ("served_model_name", "api_key")
@@ -17,7 +17,7 @@ _LISTS = ("served_model_name", "api_key")
 
 def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments as `serve` takes them, and the options that were dropped for having no effect."""
-    words, result, idle = deque(arguments), list[str](), list[str]()
+    words, result, ignored = deque(arguments), list[str](), list[str]()
     # A MODEL that comes last would otherwise pass for a further value of a list.
     named = {word.partition("=")[0] for word in words}
     lists_may_go_on = bool(words) and (not words[0].startswith("-") or not named.isdisjoint(("--model", "--shape")))
@@ -29,18 +29,18 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             result.append(word)
             continue
         name = _SHORT.get(flag) or flag.removeprefix("--").replace("-", "_")
-        if name.removeprefix("no_") in IDLE_SWITCHES:
-            idle.append(flag)
+        if name.removeprefix("no_") in IGNORED_SWITCHES:
+            ignored.append(flag)
             continue
-        if name in IDLE_VALUES:
-            idle.append(flag)
+        if name in IGNORED_OPTIONS:
+            ignored.append(flag)
         if name in (*VLLM_NAMES, *_LISTS, "model") and (equals or words):
             result += _option(flag, name, value if equals else words.popleft())
             while name in _LISTS and lists_may_go_on and words and not words[0].startswith("-"):
                 result += [flag, words.popleft()]
         else:
             result.append(flag + equals + value)
-    return [*result, *words], idle
+    return [*result, *words], ignored
 
 
 def _option(flag: str, name: str, value: str) -> list[str]:
@@ -54,8 +54,8 @@ def _option(flag: str, name: str, value: str) -> list[str]:
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        arguments, idle = translate(args)
+        arguments, ignored = translate(args)
         rest = super().parse_args(ctx, arguments)
-        if idle:
-            say(f"note: these options of vLLM's have no effect here: {', '.join(idle)}")
+        if ignored:
+            say(f"note: these options of vLLM's have no effect here: {', '.join(ignored)}")
         return rest

@@ -11,9 +11,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from halfweight import _native
+from halfweight.base.files import read_json_object
 from halfweight.distill.workspace import flush
 from halfweight.errors import Error, first_line
-from halfweight.files import read_json_object
 
 _SHARD_SIZE = "5GB"
 

@@ -9,13 +9,13 @@ import torch
 from transformers import PreTrainedModel
 
 from halfweight import _native
+from halfweight.base.units import size_text
 from halfweight.distill import loading
 from halfweight.distill.anatomy import blocks_of, embedding_shape, matrices_of, text_config, weight_count
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.settings import Settings
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error, InvalidArgument, OutOfMemory
-from halfweight.units import size_text
 
 _GPU_WINDOW, _CPU_WINDOW = 2048, 256
 _CPU_PASS_TOKENS = 1024

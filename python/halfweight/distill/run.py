@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from halfweight import _native
+from halfweight.base.progress import Progress, no_progress
 from halfweight.distill import text
 from halfweight.distill.ranks import Ranks, joined
 from halfweight.distill.resources import Plan, plan_run
@@ -16,7 +17,6 @@ from halfweight.distill.settings import Settings
 from halfweight.distill.trainer import Outcome, Trainer
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error, InvalidArgument, OutOfMemory
-from halfweight.progress import Progress, no_progress
 from halfweight.tokenizer import find_tokenizer, require
 
 _COMPILER_SETTINGS = {

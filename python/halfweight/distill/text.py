@@ -11,14 +11,14 @@ from collections.abc import Callable
 import torch
 
 from halfweight import _native
-from halfweight.calibration import sample_windows
+from halfweight.base.progress import Progress
+from halfweight.corpus.calibration import sample_windows
 from halfweight.distill.fallback_sampler import TransformersSampler
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import Plan
 from halfweight.distill.settings import Settings
 from halfweight.distill.workspace import Workspace, flush
 from halfweight.errors import Error
-from halfweight.progress import Progress
 from halfweight.tokenizer import Tokenizer
 from halfweight.writing import Document
 from halfweight.writing.documents import pack

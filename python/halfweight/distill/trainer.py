@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from halfweight.base.progress import Progress
 from halfweight.distill.anatomy import matrices_of
 from halfweight.distill.guard import Guard
 from halfweight.distill.optimizer import PruningOptimizer
@@ -19,7 +20,6 @@ from halfweight.distill.settings import Pattern, Settings
 from halfweight.distill.text import Text
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error
-from halfweight.progress import Progress
 
 # A longer run takes larger steps, by adding up the gradients of several passes, and not more steps than about this.
 _WANTED_STEPS = 3000

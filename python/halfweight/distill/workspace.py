@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from halfweight.base.files import read_json_object
 from halfweight.distill.settings import Settings
 from halfweight.errors import Error, InvalidArgument
-from halfweight.files import read_json_object
 
 
 @dataclass

@@ -10,7 +10,7 @@ LENGTH = struct.Struct("<Q")
 class Compile(NamedTuple):
     """A worker's first request. The reply's value is the first mask, or the text of a refusal."""
 
-    source: bytes
+    spec: bytes
     is_slow: bool
     """The grammar has outrun the time for quick ones. It now gets the full time, at a low priority."""
 

@@ -15,32 +15,33 @@ from collections.abc import Callable, Sequence
 
 from halfweight.errors import EngineDeadError, InvalidArgument
 from halfweight.grammar.limits import Limits
-from halfweight.grammar.source import Source
-from halfweight.grammar.supervisor import OnCompiled, OnMasks, Step, Supervisor
-from halfweight.tokenizer import Tokenizer, require
+from halfweight.grammar.spec import GrammarSpec
+from halfweight.grammar.supervisor import MaskRequest, OnCompiled, OnMasks, Supervisor
+from halfweight.vocabulary.interface import Vocabulary
 
 
 class GrammarPool:
     """The grammars of one model. Nothing is started before the first is compiled."""
 
-    def __init__(self, tokenizer: Tokenizer | None, end_token_ids: Sequence[int], on_masks: OnMasks) -> None:
+    def __init__(self, vocabulary: Vocabulary | None, end_token_ids: Sequence[int], on_masks: OnMasks) -> None:
+        """A pool without a vocabulary must be given no grammar."""
         self.limits = Limits()
-        self._tokenizer, self._end_token_ids, self._on_masks = tokenizer, end_token_ids, on_masks
+        self._vocabulary, self._end_token_ids, self._on_masks = vocabulary, end_token_ids, on_masks
         self._lock = threading.RLock()
         self._closed = False
         self._threads: dict[int, _Thread] = {}  # By process id: a fork of the program needs its own.
 
-    def compile(self, sources: Sequence[Source], on_compiled: OnCompiled) -> Callable[[], None]:
+    def compile(self, specs: Sequence[GrammarSpec], on_compiled: OnCompiled) -> Callable[[], None]:
         """Calls `on_compiled` once, unless the function that is returned cancels the work first."""
         thread = self._thread()
-        thread.call(thread.supervisor.compile, sources, on_compiled)
+        thread.call(thread.supervisor.compile, specs, on_compiled)
         return lambda: thread.call(thread.supervisor.cancel, on_compiled)
 
-    def advance(self, steps: Sequence[Step]) -> None:
+    def advance(self, needed: Sequence[MaskRequest]) -> None:
         """Has `on_masks` called with a mask or an error for each step, unless its request is released first."""
         with contextlib.suppress(EngineDeadError):
             thread = self._thread()
-            thread.call(thread.supervisor.advance, steps)
+            thread.call(thread.supervisor.advance, needed)
 
     def release(self, requests: Sequence[int]) -> None:
         """Forgets the completions, and stops the work that only they waited for."""
@@ -72,11 +73,11 @@ class GrammarPool:
             raise InvalidArgument(
                 "structured_outputs takes llguidance, which is not installed: pip install 'halfweight[structured]'"
             )
-        tokenizer = require(self._tokenizer)
-        ends = [token for token in dict.fromkeys(self._end_token_ids) if token < tokenizer.token_count]
+        assert self._vocabulary is not None
+        ends = [token for token in self._end_token_ids if token < self._vocabulary.token_count]
         if not ends:
             raise InvalidArgument("structured_outputs needs an end of text: set the tokenizer's eos_token")
-        return Supervisor(tokenizer, ends, self.limits, self._on_masks)
+        return Supervisor(self._vocabulary, ends, self.limits, self._on_masks)
 
 
 class _Thread(threading.Thread):

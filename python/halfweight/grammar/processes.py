@@ -18,7 +18,7 @@ _EXIT_SECONDS = 0.5
 _RETRY_SECONDS = 0.01
 
 
-class Gone(Exception):  # noqa: N818 - it is turned into one of the package's errors
+class ProcessDiedError(Exception):
     """A process ended in place of a reply. `status` is that of `messages.Died`, or None if it is not known."""
 
     def __init__(self, status: int | None = None) -> None:
@@ -43,9 +43,9 @@ class Connection:
             (length,) = messages.LENGTH.unpack(await self._receive(messages.LENGTH.size))
             reply = pickle.loads(await self._receive(length))
         except (OSError, pickle.UnpicklingError):
-            raise Gone from None
+            raise ProcessDiedError from None
         if isinstance(reply, messages.Died):
-            raise Gone(reply.status)
+            raise ProcessDiedError(reply.status)
         return reply
 
     def has_ended(self) -> bool:
@@ -68,7 +68,7 @@ class Connection:
         rest = memoryview(data)
         while rest:
             if not (count := await asyncio.get_running_loop().sock_recv_into(self.socket, rest)):
-                raise Gone
+                raise ProcessDiedError
             rest = rest[count:]
         return data
 
@@ -92,7 +92,7 @@ class Spawner:
     async def load(self, *settings: object) -> None:
         try:
             problem = await self._connection.ask(settings)
-        except Gone:
+        except ProcessDiedError:
             raise Error(
                 f"the process for structured outputs did not start: see why with `{sys.executable} -c "
                 "'import halfweight.grammar.spawner'`"

@@ -16,11 +16,11 @@ import sys
 from halfweight.errors import first_line
 from halfweight.grammar import messages, worker
 from halfweight.grammar.limits import Limits
-from halfweight.grammar.vocabulary import Vocabulary
+from halfweight.grammar.vocabulary import GrammarVocabulary
 
 
 class _Spawner:
-    def __init__(self, control: socket.socket, vocabulary: Vocabulary, limits: Limits) -> None:
+    def __init__(self, control: socket.socket, vocabulary: GrammarVocabulary, limits: Limits) -> None:
         self._control, self._vocabulary, self._limits = control, vocabulary, limits
         self._workers: dict[int, socket.socket] = {}  # By process id.
         self._deaths, self._signals = socket.socketpair()
@@ -94,7 +94,7 @@ def main() -> None:
     with control.makefile("rb") as stream:
         source, token_count, end_token_ids, limits = messages.read(stream)
     try:
-        vocabulary = Vocabulary(source, token_count, end_token_ids)
+        vocabulary = GrammarVocabulary(source, token_count, end_token_ids)
     except Exception as error:
         control.sendall(messages.encode(first_line(error)))
         return

@@ -11,27 +11,27 @@ import signal
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
+from halfweight.base.fair_semaphore import FairSemaphore
 from halfweight.errors import EngineDeadError, Error, InvalidArgument, first_line
-from halfweight.fair_semaphore import FairSemaphore
 from halfweight.grammar import messages
 from halfweight.grammar.limits import Limits
-from halfweight.grammar.processes import Connection, Gone, Spawner
-from halfweight.grammar.source import Source
-from halfweight.tokenizer import Tokenizer
+from halfweight.grammar.processes import Connection, ProcessDiedError, Spawner
+from halfweight.grammar.spec import GrammarSpec
+from halfweight.vocabulary.interface import Vocabulary
 
 _SLOW_MASKS_IN_A_TURN = 4
 
 
-class Step(NamedTuple):
+class MaskRequest(NamedTuple):
     """A completion has drawn a token, and waits for its next mask."""
 
     request: int
-    source: Source
+    spec: GrammarSpec
     token: int
     is_first: bool
 
 
-Compiled = dict[Source, bytes | Error]
+Compiled = dict[GrammarSpec, bytes | Error]
 """The first mask of each grammar. After an error, the grammars that were not yet compiled are missing."""
 Masks = list[tuple[int, bytes | Error]]
 """Requests, each with its next mask: a bit for each token."""
@@ -40,8 +40,8 @@ OnMasks = Callable[[Masks], object]
 
 
 class _Worker:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, spec: GrammarSpec) -> None:
+        self.spec = spec
         self.task: asyncio.Task[None]
         self.connection: Connection | None = None
         self.compiled: asyncio.Future[bytes | Error] = asyncio.get_running_loop().create_future()
@@ -60,8 +60,9 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, tokenizer: Tokenizer, end_token_ids: Sequence[int], limits: Limits, on_masks: OnMasks) -> None:
-        self._tokenizer, self._end_token_ids, self._limits, self._on_masks = tokenizer, end_token_ids, limits, on_masks
+    def __init__(self, vocabulary: Vocabulary, end_token_ids: Sequence[int], limits: Limits, on_masks: OnMasks) -> None:
+        self._vocabulary, self._end_token_ids = vocabulary, end_token_ids
+        self._limits, self._on_masks = limits, on_masks
         self.closing = asyncio.Event()
         self._spawner: asyncio.Task[Spawner] | None = None
         self._quick_queue = FairSemaphore(limits.quick_compilers)
@@ -69,7 +70,7 @@ class Supervisor:
         self._slow_mask_queue = FairSemaphore(limits.slow_maskers)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._submissions: dict[OnCompiled, asyncio.Task[None]] = {}
-        self._workers: dict[Source, list[_Worker]] = {}
+        self._workers: dict[GrammarSpec, list[_Worker]] = {}
         self._cache: dict[_Worker, None] = {}  # The workers that nobody wants, the least recently used first.
         self._by_request: dict[int, _Worker] = {}
         self._all_bytes = 0
@@ -82,32 +83,30 @@ class Supervisor:
         if spawner := self._ready_spawner():
             spawner.close(is_ready=True)
 
-    def compile(self, sources: Sequence[Source], on_compiled: OnCompiled) -> None:
+    def compile(self, specs: Sequence[GrammarSpec], on_compiled: OnCompiled) -> None:
         def finish(task: asyncio.Task[Any]) -> None:
             if self._submissions.pop(on_compiled, None):
                 is_closed = task.cancelled()
-                on_compiled({sources[0]: EngineDeadError("the engine was shut down")} if is_closed else compiled)
+                on_compiled({specs[0]: EngineDeadError("the engine was shut down")} if is_closed else compiled)
 
         compiled: Compiled = {}
-        self._submissions[on_compiled] = task = self._start(self._compile_all(sources, compiled))
+        self._submissions[on_compiled] = task = self._start(self._compile_all(specs, compiled))
         task.add_done_callback(finish)
 
     def cancel(self, on_compiled: OnCompiled) -> None:
         if task := self._submissions.pop(on_compiled, None):
             task.cancel()
 
-    def advance(self, steps: Sequence[Step]) -> None:
-        for request, source, token, is_first in steps:
+    def advance(self, needed: Sequence[MaskRequest]) -> None:
+        for request, spec, token, is_first in needed:
             if is_first:
-                self._by_request[request] = self._worker_for(source)
+                self._by_request[request] = self._worker_for(spec)
                 self._by_request[request].completions.add(request)
             if worker := self._by_request.get(request):
                 worker.unsent.tokens.append((request, token))
                 worker.has_unsent.set()
             else:
-                self._on_masks(
-                    [(request, Error(f"the process for {source.label} has ended: submit the request again"))]
-                )
+                self._on_masks([(request, Error(f"the process for {spec.label} has ended: submit the request again"))])
 
     def release(self, requests: Sequence[int]) -> None:
         for request in requests:
@@ -122,16 +121,16 @@ class Supervisor:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _compile_all(self, sources: Sequence[Source], compiled: Compiled) -> None:
+    async def _compile_all(self, specs: Sequence[GrammarSpec], compiled: Compiled) -> None:
         """A few at a time, so that a batch of many grammars does not fill the queue ahead of other submissions."""
-        remaining = iter(sources)
+        remaining = iter(specs)
 
         async def compile_next() -> None:
-            for source in remaining:
-                worker = self._worker_for(source, needs_room=False)
+            for spec in remaining:
+                worker = self._worker_for(spec, needs_room=False)
                 worker.waiting_submissions += 1
                 try:
-                    compiled[source] = result = await asyncio.shield(worker.compiled)
+                    compiled[spec] = result = await asyncio.shield(worker.compiled)
                 finally:
                     worker.waiting_submissions -= 1
                     self._let_go(worker)
@@ -140,24 +139,24 @@ class Supervisor:
                         task.cancel()
                     return
 
-        tasks = [self._start(compile_next()) for _ in range(min(len(sources), self._limits.quick_compilers))]
+        tasks = [self._start(compile_next()) for _ in range(min(len(specs), self._limits.quick_compilers))]
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _worker_for(self, source: Source, *, needs_room: bool = True) -> _Worker:
-        for worker in list(self._workers.get(source, ())):
+    def _worker_for(self, spec: GrammarSpec, *, needs_room: bool = True) -> _Worker:
+        for worker in list(self._workers.get(spec, ())):
             if worker in self._cache and worker.connection and worker.connection.has_ended():
                 self._end(worker)
             elif not needs_room or len(worker.completions) < self._limits.completions_per_worker:
                 self._cache.pop(worker, None)
                 return worker
-        worker = _Worker(source)
+        worker = _Worker(spec)
         worker.task = self._start(self._run_worker(worker))
-        self._workers.setdefault(source, []).append(worker)
+        self._workers.setdefault(spec, []).append(worker)
         return worker
 
     def _let_go(self, worker: _Worker) -> None:
         """If nobody wants the worker any more, ends it in the middle of its work, or else keeps it in the cache."""
-        if worker.is_wanted or worker not in self._workers.get(worker.source, ()):
+        if worker.is_wanted or worker not in self._workers.get(worker.spec, ()):
             return
         limits = self._limits
         if worker.is_working or worker.unsent.tokens or worker.private_bytes > limits.cache_bytes:
@@ -169,10 +168,10 @@ class Supervisor:
 
     def _end(self, worker: _Worker, error: Error | None = None) -> None:
         """`error` is for those who still want the worker."""
-        siblings = self._workers[worker.source]
+        siblings = self._workers[worker.spec]
         siblings.remove(worker)
         if not siblings:
-            del self._workers[worker.source]
+            del self._workers[worker.spec]
         self._cache.pop(worker, None)
         self._all_bytes -= worker.private_bytes
         worker.task.cancel()
@@ -185,7 +184,7 @@ class Supervisor:
         self._on_masks([(request, error) for request in worker.completions])
 
     async def _run_worker(self, worker: _Worker) -> None:
-        label = worker.source.label
+        label = worker.spec.label
         try:
             worker.compiled.set_result(await self._compile(worker))
             while True:
@@ -195,12 +194,12 @@ class Supervisor:
                 worker.is_working = True
                 while worker.unsent.tokens:
                     if worker.overtime > self._limits.mask_grace_seconds:
-                        async with self._slow_mask_queue.place(worker.source.client):
+                        async with self._slow_mask_queue.slot(worker.spec.client):
                             await self._advance(worker, _SLOW_MASKS_IN_A_TURN)
                     else:
                         await self._advance(worker, len(worker.unsent.tokens))
-        except Gone as gone:
-            self._end(worker, self._explain(gone, label, is_compiling=not worker.compiled.done()))
+        except ProcessDiedError as death:
+            self._end(worker, self._explain(death, label, is_compiling=not worker.compiled.done()))
         except Error as error:
             self._end(worker, error)
         except Exception as error:  # Such as too many open files. Somebody waits for an answer.
@@ -216,23 +215,23 @@ class Supervisor:
         reply = await self._ask(worker, messages.Advance(now, ended))
         worker.overtime = max(0.0, worker.overtime + reply.seconds - len(now) * self._limits.quick_mask_seconds)
         masks = zip(now, reply.value, strict=True)
-        self._on_masks([(request, _mask_or_error(mask, worker.source.label)) for (request, _), mask in masks])
+        self._on_masks([(request, _mask_or_error(mask, worker.spec.label)) for (request, _), mask in masks])
 
     async def _compile(self, worker: _Worker) -> bytes:
         async def attempt(queue: FairSemaphore) -> bytes:
-            async with queue.place(worker.source.client):
+            async with queue.slot(worker.spec.client):
                 if worker.connection:
                     worker.connection.close()
                 worker.connection = await (await self._running_spawner()).fork()
-                reply = await self._ask(worker, messages.Compile(worker.source.data, queue is self._slow_queue))
+                reply = await self._ask(worker, messages.Compile(worker.spec.data, queue is self._slow_queue))
             if isinstance(reply.value, str):
                 raise InvalidArgument(reply.value)
             return bytes(reply.value)
 
         try:
             return await attempt(self._quick_queue)
-        except Gone as gone:
-            if not gone.by(signal.SIGPROF):
+        except ProcessDiedError as death:
+            if not death.by(signal.SIGPROF):
                 raise
         return await attempt(self._slow_queue)
 
@@ -244,24 +243,24 @@ class Supervisor:
         while self._all_bytes > self._limits.all_bytes:
             everyone = (other for siblings in self._workers.values() for other in siblings)
             largest = next(iter(self._cache), None) or max(everyone, key=lambda other: other.private_bytes)
-            error = Error(f"{largest.source.label} is the largest of more grammars than fit at once: try again later")
+            error = Error(f"{largest.spec.label} is the largest of more grammars than fit at once: try again later")
             if largest is worker:
                 raise error
             self._end(largest, error)
         return reply
 
-    def _explain(self, gone: Gone, label: str, *, is_compiling: bool) -> Error:
+    def _explain(self, death: ProcessDiedError, label: str, *, is_compiling: bool) -> Error:
         limits = self._limits
-        if gone.by(signal.SIGPROF):
+        if death.by(signal.SIGPROF):
             cost = (
                 f"{limits.compile_seconds:g} s to compile" if is_compiling else f"{limits.mask_seconds:g} s for a token"
             )
             return InvalidArgument(f"{label} takes over {cost}: simplify it")
-        if gone.by(signal.SIGABRT):
+        if death.by(signal.SIGABRT):
             return InvalidArgument(f"{label} takes over {limits.worker_bytes >> 20} MiB of memory: simplify it")
-        if gone.by(signal.SIGSEGV):
+        if death.by(signal.SIGSEGV):
             return InvalidArgument(f"{label} is nested too deeply, or has too long a chain of references: simplify it")
-        status = "" if gone.status is None else f" with status {gone.status}"
+        status = "" if death.status is None else f" with status {death.status}"
         return Error(f"the process for {label} ended{status}: submit the request again")
 
     def _ready_spawner(self) -> Spawner | None:
@@ -279,10 +278,10 @@ class Supervisor:
         return await asyncio.shield(self._spawner)
 
     async def _start_spawner(self) -> Spawner:
-        spawner, tokenizer = Spawner(), self._tokenizer
+        spawner, vocabulary = Spawner(), self._vocabulary
         with contextlib.ExitStack() as on_error:
             on_error.callback(spawner.close, is_ready=False)
-            await spawner.load(tokenizer.grammar_source(), tokenizer.token_count, self._end_token_ids, self._limits)
+            await spawner.load(vocabulary.grammar_source(), vocabulary.token_count, self._end_token_ids, self._limits)
             on_error.pop_all()
         return spawner
 

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from halfweight.errors import InvalidArgument
 from halfweight.grammar.lark import DIRECTIVE, literal
 from halfweight.grammar.schema import enforceable, outlined
-from halfweight.grammar.vocabulary import Vocabulary
+from halfweight.grammar.vocabulary import GrammarVocabulary
 
 _LONGEST_CAUSE = 300
 # Between the parts of JSON. With no bound, a model that is denied its prose can fill `max_tokens` with blank space.
@@ -47,15 +47,15 @@ class _TooManyRulesError(Exception):
     pass
 
 
-def compile_matcher(source: bytes, vocabulary: Vocabulary) -> LLMatcher:
-    """A matcher at the start of the grammar. `source` is a `Source`'s data."""
+def compile_matcher(spec: bytes, vocabulary: GrammarVocabulary) -> LLMatcher:
+    """A matcher at the start of the grammar. `spec` is a `GrammarSpec`'s data."""
     try:
-        return _compile(json.loads(source), vocabulary, enforceable)
+        return _compile(json.loads(spec), vocabulary, enforceable)
     except _TooManyRulesError:
-        return _compile(json.loads(source), vocabulary, outlined)
+        return _compile(json.loads(spec), vocabulary, outlined)
 
 
-def _compile(fields: dict[str, Any], vocabulary: Vocabulary, rewrite: _Rewrite) -> LLMatcher:
+def _compile(fields: dict[str, Any], vocabulary: GrammarVocabulary, rewrite: _Rewrite) -> LLMatcher:
     form, value, label = fields["form"], fields["value"], fields["label"]
     embedded: list[tuple[str, Any]] = []
     try:
@@ -81,7 +81,12 @@ def _compile(fields: dict[str, Any], vocabulary: Vocabulary, rewrite: _Rewrite) 
 
 
 def _grammar(
-    form: str, value: Any, strict: bool, vocabulary: Vocabulary, rewrite: _Rewrite, embedded: list[tuple[str, Any]]
+    form: str,
+    value: Any,
+    strict: bool,
+    vocabulary: GrammarVocabulary,
+    rewrite: _Rewrite,
+    embedded: list[tuple[str, Any]],
 ) -> Any:
     """One entry of llguidance's list of grammars. `embedded` gets the schemas within it, each with its label."""
     if form == "choice":
@@ -132,7 +137,7 @@ def _from_gbnf(grammar: str) -> str:
         raise ValueError(error) from None
 
 
-def _expanded(lark: str, vocabulary: Vocabulary, rewrite: _Rewrite, embedded: list[tuple[str, Any]]) -> str:
+def _expanded(lark: str, vocabulary: GrammarVocabulary, rewrite: _Rewrite, embedded: list[tuple[str, Any]]) -> str:
     """The grammar with plain Lark in place of the directives of `halfweight.grammar.lark`."""
     parts, position = [], 0
     while (start := lark.find(DIRECTIVE + '{"', position)) >= 0:
@@ -149,11 +154,11 @@ def _expanded(lark: str, vocabulary: Vocabulary, rewrite: _Rewrite, embedded: li
     return "".join(parts) + lark[position:]
 
 
-def _marker(spelling: str, vocabulary: Vocabulary) -> str:
+def _marker(spelling: str, vocabulary: GrammarVocabulary) -> str:
     return f"<[{vocabulary.specials[spelling]}]>" if spelling in vocabulary.specials else literal(spelling)
 
 
-def _thought(start: str | None, end: str, vocabulary: Vocabulary) -> str:
+def _thought(start: str | None, end: str, vocabulary: GrammarVocabulary) -> str:
     """Lark for a thought and then the grammar named `answer`.
 
     A thought is any text and special tokens, but it cannot end the completion. It ends with the token of `end`, or with

@@ -6,7 +6,7 @@ from typing import Any
 import llguidance
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """`source` is what `Tokenizer.grammar_source` returns."""
 
     def __init__(self, source: Any, token_count: int, end_token_ids: Sequence[int]) -> None:

@@ -18,14 +18,14 @@ from halfweight.errors import InvalidArgument
 from halfweight.grammar import messages
 from halfweight.grammar.limits import Limits
 from halfweight.grammar.translation import cause_of, compile_matcher
-from halfweight.grammar.vocabulary import Vocabulary
+from halfweight.grammar.vocabulary import GrammarVocabulary
 
 _LOW_PRIORITY = 5  # The niceness of a worker whose grammar is slow, so that it takes little from the engine.
 _SLOW_MASK_SECONDS = 0.02
 _COPIED_BYTES = 3 << 20  # About what a worker copies of the spawner's memory by writing to it.
 
 
-def serve(connection: socket.socket, vocabulary: Vocabulary, limits: Limits) -> int:
+def serve(connection: socket.socket, vocabulary: GrammarVocabulary, limits: Limits) -> int:
     """Answers until the program closes the connection. Returns the exit status."""
     inherited = _address_space()
     _set_limit(resource.RLIMIT_AS, inherited + limits.worker_bytes)
@@ -39,12 +39,12 @@ def serve(connection: socket.socket, vocabulary: Vocabulary, limits: Limits) -> 
 
     requests = connection.makefile("rb")
     try:
-        source, is_slow = messages.read(requests)
+        spec, is_slow = messages.read(requests)
         if is_slow:
             os.nice(_LOW_PRIORITY)
         _allow_seconds(limits.compile_seconds if is_slow else limits.quick_seconds)
         try:
-            start = compile_matcher(source, vocabulary)
+            start = compile_matcher(spec, vocabulary)
         except InvalidArgument as refusal:
             reply(str(refusal))
             return 0

@@ -13,19 +13,19 @@ from halfweight import AsyncStream, EngineDeadError, Error, InvalidArgument
 from halfweight.server import limits, metrics
 from halfweight.server.access import Access, cache_salt
 from halfweight.server.body import parse_json, receive
-from halfweight.server.chat_reply import ChatReply
 from halfweight.server.chat_request import read_chat
-from halfweight.server.completions import CompletionReply, read_completion
+from halfweight.server.chat_response import ChatResponseBuilder
+from halfweight.server.completions import CompletionResponseBuilder, read_completion
 from halfweight.server.errors import ApiError
 from halfweight.server.exchange import Exchange
 from halfweight.server.fields import Fields
 from halfweight.server.job import Job
 from halfweight.server.json_pieces import pieces
 from halfweight.server.model import ServedModel
-from halfweight.server.reply import Reply
-from halfweight.server.response import Response
+from halfweight.server.response_builder import ResponseBuilder
+from halfweight.server.response_writer import ResponseWriter
 from halfweight.server.settings import Settings
-from halfweight.server.sharing import Admission, Budget, Readers, Rounds, Turn
+from halfweight.server.sharing import Admission, Budget, LoopIterations, Readers, TimeSlice
 from halfweight.server.tokens import detokenize, tokenize
 
 T = TypeVar("T")
@@ -43,21 +43,21 @@ class Api:
         self._access = Access(settings)
         self._admission = Admission(model.llm.info.max_num_seqs)
         self._metrics = metrics.Metrics(model.llm, self._admission, {"model_name": model.names[0], **(labels or {})})
-        places = model.llm.info.max_num_seqs + settings.max_queue
-        self._places = Budget(places, "completions running or queued", small=limits.SMALL_CHOICES)
+        slots = model.llm.info.max_num_seqs + settings.max_queue
+        self._queue = Budget(slots, "completions running or queued", small=limits.SMALL_CHOICES)
         self._body_bytes = Budget(limits.ALL_BODY_BYTES, "bytes of requests", small=limits.SMALL_BODY_BYTES)
         self._tokens = Budget(limits.ALL_TOKENS, "tokens and log-probabilities", small=limits.SMALL_TOKENS)
         self._readers = Readers()
-        self._rounds = Rounds()
-        self._reading_turn = Turn(self._rounds)  # All the requests that are read on the event loop share it.
+        self._iterations = LoopIterations()
+        self._parsing_slice = TimeSlice(self._iterations)  # All the requests that are read on the event loop share it.
         self._failure_logged = False
-        self._routes: dict[str, tuple[str, Callable[[Response, int | None], Awaitable[None]]]] = {
+        self._routes: dict[str, tuple[str, Callable[[ResponseWriter, int | None], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._scrape),
             "/v1/models": ("GET", self._models),
             _CARD: ("GET", self._models),
-            "/v1/completions": ("POST", functools.partial(self._generate, read_completion, CompletionReply)),
-            "/v1/chat/completions": ("POST", functools.partial(self._generate, read_chat, ChatReply)),
+            "/v1/completions": ("POST", functools.partial(self._generate, read_completion, CompletionResponseBuilder)),
+            "/v1/chat/completions": ("POST", functools.partial(self._generate, read_chat, ChatResponseBuilder)),
             "/tokenize": ("POST", functools.partial(self._convert, tokenize)),
             "/detokenize": ("POST", functools.partial(self._convert, detokenize)),
         }
@@ -71,7 +71,9 @@ class Api:
     async def handle(self, exchange: Exchange) -> None:
         route = _CARD if exchange.path.startswith(_CARD) else exchange.path.rstrip("/")
         label = route if route in self._routes else "other"
-        response = Response(exchange, Turn(self._rounds), functools.partial(self._metrics.count_response, label))
+        response = ResponseWriter(
+            exchange, TimeSlice(self._iterations), functools.partial(self._metrics.count_response, label)
+        )
         with contextlib.suppress(ConnectionError):
             try:
                 await self._route(route, response)
@@ -81,7 +83,7 @@ class Api:
                 self._log_failure(error)
                 await response.fail(ApiError.of(error))
 
-    async def _route(self, route: str, response: Response) -> None:
+    async def _route(self, route: str, response: ResponseWriter) -> None:
         exchange = response.exchange
         if route != "/health":
             response.headers |= self._access.check_browser(exchange)
@@ -109,14 +111,14 @@ class Api:
             except Error as failure:
                 _log.error("the engine has stopped, so restart the server: %s", failure)
 
-    async def _health(self, response: Response, _client: int | None) -> None:
+    async def _health(self, response: ResponseWriter, _client: int | None) -> None:
         self._llm.check_health()
         await response.send(b'{"status":"ok"}')
 
-    async def _scrape(self, response: Response, _client: int | None) -> None:
+    async def _scrape(self, response: ResponseWriter, _client: int | None) -> None:
         await response.send(self._metrics.text(), content_type=metrics.CONTENT_TYPE)
 
-    async def _models(self, response: Response, _client: int | None) -> None:
+    async def _models(self, response: ResponseWriter, _client: int | None) -> None:
         model, name = self._model, response.exchange.path[len(_CARD) :]
         answer = model.card(name) if name else {"object": "list", "data": list(map(model.card, model.names))}
         await response.send_json(pieces(answer))
@@ -126,35 +128,35 @@ class Api:
     ) -> tuple[T, Callable[[int], None]]:
         """Admits a request, and gives it one place in the queue until `held` ends.
 
-        Returns what `read` makes of the body, and a function that takes more places.
+        Returns what `read` makes of the body, and a function that takes more slots.
         """
         body = await receive(exchange, held.enter_context(self._body_bytes.share(client)))
-        take_places = held.enter_context(self._places.share(client, large=len(body) > limits.SMALL_BODY_BYTES))
-        take_places(1)
+        take_slots = held.enter_context(self._queue.share(client, large=len(body) > limits.SMALL_BODY_BYTES))
+        take_slots(1)
 
         def work() -> T:
             return read(Fields(parse_json(body)), self._model)
 
         is_tiny = len(body) <= limits.TINY_BODY_BYTES and read is read_completion  # A chat's template may be slow.
-        if is_tiny and not self._reading_turn.is_over():
-            return work(), take_places
-        return await self._readers.run(work, len(body), client), take_places
+        if is_tiny and not self._parsing_slice.is_over():
+            return work(), take_slots
+        return await self._readers.run(work, len(body), client), take_slots
 
-    async def _convert(self, convert: _Reader[dict[str, Any]], response: Response, client: int | None) -> None:
+    async def _convert(self, convert: _Reader[dict[str, Any]], response: ResponseWriter, client: int | None) -> None:
         with contextlib.ExitStack() as held:
             answer, _ = await self._read(convert, response.exchange, client, held)
             await response.send_json(pieces(answer))
 
     async def _generate(
-        self, read: _Reader[Job], reply_type: type[Reply], response: Response, client: int | None
+        self, read: _Reader[Job], builder_type: type[ResponseBuilder], response: ResponseWriter, client: int | None
     ) -> None:
         arrival = time.monotonic()
         self._llm.check_health()
         with contextlib.ExitStack() as held:
-            job, take_places = await self._read(read, response.exchange, client, held)
-            if job.choices > self._places.size:
-                raise ApiError(f"{job.choices} completions would never fit the queue: ask for {self._places.size}", "n")
-            take_places(job.choices - 1)
+            job, take_slots = await self._read(read, response.exchange, client, held)
+            if job.choices > self._queue.size:
+                raise ApiError(f"{job.choices} completions would never fit the queue: ask for {self._queue.size}", "n")
+            take_slots(job.choices - 1)
             take_tokens = held.enter_context(self._tokens.share(client))
             take_tokens(job.prompt_tokens + job.prompt_logprobs)
             if client is not None:
@@ -168,28 +170,33 @@ class Api:
                 held.callback(stopwatch.stop)
                 meter = _OutputMeter(job, stream, take_tokens)
                 held.callback(meter.stop)
-                reply = reply_type(job, stream.results, self._model)
-                await self._follow(job, stream, reply, response, stopwatch)
+                builder = builder_type(job, stream.results, self._model)
+                await self._follow(job, stream, builder, response, stopwatch)
                 if meter.refusal:
                     raise meter.refusal
-                await (response.write(reply.closing()) if job.stream else response.send_json(reply.whole()))
+                await (response.write(builder.closing()) if job.stream else response.send_json(builder.whole()))
 
     async def _follow(
-        self, job: Job, stream: AsyncStream, reply: Reply, response: Response, stopwatch: metrics.Stopwatch
+        self,
+        job: Job,
+        stream: AsyncStream,
+        builder: ResponseBuilder,
+        response: ResponseWriter,
+        stopwatch: metrics.Stopwatch,
     ) -> None:
         """Takes the job's deltas until it ends, and sends them on if it streams."""
         if job.stream:
             await response.start_stream()
-            if opening := reply.opening():
+            if opening := builder.opening():
                 await response.exchange.write(opening)
         async for delta in stream:
             stopwatch.note(delta)
             if delta.finish_reason == "error":
                 kind = InvalidArgument if delta.is_invalid_argument else EngineDeadError if self._llm.errored else Error
                 raise kind(delta.error or "the request failed")
-            if response.turn.is_over():
-                await response.turn.wait_for_next()
-            if job.stream and (chunk := reply.chunk(delta)):
+            if response.time_slice.is_over():
+                await response.time_slice.wait_for_next()
+            if job.stream and (chunk := builder.chunk(delta)):
                 await (response.exchange.write(chunk) if isinstance(chunk, bytes) else response.write(chunk))
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from halfweight.chat import BadField, ChatPrompt, ToolChoice
 from halfweight.errors import InvalidArgument
-from halfweight.long_text import LengthLimit
 from halfweight.server import limits
 from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
-from halfweight.server.job import HARMLESS, NEUTRAL, Job, read_job
+from halfweight.server.job import IGNORED, UNSUPPORTED, Job, read_job
 from halfweight.server.model import ServedModel
+from halfweight.vocabulary.long_text import LengthLimit
 
-_NEUTRAL = {
-    **NEUTRAL,
+_UNSUPPORTED = {
+    **UNSUPPORTED,
     "add_special_tokens": False,
     "echo": False,
     "function_call": "none",
@@ -65,7 +65,7 @@ def read_conversation(fields: Fields, model: ServedModel, limit: LengthLimit) ->
         "reasoning_effort": fields.get("reasoning_effort", str),
         "variables": _template_variables(fields),
     }
-    fields.finish(HARMLESS, _NEUTRAL)
+    fields.refuse_rest(IGNORED, _UNSUPPORTED)
     with _naming_field():
         return model.chat.prepare(messages, tools=tools, tool_choice=tool_choice, limit=limit, **options)
 

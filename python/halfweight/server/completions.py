@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from halfweight.engine.text_stream import Detokenizer
 from halfweight.outputs import Delta, Logprob, RequestOutput
 from halfweight.server import limits
 from halfweight.server.fields import Fields
-from halfweight.server.job import HARMLESS, NEUTRAL, Echo, Job, are_token_ids, read_job
+from halfweight.server.job import IGNORED, UNSUPPORTED, Echo, Job, are_token_ids, read_job
 from halfweight.server.json_pieces import array
 from halfweight.server.model import ServedModel
-from halfweight.server.reply import Reply, by_rank, finite
-from halfweight.text_stream import Detokenizer
+from halfweight.server.response_builder import ResponseBuilder, by_rank, finite
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -25,7 +25,7 @@ def read_completion(fields: Fields, model: ServedModel) -> Job:
         params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
     add_special_tokens = fields.get("add_special_tokens", bool, True)
     prompts = _prompts(fields, params.n)
-    fields.finish(HARMLESS, {**NEUTRAL, "suffix": ""})
+    fields.refuse_rest(IGNORED, {**UNSUPPORTED, "suffix": ""})
 
     for prompt in prompts:
         if isinstance(prompt, str):
@@ -65,7 +65,7 @@ def _echo(prompt: dict[str, Any], model: ServedModel, *, with_offsets: bool) -> 
     return Echo(text, [max(0, start + len(text) - length) for start in starts])
 
 
-class CompletionReply(Reply):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

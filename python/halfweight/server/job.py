@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from halfweight.chat import ChatPrompt
-from halfweight.long_text import LengthLimit, PromptTooLong
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.server import limits
 from halfweight.server.body import parse_json
 from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
 from halfweight.server.model import ServedModel
+from halfweight.vocabulary.long_text import LengthLimit, PromptTooLong
 
-HARMLESS = frozenset(
+IGNORED = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id", "priority"),
@@ -24,7 +24,7 @@ HARMLESS = frozenset(
 )
 """Fields that do not bear on the answer: OpenAI's, vLLM's, and what clients send with other servers in mind."""
 
-NEUTRAL: Mapping[str, object] = {
+UNSUPPORTED: Mapping[str, object] = {
     "bad_words": [],
     "early_stopping": False,
     "logits_processors": [],
@@ -220,7 +220,7 @@ def _structured_outputs(fields: Fields) -> StructuredOutputsParams | None:
     """From OpenAI's `response_format`, vLLM's `structured_outputs`, or its older `guided_` fields."""
     inner = fields.inner("structured_outputs")
     asked = [*_constraints(fields, "guided_"), *_constraints(inner, "")]
-    inner.finish(neutral=dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), False))
+    inner.refuse_rest(unsupported=dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), False))
 
     response_format = fields.inner("response_format")
     match response_format.get("type", str, "text"):
@@ -232,7 +232,7 @@ def _structured_outputs(fields: Fields) -> StructuredOutputsParams | None:
             asked.append(StructuredOutputsParams(json_object=True, label="response_format"))
         case other if other != "text":
             response_format.refuse("type", "choose text, json_object or json_schema")
-    response_format.finish()
+    response_format.refuse_rest()
     if len(asked) > 1:
         raise ApiError("the request constrains its output in more than one way: keep one", "response_format")
     return asked[0] if asked else None

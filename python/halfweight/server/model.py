@@ -1,15 +1,12 @@
 """The model behind a server: its engine, names, templates and defaults."""
 
 import time
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from halfweight import AsyncLLM, SyntheticModel
+from halfweight import AsyncLLM
 from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
 from halfweight.server.settings import Settings
-from halfweight.server.synthetic_text import with_tokenizer
 
 
 class ServedModel:
@@ -21,12 +18,6 @@ class ServedModel:
         self.names = list(settings.model_names)
         self._created = int(time.time())
         self.chat = llm.chat_format
-
-    @classmethod
-    def load(cls, source: Path | SyntheticModel, options: Mapping[str, Any], settings: Settings) -> "ServedModel":
-        """`options` are `LLM`'s. A folder holds one revision already, so that option is dropped."""
-        with with_tokenizer(source, {**options, "revision": None}) as complete:
-            return cls(AsyncLLM(source, **complete), settings)
 
     def named_in(self, fields: Fields) -> str:
         """Takes a request's `model`, which may be left out."""

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from halfweight import InvalidArgument, hub
-from halfweight.options import Options
+from halfweight import AsyncLLM, InvalidArgument, hub
+from halfweight.engine.options import Options
 from halfweight.server.access import is_loopback
 from halfweight.server.api import Api
 from halfweight.server.model import ServedModel
@@ -75,7 +75,7 @@ class Replica:
         if is_loopback(node := ray.util.get_node_ip_address()):
             _listen_only_on(node)
         settings = dataclasses.replace(settings)  # Looks for a key in this machine's environment too.
-        self._model = ServedModel.load(hub.model_folder(model, options.get("revision")), options, settings)
+        self._model = ServedModel(AsyncLLM(model, **options), settings)
         self._api = Api(self._model, settings, {"replica": serve.get_replica_context().replica_id.unique_id})
         favour_event_loop()
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from halfweight.errors import InvalidArgument
 
 KEY_VARIABLES = ("HALFWEIGHT_API_KEY", "VLLM_API_KEY")
-"""vLLM's counts too, so that a deployment that moves over does not lose its lock."""
+"""vLLM's variable is read too, so that a deployment that moves from vLLM stays protected."""
+READY = "Serving at "
+"""Starts the line on standard error that gives the server's address, once it takes requests."""
 
 
 def _keys_from_environment() -> list[str]:

@@ -9,21 +9,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from halfweight.fair_semaphore import FairSemaphore
+from halfweight.base.fair_semaphore import FairSemaphore
 from halfweight.server.errors import ApiError
 
 T = TypeVar("T")
 
 _RESERVE_DIVISOR = 16
-_TURN_SECONDS = 0.001
+_SLICE_SECONDS = 0.001
 
 
-class _Lane(NamedTuple):
+class _SizeClass(NamedTuple):
     most_bytes: float
     threads: int
 
 
-_LANES = (_Lane(8 << 10, 2), _Lane(256 << 10, 2), _Lane(math.inf, 1))  # More threads would only compete for the GIL.
+_SIZE_CLASSES = (
+    _SizeClass(8 << 10, 2),
+    _SizeClass(256 << 10, 2),
+    _SizeClass(math.inf, 1),
+)  # More threads would only compete for the GIL.
 
 
 class Budget:
@@ -91,8 +95,10 @@ class Readers:
     """
 
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(lane.threads, "halfweight-reader") for lane in _LANES}
-        self._queues = {lane: FairSemaphore(lane.threads) for lane in _LANES}
+        self._pools = {
+            size_class: ThreadPoolExecutor(size_class.threads, "halfweight-reader") for size_class in _SIZE_CLASSES
+        }
+        self._queues = {size_class: FairSemaphore(size_class.threads) for size_class in _SIZE_CLASSES}
         self._closed = False
 
     def close(self) -> None:
@@ -107,13 +113,13 @@ class Readers:
                 raise ApiError.shutting_down()
             return work()
 
-        lane = next(lane for lane in _LANES if body_bytes <= lane.most_bytes)
-        async with self._queues[lane].place(client):
-            return await asyncio.get_running_loop().run_in_executor(self._pools[lane], unless_closed)
+        size_class = next(size_class for size_class in _SIZE_CLASSES if body_bytes <= size_class.most_bytes)
+        async with self._queues[size_class].slot(client):
+            return await asyncio.get_running_loop().run_in_executor(self._pools[size_class], unless_closed)
 
 
-class Rounds:
-    """Counts the rounds of the event loop in which it is asked, and queues the tasks whose turn is over."""
+class LoopIterations:
+    """Counts the iterations of the event loop in which it is asked, and queues the tasks whose turn is over."""
 
     def __init__(self) -> None:
         self.queue = asyncio.Lock()
@@ -129,23 +135,23 @@ class Rounds:
         self._is_counted = False
 
 
-class Turn:
+class TimeSlice:
     """One task's time on the event loop: about a millisecond, and then it queues behind the other busy tasks.
 
     The queue lets one task go on in each round of the loop, so a round stays short however many tasks are busy.
     """
 
-    def __init__(self, rounds: Rounds) -> None:
-        self._rounds = rounds
-        self._round, self._end = 0, 0.0
+    def __init__(self, iterations: LoopIterations) -> None:
+        self._iterations = iterations
+        self._iteration, self._end = 0, 0.0
 
     def is_over(self) -> bool:
         """A turn starts with the task's first call in a round."""
-        if (current := self._rounds.current()) == self._round:
+        if (current := self._iterations.current()) == self._iteration:
             return time.monotonic() > self._end
-        self._round, self._end = current, time.monotonic() + _TURN_SECONDS
+        self._iteration, self._end = current, time.monotonic() + _SLICE_SECONDS
         return False
 
     async def wait_for_next(self) -> None:
-        async with self._rounds.queue:
+        async with self._iterations.queue:
             await asyncio.sleep(0)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from halfweight.long_text import LengthLimit, PromptTooLong
 from halfweight.server import limits
 from halfweight.server.chat_request import read_conversation
 from halfweight.server.errors import ApiError
 from halfweight.server.fields import Fields
-from halfweight.server.job import HARMLESS, are_token_ids
+from halfweight.server.job import IGNORED, are_token_ids
 from halfweight.server.json_pieces import array, numbers
 from halfweight.server.model import ServedModel
+from halfweight.vocabulary.long_text import LengthLimit, PromptTooLong
 
 
 def _most_tokens(model: ServedModel) -> int:
@@ -27,7 +27,7 @@ def tokenize(fields: Fields, model: ServedModel) -> dict[str, Any]:
             token_ids = read_conversation(fields, model, limit).token_ids
         else:
             text, add_special_tokens = fields.need("prompt", str), fields.get("add_special_tokens", bool, True)
-            fields.finish(HARMLESS)
+            fields.refuse_rest(IGNORED)
             _, token_ids = model.tokenizer.encode_prompt(text, limit, add_special_tokens=add_special_tokens)
     except PromptTooLong:
         raise ApiError(f"the text has over {limit.most:,} tokens: send it in parts", param) from None
@@ -45,5 +45,5 @@ def detokenize(fields: Fields, model: ServedModel) -> dict[str, Any]:
     model.named_in(fields)
     if not fields.has("tokens") or not are_token_ids(token_ids := fields.items("tokens", _most_tokens(model))):
         fields.refuse("tokens", "give a list of token ids")
-    fields.finish(HARMLESS)
+    fields.refuse_rest(IGNORED)
     return {"prompt": model.decode(token_ids, "tokens")}

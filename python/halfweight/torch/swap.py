@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfweight import _native
-from halfweight.convert import fill
+from halfweight.base.native_options import fill
 from halfweight.errors import InvalidArgument
 from halfweight.torch.linear import PackedLinear, become_dense, become_packed
 from halfweight.torch.weights import PackedWeights, obstacle

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from halfweight.files import read_json_object
+from halfweight.base.files import read_json_object
 from halfweight.vocabulary.added_tokens import token_text
 from halfweight.vocabulary.chatglm import ChatGlm
 from halfweight.vocabulary.hugging_face import Tokenizers, read_tokenizer_json

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from halfweight.base.files import read_json_object
 from halfweight.errors import Error
-from halfweight.files import read_json_object
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -51,12 +51,10 @@ class ChatGlm:
         self._start = [self._pieces + self._ADDED.index(token) for token in self._START]
         self._anchor = self._encode_text("a")
         self.config = config
+        self.token_count = self._pieces + len(self._ADDED)
         self.backend: tokenizers.Tokenizer | None = None
         self.special_token_ids = frozenset(self._names)
         self.default_chat_template: str | None = self._TEMPLATE
-
-    def token_count(self) -> int:
-        return self._pieces + len(self._ADDED)
 
     def token_to_id(self, token: str) -> int | None:
         if token in self._ADDED:
@@ -69,7 +67,7 @@ class ChatGlm:
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         skipped = self.special_token_ids if skip_special_tokens else ()
-        known = (number for number in token_ids if 0 <= number < self.token_count() and number not in skipped)
+        known = (number for number in token_ids if 0 <= number < self.token_count and number not in skipped)
         parts: list[str] = []
         for special, run in itertools.groupby(known, self._names.__contains__):
             if special:
@@ -95,7 +93,7 @@ class ChatGlm:
             is_byte = number < self._pieces and self._model.IsByte(number)
             return spelled_bytes(piece) if is_byte else piece.replace("\u2581", " ").encode()
 
-        return _GrammarSource(self._model, list(map(spelling, range(self.token_count()))), list(self._names))
+        return _GrammarSource(self._model, list(map(spelling, range(self.token_count))), list(self._names))
 
 
 class _GrammarSource:

@@ -1,13 +1,14 @@
 """Runs a vocabulary on the tokenizers library, and reads that library's own file, `tokenizer.json`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from halfweight.base.files import read_text
 from halfweight.errors import Error
-from halfweight.files import read_text
 from halfweight.vocabulary.added_tokens import add_tokens, listed_tokens
 from halfweight.vocabulary.pieces import use_llama_spaces
 
@@ -26,6 +27,7 @@ class Tokenizers:
         self.special_token_ids = frozenset(number for number, token in added.items() if token.special)
         self.default_chat_template: str | None = None
 
+    @functools.cached_property
     def token_count(self) -> int:
         return int(max(self._backend.get_vocab().values(), default=-1)) + 1
 

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from halfweight.base.files import read_json_object, read_text
 from halfweight.errors import Error, first_line
-from halfweight.files import read_json_object, read_text
 from halfweight.vocabulary.added_tokens import add_start_and_end, add_tokens, listed_tokens
 
 _QWEN_WORD = "|".join(

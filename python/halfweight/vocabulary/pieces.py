@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
+from halfweight.base.files import reading
 from halfweight.errors import Error, first_line
-from halfweight.files import reading
 from halfweight.vocabulary.added_tokens import add_start_and_end, add_tokens, listed_tokens
 
 # SentencePiece's spelling of a space.

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from halfweight import _native
-from halfweight.convert import fill
+from halfweight.base.native_options import fill
+from halfweight.base.progress import Progress
 from halfweight.errors import Error
-from halfweight.progress import Progress
-from halfweight.tokenizer import Tokenizer
+from halfweight.tokenizer import Tokenizer, end_token_ids
 from halfweight.writing.documents import Document
 
 
@@ -63,8 +63,7 @@ class EngineSampler:
         # Documents are half written on average, and most end early. More of them than this would be preempted.
         self.width = max(1, min(width, info.kv_cache_tokens // min(context, 512)))
         self.context = info.max_model_len
-        ends = (tokenizer.eos_token_id, *info.eos_token_ids)
-        self.end_token_ids = frozenset(token for token in ends if token is not None and token < info.vocab_size)
+        self.end_token_ids = frozenset(end_token_ids(tokenizer, info))
 
     def submit(self, requests: Sequence[Request]) -> Sequence[int]:
         first = self._engine.add([self._native_request(request) for request in requests])

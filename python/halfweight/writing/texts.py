@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from halfweight import _native
+from halfweight.base.progress import Progress, no_progress
 from halfweight.errors import InvalidArgument
-from halfweight.progress import Progress, no_progress
 from halfweight.tokenizer import Tokenizer
 from halfweight.writing.author import Author
 from halfweight.writing.documents import Document, pack

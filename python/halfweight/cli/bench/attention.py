@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from halfweight import _native
+from halfweight.base.native_options import fill
+from halfweight.base.packages import require_packages
+from halfweight.base.progress import progress_bars
 from halfweight.cli.bench.common import device_line, figure, sizes
 from halfweight.cli.display import fields_of, print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.convert import fill
-from halfweight.peers import require
-from halfweight.progress import progress_bars
 
 if TYPE_CHECKING:
-    from halfweight.peers.attention import Timing
+    from halfweight.bench.peer_attention import Timing
 
 
 def attention(
@@ -43,13 +43,13 @@ def attention(
         prefill=prefill,
     )
     if peers:
-        require("--peers", "torch")
+        require_packages("--peers", "torch")
     options, model = engine.native(), None if source == SourceFlags() else source.resolve()
     with progress_bars() as progress:
         report = _native.bench_attention(model, workload, options, progress)
     others: list[list[Timing]] = [[] for _ in report.cases]
     if peers:
-        from halfweight.peers.attention import time_kernels
+        from halfweight.bench.peer_attention import time_kernels
 
         others = [time_kernels(case.size, report.dtype, prefill=prefill) for case in report.cases]
     say_all(dict.fromkeys(f"{peer.name} could not run: {peer.error}" for row in others for peer in row if peer.error))

@@ -11,7 +11,7 @@ from halfweight.cli.charts import drawing
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from halfweight.peers.decode import Timing
+    from halfweight.bench.peer_decode import Timing
 
 _COLOURS = {"transformers-eager": "#b8bec6", "transformers-compiled": "#77828f", "halfweight": "#1668c1"}
 _FLOORS = {"dense 16-bit weights at the memory floor": ":", "halfweight's weights at the memory floor": "--"}

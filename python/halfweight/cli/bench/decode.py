@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from halfweight import InvalidArgument, _native, cuda_available, peers
+from halfweight import InvalidArgument, _native, cuda_available
+from halfweight.base.native_options import fill
+from halfweight.base.packages import require_packages
+from halfweight.base.progress import progress_bars
+from halfweight.base.units import size_text
+from halfweight.bench.ablation import TECHNIQUES, switch_off
 from halfweight.cli import charts
 from halfweight.cli.bench import chart
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
 from halfweight.cli.display import fields_of, print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.convert import fill
-from halfweight.progress import progress_bars
-from halfweight.units import size_text
 
 if TYPE_CHECKING:
-    from halfweight.peers.decode import Timing
+    from halfweight.bench.peer_decode import Timing
 
 _WORKLOAD = _native.DecodeWorkload()
-_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 _PEERS = ["transformers-eager", "transformers-compiled"]
 
 
@@ -34,7 +35,7 @@ def decode(
     logprobs: Annotated[int | None, Option(help="Also time with this many log-probabilities a token.")] = None,
     profile: Annotated[bool, Option("--profile", help="Show a step's phases, each beside its floor.")] = False,
     without: Annotated[
-        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(_TECHNIQUES)}.")
+        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(TECHNIQUES)}.")
     ] = None,
     against: Annotated[list[str] | None, Option(metavar="NAME,...", help=f"Also time: {', '.join(_PEERS)}.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")] = None,
@@ -47,10 +48,10 @@ def decode(
     )
     fill(workload, top_p=top_p, logprobs=logprobs, profile=profile)
     options = engine.native()
-    without, against = names("--without", without, _TECHNIQUES), names("--against", against, _PEERS)
-    fill(options.techniques, **{name.replace("-", "_"): False for name in without})
+    without, against = names("--without", without, TECHNIQUES), names("--against", against, _PEERS)
+    switch_off(options, without)
     if against:
-        peers.require("--against", "torch", "transformers")
+        require_packages("--against", "torch", "transformers")
     if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
         raise InvalidArgument("transformers-compiled needs a GPU: on the CPU, use --against transformers-eager")
     if plot:
@@ -61,7 +62,7 @@ def decode(
     with progress_bars() as progress:
         report = _native.bench_decode(weights, workload, options, progress)
         if against:
-            from halfweight.peers.decode import time_transformers
+            from halfweight.bench.peer_decode import time_transformers
 
             others = time_transformers(against, weights, workload, report.engine, progress)
     say_all(report.engine.notices)

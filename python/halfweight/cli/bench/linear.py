@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from halfweight import SyntheticModel, _native
+from halfweight.base.native_options import fill
+from halfweight.base.progress import progress_bars
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure
 from halfweight.cli.display import print_json, print_table
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.convert import fill
-from halfweight.progress import progress_bars
 
 _PATHS = ["gemv", "flat", "expand"]
 

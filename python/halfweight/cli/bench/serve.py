@@ -1,61 +1,24 @@
 """`bench serve`."""
 
 import contextlib
-import os
-import secrets
-import subprocess
-import sys
-import threading
-from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from halfweight import Error, InvalidArgument
+from halfweight.base.progress import progress_bars
+from halfweight.bench.server_process import own_server
 from halfweight.cli.bench.common import figure, sizes
 from halfweight.cli.display import print_json, print_table, say, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
-from halfweight.cli.serve import READY
-from halfweight.options import BatchingOptions
-from halfweight.progress import progress_bars
-from halfweight.server.settings import KEY_VARIABLES
-from halfweight.signals import unwinding_on_termination
+from halfweight.engine.options import BatchingOptions
 
 if TYPE_CHECKING:
-    from halfweight.server.load import LoadReport
+    from halfweight.bench.load_generator import LoadReport
 
 _MOST_STREAMS = 4096
 _MOST_TOKENS = 1 << 20
 _REQUESTS_A_STREAM = 4
-
-
-@contextlib.contextmanager
-def own_server(flags: Mapping[str, object]) -> Iterator[tuple[str, str]]:
-    """Runs `serve` in another process, on a free loopback port. Yields its URL and its key."""
-    arguments = [] if flags.get("model") is None else ["--", str(flags["model"])]
-    for name, value in flags.items():
-        option = name.replace("_", "-")
-        if isinstance(value, bool):
-            arguments.insert(0, f"--{option}" if value else f"--no-{option}")
-        elif value is not None and name != "model":
-            arguments.insert(0, f"--{option}={value}")
-    key = secrets.token_hex(16)
-    command = [sys.executable, "-m", "halfweight", "serve", "--port=0", "--drain-seconds=0", *arguments]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(unwinding_on_termination())  # Or the server would stay behind with the device's memory.
-        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {KEY_VARIABLES[0]: key})
-        stack.callback(server.wait)
-        stack.callback(server.terminate)
-        lines = (line.rstrip() for line in server.stderr or ())
-        for line in lines:
-            if line.startswith("error: "):
-                raise Error(line.removeprefix("error: "))
-            if line.startswith(READY):
-                threading.Thread(target=say_all, args=(lines,), daemon=True).start()
-                yield line.removeprefix(READY).split()[0], key
-                return
-            say(line)
-        raise Error(f"the server ended with status {server.wait()} before it was ready: try `halfweight serve` alone")
 
 
 def serve(
@@ -80,7 +43,7 @@ def serve(
     """Time streamed completions over HTTP."""
     import asyncio
 
-    from halfweight.server.load import Client, random_prompt
+    from halfweight.bench.load_generator import Client, random_prompt
     from halfweight.server.process import allow_many_connections
 
     counts = sizes("--concurrency", concurrency) or [1, 16]
@@ -109,7 +72,7 @@ def serve(
 
     allow_many_connections()
     flags = vars(source) | vars(engine) | vars(batching)
-    with own_server(flags) if url is None else contextlib.nullcontext((url, api_key)) as (address, key):
+    with own_server(flags, say) if url is None else contextlib.nullcontext((url, api_key)) as (address, key):
         model, reports = asyncio.run(measure(address, key))
     say_all(f"{r.failed} of {r.requests} requests failed, the first with: {r.first_error}" for r in reports if r.failed)
     if json:

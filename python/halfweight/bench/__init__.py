@@ -1,0 +1,1 @@
+"""What only benchmarks need. The `bench` commands in `cli.bench` print its results, and the C++ library's timings."""

@@ -1,0 +1,180 @@
+"""A load generator for any server of OpenAI's completions API."""
+
+import asyncio
+import itertools
+import json
+import math
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import aiohttp
+
+from halfweight.base.progress import Progress, no_progress
+from halfweight.errors import Error
+
+_TOKEN_IDS = range(10, 256)  # Any vocabulary has them.
+
+
+@dataclass
+class Trace:
+    """When one request was sent, and when each of its chunks came."""
+
+    sent: float = field(default_factory=time.perf_counter)
+    chunks: list[float] = field(default_factory=list)
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    error: str | None = None
+
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in itertools.pairwise(self.chunks)]
+
+
+@dataclass
+class Latency:
+    """In milliseconds."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Self | None:
+        if not seconds:
+            return None
+        ordered = sorted(1e3 * value for value in seconds)
+        ranks = (ordered[math.ceil(percent * len(ordered) / 100) - 1] for percent in (50, 90, 99, 100))
+        return cls(statistics.fmean(ordered), *ranks)
+
+
+@dataclass
+class LoadReport:
+    concurrency: int
+    requests: int
+    failed: int
+    first_error: str | None
+    seconds: float
+    output_tokens: int
+    tokens_per_second: float
+    requests_per_second: float
+    first_token_ms: Latency | None
+    between_tokens_ms: Latency | None
+    request_ms: Latency | None
+
+
+def random_prompt(length: int) -> list[int]:
+    """A new one each time, also in another run, so that a server's prefix cache does not help."""
+    return random.choices(_TOKEN_IDS, k=length)
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None, timeout_seconds: float) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=timeout_seconds),
+        )
+        self.model = ""
+
+    async def __aenter__(self) -> Self:
+        try:
+            async with self._session.get(f"{self._url}/models", allow_redirects=False) as response:
+                await _check(response)
+                self.model = (await response.json())["data"][0]["id"]
+        except (aiohttp.ClientError, Error, LookupError, TimeoutError, TypeError, ValueError) as error:
+            await self._session.close()
+            raise Error(f"{self._url}/models names no model ({_cause(error)}): check the URL and the key") from None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def complete(self, prompt: Sequence[int], new_tokens: int, trace: Trace | None = None) -> Trace:
+        """Streams one greedy completion of exactly that length. A `trace` that is given fills as it runs."""
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        trace = trace or Trace()
+        try:
+            async with self._session.post(f"{self._url}/completions", json=body, allow_redirects=False) as response:
+                await _check(response)
+                partial = b""
+                async for piece in response.content.iter_any():
+                    *lines, partial = (partial + piece).split(b"\n")
+                    for line in lines:
+                        if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                            _note(json.loads(line[len(b"data:") :]), trace)
+            if not trace.chunks or not trace.output_tokens:
+                raise Error("the stream ended without its tokens or its usage")
+        except (aiohttp.ClientError, Error, LookupError, TimeoutError, ValueError) as error:
+            trace.error = _cause(error)
+        return trace
+
+    async def measure(
+        self,
+        *,
+        concurrency: int,
+        requests: int,
+        prompt_tokens: int,
+        new_tokens: int,
+        max_seconds: float = math.inf,
+        progress: Progress = no_progress,
+    ) -> LoadReport:
+        """Keeps `concurrency` requests in flight, until `requests` were sent or `max_seconds` have passed."""
+        traces: list[Trace] = []
+        tickets = iter(range(requests))
+        start = time.perf_counter()
+
+        async def user() -> None:
+            while time.perf_counter() - start < max_seconds and next(tickets, None) is not None:
+                traces.append(await self.complete(random_prompt(prompt_tokens), new_tokens))
+                progress(f"{concurrency} streams", len(traces), requests)
+
+        await asyncio.gather(*(user() for _ in range(concurrency)))
+        seconds = time.perf_counter() - start
+        good = [trace for trace in traces if trace.error is None]
+        tokens = sum(trace.output_tokens for trace in good)
+        return LoadReport(
+            concurrency=concurrency,
+            requests=len(traces),
+            failed=len(traces) - len(good),
+            first_error=next((trace.error for trace in traces if trace.error), None),
+            seconds=seconds,
+            output_tokens=tokens,
+            tokens_per_second=tokens / seconds,
+            requests_per_second=len(good) / seconds,
+            first_token_ms=Latency.of([trace.chunks[0] - trace.sent for trace in good]),
+            between_tokens_ms=Latency.of([gap for trace in good for gap in trace.gaps()]),
+            request_ms=Latency.of([trace.chunks[-1] - trace.sent for trace in good]),
+        )
+
+
+def _note(chunk: dict[str, Any], trace: Trace) -> None:
+    if "error" in chunk:
+        raise Error(f"the stream failed: {chunk['error']!r:.300}")
+    if chunk["choices"]:
+        trace.chunks.append(time.perf_counter())
+    if usage := chunk.get("usage"):
+        trace.output_tokens = usage["completion_tokens"]
+        trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise Error(f"status {response.status}, {(await response.content.read(300)).decode(errors='replace')!r}")
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__

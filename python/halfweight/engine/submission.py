@@ -1,0 +1,91 @@
+"""One submission: its prompts, their results so far, and the deltas that its reader has yet to take."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from halfweight import _native
+from halfweight.engine.completion import Completion
+from halfweight.engine.token_filter import TokenFilter
+from halfweight.errors import Error, GenerationError, about_prompt
+from halfweight.grammar.spec import GrammarSpec
+from halfweight.grammar.supervisor import Compiled
+from halfweight.outputs import Delta, RequestOutput
+
+_Unread = OrderedDict[Completion, Delta]
+
+
+class Submission:
+    def __init__(self) -> None:
+        self.requests: list[_native.Request] = []
+        self.results: list[RequestOutput] = []
+        self.grammars: list[GrammarSpec | None] = []
+        """One for each prompt."""
+        self.filters: dict[int, TokenFilter] = {}
+        """By the number of the prompt, for those that have one."""
+        self.first_masks: dict[GrammarSpec, bytes] = {}
+        self.completions: list[Completion] = []
+        self.first_id: list[int] = []
+        """The engine's id for the first completion, once they have been added. The others have the ids after it."""
+        self.unfinished: set[Completion] = set()
+        self.unread: _Unread = OrderedDict()
+        """At most one delta for each completion, which takes in the later ones until it is read."""
+        self.on_update: Callable[[], None] = lambda: None
+        self.watcher: object = None
+        """Keeps alive the weak reference through which an `LLM` learns that the reader has gone."""
+        self._failure: str | None = None
+        # By prompt: deltas that came before the first completion had the prompt's log-probabilities.
+        self._early: dict[int, _Unread] = {}
+
+    def include(
+        self,
+        result: RequestOutput,
+        request: _native.Request,
+        grammar: GrammarSpec | None,
+        completions: list[Completion],
+    ) -> None:
+        if result.prompt_logprobs is not None:
+            self._early[len(self.results)] = OrderedDict()
+        self.results.append(result)
+        self.requests.append(request)
+        self.grammars.append(grammar)
+        self.completions += completions
+        self.unfinished.update(completions)
+
+    def distinct_grammars(self) -> list[GrammarSpec]:
+        return [grammar for grammar in dict.fromkeys(self.grammars) if grammar]
+
+    def set_first_masks(self, compiled: Compiled) -> None:
+        """Raises the error of the first prompt whose grammar was refused."""
+        for grammar, mask in compiled.items():
+            if isinstance(mask, Error):
+                raise type(mask)(about_prompt(self.grammars.index(grammar), len(self.results), mask))
+            self.first_masks[grammar] = mask
+
+    def numbered(self) -> list[tuple[int, Completion]]:
+        """The completions with their ids in the engine; none before they have been added."""
+        return list(enumerate(self.completions, self.first_id[0])) if self.first_id else []
+
+    def emit(self, completion: Completion, delta: Delta) -> None:
+        early = self._early.get(delta.prompt_index)
+        unread = self.unread if early is None or delta.index == 0 else early
+        if (earlier := unread.setdefault(completion, delta)) is not delta:
+            earlier.absorb(delta)
+        if early is not None and delta.index == 0:
+            for held in early.values():
+                held.prompt_logprobs = delta.prompt_logprobs
+            self.unread.update(early)
+            del self._early[delta.prompt_index]
+        if delta.finish_reason is not None:
+            if delta.error is not None and self._failure is None:
+                self._failure = about_prompt(delta.prompt_index, len(self.results), delta.error)
+            self.unfinished.discard(completion)
+        self.on_update()
+
+    def read(self) -> Delta:
+        """The oldest of `unread`."""
+        return self.unread.popitem(last=False)[1]
+
+    def checked_results(self) -> list[RequestOutput]:
+        if self._failure is not None:
+            raise GenerationError(self._failure, self.results)
+        return self.results

@@ -1,0 +1,43 @@
+"""A `StructuredOutputsParams` as it travels to a worker."""
+
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from halfweight.errors import InvalidArgument
+from halfweight.grammar.limits import SOURCE_BYTES
+from halfweight.sampling_params import StructuredOutputsParams
+
+
+class GrammarSpec(NamedTuple):
+    """Equal specs share their workers."""
+
+    label: str
+    data: bytes
+    """A JSON object, which `translation.compile_matcher` reads."""
+    client: Hashable
+    """Whose grammar it is. Clients share no worker, so that none can end another's or learn from its cache."""
+
+    @classmethod
+    def of(cls, params: StructuredOutputsParams, client: Hashable = None) -> "GrammarSpec":
+        form, value = params.form()
+        fields = {name: getattr(params, name) for name in ("label", "strict", "thought_start", "thought_end")}
+        try:
+            data = json.dumps({**fields, "form": form, "value": value}, ensure_ascii=False, default=_plain).encode()
+        except RecursionError:
+            raise InvalidArgument(f"{params.label} is nested too deeply: simplify it") from None
+        except UnicodeEncodeError:
+            raise InvalidArgument(f"{params.label} has text that is not valid Unicode: use UTF-8") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"{params.label} cannot be used ({error}): give only what JSON can hold") from None
+        if len(data) > SOURCE_BYTES:
+            raise InvalidArgument(f"{params.label} has {len(data):,} bytes: give at most {SOURCE_BYTES:,}")
+        return cls(params.label, data, client)
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,212 @@
+"""Turns a folder or a Hub id into a local folder, downloading only what halfweight reads or carries along."""
+
+import contextlib
+import fnmatch
+import glob
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from halfweight import _native
+from halfweight.base.files import read_json_object
+from halfweight.errors import Error, first_line
+from halfweight.hub.bin_weights import (
+    BIN,
+    BIN_INDEX,
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    as_safetensors,
+    has_safetensors,
+    source_of,
+)
+
+Location = str | os.PathLike[str]
+
+_TOKENIZER_FILES = [
+    "config.json",  # It tells the kind of a tokenizer whose own files do not.
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "tokenization_*.py",
+]
+# `prune` carries these into its output. halfweight never runs a checkpoint's code, but transformers may need it.
+_CODE_FILES = ["configuration_*.py", "modeling_*.py", "quantization.py"]
+_LEGAL_FILES = [
+    f"{case(start)}*"
+    for start in ("licen", "model_licen", "notice", "copying", "use_policy")
+    for case in (str.upper, str.lower, str.capitalize)
+]
+_CARD = "README.md"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_MODEL_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json"]
+# A vocabulary can be stored in several ways, but without one of these files it would be used wrongly.
+_TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+_log = logging.getLogger("halfweight")
+
+
+class Origin(NamedTuple):
+    """Where a checkpoint came from. A field is None where that is not known."""
+
+    repository: str | None
+    """The Hub id."""
+    commit: str | None
+    license: str | None
+    """As the model card names it, such as `apache-2.0`."""
+
+
+def model_folder(model: Location, revision: str | None = None) -> Path:
+    """A folder that the native library can read. `revision` is a branch, tag or commit of a model on the Hub."""
+    return as_safetensors(checkpoint_folder(model, revision))
+
+
+def checkpoint_folder(model: Location, revision: str | None = None) -> Path:
+    """The checkpoint as it was saved, for transformers to read: of any architecture, and perhaps with `.bin` files."""
+    folder = _local_folder(model, revision) or _download_model(str(model), revision)
+    _refuse_adapter(folder)
+    return folder
+
+
+def tokenizer_folder(tokenizer: Location, revision: str | None = None) -> Path:
+    path = Path(tokenizer).expanduser()
+    if path.name in _VOCABULARY_FILES and path.is_file():
+        return path.parent
+    return _local_folder(tokenizer, revision) or _download(
+        str(tokenizer), revision, _TOKENIZER_SETTINGS, optional=_TOKENIZER_FILES
+    )
+
+
+def origin(folder: Path) -> Origin:
+    """Of a folder that this module returned. It does not ask the Hub."""
+    repository, commit = _snapshot(folder) or (None, None)
+    return Origin(repository, commit, _card_license(folder / _CARD))
+
+
+def license_notices(folder: Path) -> list[str]:
+    """What to tell someone who writes a copy of the model, if the Hub's cache may lack its licence files."""
+    if (snapshot := _snapshot(folder)) is None:
+        return []
+    remedy = f"before you share the output, copy the licence from {snapshot[0]} on the Hub"
+    if missing := _missing_files(*snapshot, folder, _LEGAL_FILES):
+        return [f"the licence was not carried along, as the cache lacks {', '.join(missing)}: {remedy}"]
+    if missing is None and not any(any(folder.glob(pattern)) for pattern in _LEGAL_FILES):
+        return [f"no licence was carried along, as the cache holds none and the Hub was not reached: {remedy}"]
+    return []
+
+
+def _missing_files(repository: str, commit: str, folder: Path, patterns: Sequence[str]) -> list[str] | None:
+    """The commit's files that match and that the folder lacks. None if the cache has no list of the commit's files."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        listed = [file.path for file in get_cached_repo_tree(repository, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+    return [name for pattern in patterns for name in fnmatch.filter(listed, pattern) if not (folder / name).exists()]
+
+
+def _snapshot(folder: Path) -> tuple[str, str] | None:
+    """The Hub id and commit of a folder in the Hub's cache, whose path ends `models--ORG--NAME/snapshots/COMMIT`."""
+    match source_of(folder).resolve().parts:
+        case (*_, name, "snapshots", commit) if name.startswith("models--"):
+            return name.removeprefix("models--").replace("--", "/"), commit
+    return None
+
+
+def _card_license(card: Path) -> str | None:
+    from huggingface_hub import metadata_load
+
+    # A card is free text, and nothing else depends on it: one that is absent or malformed names no licence.
+    with contextlib.suppress(Exception):
+        name = (metadata_load(card) or {})["license"]
+        return name if isinstance(name, str) else str(name[0])
+    return None
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if any(os.path.lexists(folder / name) for name in _ADAPTER_FILES):
+        _native.check_config(folder)  # Its error says how to merge the adapter.
+
+
+def _download_model(repository: str, revision: str | None) -> Path:
+    optional = [_CARD, *_TOKENIZER_FILES, *_CODE_FILES, *_LEGAL_FILES]
+    folder = _download(repository, revision, _MODEL_SETTINGS, optional=optional)
+    commit = folder.name  # The branch may move while the files arrive.
+    _refuse_adapter(folder)  # Before any weights are downloaded.
+    if any((folder / name).exists() for name in _VOCABULARY_FILES):
+        _download(repository, commit, _TOKENIZER_SETTINGS)
+
+    index, names = SAFETENSORS_INDEX, [SAFETENSORS, SAFETENSORS_INDEX]
+    has_bin = (folder / BIN).exists() or (folder / BIN_INDEX).exists()  # It will do if the Hub is out of reach.
+    _download(repository, commit, [] if has_bin else names, optional=names)
+    if not has_safetensors(folder):
+        index = BIN_INDEX
+        _download(repository, commit, [BIN, BIN_INDEX])
+    # Shards go by the index, since some repositories hold a second copy of the weights under other names.
+    shards = read_json_object(folder / index).get("weight_map")
+    if isinstance(shards, dict) and shards:
+        _download(repository, commit, sorted({glob.escape(str(name)) for name in shards.values()}))
+    return folder
+
+
+def _local_folder(location: Location, revision: str | None) -> Path | None:
+    """The folder, or None if `location` may be a Hub id."""
+    if location == "":
+        raise Error("the model's name is empty: give a checkpoint folder or a Hub id")
+    path = Path(location).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            _log.warning("%s is a local folder, which is used as it is: revision %r has no effect", path, revision)
+        return path
+    if path.exists():
+        raise Error(f"{path} is a file: give the folder of a Hugging Face checkpoint")
+    if not isinstance(location, str) or location.startswith(("/", ".", "~")) or location.count("/") > 1:
+        raise Error(f"there is no folder {path}: give a checkpoint folder or a Hub id such as org/model")
+    return None
+
+
+def _download(repository: str, revision: str | None, needed: list[str], optional: Sequence[str] = ()) -> Path:
+    """Fetches those of the files that the repository has. If the Hub is out of reach, the cache may lack `optional`."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        try:
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=[*needed, *optional]))
+        except errors.LocalEntryNotFoundError:
+            if (folder := _cached_folder(repository, revision)) is None:
+                raise
+    except errors.RevisionNotFoundError as error:
+        raise Error(f"{repository} has no revision {revision!r}: give one of its branches, tags or commits") from error
+    except errors.GatedRepoError as error:
+        raise Error(f"{repository} is gated: accept its terms on the Hub, then run `hf auth login`") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Error(
+            f"{repository} is neither a folder nor a model on the Hub: "
+            "check the name, or run `hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # The HTTP library, and so its exceptions, differs between versions of the client.
+        cause = first_line(error)
+        raise Error(f"{repository} is not a folder, and downloading it from the Hub failed: {cause}") from error
+    if missing := _missing_files(repository, folder.name, folder, needed):
+        raise Error(f"the Hub cannot be reached, and the cache lacks {missing[0]} of {repository}: try again online")
+    return folder
+
+
+def _cached_folder(repository: str, revision: str | None) -> Path | None:
+    """The cache's folder of a revision, whichever files it holds."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
+    except errors.LocalEntryNotFoundError:
+        return None

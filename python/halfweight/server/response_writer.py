@@ -1,0 +1,74 @@
+"""Sends a response, in turns with the other responses and no faster than its client reads."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from halfweight.server.errors import ApiError
+from halfweight.server.exchange import Exchange
+from halfweight.server.json_pieces import to_json
+from halfweight.server.response_builder import DONE
+from halfweight.server.sharing import TimeSlice
+
+_WRITE_BYTES = 256 << 10
+_JSON = "application/json"
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ResponseWriter:
+    """Adds the headers that all of an exchange's possible responses have, and counts the one that it gets."""
+
+    def __init__(self, exchange: Exchange, time_slice: TimeSlice, count: Callable[[int], None]) -> None:
+        self.exchange, self.time_slice, self._count = exchange, time_slice, count
+        self.headers = {"X-Content-Type-Options": "nosniff"}
+        self._started = False
+
+    async def send(self, body: bytes, status: int = 200, content_type: str = _JSON) -> None:
+        await self._start(status, {"Content-Type": content_type, "Content-Length": str(len(body))})
+        if body and self.exchange.method != "HEAD":
+            await self.exchange.write(body)
+
+    async def send_json(self, pieces: Iterable[str]) -> None:
+        """A long text is sent while it is made, without a `Content-Length`, so it is never in memory as a whole."""
+        rest = iter(pieces)
+        start = await self._gather(rest)
+        if len(start) < _WRITE_BYTES:
+            await self.send(start)
+        else:
+            await self._start(200, {"Content-Type": _JSON})
+            await self.exchange.write(start)
+            await self.write(rest)
+
+    async def start_stream(self) -> None:
+        await self._start(200, _STREAM_HEADERS)
+
+    async def write(self, pieces: Iterable[str]) -> None:
+        rest = iter(pieces)
+        while data := await self._gather(rest):
+            await self.exchange.write(data)
+            if len(data) < _WRITE_BYTES:
+                break
+
+    async def fail(self, error: ApiError) -> None:
+        text = to_json(error.body())
+        if self._started:
+            await self.exchange.write(f"data: {text}\n\n{DONE}".encode())
+        else:
+            self.headers |= _ERROR_HEADERS.get(error.status, {})
+            await self.send(text.encode(), error.status)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self._started = True
+        self._count(status)
+        await self.exchange.start(status, {**self.headers, **headers})
+
+    async def _gather(self, pieces: Iterator[str]) -> bytes:
+        """Enough for one write, or all that is left."""
+        gathered, size = [], 0
+        for piece in pieces:
+            gathered.append(piece)
+            size += len(piece)
+            if self.time_slice.is_over():
+                await self.time_slice.wait_for_next()
+            if size >= _WRITE_BYTES:
+                break
+        return "".join(gathered).encode()
