@@ -89,8 +89,10 @@ class Fields:
         """An object's fields; none if it is absent."""
         return Fields(self.get(name, dict, {}), self._prefix + name)
 
-    def finish(self, harmless: frozenset[str] = frozenset(), neutral: Mapping[str, object] | None = None) -> None:
-        """Refuses what is left, unless it is `harmless` or has the `neutral` value that asks for nothing."""
+    def refuse_rest(
+        self, ignored: frozenset[str] = frozenset(), unsupported: Mapping[str, object] | None = None
+    ) -> None:
+        """Refuses any field not yet taken, unless it is `ignored` or has the value that `unsupported` allows it."""
         for name, value in self._left.items():
-            if name not in harmless and value != (neutral or {}).get(name):
+            if name not in ignored and value != (unsupported or {}).get(name):
                 self.refuse(name, "halfweight does not support this, so leave it out")
