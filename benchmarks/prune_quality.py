@@ -1,17 +1,18 @@
 """Prunes a real model by each method to each sparsity, and prints the perplexity and the pruning time of each.
 
-Rows are calibrated on the file's text. Those of --own-text are also calibrated on prose that the model writes, and
-on as much of the file.
+Rows are calibrated on the file's text. Those of --own-text are also calibrated on text that the model writes, as
+`prune` does by default, and on as much of the file.
 """
 
 import argparse
 import json
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from halfweight import _native, hub
+from halfweight import _native, hub, writing
 from halfweight.base.native_options import fill
 from halfweight.base.progress import no_progress
 from halfweight.cli.prune import parse_sparsity
@@ -61,11 +62,15 @@ def main() -> None:
     model = hub.model_folder(arguments.model)
     tokenizer = Tokenizer(model)
     text = _native.Passage(tokenizer.encode(read_corpus(arguments.text)))
-    windows = {
-        window: list(map(list, sample_windows(arguments.calibration, tokenizer, arguments.samples, window)))
-        for window in {case.window for case in cases(arguments) if case.calibration == "file"}
-    }
     rows = []
+
+    @cache
+    def windows(calibration: str, window: int) -> list[list[int]]:
+        if calibration == "file":
+            return list(map(list, sample_windows(arguments.calibration, tokenizer, arguments.samples, window)))
+        engine = {"device": arguments.device}
+        written = writing.calibration_text(model, tokenizer, engine, samples=arguments.samples, window=window, seed=0)
+        return [document.token_ids for document in written]
 
     def add_row(folder: Path, case: Case, report: _native.PruneReport | None = None) -> None:
         options = fill(_native.EvalOptions(), window=arguments.eval_window, max_windows=arguments.max_windows)
@@ -89,11 +94,7 @@ def main() -> None:
             _native.PruneOptions(),
             method=case.method,
             device=arguments.device,
-            calibration=windows[case.window] if case.calibration == "file" else None,
-            samples=arguments.samples,
-            window=case.window,
-            token_count=tokenizer.token_count,
-            prompt_start=tokenizer.encode(""),
+            calibration=None if case.calibration == "none" else windows(case.calibration, case.window),
             **parse_sparsity(case.sparsity),
         )
         with tempfile.TemporaryDirectory() as scratch:

@@ -15,7 +15,7 @@
 namespace halfweight {
 
 enum class PruneMethod : std::uint8_t {
-  /// SparseGPT on a GPU, and Wanda on the CPU, whose calibration is too small for SparseGPT to gain.
+  /// `kAdmm`, which loses the least quality.
   kAuto,
   /// In each row, drops the weights whose magnitude times the norm of their input channel is least.
   kWanda,
@@ -26,6 +26,8 @@ enum class PruneMethod : std::uint8_t {
   kRia,
   /// In each band of 128 columns, drops the weights whose loss the later ones can best make up for, and updates those.
   kSparseGpt,
+  /// In each matrix, drops weights gradually, while it updates all the others to make up for them.
+  kAdmm,
 };
 
 /// N:M sparsity: of every `group` consecutive weights in a row, the `kept` with the highest scores stay.
@@ -66,7 +68,7 @@ struct PruneOptions {
 
 struct PruneReport {
   /// Never `kAuto`.
-  PruneMethod method = PruneMethod::kWanda;
+  PruneMethod method = PruneMethod::kAdmm;
   /// Where calibration ran; the CPU if there was none.
   Device device = Device::kCpu;
   /// The checkpoint matrices that were pruned, their weights, and how many of those are now zero.
@@ -114,7 +116,7 @@ struct CalibrationSize {
 CalibrationSize text_calibration_size(const std::filesystem::path& model, const PruneOptions& options = {});
 
 /// Prunes the checkpoint in the folder `model` into the new folder `output`, which appears whole or not at all.
-/// The embedding and the head stay dense, and every method but SparseGPT keeps the weights that stay bit for bit.
+/// The embedding and the head stay dense, and only ADMM and SparseGPT change the weights that they keep.
 PruneReport prune(const std::filesystem::path& model, const std::filesystem::path& output,
                   const PruneOptions& options = {}, const Progress& progress = {});
 

@@ -192,6 +192,7 @@ class PruneMethod(enum.Enum):
     magnitude = 2
     ria = 3
     sparsegpt = 4
+    admm = 5
 
 class Pattern:
     kept: int

@@ -1,40 +1,42 @@
 // What pruning asks of a device beyond `Backend::run_block`: memory, sums over tokens and dense algebra. The methods
-// themselves are in src/prune and pruning_rules.h.
+// themselves are in src/prune, pruning_rules.h and pruning_admm.h.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "backend/backend.h"
+#include "backend/pruning_admm.h"
 #include "backend/pruning_rules.h"
 
 namespace halfweight::pruning {
 
-/// One matrix on its way through SparseGPT. Bands are taken from left to right.
+/// One matrix on the device, on its way through a method that updates its weights.
 class Solver : public Interface {
  public:
-  /// Turns to the next band, of at most `kBandColumns`.
-  void move_to(int first, int width) {
-    band_.first = first;
-    band_.width = width;
-  }
-
-  [[nodiscard]] virtual Histogram count_buckets() = 0;
-  /// The ranks, in any order, of the band's `size` weights in a bucket.
-  [[nodiscard]] virtual std::vector<Rank> gather_bucket(int bucket, std::int64_t size) = 0;
-  /// Sweeps each row of the band, and subtracts the errors times the factor from the updates of all later columns.
-  virtual void sweep(const Choice& choice) = 0;
+  /// How many of the weights that were last scored have their rank in each bucket of `range`.
+  [[nodiscard]] virtual Histogram count_buckets(RankRange range) = 0;
   /// Brings the caller's weights up to date.
   virtual void finish() = 0;
+};
 
- protected:
-  explicit Solver(const Band& band) : band_(band) {}
-  [[nodiscard]] const Band& band() const { return band_; }
+/// SparseGPT's sweep. Bands are taken from left to right.
+class SweepSolver : public Solver {
+ public:
+  /// Turns to the next band, of at most `kBandColumns`, and scores its weights.
+  virtual void move_to(int first, int width) = 0;
+  /// Sweeps each row of the band, and subtracts the errors times the factor from the updates of all later columns.
+  virtual void sweep(const Choice& choice) = 0;
+};
 
- private:
-  Band band_;
+/// Holds an `AdmmState`.
+class AdmmSolver : public Solver {
+ public:
+  /// Applies a pass to every weight.
+  virtual void apply(AdmmPass pass, const Choice& choice) = 0;
+  /// Adds the gaps times the inverse Hessian to the updates. The operands may be rounded to 8 significant bits.
+  virtual void multiply() = 0;
 };
 
 /// A tap that sums X^T X, in fp32.
@@ -46,7 +48,14 @@ class Hessian : public Tap {
   /// With J the reversal and L L^T = J H J, that factor is J L^-1 J: one factorization and one triangular inverse.
   [[nodiscard]] virtual bool factorize(float scale, std::span<const float> diagonal) = 0;
   /// After `factorize`. `weights` holds whole rows, in host memory; it and this must outlive the solver.
-  [[nodiscard]] virtual std::unique_ptr<Solver> make_solver(std::span<float> weights) = 0;
+  [[nodiscard]] virtual std::unique_ptr<SweepSolver> make_sweep_solver(std::span<float> weights) = 0;
+
+  /// After `factorize`. Replaces the factor with H^-1, to the precision of `AdmmSolver::multiply`.
+  virtual void invert() = 0;
+  /// After `invert`. `weights` is as for a sweep, and `norms` as for an `AdmmState`, but in host memory; all must
+  /// outlive the solver.
+  [[nodiscard]] virtual std::unique_ptr<AdmmSolver> make_admm_solver(std::span<float> weights,
+                                                                     std::span<const float> norms) = 0;
 };
 
 /// A device, for the length of one model's pruning. It must outlive what it makes.

@@ -54,6 +54,16 @@ inline void gather_bucket(std::span<const Key> keys, std::int64_t position, int 
   }
 }
 
+/// `kBuckets` consecutive buckets of 2^`shift` ranks each, for one pass of a radix selection. At first it has all
+/// ranks.
+struct RankRange {
+  Rank first = 0;
+  int shift = 64 - kBucketBits;
+
+  /// `kBuckets` or more for a rank outside the range.
+  [[nodiscard]] HALFWEIGHT_SHARED Rank bucket_of(Rank rank) const { return (rank - first) >> shift; }
+};
+
 /// Whether `kept` or more of a group's keys come before the one at `index`.
 HALFWEIGHT_SHARED inline bool outranked(const Key* group, int size, int index, int kept) {
   int better = 0;
@@ -61,9 +71,9 @@ HALFWEIGHT_SHARED inline bool outranked(const Key* group, int size, int index, i
   return better >= kept;
 }
 
-/// Which weights of a band go: with a `group`, all but the best `kept` of each; else those that rank below `cut`.
+/// Which weights go: those that rank below `cut`, except, with a `group`, the best `kept` of each.
 struct Choice {
-  Rank cut = 0;
+  Rank cut = std::numeric_limits<Rank>::max();
   int kept = 0;
   int group = 0;
 };
@@ -105,7 +115,7 @@ HALFWEIGHT_SHARED inline float kept_weight(float source, float value) {
 }
 
 /// Settles a row's weights in the band from left to right. Those after a dropped weight make up for it, as the optimal
-/// brain surgeon would have them. A zero of the source stays zero.
+/// brain surgeon would have them. A zero of the source stays zero. A choice with a group must have no cut.
 HALFWEIGHT_SHARED inline void sweep_row(const Band& band, std::int64_t row, const Choice& choice) {
   float values[kBandColumns];
   for (int i = 0; i < band.width; ++i) values[i] = band.value(row, i);

@@ -27,7 +27,8 @@ void bind_prune(nb::module_& module) {
       .value("wanda", PruneMethod::kWanda)
       .value("magnitude", PruneMethod::kMagnitude)
       .value("ria", PruneMethod::kRia)
-      .value("sparsegpt", PruneMethod::kSparseGpt);
+      .value("sparsegpt", PruneMethod::kSparseGpt)
+      .value("admm", PruneMethod::kAdmm);
 
   nb::class_<Pattern>(module, "Pattern")
       .def(nb::init<>())

@@ -11,9 +11,8 @@
 #include "base/text.h"
 #include "checkpoint/checkpoint_writer.h"
 #include "model/decoder.h"
-#include "prune/masks.h"
+#include "prune/methods.h"
 #include "prune/self_calibration.h"
-#include "prune/sparsegpt.h"
 
 namespace halfweight {
 namespace {
@@ -71,87 +70,50 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
   }
 }
 
-// Prunes a model's blocks in order. All matrices of a block are scored on the dense block's activations, as in the
-// papers.
-class BlockPruner {
- public:
-  /// `calibration` is null for magnitude pruning.
-  BlockPruner(PruneMethod method, Sparsity sparsity, Calibration* calibration, Stage& stage, PruneReport& report)
-      : method_(method), sparsity_(sparsity), calibration_(calibration), stage_(&stage), report_(&report) {}
-
+// Prunes a model's blocks in order, by the report's method. `calibration` is null for magnitude pruning.
+void prune_blocks(std::span<const Plan> blocks, const Checkpoint& checkpoint, Sparsity sparsity,
+                  Calibration* calibration, const Progress& progress, CheckpointWriter& writer, PruneReport& report) {
   // While one block is pruned, another thread writes the block before it and then reads the block after it.
-  void prune(std::span<const Plan> blocks, const Checkpoint& checkpoint, CheckpointWriter& writer) {
-    using Weights = std::unique_ptr<BlockWeights>;
-    const auto exchange = [&](Weights finished, std::size_t next) -> Weights {
-      if (finished) {
-        const std::span<StoredMatrix> matrices = finished->matrices();
-        parallel_for(std::ssize(matrices),
-                     [&](std::int64_t i) { writer.write(matrices[i].info.name, matrices[i].bytes); });
-        finished.reset();
-      }
-      return next < blocks.size() ? std::make_unique<BlockWeights>(blocks[next], checkpoint) : nullptr;
-    };
-
-    // A block's steps are the runs of its two passes, so that the time left is known long before the first block ends.
-    const std::int64_t steps = 1 + (calibration_ != nullptr ? 2 * calibration_->runs() : 0);
-    stage_->total = steps * std::ssize(blocks);
-    stage_->report();
-    Weights finished;
-    Weights weights = exchange(nullptr, 0);
-    for (std::size_t i = 0; i < blocks.size(); ++i) {
-      std::future<Weights> next = std::async(std::launch::async, exchange, std::move(finished), i + 1);
-      prune_block(blocks[i], *weights);
-      if (calibration_ != nullptr && i + 1 < blocks.size()) calibration_->advance(blocks[i], *weights, step());
-      finished = std::exchange(weights, next.get());
-      stage_->done = steps * static_cast<std::int64_t>(i + 1);
-      stage_->report();
+  using Weights = std::unique_ptr<BlockWeights>;
+  const auto exchange = [&](Weights finished, std::size_t next) -> Weights {
+    if (finished) {
+      const std::span<StoredMatrix> matrices = finished->matrices();
+      parallel_for(std::ssize(matrices),
+                   [&](std::int64_t i) { writer.write(matrices[i].info.name, matrices[i].bytes); });
+      finished.reset();
     }
-    exchange(std::move(finished), blocks.size());
-    if (overdamped_ > 0) {
-      report_->notices.push_back(text("SparseGPT needed more than its usual damping for ", overdamped_,
-                                      " of its Hessians; more calibration text may give a better model"));
+    return next < blocks.size() ? std::make_unique<BlockWeights>(blocks[next], checkpoint) : nullptr;
+  };
+
+  // A block's steps are the runs of its two passes, so that the time left is known long before the first block ends.
+  const std::int64_t steps = 1 + (calibration != nullptr ? 2 * calibration->runs() : 0);
+  Stage stage{&progress, "Pruning blocks", steps * std::ssize(blocks)};
+  const Tick step = [&] { stage.advance(); };
+  const Tick poll = [&] { stage.report(); };
+  stage.report();
+  int overdamped = 0;
+  Weights finished;
+  Weights weights = exchange(nullptr, 0);
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    std::future<Weights> next = std::async(std::launch::async, exchange, std::move(finished), i + 1);
+    const BlockResult result = method_of(report.method)({&blocks[i], weights.get(), calibration, sparsity, step, poll});
+    overdamped += result.overdamped;
+    report.zeros += result.zeros;
+    for (const StoredMatrix& matrix : weights->matrices()) {
+      report.weights += matrix.info.elements();
+      ++report.matrices;
     }
+    if (calibration != nullptr && i + 1 < blocks.size()) calibration->advance(blocks[i], *weights, step);
+    finished = std::exchange(weights, next.get());
+    stage.done = steps * static_cast<std::int64_t>(i + 1);
+    stage.report();
   }
-
- private:
-  [[nodiscard]] Tick step() const {
-    return [this] { stage_->advance(); };
+  exchange(std::move(finished), blocks.size());
+  if (overdamped > 0) {
+    report.notices.push_back(text(overdamped, " of the Hessians needed more than the usual damping; ",
+                                  "more calibration text may give a better model"));
   }
-
-  void prune_block(const Plan& block, BlockWeights& weights) {
-    if (method_ == PruneMethod::kMagnitude) {
-      prune_each(weights, [&](StoredMatrix& matrix) { return prune_by_magnitude(matrix, sparsity_); });
-    } else if (method_ == PruneMethod::kSparseGpt) {
-      const Hessians hessians = calibration_->measure_products(block, weights, step());
-      for (const auto& hessian : hessians) {
-        if (!damp_and_factorize(*hessian)) ++overdamped_;
-        stage_->report();
-      }
-      prune_each(weights, [&](StoredMatrix& matrix) {
-        return prune_by_sparsegpt(matrix, *hessians[matrix.operation], sparsity_, [this] { stage_->report(); });
-      });
-    } else {
-      const Squares squares = calibration_->measure_squares(block, weights, step());
-      const auto rule = method_ == PruneMethod::kRia ? prune_by_ria : prune_by_wanda;
-      prune_each(weights, [&](StoredMatrix& matrix) { return rule(matrix, squares[matrix.operation], sparsity_); });
-    }
-  }
-
-  void prune_each(BlockWeights& weights, const std::function<std::int64_t(StoredMatrix&)>& rule) {
-    for (StoredMatrix& matrix : weights.matrices()) {
-      report_->zeros += rule(matrix);
-      report_->weights += matrix.info.elements();
-      ++report_->matrices;
-    }
-  }
-
-  PruneMethod method_;
-  Sparsity sparsity_;
-  Calibration* calibration_;
-  Stage* stage_;
-  PruneReport* report_;
-  int overdamped_ = 0;
-};
+}
 
 }  // namespace
 
@@ -162,8 +124,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   const bool calibrated = options.method != PruneMethod::kMagnitude;
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
   if (calibrated) report.notices = device_notices(options.device);
-  const PruneMethod usual = report.device == Device::kCuda ? PruneMethod::kSparseGpt : PruneMethod::kWanda;
-  report.method = options.method == PruneMethod::kAuto ? usual : options.method;
+  report.method = options.method == PruneMethod::kAuto ? PruneMethod::kAdmm : options.method;
   const Model source = open_model(model, options.dtype);
   const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
   CheckpointWriter writer(checkpoint, output, options.tokenizer);
@@ -181,10 +142,8 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
     report.notices.emplace_back("magnitude pruning does not use the calibration text");
   }
   copy_dense_tensors(source.plan, checkpoint, writer, progress);
-
-  Stage stage{&progress, "Pruning blocks"};
-  BlockPruner(report.method, sparsity, calibration ? &*calibration : nullptr, stage, report)
-      .prune(block_plans(source.plan), checkpoint, writer);
+  prune_blocks(block_plans(source.plan), checkpoint, sparsity, calibration ? &*calibration : nullptr, progress, writer,
+               report);
 
   report.bytes = writer.publish();
   report.seconds = seconds_since(start);

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "backend/pruning_rules.h"
+#include "backend/pruning.h"
 #include "halfweight/prune.h"
 
 namespace halfweight {
@@ -30,6 +30,21 @@ pruning::Rank find_cut(std::int64_t count, const pruning::Histogram& histogram, 
   std::vector<pruning::Rank> ranks = gather(bucket, size_of(bucket));
   std::ranges::nth_element(ranks, ranks.begin() + count - 1);
   return ranks[count - 1] + 1;
+}
+
+/// The same for the weights that a solver last scored, whose keys stay on its device. Each pass counts the buckets of
+/// the one bucket that the pass before it found the rank in.
+inline pruning::Rank radix_select(std::int64_t count, pruning::Solver& solver) {
+  if (count == 0) return 0;
+  auto left = static_cast<unsigned long long>(count);
+  for (pruning::RankRange range;; range.shift = std::max(range.shift - pruning::kBucketBits, 0)) {
+    const pruning::Histogram histogram = solver.count_buckets(range);
+    pruning::Rank bucket = 0;
+    while (histogram.at(bucket) < left) left -= histogram[bucket++];
+    // No two ranks are equal, so this holds at the latest when a bucket is one rank wide.
+    if (histogram[bucket] == left) return range.first + ((bucket + 1) << range.shift);
+    range.first += bucket << range.shift;
+  }
 }
 
 }  // namespace halfweight

@@ -92,7 +92,7 @@ def test_magnitude_says_that_it_does_not_use_a_calibration_file(tiny_model, tmp_
 
 def test_a_chat_model_is_calibrated_on_its_own_chats_and_prose(tiny_model, tmp_path, command):
     output = tmp_path / "output"
-    command.output("prune", tiny_model, output, "--device", "cpu", "--seed", 3, *QUICK)
+    command.output("prune", tiny_model, output, "--method", "wanda", "--device", "cpu", "--seed", 3, *QUICK)
     written = writing.calibration_text(
         tiny_model, Tokenizer(tiny_model), {"device": "cpu"}, samples=8, window=64, seed=3
     )
@@ -139,7 +139,7 @@ def test_a_file_that_fills_the_cpus_window_is_taken_on_every_device(tmp_path, te
     options = ["--calibration", text_file, "--device", device, "--no-measure"]
     report = command.json("prune", source, tmp_path / "output", *options)
     assert report["calibration_tokens"] == {"cpu": 256, "cuda": 301}[device]
-    assert report["method"] == {"cpu": "wanda", "cuda": "sparsegpt"}[device]
+    assert report["method"] == "admm"
     assert [len(window) for window in file_windows(text_file, Tokenizer(source), 128, 2048, 256)] == [301]
 
 

@@ -22,6 +22,7 @@ from halfweight.quality.model_card import Card
 from halfweight.tokenizer import Tokenizer, find_tokenizer, require
 
 _METHODS = {
+    "admm": "gradual ADMM (Boža, arXiv 2401.02938), which also updated the weights that it kept",
     "wanda": "Wanda (Sun et al., arXiv 2306.11695)",
     "ria": "RIA (Zhang et al., ICLR 2024)",
     "sparsegpt": "SparseGPT (Frantar and Alistarh, arXiv 2301.00774), which also updated the weights that it kept",
@@ -35,8 +36,8 @@ def prune(
     out: Out,
     *,
     method: Annotated[
-        Literal["wanda", "ria", "sparsegpt", "magnitude"] | None,
-        Option(help="How weights are scored.  [default: sparsegpt on a GPU, wanda on the CPU]"),
+        Literal["admm", "sparsegpt", "wanda", "ria", "magnitude"] | None,
+        Option(help="How the weights to drop are chosen.  [default: admm]"),
     ] = None,
     sparsity: Annotated[
         str,
@@ -72,7 +73,7 @@ def prune(
         **amount,
     )
     running = {"device": engine.device, "dtype": engine.dtype}
-    # The device decides the method and the calibration's size, so a GPU that was passed over is named before the work.
+    # The device decides the calibration's size, so a GPU that was passed over is named before the work.
     early_notices = [] if method == "magnitude" else _native.device_notices(options.device)
     say_all(early_notices)
     if calibration is not None:

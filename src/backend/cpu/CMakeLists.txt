@@ -18,6 +18,7 @@ halfweight_layer(
           kernels/dispatch.cpp
           kernels/portable.cpp
           pruning/algebra.cpp
+          pruning/solvers.cpp
           pruning/workbench.cpp
   USES format model sampling
   PRIVATE Eigen3::Eigen)

@@ -83,7 +83,7 @@ halfweight_layer(gpu
     chain/sequencer.cpp
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
     linear/flat_gemm.cpp linear/multiplier.cpp
-    pruning/workbench.cpp
+    pruning/solvers.cpp pruning/workbench.cpp
     runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
     runtime/unpooled_memory.cpp
     sampling/device_sampler.cpp

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "prune/admm.h"
 #include "prune/sparsegpt.h"
 #include "support/tensor_edits.h"
 
@@ -98,7 +99,12 @@ struct Indefinite : pruning::Hessian {
     firsts.push_back(diagonal[0]);
     return failures-- == 0;
   }
-  std::unique_ptr<pruning::Solver> make_solver(std::span<float> /*weights*/) override { return nullptr; }
+  void invert() override {}
+  std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> /*weights*/) override { return nullptr; }
+  std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> /*weights*/,
+                                                        std::span<const float> /*norms*/) override {
+    return nullptr;
+  }
 
   int failures = 0;
   std::vector<float> scales;
@@ -107,9 +113,9 @@ struct Indefinite : pruning::Hessian {
 
 TEST(SparseGptTest, AFailedFactorizationIsDampedFurtherAndAtLastLeftUncoupled) {
   Indefinite hessian;
-  EXPECT_TRUE(damp_and_factorize(hessian));
+  EXPECT_FALSE(factorize_for_sparsegpt(hessian).overdamped);
   hessian.failures = 3;
-  EXPECT_FALSE(damp_and_factorize(hessian));
+  EXPECT_TRUE(factorize_for_sparsegpt(hessian).overdamped);
   EXPECT_THAT(hessian.firsts, ElementsAre(0.51F, 0.51F, 0.6F, 1.5F, 0.51F));
   EXPECT_THAT(hessian.scales, ElementsAre(0.25F, 0.25F, 0.25F, 0.25F, 0));
 }
@@ -128,24 +134,53 @@ TEST(SparseGptTest, AnIndefiniteHessianKeepsItsSums) {
   EXPECT_THAT(hessian->squares(), ElementsAre(1, 4));
 }
 
-// The two channels are the same, so the second weight takes on 1 / 1.01 of the first.
-TEST(SparseGptTest, KeptWeightsAreFiniteAndNotZeroInTheirType) {
-  const auto hessian = hessian_of({1, 1});
-  ASSERT_TRUE(damp_and_factorize(*hessian));
-  const auto second_after = [&](ElementType type, float first, float second) {
-    StoredMatrix matrix = matrix_from({first, second}, 2);
-    if (type == kStoredFloat16) {
-      const std::array narrow{to_half(first, DType::kFloat16), to_half(second, DType::kFloat16)};
-      const auto bytes = std::as_bytes(std::span(narrow));
-      matrix = {.info = {"w", type, {1, 2}}, .bytes = {bytes.begin(), bytes.end()}};
+std::int64_t prune_with(PruneMethod method, pruning::Hessian& hessian, StoredMatrix& matrix, Sparsity sparsity) {
+  return method == PruneMethod::kAdmm ? prune_by_admm(matrix, invert_for_admm(hessian), sparsity, [] {})
+                                      : prune_by_sparsegpt(matrix, factorize_for_sparsegpt(hessian), sparsity, [] {});
+}
+
+// What the second of two weights becomes when the first is dropped, and their channels are the same.
+float second_after(PruneMethod method, ElementType type, float first, float second) {
+  StoredMatrix matrix = matrix_from({first, second}, 2);
+  if (type == kStoredFloat16) {
+    const std::array narrow{to_half(first, DType::kFloat16), to_half(second, DType::kFloat16)};
+    const auto bytes = std::as_bytes(std::span(narrow));
+    matrix = {.info = {"w", type, {1, 2}}, .bytes = {bytes.begin(), bytes.end()}};
+  }
+  EXPECT_EQ(prune_with(method, *hessian_of({1, 1}), matrix, 0.5), 1);
+  return values_of(matrix)[1];
+}
+
+TEST(ReconstructionTest, AWeightTakesOnADroppedOneOfTheSameChannelLessTheDamping) {
+  EXPECT_NEAR(second_after(PruneMethod::kSparseGpt, kStoredFloat32, 1.01F, 2), 3, 1e-4);
+  StoredMatrix matrix =
+      matrix_from({0.12F, 2, 100, 100}, 2);  // The share comes to one weight from the third iteration on.
+  EXPECT_EQ(prune_with(PruneMethod::kAdmm, *hessian_of({1, 1}), matrix, 0.49), 1);
+  EXPECT_THAT(values_of(matrix), ElementsAre(0, testing::FloatNear(2.1F, 0.005F), 100, 100));
+}
+
+TEST(ReconstructionTest, KeptWeightsAreFiniteAndNotZeroInTheirType) {
+  for (const PruneMethod method : {PruneMethod::kSparseGpt, PruneMethod::kAdmm}) {
+    EXPECT_EQ(second_after(method, kStoredFloat32, 1e37F, 3.4e38F), 3.4e38F);
+    EXPECT_EQ(second_after(method, kStoredFloat16, 60000, 60000), 65504);
+    EXPECT_EQ(second_after(method, kStoredFloat16, -0x1p-24F, 0x1p-24F), 0x1p-24F);
+  }
+}
+
+// Equal weights of channels that were never active have equal scores, so the selection goes down to their positions.
+// It runs on the GPU if there is one.
+TEST(ReconstructionTest, TheCountOfZerosIsExactAmongEqualScores) {
+  constexpr int kColumns = 301;
+  constexpr std::int64_t kWeights = std::int64_t{233} * kColumns;
+  const auto workbench = pruning::make_workbench(resolve_device(Device::kAuto));
+  for (const PruneMethod method : {PruneMethod::kSparseGpt, PruneMethod::kAdmm}) {
+    for (const int percent : {0, 30, 50, 95, 100}) {
+      StoredMatrix matrix = matrix_from(std::vector<float>(kWeights, 1), kColumns);
+      EXPECT_EQ(prune_with(method, *workbench->make_hessian(kColumns), matrix, percent / 100.0),
+                kWeights * percent / 100);
+      EXPECT_EQ(std::ranges::count(values_of(matrix), 0.0F), kWeights * percent / 100);
     }
-    EXPECT_EQ(prune_by_sparsegpt(matrix, *hessian, 0.5, [] {}), 1);
-    return values_of(matrix)[1];
-  };
-  EXPECT_NEAR(second_after(kStoredFloat32, 1.01F, 2), 3, 1e-4);
-  EXPECT_EQ(second_after(kStoredFloat32, 1e37F, 3.4e38F), 3.4e38F);
-  EXPECT_EQ(second_after(kStoredFloat16, 60000, 60000), 65504);
-  EXPECT_EQ(second_after(kStoredFloat16, -0x1p-24F, 0x1p-24F), 0x1p-24F);
+  }
 }
 
 }  // namespace

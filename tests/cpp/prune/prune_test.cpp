@@ -244,7 +244,7 @@ TEST_F(PruneTest, RefusesActivationsThatOverflow) {
   std::ranges::fill(tensors->values("model.layers.0.input_layernorm.weight"), 60000.0F);
   test::write_tiny_checkpoint(model, spec, *tensors);
   EXPECT_THAT(prune_error(), HasSubstr("--dtype bfloat16"));
-  options.method = PruneMethod::kSparseGpt;
+  options.method = PruneMethod::kAdmm;
   EXPECT_THAT(prune_error(), HasSubstr("--dtype bfloat16"));
 }
 

@@ -70,4 +70,14 @@ void invert_transposed(const float* lower, std::int64_t size, float* out) {
   });
 }
 
+void add_square(const float* lower, std::int64_t size, float* out) {
+  Output whole(out, size, size, Stride(size));
+  for_each_panel(0, size, [&](std::int64_t first, std::int64_t width) {
+    const std::int64_t end = first + width;  // The panel's rows of L are zero from this column on.
+    add_outer_product({lower + first, size - first, end, size}, {lower + first, width, end, size}, &whole(first, first),
+                      size);
+    whole.block(first, end, width, size - end) = whole.block(end, first, size - end, width).transpose();
+  });
+}
+
 }  // namespace halfweight::cpu

@@ -22,5 +22,7 @@ void subtract_product(const DenseView& a, const DenseView& b, float* out, std::i
 bool cholesky(float* matrix, std::int64_t size);
 /// out = L^-T, on all threads.
 void invert_transposed(const float* lower, std::int64_t size, float* out);
+/// out += L L^T, on all threads. `out` is symmetric, and `lower` has zeros above its diagonal.
+void add_square(const float* lower, std::int64_t size, float* out);
 
 }  // namespace halfweight::cpu

@@ -1,24 +1,23 @@
 // The CPU's share of pruning; backend/pruning.h states the contracts.
 #include <algorithm>
+#include <optional>
 #include <ranges>
-#include <utility>
 
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/matrix.h"
 #include "backend/cpu/memory.h"
 #include "backend/cpu/pruning/algebra.h"
+#include "backend/cpu/pruning/solvers.h"
 #include "backend/cpu/tasks.h"
 #include "backend/pruning.h"
+#include "halfweight/error.h"
 
 namespace halfweight::cpu {
 namespace {
 
-using pruning::kBandColumns;
-
-constexpr std::int64_t kRowsPerTask = 128;
-
 Buffer<float> checked_buffer(std::int64_t count) {
-  require_memory(count * std::int64_t{sizeof(float)}, "SparseGPT", "close other programs, or use --method wanda");
+  require_solver_memory(count);
   Buffer<float> buffer(count, Paging::kHuge);
   std::fill_n(buffer.data(), count, 0.0F);  // Takes the memory now, so that the next check sees it.
   return buffer;
@@ -53,49 +52,20 @@ class Squares final : public Tap {
   std::vector<double> sums_;
 };
 
-class Solver final : public pruning::Solver {
+/// Lets a `Matrix` be packed from row-major floats.
+class FloatRows final : public TensorSource {
  public:
-  /// `scratch` holds the band's updates and errors.
-  Solver(const pruning::Band& band, Buffer<float> scratch) : pruning::Solver(band), scratch_(std::move(scratch)) {}
+  FloatRows(const float* values, std::int64_t columns) : values_(values), columns_(columns) {}
 
-  pruning::Histogram count_buckets() override {
-    keys_.resize(band().rows * band().width);
-    for_each_token(
-        band().rows,
-        [&](std::int64_t row) {
-          for (int i = 0; i < band().width; ++i) keys_[band().position(row, i)] = band().key(row, i);
-        },
-        kRowsPerTask);
-    pruning::Histogram histogram{};
-    pruning::count_buckets(keys_, histogram);
-    return histogram;
+  void read_rows(const std::string& /*name*/, std::int64_t first_row, DType dtype, std::span<Half> out) const override {
+    std::ranges::transform(std::span(values_ + (first_row * columns_), out.size()), out.begin(),
+                           [dtype](float value) { return to_half(value, dtype); });
   }
-
-  std::vector<pruning::Rank> gather_bucket(int bucket, std::int64_t size) override {
-    std::vector<pruning::Rank> ranks;
-    ranks.reserve(size);
-    pruning::gather_bucket(keys_, 0, bucket, ranks);
-    return ranks;
-  }
-
-  void sweep(const pruning::Choice& choice) override {
-    const pruning::Band& now = band();
-    const DenseView shares{now.factor + now.at(now.first, now.width), now.columns - now.end(), now.width, now.columns};
-    run_tasks(ceil_div(now.rows, kRowsPerTask), [&](std::int64_t task) {
-      const std::int64_t first = task * kRowsPerTask;
-      const std::int64_t rows = std::min(kRowsPerTask, now.rows - first);
-      for (std::int64_t row = first; row < first + rows; ++row) pruning::sweep_row(now, row, choice);
-      if (shares.rows == 0) return;
-      subtract_product(shares, {now.errors + (first * kBandColumns), now.width, rows, kBandColumns},
-                       now.updates + now.at(first, now.width), now.columns);
-    });
-  }
-
-  void finish() override {}  // The work is done in place.
+  [[nodiscard]] std::vector<float> read_vector(const std::string& /*name*/) const override { return {}; }
 
  private:
-  Buffer<float> scratch_;
-  std::vector<pruning::Key> keys_;
+  const float* values_;
+  std::int64_t columns_;
 };
 
 class Hessian final : public pruning::Hessian {
@@ -131,21 +101,29 @@ class Hessian final : public pruning::Hessian {
     return true;
   }
 
-  std::unique_ptr<pruning::Solver> make_solver(std::span<float> weights) override {
-    const std::int64_t rows = std::ssize(weights) / size_;
-    Buffer<float> scratch = checked_buffer(rows * (size_ + kBandColumns));
-    const pruning::Band band{.weights = weights.data(),
-                             .updates = scratch.data(),
-                             .errors = scratch.data() + weights.size(),
-                             .factor = values_.data(),
-                             .rows = rows,
-                             .columns = size_};
-    return std::make_unique<Solver>(band, std::move(scratch));
+  std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights) override {
+    return cpu::make_sweep_solver(weights, values_.data(), size_);
+  }
+
+  void invert() override {
+    Buffer<float> inverse = checked_buffer(size_ * size_);
+    add_square(values_.data(), size_, inverse.data());  // Read by columns, the upper factor is the lower.
+    values_ = {};
+    const auto size = static_cast<int>(size_);
+    inverse_.emplace(Linear{.parts = {{.rows = size}}, .columns = size}, FloatRows(inverse.data(), size_),
+                     DType::kBFloat16, Format::kDense);
+  }
+
+  std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights,
+                                                        std::span<const float> norms) override {
+    if (!inverse_) throw Error("ADMM was started before its Hessian was inverted");
+    return cpu::make_admm_solver(weights, norms, inverse_->view());
   }
 
  private:
   std::int64_t size_;
   Buffer<float> values_;
+  std::optional<Matrix> inverse_;
 };
 
 class Workbench final : public pruning::Workbench {

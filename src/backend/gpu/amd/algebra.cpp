@@ -51,19 +51,22 @@ void Algebra::solve_transposed(const float* lower, std::int64_t size, float* mat
                   roc::Operation::kTranspose, roc::Diagonal::kNonUnit, n, n, &one, lower, n, matrix, n);
 }
 
-// The band's arrays are row-major, so this is the transposed product.
-void Algebra::spread_errors(const pruning::Band& band) const {
-  const auto columns = static_cast<int>(band.columns);
-  if (band.end() == columns) return;
+// The operands always keep their full precision here.
+void Algebra::multiply(const FloatGemm& gemm) const {
+  const auto operand = [](const FloatGemm::Operand& each) {
+    return roc::Operand{.values = each.values,
+                        .pitch = static_cast<int>(each.pitch),
+                        .operation = each.transposed ? roc::Operation::kTranspose : roc::Operation::kNone};
+  };
   roc::multiply(handles_->own,
-                {.m = columns - band.end(),
-                 .n = static_cast<int>(band.rows),
-                 .k = band.width,
-                 .a = {.values = band.factor + band.at(band.first, band.width), .pitch = columns},
-                 .b = {.values = band.errors, .pitch = pruning::kBandColumns},
-                 .out = band.updates + band.end(),
-                 .out_pitch = columns,
-                 .alpha = -1,
+                {.m = static_cast<int>(gemm.m),
+                 .n = static_cast<int>(gemm.n),
+                 .k = static_cast<int>(gemm.k),
+                 .a = operand(gemm.a),
+                 .b = operand(gemm.b),
+                 .out = gemm.out,
+                 .out_pitch = static_cast<int>(gemm.out_pitch),
+                 .alpha = gemm.alpha,
                  .beta = 1},
                 stream_);
 }

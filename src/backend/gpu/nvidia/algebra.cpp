@@ -12,7 +12,6 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr float kOne = 1;
-constexpr float kMinusOne = -1;
 
 const Library& blas() {
   static const Library library("cuBLAS", "cublas", CUBLAS_VER_MAJOR, CUBLAS_STATUS_ALLOC_FAILED);
@@ -84,12 +83,12 @@ void Algebra::solve_transposed(const float* lower, std::int64_t size, float* mat
                   CUBLAS_OP_T, CUBLAS_DIAG_NON_UNIT, size, size, &kOne, lower, size, matrix, size);
 }
 
-// The band's arrays are row-major, so this is the transposed product.
-void Algebra::spread_errors(const pruning::Band& band) const {
-  if (band.end() == band.columns) return;
-  HALFWEIGHT_CALL(blas(), cublasSgemm_v2_64, handles_->blas.get(), CUBLAS_OP_N, CUBLAS_OP_N, band.columns - band.end(),
-                  band.rows, band.width, &kMinusOne, band.factor + band.at(band.first, band.width), band.columns,
-                  band.errors, pruning::kBandColumns, &kOne, band.updates + band.end(), band.columns);
+void Algebra::multiply(const FloatGemm& gemm) const {
+  const auto operation = [](const FloatGemm::Operand& each) { return each.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  HALFWEIGHT_CALL(blas(), cublasGemmEx_64, handles_->blas.get(), operation(gemm.a), operation(gemm.b), gemm.m, gemm.n,
+                  gemm.k, &gemm.alpha, gemm.a.values, CUDA_R_32F, gemm.a.pitch, gemm.b.values, CUDA_R_32F, gemm.b.pitch,
+                  &kOne, gemm.out, CUDA_R_32F, gemm.out_pitch,
+                  gemm.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
 }  // namespace halfweight::gpu

@@ -4,12 +4,31 @@
 #include <memory>
 
 #include "backend/gpu/runtime/cuda.h"
-#include "backend/pruning_rules.h"
 #include "backend/tap.h"
 
 namespace halfweight::gpu {
 
-/// SparseGPT's dense algebra, on the vendor's libraries. Sums are in full fp32, and square matrices are column-major.
+/// out += alpha a b, for column-major floats. After any transposition, a is m x k and b is k x n.
+struct FloatGemm {
+  struct Operand {
+    const float* values = nullptr;
+    std::int64_t pitch = 0;
+    bool transposed = false;
+  };
+
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  Operand a;
+  Operand b;
+  float* out = nullptr;
+  std::int64_t out_pitch = 0;
+  float alpha = 1;
+  /// Whether the operands may be rounded to TF32, so that tensor cores can multiply them.
+  bool allow_tf32 = false;
+};
+
+/// Pruning's dense algebra, on the vendor's libraries. Sums are in full fp32, and square matrices are column-major.
 class Algebra : public Interface {
  public:
   /// Work is queued on `stream`, which must outlive this.
@@ -23,8 +42,7 @@ class Algebra : public Interface {
   [[nodiscard]] bool cholesky(float* matrix, std::int64_t size) const;
   /// matrix = L^-T matrix.
   void solve_transposed(const float* lower, std::int64_t size, float* matrix) const;
-  /// Subtracts the band's errors times its rows of the factor from the updates of the later columns.
-  void spread_errors(const pruning::Band& band) const;
+  void multiply(const FloatGemm& gemm) const;
 
  private:
   /// Waits for a factorization. A pivot that fails leaves a NaN in all later ones, whether or not it is reported.

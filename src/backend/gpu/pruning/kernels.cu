@@ -1,4 +1,5 @@
-// Runs the shared rules (backend/pruning_rules.h) on the GPU. Only integers are summed by atomics, so results repeat.
+// Runs the shared rules (backend/pruning_rules.h and pruning_admm.h) on the GPU. Only integers are summed by atomics,
+// so results repeat.
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/linear/product.h"
@@ -13,7 +14,9 @@ using pruning::kBandColumns;
 using pruning::kBuckets;
 
 constexpr int kTokenLanes = 32;
-constexpr int kReverseThreads = 256;
+constexpr int kThreads = 256;
+/// Enough to repay clearing and adding up a block's own histogram.
+constexpr std::int64_t kKeysPerBlock = 8192;
 constexpr int kRowsPerBlock = 32;
 
 /// A block takes 64 channels. A lane takes two of them, and a warp every `kTokenLanes`th token.
@@ -46,36 +49,30 @@ __global__ void __launch_bounds__(kWarpSize* kTokenLanes) squares(const TapInput
 }
 
 __global__ void reverse(const float* from, std::int64_t count, float scale, float* to) {
-  const std::int64_t i = (std::int64_t{blockIdx.x} * kReverseThreads) + threadIdx.x;
+  const std::int64_t i = (std::int64_t{blockIdx.x} * kThreads) + threadIdx.x;
   if (i < count) to[i] = scale * from[count - 1 - i];
 }
 
-/// Calls `visit(key, position)` for this thread's column in each of the block's rows.
-template <typename Visit>
-__device__ void for_each_key(const Band& band, Visit visit) {
-  const auto i = static_cast<int>(threadIdx.x);
-  if (i >= band.width) return;
-  const std::int64_t first = std::int64_t{blockIdx.x} * kRowsPerBlock;
-  for (std::int64_t row = first; row < first + kRowsPerBlock && row < band.rows; ++row) {
-    visit(band.key(row, i), band.position(row, i));
-  }
-}
-
-__global__ void count(const Band band, unsigned long long* histogram) {
+__global__ void count(const pruning::Key* keys, std::int64_t size, const pruning::RankRange range,
+                      unsigned long long* histogram) {
   __shared__ unsigned counts[kBuckets];
-  for (unsigned i = threadIdx.x; i < kBuckets; i += kBandColumns) counts[i] = 0;
+  for (unsigned i = threadIdx.x; i < kBuckets; i += kThreads) counts[i] = 0;
   __syncthreads();
-  for_each_key(band, [&](pruning::Key key, std::int64_t) { atomicAdd(&counts[pruning::bucket_of(key)], 1U); });
+  const std::int64_t first = blockIdx.x * kKeysPerBlock;
+  for (std::int64_t at = first + threadIdx.x; at < first + kKeysPerBlock && at < size; at += kThreads) {
+    const pruning::Rank bucket = range.bucket_of(pruning::rank_of(keys[at], at));
+    if (bucket < kBuckets) atomicAdd(&counts[bucket], 1U);
+  }
   __syncthreads();
-  for (unsigned i = threadIdx.x; i < kBuckets; i += kBandColumns) {
+  for (unsigned i = threadIdx.x; i < kBuckets; i += kThreads) {
     if (counts[i] > 0) atomicAdd(&histogram[i], static_cast<unsigned long long>(counts[i]));
   }
 }
 
-__global__ void gather(const Band band, int bucket, pruning::Rank* ranks, unsigned long long* size) {
-  for_each_key(band, [&](pruning::Key key, std::int64_t position) {
-    if (pruning::bucket_of(key) == bucket) ranks[atomicAdd(size, 1ULL)] = pruning::rank_of(key, position);
-  });
+/// A block for each row, and a thread for each of the band's columns.
+__global__ void score(const Band band, pruning::Key* keys) {
+  const auto i = static_cast<int>(threadIdx.x);
+  if (i < band.width) keys[band.position(blockIdx.x, i)] = band.key(blockIdx.x, i);
 }
 
 /// A thread for each row. A warp's threads read the factor in step.
@@ -84,7 +81,14 @@ __global__ void sweep(const Band band, const pruning::Choice choice) {
   if (row < band.rows) pruning::sweep_row(band, row, choice);
 }
 
-unsigned blocks_of(const Band& band) { return ceil_div<std::int64_t>(band.rows, kRowsPerBlock); }
+/// A block for each row.
+__global__ void admm(const pruning::AdmmState state, pruning::AdmmPass pass, const pruning::Choice choice) {
+  for (auto column = static_cast<int>(threadIdx.x); column < state.columns; column += kThreads) {
+    state.apply(pass, choice, blockIdx.x, column);
+  }
+}
+
+unsigned blocks_for(std::int64_t items, std::int64_t per_block = 1) { return ceil_div(items, per_block); }
 void check_launch() { check(cudaGetLastError(), "pruning"); }
 
 }  // namespace
@@ -96,23 +100,29 @@ void launch_squares(const TapInput& input, int columns, double* sums) {
 }
 
 void launch_reverse(const float* from, std::int64_t count, float scale, float* to, cudaStream_t stream) {
-  const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(count, kReverseThreads));
-  reverse<<<blocks, kReverseThreads, 0, stream>>>(from, count, scale, to);
+  reverse<<<blocks_for(count, kThreads), kThreads, 0, stream>>>(from, count, scale, to);
   check_launch();
 }
 
-void launch_count(const Band& band, unsigned long long* histogram, cudaStream_t stream) {
-  count<<<blocks_of(band), kBandColumns, 0, stream>>>(band, histogram);
+void launch_count(const pruning::Key* keys, std::int64_t size, pruning::RankRange range, unsigned long long* histogram,
+                  cudaStream_t stream) {
+  count<<<blocks_for(size, kKeysPerBlock), kThreads, 0, stream>>>(keys, size, range, histogram);
   check_launch();
 }
 
-void launch_gather(const Band& band, int bucket, pruning::Rank* ranks, unsigned long long* size, cudaStream_t stream) {
-  gather<<<blocks_of(band), kBandColumns, 0, stream>>>(band, bucket, ranks, size);
+void launch_score(const Band& band, pruning::Key* keys, cudaStream_t stream) {
+  score<<<blocks_for(band.rows), kBandColumns, 0, stream>>>(band, keys);
   check_launch();
 }
 
 void launch_sweep(const Band& band, const pruning::Choice& choice, cudaStream_t stream) {
-  sweep<<<blocks_of(band), kRowsPerBlock, 0, stream>>>(band, choice);
+  sweep<<<blocks_for(band.rows, kRowsPerBlock), kRowsPerBlock, 0, stream>>>(band, choice);
+  check_launch();
+}
+
+void launch_admm(const pruning::AdmmState& state, pruning::AdmmPass pass, const pruning::Choice& choice,
+                 cudaStream_t stream) {
+  admm<<<blocks_for(state.rows), kThreads, 0, stream>>>(state, pass, choice);
   check_launch();
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backend/gpu/runtime/cuda.h"
+#include "backend/pruning_admm.h"
 #include "backend/pruning_rules.h"
 #include "backend/tap.h"
 
@@ -15,11 +16,15 @@ void launch_squares(const TapInput& input, int columns, double* sums);
 /// to[i] = scale * from[count - 1 - i].
 void launch_reverse(const float* from, std::int64_t count, float scale, float* to, cudaStream_t stream);
 
-/// Adds the band's keys to a `pruning::Histogram`.
-void launch_count(const pruning::Band& band, unsigned long long* histogram, cudaStream_t stream);
-/// Appends the ranks of the band's weights in `bucket` to the `*size` that `ranks` has.
-void launch_gather(const pruning::Band& band, int bucket, pruning::Rank* ranks, unsigned long long* size,
-                   cudaStream_t stream);
+/// Adds the ranks of `size` keys, whose positions are their indices, to a `pruning::Histogram` of `range`.
+void launch_count(const pruning::Key* keys, std::int64_t size, pruning::RankRange range, unsigned long long* histogram,
+                  cudaStream_t stream);
+
+/// Writes the key of each of the band's weights at its position.
+void launch_score(const pruning::Band& band, pruning::Key* keys, cudaStream_t stream);
 void launch_sweep(const pruning::Band& band, const pruning::Choice& choice, cudaStream_t stream);
+
+void launch_admm(const pruning::AdmmState& state, pruning::AdmmPass pass, const pruning::Choice& choice,
+                 cudaStream_t stream);
 
 }  // namespace halfweight::gpu

@@ -6,6 +6,7 @@
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/pruning/algebra.h"
 #include "backend/gpu/pruning/kernels.h"
+#include "backend/gpu/pruning/solvers.h"
 #include "backend/gpu/runtime/device.h"
 #include "backend/pruning.h"
 
@@ -14,11 +15,6 @@ namespace {
 
 // The stream stays on the GPU if it takes at most this part of the free memory. The rest is for the block.
 constexpr std::int64_t kStreamShare = 4;
-
-template <typename T>
-void clear(const DeviceBuffer<T>& buffer, cudaStream_t stream) {
-  check(cudaMemsetAsync(buffer.data(), 0, buffer.bytes(), stream), "clearing memory");
-}
 
 /// Copies `count` floats that lie the given numbers of floats apart, and waits for them.
 void copy_strided(float* to, std::size_t to_stride, const float* from, std::size_t from_stride, std::size_t count,
@@ -44,59 +40,6 @@ class Squares final : public Tap {
   cudaStream_t stream_;
 };
 
-class Solver final : public pruning::Solver {
- public:
-  /// `arrays` holds the band's weights, updates and errors.
-  Solver(const pruning::Band& band, DeviceBuffer<float> arrays, std::span<float> weights, const Algebra& algebra,
-         cudaStream_t stream)
-      : pruning::Solver(band),
-        arrays_(std::move(arrays)),
-        ranks_(band.rows * pruning::kBandColumns),
-        weights_(weights),
-        algebra_(algebra),
-        stream_(stream) {
-    copy(band.weights, weights.data(), weights.size(), stream);
-  }
-  ~Solver() override { cudaStreamSynchronize(stream_); }
-
-  pruning::Histogram count_buckets() override {
-    const DeviceScope device;
-    clear(counts_, stream_);
-    launch_count(band(), counts_.data(), stream_);
-    pruning::Histogram histogram{};
-    copy(histogram.data(), counts_.data(), histogram.size(), stream_);
-    synchronize(stream_);
-    return histogram;
-  }
-
-  std::vector<pruning::Rank> gather_bucket(int bucket, std::int64_t size) override {
-    const DeviceScope device;
-    clear(counts_, stream_);
-    launch_gather(band(), bucket, ranks_.data(), counts_.data(), stream_);
-    return download(ranks_.data(), size, stream_);
-  }
-
-  void sweep(const pruning::Choice& choice) override {
-    const DeviceScope device;
-    launch_sweep(band(), choice, stream_);
-    algebra_.spread_errors(band());
-  }
-
-  void finish() override {
-    const DeviceScope device;
-    copy(weights_.data(), band().weights, weights_.size(), stream_);
-    synchronize(stream_);
-  }
-
- private:
-  DeviceBuffer<float> arrays_;
-  DeviceBuffer<pruning::Rank> ranks_;
-  DeviceBuffer<unsigned long long> counts_{pruning::kBuckets};
-  std::span<float> weights_;
-  const Algebra& algebra_;
-  cudaStream_t stream_;
-};
-
 class Hessian final : public pruning::Hessian {
  public:
   Hessian(int columns, const Algebra& algebra, cudaStream_t stream)
@@ -117,7 +60,7 @@ class Hessian final : public pruning::Hessian {
     launch_reverse(values_.data(), size_ * size_, scale, other.data(), stream_);
     set_diagonal(other, {diagonal.rbegin(), diagonal.rend()});
     if (!algebra_.cholesky(other.data(), size_)) return false;
-    clear(values_, stream_);
+    check(cudaMemsetAsync(values_.data(), 0, values_.bytes(), stream_), "clearing memory");
     set_diagonal(values_, std::vector<float>(size_, 1));
     algebra_.solve_transposed(other.data(), size_, values_.data());  // Read by rows, that is L^-1.
     launch_reverse(values_.data(), size_ * size_, 1, other.data(), stream_);
@@ -126,17 +69,29 @@ class Hessian final : public pruning::Hessian {
     return true;
   }
 
-  std::unique_ptr<pruning::Solver> make_solver(std::span<float> weights) override {
+  std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights) override {
+    return gpu::make_sweep_solver(weights, values_.data(), size_, algebra_, stream_);
+  }
+
+  void invert() override {
     const DeviceScope device;
-    const std::int64_t rows = std::ssize(weights) / size_;
-    DeviceBuffer<float> arrays(rows * ((2 * size_) + pruning::kBandColumns));
-    const pruning::Band band{.weights = arrays.data(),
-                             .updates = arrays.data() + weights.size(),
-                             .errors = arrays.data() + (2 * weights.size()),
-                             .factor = values_.data(),
-                             .rows = rows,
-                             .columns = size_};
-    return std::make_unique<Solver>(band, std::move(arrays), weights, algebra_, stream_);
+    DeviceBuffer<float> inverse(values_.size());
+    // Read by columns, the upper factor is the lower one, and the inverse is that times its transpose.
+    algebra_.multiply({.m = size_,
+                       .n = size_,
+                       .k = size_,
+                       .a = {.values = values_.data(), .pitch = size_},
+                       .b = {.values = values_.data(), .pitch = size_, .transposed = true},
+                       .out = inverse.data(),
+                       .out_pitch = size_,
+                       .allow_tf32 = true});
+    synchronize(stream_);
+    values_ = std::move(inverse);
+  }
+
+  std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights,
+                                                        std::span<const float> norms) override {
+    return gpu::make_admm_solver(weights, norms, values_.data(), algebra_, stream_);
   }
 
  private:

@@ -1,4 +1,4 @@
-"""SparseGPT through the command, against the paper's algorithm stated in PyTorch."""
+"""The methods that update weights, through the command, against the papers' algorithms stated in PyTorch."""
 
 import random
 import string
@@ -33,11 +33,38 @@ def sparsegpt(weight, inputs, sparsity):
     return columns.T
 
 
-def assert_follows_the_rule(reference, windows, sparsity, pruned):
+def admm(weight, inputs, sparsity):
+    """Boža, arXiv 2401.02938, algorithm 1, in float64 and with our damping and schedule."""
+    norms = inputs.double().norm(dim=0) + 1e-12
+    identity = torch.eye(len(norms))
+    hessian = (inputs / norms).T @ (inputs / norms) + 0.2 * identity
+    inverse = torch.linalg.inv(hessian + identity)
+    dense = weight * norms
+    target, dual = dense @ hessian, torch.zeros_like(dense)
+    for step in range(1, 11):
+        scores, part = (dense + dual).abs(), 1 - (1 - step / 10) ** 3
+        share = part * sparsity if isinstance(sparsity, float) else part
+        kept = scores > scores.flatten().kthvalue(int(scores.numel() * share)).values
+        if isinstance(sparsity, str):
+            kept |= keep_best(scores, sparsity)
+        sparse = (dense + dual) * kept
+        dual += dense - sparse
+        dense = (target + sparse - dual) @ inverse
+    return (dense + dual) * kept / norms
+
+
+@pytest.fixture(params=[admm, sparsegpt])
+def rule(request):
+    return request.param
+
+
+def assert_follows(rule, reference, windows, sparsity, pruned):
+    # ADMM chooses its mask ten times, so a near tie that falls the other way moves more weights.
+    agreement = 0.98 if rule is admm else 0.99
     names = []
     for name, weight, inputs in calibrated_layers(reference, windows, pruned):
-        ours, theirs = pruned[name], sparsegpt(weight, inputs, sparsity)
-        assert ((ours != 0) == (theirs != 0)).float().mean() >= 0.99, name
+        ours, theirs = pruned[name], rule(weight, inputs, sparsity)
+        assert ((ours != 0) == (theirs != 0)).float().mean() >= agreement, name
         errors = [(inputs @ (weight - each.to(ours.dtype).float()).T).square().sum() for each in (ours, theirs)]
         assert errors[0] / errors[1] == pytest.approx(1, abs=0.02), name
         assert (ours != 0).sum() == pytest.approx((theirs != 0).sum(), abs=2), name
@@ -46,14 +73,14 @@ def assert_follows_the_rule(reference, windows, sparsity, pruned):
 
 
 @pytest.fixture
-def prune(tmp_path, command, device):
+def prune(tmp_path, command, device, rule):
     """Returns the output's folder and the calibration's windows."""
 
     def run(source, sparsity, samples=SAMPLES, window=WINDOW, name="output"):
         text, output = tmp_path / "text", tmp_path / name
         text.write_text(TEXT)
         options = ["--sparsity", sparsity, "--samples", samples, "--window", window, "--device", device, "--no-measure"]
-        report = command.json("prune", source, output, "--method", "sparsegpt", "--calibration", text, *options)
+        report = command.json("prune", source, output, "--method", rule.__name__, "--calibration", text, *options)
         matrices = [tensor for name, tensor in read_tensors(output).items() if ".layers." in name and tensor.ndim == 2]
         assert report["zeros"] == sum(int((matrix == 0).sum()) for matrix in matrices)
         assert all(matrix.isfinite().all() for matrix in matrices)
@@ -77,36 +104,38 @@ MODELS = {
     ("model", "sparsity"),
     [("llama", 0.5), ("odd widths", "5:7"), ("qwen3", 0.75), ("mistral", "2:4"), ("opt", 0.5), ("opt-350m", 0.25)],
 )
-def test_it_follows_its_rule(tmp_path, prune, model, sparsity):
+def test_it_follows_its_rule(tmp_path, prune, rule, model, sparsity):
     source = write_byte_tokenizer(MODELS[model](tmp_path / "source"))
     output, windows = prune(source, sparsity)
-    assert_follows_the_rule(source, windows, sparsity, read_tensors(output))
+    assert_follows(rule, source, windows, sparsity, read_tensors(output))
 
 
-def test_it_follows_its_rule_on_fused_tensors(tmp_path, prune):
+def test_it_follows_its_rule_on_fused_tensors(tmp_path, prune, rule):
     source, reference = write_chatglm(tmp_path)
     output, windows = prune(write_byte_tokenizer(source), "4:8")
-    assert_follows_the_rule(reference, windows, "4:8", unfused(output, reference))
+    assert_follows(rule, reference, windows, "4:8", unfused(output, reference))
 
 
-def test_fewer_tokens_than_columns_and_dead_channels_are_damped_and_finished(tmp_path, prune):
+def test_fewer_tokens_than_columns_and_dead_channels_are_damped_and_finished(tmp_path, prune, rule):
     source = write_byte_tokenizer(write_model(tmp_path / "source", dtype=torch.float16))
     with edit_tensors(source) as tensors:
         tensors["model.layers.0.input_layernorm.weight"][::9] = 0
     output, windows = prune(source, 0.5, samples=1, window=40)
     pruned = read_tensors(output)
     assert not pruned["model.layers.0.self_attn.q_proj.weight"][:, ::9].any()
-    assert_follows_the_rule(source, windows, 0.5, pruned)
+    assert_follows(rule, source, windows, 0.5, pruned)
 
 
-def test_a_matrix_whose_input_is_all_zeros_is_pruned_by_magnitude(tmp_path, prune):
+def test_a_matrix_whose_input_is_all_zeros_is_pruned_by_magnitude(tmp_path, prune, rule):
     source, name = write_byte_tokenizer(write_model(tmp_path / "source")), "model.layers.1.mlp.down_proj.weight"
     with edit_tensors(source) as tensors:
         tensors["model.layers.1.post_attention_layernorm.weight"].zero_()
     output, _ = prune(source, "2:4", samples=2)
     # Stated on the sorted magnitudes, since ties may fall either way.
     before, after = (each[name].abs().view(-1, 4).sort().values for each in (tensors, read_tensors(output)))
-    assert torch.equal(after, before * torch.tensor([0, 0, 1, 1]))
+    # ADMM's damping lets a dropped weight take the place of one that is up to a fifth larger.
+    expected = before * torch.tensor([0, 0, 1, 1])
+    torch.testing.assert_close(after, expected, rtol=0.2 if rule is admm else 0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

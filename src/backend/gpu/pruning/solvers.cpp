@@ -1,0 +1,165 @@
+// A solver's arrays are row-major and BLAS's are column-major, so each GEMM here is the transposed one.
+#include "backend/gpu/pruning/solvers.h"
+
+#include "backend/gpu/pruning/kernels.h"
+
+namespace halfweight::gpu {
+namespace {
+
+using pruning::Histogram;
+using pruning::kBandColumns;
+
+/// A solver's memory: a copy of the caller's weights, more floats that start as zeros, and keys.
+class Arrays {
+ public:
+  Arrays(std::span<float> weights, std::size_t scratch, std::size_t keys, cudaStream_t stream)
+      : host_weights_(weights), floats_(weights.size() + scratch), keys_(keys), stream_(stream) {
+    copy(floats_.data(), weights.data(), weights.size(), stream);
+  }
+  Arrays(const Arrays&) = delete;
+  Arrays(Arrays&&) = delete;
+  Arrays& operator=(const Arrays&) = delete;
+  Arrays& operator=(Arrays&&) = delete;
+  ~Arrays() { cudaStreamSynchronize(stream_); }
+
+  [[nodiscard]] float* weights() const { return floats_.data(); }
+  [[nodiscard]] float* scratch() const { return floats_.data() + host_weights_.size(); }
+  [[nodiscard]] pruning::Key* keys() const { return keys_.data(); }
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+
+  /// Of the first `size` keys.
+  [[nodiscard]] Histogram count_buckets(std::int64_t size, pruning::RankRange range) const {
+    const DeviceScope device;
+    check(cudaMemsetAsync(counts_.data(), 0, counts_.bytes(), stream_), "clearing memory");
+    launch_count(keys_.data(), size, range, counts_.data(), stream_);
+    Histogram histogram{};
+    copy(histogram.data(), counts_.data(), histogram.size(), stream_);
+    synchronize(stream_);
+    return histogram;
+  }
+
+  void download_weights() const {
+    const DeviceScope device;
+    copy(host_weights_.data(), floats_.data(), host_weights_.size(), stream_);
+    synchronize(stream_);
+  }
+
+ private:
+  std::span<float> host_weights_;
+  DeviceBuffer<float> floats_;
+  DeviceBuffer<pruning::Key> keys_;
+  DeviceBuffer<unsigned long long> counts_{pruning::kBuckets};
+  cudaStream_t stream_;
+};
+
+class SweepSolver final : public pruning::SweepSolver {
+ public:
+  SweepSolver(std::span<float> weights, const float* factor, std::int64_t rows, std::int64_t columns,
+              const Algebra& algebra, cudaStream_t stream)
+      : arrays_(weights, rows * (columns + kBandColumns), rows * kBandColumns, stream),
+        band_{.weights = arrays_.weights(),
+              .updates = arrays_.scratch(),
+              .errors = arrays_.scratch() + weights.size(),
+              .factor = factor,
+              .rows = rows,
+              .columns = columns},
+        algebra_(algebra) {}
+
+  void move_to(int first, int width) override {
+    const DeviceScope device;
+    band_.first = first;
+    band_.width = width;
+    launch_score(band_, arrays_.keys(), arrays_.stream());
+  }
+
+  Histogram count_buckets(pruning::RankRange range) override {
+    return arrays_.count_buckets(band_.rows * band_.width, range);
+  }
+
+  void sweep(const pruning::Choice& choice) override {
+    const DeviceScope device;
+    launch_sweep(band_, choice, arrays_.stream());
+    if (band_.end() == band_.columns) return;
+    algebra_.multiply({.m = band_.columns - band_.end(),
+                       .n = band_.rows,
+                       .k = band_.width,
+                       .a = {.values = band_.factor + band_.at(band_.first, band_.width), .pitch = band_.columns},
+                       .b = {.values = band_.errors, .pitch = kBandColumns},
+                       .out = band_.updates + band_.end(),
+                       .out_pitch = band_.columns,
+                       .alpha = -1});
+  }
+
+  void finish() override { arrays_.download_weights(); }
+
+ private:
+  Arrays arrays_;
+  pruning::Band band_;
+  const Algebra& algebra_;
+};
+
+class AdmmSolver final : public pruning::AdmmSolver {
+ public:
+  AdmmSolver(std::span<float> weights, std::span<const float> norms, const float* inverse, const Algebra& algebra,
+             cudaStream_t stream)
+      : arrays_(weights, (2 * weights.size()) + norms.size(), weights.size(), stream),
+        state_{.weights = arrays_.weights(),
+               .updates = arrays_.scratch(),
+               .gaps = arrays_.scratch() + weights.size(),
+               .keys = arrays_.keys(),
+               .norms = arrays_.scratch() + (2 * weights.size()),
+               .rows = std::ssize(weights) / std::ssize(norms),
+               .columns = static_cast<int>(norms.size())},
+        inverse_(inverse),
+        algebra_(algebra) {
+    copy(arrays_.scratch() + (2 * weights.size()), norms.data(), norms.size(), stream);
+  }
+
+  void apply(pruning::AdmmPass pass, const pruning::Choice& choice) override {
+    const DeviceScope device;
+    launch_admm(state_, pass, choice, arrays_.stream());
+  }
+
+  Histogram count_buckets(pruning::RankRange range) override {
+    return arrays_.count_buckets(state_.rows * state_.columns, range);
+  }
+
+  // The inverse is symmetric. Calling it transposed gives the layout that Hopper's TF32 instructions read directly.
+  void multiply() override {
+    const DeviceScope device;
+    algebra_.multiply({.m = state_.columns,
+                       .n = state_.rows,
+                       .k = state_.columns,
+                       .a = {.values = inverse_, .pitch = state_.columns, .transposed = true},
+                       .b = {.values = state_.gaps, .pitch = state_.columns},
+                       .out = state_.updates,
+                       .out_pitch = state_.columns,
+                       .allow_tf32 = true});
+  }
+
+  void finish() override { arrays_.download_weights(); }
+
+ private:
+  Arrays arrays_;
+  pruning::AdmmState state_;
+  const float* inverse_;
+  const Algebra& algebra_;
+};
+
+}  // namespace
+
+std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights, const float* factor,
+                                                        std::int64_t columns, const Algebra& algebra,
+                                                        cudaStream_t stream) {
+  const DeviceScope device;
+  return std::make_unique<SweepSolver>(weights, factor, std::ssize(weights) / columns, columns, algebra, stream);
+}
+
+std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights, std::span<const float> norms,
+                                                      const float* inverse, const Algebra& algebra,
+                                                      cudaStream_t stream) {
+  const DeviceScope device;
+  return std::make_unique<AdmmSolver>(weights, norms, inverse, algebra, stream);
+}
+
+}  // namespace halfweight::gpu
