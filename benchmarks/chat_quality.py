@@ -73,7 +73,7 @@ def shares(name: str, results: list[tuple[str, bool]]) -> dict[str, object]:
 
 
 def behaviour(folder: Path, options: Mapping[str, Any], max_tokens: int, every: int) -> dict[str, object]:
-    """What the model itself writes."""
+    """Scores the text that the model itself writes."""
     llm = LLM(folder, **{"max_model_len": CONTEXT, **options})
     prompts, facts, instructions = PROMPTS[::every], FACTS[::every], INSTRUCTIONS[::every]
     replies = reply(llm, [*prompts, *(instruction.prompt for instruction in instructions)], max_tokens)

@@ -3,7 +3,7 @@
   python benchmarks/distill_speed.py FOLDER --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 It takes the steps of a run with the default budget, while the mask still moves, which is when they are slowest.
-Random weights have nothing to say, so the text is short, and the run ends without a model.
+Random weights write only noise, so little text is generated, and no model is saved.
 """
 
 import argparse

@@ -54,7 +54,7 @@ def chat(copies: int = 1, **fields: Any) -> Load:
 
 
 def made(fields: dict[str, Any]) -> dict[str, Any]:
-    """A large value is given as a function, so that only those of the kind in hand take memory."""
+    """Builds the values that are given as functions. Large ones are, so that only the current case takes memory."""
     return {name: value() if callable(value) else value for name, value in fields.items()}
 
 

@@ -80,7 +80,7 @@ def milliseconds(trace: Trace) -> float:
 
 
 async def long_prompt(client: Client, options: argparse.Namespace) -> dict[str, Any]:
-    """Every wait counts that overlaps the time from sending the prompt to its first token."""
+    """Measures the gaps between other streams' tokens, from sending a long prompt until its first token."""
     traces = [Trace() for _ in range(BYSTANDERS)]
     streams = [
         asyncio.create_task(client.complete(random_prompt(options.prompt_tokens), options.long_tokens, trace))

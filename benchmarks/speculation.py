@@ -44,7 +44,7 @@ Case = tuple[str, list[dict[str, Any]], SamplingParams]
 
 @dataclass
 class Run:
-    """From the moment when every request has a token."""
+    """Times and counts, taken from the moment when every request has its first token."""
 
     seconds: float
     steps: int

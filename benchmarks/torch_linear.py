@@ -1,6 +1,6 @@
 """Times a packed layer called from PyTorch, beside `bench linear` and PyTorch's dense layer. Needs a GPU.
 
-Under a graph, the method is `bench linear`'s: a chain of calls rotates through copies that outgrow the L2 cache, and
+Under a graph, the method is `bench linear`'s: a series of calls rotates through copies that outgrow the L2 cache, and
 the median of five replays counts. The target is within 10% of `bench linear`. "Eager" is the host's time for a call.
 
 Usage: python benchmarks/torch_linear.py

@@ -65,7 +65,7 @@ class Build:
 
 
 def can_join(text: str) -> bool:
-    """Not if a directive could reach the next source, or if that source could use a name that this one leaves idle."""
+    """Whether joining is safe: no preprocessor directive leaks on, and no unused `using` is hidden by later use."""
     names = re.findall(r"^ *(?:using [\w:]*::|namespace (?=\w+ =))(\w+)", text, re.MULTILINE)
     code = re.sub(r'//.*|^ *(using|namespace) .*|"(\\.|[^"\\\n])*"', "", text, flags=re.MULTILINE)
     has_directive = re.search(r"^#(?!include)", text, re.MULTILINE)
@@ -73,7 +73,7 @@ def can_join(text: str) -> bool:
 
 
 def joined(sources: list[Path]) -> str:
-    """The sources end to end. They are not included, since some checks look only at the main file."""
+    """Concatenates the sources. `#include` would not do, since some checks look only at the main file."""
     whole = ""
     for source in sources:
         text = source.read_text()

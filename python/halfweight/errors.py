@@ -43,7 +43,7 @@ def about_prompt(number: int, count: int, cause: object) -> str:
 
 @contextlib.contextmanager
 def naming_prompt(number: int, count: int) -> Iterator[None]:
-    """Says which of several prompts an `InvalidArgument` is about."""
+    """Adds the prompt's number to an `InvalidArgument` raised in the block, if the batch has several prompts."""
     try:
         yield
     except InvalidArgument as error:

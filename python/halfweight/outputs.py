@@ -67,7 +67,7 @@ class Delta:
     index: int
     """Which of the prompt's `n` completions."""
     text: str
-    """May be empty: part of a character, and what may start a stop string, is held back."""
+    """May be empty, since an incomplete character, or text that may start a stop string, is held back."""
     token_ids: list[int]
     logprobs: Sequence[dict[int, Logprob]] | None = None
     """One for each of `token_ids`, if asked for: the chosen token first, then the likeliest."""
@@ -84,7 +84,7 @@ class Delta:
     """The error lies in the request, as when its grammar is too slow. Sending it again would not help."""
 
     def absorb(self, later: "Delta") -> None:
-        """Takes in the next delta of the same completion."""
+        """Merges the next delta of the same completion into this one."""
         self.text += later.text
         self.token_ids += later.token_ids
         if self.logprobs is not None:
@@ -94,6 +94,6 @@ class Delta:
 
 
 def extended(positions: Any, more: Any) -> Any:
-    """Log-probabilities with more at their end. A list grows in place, and `Logprobs` gives a longer view."""
+    """Appends log-probabilities. A list grows in place; a `Logprobs` view is replaced by a longer one."""
     positions += more
     return positions

@@ -40,11 +40,11 @@ class StructuredOutputsParams:
     strict: bool = True
     """True refuses a `json` schema that cannot be enforced in full. False enforces it as far as that can be done."""
     thought_end: str | None = None
-    """The text that ends the model's thought, such as "</think>". The form then binds only the answer after it."""
+    """The text that ends the model's reasoning, such as "</think>". Only the answer after it is then constrained."""
     thought_start: str | None = None
-    """The text with which the model may open that thought. None: the prompt has opened it already."""
+    """The text with which the model may begin its reasoning. None means that the prompt has begun it already."""
     label: str = "structured_outputs"
-    """What error messages call this."""
+    """The name by which error messages refer to this constraint."""
 
     def __post_init__(self) -> None:
         self.form()
@@ -92,21 +92,21 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     """The completion ends where its grammar does, even with `ignore_eos`; `max_tokens` and `stop` can cut it short."""
     seed: int | None = None
-    """None or -1 draws a random one."""
+    """None or -1 draws a random seed."""
     stop: str | Sequence[str] | None = None
     """Strings that end the completion where they first appear in its text."""
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: int | None = None
-    """Report each output token's log-probability and this many of the likeliest; -1 is the whole vocabulary."""
+    """Report the log-probability of each output token and of this many likeliest ones; -1 is the whole vocabulary."""
     prompt_logprobs: int | None = None
-    """The same for each prompt token after the first."""
+    """Like `logprobs`, for each prompt token after the first."""
     truncate_prompt_tokens: int | None = None
     """Keep this many tokens from the prompt's end; -1 is as many as leave room for `max_tokens`."""
     detokenize: bool = True
     spaces_between_special_tokens: bool = True
-    """vLLM's, with no effect: no space is ever added."""
+    """Accepted for scripts written for vLLM. It has no effect: no space is ever added."""
     skip_special_tokens: bool = True
     kept_special_token_ids: Collection[int] = ()
     """Special tokens that stay in the text despite `skip_special_tokens`, such as the tags of a tool call."""

@@ -74,7 +74,7 @@ MISTRAL_OSLO = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]
 
 
 def write_chat_tokenizer(folder, family, tags=(), *, special=False):
-    """With a token for each byte and each of `tags`."""
+    """Writes a tokenizer with the family's template, and a token for each byte and for each of `tags`."""
     path = str(write_byte_tokenizer(folder) / "tokenizer.json")
     (folder / "chat_template.jinja").write_text(TEMPLATES[family])
     backend = tokenizers.Tokenizer.from_file(path)
@@ -84,7 +84,7 @@ def write_chat_tokenizer(folder, family, tags=(), *, special=False):
 
 
 def message(role, content, *cities):
-    """With a call of `weather` for each city."""
+    """A chat message, with a call of the tool `weather` for each city."""
     calls = [
         {
             "id": f"call_{city}_1",

@@ -36,7 +36,7 @@ transformers.logging.set_verbosity_error()
 
 @torch.no_grad()
 def write_model(folder, family="llama", *, dtype=torch.bfloat16, sparsity=0.0, shard_size="1GB", **settings):
-    """Weights are large enough for attention to be sharp, and norms and biases are random, so that every part shows."""
+    """A tiny checkpoint. Its attention is sharp and its norms and biases are random, so any fault moves the logits."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -100,7 +100,7 @@ def use_old_spelling(folder, type_key):
 
 
 def write_byte_tokenizer(folder):
-    """Like Llama 3's and Qwen's, with one token for each byte. It has fewer tokens than the models have logits."""
+    """A byte-level tokenizer like Llama 3's, with one token a byte. It has fewer tokens than the models have logits."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

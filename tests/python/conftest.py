@@ -56,7 +56,7 @@ def session_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    """For converted checkpoints and tuning tables. The Hub's cache stays, since its client has read the variable."""
+    """Gives each test its own cache for converted checkpoints and tuning tables. The Hub's cache is not affected."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder

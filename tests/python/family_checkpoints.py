@@ -17,7 +17,7 @@ CORPUS = [
     "[Round 1] 问：你好 答：你好",
 ]
 
-# From transformers' GLM to ChatGLM2, in order. Tensors that end with one name are joined.
+# Renamings from transformers' GLM to ChatGLM2, in order. Tensors that get the same name are concatenated.
 _GLM_NAMES = {
     "model.embed_tokens": "transformer.embedding.word_embeddings",
     "model.norm": "transformer.encoder.final_layernorm",
@@ -98,7 +98,7 @@ def write_chatglm(root, **settings):
 
 
 def use_bin_weights(folder, *, shards=1):
-    """Replaces the folder's safetensors."""
+    """Replaces the folder's safetensors with PyTorch `.bin` files."""
     tensors = {name: tensor.clone() for name, tensor in read_tensors(folder).items()}
     for path in folder.glob("model*.safetensors*"):
         path.unlink()

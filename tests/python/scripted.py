@@ -17,7 +17,7 @@ class ScriptedEngine:
         self._real = _native.EngineLoop(*arguments)
         self.info, self.metrics = self._real.info, self._real.metrics
         self.script = []
-        """The tokens of each reply. A function among them is called in its turn, and makes none."""
+        """The tokens of each reply. An entry may be a function, which is called at that point and yields no token."""
         self.running = {}
         self._ids = itertools.count()
         self._outputs = []
@@ -60,7 +60,7 @@ class ScriptedEngine:
     def _step(self, request):
         if request not in self.running:
             return
-        if self._outputs:  # So that no two steps merge.
+        if self._outputs:  # Outputs are handed over one at a time, so that no two steps merge.
             pass
         elif (token := next(self.running[request], None)) is None:
             self._emit(request, self.info.eos_token_ids[:1], "stop")

@@ -176,7 +176,7 @@ def test_a_large_file_is_sampled_evenly_in_little_memory(tiny_model, tmp_path, n
     else:
         chats = "chats" in name
         write_records(path, [{"messages": [{"role": "user", "content": t}]} if chats else {"text": t} for t in texts])
-    sample_windows(path, tokenizer, 1, 16)  # What it imports does not count.
+    sample_windows(path, tokenizer, 1, 16)  # A first call, so that its imports are not measured.
     tracemalloc.start()
     try:
         windows = sample_windows(path, tokenizer, 4, 16)

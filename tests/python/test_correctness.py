@@ -1,4 +1,4 @@
-"""Every family, format and kind of config meets the bar."""
+"""Every family, format and kind of config meets the accuracy bar of the_bar.py."""
 
 import pytest
 import torch

@@ -22,7 +22,7 @@ TURNS = [
 
 @pytest.fixture(scope="module")
 def changed(tiny_model, tmp_path_factory):
-    """Its head is flatter too, so that the KL is far from symmetric."""
+    """An altered copy of the tiny model. Its predictions are flatter too, so that the KL is far from symmetric."""
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("changed") / "model")
     with edit_tensors(folder) as tensors:
         tensors["lm_head.weight"] *= 0.5
@@ -106,7 +106,7 @@ def test_models_that_take_turns_give_the_same_figures(changed, tiny_model, devic
         engine = fill(_native.EngineOptions(), device=device, max_num_batched_tokens=32)
         return _native.compare(changed, tiny_model, iter(passages), options, engine, no_progress)
 
-    together, in_turns = compare(0), compare(200_000)  # Two windows a turn.
+    together, in_turns = compare(0), compare(200_000)  # With that limit, the models alternate every two windows.
     for name in ("tokens", "windows", "kl", "top1_agreement", "perplexity", "source_perplexity", "weight_bytes"):
         assert getattr(in_turns, name) == getattr(together, name), name
     assert together.tokens == 5 * 99 + 20

@@ -45,7 +45,7 @@ def children(parent):
 
 
 class Served:
-    """An `AsyncLLM` with other limits, and its processes."""
+    """An `AsyncLLM` with the given grammar limits, and access to its worker processes."""
 
     def __init__(self, model, **limits):
         self.llm = AsyncLLM(model, device="cpu", kv_cache_tokens=4096)
@@ -154,7 +154,7 @@ def test_clients_take_turns_and_a_newcomer_passes_its_own_clients_flood():
             await asyncio.sleep(0)
             tasks[7].cancel()
             await asyncio.sleep(0)
-        tasks[5].cancel()  # It has just been given the place, and must pass it on.
+        tasks[5].cancel()  # It has just been given the slot, and must pass it on.
         await asyncio.gather(*tasks, return_exceptions=True)
 
     asyncio.run(asyncio.wait_for(scenario(), 300))

@@ -1,4 +1,4 @@
-"""`values="int8"`, from each way in. Both devices must multiply the weights that `quantized` gives."""
+"""`values="int8"`, through each interface. Both devices must multiply the weights that `quantized` gives."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 
 def quantized(weight):
-    """The nearest of 255 levels up to each row's largest. It is computed in float32, for the same side of each tie."""
+    """Symmetric int8 rounding with a scale for each row. It uses float32, so that ties fall as they do in C++."""
     rows = weight.detach().cpu().float()
     step = rows.abs().amax(dim=1, keepdim=True) / 127
     return (((rows / step).nan_to_num() + 128.5).floor() - 128).mul(step).to(weight.device)
@@ -43,7 +43,7 @@ def test_a_model_runs_as_its_quantized_weights_do(tmp_path, device, command, dty
         return (values - truth).std(dim=1).mean()
 
     assert distance(ours) < 2 * distance(logits(model.to(dtype)))
-    if device == "cpu" or dtype == FP16:  # The GPU's bfloat16 activations lose nearly as much as the levels do.
+    if device == "cpu" or dtype == FP16:  # The GPU's bfloat16 activations lose nearly as much as int8 does.
         assert distance(ours) < distance(unquantized) / 2
 
     report = command.json("inspect", tmp_path, "--values", "int8")

@@ -16,7 +16,7 @@ SHORT = SamplingParams(n=2, max_tokens=2, temperature=0, ignore_eos=True)
 
 
 def interrupted_at(moment, call):
-    """Raises KeyboardInterrupt at that one of the places where Python would: as a function starts or C code returns.
+    """Runs `call`, and raises KeyboardInterrupt at the `moment`th point where a function starts or C code returns.
 
     Returns the exception, whose traceback keeps the call's objects alive as an interactive session does, or None if the
     call ended first.

@@ -134,7 +134,7 @@ def test_the_default_lengths(server):
     assert server.post(CHAT, messages=HI, **GREEDY)["usage"]["total_tokens"] == CONTEXT
 
 
-def test_null_neutral_and_harmless_fields_change_nothing(server):
+def test_null_ignored_and_switched_off_fields_change_nothing(server):
     body = {"messages": HI, "max_tokens": 8, **GREEDY}
     extra = {"user": "u", "metadata": {"a": "b"}, "store": False, "stop": None, "tools": [], "n": 1.0, "audio": None}
     extra |= {"best_of": 1, "use_beam_search": False, "response_format": {"type": "text"}, "logit_bias": {}}

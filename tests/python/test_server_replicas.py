@@ -39,7 +39,7 @@ def replicas(server):
 
 
 def local_addresses(server):
-    """Of every TCP socket of the cluster."""
+    """The local address of every TCP socket of the cluster."""
     links = {
         os.path.realpath(link)
         for process in family(server.process.pid)

@@ -48,7 +48,7 @@ def test_a_name_that_is_not_utf8_is_served(tiny_model):
         assert server.metric("prompt_tokens_total", model_name="mod\ufffdle") == 2
 
 
-def test_build_app_needs_a_key_or_leave_to_go_without(deployed, tiny_model, monkeypatch):
+def test_build_app_needs_a_key_or_allow_unauthenticated(deployed, tiny_model, monkeypatch):
     for args in ({}, {"allow_unauthenticated": "false"}, {"api_key": []}):
         with pytest.raises(InvalidArgument, match="allow_unauthenticated: true"):
             deployed(model=str(tiny_model), **args)

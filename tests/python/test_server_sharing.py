@@ -91,7 +91,7 @@ def test_the_requests_of_different_keys_are_read_in_turns():
     assert read == [0, 0, 1] + [0] * 18
 
 
-def test_busy_tasks_take_one_turn_in_each_round_of_the_loop(monkeypatch):
+def test_one_busy_task_gets_a_time_slice_in_each_iteration_of_the_loop(monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(sharing, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     monkeypatch.setattr(sharing, "_SLICE_SECONDS", 3)

@@ -32,7 +32,7 @@ async def finish(session, path, body):
 
 
 async def leave(session, path, body, rng):
-    """Either after its first token, or at some time while it is queued."""
+    """Sends a request and disconnects, either after its first token or while it is still queued."""
     body |= {"max_tokens": 120, "n": 16}  # A GPU would finish less before the server learnt that the client had left.
     if rng.random() < 0.5:
         async with session.post(path, json={**body, "stream": True}) as response:

@@ -107,7 +107,7 @@ def test_any_bytes_stream_as_they_decode(tmp_path_factory, chunks):
     ],
 )
 def test_llama_2s_layout_gives_sentencepieces_ids(tmp_path, text, pieces):
-    """One start token, and a space before every text, even one that begins with a space."""
+    """Llama 2 adds one start token, and a space before every text, even one that begins with a space."""
     with edit_json(write_sentencepiece_tokenizer(tmp_path) / "tokenizer_config.json") as config:
         config.update(add_bos_token=True, add_eos_token=False, legacy=False)
     vocabulary = json.loads((tmp_path / "tokenizer.json").read_text())["model"]["vocab"]

@@ -20,7 +20,7 @@ def seeded():
 @pytest.mark.parametrize("format", [each.name.replace("_", "-") for each in _native.Format])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("columns", "rows", "bias"), [(384, 320, False), (131, 67, True), (1, 1, True)])
-def test_products_and_unpacking_are_exact(device, dtype, format, columns, rows, bias):
+def test_matmul_and_unpacking_are_exact(device, dtype, format, columns, rows, bias):
     case = Case(sparse(columns, rows, device, dtype, bias), format=format)
     for leading in [(), (1,), (0,), (2, 0), (3, 5), (2, 1, 35), (2100,)]:
         case.check(case.input(*leading))

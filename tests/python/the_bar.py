@@ -1,5 +1,5 @@
-"""The bar for a model: at every position of a prompt and of a decoded continuation, our logits are no further from
-transformers in float32 than twice as far as transformers in the model's own 16-bit type is."""
+"""The accuracy bar that a model must meet: at every position of a prompt and of a decoded continuation, the distance
+of our logits from transformers' float32 logits is at most twice that of transformers' own 16-bit logits."""
 
 import torch
 import transformers

@@ -31,7 +31,7 @@ class Case:
         return torch.randn(*leading, self.layer.in_features, dtype=self.dtype, device=self.device)
 
     def check(self, x, out=None):
-        """Each output is the exact one, but for its own rounding and that of an fp32 sum."""
+        """Checks each output against float64, allowing for its own rounding and that of an fp32 sum."""
         out = self.layer(x) if out is None else out
         assert out.dtype == self.dtype
         assert out.is_contiguous()

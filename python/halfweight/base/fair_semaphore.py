@@ -1,4 +1,4 @@
-"""The queue in which requests wait to be read, and grammars to be compiled."""
+"""A semaphore that is fair between clients. Requests wait in one to be parsed, and grammars to be compiled."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Hashable
 
 
-class _Line:
+class _Queue:
     """The waiters of one client."""
 
     def __init__(self) -> None:
@@ -21,15 +21,15 @@ class FairSemaphore:
     alternate: a newcomer passes the flood, and nobody waits for more than twice the number that were ahead of it.
     """
 
-    def __init__(self, places: int) -> None:
-        self._free = places
-        self._lines: dict[Hashable, _Line] = {}  # The client whose turn is next comes first.
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._queues: dict[Hashable, _Queue] = {}  # The client whose turn is next comes first.
 
     @contextlib.asynccontextmanager
     async def slot(self, client: Hashable) -> AsyncIterator[None]:
         turn = asyncio.get_running_loop().create_future()
-        line = self._lines.setdefault(client, _Line())
-        line.waiters[turn] = None
+        queue = self._queues.setdefault(client, _Queue())
+        queue.waiters[turn] = None
         self._hand_out()
         try:
             await asyncio.shield(turn)
@@ -39,16 +39,16 @@ class FairSemaphore:
                 self._free += 1
                 self._hand_out()
             else:
-                del line.waiters[turn]
-                if not line.waiters:
-                    del self._lines[client]
+                del queue.waiters[turn]
+                if not queue.waiters:
+                    del self._queues[client]
 
     def _hand_out(self) -> None:
-        while self._free and self._lines:
-            line = self._lines.pop(client := next(iter(self._lines)))
-            turn, _ = line.waiters.popitem(last=line.serves_newest)
-            line.serves_newest = not line.serves_newest
-            if line.waiters:
-                self._lines[client] = line
+        while self._free and self._queues:
+            queue = self._queues.pop(client := next(iter(self._queues)))
+            turn, _ = queue.waiters.popitem(last=queue.serves_newest)
+            queue.serves_newest = not queue.serves_newest
+            if queue.waiters:
+                self._queues[client] = queue
             self._free -= 1
             turn.set_result(None)

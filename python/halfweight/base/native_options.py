@@ -10,7 +10,7 @@ Struct = TypeVar("Struct")
 
 
 def fill(struct: Struct, **values: object) -> Struct:
-    """Sets the fields of `struct`, an enumeration by its name. None leaves the library's default."""
+    """Sets fields of `struct`, and returns it. An enum is given by its member's name. None keeps the default."""
     for name, value in values.items():
         if value is None:
             continue

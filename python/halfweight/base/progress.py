@@ -14,7 +14,7 @@ def no_progress(_stage: str, _done: int, _total: int) -> None:
 
 @contextlib.contextmanager
 def progress_bars(*, enabled: bool = True) -> Iterator[Progress]:
-    """Keeps one bar for each stage."""
+    """Yields a `Progress` function that draws one bar for each stage."""
     if not (enabled and sys.stderr and sys.stderr.isatty()):
         yield no_progress
         return

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def unwinding_on_termination() -> Iterator[None]:
-    """Makes the signals that ask a process to end raise, as Ctrl-C does, so that what was begun is undone.
+    """Makes SIGTERM and SIGHUP raise an exception, as Ctrl-C does, so that clean-up code runs.
 
     It leaves alone a signal that the program handles itself, and does nothing outside the main thread.
     """

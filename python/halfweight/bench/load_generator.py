@@ -16,7 +16,7 @@ import aiohttp
 from halfweight.base.progress import Progress, no_progress
 from halfweight.errors import Error
 
-_TOKEN_IDS = range(10, 256)  # Any vocabulary has them.
+_TOKEN_IDS = range(10, 256)  # Ids that every vocabulary has.
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Trace:
 
 @dataclass
 class Latency:
-    """In milliseconds."""
+    """The mean and percentiles of some durations, in milliseconds."""
 
     mean: float
     p50: float
@@ -68,7 +68,7 @@ class LoadReport:
 
 
 def random_prompt(length: int) -> list[int]:
-    """A new one each time, also in another run, so that a server's prefix cache does not help."""
+    """Unseeded, so that a server's prefix cache never helps, even across runs."""
     return random.choices(_TOKEN_IDS, k=length)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's attention kernels, timed by the method of `bench attention`. They read a contiguous cache."""
+"""Times PyTorch's attention kernels as `bench attention` times ours. They read a contiguous cache, not pages."""
 
 import math
 import statistics
@@ -54,7 +54,7 @@ def time_kernels(size: _native.AttentionCase, dtype: _native.DType, *, prefill: 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> float:
     """The median microseconds a call, over replays of one graph of them all."""
-    calls[0]()  # Plans are made, and cases refused, outside the graph.
+    calls[0]()  # A first call outside the graph lets the library plan its kernel, or refuse the case.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:

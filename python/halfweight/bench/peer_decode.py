@@ -1,4 +1,4 @@
-"""Greedy decoding by transformers' `generate`, on the workload of `bench decode`."""
+"""Times greedy decoding by a peer, which is a rival library: transformers, on the workload of `bench decode`."""
 
 import json
 import statistics
@@ -17,7 +17,7 @@ from halfweight.base.progress import Progress
 from halfweight.errors import first_line
 
 MAX_STEPS = 32
-"""Its steps are slow and all alike, so more would only take time."""
+"""The most decode steps to time. They are slow and all alike, so more would only take longer."""
 
 _GLM_SETTINGS = {
     "hidden_size": "hidden_size",
@@ -62,7 +62,7 @@ def time_transformers(
             if model is None:
                 model = load(source, engine.device.name, getattr(torch, engine.dtype.name))
             timings.append(_measure(model, name, batch, workload))
-        except Exception as error:  # Whatever stops a peer, such as dense weights that do not fit, our results stand.
+        except Exception as error:  # A peer's failure, such as running out of memory, must not lose our results.
             timings.append(Timing(name, batch, error=first_line(error)))
     return timings
 
@@ -121,7 +121,7 @@ def _measure(model: Any, name: str, batch: int, workload: _native.DecodeWorkload
         )
         return first[0] - start, (now() - first[0]) / (tokens.shape[1] - workload.prompt_tokens - 1)
 
-    for _ in range(2 if options else 1):  # Compiling, and then recording the graph.
+    for _ in range(2 if options else 1):  # Warm up. Compiled, the first run compiles and the second records the graph.
         run()
     first_token, step = (statistics.median(times) for times in zip(run(), run(), run(), strict=True))
     return Timing(name, batch, steps, batch / step, first_token)

@@ -1,6 +1,7 @@
 """From a conversation to a model's prompt, and from its reply to reasoning, content and tool calls.
 
-`LLM.chat` and the server both come through `Chat`. Nothing here knows of HTTP or of the engine.
+`LLM.chat` and the server both come through `Chat`. Nothing here knows of HTTP or of the engine. A "thought" is the
+reasoning that a model writes before its answer, between tags such as <think> and </think>.
 """
 
 from halfweight.chat.messages import BadField

@@ -20,31 +20,31 @@ from halfweight.vocabulary.interface import Vocabulary
 
 
 def _secret_number() -> str:
-    """Digits outlast a template's escaping and changes of case. Only the first is a 9, so two cannot overlap."""
+    """A random mark, of digits since templates leave those unchanged. Only the first is a 9, so two cannot overlap."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(19))
 
 
 MARK = _secret_number()
 
 MAX_VALUES = 250_000
-"""The strings, numbers, lists and objects of a conversation, with its tools and template variables."""
+"""The most strings, numbers, lists and objects in a conversation, with its tools and template variables."""
 MAX_SPELLINGS = 100_000
-"""The times that its text spells a control token."""
+"""The most times that a conversation's text may spell a control token."""
 
 _SLICE = 1 << 16  # Characters that are searched at a time, since a search keeps the GIL.
 
 
 def _is_markup(spelling: str) -> bool:
-    """Vocabularies also add whole words, runs of spaces and punctuation, which any template has by chance."""
+    """Whether an added token looks like a tag, unlike the words and spaces that any template contains by chance."""
     is_tag = re.search(r"\w", spelling) and re.search(r"[^\w\s\u2581]", spelling)
     emoji_or_private = (unicodedata.category(letter) in ("So", "Co") for letter in spelling.replace("\u2581", ""))
     return bool(is_tag) or any(emoji_or_private)
 
 
 def _any_rest(rests: Iterable[str]) -> str:
-    """A pattern for one of the strings, or for the start of one at the text's end, where another text may complete it.
+    """A regex for any of the strings, or for a prefix of one at the end of the text, which the next text may complete.
 
-    It is a tree of their common beginnings, so a search does not slow down with the number of strings.
+    The regex is a trie, so a search does not slow down with the number of strings.
     """
     branches: dict[str, list[str]] = {}
     for rest in rests:
@@ -110,7 +110,7 @@ class ControlTokens:
 
     @cached_property
     def _unmarking_backend(self) -> Any:
-        """Shares the model of the vocabulary's tokenizer, so it costs little time or memory."""
+        """A tokenizer that deletes the marks. It shares the original's model, so it costs little time or memory."""
         original: Any = self._vocabulary.backend
         backend = tokenizers.Tokenizer(original.model)
         steps = [*(tokenizers.normalizers.Replace(*pair) for pair in self._originals.items()), original.normalizer]
@@ -144,7 +144,7 @@ class Escaper:
         if self._values > MAX_VALUES:
             raise InvalidArgument(f"the conversation and its tools hold over {MAX_VALUES:,} values: send fewer")
         if isinstance(value, str):
-            return self._marked_unless_name(str.__str__(value))  # A subclass could have methods of its own.
+            return self._marked_unless_name(str.__str__(value))  # A template must not reach a subclass's methods.
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | float):

@@ -26,7 +26,7 @@ class _Shape(NamedTuple):
 
     role: str
     has_content: bool
-    calls: int  # Up to 2.
+    calls: int  # Counted up to 2, since templates treat all larger numbers alike.
     calls_have_ids: bool
     fields: tuple[str, ...]
 
@@ -41,7 +41,7 @@ class _Outline(NamedTuple):
 def find_rewrites(
     source: str, conversation: Conversation, variables: Mapping[str, object], dialect: Dialect
 ) -> Sequence[Rewrite]:
-    """To be applied in order. There are none if the template shows everything as it is."""
+    """The rewrites to apply, in order. There are none if the template already shows the whole conversation."""
     small = (
         (name, value)
         for name, value in variables.items()
@@ -76,9 +76,10 @@ def _tool_shape(tool: Any) -> tuple[bool, bool]:
 
 
 def _thinned(shapes: Iterable[_Shape], roles: Sequence[str]) -> tuple[_Shape, ...]:
-    """Cuts the messages before each of `roles[0]`, and keeps the last stretch and two of each kind of stretch.
+    """Shortens an outline by dropping repeats, so that a growing conversation keeps the same outline.
 
-    Each stretch is first thinned in the same way by the remaining roles, and at last message by message.
+    The messages are split into stretches that each start with `roles[0]`, and each stretch is thinned by the remaining
+    roles. The first two stretches of each kind are kept, and so is the last stretch.
     """
     stretches: list[list[_Shape]] = []
     for shape in shapes:
@@ -149,7 +150,7 @@ def _search(source: str, outline: _Outline, dialect: Dialect) -> tuple[Rewrite, 
 
     kept, best = IN_ORDER, rewritten(example, IN_ORDER, dialect)
     least = missing_texts(best)
-    # Twice, since doing without one rewrite can make another needless.
+    # Start from all rewrites, and drop each that is not needed. Two passes, since dropping one can free another.
     for rewrite in 2 * [*LAST_RESORTS, *(rewrite for rewrite in reversed(IN_ORDER) if rewrite not in LAST_RESORTS)]:
         if rewrite in kept:
             fewer = tuple(other for other in kept if other is not rewrite)

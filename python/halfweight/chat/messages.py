@@ -10,13 +10,13 @@ from halfweight.errors import InvalidArgument
 Message = Mapping[str, Any]
 
 JSON = json.JSONDecoder(strict=False)
-"""Takes the raw line breaks that models write in strings."""
+"""A JSON decoder that accepts the raw line breaks that models write in strings."""
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 """For each type of part that is text, the key of its text."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MAX_NESTING = 64  # Of a call's arguments.
-_MAX_PARSED_VALUES = 100_000  # Of the arguments in one message. Parsing more would keep the GIL too long.
+_MAX_NESTING = 64  # The deepest nesting of a tool call's arguments.
+_MAX_PARSED_VALUES = 100_000  # The most argument values in one message. Parsing more would hold the GIL too long.
 
 
 class BadField(InvalidArgument):
@@ -107,7 +107,7 @@ def _read_message(given: object, path: str) -> dict[str, Any]:
         values = 0
         for function in (call["function"] for call in message["tool_calls"]):
             if isinstance(text := function["arguments"], str):
-                values += sum(map(text.count, ",[{"))  # At least as many as it holds.
+                values += sum(map(text.count, ",[{"))  # An upper bound on the number of values.
             function["arguments"] = _read_arguments(function["arguments"], parse=values <= _MAX_PARSED_VALUES)
     # Clients and templates know the reasoning by different names.
     if reasoning := next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)), None):
@@ -145,9 +145,9 @@ def _read_call(given: object, path: str) -> dict[str, Any]:
 
 
 def _read_arguments(given: object, *, parse: bool) -> Mapping[str, Any]:
-    """The API has them as JSON text, and templates as an object.
+    """Converts a call's arguments from JSON text, as the API has them, to the object that templates expect.
 
-    Broken ones cannot be refused, since the client will send them again on every turn. The model is shown them.
+    Malformed arguments are shown to the model as text. Refusing them would fail every later turn of the conversation.
     """
     if given is None or isinstance(given, Mapping):
         return given or {}

@@ -34,7 +34,7 @@ class ChatPrompt:
     """None if the prompt's start was cut off."""
     token_ids: list[int]
     thought: ThoughtStyle
-    """The model's, or else the usual one, so that a call that is drafted in such a thought is still not a call."""
+    """The tags around a thought, <think> unless the model has others. A tool call inside a thought does not count."""
     start: Start
     has_reasoning: bool
     """Whether the model is known to think, so that its thought is returned apart from the content."""
@@ -44,7 +44,7 @@ class ChatPrompt:
     """The special tokens that `reply_parser` must see in the reply's text."""
 
     def sampling_params(self, params: SamplingParams) -> SamplingParams:
-        """A copy whose grammar forces the calls that are required, and binds the answer but not the thought."""
+        """A copy of `params` whose grammar forces any required tool call, and leaves the thought unconstrained."""
         constraint = params.structured_outputs
         if self.callables:
             constraint = self.callables.constraint(constraint)
@@ -59,7 +59,7 @@ class ChatPrompt:
         return replace(params, structured_outputs=constraint, kept_special_token_ids=kept)
 
     def reply_parser(self) -> ReplyParser:
-        """A new one, for one completion."""
+        """Creates the parser for one completion."""
         splitter = None
         if self.has_reasoning or self.callables:
             splitter = ThoughtSplitter(self.thought, self.start, verbatim=not self.has_reasoning)
@@ -67,7 +67,7 @@ class ChatPrompt:
 
 
 class Chat:
-    """How one model chats. Any thread may use it."""
+    """Prepares conversations for one model. Any thread may use it."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Chat:
         self._tool_call_parser, self._reasoning_parser = tool_call_parser or "auto", reasoning_parser or "auto"
 
     def source(self, template: str | None = None, tools: object = None) -> str:
-        """Of the template for a conversation. Raises `InvalidArgument` if there is none."""
+        """The Jinja source of the template that a conversation would use. Raises `InvalidArgument` if there is none."""
         return self._tokenizer.get_chat_template(template or self._template, tools)
 
     def prepare(

@@ -23,7 +23,7 @@ _STYLES = {
     "mistral": ThoughtStyle("[THINK]", "[/THINK]"),
     "seed_oss": ThoughtStyle("<seed:think>", "</seed:think>"),
 }
-"""By vLLM's names for them. "auto" takes the first whose tags a template has."""
+"""The styles under vLLM's names for its reasoning parsers. "auto" takes the first whose tags the template has."""
 
 REASONING_PARSERS = ("auto", "none", *_STYLES)
 THOUGHT_TAGS = tuple(tag for style in _STYLES.values() for tag in (style.opening, style.closing))
@@ -44,7 +44,7 @@ class Start(enum.Enum):
 
 
 def find_start(style: ThoughtStyle, prompt: str, continued: str) -> Start:
-    """`continued` is the text of the message that the reply continues, if any."""
+    """Where the reply to `prompt` starts. `continued` is the text of the message that the reply continues, if any."""
     end = prompt[-256:].rstrip()
     if end.endswith(style.opening) or continued.rfind(style.opening) > continued.rfind(style.closing):
         return Start.IN_THOUGHT
@@ -54,7 +54,7 @@ def find_start(style: ThoughtStyle, prompt: str, continued: str) -> Start:
 
 
 class ThoughtSplitter:
-    """Parts a streaming reply into its thought and its answer. Only the start of a reply can be a thought."""
+    """Splits a streaming reply into its thought and its answer. Only the start of a reply can be a thought."""
 
     def __init__(self, style: ThoughtStyle, start: Start, *, verbatim: bool = False) -> None:
         """With `verbatim`, the thought keeps its tags and the blank space around them."""
@@ -69,7 +69,7 @@ class ThoughtSplitter:
         return self._step(text, last)
 
     def _opening(self, text: str, last: bool) -> tuple[str, str]:
-        """A model may write the tag even though the prompt has."""
+        """Looks for the opening tag, which a model may write even if the prompt ends with one."""
         tag, rest = self._style.opening, text.lstrip()
         if rest.startswith(tag):
             self._step = self._thought

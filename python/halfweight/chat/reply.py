@@ -24,7 +24,7 @@ class ReplyParser:
         self.call_count = 0
 
     def add(self, piece: str, *, last: bool) -> ReplyPart:
-        """What is now certain. However the reply is cut into pieces, the parts add up to the same."""
+        """Takes more of the reply, and returns what is now certain. The total does not depend on how it is cut."""
         thought, content = self._splitter.add(piece, last=last) if self._splitter else ("", piece)
         calls: list[Call] = []
         if self._parser and (content or last):

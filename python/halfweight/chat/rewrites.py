@@ -1,6 +1,6 @@
 """Ways to say the same conversation to a template that would refuse it, or leave a part of it out.
 
-Each returns a new conversation, and changes nothing in one that lacks what it is about.
+Each rewrite returns a new conversation, which equals the old one if the rewrite does not apply to it.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ _Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Dialect:
-    """How calls are written where the template does not write them."""
+    """The style in which rewrites write tool calls as plain text, for a template that cannot show them."""
 
     style: ToolStyle
     is_native: bool
@@ -134,7 +134,7 @@ def calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
 
 
 def results_as_text(conversation: Conversation, _: Dialect) -> Conversation:
-    """Has the user bring the results of calls, and the messages of any other role that few templates know."""
+    """Turns tool results, and messages of other unusual roles, into user messages."""
     messages = []
     for message in conversation.messages:
         if message["role"] not in ("system", "user", "assistant"):
@@ -144,7 +144,7 @@ def results_as_text(conversation: Conversation, _: Dialect) -> Conversation:
 
 
 def one_system_message(conversation: Conversation, _: Dialect) -> Conversation:
-    """Joins the system messages at the start. The user brings later ones, where they stand."""
+    """Merges the leading system messages into one, and turns later ones into user messages."""
     messages = conversation.messages
     count = next((number for number, message in enumerate(messages) if message["role"] != "system"), len(messages))
     opening = [{**messages[0], "content": _joined(*(m["content"] for m in messages[:count]))}] if count else []
@@ -182,7 +182,7 @@ def alternate_roles(conversation: Conversation, _: Dialect) -> Conversation:
 
 
 def fill_empty_replies(conversation: Conversation, _: Dialect) -> Conversation:
-    """Some templates refuse a reply that says nothing, as one does that was cut off while thinking. It gets a space."""
+    """Puts a space in each empty reply, such as one cut off while thinking, since some templates refuse those."""
     *earlier, last = conversation.messages
     filled = [
         {**message, "content": " "}
@@ -206,7 +206,7 @@ IN_ORDER: tuple[Rewrite, ...] = (
     alternate_roles,
     fill_empty_replies,
 )
-"""As they are applied. Together they leave only a user and an assistant who take turns, which any template shows."""
+"""All rewrites, in order. Together they leave only alternating user and assistant turns, which any template shows."""
 
 LAST_RESORTS: tuple[Rewrite, ...] = (tools_as_text, calls_as_text, results_as_text, system_as_user)
-"""Those that take the model furthest from what it was trained on, and so are the first to be done without."""
+"""The rewrites that stray furthest from the model's training format. The search tries to drop these first."""

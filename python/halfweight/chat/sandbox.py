@@ -25,11 +25,11 @@ from jinja2 import nodes
 from halfweight.errors import InvalidArgument
 
 MAX_SECONDS = 3.0
-"""Of the rendering thread's own CPU time, so that a busy machine refuses nothing more."""
+"""The longest rendering, in its thread's CPU time, so that the limit does not tighten on a busy machine."""
 MAX_CHARACTERS = 32 << 20
-"""In the prompt, and in any string on the way to it."""
-_MAX_ITEMS = 1 << 20  # In a list.
-_MAX_BITS = 1 << 14  # In an integer.
+"""The longest prompt, and the longest string that a template may build."""
+_MAX_ITEMS = 1 << 20  # The longest list.
+_MAX_BITS = 1 << 14  # The largest integer.
 
 # The filters and string methods whose result can be far larger than their input.
 _GROWING = frozenset(
@@ -48,7 +48,7 @@ class _OverLimitError(Exception):
 
 
 class _Clock:
-    """One rendering's time."""
+    """Enforces `MAX_SECONDS` on one rendering."""
 
     def __init__(self) -> None:
         self._cpu_deadline = time.thread_time() + MAX_SECONDS
@@ -71,7 +71,7 @@ def _check_size(size: int, most: int = MAX_CHARACTERS, unit: str = "characters")
 
 
 def _check_length(value: object, length: int) -> None:
-    """`length` is that of a result of the same type as `value`."""
+    """Checks `length` against the limit for strings or for lists, by the type of `value`."""
     if isinstance(value, str):
         _check_size(length)
     else:
@@ -79,7 +79,7 @@ def _check_length(value: object, length: int) -> None:
 
 
 def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """Refuses one of `_GROWING` before it runs: each writes its widest argument at some number of places."""
+    """Refuses a call of one of `_GROWING` if its result, estimated as widest argument x repeats, is too large."""
     if name == "format":
         if _WIDE_FIELD.search(str(subject)):
             raise _OverLimitError("formats a field of unbounded width")
@@ -119,7 +119,7 @@ def _concatenate(parts: Iterable[object]) -> str:
 
 
 def _timed(items: Iterable[object] | None) -> Iterator[object]:
-    """A loop's items. None counts as empty, since Hermes' template loops over `tools` even if there are none."""
+    """Checks the time before each item of a loop. None counts as empty, since Hermes' template loops over it."""
     check = _clock.get().check
     for item in () if items is None else items:
         check()
@@ -221,7 +221,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """The `tojson` filter as transformers defines it. Jinja's own would escape HTML and sort keys."""
     if isinstance(indent, int):
         _check_size(indent, 64, "spaces of indentation")
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

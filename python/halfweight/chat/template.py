@@ -22,7 +22,7 @@ class Template:
     def __init__(
         self, source: str, vocabulary: Vocabulary, special_tokens: Mapping[str, str], control_tokens: Collection[str]
     ) -> None:
-        """`special_tokens` are the variables `bos_token` and its like. `control_tokens` are those the config lists."""
+        """`special_tokens` are template variables such as `bos_token`. `control_tokens` come from the config."""
         self.source = source
         self.special_tokens = special_tokens
         markup = [source, *special_tokens.values(), *THOUGHT_TAGS, *TOOL_TAGS]
@@ -37,14 +37,14 @@ class Template:
     def read(
         self, messages: object, tools: object, variables: Mapping[str, object]
     ) -> tuple[Conversation, dict[str, Any]]:
-        """Checked copies, in which only the content of the assistant's messages can spell a control token."""
+        """Checks and copies the inputs, escaping control tokens everywhere but in the assistant's content."""
         escaper = Escaper(self._control_tokens.marks)
         knows_developer = "'developer'" in self.source or '"developer"' in self.source
         copies = []
         for message in read_messages(messages):
             if message["role"] == "developer" and not knows_developer:
                 message["role"] = "system"
-            content = str.__str__(message["content"])  # A subclass could have methods of its own.
+            content = str.__str__(message["content"])  # A template must not reach a subclass's methods.
             copies.append(escaper.copy(message | {"content": ""}))
             copies[-1]["content"] = content if message["role"] == "assistant" else escaper.marked(content)
         return Conversation(copies, escaper.copy(as_list(tools, "tools")) or None), escaper.copy(variables)
@@ -74,5 +74,5 @@ class Template:
     def _render(self, variables: Mapping[str, object]) -> str:
         try:
             return sandbox.render(self.source, variables)
-        except sandbox.TemplateRefusal as error:  # It may quote a message.
+        except sandbox.TemplateRefusal as error:  # It may quote a message, marks included.
             raise sandbox.TemplateRefusal(self.text(str(error))) from error.__cause__

@@ -16,12 +16,12 @@ _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ",
 
 @dataclass(frozen=True, kw_only=True)
 class ToolChoice:
-    """Asks for the calls in a reply to be found."""
+    """OpenAI's `tool_choice`: which tools a reply may call, and whether it must."""
 
     required: bool = False
     """Whether the reply must be a call."""
     names: Sequence[str] | None = None
-    """The tools that may be called. None is all. The model is shown all either way."""
+    """The tools that may be called, or None for all. The model is shown all of them either way."""
     several: bool = True
     """Whether a reply may have more than one call."""
     is_named: bool = False
@@ -35,10 +35,10 @@ class CallableTools:
     choice: ToolChoice
     style: ToolStyle
     functions: Mapping[str, Mapping[str, Any]]
-    """Those that may be called, by name."""
+    """The functions that may be called, by name."""
 
     def constraint(self, answer: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
-        """What the reply must match. Unless a call is required, it may be the `answer` that was asked for instead."""
+        """The grammar for the reply: a tool call, or, unless one is required, the structured `answer` instead."""
         if not self.choice.required and answer is None:
             return None
         arguments = {name: _arguments_lark(name, function) for name, function in self.functions.items()}

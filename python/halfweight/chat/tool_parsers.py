@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from halfweight.chat.messages import JSON, arguments_json
 
-# Tags that start no call. Each costs time in proportion to the reply's length, so after these the rest is content.
+# An opening tag that starts no valid call costs a scan of the reply. After this many, the rest is taken as content.
 _MOST_FALSE_STARTS = 32
 
 _SPACE = re.compile(r"\s*")
@@ -27,14 +27,14 @@ class Call:
 
 class Parser(Protocol):
     def add(self, piece: str, *, last: bool) -> tuple[str, list[Call]]:
-        """The content and the calls that are now certain. However a text is cut, they add up to the same.
+        """Takes more of the reply, and returns the content and the calls that are now certain.
 
-        A call comes whole, once it has ended. What only resembles one is content.
+        A call is returned whole, once it has ended. Text that only resembles a call is content.
         """
 
 
 Found = tuple[list[Call], str, int]
-"""Calls, the text of any entries among them that are not calls, and where they end."""
+"""The calls that were read, the text of any entries among them that are not calls, and the position after them."""
 
 Reader = Callable[[str, int, Collection[str]], Found | None]
 """Reads what is written from a position in a text, given the tools' names. None: there is no call."""
@@ -62,7 +62,7 @@ def _as_call(value: Any, names: Collection[str]) -> Call | None:
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in names:
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str):  # Some models write them as the API has them.
+    if isinstance(arguments, str):  # Some models write the arguments as JSON text.
         arguments, _ = _json_at(arguments, 0)
     written = arguments_json(arguments)
     return None if written is None else Call(name, written)
@@ -91,7 +91,7 @@ def read_list(text: str, start: int, names: Collection[str]) -> Found | None:
 
 
 class EnclosedCalls:
-    """Text, with each call's JSON between two tags. The space around a call is dropped."""
+    """Parses a reply in which each call's JSON stands between two tags. White space around a call is dropped."""
 
     def __init__(self, names: Collection[str], opening: str, closing: str) -> None:
         self._names, self._opening, self._closing = names, opening, closing
@@ -131,7 +131,7 @@ class EnclosedCalls:
                 content.append(text[position:resume])
                 position = resume
                 false_starts += not closed
-            else:  # Even after a closing tag, which may stand inside one of the call's strings.
+            else:  # Wait for more text, even after a closing tag, which may be inside one of the call's strings.
                 break
         certain = text[position:start] if last else text[position:start].rstrip()
         self._held = text[position + len(certain) :]
@@ -139,7 +139,7 @@ class EnclosedCalls:
 
 
 class AnnouncedCalls:
-    """Text, in which a tag announces calls. Nothing marks their end, so they wait until the reply ends."""
+    """Parses a reply in which a tag announces calls. Nothing marks their end, so they wait until the reply ends."""
 
     def __init__(self, names: Collection[str], tag: str, read: Reader) -> None:
         self._names, self._tag, self._read = names, tag, read
@@ -175,7 +175,7 @@ class AnnouncedCalls:
 
 
 class LeadingCalls:
-    """A reply that starts with calls' JSON, perhaps after a tag. Only their names tell that from an answer in JSON."""
+    """Parses a reply that starts with calls in JSON, perhaps after a tag. Only tool names tell it from an answer."""
 
     def __init__(self, names: Collection[str], tag: str) -> None:
         self._names, self._tag = names, tag

@@ -11,24 +11,24 @@ from halfweight import grammar
 from halfweight.chat.tool_parsers import AnnouncedCalls, EnclosedCalls, LeadingCalls, Parser, read_list
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-"""Around a tool's result, for a template that has no place for one."""
+"""The tags put around a tool's result, for a template that has no place for one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolStyle:
     name: str
-    """vLLM's, for `--tool-call-parser`."""
+    """The value of `--tool-call-parser`, as in vLLM."""
     is_in: Callable[[str], bool]
     """Whether a template's source teaches this style."""
     parser: Callable[[Collection[str]], Parser]
-    """Makes one for a reply, given the names of the tools that may be called."""
+    """Creates the parser for one reply, given the names of the tools that may be called."""
     tags: tuple[str, ...] = ()
     """The parts of the layout that may be tokens of their own."""
 
     # The layout: `opening`, calls with `separator` between them, and `closing`.
     opening: str = ""
     call: str
-    """With NAME for the tool's name, and ARGUMENTS for the JSON of its arguments."""
+    """The text of one call, with NAME for the tool's name, and ARGUMENTS for the JSON of its arguments."""
     separator: str
     closing: str = ""
 
@@ -38,7 +38,7 @@ class ToolStyle:
         return self.opening + self.separator.join(written) + self.closing
 
     def lark(self, arguments: Mapping[str, str], *, several: bool) -> str:
-        """Rules of which `calls` matches a call, or several. `arguments` has Lark for each tool's, by its name."""
+        """Lark rules, of which `calls` matches the reply. `arguments` maps each tool to Lark for its arguments."""
         more = f"({self._lark(self.separator)} call)*" if several else ""
         rules = [
             f"calls: {self._lark(self.opening)} call {more} {self._lark(self.closing)}",
@@ -57,7 +57,7 @@ class ToolStyle:
         return [part.replace("NAME", self._spelled(name)) for part in self.call.split("ARGUMENTS")]
 
     def _lark(self, layout: str, name: str = "") -> str:
-        """The name is put in once the tags have been found, so that it stays text whatever it spells."""
+        """Lark for a part of the layout. The name goes in last, so that it stays text even if it spells a tag."""
         parts = re.split(f"({'|'.join(map(re.escape, self.tags)) or '(?!)'})", layout)
         return " ".join(
             grammar.marker(part) if part in self.tags else grammar.literal(part.replace("NAME", self._spelled(name)))
@@ -67,7 +67,7 @@ class ToolStyle:
 
 
 def _has_xml_calls(source: str) -> bool:
-    """As in Qwen3-Coder's, GLM-4.5's and Functionary's templates, which otherwise resemble Hermes' or Llama's."""
+    """True of Qwen3-Coder's, GLM-4.5's and Functionary's templates, which otherwise resemble Hermes' or Llama's."""
     return "<function=" in source or "<arg_key>" in source
 
 
@@ -117,7 +117,7 @@ GRANITE = replace(
 )
 
 _STYLES = (HERMES, LLAMA, LATER_MISTRAL, MISTRAL_7B, MISTRAL, GRANITE)
-"""A template has the first that it fits."""
+"""A template's style is the first of these that matches it."""
 TOOL_CALL_PARSERS = ("auto", *dict.fromkeys(style.name for style in _STYLES))
 TOOL_TAGS = (*RESULT_TAGS, *(tag for style in _STYLES for tag in style.tags))
 
@@ -129,5 +129,5 @@ def find_tool_style(name: str, source: str) -> ToolStyle | None:
 
 
 def to_json(value: Any) -> str:
-    """As templates write it."""
+    """JSON as chat templates write it, without escaping characters outside ASCII."""
     return json.dumps(value, ensure_ascii=False)

@@ -49,7 +49,7 @@ def escaping_output() -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """One line on standard error."""
+    """Prints one line on standard error."""
     print(" ".join(message.splitlines()), file=_Escaping(sys.stderr))
 
 

@@ -1,5 +1,3 @@
-"""`distill`."""
-
 import contextlib
 import importlib.util
 import time
@@ -97,7 +95,7 @@ def distill(
 
 
 def _folder(model: str, revision: str | None = None) -> Path:
-    """One that the engine can read too, unless it lacks the model's architecture. transformers reads either."""
+    """The model's folder, converted for the engine if that supports the architecture. transformers reads either."""
     folder = hub.checkpoint_folder(model, revision)
     with contextlib.suppress(Error):
         return hub.model_folder(folder)

@@ -1,5 +1,3 @@
-"""`eval`."""
-
 from pathlib import Path
 from typing import Annotated, Literal
 

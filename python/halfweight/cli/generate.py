@@ -1,5 +1,3 @@
-"""`generate` and `chat`."""
-
 import contextlib
 import importlib
 import sys

@@ -1,5 +1,3 @@
-"""`inspect`."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -71,7 +71,7 @@ class SourceFlags:
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each parameter of `command` that is a dataclass as that class's fields.
+    """Expands each dataclass parameter of `command` into one command-line option for each of its fields.
 
     A field that two groups share is one option, whose value both get.
     """
@@ -97,7 +97,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _for_typer(annotation: Any) -> Any:
-    """The library's table of options has its own `Help`, so that importing the library does not import typer."""
+    """Converts a `Help` annotation to typer's. The library has `Help` so that importing it does not import typer."""
     match get_args(annotation):
         case (kind, Help(text, metavar)):
             return Annotated[kind, Option(help=text, metavar=metavar)]

@@ -1,5 +1,3 @@
-"""`pack` and `unpack`."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`serve`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +60,7 @@ def serve(
             say(f"{READY}{url}/v1 as {settings.model_names[0]}, on {device}")
 
         weights, tokenizer = source.resolve(), engine.tokenizer
-        # As a folder, it is the same for every replica. One that names the model is the model's own, at its revision.
+        # Resolve the tokenizer once, so that all replicas load the same. If it names the model, use the model's own.
         if tokenizer is not None:
             options["tokenizer"] = None if tokenizer == source.model else hub.tokenizer_folder(tokenizer).resolve()
         options["revision"] = None  # `weights` is that revision's folder already.

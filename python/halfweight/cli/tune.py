@@ -1,5 +1,3 @@
-"""`tune`."""
-
 from halfweight import _native
 from halfweight.base.progress import progress_bars
 from halfweight.cli.display import print_json, print_table
@@ -32,5 +30,5 @@ def tune(*, source: SourceFlags, engine: EngineFlags, json: Json = False) -> Non
         for row in report.choices
     ]
     print_table(["for", "setting", "built-in", "tuned", "built-in loss", "tuned loss"], rows)
-    print("\nA loss is the time over the best choice's, in the case where that is most.")
+    print("\nA loss is how much slower a choice is than the best one, in its worst case.")
     print(f"Tuned in {report.seconds:.1f} s, and saved in {report.table}")

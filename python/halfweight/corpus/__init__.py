@@ -21,7 +21,7 @@ class RecordedChat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None
     place: str
-    """Where in the file it is, for errors."""
+    """Its position in the file, for error messages."""
     characters: int
     """Its length as JSON, which is about that of the text that a chat template makes of it."""
 
@@ -74,7 +74,7 @@ def _is_turn(turn: object) -> bool:
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     if "role" not in turn:
         return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
-    # A table gives every message all the keys that any of them has, as nulls.
+    # In Parquet, every message has all the keys that any message has, with null for those that it lacks.
     return {key: value for key, value in turn.items() if value is not None or key == "content"}
 
 

@@ -16,8 +16,8 @@ from halfweight.corpus.token_stream import encode_pieces
 from halfweight.errors import Error, InvalidArgument
 from halfweight.tokenizer import Tokenizer
 
-# Only excerpts of a large file are tokenized. They have far more characters than real text takes for the tokens that
-# are wanted. Past a million tokens the margin is smaller, as the rate evens out and tokenizing takes minutes.
+# Only excerpts of a large file are tokenized, sized by a generous guess of the characters in a token. Past a million
+# tokens the guess is tighter, since the average is steadier by then and tokenizing takes minutes.
 _CHARACTERS_PER_TOKEN = 16
 _MANY_TOKENS = 1 << 20
 _CHARACTERS_PER_FURTHER_TOKEN = 6
@@ -35,8 +35,8 @@ def sample_windows(
 ) -> "list[array[int]]":
     """Up to `samples` windows that do not overlap, spread evenly over the file. Each begins as a prompt does.
 
-    A file that fills none is one shorter window, if that has `least_window` tokens. Memory follows the size of the
-    sample, not that of the file.
+    A file that is too short for one window gives a shorter window, if it has `least_window` tokens. Memory use depends
+    on the size of the sample, and not on that of the file.
     """
     start = array("i", tokenizer.encode(""))
     body = window - len(start)
@@ -116,7 +116,7 @@ def _excerpts(path: Path, samples: int, window: int, progress: Progress) -> Iter
     for document in documents(path, progress):
         after = position + _characters(document)
         if isinstance(document, RecordedChat) and spans[-1][0] < after:
-            yield document  # Whole, since a template needs it so.
+            yield document  # A conversation is never cut, since its template needs all of it.
         while spans and spans[-1][0] < after:
             begin, end = spans[-1]
             if isinstance(document, str):

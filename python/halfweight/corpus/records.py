@@ -67,7 +67,7 @@ class _ReportingFile(io.FileIO):
 
     def readinto(self, buffer: Any, /) -> int | None:
         count = super().readinto(buffer)
-        if self._size:  # A pipe has none.
+        if self._size:  # A pipe has no size.
             self._progress("Reading text", self.tell(), self._size)
         return count
 

@@ -12,7 +12,7 @@ from halfweight.tokenizer import Tokenizer
 _BLOCK_CHARACTERS = 1 << 16
 # The characters on each side of a cut that are tokenized with it. Text this far away no longer changes a token.
 _CONTEXT_CHARACTERS = 512
-# More than the characters of any token, so that one of the cuts that are tried lies between two tokens.
+# This exceeds the length of any token, so one of the positions that are tried for a cut lies between two tokens.
 _CUTS_TRIED = 256
 # The tokens before a cut that must be the same whether tokenizing starts with its context or with the block.
 _AGREEING_TOKENS = 2
@@ -21,7 +21,7 @@ _AGREEING_TOKENS = 2
 def encode_pieces(
     tokenizer: Tokenizer, pieces: Iterable[str], *, add_special_tokens: bool = True
 ) -> Iterator[list[int]]:
-    """Runs of ids that together equal `tokenizer.encode("".join(pieces), add_special_tokens=...)`."""
+    """Yields lists of ids that together equal `tokenizer.encode("".join(pieces), add_special_tokens=...)`."""
     before, after = (tokenizer.start_ids, tokenizer.end_ids) if add_special_tokens else ([], [])
     yield [*before]
     parts: list[str] = []

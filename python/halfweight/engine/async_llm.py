@@ -23,8 +23,8 @@ from halfweight.outputs import Delta, RequestOutput
 from halfweight.sampling_params import SamplingParams
 from halfweight.vocabulary.interface import Vocabulary
 
-# Each of these is a few milliseconds of work, after which the event loop gets on with something else.
-_TAKEN_AT_ONCE = 1000  # Outputs, tokens and log-probabilities together.
+# These bound the work that is done on the event loop in one go to a few milliseconds.
+_TAKEN_AT_ONCE = 1000  # Counts the engine's outputs, their tokens and their log-probabilities together.
 _FIRST_MASKS_AT_ONCE = 256
 _SMALL_CHARACTERS, _SMALL_TOKENS, _SMALL_COMPLETIONS = 8192, 32768, 256
 
@@ -46,7 +46,7 @@ class AsyncStream:
 
     @property
     def results(self) -> list[RequestOutput]:
-        """One for each prompt. `prompt_token_ids` is there at once; the rest fills in, at or ahead of the deltas."""
+        """One result for each prompt. It starts with `prompt_token_ids`, and grows as soon as tokens arrive."""
         return self._submission.results
 
     async def collect(self) -> list[RequestOutput]:
@@ -56,7 +56,7 @@ class AsyncStream:
         return self._submission.checked_results()
 
     def cancel(self) -> None:
-        """Frees the engine of what is unfinished, and ends the iteration. It may be called again."""
+        """Aborts the unfinished completions, and ends the iteration. Calling it twice is harmless."""
         if self._submission.unfinished:
             self._llm._bridge.processor.cancel(self._submission)
 
@@ -112,7 +112,7 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
 
         Raises `InvalidArgument` for a bad prompt, parameter or schema, and `EngineDeadError` if the engine has stopped.
         A small submission never waits for a large one or for a grammar. Cancelling the call stops its work.
-        `client` says whose submission it is: the grammars of different clients take turns, and share no process.
+        `client` identifies the submitter: different clients' grammars are queued fairly, and share no process.
         """
         self.check_health()
         submission = await self._prepared(self._batch(prompts, sampling_params), client)
@@ -167,13 +167,13 @@ class AsyncLLM(BaseLLM[_native.EngineLoop]):
             raise EngineDeadError(failure)
 
     def shutdown(self) -> None:
-        """Fails the unfinished requests and frees the device. It may be called again.
+        """Fails the unfinished requests and frees the device. Calling it twice is harmless.
 
         It waits for the step in progress unless that is stuck, and never for a grammar. Call it on the event loop's
         thread, or after the loop has ended.
         """
         self._bridge.close()
-        self._bridge.finish()
+        self._bridge.end_streams()
         self._preparers.shutdown(wait=False)
 
     def __enter__(self) -> Self:
@@ -197,7 +197,7 @@ class _LoopBridge:
         self._process = os.getpid()
 
     def watch(self) -> None:
-        """Has the running event loop take the engine's outputs."""
+        """Registers with the running event loop, which then calls `_deliver` whenever the engine has outputs."""
         loop = asyncio.get_running_loop()
         if loop is self._loop:
             return
@@ -232,12 +232,12 @@ class _LoopBridge:
             cancel()
 
     def close(self) -> None:
-        """Any thread may call it."""
+        """Stops the engine and the grammar workers. Any thread may call it."""
         self._grammars.close()
         self._engine.close()
-        self.on_loop(self.finish)
+        self.on_loop(self.end_streams)
 
-    def finish(self) -> None:
+    def end_streams(self) -> None:
         """After `close`, ends every stream."""
         if os.getpid() == self._process:
             self._unwatch()
@@ -251,7 +251,7 @@ class _LoopBridge:
         self._loop = None
 
     def _deliver(self) -> None:
-        """What is not taken keeps the descriptor readable, so the loop calls this again after its other work."""
+        """Delivers some outputs. Any that are left keep the descriptor readable, so the loop calls this again."""
         try:
             self.processor.deliver(self._engine.take(_TAKEN_AT_ONCE))
         except BaseException:  # Ctrl-C. Outputs may be lost, and their streams would wait for them forever.
@@ -264,7 +264,7 @@ class _LoopBridge:
 
 
 def _is_small(batch: Batch) -> bool:
-    """Whether preparing it is less trouble for the event loop than waiting behind large ones would be for it."""
+    """Whether the batch is quick enough to prepare on the event loop, where it need not queue behind large ones."""
     if len(batch) > _SMALL_COMPLETIONS or sum(params.n for _, params in batch) > _SMALL_COMPLETIONS:
         return False
     share = 0.0

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from halfweight.chat import Chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-"""One set for all prompts, or one for each. None is the checkpoint's defaults."""
+"""One set of sampling parameters for all prompts, or one for each. None means the checkpoint's defaults."""
 Batch = list[tuple[Mapping[str, Any], SamplingParams]]
 
 NativeEngine = TypeVar("NativeEngine", _native.Engine, _native.EngineLoop)
@@ -72,7 +72,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         """Called at the end of `__init__`, to create what only the subclass needs."""
 
     def get_tokenizer(self) -> Tokenizer:
-        """Raises `InvalidArgument` if the model has none."""
+        """Raises `InvalidArgument` if the model has no tokenizer."""
         return require(self._tokenizer)
 
     @functools.cached_property
@@ -84,7 +84,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         return Chat(self.get_tokenizer(), options.chat_template, options.tool_call_parser, options.reasoning_parser)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of a call that gives none."""
+        """The parameters that apply when a call gives none."""
         return SamplingParams(**self.sampling_defaults)
 
     def chat_prompt(
@@ -159,7 +159,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
         return GrammarSpec.of(params.structured_outputs, client)
 
     def _text_rules(self, params: SamplingParams) -> TextRules | None:
-        """None if the completions have no text."""
+        """How the completions' tokens become text, or None if no text is wanted."""
         if params.stop_strings or (params.detokenize and self._tokenizer):
             return TextRules(self.get_tokenizer(), params)
         return None

@@ -14,7 +14,7 @@ from halfweight.sampling_params import SamplingParams
 class Completion:
     """Adds a `CompletionOutput` to `request` and fills it.
 
-    With `compact`, log-probabilities are `Logprobs`, and otherwise lists.
+    With `compact`, log-probabilities are kept as `Logprobs` views, which save memory, and otherwise as lists.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Completion:
         request.outputs.append(self.output)
 
     def update(self, step: _native.Output) -> Delta | None:
-        """Takes in what is new. None: that was only log-probabilities of the prompt."""
+        """Adds a step's output to the result. Returns None if it held only log-probabilities of the prompt."""
         if self._prompt_logprobs is not None and not self._has_reported:
             new, _ = self._record(self._prompt_logprobs, step.prompt_logprobs)
             self._request.prompt_logprobs = extended(self._request.prompt_logprobs, new)
@@ -108,7 +108,7 @@ class Completion:
     def _record(
         self, table: LogprobTable, positions: Sequence[_native.PositionLogprobs], total: float | None = None
     ) -> tuple[Any, float]:
-        """The new positions, and `total` plus the log-probabilities of their own tokens."""
+        """Appends to `table`. Returns the new positions, and `total` plus the chosen tokens' log-probabilities."""
         start = len(table)
         total = sum(map(table.append, positions), total or 0.0)
         return self._from(table, start), total

@@ -37,13 +37,13 @@ class Stream:
     def __init__(self, llm: "LLM", submission: Submission) -> None:
         self._llm = llm
         self._submission = submission
-        # This callback is all C code. Unlike a `__del__`, it cannot be cut short by Ctrl-C.
+        # Cancels the submission when this stream is dropped. Unlike `__del__`, a C callback is safe from Ctrl-C.
         submission.watcher = weakref.ref(self, functools.partial(llm._abandoned.__setitem__, submission))
         self.results = submission.results
-        """One for each prompt. `prompt_token_ids` is there at once; the rest fills in, at or ahead of the deltas."""
+        """One result for each prompt. It starts with `prompt_token_ids`, and grows as soon as tokens arrive."""
 
     def cancel(self) -> None:
-        # The engine may be in another thread's hands, and runs no step before the next turn has dropped these.
+        # Another thread may be using the engine, so this only leaves a note, which `LLM._clean_up` acts on.
         self._llm._abandoned[self._submission] = None
 
     def __iter__(self) -> Self:
@@ -83,7 +83,7 @@ class LLM(BaseLLM[_native.Engine]):
         self._processor = OutputProcessor(self._engine, self._grammars)
         weakref.finalize(self, self._grammars.close)
         # Ctrl-C can cut any clean-up short. So what would have to be cleaned up is noted before the work begins, and
-        # `_clean_up` runs both at the end of a turn and at the start of the next.
+        # `_clean_up` runs both at the end of each `_exclusively` call and at the start of the next.
         self._abandoned: dict[Submission, object] = {}
         self._step_failure: object = None
 
@@ -116,7 +116,7 @@ class LLM(BaseLLM[_native.Engine]):
         total = len(submission.unfinished)
 
         def run() -> None:
-            self._abandoned[submission] = None  # Whatever is left of it when this turn ends.
+            self._abandoned[submission] = None  # Cancels whatever is unfinished when `run` ends.
             self._start(submission)
             while submission.unfinished:
                 progress("Generating", total - len(submission.unfinished), total)
@@ -140,7 +140,7 @@ class LLM(BaseLLM[_native.Engine]):
         stream = Stream(self, submission)
         try:
             self._exclusively(lambda: self._start(submission))
-        except BaseException:  # The traceback keeps the stream alive.
+        except BaseException:  # The traceback keeps the stream alive, so dropping it would not cancel it.
             self._abandoned[submission] = None
             raise
         return stream
@@ -195,7 +195,7 @@ class LLM(BaseLLM[_native.Engine]):
         return submission
 
     def _exclusively(self, work: Callable[[], Result]) -> Result:
-        """Waits for other threads' calls. A call from within this thread's own could never have its turn."""
+        """Runs `work` while no other thread uses the engine. A nested call, as from `on_text`, is refused."""
         with self._lock:
             if self._is_busy:
                 raise InvalidArgument("the LLM was called from its own on_text: call it after generate or chat returns")
@@ -220,10 +220,10 @@ class LLM(BaseLLM[_native.Engine]):
         self._processor.fail(self._processor.allow(self._processor.first_masks(submission)))
 
     def _step(self) -> None:
-        """Waits for the masks too, so that the next batch does not depend on timing."""
+        """Runs one engine step, and waits for its grammar masks, so that the next batch does not depend on timing."""
         self._step_failure = _INTERRUPTED
         try:
-            waiting = {step.request for step in self._processor.deliver(self._engine.step())}
+            waiting = {asked.request for asked in self._processor.deliver(self._engine.step())}
         except Error as error:
             self._step_failure = error
             raise

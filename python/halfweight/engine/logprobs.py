@@ -14,7 +14,7 @@ from halfweight.tokenizer import Tokenizer
 
 
 class LogprobTable:
-    """The positions of one prompt or completion. It only grows."""
+    """The log-probabilities at each position of one prompt or completion. Positions are only ever appended."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -25,7 +25,7 @@ class LogprobTable:
         return len(self._starts) - 1
 
     def append(self, position: _native.PositionLogprobs | None) -> float:
-        """Returns the log-probability of the position's own token. A prompt's first position is None."""
+        """Returns the chosen token's log-probability. Pass None for a prompt's first position, which has none."""
         tokens, logprobs, ranks = zip(*position.entries(), strict=True) if position else ((), (), ())
         self._tokens.extend(tokens)
         self._logprobs.extend(logprobs)

@@ -18,7 +18,7 @@ _JINJA_TAG = re.compile(r"\{[{%]")
 
 
 class Help(NamedTuple):
-    """What `--help` says of an option."""
+    """An option's text in `--help`."""
 
     text: str
     metavar: str | None = None
@@ -47,7 +47,7 @@ class ModelOptions:
     ] = 0
 
     def native(self) -> _native.EngineOptions:
-        """Those of the options that are the C++ engine's."""
+        """The options that the C++ engine takes, in its own struct."""
         native = _native.EngineOptions()
         return fill(native, **{name: value for name, value in vars(self).items() if hasattr(native, name)})
 
@@ -115,7 +115,7 @@ class Options(ModelOptions, BatchingOptions, ReplyOptions):
         return options
 
     def tokenizer_of(self, model: object) -> hub.Location | None:
-        """The tokenizer that replaces the model's. One that names the model itself is the model's, at its revision."""
+        """Where to load the tokenizer from, or None if it is the one in the model's own folder."""
         if self.tokenizer not in (None, model):
             return self.tokenizer
         return model if isinstance(model, str) and self.tokenizer_revision not in (None, self.revision) else None
@@ -160,7 +160,7 @@ _FIXED = {
     "enable_lora": (("False",), "an adapter has to be merged into the weights first"),
     "skip_tokenizer_init": (("False",), "a checkpoint's tokenizer is always read"),
 }
-"""vLLM's options that may only have certain values: those values as text, and the reason."""
+"""vLLM's options that are accepted only with certain values. Each has those values, as text, and the reason."""
 
 _COUNTS = ("max_model_len", "max_num_batched_tokens")
 _UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
@@ -170,7 +170,7 @@ VLLM_NAMES = frozenset({*IGNORED_SWITCHES, *IGNORED_OPTIONS, *_FIXED, *_COUNTS, 
 
 
 def from_vllm(name: str, value: Any, *, spelled: str) -> dict[str, Any]:
-    """Our options for one of vLLM's, whose value may be text from a command line. Errors call it `spelled`."""
+    """Translates one of vLLM's options into ours. `spelled` is its name as the user wrote it, for error messages."""
     if name in _FIXED:
         allowed, reason = _FIXED[name]
         if str(value) not in allowed:

@@ -1,4 +1,4 @@
-"""Follows submissions through an engine. `LLM` and `AsyncLLM` differ only in who steps it and how readers wait.
+"""Connects submissions to an engine. `LLM` and `AsyncLLM` share it, and differ only in how they step and wait.
 
 Ctrl-C can interrupt the main thread between any two calls. So `cancel` and `fail_all` work from any state that `start`
 and `deliver` pass through, and can be called again if they are interrupted themselves.
@@ -23,7 +23,7 @@ class OutputProcessor:
         self._by_request: dict[int, tuple[Submission, Completion]] = {}
 
     def start(self, submission: Submission) -> None:
-        """A constrained completion then waits for its mask from `first_masks`."""
+        """Adds the requests to the engine. A constrained one does not run until it is given its first mask."""
         # Python raises KeyboardInterrupt as a call returns, before its result is assigned. Here C code stores it.
         submission.first_id.extend(map(self._engine.add, [submission.requests]))
         submission.requests = []
@@ -38,7 +38,7 @@ class OutputProcessor:
                 yield request, token_filter.mask_after(())
 
     def allow(self, masks: Iterable[tuple[int, bytes | Error]]) -> Masks:
-        """Gives the engine the masks, and returns the errors for `fail`. With an `EngineLoop`, any thread may call."""
+        """Gives the engine the masks, and returns the errors, to be passed to `fail`. Thread-safe with `EngineLoop`."""
         errors: Masks = []
         for request, mask in masks:
             if isinstance(mask, Error):
@@ -51,8 +51,8 @@ class OutputProcessor:
         return errors
 
     def deliver(self, outputs: Iterable[_native.Output]) -> list[MaskRequest]:
-        """Returns the steps whose masks it has asked the grammars for."""
-        steps = []
+        """Turns the outputs into deltas. Returns the masks that it has asked the grammar workers for."""
+        needed = []
         for output in outputs:
             request = output.request
             if (entry := self._by_request.get(request)) is None:
@@ -60,7 +60,7 @@ class OutputProcessor:
             submission, completion = entry
             try:
                 delta = completion.update(output)
-            except Exception as error:  # It must not cost the other requests their outputs.
+            except Exception as error:  # One request's failure must not lose the outputs of the others.
                 self.fail([(request, error)])
                 continue
             if delta is None:
@@ -70,12 +70,12 @@ class OutputProcessor:
                 self._end(request)
             elif grammar := submission.grammars[delta.prompt_index]:
                 tokens = completion.output.token_ids
-                steps.append(MaskRequest(request, grammar, tokens[-1], is_first=len(tokens) == 1))
+                needed.append(MaskRequest(request, grammar, tokens[-1], is_first=len(tokens) == 1))
             elif token_filter := submission.filters.get(delta.prompt_index):
                 self.fail(self.allow([(request, token_filter.mask_after(completion.output.token_ids))]))
-        if steps:
-            self._grammars.advance(steps)
-        return steps
+        if needed:
+            self._grammars.advance(needed)
+        return needed
 
     def cancel(self, submission: Submission) -> None:
         requests = [request for request, completion in submission.numbered() if completion in submission.unfinished]

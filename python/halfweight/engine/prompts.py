@@ -24,7 +24,7 @@ class TokensPrompt(TypedDict):
 
 
 class ConversationPrompt(dict[str, Any]):
-    """What `chat_prompt` returns. It remembers whether the reply may begin with a thought, which no grammar binds."""
+    """What `chat_prompt` returns. `prepared` tells a grammar whether to let the model reason before it answers."""
 
     def __init__(self, prepared: "ChatPrompt") -> None:
         super().__init__(prompt=prepared.text, prompt_token_ids=prepared.token_ids)

@@ -1,4 +1,4 @@
-"""One submission: its prompts, their results so far, and the deltas that its reader has yet to take."""
+"""The state of one call to `generate`, `stream` or `submit`: its prompts, results so far, and unread deltas."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -19,21 +19,21 @@ class Submission:
         self.requests: list[_native.Request] = []
         self.results: list[RequestOutput] = []
         self.grammars: list[GrammarSpec | None] = []
-        """One for each prompt."""
+        """The grammar of each prompt, or None."""
         self.filters: dict[int, TokenFilter] = {}
-        """By the number of the prompt, for those that have one."""
+        """The token filters of the prompts that have one, by the prompt's index."""
         self.first_masks: dict[GrammarSpec, bytes] = {}
         self.completions: list[Completion] = []
         self.first_id: list[int] = []
-        """The engine's id for the first completion, once they have been added. The others have the ids after it."""
+        """Empty until the engine has the requests, then its id for the first completion. The other ids follow it."""
         self.unfinished: set[Completion] = set()
         self.unread: _Unread = OrderedDict()
-        """At most one delta for each completion, which takes in the later ones until it is read."""
+        """At most one delta for each completion. Later deltas are merged into it until it is read."""
         self.on_update: Callable[[], None] = lambda: None
         self.watcher: object = None
         """Keeps alive the weak reference through which an `LLM` learns that the reader has gone."""
         self._failure: str | None = None
-        # By prompt: deltas that came before the first completion had the prompt's log-probabilities.
+        # Only a prompt's first completion computes its log-probabilities. The others' deltas wait here for those.
         self._early: dict[int, _Unread] = {}
 
     def include(
@@ -82,7 +82,7 @@ class Submission:
         self.on_update()
 
     def read(self) -> Delta:
-        """The oldest of `unread`."""
+        """Removes and returns the oldest unread delta."""
         return self.unread.popitem(last=False)[1]
 
     def checked_results(self) -> list[RequestOutput]:

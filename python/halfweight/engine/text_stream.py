@@ -7,7 +7,7 @@ from halfweight.sampling_params import SamplingParams
 from halfweight.tokenizer import Tokenizer
 from halfweight.vocabulary.interface import REPLACEMENT
 
-_CHARACTER_BYTES = 4  # At most. So an unfinished character has fewer tokens, and decodes to fewer replacements.
+_CHARACTER_BYTES = 4  # The longest UTF-8 character. An incomplete one thus spans at most three tokens.
 _MOST_PENDING = 16
 _SURROGATES = range(0xD800, 0xE000)
 
@@ -21,8 +21,8 @@ class Detokenizer:
         self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
         self._kept = kept
         self._pending: list[int] = []  # The tokens since the text last ended on a whole character.
-        self._released = 0  # The characters of theirs that have been returned.
-        self._length = 0  # Of their text.
+        self._released = 0  # How many characters of the pending tokens' text have been returned.
+        self._length = 0  # The length of the pending tokens' text.
 
     def add(self, token_id: int) -> str:
         if token_id in self._skipped and token_id not in self._kept:
@@ -32,7 +32,7 @@ class Detokenizer:
         self._pending.append(token_id)
         text = self._tokenizer.decode_continuation(self._pending)
         unreleased = text[self._released :]
-        # Byte fallback gives a replacement for each byte until they form a character, which may be U+FFFD itself.
+        # Byte tokens decode to one U+FFFD each until they complete a character, which may be U+FFFD itself.
         if not text.endswith(REPLACEMENT) or len(text) < self._length:
             self._pending, self._released, self._length = [], 0, 0
             return unreleased
@@ -45,7 +45,7 @@ class Detokenizer:
         return unreleased[: len(unreleased) - held]
 
     def flush(self) -> str:
-        """Bytes that never became a character, as replacement characters."""
+        """Returns the bytes that never completed a character, as replacement characters."""
         return self._tokenizer.decode_continuation(self._pending)[self._released :]
 
 
@@ -95,7 +95,7 @@ class TextRules:
         self.tokenizer = tokenizer
         self.params = params
         self.stops = {stop: stop for stop in params.stop_strings}
-        """What the scanner looks for, and the stop string that it stands for."""
+        """Maps each string that the scanner looks for to the user's stop string."""
         self.stand_ins: dict[int, str] = {}
         if not self.stops or not params.skip_special_tokens:
             return

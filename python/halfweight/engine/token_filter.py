@@ -1,4 +1,4 @@
-"""`allowed_token_ids` and `bad_words`, as the masks that the engine also takes from grammars."""
+"""Enforces `allowed_token_ids` and `bad_words` by giving the engine a token mask for each step, as grammars do."""
 
 import math
 from collections.abc import Iterable, Sequence

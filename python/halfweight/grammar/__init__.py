@@ -9,7 +9,7 @@ in the program's own process:
 | `pool`, `supervisor`, `processes` | the program | Start, keep and end the workers, on a thread of their own |
 | `spawner` | one process for each model | Loads the vocabulary once, and forks the workers |
 | `worker` | a process for each grammar | Compiles it and computes its masks, within the `limits` |
-| `translation`, `schema`, `vocabulary` | those two | The user's form and tokenizer, as llguidance takes them |
+| `translation`, `schema`, `vocabulary` | the spawner and workers | Convert grammars and tokens for llguidance |
 """
 
 from halfweight.grammar.lark import json_schema, literal, marker

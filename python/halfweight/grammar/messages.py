@@ -12,7 +12,7 @@ class Compile(NamedTuple):
 
     spec: bytes
     is_slow: bool
-    """The grammar has outrun the time for quick ones. It now gets the full time, at a low priority."""
+    """True on a second attempt, after `quick_seconds` ran out. The worker then gets the full time, at low priority."""
 
 
 class Advance(NamedTuple):
@@ -33,7 +33,7 @@ class Reply(NamedTuple):
 
 
 class Died(NamedTuple):
-    """The spawner's word, in place of a reply, that the worker has ended."""
+    """The spawner sends this in place of a reply when the worker has died."""
 
     status: int
     """Its exit status, or the negated number of the signal."""

@@ -1,4 +1,4 @@
-"""The way into the grammar workers, from any thread.
+"""The thread-safe interface to the grammar workers.
 
 The workers are managed on a thread with an event loop of its own. So masks flow while the program's loop is busy, and
 Ctrl-C, which only the main thread gets, never leaves a message half sent. Results come back through callbacks on that
@@ -29,7 +29,7 @@ class GrammarPool:
         self._vocabulary, self._end_token_ids, self._on_masks = vocabulary, end_token_ids, on_masks
         self._lock = threading.RLock()
         self._closed = False
-        self._threads: dict[int, _Thread] = {}  # By process id: a fork of the program needs its own.
+        self._threads: dict[int, _Thread] = {}  # Keyed by process id, since a forked child needs its own thread.
 
     def compile(self, specs: Sequence[GrammarSpec], on_compiled: OnCompiled) -> Callable[[], None]:
         """Calls `on_compiled` once, unless the function that is returned cancels the work first."""
@@ -38,7 +38,7 @@ class GrammarPool:
         return lambda: thread.call(thread.supervisor.cancel, on_compiled)
 
     def advance(self, needed: Sequence[MaskRequest]) -> None:
-        """Has `on_masks` called with a mask or an error for each step, unless its request is released first."""
+        """Asks for masks. `on_masks` gets a mask or an error for each request, unless that is released first."""
         with contextlib.suppress(EngineDeadError):
             thread = self._thread()
             thread.call(thread.supervisor.advance, needed)

@@ -1,4 +1,4 @@
-"""The program's side of the spawner and of a worker. Everything here runs on the pool's event loop."""
+"""The main process's handles on the spawner and the workers. Everything here runs on the pool's event loop."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ class Connection:
         return True
 
     def close(self) -> None:
-        """A fork of the program has the socket too. It must neither keep the process alive nor end it."""
+        """Ends the process on the other side, unless the caller is a forked child that only inherited the socket."""
         if os.getpid() == self._owner:
             with contextlib.suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RDWR)

@@ -52,7 +52,7 @@ def enforceable(root: Any, strict: bool) -> Any:
 
 
 def outlined(root: Any, strict: bool) -> Any:
-    """For a grammar that is too large as it is. Of a schema that is not strict, only the type is enforced."""
+    """The fallback for a grammar that is too large: a schema that is not strict is reduced to its type."""
     if strict or not isinstance(root, dict):
         return enforceable(root, strict)
     return {keyword: root[keyword] for keyword in ("type", "x-guidance") if keyword in root}
@@ -96,7 +96,7 @@ def _spell_out_assertions(node: Schema) -> None:
 
 
 def _narrow_bounds(node: Schema) -> None:
-    """Generators give the extremes of int64 or of a double as bounds, which have too many digits for llguidance."""
+    """Schema generators use the extremes of int64 or of a double as bounds, which are too long for llguidance."""
     sides = {keyword: node.get(keyword) for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")}
     bounds = {keyword: bound for keyword, bound in sides.items() if isinstance(bound, int | float)}
     wide = {keyword: bound for keyword, bound in bounds.items() if abs(bound) > _LARGEST_BOUND}
@@ -154,7 +154,7 @@ def _require_tag(node: Schema, root: Any) -> None:
 
 
 def _drop_unenforceable(node: Schema) -> None:
-    """These make llguidance fail even when it is told to be lenient."""
+    """Drops the constraints on which llguidance fails even when it is told to be lenient."""
     if isinstance(pattern := node.get("pattern"), str) and not _compiles("string", "pattern", pattern):
         node["pattern"] = _without_assertions(pattern)
         if not _compiles("string", "pattern", node["pattern"]):

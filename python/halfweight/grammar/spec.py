@@ -16,7 +16,7 @@ class GrammarSpec(NamedTuple):
     data: bytes
     """A JSON object, which `translation.compile_matcher` reads."""
     client: Hashable
-    """Whose grammar it is. Clients share no worker, so that none can end another's or learn from its cache."""
+    """Whose grammar it is. Clients never share a worker, so none can crash another's or learn from its cache."""
 
     @classmethod
     def of(cls, params: StructuredOutputsParams, client: Hashable = None) -> "GrammarSpec":

@@ -47,7 +47,7 @@ class _Worker:
         self.compiled: asyncio.Future[bytes | Error] = asyncio.get_running_loop().create_future()
         self.private_bytes = 0
         self.overtime = 0.0
-        """The seconds by which its recent masks have taken longer than quick ones would have."""
+        """The seconds by which its recent masks have exceeded `Limits.quick_mask_seconds`, in total."""
         self.waiting_submissions = 0
         self.completions: set[int] = set()
         self.is_working = True
@@ -71,7 +71,7 @@ class Supervisor:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._submissions: dict[OnCompiled, asyncio.Task[None]] = {}
         self._workers: dict[GrammarSpec, list[_Worker]] = {}
-        self._cache: dict[_Worker, None] = {}  # The workers that nobody wants, the least recently used first.
+        self._cache: dict[_Worker, None] = {}  # The idle workers, least recently used first.
         self._by_request: dict[int, _Worker] = {}
         self._all_bytes = 0
 
@@ -97,8 +97,8 @@ class Supervisor:
         if task := self._submissions.pop(on_compiled, None):
             task.cancel()
 
-    def advance(self, needed: Sequence[MaskRequest]) -> None:
-        for request, spec, token, is_first in needed:
+    def advance(self, mask_requests: Sequence[MaskRequest]) -> None:
+        for request, spec, token, is_first in mask_requests:
             if is_first:
                 self._by_request[request] = self._worker_for(spec)
                 self._by_request[request].completions.add(request)
@@ -122,7 +122,7 @@ class Supervisor:
         return task
 
     async def _compile_all(self, specs: Sequence[GrammarSpec], compiled: Compiled) -> None:
-        """A few at a time, so that a batch of many grammars does not fill the queue ahead of other submissions."""
+        """Compiles a few at a time, so that a batch of many grammars does not queue ahead of other submissions."""
         remaining = iter(specs)
 
         async def compile_next() -> None:
@@ -155,7 +155,7 @@ class Supervisor:
         return worker
 
     def _let_go(self, worker: _Worker) -> None:
-        """If nobody wants the worker any more, ends it in the middle of its work, or else keeps it in the cache."""
+        """Once nobody uses the worker, moves it to the cache, or kills it if it is busy or too large."""
         if worker.is_wanted or worker not in self._workers.get(worker.spec, ()):
             return
         limits = self._limits
@@ -167,7 +167,7 @@ class Supervisor:
             self._end(next(iter(self._cache)))
 
     def _end(self, worker: _Worker, error: Error | None = None) -> None:
-        """`error` is for those who still want the worker."""
+        """Kills the worker. Any submissions and completions that still use it get `error`."""
         siblings = self._workers[worker.spec]
         siblings.remove(worker)
         if not siblings:
@@ -202,7 +202,7 @@ class Supervisor:
             self._end(worker, self._explain(death, label, is_compiling=not worker.compiled.done()))
         except Error as error:
             self._end(worker, error)
-        except Exception as error:  # Such as too many open files. Somebody waits for an answer.
+        except Exception as error:  # For example, too many open files. The waiting requests must still be told.
             self._end(worker, Error(f"the process for {label} could not be run ({first_line(error)}): try again"))
         finally:
             if worker.connection:
@@ -268,7 +268,7 @@ class Supervisor:
         return task.result() if task and task.done() and not task.cancelled() and not task.exception() else None
 
     async def _running_spawner(self) -> Spawner:
-        """Starts one if there is none, or if the last one failed or was killed."""
+        """Starts a spawner if there is none, or if the last one failed or was killed."""
         if spawner := self._ready_spawner():
             if spawner.is_alive():
                 return spawner

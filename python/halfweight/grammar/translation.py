@@ -14,7 +14,7 @@ from halfweight.grammar.schema import enforceable, outlined
 from halfweight.grammar.vocabulary import GrammarVocabulary
 
 _LONGEST_CAUSE = 300
-# Between the parts of JSON. With no bound, a model that is denied its prose can fill `max_tokens` with blank space.
+# The white space allowed in JSON. Without a bound, a constrained model can fill all of `max_tokens` with it.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 # The worker's limits of time and memory do the job of llguidance's own, whose defaults end an object of 500 optional
 # properties in the middle of a reply. Verbose errors would quote the text so far.
@@ -37,10 +37,10 @@ _REWORDINGS = {
     "(lexer precomputation failed|initial lexer configuration).*": "its patterns are too complex",
     "^NoExtension(Bias)?$": "no text matches it",
 }
-"""For the errors that name llguidance's own settings or states."""
+"""Plainer wordings for the errors that name llguidance's internal settings or states."""
 
 _Rewrite = Callable[[Any, bool], Any]
-"""Takes a schema and whether it is strict."""
+"""`enforceable` or `outlined`: takes a schema and whether it is strict, and returns the schema to compile."""
 
 
 class _TooManyRulesError(Exception):
@@ -112,7 +112,7 @@ def _grammar(
 
 
 def _is_gbnf(grammar: str) -> bool:
-    """llguidance's own test takes time that grows with the square of the number of blank lines."""
+    """Tells GBNF from Lark. llguidance's own test takes quadratic time in the number of blank lines."""
     return "::=" in grammar and not re.search(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", grammar)
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer as llguidance takes it, in which a grammar's text always stays text."""
+"""A vocabulary as llguidance takes it. Literal text in a grammar never becomes a special token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import llguidance
 
 
 class GrammarVocabulary:
-    """`source` is what `Tokenizer.grammar_source` returns."""
+    """`source` is what `Vocabulary.grammar_source` returns."""
 
     def __init__(self, source: Any, token_count: int, end_token_ids: Sequence[int]) -> None:
         ends = list(end_token_ids)

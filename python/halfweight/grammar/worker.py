@@ -64,7 +64,7 @@ def serve(connection: socket.socket, vocabulary: GrammarVocabulary, limits: Limi
             if not is_slow and seconds > _SLOW_MASK_SECONDS * len(tokens):
                 is_slow = True
                 os.nice(_LOW_PRIORITY)
-    except MemoryError:  # Python's own ways to meet the limits are reported as Rust's are.
+    except MemoryError:  # Report a limit that Python code hit with the same signal as one that Rust code hit.
         signal.raise_signal(signal.SIGABRT)
     except RecursionError:
         signal.raise_signal(signal.SIGSEGV)

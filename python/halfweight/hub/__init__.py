@@ -25,7 +25,7 @@ from halfweight.hub.bin_weights import (
 Location = str | os.PathLike[str]
 
 _TOKENIZER_FILES = [
-    "config.json",  # It tells the kind of a tokenizer whose own files do not.
+    "config.json",  # It names the tokenizer's class where the tokenizer's own files do not.
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -48,7 +48,7 @@ _LEGAL_FILES = [
 _CARD = "README.md"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _MODEL_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json"]
-# A vocabulary can be stored in several ways, but without one of these files it would be used wrongly.
+# If the repository has these files, the cache must have them too, or text would silently be tokenized wrongly.
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -87,7 +87,7 @@ def tokenizer_folder(tokenizer: Location, revision: str | None = None) -> Path:
 
 
 def origin(folder: Path) -> Origin:
-    """Of a folder that this module returned. It does not ask the Hub."""
+    """Where a folder that this module returned came from. It reads only local files."""
     repository, commit = _snapshot(folder) or (None, None)
     return Origin(repository, commit, _card_license(folder / _CARD))
 
@@ -135,19 +135,19 @@ def _card_license(card: Path) -> str | None:
 
 def _refuse_adapter(folder: Path) -> None:
     if any(os.path.lexists(folder / name) for name in _ADAPTER_FILES):
-        _native.check_config(folder)  # Its error says how to merge the adapter.
+        _native.check_config(folder)  # It raises an error that says how to merge the adapter.
 
 
 def _download_model(repository: str, revision: str | None) -> Path:
     optional = [_CARD, *_TOKENIZER_FILES, *_CODE_FILES, *_LEGAL_FILES]
     folder = _download(repository, revision, _MODEL_SETTINGS, optional=optional)
-    commit = folder.name  # The branch may move while the files arrive.
-    _refuse_adapter(folder)  # Before any weights are downloaded.
+    commit = folder.name  # Later downloads name the commit, since the branch may move meanwhile.
+    _refuse_adapter(folder)  # Checked before any weights are downloaded.
     if any((folder / name).exists() for name in _VOCABULARY_FILES):
         _download(repository, commit, _TOKENIZER_SETTINGS)
 
     index, names = SAFETENSORS_INDEX, [SAFETENSORS, SAFETENSORS_INDEX]
-    has_bin = (folder / BIN).exists() or (folder / BIN_INDEX).exists()  # It will do if the Hub is out of reach.
+    has_bin = (folder / BIN).exists() or (folder / BIN_INDEX).exists()  # Cached .bin files are enough offline.
     _download(repository, commit, [] if has_bin else names, optional=names)
     if not has_safetensors(folder):
         index = BIN_INDEX
@@ -176,7 +176,7 @@ def _local_folder(location: Location, revision: str | None) -> Path | None:
 
 
 def _download(repository: str, revision: str | None, needed: list[str], optional: Sequence[str] = ()) -> Path:
-    """Fetches those of the files that the repository has. If the Hub is out of reach, the cache may lack `optional`."""
+    """Downloads the files that match the patterns. Offline, the cache must hold the `needed` ones that exist."""
     from huggingface_hub import errors, snapshot_download
 
     try:

@@ -30,8 +30,9 @@ _TYPES = {
 
 
 def convert_file(shard: Path, output: Path, progress: Progress) -> list[str]:
-    """Returns the names of the tensors."""
-    # Only system calls may read mapped tensors: if the file is cut short, they fail where a copy would get SIGBUS.
+    """Writes the tensors of `shard` to `output`, and returns their names."""
+    # If a mapped file is truncated meanwhile, a system call that reads it fails cleanly, but a copy gets SIGBUS.
+    # So tensors that have to be copied are loaded without mapping.
     tensors = _load(shard, mapped=True)
     if not all(tensor.is_contiguous() for tensor in tensors.values()):
         tensors = _load(shard, mapped=False)
@@ -47,13 +48,13 @@ def convert_file(shard: Path, output: Path, progress: Progress) -> list[str]:
 
 
 def _load(shard: Path, *, mapped: bool) -> "dict[str, Tensor]":
-    """The tensors of a file that is `mapped` into memory take none of their own."""
+    """Loads and checks the tensors. With `mapped`, the file is memory-mapped instead of read."""
     remedy = f"pip install 'torch>={_OLDEST_TORCH}', or use the model's safetensors release"
     try:
         import torch
     except ImportError:
         raise Error(f"reading {shard} takes PyTorch, which is not installed: {remedy}") from None
-    if torch.__version__ < _OLDEST_TORCH:  # Its type compares as versions do.
+    if torch.__version__ < _OLDEST_TORCH:  # `__version__` is a string subclass that compares as a version.
         raise Error(f"PyTorch {torch.__version__} cannot read {shard} safely: {remedy}")
 
     if not zipfile.is_zipfile(shard):

@@ -1,7 +1,7 @@
 """Rewrites PyTorch `.bin` weights as safetensors, once, in a cache.
 
-Each source folder has a slot there, with at most one copy. A copy is named after the state of the files that it was
-made from, and gets that name only when it is whole, so neither a stale nor a partial one is ever found.
+Each source folder has its own folder in the cache, its slot, with at most one copy. A copy is named after a hash of
+the source files' state, and gets that name only once it is complete, so a stale or partial copy is never used.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def has_safetensors(folder: Path) -> bool:
 
 def as_safetensors(folder: Path) -> Path:
     """`folder`, or if it has only `.bin` weights, a folder with them converted and with links to its other files."""
-    # An index alone is what a download leaves that skips the safetensors of a repository with both kinds.
+    # A download that skipped the safetensors files may have left their index, so an index alone does not count.
     shards = [] if any(folder.glob("*.safetensors")) and has_safetensors(folder) else _shards(folder)
     if not shards:
         return folder
@@ -94,7 +94,7 @@ def _state(shards: list[Path]) -> str:
 
 
 def _shard_state(shard: Path) -> object:
-    """Changes with the contents, but not with the owner, mode or inode, which a container image does not keep."""
+    """A fingerprint of the file. It avoids the inode where it can, since container images do not preserve that."""
     status = shard.stat()
     checksums = []
     # The file is a zip archive, whose directory has a checksum of each tensor, unless PyTorch was told to write zeros.
@@ -121,7 +121,7 @@ def _link(link: Path, target: Path) -> None:
 
 
 def _link_other_files(source: Path, copy: Path) -> None:
-    """Through links, the config and the tokenizer are always the source's as they are now."""
+    """Links to the source's config and tokenizer, so that later edits to them take effect."""
     for entry in copy.iterdir():
         if entry.is_symlink() and not os.path.lexists(source / entry.name):
             entry.unlink(missing_ok=True)
@@ -131,7 +131,7 @@ def _link_other_files(source: Path, copy: Path) -> None:
 
 
 def _remove_unusable_copies(slot: Path) -> None:
-    """The locked slot's stale and partial copies, and the slots of sources that are gone."""
+    """Removes the copies in `slot`, which the caller has locked, and the slots whose source folder is gone."""
     for entry in slot.iterdir():
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)

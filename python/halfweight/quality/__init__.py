@@ -1,4 +1,4 @@
-"""What compressing a model cost: its distance from its source, on text that the source writes."""
+"""Measures and reports the quality that compression cost, by comparing a model with the source it was made from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,10 +28,10 @@ COLUMNS = ("Text", "Tokens", "KL", "Top-1 agreement", "Source's perplexity", "Pe
 class Quality:
     comparison: Comparison | None = None
     not_measured: str | None = None
-    """The cause, if there is no comparison."""
+    """Why there is no comparison, if there is none."""
 
     def fields(self) -> dict[str, object]:
-        """For a JSON report. Without a comparison, the figures are null."""
+        """The fields of a JSON report. Without a comparison, the figures are null."""
         figures = comparison_fields(self.comparison) if self.comparison else {}
         shared = ("kl", "top1_agreement", "kinds", "verdict", "weight_bytes", "source_weight_bytes")
         return {name: figures.get(name) for name in shared} | {

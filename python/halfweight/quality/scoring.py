@@ -23,7 +23,7 @@ _TOKENS_COMPARED_AT_ONCE = 1024
 
 
 class ScoredText:
-    """An iterator of passages, and a progress report that knows from it how much is left to score."""
+    """Produces the passages to score, and estimates from them how far the scoring has got."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -31,7 +31,7 @@ class ScoredText:
         self._share_read = 1.0
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        """For the library, which knows a total only if the number of windows is limited."""
+        """The progress callback for the C++ library. It supplies the total, which the library usually lacks."""
         if stage == _SCORING_STAGE:
             estimate = max(done, round(self._tokens_read / self._share_read))
             total = min(total, estimate) if total else estimate

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API. `api` answers requests, which `listener` brings it from aiohttp, and `replicas` from Ray Serve."""
+"""OpenAI's HTTP API. `api` answers requests, which reach it through `listener` (aiohttp) or `replicas` (Ray Serve)."""

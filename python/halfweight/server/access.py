@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not tell the key's."""
+    """Keys are compared as digests, which all have one length, so timing does not reveal a key's length."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
@@ -73,7 +73,7 @@ class Access:
 
     def _check_host(self, header: str) -> None:
         host = re.sub(r":\d*$", "", header).strip("[]").lower()
-        # 0.0.0.0 is what many write for this machine. As a name it cannot be a foreign page's.
+        # Many users write 0.0.0.0 for their own machine. It is safe, since no foreign page has that host name.
         if self._hosts is not None and host not in self._hosts and host != "0.0.0.0" and not is_loopback(host):
             raise ApiError(
                 f"this server does not answer to the name {host!r:.100}: start it with --allow-host or --api-key",

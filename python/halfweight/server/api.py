@@ -1,4 +1,4 @@
-"""Routes a request, admits it, and runs it on the engine. It knows no HTTP library."""
+"""Routes a request, admits it, and runs it on the engine. It is independent of the HTTP library."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ class Api:
         self._tokens = Budget(limits.ALL_TOKENS, "tokens and log-probabilities", small=limits.SMALL_TOKENS)
         self._readers = Readers()
         self._iterations = LoopIterations()
-        self._parsing_slice = TimeSlice(self._iterations)  # All the requests that are read on the event loop share it.
+        self._parsing_slice = TimeSlice(self._iterations)  # Shared by all requests parsed on the event loop.
         self._failure_logged = False
         self._routes: dict[str, tuple[str, Callable[[ResponseWriter, int | None], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
@@ -100,7 +100,7 @@ class Api:
         return await handler(response, client)
 
     def _log_failure(self, error: Exception) -> None:
-        """Without the exception's message, which may quote a prompt."""
+        """Logs a bug, without its message, which may quote a prompt. Logs the engine's failure only once."""
         if not isinstance(error, Error):
             place = "".join(traceback.format_tb(error.__traceback__))
             _log.error("a request failed with a %s at:\n%s", type(error).__name__, place)
@@ -126,7 +126,7 @@ class Api:
     async def _read(
         self, read: _Reader[T], exchange: Exchange, client: int | None, held: contextlib.ExitStack
     ) -> tuple[T, Callable[[int], None]]:
-        """Admits a request, and gives it one place in the queue until `held` ends.
+        """Admits a request, and gives it one slot in the queue until `held` ends.
 
         Returns what `read` makes of the body, and a function that takes more slots.
         """

@@ -48,18 +48,18 @@ def _integer(text: str) -> int:
 
 
 _STRICT_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, parse_int=_integer)
-"""Python's own takes NaN and Infinity."""
+"""Refuses NaN and Infinity, which Python's default decoder accepts."""
 
 _YIELDING_JSON = json.JSONDecoder(
     parse_float=_finite, parse_constant=_finite, parse_int=_integer, object_hook=lambda value: value
 )
-"""The decoder is C code, which lets other threads have the GIL only while it calls a Python function."""
+"""For long texts. The C decoder lets other threads run only when it calls Python code, so this adds an idle hook."""
 
 
 def parse_json(body: bytes | bytearray, field: str | None = None) -> Any:
-    """A value within the limits of size and nesting, whose strings are all valid Unicode.
+    """Parses JSON, and refuses it if it is over the limits of size and nesting or has invalid Unicode.
 
-    `field` is the one that held the JSON as text, unless it is the whole body.
+    `field` names the request's field that held the JSON as text, or is None for the whole body.
     """
     try:
         text = body.decode("utf-8-sig")
@@ -112,7 +112,7 @@ def _too_deep() -> ApiError:
 
 
 def _excess(text: str) -> str | None:
-    """The limit that a JSON text passes, found without parsing it."""
+    """Describes a limit that the JSON text exceeds, if any. It only counts characters, and parses nothing."""
     nodes = f"{limits.JSON_NODES:,} strings, lists and objects"
     text = text.replace("\\\\", "").replace('\\"', "")  # Now every quote begins or ends a string.
     if (strings := text.count('"') // 2) > limits.JSON_NODES:

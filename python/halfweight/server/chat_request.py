@@ -25,7 +25,7 @@ _UNSUPPORTED = {
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED = re.compile("chat_template|messages|tools|self|(bos|eos|unk|pad)_token")
-"""As template variables, these would replace the template or what has been checked."""
+"""Names that `chat_template_kwargs` may not set, since they would replace the template or the checked inputs."""
 
 
 def read_chat(fields: Fields, model: ServedModel) -> Job:
@@ -87,7 +87,7 @@ def _template_variables(fields: Fields) -> dict[str, Any]:
 
 
 def _check_message(fields: Fields, template: str) -> None:
-    """What a client may not send, though a program that calls `LLM.chat` may."""
+    """Refuses unknown roles and unsupported fields. `LLM.chat` allows these, since its caller is trusted."""
     role = fields.need("role", str)
     if role not in _ROLES and f'"{role}"' not in template and f"'{role}'" not in template:
         fields.refuse("role", f"choose one of {', '.join(_ROLES)}")
@@ -97,7 +97,7 @@ def _check_message(fields: Fields, template: str) -> None:
 
 
 def _tool_choice(fields: Fields) -> ToolChoice | None:
-    """None: the model is not to be shown the tools."""
+    """Returns None for the choice "none", with which the model is not shown the tools."""
     several = fields.get("parallel_tool_calls", bool, True)
     given = fields.any("tool_choice") or "auto"
     if given in ("auto", "required"):

@@ -1,4 +1,4 @@
-"""The answer of `/v1/chat/completions`."""
+"""Builds the response of `/v1/chat/completions`."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class ChatResponseBuilder(ResponseBuilder):
         earlier_calls = parser.call_count
         thought, text, found = parser.add(delta.text, last=delta.finish_reason is not None)
         reasoning = thought if self._job.include_reasoning else ""
-        if not (reasoning or text or found or self._is_news(delta)):
+        if not (reasoning or text or found or self._must_send(delta)):
             return None
 
         message: dict[str, Any]

@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""Reads a request to `/v1/completions`, and builds its response."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,7 @@ def _prompts(fields: Fields, n: int) -> list[str | list[int]]:
 
 
 def _echo(prompt: dict[str, Any], model: ServedModel, *, with_offsets: bool) -> Echo:
-    """It is made with the request, on a reader's thread, since a long prompt would hold up the event loop."""
+    """Prepares a prompt's echo while the request is read, since doing so later would block the event loop."""
     text, token_ids = prompt["prompt"], prompt["prompt_token_ids"]
     if text is None:
         text = model.decode(token_ids, "prompt")
@@ -76,7 +76,7 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:
         echo = self._job.echoes[delta.prompt_index] if first and self._job.echoes else None
         text = echo.text + delta.text if echo else delta.text
-        if not (text or self._is_news(delta)):
+        if not (text or self._must_send(delta)):
             return None
         return {
             "text": text,

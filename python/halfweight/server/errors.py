@@ -9,7 +9,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class ApiError(Error):
-    """A request's failure, as its client is told of it. It may quote the request, so it is never logged."""
+    """An error to send to the client. It may quote the request, so it is never logged."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)

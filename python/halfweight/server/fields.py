@@ -1,4 +1,4 @@
-"""Reads the fields of a request's JSON by type."""
+"""Validates a request's JSON field by field, and stops at the first fault, so a huge bad body costs little."""
 
 import json
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def shown(value: object) -> str:
 
 
 class Fields:
-    """A JSON object whose fields are taken one by one, so that those left over can be refused. Null is absent."""
+    """A JSON object whose fields are taken one by one, so that the rest can be refused. A null counts as absent."""
 
     def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, dict):
@@ -86,7 +86,7 @@ class Fields:
         return items
 
     def inner(self, name: str) -> "Fields":
-        """An object's fields; none if it is absent."""
+        """The fields of a nested object. An absent object counts as empty."""
         return Fields(self.get(name, dict, {}), self._prefix + name)
 
     def refuse_rest(

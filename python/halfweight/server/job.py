@@ -1,4 +1,4 @@
-"""A checked request, and the fields that both endpoints share."""
+"""`Job` is a validated request to generate. `read_job` reads the fields that completions and chats share."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ IGNORED = frozenset(
         *("cache_prompt", "id_slot", "timings_per_token", "keep_alive", "usage"),
     }
 )
-"""Fields that do not bear on the answer: OpenAI's, vLLM's, and what clients send with other servers in mind."""
+"""Fields of OpenAI's, vLLM's and other servers' APIs that do not affect the answer, and so are ignored."""
 
 UNSUPPORTED: Mapping[str, object] = {
     "bad_words": [],
@@ -35,7 +35,7 @@ UNSUPPORTED: Mapping[str, object] = {
     "extra_body": {},
     "vllm_xargs": {},
 }
-"""Features that are not supported, each with the value that leaves it off."""
+"""Fields that are refused, unless they have the value given here, which leaves the feature off."""
 
 _SAMPLING: Mapping[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
@@ -69,17 +69,17 @@ class Job:
     return_prompt_logprobs: bool
     truncate: int | None
     """The most tokens to keep, from a prompt's end. -1 is as many as leave room for the output."""
-    prompts: list[dict[str, Any]]
+    prompts: list[dict[str, Any]] = field(default_factory=list)
     """Each has "prompt_token_ids", and its text or None as "prompt"."""
     echoes: list[Echo] = field(default_factory=list)
-    """One for each prompt, with `echo`."""
+    """One for each prompt if the request has `echo`, and otherwise empty."""
     score_only: bool
-    """`max_tokens` is 0. The engine makes one token, which is dropped."""
+    """Whether `max_tokens` is 0. The engine then generates one token, which is dropped."""
     chat: ChatPrompt | None = None
-    """How to read the replies, for a chat."""
+    """For a chat, the prepared conversation, which also says how to parse the replies."""
     include_reasoning: bool = True
     prompt_tokens: int = 0
-    """Of all choices together."""
+    """The prompt tokens of all choices together."""
     prompt_logprobs: int = 0
     _output_logprobs: int = 0
 
@@ -89,7 +89,7 @@ class Job:
 
     @property
     def limit(self) -> LengthLimit:
-        """Of each prompt."""
+        """The length limit of each prompt."""
         room = max(0, self.context - self.output_room)
         return LengthLimit(room, (room or None) if self.truncate == -1 else self.truncate)
 
@@ -101,7 +101,7 @@ class Job:
             self._refuse_length(error.length, param)
 
     def add_prompt(self, text: str | None, token_ids: list[int], param: str) -> None:
-        """Refuses one that leaves no room for the output, or with which the request is too large."""
+        """Adds a prompt. Refuses it if it leaves no room for the output, or makes the request too large."""
         params = self.params
         if (keep := self.limit.keep) is not None and keep < len(token_ids):
             text, token_ids = None, token_ids[-keep:]
@@ -122,7 +122,7 @@ class Job:
         self.prompts.append({"prompt": text, "prompt_token_ids": token_ids})
 
     def _refuse_length(self, length: str, param: str) -> NoReturn:
-        # Clients look for the first words, and shorten their history.
+        # Clients recognize OpenAI's opening words here, and react by shortening their history.
         raise ApiError(
             f"This model's maximum context length is {self.context} tokens, but the prompt has {length} and the output "
             f"needs {self.output_room}: shorten the prompt or lower max_tokens",
@@ -132,7 +132,7 @@ class Job:
 
 
 def read_job(fields: Fields, model: ServedModel, *, default_tokens: int | None = None, may_score: bool = False) -> Job:
-    """Takes the shared fields. The prompts and `logprobs` are the caller's. `may_score` allows a `max_tokens` of 0."""
+    """Reads the shared fields; the caller adds the prompts and `logprobs`. `may_score` allows a `max_tokens` of 0."""
     name = model.named_in(fields)
     given: dict[str, Any] = {key: fields.get(key, kind) for key, kind in _SAMPLING.items()}
     given = {key: value for key, value in given.items() if value is not None}
@@ -180,7 +180,6 @@ def read_job(fields: Fields, model: ServedModel, *, default_tokens: int | None =
         tokens_as_ids=fields.get("return_tokens_as_token_ids", bool, False),
         return_prompt_logprobs=params.prompt_logprobs is not None,
         truncate=truncate,
-        prompts=[],
         score_only=max_tokens == 0,
     )
 
@@ -194,7 +193,7 @@ def _stop_strings(fields: Fields) -> list[str]:
 
 
 def are_token_ids(values: list[Any]) -> bool:
-    """Whether the engine's type holds them. It checks them against the vocabulary."""
+    """Whether all values are 32-bit integers. The engine checks them against the vocabulary later."""
     return all(type(value) is int and abs(value) < 2**31 for value in values)
 
 
@@ -217,7 +216,7 @@ def _logit_bias(fields: Fields) -> dict[int, float] | None:
 
 
 def _structured_outputs(fields: Fields) -> StructuredOutputsParams | None:
-    """From OpenAI's `response_format`, vLLM's `structured_outputs`, or its older `guided_` fields."""
+    """Reads OpenAI's `response_format`, vLLM's `structured_outputs`, or its older `guided_` fields."""
     inner = fields.inner("structured_outputs")
     asked = [*_constraints(fields, "guided_"), *_constraints(inner, "")]
     inner.refuse_rest(unsupported=dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), False))

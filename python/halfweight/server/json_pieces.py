@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 _OBJECTS = 16
 _NUMBERS = 4096
-"""The items of each kind that are encoded in one piece, which takes about a millisecond at most."""
+"""How many objects, or numbers, are encoded in one piece. That takes about a millisecond at most."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def _unknown(value: object) -> NoReturn:
     raise _HoldsLazyArrayError if isinstance(value, _LazyArray) else TypeError(f"{type(value)} is not JSON")
 
 
-# Only ASCII leaves, since some clients end a line of a stream at U+2028 or U+0085.
+# The output is pure ASCII, since some clients treat U+2028 or U+0085 in a stream as the end of a line.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=_unknown).encode
 
 

@@ -1,4 +1,4 @@
-"""The API on aiohttp, in this process."""
+"""Serves the API with aiohttp, in this process."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,11 @@ from halfweight.server.api import Api
 from halfweight.server.errors import ApiError
 
 _BACKLOG = 2048
-_FAREWELL_SECONDS = 2.0  # For the requests that a drain cut short to send their errors.
+_FAREWELL_SECONDS = 2.0  # The time that the requests cut short by a shutdown get to send their errors.
 
 
 def _without_request(record: logging.LogRecord) -> bool:
-    """aiohttp's exceptions quote the bytes that it could not parse, which may be a key or a prompt."""
+    """Strips aiohttp's exceptions from the log. They quote unparsable bytes, which may be a key or a prompt."""
     if record.exc_info and (error := record.exc_info[1]):
         record.msg, record.args, record.exc_info = "a connection failed with a %s", (type(error).__name__,), None
         return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
@@ -78,7 +78,7 @@ class _Exchange:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A socket that does not listen yet: a port in use is reported before the model loads."""
+    """Binds a socket without listening yet, so that a port in use is reported before the model loads."""
     try:
         # IPv4 first: every client of "localhost" tries 127.0.0.1, and not all try ::1.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -119,7 +119,7 @@ class Listener:
         )
         self._bound = bound
         self._draining = False
-        # Before 3.14.5, aiohttp times a connection only from its first answer on.
+        # Timers that close connections that never send a request. aiohttp before 3.14.5 would keep those open.
         self._newcomers: dict[web.RequestHandler, asyncio.TimerHandle] = {}
 
     async def start(self) -> None:
@@ -153,7 +153,7 @@ class Listener:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if deadline := self._newcomers.pop(request.protocol, None):
             deadline.cancel()
-        if self._draining:  # On a connection that was open already.
+        if self._draining:  # A connection that was already open can still bring requests.
             refusal = ApiError.shutting_down()
             return web.json_response(refusal.body(), status=refusal.status, headers={"Connection": "close"})
         exchange = _Exchange(request)

@@ -21,7 +21,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # It carries only pieces of requests. Ray's def
 
 @contextlib.contextmanager
 def _private_cluster() -> Iterator[None]:
-    """Ray reads the environment when it is imported, and its processes inherit it."""
+    """Runs Ray for the duration of the block. Ray reads its variables on import, so they are set first."""
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         # On every system, this makes loopback the node's address. Ray otherwise finds one by its route to 8.8.8.8.
@@ -44,7 +44,7 @@ def _private_cluster() -> Iterator[None]:
         try:
             ray.init(
                 address="local",
-                resources={"TPU": 0},  # Describing one also takes the metadata service.
+                resources={"TPU": 0},  # Detecting TPUs would query the metadata service too.
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": home}},
@@ -84,7 +84,7 @@ def run(
 
         if on_gpu and (gpus := int(ray.cluster_resources().get("GPU", 0))) < replicas:
             raise Error(f"--replicas is {replicas}, and each needs a GPU, but there are {gpus}: ask for fewer")
-        # Ray's count heeds a container's quota. It gives a replica a thread for each core, and one if it has none.
+        # Ray's CPU count respects a container's quota. A replica gets a thread for each of its cores, and at least one.
         cores = min(len(os.sched_getaffinity(0)), int(ray.cluster_resources().get("CPU", 0))) // replicas
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         quiet = {"log_level": "WARNING", "enable_access_log": False}

@@ -16,7 +16,7 @@ _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (
 
 
 class Metrics:
-    """A collector: the engine's figures are read when they are scraped."""
+    """A Prometheus collector. The engine's figures are read at each scrape."""
 
     def __init__(self, llm: AsyncLLM, admission: Admission, labels: Mapping[str, str]) -> None:
         self._llm, self._admission, self._labels = llm, admission, labels
@@ -83,7 +83,7 @@ class Stopwatch:
         if count := len(delta.token_ids):
             if key not in self._latest:
                 metrics.first_token.observe(now - self._arrival)
-                count -= 1  # Any others came with it.
+                count -= 1  # Further tokens in the first delta count as having no delay.
             for _ in range(count):
                 metrics.inter_token.observe((now - self._latest.get(key, now)) / count)
             self._latest[key] = now

@@ -20,7 +20,7 @@ class ServedModel:
         self.chat = llm.chat_format
 
     def named_in(self, fields: Fields) -> str:
-        """Takes a request's `model`, which may be left out."""
+        """Reads and checks a request's `model` field, which may be left out."""
         return self.find(fields.get("model", str) or self.names[0])
 
     def find(self, name: str) -> str:

@@ -18,13 +18,13 @@ def allow_many_connections() -> None:
 
 
 def favour_event_loop() -> None:
-    """Call it once the model is loaded."""
+    """Tunes the interpreter so that the event loop is not kept waiting. Call it once the model is loaded."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # A full collection would otherwise stall every stream while it walks the imported modules.
 
 
 def exit_within(seconds: float) -> None:
-    """Ends the process by force if it is still there then, as it would be for ever behind a device that hangs."""
+    """Kills the process if it still runs after `seconds`, as it would for ever if the device hangs."""
 
     def force() -> None:
         logging.getLogger("halfweight.server").error(

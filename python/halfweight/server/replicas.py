@@ -25,7 +25,7 @@ from halfweight.server.settings import KEY_VARIABLES, Settings, require
 Number = TypeVar("Number", int, float)
 
 _HEALTH_SECONDS = 2.0
-_MOST_SEQUENCES = 4096  # Of any engine. A replica refuses what it has no room for, so Ray need not hold any back.
+_MOST_SEQUENCES = 4096  # Any engine's largest batch. Replicas refuse excess requests, so Ray need not queue them.
 
 
 class _Exchange:
@@ -104,7 +104,7 @@ def deploy(model: str, options: Mapping[str, Any], settings: Settings, replicas:
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """For Serve's config files and `serve run`.
+    """Builds the application for Ray Serve's config files and `serve run`.
 
     `args` has `model`, `replicas`, `num_cpus`, `allow_unauthenticated`, `Settings`' fields and `LLM`'s options.
     """
@@ -143,7 +143,7 @@ def _commit(location: hub.Location, revision: str | None) -> str | None:
 
 
 def _number(name: str, value: object, kind: type[Number], *, least: int) -> Number:
-    """From a number or its text, since `serve run` gives every argument as text."""
+    """Accepts a number or its text, since `serve run` gives every argument as text."""
     with contextlib.suppress(ValueError):
         if least <= (number := kind(str(value))) < math.inf:
             return number

@@ -1,4 +1,4 @@
-"""What the answers of both endpoints share: the envelope, the usage and the events of a stream."""
+"""The parts of a response that completions and chats share: the top-level fields, the usage and stream events."""
 
 import abc
 import itertools
@@ -26,9 +26,9 @@ def by_rank(position: Mapping[int, Logprob]) -> list[tuple[int, Logprob]]:
 
 
 class ResponseBuilder(abc.ABC):
-    """The answer to one job: `whole`, or `opening`, a `chunk` for each delta, and `closing`.
+    """Builds one job's response: call `whole`, or for a stream `opening`, `chunk` for each delta, and `closing`.
 
-    What may be long comes as pieces of text, which are made as they are taken. Take them all before the next call.
+    Long output is returned as a lazy iterator of text. Exhaust it before calling another method.
     """
 
     id_prefix: ClassVar[str]
@@ -137,14 +137,14 @@ class ResponseBuilder(abc.ABC):
             fields["prompt_logprobs"] = array(map(_vllm_position, positions), len(positions))
         return fields
 
-    def _is_news(self, delta: Delta) -> bool:
+    def _must_send(self, delta: Delta) -> bool:
         """Whether a delta must be sent even if it has no text."""
         return bool(delta.finish_reason or delta.logprobs or self._job.return_token_ids)
 
     def _token(self, token_id: int) -> str:
-        """Its text, or for part of a character its bytes, as OpenAI writes them. Such tokens so stay distinct."""
+        """A token's text. A token that is part of a character is written as its bytes, as OpenAI does."""
         piece, raw = self._tokenizer.piece(token_id), self._tokenizer.piece_bytes(token_id)
-        if self._job.tokens_as_ids or not raw:  # Logits past the tokenizer's have no text.
+        if self._job.tokens_as_ids or not raw:  # An id beyond the tokenizer's vocabulary has no text.
             return f"token_id:{token_id}"
         return piece if raw == piece.encode() else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 

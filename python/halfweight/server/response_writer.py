@@ -1,4 +1,4 @@
-"""Sends a response, in turns with the other responses and no faster than its client reads."""
+"""Sends a response, sharing the event loop with other responses, and no faster than its client reads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -15,7 +15,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 class ResponseWriter:
-    """Adds the headers that all of an exchange's possible responses have, and counts the one that it gets."""
+    """Writes one exchange's response, adds the common headers, and reports the status to `count`."""
 
     def __init__(self, exchange: Exchange, time_slice: TimeSlice, count: Callable[[int], None]) -> None:
         self.exchange, self.time_slice, self._count = exchange, time_slice, count
@@ -62,7 +62,7 @@ class ResponseWriter:
         await self.exchange.start(status, {**self.headers, **headers})
 
     async def _gather(self, pieces: Iterator[str]) -> bytes:
-        """Enough for one write, or all that is left."""
+        """Joins pieces until there is enough for one write, or until they run out."""
         gathered, size = [], 0
         for piece in pieces:
             gathered.append(piece)

@@ -71,15 +71,15 @@ class Budget:
 
 
 class Admission:
-    """Lets only so many requests of each client into the engine, whose queue is first come, first served."""
+    """Caps each client's requests in the engine, so that no client can fill its first-come, first-served queue."""
 
     def __init__(self, most_requests: int) -> None:
         self._gates = collections.defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(most_requests))
         self.waiting = 0
-        """The completions of the requests that are held back."""
+        """The number of completions whose requests wait for admission."""
 
     async def enter(self, client: int, completions: int) -> Callable[[], None]:
-        """Returns the function that gives the place back."""
+        """Waits for a slot, and returns the function that releases it."""
         self.waiting += completions
         try:
             await self._gates[client].acquire()
@@ -106,7 +106,7 @@ class Readers:
         self._closed = True
 
     async def run(self, work: Callable[[], T], body_bytes: int, client: int | None = None) -> T:
-        """If the caller is cancelled before the work has begun, it is dropped."""
+        """Runs `work` on a thread. If the caller is cancelled before the work has begun, the work is dropped."""
 
         def unless_closed() -> T:
             if self._closed:
@@ -119,7 +119,7 @@ class Readers:
 
 
 class LoopIterations:
-    """Counts the iterations of the event loop in which it is asked, and queues the tasks whose turn is over."""
+    """Numbers the event loop's iterations, and holds the queue of the tasks that have used up their `TimeSlice`."""
 
     def __init__(self) -> None:
         self.queue = asyncio.Lock()
@@ -138,7 +138,7 @@ class LoopIterations:
 class TimeSlice:
     """One task's time on the event loop: about a millisecond, and then it queues behind the other busy tasks.
 
-    The queue lets one task go on in each round of the loop, so a round stays short however many tasks are busy.
+    The queue releases one task in each iteration of the loop, so an iteration stays short however many tasks are busy.
     """
 
     def __init__(self, iterations: LoopIterations) -> None:
@@ -146,7 +146,7 @@ class TimeSlice:
         self._iteration, self._end = 0, 0.0
 
     def is_over(self) -> bool:
-        """A turn starts with the task's first call in a round."""
+        """Whether the slice is used up. A new one starts with the task's first call in each iteration of the loop."""
         if (current := self._iterations.current()) == self._iteration:
             return time.monotonic() > self._end
         self._iteration, self._end = current, time.monotonic() + _SLICE_SECONDS

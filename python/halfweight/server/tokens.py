@@ -13,7 +13,7 @@ from halfweight.vocabulary.long_text import LengthLimit, PromptTooLong
 
 
 def _most_tokens(model: ServedModel) -> int:
-    """More than the context, since clients count tokens to learn how much they must cut."""
+    """The limit exceeds the context, since clients count tokens to learn how much they must cut."""
     return max(limits.TOKENIZED, 2 * model.context)
 
 

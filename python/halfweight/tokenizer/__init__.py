@@ -25,7 +25,7 @@ class Tokenizer(TransformersApi):
     """Runs the tokenizer of a folder."""
 
     def __init__(self, folder: Path, vocabulary: Vocabulary | None = None) -> None:
-        """`vocabulary` is the folder's, if that has been read."""
+        """Pass `vocabulary` if the folder's has been read already."""
         vocabulary = vocabulary or find_vocabulary(folder)
         if vocabulary is None:
             raise Error(f"{folder} has no {FILES}: name the folder or Hub id of the model's tokenizer")
@@ -38,7 +38,7 @@ class Tokenizer(TransformersApi):
         self._compiled: dict[tuple[str, ...], Template] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts without compiled templates, since their marks are secrets of one process."""
+        """A pickle leaves out the compiled templates, whose escape marks are random and differ in each process."""
         return vars(self) | {"_compiled": {}}
 
     @property
@@ -49,9 +49,9 @@ class Tokenizer(TransformersApi):
     def encode_prompt(
         self, text: str, limit: LengthLimit, *, add_special_tokens: bool = True
     ) -> tuple[str | None, list[int]]:
-        """The text, or None if its start was cut off, and its tokens. Raises `PromptTooLong`.
+        """Returns the text (None if it was truncated) and its tokens. Raises `PromptTooLong`.
 
-        A prompt that is cut keeps the tokens that `add_special_tokens` adds, unless they would be all that is left.
+        A truncated prompt keeps the tokens that `add_special_tokens` adds, unless they would be all that is left.
         """
         encode = functools.partial(self.vocabulary.encode, add_special_tokens=add_special_tokens)
         token_ids, is_whole = encode_within(checked_unicode(text), encode, limit)
@@ -98,7 +98,7 @@ class Tokenizer(TransformersApi):
         return named["default"] if named.keys() == {"default"} else named or None
 
     def get_chat_template(self, chat_template: str | None = None, tools: object = None) -> str:
-        """The source to use. `chat_template` is a source, or the name of one of the model's templates."""
+        """The Jinja source to use. `chat_template` is such a source, or the name of one of the model's templates."""
         own = self.chat_template
         named = own if isinstance(own, dict) else {"default": own} if own else {}
         if chat_template:
@@ -130,9 +130,9 @@ class Tokenizer(TransformersApi):
     def encode_chat(
         self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: object
     ) -> tuple[str, list[int]]:
-        """The same text, and its tokens. Only the template and the assistant's content can write control tokens.
+        """The text of `render_chat`, and its tokens. Only the template and the assistant can write control tokens.
 
-        The template gets the conversation as it is. `halfweight.chat.Chat` also sees to it that nothing is left out.
+        The template gets the conversation unchanged. `halfweight.chat.Chat` also rewrites what a template would drop.
         """
         template, rendered = self._render(messages, chat_template, variables)
         return template.text(rendered), template.encode(rendered)[0]

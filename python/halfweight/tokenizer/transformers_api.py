@@ -31,7 +31,7 @@ class TransformersApi(abc.ABC):
         self.name_or_path = name_or_path
         config = vocabulary.config
         self._named_tokens = named_tokens(config)
-        # Scripts assign to these.
+        # These are plain attributes, since scripts assign to them.
         self.bos_token: str | None = self._named_tokens.get("bos_token")
         self.eos_token: str | None = self._named_tokens.get("eos_token")
         self.unk_token: str | None = self._named_tokens.get("unk_token")
@@ -55,7 +55,7 @@ class TransformersApi(abc.ABC):
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
-        """`bos_token` and its like, by name."""
+        """The named special tokens, such as `bos_token`."""
         usual = {name: getattr(self, name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")}
         return {name: token for name, token in (self._named_tokens | usual).items() if token is not None}
 
@@ -89,7 +89,7 @@ class TransformersApi(abc.ABC):
 
     @property
     def vocab_size(self) -> int:
-        """Without the tokens that were added afterwards."""
+        """The size of the base vocabulary, without the added tokens."""
         backend = self.vocabulary.backend
         return int(backend.get_vocab_size(with_added_tokens=False)) if backend else len(self)
 
@@ -98,7 +98,7 @@ class TransformersApi(abc.ABC):
         return int(backend.get_vocab_size()) if backend else self.vocabulary.token_count
 
     def __bool__(self) -> bool:
-        return True  # Or Python would ask `__len__`, which counts the vocabulary.
+        return True  # Otherwise Python would call `__len__`, which is slow.
 
     def get_vocab(self) -> dict[str, int]:
         if backend := self.vocabulary.backend:
@@ -251,7 +251,7 @@ class TransformersApi(abc.ABC):
         return batch if return_dict else batch.input_ids
 
     def _truncated(self, token_ids: list[int], max_length: int | None, *, framed: bool) -> list[int]:
-        """The tokens that `add_special_tokens` added are kept."""
+        """Truncates to `max_length`. `framed` says that the ids have start and end tokens, which are kept."""
         excess = len(token_ids) - (self.model_max_length if max_length is None else max_length)
         if excess <= 0:
             return token_ids

@@ -1,4 +1,4 @@
-"""The packed layer."""
+"""The `nn.Module` that replaces an `nn.Linear`."""
 
 from collections.abc import Callable
 from typing import Any, Self, cast
@@ -47,7 +47,7 @@ class PackedLinear(nn.Module):
 
     @property
     def layout(self) -> str:
-        """Such as "bitmap12"."""
+        """The name of the packed format, such as "bitmap12"."""
         return self._packed.native.layout
 
     def extra_repr(self) -> str:
@@ -59,7 +59,7 @@ class PackedLinear(nn.Module):
         self.register_buffer("_handle", packed.handle, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves `to`, `cuda`, `half` and their like."""
+        """PyTorch calls this for `to`, `cuda`, `half` and similar conversions."""
         target = fn(self._packed.handle.clone())
         self._hold(self._packed.to(target.device, target.dtype))
         return self
@@ -81,11 +81,11 @@ class PackedLinear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        self._hold(self._packed)  # A copy of the handle would name nothing.
+        self._hold(self._packed)  # A copied handle has a new address, which identifies no weights.
 
 
 def become_packed(layer: nn.Module, packed: PackedWeights) -> None:
-    """The layer stays the same object, so that its hooks remain, and no reference to it keeps the dense weight."""
+    """Converts the layer in place, so that its hooks remain, and no reference to it keeps the dense weight alive."""
     del layer.weight, layer.bias
     layer.__class__ = PackedLinear
     cast(PackedLinear, layer)._hold(packed)

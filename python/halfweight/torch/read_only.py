@@ -22,7 +22,7 @@ class ReadOnlyTensor(Tensor):
 
     @staticmethod
     def of(fetch: Callable[[], Tensor], like: Tensor, shape: Sequence[int] | None = None) -> "ReadOnlyTensor":
-        """Laid out as `like`, or contiguous if it has a `shape` of its own."""
+        """A tensor with the type, device and layout of `like`, or a contiguous one of `shape` if that is given."""
         layout: dict[str, Any] = {} if shape else {"strides": like.stride(), "storage_offset": like.storage_offset()}
         tensor = Tensor._make_wrapper_subclass(
             ReadOnlyTensor, shape or like.shape, dtype=like.dtype, device=like.device, **layout

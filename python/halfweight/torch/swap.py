@@ -97,7 +97,7 @@ def _excluded(names: _Names, patterns: Iterable[str]) -> list[nn.Linear]:
 
 
 def _peculiarity(layer: nn.Linear) -> str | None:
-    """Why the layer might compute something other than a plain product."""
+    """Why the layer might compute something other than a plain matrix multiplication, or None."""
     if type(layer) is not nn.Linear:
         return f"a subclass, {type(layer).__name__}"
     if "forward" in vars(layer):

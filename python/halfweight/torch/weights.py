@@ -1,4 +1,4 @@
-"""The native layer, behind tensors: every address that reaches it is checked here."""
+"""Wraps the C++ layer, which takes raw addresses, in an interface of tensors that are checked first."""
 
 import math
 import weakref
@@ -15,7 +15,7 @@ _DEVICES = {torch.device("cpu"): _native.Device.cpu, torch.device("cuda", 0): _n
 _ALIGNMENT = _native.PackedLinear.alignment
 
 _by_handle: "weakref.WeakValueDictionary[int, PackedWeights]" = weakref.WeakValueDictionary()
-# A handle's address is never used again: `torch.compile` replays a graph for any inputs at the recorded addresses.
+# Handles are never freed. If an address were reused, `torch.compile` could replay an old layer's graph for a new one.
 _handles: list[Tensor] = []
 
 
@@ -38,7 +38,7 @@ class PackedWeights:
     """A packed matrix and its bias. They never change, so layers and their copies can share them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, format: _native.Format, values: _native.Values) -> None:
-        """`weight` has no `obstacle`."""
+        """The caller has checked `weight` with `obstacle`."""
         self.rows, self.columns = weight.shape
         self.dtype, self.device, self.format, self.values = weight.dtype, weight.device, format, values
         self.bias = None if bias is None else bias.detach().clone()
@@ -91,7 +91,7 @@ class PackedWeights:
         return out if self._column_pitch == self.columns else _trimmed(out, self.columns)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "PackedWeights":
-        """Layers that share these weights get the same result."""
+        """Packs the weights again for another device or type. Layers that share them also share the result."""
         if (device, dtype) == (self.device, self.dtype):
             return self
         if (converted := self._conversions.get((device, dtype))) is None:

@@ -12,7 +12,7 @@ from halfweight.vocabulary.merges import read_gpt2_merges, read_qwen_merges
 from halfweight.vocabulary.pieces import read_pieces
 
 FILES = "tokenizer.json, nor a tokenizer.model or a vocab.json with merges.txt of a known tokenizer class"
-"""What a folder without a vocabulary lacks, to follow the words `has no`."""
+"""Completes the error message "FOLDER has no ..."."""
 
 
 _LLAMA_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -23,7 +23,7 @@ _DEFAULTS = {"llama": _LLAMA_DEFAULTS, "codellama": _LLAMA_DEFAULTS, "gpt2": _GP
 
 
 def find_vocabulary(folder: Path) -> Vocabulary | None:
-    """Only `tokenizer.json` says how text is split. For the other files, the tokenizer's class or the family does."""
+    """Reads the folder's vocabulary, if it has one. Without `tokenizer.json`, its class decides how text is split."""
     has_json, has_pieces = (folder / "tokenizer.json").exists(), (folder / "tokenizer.model").exists()
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     if not (has_json or has_pieces or has_merges):

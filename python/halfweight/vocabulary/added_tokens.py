@@ -33,7 +33,7 @@ def listed_tokens(folder: Path, config: Mapping[str, Any]) -> dict[int, AddedTok
 def add_tokens(
     backend: tokenizers.Tokenizer, listed: Mapping[int, AddedToken], config: Mapping[str, Any], *, only_known: bool
 ) -> None:
-    """A token is special if any file says so. `only_known` passes over a token that no file gives an id."""
+    """Adds the declared tokens, as special if any file says so. `only_known` skips those that no file gives an id."""
     present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     wanted = dict(present)
     for token in listed.values():
@@ -58,7 +58,7 @@ def add_start_and_end(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) 
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """The text of `bos_token` and its like, by name."""
+    """The text of each named special token, such as `bos_token`."""
     return {key: text for key, value in config.items() if key.endswith("_token") and (text := token_text(value))}
 
 
@@ -69,7 +69,7 @@ def token_text(token: object) -> str | None:
 
 
 def _special_tokens(config: Mapping[str, Any]) -> list[AddedToken]:
-    """`bos_token` and its like, then the further ones."""
+    """The named special tokens, such as `bos_token`, followed by the config's list of extra ones."""
     order = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
     values: list[Any] = [config.get(key) for key in (*order, *config) if key.endswith("_token")]
     further = config.get("extra_special_tokens") or config.get("additional_special_tokens")

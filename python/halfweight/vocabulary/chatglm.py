@@ -13,7 +13,7 @@ from halfweight.vocabulary.interface import spelled_bytes
 
 
 class ChatGlm:
-    """ChatGLM2's SentencePiece model, with five tokens after its last piece. No text names a special token."""
+    """ChatGLM2's SentencePiece model, plus five tokens after its last piece. Text never encodes to a special token."""
 
     _ADDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
     _START = ("[gMASK]", "sop")
@@ -59,7 +59,7 @@ class ChatGlm:
     def token_to_id(self, token: str) -> int | None:
         if token in self._ADDED:
             return self._pieces + self._ADDED.index(token)
-        number = int(self._model.PieceToId(token))  # That of the unknown piece if there is no such token.
+        number = int(self._model.PieceToId(token))  # An unknown token gives the id of <unk>.
         return number if self.id_to_token(number) == token else None
 
     def id_to_token(self, token_id: int) -> str:

@@ -17,7 +17,7 @@ _MANY_IDS = 1000
 
 
 class Tokenizers:
-    """Anything that the tokenizers library runs."""
+    """A `Vocabulary` on the tokenizers library."""
 
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
         self.config = config

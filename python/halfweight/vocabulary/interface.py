@@ -13,7 +13,7 @@ _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 class Vocabulary(Protocol):
     backend: tokenizers.Tokenizer | None
-    """None if the vocabulary does not run on the tokenizers library. No text names a special token then."""
+    """None if the vocabulary does not run on the tokenizers library. Text then never encodes to a special token."""
     config: Mapping[str, Any]
     """The settings of `tokenizer_config.json`, with the defaults of the tokenizer's class."""
     special_token_ids: frozenset[int]
@@ -29,7 +29,7 @@ class Vocabulary(Protocol):
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
     def encode_conversation(self, text: str) -> list[int]:
-        """What a chat template wrote, as a whole prompt."""
+        """Encodes the output of a chat template as a complete prompt."""
 
     def grammar_source(self) -> Any:
         """The text of a tokenizer.json, or a picklable object that `llguidance.TokenizerWrapper` takes."""

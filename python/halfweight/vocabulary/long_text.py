@@ -1,4 +1,4 @@
-"""Tokenizes a text of any length with work that follows the tokens that can be used, not the text."""
+"""Tokenizes a prompt under a length limit, in time that depends on the limit and not on the length of the text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from halfweight.errors import InvalidArgument
 
 Encode = Callable[[str], list[int]]
 
-_SLICE = 1 << 16  # Characters that are counted at a time.
-_TYPICAL_CHARACTERS = 4  # For a token of ordinary text.
+_SLICE = 1 << 16  # The characters that are tokenized at a time when only the count is needed.
+_TYPICAL_CHARACTERS = 4  # The length of a typical token.
 _MARGIN = 256  # Tokens after a cut that are thrown away, since the cut may have changed them.
 
 
@@ -17,14 +17,14 @@ class LengthLimit:
     most: int
     """A prompt of more tokens is refused."""
     keep: int | None = None
-    """A prompt of more tokens first loses its start."""
+    """A prompt of more tokens is first truncated to its last `keep`."""
 
 
 class PromptTooLong(InvalidArgument):
     def __init__(self, length: str, most: int) -> None:
         super().__init__(f"the prompt has {length} tokens: shorten it to {most}")
         self.length = length
-        """As "812", or as "over 9000" if the rest was not counted."""
+        """The number of tokens as text: "812", or "over 9000" if counting stopped early."""
 
 
 def encode_within(text: str, encode: Encode, limit: LengthLimit | None) -> tuple[list[int], bool]:
@@ -47,7 +47,7 @@ def _refuse_if_far_too_long(text: str, encode: Encode, most: int) -> None:
     length = 0
     for start in range(0, len(text), _SLICE):
         length += len(encode(text[start : start + _SLICE]))
-        if length > 2 * most + _MARGIN:  # Far more than the cuts can have added.
+        if length > 2 * most + _MARGIN:  # Slicing adds tokens at each cut, but never this many.
             raise PromptTooLong(f"over {length // 2}", most)
 
 
@@ -64,7 +64,7 @@ def _encode_end(text: str, encode: Encode, keep: int) -> tuple[list[int], bool]:
 
 
 def checked_unicode(text: str) -> str:
-    """Refuses a string with half of a surrogate pair, which is no text that a tokenizer could take."""
+    """Refuses a string with an unpaired surrogate, which no tokenizer accepts."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

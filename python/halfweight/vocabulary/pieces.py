@@ -19,7 +19,7 @@ _SPACE = "\u2581"
 def read_pieces(
     folder: Path, config: Mapping[str, Any], *, as_llama: bool
 ) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The tokenizer, and the config with the file's own `bos_token` and its like where the config names none.
+    """Returns the tokenizer, and the config with any missing `bos_token`, `eos_token` or `unk_token` filled in.
 
     With `as_llama`, the config says how spaces are treated. Otherwise the file's own settings do.
     """
@@ -102,7 +102,7 @@ def _model(model: Any, names: list[str]) -> tokenizers.models.Model:
         unk_token=names[trainer.unk_id],
         fuse_unk=True,
         byte_fallback=trainer.byte_fallback,
-        ignore_merges=any(piece.type == piece.USER_DEFINED for piece in model.pieces),  # No merge makes those.
+        ignore_merges=any(piece.type == piece.USER_DEFINED for piece in model.pieces),  # No merge yields such pieces.
     )
 
 

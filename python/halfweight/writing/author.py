@@ -18,7 +18,7 @@ _USUAL_LENGTH = 512
 _QUESTION_TOKENS = 96
 _PASSAGE_TOKENS = range(24, 160)
 
-# The share of the documents of their kind that...
+# Each of these is the share of the prose documents, or of the chats, that...
 _LONG_PROSE = 0.06  # fill a whole row, so that attention over a long context is trained too
 _PROSE_FROM_OPENINGS = 0.5  # start with one of PROSE_OPENINGS, and not with one random token
 _OWN_QUESTIONS = 0.4  # have a question that the model wrote, and not one of TASKS
@@ -39,7 +39,7 @@ class ChatFrame:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self | None:
-        """None if the model has no chat template. Rendering it once is far faster than once for each chat."""
+        """Renders the template once, which is far faster than once for each chat. None if the model has no template."""
 
         def around(*roles: str) -> list[str] | None:
             contents = [f"placeholder{number}" for number in range(len(roles))]
@@ -89,7 +89,7 @@ class Author:
         return Document("prose", tokens + written, len(tokens))
 
     def chat(self, seed: str, question: str | None = None) -> Script:
-        """With `question`, a single turn that asks it."""
+        """Writes a chat. With `question`, it has one turn that asks it; otherwise the question is drawn at random."""
         frame, chance, is_free = self._frame, random.Random(seed), question is None
         assert frame is not None
         before = frame.before_question
@@ -164,5 +164,5 @@ class Author:
         return chance.choice(prompts.TOPICS)
 
     def _encode(self, text: str) -> list[int]:
-        """A template writes its own first token."""
+        """Adds no start token, since the template has written it."""
         return self._tokenizer.encode(text, add_special_tokens=False)

@@ -31,7 +31,7 @@ Script = Generator[Request, list[int], Document]
 
 class Sampler(Protocol):
     width: int
-    """How many requests it takes to keep the device busy."""
+    """The number of concurrent requests that keeps the device busy."""
     context: int
     """The longest prompt plus continuation."""
     end_token_ids: frozenset[int]
@@ -60,7 +60,7 @@ class EngineSampler:
         self._engine = _native.Engine(folder, settings, tokenizer.token_count, progress)
         self._written: dict[int, list[int]] = {}
         info = self._engine.info
-        # Documents are half written on average, and most end early. More of them than this would be preempted.
+        # Allow 512 tokens of cache for each document, as most are shorter at any moment. More would be preempted.
         self.width = max(1, min(width, info.kv_cache_tokens // min(context, 512)))
         self.context = info.max_model_len
         self.end_token_ids = frozenset(end_token_ids(tokenizer, info))

@@ -18,7 +18,7 @@ _MOST_AT_ONCE = 256
 
 
 def varied_documents(sampler: Sampler, tokenizer: Tokenizer, *, length: int, seed: object) -> Iterator[Document]:
-    """Documents without end: prose and chats in turn, or prose alone if the model has no chat template."""
+    """An endless stream of documents: prose and chats in turn, or prose alone if the model has no chat template."""
     author = Author(tokenizer, sampler, length)
     kinds = itertools.cycle((author.chat, author.prose) if author.can_chat else (author.prose,))
     scripts = (kind(f"training {seed} {number}") for number, kind in enumerate(kinds))
@@ -28,7 +28,7 @@ def varied_documents(sampler: Sampler, tokenizer: Tokenizer, *, length: int, see
 def held_out_documents(
     sampler: Sampler, tokenizer: Tokenizer, *, documents: int, length: int, progress: Progress = no_progress
 ) -> list[Document]:
-    """Their questions and seeds are fixed, so that runs can be compared, and `varied_documents` never uses them."""
+    """Documents to measure on. Their questions and seeds are the same in every run, and are never used to train."""
     author = Author(tokenizer, sampler, length)
 
     def script(number: int) -> Script:

@@ -1,4 +1,4 @@
-"""The `bench` commands."""
+"""The flags and the printed reports of the `bench` commands. `halfweight.bench` and the C++ library measure."""
 
 from halfweight.cli.bench.attention import attention
 from halfweight.cli.bench.decode import decode

@@ -1,5 +1,3 @@
-"""`bench attention`."""
-
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -66,7 +64,7 @@ def attention(
 
 
 def _cells(case: _native.AttentionTiming, others: "list[Timing]", *, prefill: bool) -> dict[str, str]:
-    """By their columns' names."""
+    """The cells of one row of the table, keyed by column name."""
     size = case.size
     times = {"ours": case.microseconds, "synchronized": case.synchronized_microseconds}
     times |= {peer.name: peer.microseconds for peer in others}

@@ -26,7 +26,7 @@ def sizes(option: str, values: list[str] | None) -> list[int]:
 
 
 def names(option: str, values: list[str] | None, choices: Sequence[str]) -> list[str]:
-    """The same for names, each of which is returned once."""
+    """The distinct names in an option that takes a list and may be repeated."""
     given = [name.strip() for value in values or [] for name in value.split(",")]
     for name in given:
         if name not in choices:

@@ -1,5 +1,3 @@
-"""`bench decode`."""
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,5 +1,3 @@
-"""`bench linear`."""
-
 import re
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`bench serve`."""
-
 import contextlib
 from typing import TYPE_CHECKING, Annotated
 
