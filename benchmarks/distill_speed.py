@@ -54,7 +54,7 @@ def main() -> None:
         short = dataclasses.replace(settings, tokens=1)
         text.prepare(short, workspace, plan, tokenizer, ranks, no_progress, print)
 
-        trainer = Trainer(settings, workspace, plan, text.Text(workspace, 0), ranks, no_progress, print)
+        trainer = Trainer(settings, workspace, plan, text.TrainingData(workspace, 0), ranks, no_progress, print)
         trainer.begin()
         for _ in range(WARM_UP_STEPS):
             trainer.step()

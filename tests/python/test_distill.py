@@ -14,7 +14,7 @@ import transformers
 
 from checkpoints import read_tensors, write_byte_tokenizer, write_hollow_model, write_model
 from halfweight import _native
-from halfweight.distill import pair, ranks, trainer
+from halfweight.distill import ranks, teacher_student, trainer
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 QUICK = ("--tokens", 6144, "--window", 64, "--device", "cpu")
@@ -116,7 +116,7 @@ def test_untrained_tensors_keep_their_bits_when_training_has_another_type(tmp_pa
 
 
 def test_activations_that_do_not_fit_are_computed_twice(source, tmp_path, command, monkeypatch):
-    learn = pair.Pair.learn
+    learn = teacher_student.TeacherStudent.learn
 
     def cramped(self, *arguments):
         if not isinstance(self.student.model.layers[0].forward, functools.partial):
@@ -125,7 +125,7 @@ def test_activations_that_do_not_fit_are_computed_twice(source, tmp_path, comman
 
     options = (*QUICK, "--tokens", 2048, "--sparsity", 0.2, "--no-measure")
     plain = command.json("distill", source, tmp_path / "plain", *options)
-    monkeypatch.setattr(pair.Pair, "learn", cramped)
+    monkeypatch.setattr(teacher_student.TeacherStudent, "learn", cramped)
     twice = command.json("distill", source, tmp_path / "twice", *options)
     assert twice["held_out_kl"] == pytest.approx(plain["held_out_kl"], rel=0.01)
 
@@ -169,14 +169,14 @@ def test_a_killed_run_resumes_from_its_checkpoint(source, tmp_path, command):
 
 def wreck_student(monkeypatch, passes, factor):
     """Multiplies the student's last matrix by `factor` before each of these passes."""
-    learn, count = pair.Pair.learn, iter(range(10**9))
+    learn, count = teacher_student.TeacherStudent.learn, iter(range(10**9))
 
     def wrecking(self, *arguments):
         if next(count) in passes:
             self.student.model.layers[-1].mlp.down_proj.weight.data.mul_(factor)
         return learn(self, *arguments)
 
-    monkeypatch.setattr(pair.Pair, "learn", wrecking)
+    monkeypatch.setattr(teacher_student.TeacherStudent, "learn", wrecking)
 
 
 @pytest.mark.parametrize(("factor", "interval"), [(torch.nan, 0.2), (torch.nan, 1e9), (-100, 0.2)])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfweight.distill.anatomy import Matrix, matrices_of
-from halfweight.distill.guard import Guard
+from halfweight.distill.guard import DivergenceGuard
 from halfweight.distill.masking import kept_weights
 from halfweight.distill.optimizer import PruningOptimizer
 from halfweight.distill.ranks import Ranks
@@ -108,7 +108,7 @@ def test_a_spike_neither_throws_the_weights_nor_stalls_them():
 
 
 def test_a_loss_that_rises_with_the_sparsity_is_no_divergence():
-    guard = Guard(None)
+    guard = DivergenceGuard(None)
     for step in range(200):
         guard.note(min(step / 60, 1.5))
         assert not guard.has_diverged
@@ -122,7 +122,7 @@ def test_a_loss_that_rises_with_the_sparsity_is_no_divergence():
 
 @pytest.mark.parametrize("loss", [1.1, 8.0])
 def test_a_lasting_jump_right_after_a_checkpoint_is_a_divergence(loss):
-    guard = Guard(usual_loss=0.15)
+    guard = DivergenceGuard(usual_loss=0.15)
     for _ in range(10):
         guard.note(loss)
         assert not guard.is_calm

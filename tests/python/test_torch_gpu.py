@@ -94,18 +94,18 @@ def test_dependent_launch_keeps_the_order_of_pytorchs_kernels():
     layer, dense = Case(sparse(1024, 1024, "cuda")).layer, sparse(1024, 1024, "cuda")
     start = torch.randn(8, 1024, device="cuda", dtype=torch.bfloat16)
 
-    def chain(wait=lambda x: x):
+    def layers_in_a_row(wait=lambda x: x):
         x = start
         for _ in range(20):  # Each result takes the memory of an earlier one.
             for step in [layer, layer, dense, layer, torch.clone, layer, torch.sign]:
                 x = wait(step(x))
         return x
 
-    expected = chain(lambda x: torch.cuda.synchronize() or x)
-    graph, out = capture(chain)
+    expected = layers_in_a_row(lambda x: torch.cuda.synchronize() or x)
+    graph, out = capture(layers_in_a_row)
     graph.replay()
     assert torch.equal(out, expected)
-    assert torch.equal(chain(), expected)
+    assert torch.equal(layers_in_a_row(), expected)
 
 
 def test_inductor_records_graphs_and_never_replays_an_earlier_layers():

@@ -1,5 +1,6 @@
-"""Fills the native option structs. The C++ library judges the values; here they only have to fit its types."""
+"""Fills the C++ library's option structs, and reads its reports. The library itself checks the options' ranges."""
 
+import dataclasses
 import enum
 import reprlib
 from typing import TypeVar
@@ -26,3 +27,11 @@ def fill(struct: Struct, **values: object) -> Struct:
         except TypeError:
             raise InvalidArgument(f"{name} cannot be {reprlib.repr(value)}: check its type and range") from None
     return struct
+
+
+def fields_of(report: object) -> dict[str, object]:
+    """The fields of a native report, inherited ones included, or of a dataclass."""
+    if dataclasses.is_dataclass(report):
+        return vars(report)
+    members = (member for kind in reversed(type(report).__mro__) for member in vars(kind).items())
+    return {name: getattr(report, name) for name, member in members if isinstance(member, property)}

@@ -32,15 +32,11 @@ def own_server(flags: Mapping[str, object], say: Callable[[str], None]) -> Itera
         stack.callback(server.terminate)
         lines = (line.rstrip() for line in server.stderr or ())
 
-        def forward_log() -> None:
-            for line in lines:
-                say(line)
-
         for line in lines:
             if line.startswith("error: "):
                 raise Error(line.removeprefix("error: "))
             if line.startswith(READY):
-                threading.Thread(target=forward_log, daemon=True).start()
+                threading.Thread(target=lambda: list(map(say, lines)), daemon=True).start()  # Passes on the later log.
                 yield line.removeprefix(READY).split()[0], key
                 return
             say(line)

@@ -9,7 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from halfweight import __version__
-from halfweight.cli import bench, distill, evaluate, generate, inspect, pack, prune, serve, tune
+from halfweight.cli import distill, evaluate, generate, inspect, pack, prune, serve, tune
+from halfweight.cli.bench import attention, decode, linear
+from halfweight.cli.bench import serve as bench_serve
 from halfweight.cli.display import escaping_output, say
 from halfweight.cli.options import with_option_groups
 from halfweight.cli.vllm_flags import ServeCommand
@@ -22,7 +24,7 @@ app.command(cls=ServeCommand)(with_option_groups(serve.serve))
 app.command("eval")(with_option_groups(evaluate.evaluate))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)
-for benchmark in (bench.linear, bench.attention, bench.decode, bench.serve):
+for benchmark in (linear.linear, attention.attention, decode.decode, bench_serve.serve):
     _bench.command()(with_option_groups(benchmark))
 app.add_typer(_bench, name="bench")
 

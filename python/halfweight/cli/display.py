@@ -5,7 +5,6 @@ Text from a model or a file can hold control characters, which a terminal would 
 """
 
 import contextlib
-import dataclasses
 import enum
 import json
 import logging
@@ -14,6 +13,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
+
+from halfweight.base.native_options import fields_of
 
 # Tabs and line feeds are layout. A carriage return is dropped: it is half of a line end, or it would hide the line.
 _SPELLED = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
@@ -78,12 +79,6 @@ def _plain(value: object) -> object:
         case dict():
             return {key: _plain(item) for key, item in value.items()}
     return _plain(fields_of(value))
-
-
-def fields_of(report: object) -> dict[str, object]:
-    if dataclasses.is_dataclass(report):
-        return vars(report)
-    return {name: getattr(report, name) for name, member in vars(type(report)).items() if isinstance(member, property)}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from halfweight import Error, _native, hub
+from halfweight.base.native_options import fields_of
 from halfweight.base.progress import progress_bars
 from halfweight.base.signals import unwinding_on_termination
 from halfweight.base.units import size_text
-from halfweight.cli.display import fields_of, print_json, say, say_all
+from halfweight.cli.display import print_json, say, say_all
 from halfweight.cli.options import Json, Model, Out
 from halfweight.cli.prune import parse_sparsity
 from halfweight.cli.quality_report import report_quality

@@ -10,7 +10,6 @@ from halfweight.base.progress import progress_bars
 from halfweight.cli.display import print_json, say_all
 from halfweight.cli.options import EngineFlags, Json, Model
 from halfweight.cli.quality_report import print_comparison
-from halfweight.quality import comparison_fields
 from halfweight.quality.scoring import ScoredText, check_same_vocabulary
 from halfweight.tokenizer import find_tokenizer, require
 
@@ -59,7 +58,7 @@ def evaluate(
         comparison = _native.compare(folder, source, passages, options, engine.native(), scored.progress)
     say_all(comparison.notices)
     if json:
-        print_json(comparison_fields(comparison))
+        print_json(comparison)
     else:
         print_comparison(comparison)
 

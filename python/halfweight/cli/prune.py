@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 from typer import Option
 
 from halfweight import InvalidArgument, OutOfMemory, _native, hub, writing
-from halfweight.base.native_options import fill
+from halfweight.base.native_options import fields_of, fill
 from halfweight.base.progress import Progress, progress_bars
 from halfweight.base.signals import unwinding_on_termination
 from halfweight.base.units import size_text
-from halfweight.cli.display import fields_of, print_json, say, say_all
+from halfweight.cli.display import print_json, say, say_all
 from halfweight.cli.options import EngineFlags, Json, Model, Out
 from halfweight.cli.quality_report import report_quality
 from halfweight.corpus.calibration import sample_windows

@@ -33,7 +33,7 @@ class Matrix:
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The list of modules that holds the most weights."""
+    """The transformer blocks, found as the `ModuleList` that holds the most weights."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise Error(f"{type(model).__name__} has no list of blocks: distill takes transformer language models")
@@ -41,7 +41,7 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 
 def matrices_of(model: nn.Module) -> list[Matrix]:
-    found: dict[int, Matrix] = {}  # By identity, since some models share a matrix among blocks.
+    found: dict[int, Matrix] = {}  # Keyed by `id`, since some models share a matrix among blocks.
     for path, module in blocks_of(model).named_modules():
         for attribute, weight in module.named_parameters(recurse=False):
             is_linear = isinstance(module, nn.Linear | Conv1D) and weight.ndim == 2
@@ -55,7 +55,7 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
 
 
 def _are_transposed(experts: nn.Module, model: nn.Module) -> bool:
-    """Most families say so. Of the others, the shape of the first matrix tells, whose input is the hidden state."""
+    """Whether experts are stored as inputs x outputs. If the module does not say, the shape of `gate_up_proj` does."""
     gate_up = getattr(experts, "gate_up_proj", None)
     by_shape = gate_up is not None and gate_up.shape[1] == embedding_shape(model)[1] != gate_up.shape[2]
     return getattr(experts, "is_transposed", by_shape)

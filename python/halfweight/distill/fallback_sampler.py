@@ -19,7 +19,7 @@ _TOKENS_A_CALL = 96
 
 
 class _EachRequestsRules(LogitsProcessor):
-    """transformers has one temperature and one least length for a whole batch."""
+    """Applies each request's own temperature and minimum length, which transformers has only for a whole batch."""
 
     def __init__(self, temperatures: torch.Tensor, ends_from: torch.Tensor, ends: list[int], token_count: int) -> None:
         self._temperatures, self._ends_from, self._ends, self._token_count = temperatures, ends_from, ends, token_count

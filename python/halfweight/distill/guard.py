@@ -2,15 +2,15 @@
 
 import math
 
-# A loss is a spike if it is this many times the usual one, plus a margin for the first steps, whose loss is near 0.
+# A loss is a spike if it exceeds this multiple of the running mean, plus a margin since the first losses are near 0.
 _SPIKE_FACTOR = 2.0
 _SPIKE_MARGIN = 0.5
-# The usual loss is a mean over about this many steps that were no spikes.
+# The running mean, `usual_loss`, covers about this many steps, and leaves out the spikes.
 _MEMORY_STEPS = 8
 _SPIKES_TO_DIVERGE = 10
 
 
-class Guard:
+class DivergenceGuard:
     def __init__(self, usual_loss: float | None) -> None:
         """`usual_loss` is that of the checkpoint from which training goes on, or None at the start of a run."""
         self.usual_loss, self._spikes = usual_loss, 0
@@ -26,7 +26,7 @@ class Guard:
 
     @property
     def is_calm(self) -> bool:
-        """Whether the weights are fit to be kept as a checkpoint."""
+        """Whether the last loss was no spike, so that the weights are safe to keep as a checkpoint."""
         return self._spikes == 0
 
     @property

@@ -45,7 +45,7 @@ def skeleton(folder: Path) -> PreTrainedModel:
 
 
 def load(folder: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """On the CPU, and without dropout. With no `dtype`, its tensors are as they are stored."""
+    """Loads the model on the CPU, frozen and without dropout. With no `dtype`, its tensors keep their stored type."""
     with _through_transformers(folder):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
@@ -74,8 +74,8 @@ def save(model: PreTrainedModel, folder: Path, *, source: Path, tokenizer: Path 
     except Exception as error:  # safetensors has an exception of its own for a full disk.
         raise Error(f"cannot write {folder}: {first_line(error)}; repeat the command to resume") from error
     config, written = read_json_object(source / "config.json"), read_json_object(folder / "config.json")
-    # Older engines misread the spellings of a newer transformers, so the source's own config stays. The types differ
-    # where only the language model of a larger checkpoint was loaded, which that config would not describe.
+    # Keep the source's config, since older engines misread what a newer transformers writes. The exception is where
+    # `model_type` differs: then only the language model of a multimodal checkpoint was loaded.
     if config.get("model_type") == written["model_type"]:
         shutil.copyfile(source / "config.json", folder / "config.json")
     _native.copy_companions(source, tokenizer or source, folder)

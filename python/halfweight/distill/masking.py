@@ -1,4 +1,4 @@
-"""Which weights stay, given their scores and one threshold for the whole model."""
+"""Decides which weights are kept, given their scores and one threshold for the whole model."""
 
 import torch
 

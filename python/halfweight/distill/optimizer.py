@@ -1,14 +1,14 @@
-"""Trains weights and chooses their zeros, in 6 bytes a weight.
+"""Trains weights and chooses their zeros, with 6 bytes of memory for each weight.
 
-The model holds the weights as it uses them, with their zeros, so it needs no change. Behind each is a latent weight,
-which the gradient moves also while it is pruned. Two more tensors of the model's own type hold the rest:
+The model holds the masked weights, so its code needs no change. Behind each is a latent weight, which the gradient
+moves even while it is pruned (a straight-through estimator). The optimizer adds two tensors of the model's own type:
 
-- `rest` is the latent weight less the model's. For a kept weight, that is mostly the bits that rounding cut off.
-- `momentum` is the weight's `.grad` too. Autograd adds each gradient to it, so no gradient is stored by itself.
+- `remainder` is the latent weight minus the model's. For a kept weight, that is mostly its rounding error.
+- `momentum` is also the weight's `.grad`. Autograd adds each gradient to it, so no gradient is stored separately.
 
-A step divides the momentum by its usual size (`step_size`). That size also tells how much the loss depends on a weight,
-so a weight's score is its square times its importance, which grows with that size. One threshold on the scores shares
-the zeros among the matrices.
+A step divides the momentum by its running RMS (see `step_size`). That RMS also tells how much the loss depends on a
+weight, and gives its importance. A weight's score is its square times its importance, and one global threshold on the
+scores shares the zeros among the matrices.
 """
 
 import itertools
@@ -31,18 +31,18 @@ from halfweight.distill.step_size import TINY, Scale
 _STACK_WEIGHTS = {"cuda": 1 << 26, "cpu": 1 << 19}
 # The threshold is a quantile of this many scores, which puts the share of zeros within about 0.05% of its target.
 _SAMPLE_SIZE = 1 << 22
-# What no training text reaches, such as a rare expert, still has this share of the usual importance.
+# Weights that no training text reaches, such as a rare expert's, still get this share of the median importance.
 _LEAST_IMPORTANCE = 1e-3
 
 
 def local(weight: Tensor) -> Tensor:
-    """The part of the weight that this process holds."""
+    """This process's shard of the weight."""
     return (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
 
 
 def _update(
     weights: Tensor,
-    rest: Tensor,
+    remainder: Tensor,
     momentum: Tensor,
     scale: Scale,
     steps: Tensor,
@@ -55,9 +55,9 @@ def _update(
 
     Without `importance`, the zeros stay where they are.
     """
-    friction, decay, threshold = scalars.unbind()
+    momentum_decay, decay, threshold = scalars.unbind()
     direction = step_size.normalized(momentum, scale)
-    latent = weights.float() + rest.float() - direction * steps
+    latent = weights.float() + remainder.float() - direction * steps
     if importance is not None:
         latent = torch.where(weights == 0, latent * decay, latent)
         scores = latent.square() * importance[0] * importance[1]
@@ -65,9 +65,9 @@ def _update(
     else:
         visible = latent = torch.where(weights == 0, 0, latent)
     rounded = visible.to(weights.dtype)
-    rest.copy_(latent - rounded.float())
+    remainder.copy_(latent - rounded.float())
     weights.copy_(rounded)
-    momentum.copy_(direction * friction / (scale.rows * scale.columns))  # What was clipped is forgotten.
+    momentum.copy_(direction * momentum_decay / (scale.rows * scale.columns))  # Stores the clipped momentum.
 
 
 class _Stack:
@@ -79,7 +79,7 @@ class _Stack:
             self._joined = torch.stack([weight.detach() for weight in self._members])
             for weight, place in zip(self._members, self._joined, strict=True):
                 weight.data = place
-        self.rest, self.momentum = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.remainder, self.momentum = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         for weight, part in zip(self._members, self.momentum.chunk(len(members)), strict=True):
             gradient = part.view_as(local(weight))
             if isinstance(weight, DTensor):
@@ -91,12 +91,12 @@ class _Stack:
         self.size: Tensor = norms / (rows * columns) ** 0.5
         """The root mean square of each matrix."""
         self.rows, self.columns = self.size.new_ones(count, rows, 1), self.size.new_ones(count, 1, columns)
-        """The factors of the momentum's usual square."""
+        """The row and column factors of the momentum's running mean square, as in Adafactor."""
         self.sample = (torch.empty(0),) * 3
         self.reset()
 
     def reset(self) -> None:
-        self.rest.zero_()
+        self.remainder.zero_()
         self.momentum.zero_()
         # Until there are gradients, weights are compared by their size within their matrix.
         self.importance = (self.rows.fill_(1) / (self.size.square() + TINY), self.columns.fill_(1).clone())
@@ -109,11 +109,11 @@ class _Stack:
 
     @property
     def whole_count(self) -> int:
-        """Of its weights in all processes."""
+        """The number of its weights, summed over all processes."""
         return sum(weight.numel() for weight in self._members)
 
     def choose_sample(self, share: float) -> None:
-        """One weight at random from each of equal spans, or every weight. All processes take equally many."""
+        """Picks a stratified random sample of the weights, to estimate quantiles. All processes pick equally many."""
         held, count = self.weights, max(1, round(self.whole_count * share))
         offsets = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(count))
         places = ((torch.arange(count) + offsets) * (held.numel() / count)).long().clamp_max(held.numel() - 1)
@@ -123,7 +123,7 @@ class _Stack:
 
     def sampled_scores(self) -> Tensor:
         place, row, column = self.sample
-        latent: Tensor = self.weights.take(place).float() + self.rest.take(place)
+        latent: Tensor = self.weights.take(place).float() + self.remainder.take(place)
         importance: Tensor = self.importance[0].take(row) * self.importance[1].take(column)
         return latent.square() * importance
 
@@ -157,13 +157,13 @@ class PruningOptimizer:
         self._correct, self._update = compiled(step_size.correct, dynamic=True), compiled(_update, dynamic=True)
         self._threshold: Tensor | None = None
         self.steps = 0
-        """Since it was made or reset."""
+        """The steps taken since the optimizer was created or reset."""
         self.weight_count = sum(stack.whole_count for stack in self._stacks)
         for stack in self._stacks:
             stack.choose_sample(min(1, _SAMPLE_SIZE / self.weight_count) / ranks.count)
 
     def reset(self) -> None:
-        """Forgets all but the model's own weights, which the caller has replaced."""
+        """Clears the optimizer's state, after the caller has replaced the model's weights."""
         self._threshold, self.steps = None, 0
         for stack in self._stacks:
             stack.reset()
@@ -185,7 +185,7 @@ class PruningOptimizer:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Takes the gradients that have been added since the last step. A rate of 0 only applies the threshold."""
+        """Applies the gradients accumulated since the last step. A learning `rate` of 0 only applies the threshold."""
         self.steps += rate > 0
         share = 1 / min(self.steps, step_size.MEMORY_STEPS) if rate > 0 else 0.0
         decay = max(0.0, 1 - rate * self._recipe.pruned_decay)
@@ -198,7 +198,7 @@ class PruningOptimizer:
                 step_size.estimate(stack.momentum, stack.rows, stack.columns)
             self._update(
                 stack.weights,
-                stack.rest,
+                stack.remainder,
                 stack.momentum,
                 self._correct(stack.momentum, stack.rows, stack.columns, correction),
                 stack.size * rate,
@@ -209,7 +209,7 @@ class PruningOptimizer:
             )
 
     def _weigh_importance(self) -> None:
-        """Relative to medians, which the outliers among rows, columns and matrices do not move."""
+        """Recomputes the importances. They are relative to medians, which outliers do not distort."""
         medians = [
             [each.flatten(1).median(1).values[:, None, None] for each in (s.rows, s.columns)] for s in self._stacks
         ]

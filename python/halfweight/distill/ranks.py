@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from halfweight.errors import InvalidArgument
 
-# The others wait this long for the first process to write a checkpoint or to read a large calibration file.
+# The other processes wait this long for the first to write a checkpoint or to read a large calibration file.
 _PATIENCE = datetime.timedelta(hours=1)
 
 
@@ -28,7 +28,7 @@ class Ranks:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What the models compute in. Most CPUs, and GPUs before Ampere, are slow in bfloat16."""
+        """The type that the models compute in. Most CPUs, and GPUs before Ampere, are slow in bfloat16."""
         is_fast = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_fast else torch.float32
 
@@ -41,7 +41,7 @@ class Ranks:
         return torch.stack(parts)
 
     def mean(self, values: Sequence[float]) -> list[float]:
-        """The same figures in every process, so that all take the same decisions."""
+        """Averages each value over the processes, so that all see the same figures and take the same decisions."""
         if self.count == 1:
             return list(values)
         return self.gather(torch.tensor(values, dtype=torch.float64, device=self.device)).mean(0).tolist()
@@ -52,7 +52,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined(device: str) -> Iterator[Ranks]:
-    """`device` is auto, cpu or cuda. Call it before anything else uses CUDA."""
+    """Joins torchrun's process group, if any, on `device` (auto, cpu or cuda). Call it before anything uses CUDA."""
     count, local_rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("LOCAL_RANK", "0"))
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     gpus = 0 if device == "cpu" else torch.cuda.device_count()  # This asks the driver without starting CUDA.

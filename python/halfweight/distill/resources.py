@@ -19,7 +19,7 @@ from halfweight.errors import Error, InvalidArgument, OutOfMemory
 
 _GPU_WINDOW, _CPU_WINDOW = 2048, 256
 _CPU_PASS_TOKENS = 1024
-# A pass's tokens times the model's weights. With less, the GPU would wait for Python to launch its kernels.
+# The work wanted in one forward and backward pass, as tokens x weights. With less, the GPU would wait for Python.
 _GPU_PASS_WORK = 4e12
 _GPU_PASS_TOKENS = range(4096, 32768)
 # A budget in tokens is cut into at least this many steps, if its rows allow it.
@@ -27,28 +27,28 @@ _STEPS_OF_A_SMALL_BUDGET = 250
 # Compiling takes about half a minute, and makes a step less than half as long.
 _SECONDS_WORTH_COMPILING = 100
 _WORK_WORTH_COMPILING = 5e14
-# For the libraries' own memory, and for what the optimizer holds while it updates one stack of matrices.
+# Bytes kept free for the libraries, and for what the optimizer holds while it updates one stack of matrices.
 _GPU_RESERVE = 3 << 30
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     window: int
     """The tokens in a row of text."""
     rows: int
-    """In one forward and backward pass of one process."""
+    """The micro-batch size: the rows in one forward and backward pass of one process."""
     recomputes: bool
-    """Whether the backward pass computes each block's activations again, for lack of room to keep them."""
+    """Whether to use activation checkpointing, since there is no room to keep the blocks' activations."""
     compiles: bool
     hidden_size: int
     vocab_size: int
     pruned_matrices: int
     pruned_weights: int
     first_sparsity: float
-    """That of the model which training starts from."""
+    """The sparsity of the model that training starts from."""
 
 
-def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> Plan:
+def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
     model = loading.skeleton(settings.source)
     if settings.start is not None:
         _check_same_shapes(model, loading.skeleton(settings.start), settings)
@@ -73,7 +73,7 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> Plan:
     )
     fitting, recomputes = _fit(model, settings, window, compiles, ranks)
     matrices = matrices_of(model)
-    return Plan(
+    return RunPlan(
         window=window,
         rows=max(1, min(round(wanted / window), fitting)),
         recomputes=recomputes,
@@ -133,7 +133,7 @@ def _fit(model: PreTrainedModel, settings: Settings, window: int, compiles: bool
 
 
 def _check_disk(checkpoint_bytes: int, workspace: Workspace) -> None:
-    """A checkpoint is removed only once the next is whole. The text is small beside them."""
+    """Requires room for two checkpoints, since one is removed only once the next is complete, and a tenth for text."""
     needed = int(checkpoint_bytes * (1.1 if workspace.checkpoint else 2.1))
     if (free := shutil.disk_usage(workspace.folder).free) < needed:
         raise Error(
@@ -143,7 +143,7 @@ def _check_disk(checkpoint_bytes: int, workspace: Workspace) -> None:
 
 
 def _check_divisible(model: PreTrainedModel, processes: int) -> None:
-    """FSDP divides only a tensor's first dimension unevenly."""
+    """FSDP can shard unevenly only along a tensor's first dimension. Any other must divide exactly."""
     for matrix in matrices_of(model):
         outputs = matrix.weight.shape[matrix.output_dimension]
         if outputs < processes or (matrix.output_dimension > 0 and outputs % processes):
@@ -163,7 +163,7 @@ def _check_same_shapes(source: PreTrainedModel, start: PreTrainedModel, settings
 
 
 def _first_sparsity(settings: Settings) -> float:
-    """Estimated from some rows of each matrix. Refuses one that does not go with the sparsity that is asked for."""
+    """Estimates the starting model's sparsity from some rows, and refuses it if it conflicts with the target."""
     folder = settings.start or settings.source
     weights = [matrix.weight for matrix in matrices_of(loading.load(folder))]
     shares = [(weight[..., :: max(1, weight.shape[-2] // 64), :] == 0).float().mean().item() for weight in weights]

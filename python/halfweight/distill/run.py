@@ -12,7 +12,7 @@ from halfweight import _native
 from halfweight.base.progress import Progress, no_progress
 from halfweight.distill import text
 from halfweight.distill.ranks import Ranks, joined
-from halfweight.distill.resources import Plan, plan_run
+from halfweight.distill.resources import RunPlan, plan_run
 from halfweight.distill.settings import Settings
 from halfweight.distill.trainer import Outcome, Trainer
 from halfweight.distill.workspace import Workspace
@@ -53,7 +53,7 @@ def distill(
     tell: Callable[[str], None],
     describe: Callable[[Report, Path], None] = lambda _report, _folder: None,
 ) -> Report | None:
-    """Writes `settings.out`. `started` is when the budget began, by `time.monotonic`, and `tell` takes lines of news.
+    """Writes `settings.out`. `started` is when the budget began, by `time.monotonic`, and `tell` prints status lines.
 
     `describe` may add files to the folder before it becomes the output.
     Under torchrun, only the first process shows anything and returns a report.
@@ -100,7 +100,7 @@ def _run(
     tell(f"Resuming at {workspace.state.progress:.0%} on {place}" if workspace.resumed else f"Distilling on {place}")
 
     text.prepare(settings, workspace, plan, tokenizer, ranks, progress, tell)
-    rows = text.Text(workspace, settings.seed)
+    rows = text.TrainingData(workspace, settings.seed)
     own = f", and {settings.calibration} gave {rows.users_tokens:,}" if settings.calibration else ""
     tell(f"The model wrote {rows.written_tokens:,} tokens to train on{own}")
     kl, zeros = _train(
@@ -133,8 +133,8 @@ def _run(
     )
 
 
-def _train(train: Callable[[Plan], Outcome], plan: Plan, ranks: Ranks, tell: Callable[[str], None]) -> Outcome:
-    """The plan rests on an estimate of the activations, which is too low where a model cannot be compiled."""
+def _train(train: Callable[[RunPlan], Outcome], plan: RunPlan, ranks: Ranks, tell: Callable[[str], None]) -> Outcome:
+    """Trains, and retries with less memory if the plan's estimate was too low, as when a model cannot be compiled."""
     try:
         return train(plan)
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""What the rate and the sparsity are at each point of a run, and how far the run has come."""
+"""The learning rate and the sparsity as functions of a run's progress, which goes from 0 to 1."""
 
 from dataclasses import dataclass
 
@@ -16,21 +16,21 @@ class Schedule:
     settings: Settings
     hidden_size: int
     first_sparsity: float
-    """That of the model from which the run started."""
+    """The sparsity of the model that training starts from."""
 
     def rate(self, progress: float, steps_since_start: int, step_tokens: int, back_offs: int) -> float:
-        # In a wider model, more weights add their changes to each output, so each must move less. So must they after
-        # fewer tokens, whose gradient is mostly noise.
+        # The learning rate is lower in a wider model, where more weights add their changes to each output. It is also
+        # lower for a step of fewer tokens, whose gradient is noisier.
         caution = TUNED_WIDTH / self.hidden_size * min(1.0, step_tokens / TUNED_STEP_TOKENS)
         peak: float = self._recipe.rate * caution**0.5 / 2**back_offs
-        cooling = max(1 - progress, 1e-3) / (1 - self._recipe.cooling_starts)
-        return peak * min((steps_since_start + 1) / _WARM_UP_STEPS, 1, cooling)
+        decay = max(1 - progress, 1e-3) / (1 - self._recipe.cooling_starts)
+        return peak * min((steps_since_start + 1) / _WARM_UP_STEPS, 1, decay)
 
     def mask_moves(self, progress: float) -> bool:
         return self.settings.sparsity is not None and progress < self._recipe.mask_freezes
 
     def quantile(self, progress: float) -> float:
-        """Weights are pruned whose scores are below this quantile."""
+        """The quantile of the scores below which weights are pruned, on a cubic schedule."""
         target = self.settings.share_of_zeros
         assert target is not None
         share = 1 - (1 - _FIRST_SHARE) * max(0.0, 1 - progress / self._recipe.pruning_ends) ** 3

@@ -23,23 +23,23 @@ class Pattern(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How training goes. Points in a run are shares of it, from 0 to 1. benchmarks/distill_recipe.py varies these."""
+    """The hyperparameters, which benchmarks/distill_recipe.py tunes. A point in a run is its progress, from 0 to 1."""
 
     rate: float = 8e-4
-    """The size of a step, relative to the size of the weights, for `TUNED_WIDTH` and `TUNED_STEP_TOKENS`."""
+    """The peak learning rate, relative to the RMS of each matrix, at `TUNED_WIDTH` and `TUNED_STEP_TOKENS`."""
     momentum: float = 0.9
     pruning_ends: float = 0.8
     """The sparsity grows until this point, quickly at first (Zhu and Gupta, arXiv 1710.01878)."""
     mask_freezes: float = 0.85
     """Until this point, a pruned weight can return in place of a kept one."""
     cooling_starts: float = 0.65
-    """From this point, the rate falls in a straight line to 0."""
+    """From this point, the learning rate decays linearly to 0."""
     pruned_decay: float = 3.0
     """Pulls pruned weights towards 0, so that only a lasting gradient brings one back (SR-STE, arXiv 2102.04010)."""
     importance_power: float = 0.5
-    """A weight's score is its square, times the usual square of its momentum to this power."""
+    """A weight's score is its square, times the running mean square of its momentum to this power."""
     writing_share: float = 0.2
-    """Of a budget in minutes, the part in which the model writes its text."""
+    """The share of a budget in minutes that the model spends on writing its training text."""
     epochs: int = 3
     """With a budget in tokens, how often each written token is trained on."""
 
@@ -78,7 +78,7 @@ class Settings:
 
     @property
     def seconds(self) -> float | None:
-        """The budget in time, unless it is in tokens."""
+        """The time budget, or None if the budget is in tokens."""
         return None if self.tokens is not None else 60 * (self.minutes or DEFAULT_MINUTES)
 
     @property

@@ -1,9 +1,9 @@
-"""Divides a momentum by its usual size, as Adam does, in a way that outliers and spikes do not upset.
+"""Divides the momentum by its running RMS, as Adam does, in a way that is robust to outliers and spikes.
 
-The usual square of an element is the product of a factor for its row and one for its column, as in Adafactor (arXiv
-1804.04235). Adafactor takes those from plain means. But a few activations of a language model are thousands of times
-the usual, and one element that dominates the means makes all the others look small, so that they take huge steps. Here
-the factors are instead corrected a little at each step, by the means of the quotients after those have been clipped.
+An element's mean square is estimated as a factor for its row times one for its column, as in Adafactor (arXiv
+1804.04235). Adafactor takes the factors from plain means. But a few activations of a language model are thousands of
+times the rest, and one element that dominates the means distorts every other element's step. Here each step instead
+corrects the factors a little, by the mean squares of the normalized momentum after it has been clipped.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The factors follow about this many steps.
+# The factors are running averages over about this many steps.
 MEMORY_STEPS = 50
-# How many times its usual size an element of the momentum may be, and how many times a whole matrix.
+# The normalized momentum is clipped to these limits: each element, and then the RMS of each matrix.
 _ELEMENT_LIMIT = 5.0
 _MATRIX_LIMIT = 1.5
 _FIRST_CORRECTIONS = 4
@@ -29,7 +29,7 @@ class Scale(NamedTuple):
 
 
 def normalized(momentum: Tensor, scale: Scale) -> Tensor:
-    """The momentum over its usual size, clipped. Its elements are about 1 in size."""
+    """The momentum divided by its running RMS, and clipped. Its elements are about 1 in size."""
     return (momentum.float() * scale.rows * scale.columns).clamp(-_ELEMENT_LIMIT, _ELEMENT_LIMIT) * scale.matrices
 
 

@@ -1,4 +1,4 @@
-"""The rows that a run trains on, which the source model writes, and the documents that it is judged on."""
+"""A run's data, which the source model writes: training rows of one length, and held-out documents to measure on."""
 
 import dataclasses
 import gc
@@ -15,7 +15,7 @@ from halfweight.base.progress import Progress
 from halfweight.corpus.calibration import sample_windows
 from halfweight.distill.fallback_sampler import TransformersSampler
 from halfweight.distill.ranks import Ranks
-from halfweight.distill.resources import Plan
+from halfweight.distill.resources import RunPlan
 from halfweight.distill.settings import Settings
 from halfweight.distill.workspace import Workspace, flush
 from halfweight.errors import Error
@@ -28,10 +28,10 @@ from halfweight.writing.texts import held_out_documents, varied_documents
 _HELD_OUT = "held-out.json"
 _USERS_ROWS = "calibration.rows"
 _TOKEN_BYTES = 4
-# Documents at once: on the engine on a GPU, through transformers on a GPU, and on the CPU.
+# How many documents are written concurrently: by the engine on a GPU, by transformers on a GPU, and on the CPU.
 _ENGINE_WIDTH, _FALLBACK_WIDTH, _CPU_WIDTH = 2048, 128, 32
-# The documents that are unfinished when the text is whole are lost. So a text needs this many tokens for each document
-# that is written at once.
+# Documents still in progress when there is enough text are wasted. So a small text is written with less concurrency:
+# one document for every this many tokens of it.
 _TOKENS_FOR_EACH_AT_ONCE = 2048
 # transformers pads a batch to its longest text, so one long document would slow all the others.
 _FALLBACK_CONTEXT = 512
@@ -48,7 +48,7 @@ _MOST_REPEATS = 4
 def prepare(
     settings: Settings,
     workspace: Workspace,
-    plan: Plan,
+    plan: RunPlan,
     tokenizer: Tokenizer,
     ranks: Ranks,
     progress: Progress,
@@ -70,7 +70,7 @@ def prepare(
         documents = held_out_documents(sampler, tokenizer, documents=count, length=length, progress=progress)
         (workspace.folder / _HELD_OUT).write_text(json.dumps(list(map(dataclasses.asdict, documents))))
     _write_rows(sampler, settings, workspace, tokenizer, ranks, progress)
-    del sampler  # Training needs its memory.
+    del sampler  # Frees its memory for training.
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -82,7 +82,7 @@ def prepare(
         workspace.save()
 
 
-def _users_rows(settings: Settings, plan: Plan, tokenizer: Tokenizer, ranks: Ranks, progress: Progress) -> bytes:
+def _users_rows(settings: Settings, plan: RunPlan, tokenizer: Tokenizer, ranks: Ranks, progress: Progress) -> bytes:
     if settings.calibration is None:
         return b""
     if settings.seconds is None:
@@ -94,7 +94,12 @@ def _users_rows(settings: Settings, plan: Plan, tokenizer: Tokenizer, ranks: Ran
 
 
 def _sampler(
-    settings: Settings, plan: Plan, tokenizer: Tokenizer, ranks: Ranks, progress: Progress, tell: Callable[[str], None]
+    settings: Settings,
+    plan: RunPlan,
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    progress: Progress,
+    tell: Callable[[str], None],
 ) -> Sampler:
     on_gpu = ranks.device.type == "cuda"
     most = max(
@@ -145,8 +150,8 @@ def _write_rows(
     flush(path)
 
 
-class Text:
-    """The text of a workspace. Its rows stay on the disk until they are drawn."""
+class TrainingData:
+    """The text in a workspace. Its rows are memory-mapped, and read only when they are drawn."""
 
     def __init__(self, workspace: Workspace, seed: int) -> None:
         window = workspace.state.window
@@ -167,7 +172,7 @@ class Text:
         self.held_out = [Document(**fields) for fields in json.loads((workspace.folder / _HELD_OUT).read_text())]
 
     def rows(self, first: int, count: int) -> torch.Tensor:
-        """A part of the endless sequence of rows, which goes through all of them again and again in new orders."""
+        """`count` rows from position `first` of the endless training sequence, in which each epoch is a new shuffle."""
         rows = []
         for number in range(first, first + count):
             epoch, place = divmod(number, len(self._places))

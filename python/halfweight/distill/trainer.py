@@ -1,4 +1,4 @@
-"""The training loop: steps within the budget, reports, checkpoints, and the way back from a divergence."""
+"""The training loop: steps within the budget, reports, checkpoints, and rolling back when it diverges."""
 
 import dataclasses
 import math
@@ -10,18 +10,18 @@ import torch
 
 from halfweight.base.progress import Progress
 from halfweight.distill.anatomy import matrices_of
-from halfweight.distill.guard import Guard
+from halfweight.distill.guard import DivergenceGuard
 from halfweight.distill.optimizer import PruningOptimizer
-from halfweight.distill.pair import Pair
 from halfweight.distill.ranks import Ranks
-from halfweight.distill.resources import Plan
+from halfweight.distill.resources import RunPlan
 from halfweight.distill.schedule import Schedule, advanced
 from halfweight.distill.settings import Pattern, Settings
-from halfweight.distill.text import Text
+from halfweight.distill.teacher_student import TeacherStudent
+from halfweight.distill.text import TrainingData
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error
 
-# A longer run takes larger steps, by adding up the gradients of several passes, and not more steps than about this.
+# A run takes at most about this many steps. A longer one accumulates the gradients of several passes in each step.
 _WANTED_STEPS = 3000
 _MOST_PASSES = 32
 _STEPS_BETWEEN_THRESHOLDS = 8
@@ -30,7 +30,7 @@ _REPORTS = 10
 # Checkpoints take about a twentieth of the time, but are at least and at most this many seconds apart.
 CHECKPOINT_SECONDS = (30.0, 240.0)
 _TRAINING_A_SECOND_SAVED = 20
-# What is kept of a budget in minutes for writing and measuring the output: seconds, and more for each weight.
+# The seconds of a time budget that are reserved to save and measure the output: a fixed part, and one for each weight.
 _CLOSING_SECONDS, _CLOSING_SECONDS_A_WEIGHT = 8, 6e-9
 
 
@@ -44,18 +44,18 @@ class Trainer:
         self,
         settings: Settings,
         workspace: Workspace,
-        plan: Plan,
-        text: Text,
+        plan: RunPlan,
+        text: TrainingData,
         ranks: Ranks,
         progress: Progress,
         tell: Callable[[str], None],
     ) -> None:
         self._settings, self._workspace, self._plan, self._text, self._ranks = settings, workspace, plan, text, ranks
         self._show, self._tell = progress, tell
-        self.pair = Pair(settings, plan, ranks)
+        self.models = TeacherStudent(settings, plan, ranks)
         pattern = settings.sparsity if isinstance(settings.sparsity, Pattern) else None
-        matrices = matrices_of(self.pair.student)
-        self.optimizer = PruningOptimizer(matrices, settings.recipe, pattern, ranks, self.pair.compiled)
+        matrices = matrices_of(self.models.student)
+        self.optimizer = PruningOptimizer(matrices, settings.recipe, pattern, ranks, self.models.compiled)
         self._schedule = Schedule(settings, plan.hidden_size, plan.first_sparsity)
         self.state = dataclasses.replace(workspace.state)
         self._checkpoint_interval = CHECKPOINT_SECONDS[0]
@@ -64,7 +64,7 @@ class Trainer:
     def train(self) -> Outcome:
         """Runs to the end of the budget, and leaves the result as the workspace's checkpoint."""
         if self._workspace.checkpoint is not None:
-            self.pair.restore(self._workspace.checkpoint)
+            self.models.restore(self._workspace.checkpoint)
         while (kl := self._attempt()) is None:
             self._back_off()
         self._save()
@@ -72,7 +72,7 @@ class Trainer:
 
     def _attempt(self) -> dict[str, float] | None:
         """Trains from the last checkpoint to the end. None if it diverges."""
-        state, guard, saved = self.state, Guard(self.state.usual_loss), time.monotonic()
+        state, guard, saved = self.state, DivergenceGuard(self.state.usual_loss), time.monotonic()
         self.begin()
         while state.progress < 1:
             report = int(state.progress * _REPORTS)
@@ -80,7 +80,7 @@ class Trainer:
             if guard.has_diverged:
                 return None
             state.usual_loss = guard.usual_loss
-            if self.optimizer.steps == 1:  # That step's time went to compiling, which is no work that could be lost.
+            if self.optimizer.steps == 1:  # The first step is mostly compiling, so it does not make a checkpoint due.
                 saved = time.monotonic()
             self._show("Training", int(1000 * state.progress), 1000)
             (since_saved,) = self._ranks.mean([time.monotonic() - saved])
@@ -100,12 +100,12 @@ class Trainer:
             self.optimizer.step(0)
 
     def step(self) -> float:
-        """Returns the mean KL divergence on its rows."""
+        """Takes one optimizer step, and returns the mean KL divergence on its rows."""
         state, plan, ranks, began = self.state, self._plan, self._ranks, time.monotonic()
         kl, tokens = torch.zeros((), device=ranks.device), state.tokens
         for _ in range(self._passes):
             rows = self._text.rows(state.tokens // plan.window + ranks.rank * plan.rows, plan.rows)
-            kl += self.pair.learn(rows.to(ranks.device), 1 / self._passes) / self._passes
+            kl += self.models.learn(rows.to(ranks.device), 1 / self._passes) / self._passes
             state.tokens += ranks.count * rows.numel()
         self._update(state.tokens - tokens)
         loss, seconds, elapsed = ranks.mean([kl.item(), time.monotonic() - began, self._workspace.seconds])
@@ -113,7 +113,7 @@ class Trainer:
         if (budget := self._settings.seconds) is None:
             used, left = float(state.tokens - tokens), float((self._settings.tokens or 0) - state.tokens)
         else:
-            # The first step loads and compiles kernels. Its time is gone, but it is no more training than any other.
+            # The first step is slow, since it compiles kernels. Its time shortens the budget, but counts as no progress.
             used, left = seconds if self.optimizer.steps > 1 else 0.0, self._deadline(budget) - elapsed
         before, state.progress = state.progress, advanced(state.progress, used, left)
         self._settle_mask(before)
@@ -134,7 +134,7 @@ class Trainer:
         optimizer.step(schedule.rate(progress, optimizer.steps, step_tokens, self.state.back_offs))
 
     def _settle_mask(self, before: float) -> None:
-        """Where the mask freezes, it gets exactly the sparsity that was asked for."""
+        """If the mask freezes at this step, first brings it to the target sparsity."""
         if self._schedule.mask_moves(before) and not self._schedule.mask_moves(self.state.progress):
             self.optimizer.aim_at(self._schedule.quantile(1))
             self.optimizer.step(0)
@@ -145,9 +145,9 @@ class Trainer:
         return max(budget - closing, 0.8 * budget)
 
     def _report(self) -> dict[str, float] | None:
-        """Tells how the run stands. Returns the held-out KL, or None if that is not finite."""
+        """Prints a status line. Returns the held-out KL, or None if that is not finite."""
         state, plan = self.state, self._plan
-        kl = self.pair.held_out_kl(self._text.held_out, plan.rows * plan.window)
+        kl = self.models.held_out_kl(self._text.held_out, plan.rows * plan.window)
         kl = dict(zip(kl, self._ranks.mean(list(kl.values())), strict=True))
         zeros = self.optimizer.zero_count() / plan.pruned_weights
         left = state.training_seconds * (1 - state.progress) / max(state.progress, 1e-9)
@@ -165,7 +165,7 @@ class Trainer:
         if workspace.checkpoint is not None and workspace.state.steps == state.steps:
             return  # A finished run was resumed.
         state.checkpoint = f"checkpoint-{state.steps}"
-        self.pair.save(workspace.folder / state.checkpoint)
+        self.models.save(workspace.folder / state.checkpoint)
         workspace.state = dataclasses.replace(state)
         if self._ranks.is_first:
             workspace.save()
@@ -185,5 +185,5 @@ class Trainer:
             workspace.save()
         self._tell(f"training diverged, so it goes back to {workspace.state.progress:.0%} with half the rate")
         self.state = dataclasses.replace(workspace.state)
-        self.pair.restore(workspace.checkpoint or settings.start or settings.source)
+        self.models.restore(workspace.checkpoint or settings.start or settings.source)
         self.optimizer.reset()

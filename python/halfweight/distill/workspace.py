@@ -23,7 +23,7 @@ class State:
     window: int = 0
     """The tokens in each row of the text."""
     writing_began: float | None = None
-    """In seconds of the run."""
+    """When the model began to write its text, in seconds since the run started."""
     text_is_whole: bool = False
     progress: float = 0.0
     """The share of the training that is done."""
@@ -38,10 +38,10 @@ class State:
 
 
 class Workspace:
-    """All processes of a run read it. Only the first one changes anything but its own text."""
+    """All processes of a run read the folder, and write their own text to it. Only the first writes anything else."""
 
     def __init__(self, settings: Settings, started: float) -> None:
-        """`started` is when the command was, by `time.monotonic`."""
+        """`started` is when the command started, by `time.monotonic`."""
         self._identity = settings.identity()
         self._out = Path(os.path.normpath(settings.out.absolute()))
         self._started = started
@@ -77,7 +77,7 @@ class Workspace:
             os.close(descriptor)
 
     def load(self) -> None:
-        """Takes up the saved state, if there is one."""
+        """Loads the saved state, if there is one, and refuses it if its settings differ."""
         if not (record := read_json_object(self._record)):
             return
         for name, value in self._identity.items():

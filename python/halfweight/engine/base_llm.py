@@ -46,7 +46,7 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
     _compact_logprobs: ClassVar[bool]
 
     def __init__(self, model: hub.Location | _native.SyntheticModel, **options: Any) -> None:
-        """Loads a checkpoint folder, a Hub id or generated weights. `halfweight.engine.options` lists the options."""
+        """Loads a checkpoint folder, a Hub id or generated weights. The class `Options` lists the options."""
         self.options = chosen = Options.of(**options)
         source = hub.model_folder(model, chosen.revision) if isinstance(model, str | os.PathLike) else model
         folder = source if isinstance(source, Path) else None
@@ -138,9 +138,10 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
                 if params is not shared:
                     shared, native = params, native_params(params, self._end_token_ids)
                     needs_seed = native.seed is None
-                    grammar = self._grammar(params, client)
+                    grammar = GrammarSpec.of(params.structured_outputs, client) if params.structured_outputs else None
                     rules = self._text_rules(params)
-                    token_filter = self._token_filter(params)
+                    vocab_size = self.info.vocab_size
+                    token_filter = TokenFilter(params, self._tokenizer, vocab_size) if params.filters_tokens else None
                 if self._seeds and needs_seed:
                     native.seed = self._seeds.getrandbits(64)
                 result = self._new_result(prompt, self._most_kept(params))
@@ -152,20 +153,11 @@ class BaseLLM(abc.ABC, Generic[NativeEngine]):
                 submission.filters[number] = token_filter
         return submission
 
-    def _grammar(self, params: SamplingParams, client: Hashable) -> GrammarSpec | None:
-        if params.structured_outputs is None:
-            return None
-        self.get_tokenizer()  # Refuses a model without one.
-        return GrammarSpec.of(params.structured_outputs, client)
-
     def _text_rules(self, params: SamplingParams) -> TextRules | None:
         """How the completions' tokens become text, or None if no text is wanted."""
         if params.stop_strings or (params.detokenize and self._tokenizer):
             return TextRules(self.get_tokenizer(), params)
         return None
-
-    def _token_filter(self, params: SamplingParams) -> TokenFilter | None:
-        return TokenFilter(params, self._tokenizer, self.info.vocab_size) if params.filters_tokens else None
 
     def _most_kept(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens == -1:

@@ -24,7 +24,6 @@ class GrammarPool:
     """The grammars of one model. Nothing is started before the first is compiled."""
 
     def __init__(self, vocabulary: Vocabulary | None, end_token_ids: Sequence[int], on_masks: OnMasks) -> None:
-        """A pool without a vocabulary must be given no grammar."""
         self.limits = Limits()
         self._vocabulary, self._end_token_ids, self._on_masks = vocabulary, end_token_ids, on_masks
         self._lock = threading.RLock()
@@ -73,7 +72,8 @@ class GrammarPool:
             raise InvalidArgument(
                 "structured_outputs takes llguidance, which is not installed: pip install 'halfweight[structured]'"
             )
-        assert self._vocabulary is not None
+        if self._vocabulary is None:
+            raise InvalidArgument("structured_outputs needs a tokenizer, and the model has none: name one as tokenizer")
         ends = [token for token in self._end_token_ids if token < self._vocabulary.token_count]
         if not ends:
             raise InvalidArgument("structured_outputs needs an end of text: set the tokenizer's eos_token")

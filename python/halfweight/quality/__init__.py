@@ -7,7 +7,7 @@ from typing import Any
 
 from halfweight import _native
 from halfweight._native import Comparison, Verdict
-from halfweight.base.native_options import fill
+from halfweight.base.native_options import fields_of, fill
 from halfweight.base.progress import Progress, no_progress
 from halfweight.base.units import size_text
 from halfweight.errors import Error
@@ -32,7 +32,7 @@ class Quality:
 
     def fields(self) -> dict[str, object]:
         """The fields of a JSON report. Without a comparison, the figures are null."""
-        figures = comparison_fields(self.comparison) if self.comparison else {}
+        figures = fields_of(self.comparison) if self.comparison else {}
         shared = ("kl", "top1_agreement", "kinds", "verdict", "weight_bytes", "source_weight_bytes")
         return {name: figures.get(name) for name in shared} | {
             "perplexity_before": figures.get("source_perplexity"),
@@ -72,11 +72,6 @@ def measure(
 def cause_of(error: Exception) -> str:
     """The library's message without its remedy, for a command that lacks the options which the remedy names."""
     return str(error).rsplit("; ", 1)[0] or "there is not enough memory"
-
-
-def comparison_fields(comparison: Comparison) -> dict[str, object]:
-    members = {**vars(_native.EvalReport), **vars(Comparison)}
-    return {name: getattr(comparison, name) for name, member in members.items() if isinstance(member, property)}
 
 
 def rows(comparison: Comparison) -> list[tuple[str, ...]]:

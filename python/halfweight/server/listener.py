@@ -60,7 +60,7 @@ class _Exchange:
         self._written += len(data)
         await self.response.write(data)
 
-    def finish(self) -> None:
+    def end(self) -> None:
         if self._watchdog and not self._unsent():
             self._watchdog.cancel()
         self._written = -1
@@ -162,7 +162,7 @@ class Listener:
         try:
             await self._api.handle(exchange)
         finally:
-            exchange.finish()
+            exchange.end()
             self._active -= 1
             if not self._active:
                 self._idle.set()

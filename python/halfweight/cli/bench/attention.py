@@ -3,11 +3,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from halfweight import _native
-from halfweight.base.native_options import fill
+from halfweight.base.native_options import fields_of, fill
 from halfweight.base.packages import require_packages
 from halfweight.base.progress import progress_bars
 from halfweight.cli.bench.common import device_line, figure, sizes
-from halfweight.cli.display import fields_of, print_json, print_table, say_all
+from halfweight.cli.display import print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
 
 if TYPE_CHECKING:

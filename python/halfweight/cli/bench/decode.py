@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from halfweight import InvalidArgument, _native, cuda_available
-from halfweight.base.native_options import fill
+from halfweight.base.native_options import fields_of, fill
 from halfweight.base.packages import require_packages
 from halfweight.base.progress import progress_bars
 from halfweight.base.units import size_text
@@ -13,7 +13,7 @@ from halfweight.bench.ablation import TECHNIQUES, switch_off
 from halfweight.cli import charts
 from halfweight.cli.bench import chart
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
-from halfweight.cli.display import fields_of, print_json, print_table, say_all
+from halfweight.cli.display import print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The teacher and the student on their device, and the loss between them."""
+"""The teacher, which is the frozen source model, the student, which is being pruned, and the loss between them."""
 
 import contextlib
 import functools
@@ -19,23 +19,23 @@ from halfweight.distill import loading
 from halfweight.distill.anatomy import blocks_of, matrices_of
 from halfweight.distill.optimizer import local
 from halfweight.distill.ranks import Ranks
-from halfweight.distill.resources import Plan
+from halfweight.distill.resources import RunPlan
 from halfweight.distill.settings import Settings
 from halfweight.writing import Document
 
 
-def divergence(student: Tensor, teacher: Tensor) -> Tensor:
+def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """The KL divergence from the teacher's distribution to the student's at each position, given their logits."""
     ours, theirs = student.float().log_softmax(-1), teacher.float().log_softmax(-1)
     return (theirs.exp() * (theirs - ours)).sum(-1)
 
 
-def _mean_divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    return divergence(student, teacher).mean()
+def _mean_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    return kl_divergence(student, teacher).mean()
 
 
-class Pair:
-    def __init__(self, settings: Settings, plan: Plan, ranks: Ranks) -> None:
+class TeacherStudent:
+    def __init__(self, settings: Settings, plan: RunPlan, ranks: Ranks) -> None:
         self._settings, self._ranks, self._compiles = settings, ranks, plan.compiles
         self._teacher = loading.load(settings.source, ranks.dtype)
         self.student = loading.load(settings.start or settings.source, ranks.dtype)
@@ -45,7 +45,7 @@ class Pair:
         self.student.enable_input_require_grads()
         self._place(self.student, recomputes=plan.recomputes)
         self._place(self._teacher, recomputes=False)
-        self._mean_divergence = self.compiled(_mean_divergence)
+        self._mean_kl = self.compiled(_mean_kl)
         gc.collect()
 
     def compiled(self, function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
@@ -55,14 +55,14 @@ class Pair:
         """Returns the mean KL divergence, and adds this share of its gradient to the student's matrices."""
         with torch.no_grad():
             targets = self._teacher(token_ids, use_cache=False).logits
-        kl: Tensor = self._mean_divergence(self.student(token_ids, use_cache=False).logits, targets)
+        kl: Tensor = self._mean_kl(self.student(token_ids, use_cache=False).logits, targets)
         del targets
         (kl * share).backward()
         return kl.detach()
 
     @torch.no_grad()
     def held_out_kl(self, documents: Sequence[Document], tokens_at_once: int) -> dict[str, float]:
-        """For each kind of document, the mean over the tokens that the teacher wrote."""
+        """For each kind of document, the mean KL divergence over the tokens that the teacher wrote."""
         sums: dict[str, list[Tensor]] = {}
         count = max(1, tokens_at_once // max(len(document.token_ids) for document in documents))
         for first in range(0, len(documents), count):
@@ -75,7 +75,7 @@ class Pair:
                 ]
             for document, ours, theirs in zip(batch, *logits, strict=True):
                 scored = slice(document.first_scored - 1, len(document.token_ids) - 1)
-                sums.setdefault(document.kind, []).append(divergence(ours[scored], theirs[scored]))
+                sums.setdefault(document.kind, []).append(kl_divergence(ours[scored], theirs[scored]))
         return {kind: torch.cat(parts).mean().item() for kind, parts in sums.items()}
 
     @torch.no_grad()
@@ -125,4 +125,4 @@ class Pair:
         with torch.compiler.set_stance("force_eager") if self._compiles else contextlib.nullcontext():
             yield
         if isinstance(self.student, FSDPModule):
-            self.student.reshard()  # It has kept its outermost weights whole, for a backward pass that never comes.
+            self.student.reshard()  # FSDP keeps the root's weights gathered for a backward pass, and none follows.
