@@ -113,7 +113,7 @@ class Trainer:
         if (budget := self._settings.seconds) is None:
             used, left = float(state.tokens - tokens), float((self._settings.tokens or 0) - state.tokens)
         else:
-            # The first step is slow, since it compiles kernels. Its time shortens the budget, but counts as no progress.
+            # The first step mostly compiles kernels. Its time shortens the budget, but counts as no progress.
             used, left = seconds if self.optimizer.steps > 1 else 0.0, self._deadline(budget) - elapsed
         before, state.progress = state.progress, advanced(state.progress, used, left)
         self._settle_mask(before)

@@ -46,6 +46,7 @@ class Workspace:
         self._out = Path(os.path.normpath(settings.out.absolute()))
         self._started = started
         self.folder = self._out.with_name(self._out.name + ".distilling")
+        self._record, self._new_record = self.folder / "run.json", self.folder / "run.json.new"
         self.state = State()
         self.resumed = False
 
@@ -113,14 +114,6 @@ class Workspace:
                 f"cannot name the output {self._out}: {error.strerror}; it is complete in {self.checkpoint}"
             ) from None
         shutil.rmtree(self.folder)
-
-    @property
-    def _record(self) -> Path:
-        return self.folder / "run.json"
-
-    @property
-    def _new_record(self) -> Path:
-        return self.folder / "run.json.new"
 
 
 def flush(path: Path) -> None:

@@ -27,7 +27,8 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def opening(self) -> bytes:
         choice = {"finish_reason": None, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        return b"".join(self._event({"index": index, **choice}) for index in range(self._job.choices))
+        events = (self._event_or_pieces({"index": index, **choice}) for index in range(self._job.choices))
+        return b"".join(event if isinstance(event, bytes) else "".join(event).encode() for event in events)
 
     def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:
         parser = self._parsers[index]

@@ -90,10 +90,6 @@ class ResponseBuilder(abc.ABC):
             yield from pieces(value)
         yield f',"usage":{to_json(self._usage())}}}'
 
-    def _event(self, choice: Mapping[str, Any]) -> bytes:
-        event = self._event_or_pieces(choice)
-        return event if isinstance(event, bytes) else "".join(event).encode()
-
     def _event_or_pieces(self, choice: Mapping[str, Any]) -> bytes | Iterator[str]:
         job, tail = self._job, self._tail
         if job.continuous_usage:

@@ -43,7 +43,6 @@ class Tokenizer(TransformersApi):
 
     @property
     def token_count(self) -> int:
-        """One more than the highest id."""
         return self.vocabulary.token_count
 
     def encode_prompt(
