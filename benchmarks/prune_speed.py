@@ -23,7 +23,7 @@ ALL_BLOCKS = 32
 
 
 class PeakMemory(threading.Thread):
-    """The most that is in use on the whole GPU, CUDA's context and libraries included, looked at every 20 ms."""
+    """Tracks the whole GPU's peak memory use, CUDA's context and libraries included, by sampling every 20 ms."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)

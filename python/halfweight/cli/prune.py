@@ -1,5 +1,3 @@
-"""`prune`."""
-
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -82,7 +80,7 @@ def prune(
     with progress_bars() as progress:
         write = partial(_write_calibration, folder, tokenizer, running, seed, progress) if tokenizer else None
         report = _native.prune(folder, out, options, progress, write)
-    # The output is whole by now. That is said, and its card is written, even if measuring is interrupted.
+    # Report the finished output and write its card now, in case measuring is interrupted.
     say_all(notice for notice in report.notices if notice not in early_notices)
     say_all(hub.license_notices(folder))
     if not json:

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfweight import _native
 from halfweight.base.files import read_json_object
@@ -89,7 +89,10 @@ def tokenizer_folder(tokenizer: Location, revision: str | None = None) -> Path:
 def origin(folder: Path) -> Origin:
     """Where a folder that this module returned came from. It reads only local files."""
     repository, commit = _snapshot(folder) or (None, None)
-    return Origin(repository, commit, _card_license(folder / _CARD))
+    match card_metadata(folder).get("license"):
+        case str(name) | [name, *_]:
+            return Origin(repository, commit, str(name))
+    return Origin(repository, commit, None)
 
 
 def license_notices(folder: Path) -> list[str]:
@@ -123,14 +126,13 @@ def _snapshot(folder: Path) -> tuple[str, str] | None:
     return None
 
 
-def _card_license(card: Path) -> str | None:
+def card_metadata(folder: Path) -> dict[str, Any]:
+    """The YAML header of the folder's model card. It is empty if the card is absent or malformed."""
     from huggingface_hub import metadata_load
 
-    # A card is free text, and nothing else depends on it: one that is absent or malformed names no licence.
     with contextlib.suppress(Exception):
-        name = (metadata_load(card) or {})["license"]
-        return name if isinstance(name, str) else str(name[0])
-    return None
+        return metadata_load(folder / _CARD) or {}
+    return {}
 
 
 def _refuse_adapter(folder: Path) -> None:

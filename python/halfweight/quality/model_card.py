@@ -3,7 +3,6 @@
 A card is meant to be published. So it names no local file or folder, and quotes no error, which might name one.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ from halfweight.quality import Quality
 _NAME = "README.md"
 _TAG = "halfweight"
 _TITLES = {"prune": "pruned", "distill": "pruned and distilled"}
-# What a source's card says that holds for the new model as well.
+# The fields of the source's card that are copied to the new one.
 _INHERITED = ("license_name", "license_link", "language")
 
 
@@ -31,7 +30,7 @@ class Card:
     method: str
     """A sentence or two on what was done, as plain text."""
     settings: Mapping[str, object]
-    """Those that are None are left out, and a path is shown only as "a local file"."""
+    """Settings that are None are left out, and a path is shown only as "a local file"."""
 
     def write(self, out: Path, quality: Quality | None = None) -> None:
         """Writes the card whole, in place of any earlier one. Without figures, it says that there are none."""
@@ -47,7 +46,7 @@ class Card:
     def _text(self, measured: Quality | None) -> str:
         from huggingface_hub import ModelCardData
 
-        origin, inherited = hub.origin(self.source), _metadata(self.source)
+        origin, inherited = hub.origin(self.source), hub.card_metadata(self.source)
         base = origin.repository or _base_of_our_own(inherited)
         metadata = ModelCardData(
             base_model=base,
@@ -75,14 +74,6 @@ class Card:
             "```sh\nhalfweight serve THIS_MODEL\n```",
         ]
         return "\n\n".join(sections) + "\n"
-
-
-def _metadata(folder: Path) -> dict[str, Any]:
-    from huggingface_hub import metadata_load
-
-    with contextlib.suppress(Exception):  # A card is free text: one that is absent or malformed has nothing to pass on.
-        return metadata_load(folder / _NAME) or {}
-    return {}
 
 
 def _base_of_our_own(metadata: Mapping[str, Any]) -> str | None:
@@ -131,6 +122,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """As one line of Markdown that shows just these characters."""
+    """Escapes the text, so that Markdown shows it literally and on one line."""
     visible = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"[\\`*_\[\]<>|&#~$!]", r"\\\g<0>", visible)
