@@ -1,6 +1,7 @@
 # Each folder of src/ is a static library that links only to the layers below it.
 
-set(HALFWEIGHT_WARNINGS $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
+# A switch that misses a case is an error, so that the compiler finds every place that a new codec or activation needs.
+set(HALFWEIGHT_WARNINGS $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -Werror=switch>)
 
 # The standard library takes half of the time of a typical source, so its headers are parsed once for all layers.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/standard_headers.cpp CONTENT "")

@@ -12,13 +12,13 @@ class Storage {
   constexpr Storage(Format format = Format::kAuto) : format_(format) {}
 
   Storage(Format format, Values values) : format_(format), values_(values) {
-    if (is_int8() && format == Format::kThreeLayer) {
+    if (values == Values::kInt8 && format == Format::kThreeLayer) {
       throw InvalidArgument("the three-layer format has no int8 values; use --format auto, or --values exact");
     }
   }
 
   [[nodiscard]] Format format() const { return format_; }
-  [[nodiscard]] bool is_int8() const { return values_ == Values::kInt8; }
+  [[nodiscard]] Values values() const { return values_; }
   bool operator==(const Storage&) const = default;
 
  private:

@@ -20,23 +20,34 @@ struct Coded {
   std::uint16_t residual = 0;
 };
 
-HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int column) {
-  // dense12 has no code for zero. Its padding meets a scale of zero or an input of zero.
-  const auto blank = static_cast<std::uint16_t>(source.codec == Codec::kDense12 ? kCodeBase << 8U : 0);
-  if (row >= source.rows || column >= source.columns) return {.code = blank};
-  std::uint16_t value = source.weights[(static_cast<std::size_t>(row) * source.columns) + column];
-  if (is_zero(value)) value = 0;
-  if (is_8_bit(source.codec)) {
-    const float scale = int8_scale(source.summaries[row].largest, source.dtype);
-    return {.code = static_cast<std::uint8_t>(quantize(value, source.dtype, scale))};
-  }
-  if (!is_12_bit(source.codec)) return {.code = value};
-  const float scale = source.summaries[row].scale;
+/// What a position of the 12-bit code holds if it has no weight to hold: 0 in a bitmap. A dense tile has no code for
+/// zero, but its padding meets a scale of zero or an input of zero.
+HALFWEIGHT_SHARED constexpr std::uint16_t blank_of(Codec codec) {
+  return is_12_bit(codec) && !is_bitmap(codec) ? kCodeBase << 8U : 0;
+}
+
+HALFWEIGHT_SHARED inline Coded code_12_bits(std::uint16_t value, float scale, std::uint16_t blank) {
   if (scale == 0) return {.code = blank};
   constexpr std::uint32_t kInverse = 0x7F000000;  // Less the bits of a power of two, it gives those of its inverse.
   value = rescale(value, std::bit_cast<float>(kInverse - std::bit_cast<std::uint32_t>(scale)));
   if (((value >> 8U) & ~kCodeBits) == kCodeBase) return {.code = value};
   return {.code = blank, .residual = static_cast<std::uint16_t>(value ^ blank)};
+}
+
+HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int column) {
+  if (row >= source.rows || column >= source.columns) return {.code = blank_of(source.codec)};
+  std::uint16_t value = source.weights[(static_cast<std::size_t>(row) * source.columns) + column];
+  if (is_zero(value)) value = 0;
+  const auto scale = [&] { return row_scale(source.codec.values, source.summaries[row], source.dtype); };
+  switch (source.codec.values) {
+    case ValueCode::kBits12:
+      return code_12_bits(value, scale(), blank_of(source.codec));
+    case ValueCode::kInt8:
+      return {.code = static_cast<std::uint8_t>(quantize(value, source.dtype, scale()))};
+    case ValueCode::kBits16:
+      break;
+  }
+  return {.code = value};
 }
 
 using LaneWeights = std::array<Coded, kElements>;
@@ -67,14 +78,8 @@ class StripWriter {
   HALFWEIGHT_SHARED void write(int step, int lane, const LaneWeights& weights) {
     if (is_bitmap(codec_)) {
       write_bitmap(step, lane, weights);
-    } else if (is_12_bit(codec_)) {
-      write_dense12(step, lane, weights);
-    } else if (is_8_bit(codec_)) {
-      for (int e = 0; e < kElements; ++e)
-        out_.at<std::uint8_t>(dense8_at(strip_, step, lane) + e) = low_byte(weights[e].code);
     } else {
-      for (int e = 0; e < kElements; ++e)
-        out_.at<std::uint16_t>(dense16_at(strip_, step, lane) + (2 * e)) = weights[e].code;
+      write_dense(step, lane, weights);
     }
     for (int element = 0; element < kElements; ++element) {
       if (weights[element].residual == 0) continue;
@@ -85,7 +90,7 @@ class StripWriter {
 
  private:
   [[nodiscard]] HALFWEIGHT_SHARED std::uint8_t low_byte(unsigned code) const {
-    return static_cast<std::uint8_t>(code + (is_8_bit(codec_) ? kLevelBias : 0));
+    return static_cast<std::uint8_t>(code + (codec_.values == ValueCode::kInt8 ? kLevelBias : 0));
   }
 
   HALFWEIGHT_SHARED void write_high_byte(unsigned code) const {
@@ -102,10 +107,24 @@ class StripWriter {
       if (code == 0) continue;
       mask |= 1U << mask_bit(step, streamed_element(i));
       out_.at<std::uint8_t>(kLowOrigin + position_) = low_byte(code);
-      if (!is_8_bit(codec_)) write_high_byte(code);
+      if (traits_of(codec_.values).bits > 8) write_high_byte(code);
       ++position_;
     }
     out_.at<std::uint32_t>(mask_at(strip_, step / kStepsPerWord, lane)) |= mask;
+  }
+
+  HALFWEIGHT_SHARED void write_dense(int step, int lane, const LaneWeights& weights) const {
+    switch (codec_.values) {
+      case ValueCode::kBits12:
+        return write_dense12(step, lane, weights);
+      case ValueCode::kBits16:
+        for (int e = 0; e < kElements; ++e)
+          out_.at<std::uint16_t>(dense16_at(strip_, step, lane) + (2 * e)) = weights[e].code;
+        return;
+      case ValueCode::kInt8:
+        for (int e = 0; e < kElements; ++e)
+          out_.at<std::uint8_t>(dense8_at(strip_, step, lane) + e) = low_byte(weights[e].code);
+    }
   }
 
   HALFWEIGHT_SHARED void write_dense12(int step, int lane, const LaneWeights& weights) const {

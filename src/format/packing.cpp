@@ -1,7 +1,7 @@
 #include "format/packing.h"
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 namespace halfweight::format {
 namespace {
@@ -35,12 +35,6 @@ Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
 
 }  // namespace
 
-std::string_view name_of(Codec codec) {
-  constexpr std::array<std::string_view, 8> kNames{"bitmap12",    "bitmap16", "dense12", "dense16",
-                                                   "three-layer", "two-four", "bitmap8", "dense8"};
-  return kNames[static_cast<std::size_t>(codec)];
-}
-
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
   double nonzeros = 0;
   double outside = 0;
@@ -52,18 +46,14 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
   }
   const double weights = static_cast<double>(rows.size()) * columns;
   Format format = storage.format();
-  if (storage.is_int8()) {
-    const bool smaller = (kBitmapOverhead * weights) + (8 * nonzeros) < 8 * weights;
-    return (format == Format::kAuto ? smaller : format == Format::kBitmap) ? Codec::kBitmap8 : Codec::kDense8;
-  }
   const bool two_four = is_two_four(rows);
   if (format == Format::kThreeLayer && is_unpruned(nonzeros / weights)) format = Format::kAuto;
-  if (format == Format::kThreeLayer || (format == Format::kAuto && prefers_slots(two_four, dtype))) {
-    return two_four ? Codec::kTwoFour : Codec::kThreeLayer;
+  if (format == Format::kThreeLayer || (storage == Format::kAuto && prefers_slots(two_four, dtype))) {
+    return {.mask = two_four ? Mask::kTwoFour : Mask::kThreeLayer};
   }
 
   const auto bits = [&](Codec codec) {
-    const double value_bits = is_12_bit(codec) ? 12 : 16;
+    const int value_bits = traits_of(codec.values).bits;
     return is_bitmap(codec) ? (kBitmapOverhead * weights) + (value_bits * nonzeros) : value_bits * weights;
   };
   const auto cost = [&](Codec codec) {
@@ -72,27 +62,27 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
   };
   // If weights like these would take 12 bits unpruned, their zeros must not push them into a larger 16-bit codec.
   const bool fits_12_bits = dtype == DType::kBFloat16 && kDenseResidualCost * outside < (16 - 12) * nonzeros;
-  std::vector<Codec> candidates;
-  for (const Codec codec : {Codec::kDense16, Codec::kDense12, Codec::kBitmap16, Codec::kBitmap12}) {
-    const bool grows = fits_12_bits && !is_12_bit(codec) && bits(codec) > bits(Codec::kDense12);
+  std::vector<std::pair<double, Codec>> candidates;
+  for (const auto& [name, codec] : kCodecs) {
+    if (has_slots(codec) || !supports(codec, dtype) || traits_of(codec.values).option != storage.values()) continue;
+    const bool grows = fits_12_bits && !is_12_bit(codec) && bits(codec) > 12 * weights;
     const bool wanted = format == Format::kAuto ? !grows : is_bitmap(codec) == (format == Format::kBitmap);
-    if (wanted && (dtype == DType::kBFloat16 || !is_12_bit(codec))) candidates.push_back(codec);
+    if (wanted) candidates.emplace_back(cost(codec), codec);
   }
-  return std::ranges::min(candidates, {}, cost);
+  return std::ranges::min(candidates).second;
 }
 
 Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips) {
-  if (codec == Codec::kTwoFour && !is_two_four(rows)) codec = Codec::kThreeLayer;
+  if (codec.mask == Mask::kTwoFour && !is_two_four(rows)) codec.mask = Mask::kThreeLayer;
   Packing packing = index_tiles(codec, count_strips(codec));
   if (is_12_bit(codec) && packing.largest_tile > kMaxTileBytes) {
-    const Codec sibling = is_bitmap(codec) ? Codec::kBitmap16 : Codec::kDense16;
-    return index_tiles(sibling, count_strips(sibling));
+    codec.values = ValueCode::kBits16;
+    packing = index_tiles(codec, count_strips(codec));
   }
   if (has_row_scales(codec)) {
     packing.scales.resize(round_up<std::size_t>(rows.size(), kTileRows));
-    std::ranges::transform(rows, packing.scales.begin(), [&](const RowSummary& row) {
-      return is_8_bit(codec) ? int8_scale(row.largest, dtype) : row.scale;
-    });
+    std::ranges::transform(rows, packing.scales.begin(),
+                           [&](const RowSummary& row) { return row_scale(codec.values, row, dtype); });
   }
   return packing;
 }

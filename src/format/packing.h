@@ -24,7 +24,7 @@ constexpr bool is_unpruned(double density) { return density > 0.9; }
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage);
 
 struct Packing {
-  Codec codec = Codec::kDense16;
+  Codec codec;
   /// Of each tile, and then the end, in units of `kTileAlignment`.
   std::vector<std::uint32_t> starts;
   /// One for each row of the tile grid if the codec has row scales, else none.
@@ -43,7 +43,7 @@ struct Packing {
 using StripCounter = std::function<std::vector<StripCounts>(Codec)>;
 
 /// Lays the tiles out in `codec` or its sibling: a 16-bit one if residuals swell a 12-bit tile past `kMaxTileBytes`,
-/// and `kThreeLayer` for `kTwoFour` if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
+/// and three-layer for 2:4 if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
 Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips);
 
 /// A packing whose tiles all fit the GPU's kernels: the choice, or else that of `Format::kAuto`.

@@ -10,7 +10,6 @@
 namespace halfweight::format {
 namespace {
 
-using Step = std::array<std::array<Half, kElements>, kLanes>;
 /// By lane and place: the steps of a word, or the slots of an operand.
 using Word = std::array<std::array<Half, kPlaces>, kLanes>;
 using Strip = std::array<std::array<Half, kTileColumns>, kStepSize>;
@@ -18,46 +17,34 @@ using Strip = std::array<std::array<Half, kTileColumns>, kStepSize>;
 Half join(unsigned low, unsigned high) { return static_cast<Half>(low | ((high & 0xFFU) << 8U)); }
 unsigned widen(unsigned code) { return (code & kCodeBits) | kCodeBase; }
 /// In two's complement.
-Half level_of(int byte) { return static_cast<Half>(byte - kLevelBias); }
+Half level_of(unsigned byte) { return static_cast<Half>(byte - kLevelBias); }
 
-Step decode_bitmap(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int step) {
-  Step values{};
-  int position = read<std::uint16_t>(tile, position_at(strip, step)) + kWindowLead;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const auto mask = read<std::uint32_t>(tile, mask_at(strip, step / kStepsPerWord, lane));
-    for (int i = 0; i < kElements; ++i) {
-      const int element = streamed_element(i);
-      if (((mask >> mask_bit(step, element)) & 1U) == 0) continue;
-      if (is_8_bit(codec)) {
-        values[lane][element] = level_of(tile[kLowOrigin + position++]);
-        continue;
-      }
-      const int at = header.origin + position;
-      const int shift = code_shift(strip);
-      const unsigned high =
-          is_12_bit(codec) ? widen(shift > 0 ? read<std::uint16_t>(tile, at) >> shift : tile[at]) : tile[at];
-      values[lane][element] = join(tile[kLowOrigin + position], high);
-      ++position;
-    }
+Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHeader& header, int strip, int position) {
+  const unsigned low = tile[kLowOrigin + position];
+  const int at = header.origin + position;
+  switch (code) {
+    case ValueCode::kBits12:
+      return join(low, widen(code_shift(strip) > 0 ? read<std::uint16_t>(tile, at) >> code_shift(strip) : tile[at]));
+    case ValueCode::kInt8:
+      return level_of(low);
+    case ValueCode::kBits16:
+      break;
   }
-  return values;
+  return join(low, tile[at]);
 }
 
-Step decode_dense(Codec codec, const std::uint8_t* tile, int strip, int step) {
-  if (codec == Codec::kDense16) return read<Step>(tile, dense16_at(strip, step, 0));
-  Step values{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (is_8_bit(codec)) {
-      std::ranges::transform(std::span(tile + dense8_at(strip, step, lane), kElements), values[lane].begin(), level_of);
-      continue;
-    }
-    const auto codes = read<std::uint32_t>(tile, dense12_codes_at(strip, step, lane));
-    for (int element = 0; element < kElements; ++element) {
-      values[lane][element] = join(tile[dense12_low_at(strip, step, lane) + element],
-                                   widen(std::rotr(codes, (element % 4 * 8) + (element / 4 * 4))));
-    }
+Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int step, int lane, int element) {
+  switch (code) {
+    case ValueCode::kBits12:
+      return join(tile[dense12_low_at(strip, step, lane) + element],
+                  widen(std::rotr(read<std::uint32_t>(tile, dense12_codes_at(strip, step, lane)),
+                                  (element % 4 * 8) + (element / 4 * 4))));
+    case ValueCode::kInt8:
+      return level_of(tile[dense8_at(strip, step, lane) + element]);
+    case ValueCode::kBits16:
+      break;
   }
-  return values;
+  return read<Half>(tile, dense16_at(strip, step, lane) + (2 * element));
 }
 
 void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
@@ -67,12 +54,19 @@ void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int wo
 
 Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int word) {
   Word values{};
-  for (int i = 0; i < kStepsPerWord; ++i) {
-    const int step = (word * kStepsPerWord) + i;
-    const Step decoded =
-        is_bitmap(codec) ? decode_bitmap(codec, tile, header, strip, step) : decode_dense(codec, tile, strip, step);
-    for (int lane = 0; lane < kLanes; ++lane)
-      std::ranges::copy(decoded[lane], &values[lane][std::size_t{kElements} * i]);
+  for (int step = word * kStepsPerWord; step < (word + 1) * kStepsPerWord; ++step) {
+    int position = is_bitmap(codec) ? read<std::uint16_t>(tile, position_at(strip, step)) + kWindowLead : 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < kElements; ++i) {
+        const int element = streamed_element(i);
+        Half& value = values[lane][(step % kStepsPerWord * kElements) + element];
+        if (!is_bitmap(codec)) {
+          value = dense_value(codec.values, tile, strip, step, lane, element);
+        } else if (((read<std::uint32_t>(tile, mask_at(strip, word, lane)) >> mask_bit(step, element)) & 1U) != 0) {
+          value = bitmap_value(codec.values, tile, header, strip, position++);
+        }
+      }
+    }
   }
   apply_residuals(tile, header, word, values);
   return values;
@@ -122,9 +116,15 @@ Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int str
 
 Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
   const Packing& packing = matrix.packing;
-  if (!has_row_scales(packing.codec)) return decoded;
-  if (is_12_bit(packing.codec)) return rescale(decoded, packing.scales[row]);
-  return to_half(dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]), matrix.dtype);
+  switch (packing.codec.values) {
+    case ValueCode::kBits12:
+      return rescale(decoded, packing.scales[row]);
+    case ValueCode::kInt8:
+      return to_half(dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]), matrix.dtype);
+    case ValueCode::kBits16:
+      break;
+  }
+  return decoded;
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ struct HostMatrix {
   std::vector<std::uint8_t> tiles;
 };
 
-/// Only the 8-bit codecs depend on `dtype`.
+/// Only the quantized codecs depend on `dtype`.
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype = DType::kBFloat16);
 /// Row-major; -0.0 comes back as 0.0, and a quantized weight is rounded to its type.
 std::vector<Half> unpack(const HostMatrix& matrix);

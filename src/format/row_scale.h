@@ -1,10 +1,11 @@
-// Chooses the power of two that moves a bfloat16 row into the 12-bit code's window.
+// A row's scale. For the 12-bit code, it is the power of two that moves the row into that code's window.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
 
+#include "format/int8.h"
 #include "format/tile.h"
 
 namespace halfweight::format {
@@ -61,6 +62,18 @@ HALFWEIGHT_SHARED inline RowSummary summarize_row(const int* histogram, int surp
           .outside = nonzeros - best_covered,
           .surplus = surplus,
           .largest = largest};
+}
+
+HALFWEIGHT_SHARED inline float row_scale(ValueCode code, const RowSummary& row, DType dtype) {
+  switch (code) {
+    case ValueCode::kBits12:
+      return row.scale;
+    case ValueCode::kInt8:
+      return int8_scale(row.largest, dtype);
+    case ValueCode::kBits16:
+      break;
+  }
+  return 1;
 }
 
 /// A bfloat16 times a power of two, where the result is exact.

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "format/int8.h"
 #include "format/row_scale.h"
 #include "format/three_layer.h"
 #include "format/tile.h"
@@ -18,7 +17,7 @@ struct Source {
   int rows = 0;
   int columns = 0;
   DType dtype = DType::kBFloat16;
-  Codec codec = Codec::kDense16;
+  Codec codec;
 
   [[nodiscard]] HALFWEIGHT_SHARED int tiles_per_row() const { return ceil_div(columns, kTileColumns); }
   [[nodiscard]] HALFWEIGHT_SHARED int strips() const { return ceil_div(rows, kTileRows) * tiles_per_row() * kStrips; }
@@ -52,21 +51,35 @@ struct TileLayout {
   int end = 0;
 };
 
+/// The size of a bitmap's high plane, from the stream positions that the two halves of the tile take.
+HALFWEIGHT_SHARED inline int high_plane_bytes(ValueCode code, int first_half, int second_half) {
+  switch (code) {
+    case ValueCode::kBits16:
+      return first_half + second_half;
+    case ValueCode::kBits12:
+      return std::max(first_half, second_half);
+    case ValueCode::kInt8:
+      break;
+  }
+  return 0;
+}
+
 /// `counts` has the tile's `kStrips` entries.
 HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts* counts) {
   const int first_half = counts[0].positions + counts[1].positions;
   const int second_half = counts[2].positions + counts[3].positions;
   TileLayout layout;
-  if (is_bitmap(codec)) {
-    layout.high_plane = kLowPlaneAt + first_half + second_half;
-    const int high_bytes = is_12_bit(codec) ? std::max(first_half, second_half) : first_half + second_half;
-    layout.end = layout.high_plane + (is_8_bit(codec) ? 0 : high_bytes);
-  } else if (has_slots(codec)) {
-    layout.end = kRunsAt;
-  } else if (is_8_bit(codec)) {
-    layout.end = dense8_at(kStrips, 0, 0);
-  } else {
-    layout.end = is_12_bit(codec) ? dense12_low_at(kStrips, 0, 0) : dense16_at(kStrips, 0, 0);
+  switch (codec.mask) {
+    case Mask::kDense:
+      layout.end = kBodyAt + (kTileRows * kTileColumns * traits_of(codec.values).bits / 8);
+      break;
+    case Mask::kBitmap:
+      layout.high_plane = kLowPlaneAt + first_half + second_half;
+      layout.end = layout.high_plane + high_plane_bytes(codec.values, first_half, second_half);
+      break;
+    case Mask::kTwoFour:
+    case Mask::kThreeLayer:
+      layout.end = kRunsAt;
   }
   for (int strip = 0; strip < kStrips; ++strip) {
     layout.tails[strip] = has_slots(codec) ? round_up(layout.end, int{sizeof(MoveRun)}) : layout.end;

@@ -4,6 +4,10 @@
 
 namespace halfweight::format {
 
+std::int64_t count_nonzeros(std::span<const Half> values) {
+  return std::ranges::count_if(values, [](Half value) { return !is_zero(value); });
+}
+
 Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage) {
   const std::vector<RowSummary> summaries = summarize_rows(weights, columns);
   const Packing packing = plan_gpu_packing(storage, summaries, columns, dtype, [&](Codec codec) {

@@ -11,7 +11,6 @@ namespace halfweight::format {
 
 /// What a matrix becomes on the GPU.
 struct Survey {
-  /// See `name_of`.
   std::string_view codec;
   std::int64_t nonzeros = 0;
   /// Weights that the 12-bit code cannot hold, or that find no slot.
@@ -23,6 +22,9 @@ struct Survey {
   /// Tiles, their index and the row scales.
   std::int64_t bytes = 0;
 };
+
+/// -0.0 is a zero.
+std::int64_t count_nonzeros(std::span<const Half> values);
 
 /// Works on the host, on all threads. `weights` is row-major.
 Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage);

@@ -1,4 +1,4 @@
-// The layout of packed weights, shared by host and device code. docs/formats.md explains it with a picture.
+// The GPU's layout of packed weights, shared by host and device code. docs/formats.md explains it with a picture.
 //
 // A matrix is a row-major grid of tiles of 64 x 128 weights, one for each `wgmma` warpgroup and pipeline stage.
 // A tile has four strips of 16 rows, one for each warp; a strip has two words of 64 columns; a word has four steps.
@@ -17,28 +17,10 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
-#include "base/portable.h"
+#include "format/codec.h"
 
 namespace halfweight::format {
-
-enum class Codec : std::uint8_t { kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour, kBitmap8, kDense8 };
-
-HALFWEIGHT_SHARED constexpr bool is_bitmap(Codec codec) {
-  return codec == Codec::kBitmap12 || codec == Codec::kBitmap16 || codec == Codec::kBitmap8;
-}
-HALFWEIGHT_SHARED constexpr bool is_12_bit(Codec codec) {
-  return codec == Codec::kBitmap12 || codec == Codec::kDense12;
-}
-HALFWEIGHT_SHARED constexpr bool is_8_bit(Codec codec) { return codec == Codec::kBitmap8 || codec == Codec::kDense8; }
-/// Whether what a decoder gives is still to be multiplied by its row's scale.
-HALFWEIGHT_SHARED constexpr bool has_row_scales(Codec codec) { return is_12_bit(codec) || is_8_bit(codec); }
-/// See format/three_layer.h.
-HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
-  return codec == Codec::kThreeLayer || codec == Codec::kTwoFour;
-}
-std::string_view name_of(Codec codec);
 
 inline constexpr int kLanes = 32;
 inline constexpr int kElements = 8;

@@ -4,7 +4,6 @@
 
 #include "backend/cpu/layout.h"
 #include "backend/cpu/memory.h"
-#include "backend/cpu/panels.h"
 #include "base/text.h"
 #include "engine/sizing.h"
 #include "engine/validation.h"
@@ -92,7 +91,7 @@ MatrixReport survey_matrix(const Model& model, const Entry& entry, Storage stora
   linear.read_rows(*model.tensors, 0, model.plan.dtype, weights);
   const format::Survey survey = entry.role == TensorRole::kEmbedding
                                     ? format::Survey{.codec = "table16",
-                                                     .nonzeros = cpu::count_nonzeros(weights),
+                                                     .nonzeros = format::count_nonzeros(weights),
                                                      .bytes = std::ssize(weights) * kHalfBytes}
                                     : format::survey(weights, linear.rows(), linear.columns, model.plan.dtype, storage);
   return {.name = entry.name,
@@ -138,7 +137,7 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
     if (entry.role == TensorRole::kBlockMatrix) add(report.blocks, summary);
     if (!is_tied) report.dense_bytes += summary.weights * kHalfBytes;
     // The CPU looks tokens up in a packed matrix of exact values, which a tied head shares unless it is quantized.
-    if (!is_tied || storage.is_int8()) {
+    if (!is_tied || storage.values() != Values::kExact) {
       report.cpu_bytes +=
           cpu_bytes_of(matrix, plan.dtype, entry.role == TensorRole::kEmbedding ? storage.format() : storage);
     }

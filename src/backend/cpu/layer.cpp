@@ -42,7 +42,7 @@ class Layer final : public LinearLayer {
       : matrix_({.parts = {{.rows = dense.rows}}, .columns = dense.columns}, DenseSource(dense), dense.dtype, storage),
         bias_(dense.bias.begin(), dense.bias.end()) {}
 
-  [[nodiscard]] std::string_view layout() const override { return layout_name(matrix_.view().layout); }
+  [[nodiscard]] std::string_view layout() const override { return name_of(matrix_.view().codec); }
   [[nodiscard]] std::int64_t bytes() const override { return matrix_.bytes(); }
 
   void multiply(const Half* x, std::int64_t tokens, Half* out, void* /*stream*/) const override {

@@ -1,5 +1,5 @@
-// How the CPU holds a matrix. Rows are grouped into panels, the last one padded, and a panel is stored
-// column by column, so that one input channel meets `kPanelRows` weights and no sum crosses vector lanes.
+// How the CPU lays out each codec. Rows are grouped into panels, the last one padded, and a panel is stored column by
+// column, so that one input channel meets `kPanelRows` weights and no sum crosses vector lanes.
 //   dense    every weight of the column, lowest row first;
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
 // Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row. Dense bfloat16 values
@@ -8,25 +8,22 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "base/half.h"
 #include "base/storage.h"
-#include "halfweight/options.h"
+#include "format/codec.h"
 
 namespace halfweight::cpu {
 
+using format::Codec;
+using format::Mask;
+using format::ValueCode;
+
 inline constexpr std::int64_t kPanelRows = 32;
-
-enum class Layout : std::uint8_t { kDense, kBitmap, kThreeLayer, kTwoFour, kDense8, kBitmap8, kDense12 };
-
-constexpr bool is_bitmap(Layout layout) { return layout == Layout::kBitmap || layout == Layout::kBitmap8; }
-constexpr bool is_8_bit(Layout layout) { return layout == Layout::kDense8 || layout == Layout::kBitmap8; }
-constexpr bool has_slots(Layout layout) { return layout == Layout::kThreeLayer || layout == Layout::kTwoFour; }
 
 /// A packed matrix. `kPanelRows` values past its last one are readable, and as many before a bitmap's first.
 struct MatrixView {
-  Layout layout = Layout::kDense;
+  Codec codec;
   DType dtype = DType::kBFloat16;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
@@ -38,7 +35,7 @@ struct MatrixView {
   const std::uint32_t* masks = nullptr;
   /// Of levels: one for each row of the panels.
   const float* scales = nullptr;
-  /// For `kDense12`: whether any panel has a code for zeros, which decoding must then look for (see planes.h).
+  /// For the 12-bit code: whether any panel has a code for zeros, which decoding must then look for (see planes.h).
   bool codes_zeros = false;
 
   template <typename Value>
@@ -47,20 +44,17 @@ struct MatrixView {
   }
 };
 
-/// That of the GPU's codec with the same content.
-std::string_view layout_name(Layout layout);
-
-/// `Format::kAuto` takes the smaller of the bitmap and `kDense12` for bfloat16 values. For float16 it takes the bitmap
+/// `Format::kAuto` takes the smaller of `bitmap16` and `dense12` for bfloat16 values. For float16 it takes the bitmap
 /// when at least a quarter of the weights are zero, and for int8 a third. So zeros never make a matrix larger.
-/// `Format::kThreeLayer` leaves an unpruned matrix dense, and gives any other `kThreeLayer`, which packing may find to
-/// be `kTwoFour`. `Format::kDense` gives `kDense12` only to a matrix with hardly a zero. Packing replaces `kDense12`
-/// with `kDense` if it finds too many escapes.
-Layout choose_layout(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
+/// `Format::kThreeLayer` leaves an unpruned matrix dense, and gives any other `three-layer`, which packing may find to
+/// be `two-four`. `Format::kDense` gives `dense12` only to a matrix with hardly a zero. Packing replaces `dense12` with
+/// `dense16` if it finds too many escapes.
+Codec choose_codec(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
 
 std::int64_t tile_count(std::int64_t rows, std::int64_t columns);
 
-/// The memory that a matrix occupies in the layout that `storage` gives it. For three-layer tiles, whose size
-/// depends on the mask, and for `kDense12`, this is an estimate.
+/// The memory that a matrix occupies in the codec that `storage` gives it. For three-layer tiles, whose size
+/// depends on the mask, and for `dense12`, this is an estimate.
 std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
 
 }  // namespace halfweight::cpu

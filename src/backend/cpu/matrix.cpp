@@ -9,6 +9,7 @@
 #include "base/parallel.h"
 #include "base/portable.h"
 #include "format/reference.h"
+#include "format/survey.h"
 
 namespace halfweight::cpu {
 namespace {
@@ -31,7 +32,7 @@ std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors
   for (std::int64_t i = 0; i < samples; ++i) {
     linear.read_rows(tensors, i * rows / samples, dtype, std::span(sample).subspan(i * linear.columns, linear.columns));
   }
-  return count_nonzeros(sample) * rows / samples;
+  return format::count_nonzeros(sample) * rows / samples;
 }
 
 void require_weight_memory(std::int64_t bytes) {
@@ -40,34 +41,35 @@ void require_weight_memory(std::int64_t bytes) {
 
 Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage)
     : view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
-  const auto layout_for = [&](std::int64_t nonzeros) {
-    return choose_layout(view_.rows, view_.columns, nonzeros, dtype, storage);
+  const auto codec_for = [&](std::int64_t nonzeros) {
+    return choose_codec(view_.rows, view_.columns, nonzeros, dtype, storage);
   };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
-  const Layout expected = layout_for(estimate_nonzeros(linear, tensors, dtype));
+  const Codec expected = codec_for(estimate_nonzeros(linear, tensors, dtype));
   pack(linear, tensors, expected);
-  if (layout_for(nonzeros_) != expected) pack(linear, tensors, layout_for(nonzeros_));
+  if (codec_for(nonzeros_) != expected) pack(linear, tensors, codec_for(nonzeros_));
   // Escapes cost time as well as bytes.
   constexpr std::int64_t kMostBits = 13;
   const std::int64_t positions = round_up(view_.rows, kPanelRows) * view_.columns;
-  if (view_.layout == Layout::kDense12 && 8 * bytes() > kMostBits * positions) pack(linear, tensors, Layout::kDense);
+  if (is_12_bit(view_.codec) && 8 * bytes() > kMostBits * positions)
+    pack(linear, tensors, {Mask::kDense, ValueCode::kBits16});
 }
 
 std::int64_t Matrix::bytes() const {
-  const std::size_t masks = is_bitmap(view_.layout) ? offsets_.size() * view_.columns : 0;
+  const std::size_t masks = is_bitmap(view_.codec) ? offsets_.size() * view_.columns : 0;
   return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + (masks * sizeof(std::uint32_t)) +
                                    std::span(offsets_).size_bytes() + std::span(scales_).size_bytes());
 }
 
-void Matrix::pack(const Linear& linear, const TensorSource& tensors, Layout layout) {
-  view_.layout = layout;
+void Matrix::pack(const Linear& linear, const TensorSource& tensors, Codec codec) {
+  view_.codec = codec;
   view_.codes_zeros = false;
   masks_ = {};
   offsets_.clear();
   nonzeros_ = 0;
   residuals_ = 0;
   value_count_ = 0;
-  if (has_slots(layout)) {
+  if (has_slots(codec)) {
     pack_tiles(linear, tensors);
   } else {
     pack_panels(linear, tensors);
@@ -86,7 +88,7 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
   constexpr std::int64_t kAlignmentValues = format::kTileAlignment / sizeof(Half);
   const std::int64_t columns = view_.columns;
   values_ = Buffer<Half>((tile_count(view_.rows, columns) * kMostTileValues) + kPanelRows, Paging::kHuge);
-  view_.layout = Layout::kTwoFour;
+  view_.codec.mask = Mask::kTwoFour;
 
   const auto slice_rows =
       std::min(view_.rows, round_up<std::int64_t>(ceil_div(kSliceValues, columns), format::kTileRows));
@@ -95,28 +97,27 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
     const std::span<Half> slice(buffer.data(), std::min(slice_rows, view_.rows - first) * columns);
     linear.read_rows(tensors, first, view_.dtype, slice);
     require_slice_memory(std::ssize(slice));
-    const format::HostMatrix packed = format::pack(slice, linear.columns, format::Codec::kTwoFour);
-    if (packed.packing.codec != format::Codec::kTwoFour) view_.layout = Layout::kThreeLayer;
+    const format::HostMatrix packed = format::pack(slice, linear.columns, {.mask = Mask::kTwoFour});
+    if (packed.packing.codec.mask == Mask::kThreeLayer) view_.codec = packed.packing.codec;
     for (const std::uint32_t start : std::span(packed.packing.starts).first(packed.packing.starts.size() - 1)) {
       offsets_.push_back(value_count_ + (start * kAlignmentValues));
     }
     std::memcpy(values_.data() + value_count_, packed.tiles.data(), packed.tiles.size());
     value_count_ += packed.packing.starts.back() * kAlignmentValues;
-    nonzeros_ += count_nonzeros(slice);
+    nonzeros_ += format::count_nonzeros(slice);
     residuals_ += packed.packing.residuals;
   }
 }
 
 void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
-  const bool bitmap = is_bitmap(view_.layout);
-  const bool quantized = is_8_bit(view_.layout);
-  const bool planes = view_.layout == Layout::kDense12;
+  const bool bitmap = is_bitmap(view_.codec);
+  const bool planes = is_12_bit(view_.codec);
   const std::int64_t columns = view_.columns;
   const std::int64_t panels = ceil_div(view_.rows, kPanelRows);
   const std::int64_t panel_values = kPanelRows * columns;
   const auto size_of = [&](std::int64_t nonzeros, PlanesHead head) {
     if (planes) return head.panel_bytes(columns) / std::int64_t{sizeof(Half)};
-    return ceil_div<std::int64_t>(bitmap ? nonzeros : panel_values, quantized ? 2 : 1);
+    return ceil_div<std::int64_t>((bitmap ? nonzeros : panel_values) * traits_of(view_.codec.values).bits, 16);
   };
   // Room for the worst case costs address space only.
   const std::int64_t most = size_of(panel_values, {.escapes = static_cast<std::uint32_t>(columns)});
@@ -126,7 +127,7 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
     value_count_ = kPanelRows;
   }
   offsets_.resize(panels);
-  if (quantized) scales_.resize(panels * kPanelRows);
+  if (is_quantized(view_.codec)) scales_.resize(panels * kPanelRows);
 
   const std::int64_t slice_panels =
       std::min(panels, round_up<std::int64_t>(ceil_div(kSliceValues, panel_values), thread_count()));
@@ -141,7 +142,7 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       const std::int64_t present = std::min(kPanelRows, view_.rows - row) * columns;
       linear.read_rows(tensors, row, view_.dtype, panel.first(present));
       std::ranges::fill(panel.subspan(present), 0);
-      counts[i] = count_nonzeros(panel);
+      counts[i] = format::count_nonzeros(panel);
       if (!planes) return;
       // The sums of padding are never used, and zeros there would slow the decoding of the whole matrix.
       for (std::int64_t at = present; at < panel_values; ++at) panel[at] = panel[at - present];
@@ -158,31 +159,27 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       const Half* rows = slice.data() + (i * panel_values);
       Half* values = values_.data() + offsets_[first + i];
       std::uint32_t* masks = bitmap ? masks_.data() + ((first + i) * columns) : nullptr;
-      if (quantized) {
-        quantize_panel(rows, columns, view_.dtype, reinterpret_cast<std::int8_t*>(values), masks,
-                       &scales_[(first + i) * kPanelRows]);
-      } else if (planes) {
-        std::vector<Half> transposed(panel_values);
-        copy_panel(rows, columns, transposed.data(), nullptr);
-        pack_planes(transposed, heads[i], values);
-      } else {
-        copy_panel(rows, columns, values, masks);
+      switch (view_.codec.values) {
+        case ValueCode::kBits16:
+          return copy_panel(rows, columns, values, masks);
+        case ValueCode::kInt8:
+          return quantize_panel(rows, columns, view_.dtype, reinterpret_cast<std::int8_t*>(values), masks,
+                                &scales_[(first + i) * kPanelRows]);
+        case ValueCode::kBits12:
+          std::vector<Half> transposed(panel_values);
+          copy_panel(rows, columns, transposed.data(), nullptr);
+          pack_planes(transposed, heads[i], values);
       }
     });
   }
 }
 
 void Matrix::read_row(std::int64_t row, float* out) const {
-  if (has_slots(view_.layout)) {
-    PanelBlock block{};
-    for (std::int64_t c = 0; c < view_.columns; ++c) {
-      if (c % format::kTileColumns == 0) expand_slots(view_, row / kPanelRows, c, block);
-      out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + (row % kPanelRows)], view_.dtype);
-    }
-  } else if (view_.layout == Layout::kDense12) {
-    read_planes_row(view_, row, out);
-  } else {
-    read_panel_row(view_, row, out);
+  if (!has_slots(view_.codec)) return read_panel_row(view_, row, out);
+  PanelBlock block{};
+  for (std::int64_t c = 0; c < view_.columns; ++c) {
+    if (c % format::kTileColumns == 0) expand_slots(view_, row / kPanelRows, c, block);
+    out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + (row % kPanelRows)], view_.dtype);
   }
 }
 

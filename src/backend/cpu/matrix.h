@@ -15,7 +15,7 @@ std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors
 /// Throws unless `bytes` of weights fit in the free memory.
 void require_weight_memory(std::int64_t bytes);
 
-/// A matrix in the layout that `choose_layout` gives it.
+/// A matrix in the codec that `choose_codec` gives it.
 class Matrix {
  public:
   /// Reads and packs a slice at a time, on all threads.
@@ -31,7 +31,7 @@ class Matrix {
   void read_row(std::int64_t row, float* out) const;
 
  private:
-  void pack(const Linear& linear, const TensorSource& tensors, Layout layout);
+  void pack(const Linear& linear, const TensorSource& tensors, Codec codec);
   void pack_panels(const Linear& linear, const TensorSource& tensors);
   void pack_tiles(const Linear& linear, const TensorSource& tensors);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "format/int8.h"
+#include "backend/cpu/planes.h"
 #include "format/row_scale.h"
 
 namespace halfweight::cpu {
@@ -44,7 +44,7 @@ void read_row(const MatrixView& view, std::int64_t row, float* out, const Widen&
   const std::int64_t panel = row / kPanelRows;
   const std::int64_t lane = row % kPanelRows;
   const auto* values = view.panel_values<Value>(panel);
-  if (!is_bitmap(view.layout)) {
+  if (!is_bitmap(view.codec)) {
     for (std::int64_t c = 0; c < view.columns; ++c) out[c] = widen(values[(c * kPanelRows) + lane]);
     return;
   }
@@ -57,10 +57,6 @@ void read_row(const MatrixView& view, std::int64_t row, float* out, const Widen&
 }
 
 }  // namespace
-
-std::int64_t count_nonzeros(std::span<const Half> values) {
-  return std::ranges::count_if(values, [](Half value) { return !format::is_zero(value); });
-}
 
 void copy_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks) {
   pack_panel(rows, columns, values, masks, [](std::int64_t /*row*/, Half weight) { return weight; });
@@ -79,11 +75,14 @@ void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::in
 }
 
 void read_panel_row(const MatrixView& matrix, std::int64_t row, float* out) {
-  if (is_8_bit(matrix.layout)) {
-    read_row<std::int8_t>(matrix, row, out,
-                          [&](std::int8_t level) { return format::dequantize(level, matrix.scales[row]); });
-  } else {
-    read_row<Half>(matrix, row, out, [&](Half value) { return to_float(value, matrix.dtype); });
+  switch (matrix.codec.values) {
+    case ValueCode::kBits16:
+      return read_row<Half>(matrix, row, out, [&](Half value) { return to_float(value, matrix.dtype); });
+    case ValueCode::kBits12:
+      return read_planes_row(matrix, row, out);
+    case ValueCode::kInt8:
+      return read_row<std::int8_t>(matrix, row, out,
+                                   [&](std::int8_t level) { return format::dequantize(level, matrix.scales[row]); });
   }
 }
 

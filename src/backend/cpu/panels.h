@@ -8,9 +8,6 @@
 
 namespace halfweight::cpu {
 
-/// -0.0 is a zero.
-std::int64_t count_nonzeros(std::span<const Half> values);
-
 /// Both take `kPanelRows` row-major rows. `masks` is null for a dense layout.
 void copy_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks);
 void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::int8_t* levels, std::uint32_t* masks,

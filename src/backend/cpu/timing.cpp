@@ -95,8 +95,8 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
   const Matrix dense(linear, tensors, dtype, Format::kDense);
   const auto bytes = static_cast<double>(ours.bytes());
   LinearReport timing{.device_name = describe_processor(instruction_set),
-                      .baseline = "halfweight " + std::string(layout_name(dense.view().layout)),
-                      .format = std::string(layout_name(ours.view().layout)),
+                      .baseline = "halfweight " + std::string(name_of(dense.view().codec)),
+                      .format = std::string(name_of(ours.view().codec)),
                       .bits_per_weight = 8 * bytes / static_cast<double>(rows * columns),
                       .residual_share = static_cast<double>(ours.residuals()) / static_cast<double>(rows * columns),
                       .bytes_per_second = measure_bandwidth()};

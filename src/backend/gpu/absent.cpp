@@ -5,8 +5,8 @@
 namespace halfweight::gpu {
 
 std::string obstacle() {
-  return "this build of halfweight has no GPU support; reinstall it with nvcc on the PATH (AMD: the CMake option "
-         "HALFWEIGHT_HIP=ON)";
+  return "this build of halfweight has no GPU support; run `make install` or `pip install .` again on this machine, "
+         "with nvcc on the PATH (AMD: the CMake option HALFWEIGHT_HIP=ON)";
 }
 
 std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& /*tensors*/,

@@ -13,7 +13,7 @@ void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStr
     if constexpr (G == Target::kPortable) {
       launch_portable_flat(matrix, problem, stream);
     } else {
-      with_codec(matrix, [&]<format::Codec C, DType T>() { launch_tensor_flat<G, C, T>(matrix, problem, stream); });
+      with_codec(matrix, [&]<format::Codec C, DType>() { launch_tensor_flat<G, C>(matrix, problem, stream); });
     }
   });
 }

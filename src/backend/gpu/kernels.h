@@ -23,7 +23,7 @@ struct Kernels {
 };
 
 /// For the targets with tensor cores.
-template <Target, format::Codec C, DType T>
+template <Target, format::Codec>
 void launch_tensor_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
 void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
 

@@ -7,14 +7,13 @@
 #include "backend/cpu/multiplier.h"
 #include "base/text.h"
 #include "cpu/instruction_sets.h"
+#include "support/codecs.h"
 #include "support/masks.h"
 #include "support/memory_tensors.h"
-#include "support/quantized.h"
 
 namespace halfweight::test {
 namespace {
 
-using cpu::Layout;
 using cpu::Matrix;
 
 constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
@@ -38,7 +37,7 @@ struct Sample {
 
   /// With the weights that a product must use.
   [[nodiscard]] Sample held_in(Storage storage) const {
-    if (!storage.is_int8()) return *this;
+    if (storage.values() == Values::kExact) return *this;
     std::vector<Half> halves(weights.size());
     std::ranges::transform(weights, halves.begin(), [&](float weight) { return to_half(weight, dtype); });
     return {rows, columns, dtype, quantized(halves, columns, dtype)};
@@ -89,7 +88,7 @@ class Product : public InstructionSetTest {
     for (const Storage storage : storages) {
       const Matrix matrix = given.pack(storage);
       const Sample sample = given.held_in(storage);
-      SCOPED_TRACE(text(sample.rows, " x ", sample.columns, " ", cpu::layout_name(matrix.view().layout)));
+      SCOPED_TRACE(text(sample.rows, " x ", sample.columns, " ", name_of(matrix.view().codec)));
       expect_rows(matrix, sample);
       for (const std::int64_t tokens : batches) {
         const std::vector<float> x = random_values(tokens * sample.columns);
@@ -183,7 +182,7 @@ TEST_P(Product, TwelveBitsGiveTheResultsOfSixteen) {
   std::fill_n(sample.weights.begin() + (40 * sample.columns) + 7, 3, 0.0F);
 
   const Matrix matrix = sample.pack(Format::kAuto);
-  ASSERT_EQ(matrix.view().layout, Layout::kDense12);
+  ASSERT_EQ(matrix.view().codec, named("dense12"));
   expect_rows(matrix, sample);
   const Matrix bitmap = sample.pack(Format::kBitmap);
   for (const std::int64_t tokens : {1, 2, 3, 4, 5, 8, 14}) {
@@ -203,7 +202,7 @@ TEST_P(Product, TwelveBitsTellZerosFromTheValuesBesideTheirCode) {
     if (row < 64) sample.weights[(row * sample.columns) + 70] = -0.0F;
   }
   const Matrix matrix = sample.pack(Format::kAuto);
-  ASSERT_EQ(matrix.view().layout, Layout::kDense12);
+  ASSERT_EQ(matrix.view().codec, named("dense12"));
   expect_rows(matrix, sample);
   const Matrix plain = sample.pack(Format::kDense);
   for (const std::int64_t tokens : {1, 3, 14}) {
@@ -238,20 +237,20 @@ TEST(CpuMatrix, AutoFollowsTheWholeMatrixWhenSampledRowsMislead) {
   const auto every_fourth = [](double sampled) {
     return [sampled](std::int64_t row, std::int64_t /*column*/) { return row % 4 == 0 ? sampled : 1.3 - sampled; };
   };
-  for (const auto& [sampled, layout] : {std::pair{1.0, Layout::kBitmap}, {0.3, Layout::kDense12}}) {
+  for (const auto& [sampled, layout] : {std::pair{1.0, named("bitmap16")}, {0.3, named("dense12")}}) {
     const Sample sample = random_sample(64, 200, DType::kBFloat16, every_fourth(sampled));
     const Matrix matrix = sample.pack(Format::kAuto);
-    EXPECT_EQ(matrix.view().layout, layout);
+    EXPECT_EQ(matrix.view().codec, layout);
     expect_rows(matrix, sample);
   }
 }
 
 TEST(CpuMatrix, ThreeLayerHoldsTilesOfEveryPrunedMask) {
-  const std::map<std::string, Layout> special{
-      {"0%", Layout::kDense}, {"100%", Layout::kTwoFour}, {"2:4", Layout::kTwoFour}};
+  const std::map<std::string, format::Codec> special{
+      {"0%", named("dense16")}, {"100%", named("two-four")}, {"2:4", named("two-four")}};
   for (const auto& [name, density] : every_mask()) {
     const Matrix matrix = random_sample(128, 256, DType::kFloat16, density).pack(Format::kThreeLayer);
-    EXPECT_EQ(matrix.view().layout, special.contains(name) ? special.at(name) : Layout::kThreeLayer) << name;
+    EXPECT_EQ(matrix.view().codec, special.contains(name) ? special.at(name) : named("three-layer")) << name;
   }
   const Matrix half = random_sample(256, 512, DType::kFloat16).pack(Format::kThreeLayer);
   EXPECT_NEAR(8.0 * static_cast<double>(half.bytes()) / (256 * 512), 10, 0.1);
@@ -262,9 +261,9 @@ TEST(CpuMatrix, TwelveBitsAreTakenOnlyWhereTheyPay) {
   EXPECT_NEAR(8.0 * static_cast<double>(sample.pack(Format::kAuto).bytes()) / (64 * 1000), 12, 0.1);
   for (std::size_t i = 0; i < sample.weights.size(); i += 3) sample.weights[i] *= 0x1p30F;
   const Matrix spread = sample.pack(Format::kAuto);
-  EXPECT_EQ(spread.view().layout, Layout::kDense);
+  EXPECT_EQ(spread.view().codec, named("dense16"));
   expect_rows(spread, sample);
-  EXPECT_EQ(random_sample(40, 1000, DType::kFloat16, uniform(1)).pack(Format::kAuto).view().layout, Layout::kDense);
+  EXPECT_EQ(random_sample(40, 1000, DType::kFloat16, uniform(1)).pack(Format::kAuto).view().codec, named("dense16"));
 }
 
 TEST(CpuMatrix, ZerosNeverMakeAMatrixLarger) {

@@ -7,14 +7,12 @@
 namespace halfweight::test {
 namespace {
 
-using format::Codec;
-
 class RoundTrip : public testing::TestWithParam<Coding> {
  protected:
   static format::Packing check(const Sample& sample) {
     const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec, GetParam().dtype);
     EXPECT_TRUE(format::unpack(packed) == sample.unpacked(GetParam())) << sample.name;
-    EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == Codec::kThreeLayer)
+    EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == named("three-layer"))
         << sample.name;
     return packed.packing;
   }
@@ -22,8 +20,8 @@ class RoundTrip : public testing::TestWithParam<Coding> {
 
 TEST_P(RoundTrip, EveryMaskAndShape) {
   for (const Sample& sample : ordinary_samples(GetParam().dtype)) {
-    if (GetParam().codec == Codec::kTwoFour) {
-      EXPECT_EQ(check(suited_to(Codec::kTwoFour, sample)).codec, Codec::kTwoFour) << sample.name;
+    if (GetParam().codec == named("two-four")) {
+      EXPECT_EQ(check(suited_to(named("two-four"), sample)).codec, named("two-four")) << sample.name;
     } else {
       check(sample);
     }
@@ -33,7 +31,7 @@ TEST_P(RoundTrip, EveryMaskAndShape) {
 TEST_P(RoundTrip, ExtremeValues) {
   const std::vector<Sample> samples = extreme_samples(GetParam().dtype);
   const format::Packing scattered = check(samples[0]);
-  EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? Codec::kThreeLayer : GetParam().codec);
+  EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? named("three-layer") : GetParam().codec);
   EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
   EXPECT_FALSE(is_12_bit(check(samples[1]).codec));
 }
@@ -47,13 +45,14 @@ TEST_P(RoundTrip, RandomShapesAndDensities) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Codecs, RoundTrip, testing::ValuesIn(kCodings), [](auto info) { return label(info.param); });
+INSTANTIATE_TEST_SUITE_P(Codecs, RoundTrip, testing::ValuesIn(every_coding()),
+                         [](auto info) { return label(info.param); });
 
 TEST(RowScale, MovesAnySixteenBinadesIntoTheWindow) {
   for (int lowest = 1; lowest + format::kWindowBinades < 254; ++lowest) {
     std::vector<Half> row(format::kWindowBinades);
     for (int i = 0; i < format::kWindowBinades; ++i) row[i] = static_cast<Half>(((lowest + i) << 7U) | 0x55U);
-    const format::HostMatrix packed = format::pack(row, format::kWindowBinades, Codec::kBitmap12);
+    const format::HostMatrix packed = format::pack(row, format::kWindowBinades, named("bitmap12"));
     EXPECT_EQ(packed.packing.residuals, 0) << lowest;
     EXPECT_EQ(format::unpack(packed), row) << lowest;
   }

@@ -11,8 +11,8 @@
 #include "base/half.h"
 #include "base/text.h"
 #include "format/row_scale.h"
+#include "support/codecs.h"
 #include "support/masks.h"
-#include "support/quantized.h"
 
 namespace halfweight::test {
 
@@ -21,20 +21,16 @@ struct Coding {
   DType dtype;
 };
 
-inline constexpr std::array<Coding, 14> kCodings{{{format::Codec::kBitmap12, DType::kBFloat16},
-                                                  {format::Codec::kDense12, DType::kBFloat16},
-                                                  {format::Codec::kBitmap16, DType::kBFloat16},
-                                                  {format::Codec::kDense16, DType::kBFloat16},
-                                                  {format::Codec::kBitmap16, DType::kFloat16},
-                                                  {format::Codec::kDense16, DType::kFloat16},
-                                                  {format::Codec::kThreeLayer, DType::kBFloat16},
-                                                  {format::Codec::kThreeLayer, DType::kFloat16},
-                                                  {format::Codec::kTwoFour, DType::kBFloat16},
-                                                  {format::Codec::kTwoFour, DType::kFloat16},
-                                                  {format::Codec::kBitmap8, DType::kBFloat16},
-                                                  {format::Codec::kDense8, DType::kBFloat16},
-                                                  {format::Codec::kBitmap8, DType::kFloat16},
-                                                  {format::Codec::kDense8, DType::kFloat16}}};
+/// Every codec, in each type that it supports.
+inline std::vector<Coding> every_coding() {
+  std::vector<Coding> codings;
+  for (const auto& [name, codec] : format::kCodecs) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      if (supports(codec, dtype)) codings.push_back({codec, dtype});
+    }
+  }
+  return codings;
+}
 
 inline std::string label(const Coding& coding) {
   std::string name(name_of(coding.codec));
@@ -56,7 +52,7 @@ struct Sample {
 
   /// What a product must use.
   [[nodiscard]] std::vector<float> multiplied(Coding coding) const {
-    if (is_8_bit(coding.codec)) return quantized(weights, columns, coding.dtype);
+    if (is_quantized(coding.codec)) return quantized(weights, columns, coding.dtype);
     std::vector<float> result(weights.size());
     std::ranges::transform(without_negative_zeros(), result.begin(),
                            [&](Half value) { return to_float(value, coding.dtype); });
@@ -65,7 +61,7 @@ struct Sample {
 
   /// What unpacking must return.
   [[nodiscard]] std::vector<Half> unpacked(Coding coding) const {
-    if (!is_8_bit(coding.codec)) return without_negative_zeros();
+    if (!is_quantized(coding.codec)) return without_negative_zeros();
     std::vector<Half> result(weights.size());
     std::ranges::transform(multiplied(coding), result.begin(),
                            [&](float value) { return to_half(value, coding.dtype); });
@@ -93,7 +89,7 @@ inline Sample random_sample(int rows, int columns, DType dtype, const Density& d
 /// Prunes a sample until it keeps a codec with slots on the GPU. Three-layer tiles then just fit a stage.
 inline Sample suited_to(format::Codec codec, Sample sample) {
   if (!has_slots(codec)) return sample;
-  const auto [width, most] = codec == format::Codec::kTwoFour ? std::pair{4, 2} : std::pair{128, 92};
+  const auto [width, most] = codec == named("two-four") ? std::pair{4, 2} : std::pair{128, 92};
   for (int row = 0; row < sample.rows; ++row) {
     for (int first = 0; first < sample.columns; first += width) {
       int kept = 0;

@@ -8,7 +8,6 @@
 namespace halfweight::test {
 namespace {
 
-using format::Codec;
 using testing::FieldsAre;
 
 format::Survey survey_of(const Density& density, Format format = Format::kThreeLayer, DType dtype = DType::kFloat16,
@@ -40,7 +39,7 @@ TEST(ThreeLayer, TheWorkedExampleOfTheDocs) {
     const int at = (format::slot_row(0, 2 * i) * format::kTileColumns) + format::group_column(0, 2 * i);
     std::ranges::transform(groups[i], &weights[at], [](char letter) { return letter == '.' ? 0 : letter; });
   }
-  const format::HostMatrix matrix = format::pack(weights, format::kTileColumns, Codec::kThreeLayer);
+  const format::HostMatrix matrix = format::pack(weights, format::kTileColumns, named("three-layer"));
   const std::uint8_t* tile = matrix.tiles.data();
 
   std::string slots;
@@ -80,7 +79,7 @@ void expect_well_formed(const std::uint8_t* tile, int strip) {
 TEST(ThreeLayer, TilesAreAsTheKernelExpects) {
   for (const Sample& sample : ordinary_samples(DType::kFloat16)) {
     SCOPED_TRACE(sample.name);
-    const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, Codec::kThreeLayer);
+    const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, named("three-layer"));
     for (const std::size_t start : std::span(matrix.packing.starts).first(matrix.packing.starts.size() - 1)) {
       for (int strip = 0; strip < format::kStrips; ++strip) {
         expect_well_formed(&matrix.tiles[start * format::kTileAlignment], strip);
@@ -93,8 +92,8 @@ TEST(ThreeLayer, SamplesForTheKernelReachItsLimits) {
   int most_runs = 0;
   int largest_tile = 0;
   for (const auto& [name, density] : every_mask()) {
-    const Sample sample = suited_to(Codec::kThreeLayer, random_sample(64, 128, DType::kFloat16, density));
-    const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, Codec::kThreeLayer);
+    const Sample sample = suited_to(named("three-layer"), random_sample(64, 128, DType::kFloat16, density));
+    const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, named("three-layer"));
     const format::StripHeader header = format::header_of(matrix.tiles.data(), 0);
     most_runs = std::max(most_runs, (header.residuals[0] - header.origin) / int{sizeof(format::MoveRun)});
     largest_tile = std::max(largest_tile, matrix.packing.largest_tile);

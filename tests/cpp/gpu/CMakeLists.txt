@@ -7,14 +7,16 @@ endif()
 
 if(HALFWEIGHT_HAS_CUDA AND NOT HALFWEIGHT_HIP)
   target_sources(gpu_test PRIVATE nvidia_test.cpp)
+endif()
 
+if(HALFWEIGHT_HAS_CUDA AND hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   # Copies of the kernels that the soak tests use, with injected delays and a short deadline (ptx/delay.cuh). Each
   # defines all that one object of the GPU layer's archive does, so the linker leaves that object out.
   set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
   set(kernels "")
   halfweight_instance(hopper chain/kernel.cu "DTYPE kBFloat16")
   halfweight_instance(hopper attention/decode.cu)
-  halfweight_flat_kernels(hopper Bitmap12 Dense12)
+  halfweight_flat_kernels(hopper bitmap12 dense12)
   halfweight_kernels(hopper stuck_kernels.cu)
   add_library(halfweight_delayed_kernels OBJECT ${kernels})
   target_compile_definitions(halfweight_delayed_kernels PUBLIC HALFWEIGHT_INJECT_DELAYS)

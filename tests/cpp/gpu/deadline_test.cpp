@@ -52,8 +52,7 @@ TEST_F(GpuDeadlineDeathTest, EndsAPersistentKernelWhoseInputNeverArrives) {
   expect_timeout([](cudaStream_t stream) {
     constexpr int kSide = 256;
     const gpu::DeviceBuffer<Half> zeros(std::size_t{kSide} * kSide);
-    const gpu::PackedMatrix matrix =
-        gpu::pack(zeros.data(), kSide, kSide, DType::kBFloat16, format::Codec::kDense16, stream);
+    const gpu::PackedMatrix matrix = gpu::pack(zeros.data(), kSide, kSide, DType::kBFloat16, format::Codec{}, stream);
     const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = 1}});
     const gpu::DeviceBuffer<float> empty_input = gpu::make_mailboxes(kSide);
     const gpu::DeviceBuffer<std::byte> arena(gpu::Sequencer::kArenaBytes);

@@ -201,7 +201,7 @@ TEST_P(GpuLinear, ChoosesTheCodecThatASurveyPredicts) {
   const format::Codec codec = GetParam().codec;
   const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
   const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense,
-                       is_8_bit(codec) ? Values::kInt8 : Values::kExact);
+                       is_quantized(codec) ? Values::kInt8 : Values::kExact);
   for (const auto& [name, density] : every_mask()) {
     const Sample sample = random_sample(136, 302, dtype(), density);
     const gpu::PackedMatrix matrix = pack(sample, family);
@@ -290,7 +290,8 @@ TEST_P(GpuLinear, MultipliesExtremeValuesExactly) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Codecs, GpuLinear, testing::ValuesIn(kCodings), [](auto info) { return label(info.param); });
+INSTANTIATE_TEST_SUITE_P(Codecs, GpuLinear, testing::ValuesIn(every_coding()),
+                         [](auto info) { return label(info.param); });
 
 }  // namespace
 }  // namespace halfweight::test

@@ -5,6 +5,7 @@
 
 #include "backend/gpu/tuning/choice.h"
 #include "backend/gpu/tuning/table.h"
+#include "support/codecs.h"
 #include "support/temp_folder.h"
 
 namespace halfweight::test {
@@ -17,8 +18,8 @@ using testing::HasSubstr;
 using testing::Pair;
 
 const gpu::DeviceInfo kDevice{.name = "Some GPU/\"80 GB\"", .multiprocessors = 132};
-constexpr gpu::MatrixKey kMatrix{6144, 4096, format::Codec::kBitmap12, DType::kBFloat16};
-constexpr gpu::MatrixKey kOtherMatrix{6144, 4096, format::Codec::kDense16, DType::kFloat16};
+constexpr gpu::MatrixKey kMatrix{6144, 4096, named("bitmap12"), DType::kBFloat16};
+constexpr gpu::MatrixKey kOtherMatrix{6144, 4096, named("dense16"), DType::kFloat16};
 constexpr gpu::HeadShape kHeads{32, 8, 128};
 
 bool is_empty(const Tuning& tuning) { return tuning.matrices.empty() && tuning.waves.empty(); }

@@ -114,13 +114,13 @@ void multiply_block(SlotBlocks<kType>& blocks, const Product& product) {
 
 /// Writes one panel's sums to the task's output.
 template <typename Isa>
-void finish_panel(const LinearTask& task, std::int64_t panel, float* sums) {
+void write_panel(const LinearTask& task, std::int64_t panel, float* sums) {
   const std::int64_t first = panel * kPanelRows;
   const std::int64_t count = std::min(kPanelRows, task.matrix.rows - first);
   float bias[kPanelRows] = {};
   if (task.bias != nullptr) std::copy_n(task.bias + first, count, bias);
-  if (is_8_bit(task.matrix.layout)) {
-    const float unit = format::kLevelUnit / (is_bitmap(task.matrix.layout) ? Isa::kExpandedLevel : 1);
+  if (task.matrix.codec.values == ValueCode::kInt8) {
+    const float unit = format::kLevelUnit / (is_bitmap(task.matrix.codec) ? Isa::kExpandedLevel : 1);
     for (std::int64_t i = 0; i < task.tokens * kPanelRows; i += Isa::kLanes) {
       store<Isa>(sums + i, load<Isa>(sums + i) * unit * load<Isa>(task.matrix.scales + first + (i % kPanelRows)));
     }
@@ -155,26 +155,36 @@ void multiply_panels(const LinearTask& task) {
                                          .y_stride = kPanelRows});
       }
     }
-    for (std::int64_t p = 0; p < panels; ++p) finish_panel<Isa>(task, first + p, sums + (p * panel_sums));
+    for (std::int64_t p = 0; p < panels; ++p) write_panel<Isa>(task, first + p, sums + (p * panel_sums));
   }
 }
 
-template <typename Isa, DType kType>
-void multiply_as(const LinearTask& task) {
-  if (task.matrix.layout == Layout::kBitmap)
-    return multiply_panels<Isa, BitmapSource<Isa, ExactCode<Isa, kType>>>(task);
-  if (has_slots(task.matrix.layout)) return multiply_panels<Isa, SlotBlocks<kType>>(task);
-  multiply_panels<Isa, DenseSource<Isa, ExactCode<Isa, kType>>>(task);
+template <typename Isa, typename Code>
+void multiply_coded(const LinearTask& task) {
+  switch (task.matrix.codec.mask) {
+    case Mask::kDense:
+      return multiply_panels<Isa, DenseSource<Isa, Code>>(task);
+    case Mask::kBitmap:
+      return multiply_panels<Isa, BitmapSource<Isa, Code>>(task);
+    case Mask::kTwoFour:
+    case Mask::kThreeLayer:
+      if (task.matrix.dtype == DType::kBFloat16) return multiply_panels<Isa, SlotBlocks<DType::kBFloat16>>(task);
+      return multiply_panels<Isa, SlotBlocks<DType::kFloat16>>(task);
+  }
 }
 
 template <typename Isa>
 void multiply(const LinearTask& task) {
-  if (task.matrix.layout == Layout::kBitmap8) return multiply_panels<Isa, BitmapSource<Isa, LevelCode<Isa>>>(task);
-  if (task.matrix.layout == Layout::kDense8) return multiply_panels<Isa, DenseSource<Isa, LevelCode<Isa>>>(task);
-  if (task.matrix.codes_zeros) return multiply_panels<Isa, PlanesSource<Isa, true>>(task);
-  if (task.matrix.layout == Layout::kDense12) return multiply_panels<Isa, PlanesSource<Isa, false>>(task);
-  if (task.matrix.dtype == DType::kBFloat16) return multiply_as<Isa, DType::kBFloat16>(task);
-  multiply_as<Isa, DType::kFloat16>(task);
+  switch (task.matrix.codec.values) {
+    case ValueCode::kBits16:
+      if (task.matrix.dtype == DType::kBFloat16) return multiply_coded<Isa, ExactCode<Isa, DType::kBFloat16>>(task);
+      return multiply_coded<Isa, ExactCode<Isa, DType::kFloat16>>(task);
+    case ValueCode::kBits12:
+      if (task.matrix.codes_zeros) return multiply_panels<Isa, PlanesSource<Isa, true>>(task);
+      return multiply_panels<Isa, PlanesSource<Isa, false>>(task);
+    case ValueCode::kInt8:
+      return multiply_coded<Isa, LevelCode<Isa>>(task);
+  }
 }
 
 }  // namespace halfweight::cpu

@@ -14,6 +14,9 @@ namespace halfweight::gpu::chain {
 inline constexpr int kSliceWarps = 4;
 inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
 
+/// The codecs that the persistent kernel decodes. Slots need more shared memory than attention leaves.
+constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
+
 /// What makes a product's input. With none, it is the finished product before, or it precedes the chain.
 enum class Service : std::uint8_t { kNone, kNorm, kAttention };
 
@@ -21,7 +24,8 @@ struct Link {
   Link() : norm() {}
 
   flat::Work product{};
-  format::Codec codec = format::Codec::kDense16;
+  /// An index into `format::kCodecs`.
+  std::uint8_t codec = 0;
   Service service = Service::kNone;
   /// The norm leaves out each token's scale, which takes a trip through L2 to agree on, and the product's sums get it.
   bool defers_scale = false;

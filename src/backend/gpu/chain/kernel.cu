@@ -24,10 +24,10 @@
 namespace halfweight::gpu::chain {
 namespace {
 
-template <format::Codec C, DType T>
-using Config = flat::Config<C, T, kChainTile, true>;
+template <format::Mask M, format::ValueCode V, DType T>
+using Config = flat::Config<Decoding<M, V, T>, kChainTile, true>;
 /// For what is the same with every codec.
-using Any = Config<format::Codec::kDense16, DType::kBFloat16>;
+using Any = Config<format::Mask::kDense, format::ValueCode::kBits16, DType::kBFloat16>;
 
 constexpr int kFirstConsumer = kHeadWarps;
 constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
@@ -121,17 +121,14 @@ __device__ void consume(const Arguments& args, Walker walker, int warp, u32 mult
     const auto scale = [&](float (&values)[4]) {
       if (T == DType::kBFloat16 && link.defers_scale) scales.apply(i, values);
     };
-    const auto as = [&]<format::Codec C>() {
-      if constexpr (T == DType::kBFloat16 || !is_12_bit(C)) {
-        using K = Config<C, T>;
-        if (link.codec == C && !run.empty())
+    format::for_each_codec([&]<format::Codec C>() {
+      if constexpr (decodes(C) && supports(C, T)) {
+        using K = Config<C.mask, C.values, T>;
+        constexpr std::size_t kIndex = index_of(C);
+        if (link.codec == kIndex && !run.empty())
           walker.place = flat::consume<K>(link.product, walker.ring<K>(link), run.first, run.last, warp, scale);
       }
-    };
-    [&]<format::Codec... C>() {
-      (as.template operator()<C>(), ...);
-    }.template operator()<format::Codec::kBitmap12, format::Codec::kBitmap16, format::Codec::kBitmap8,
-                          format::Codec::kDense12, format::Codec::kDense16, format::Codec::kDense8>();
+    });
     if (warp == 0 && lane_index() == 0) arrive(multiplied + (i * kBarrierBytes));
   }
 }
@@ -260,8 +257,7 @@ int ring_bytes() {
 
 template <DType T, int D>
 bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
-  // A surplus needs more shared memory than attention leaves.
-  if (has_slots(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
+  if (!decodes(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
   const int tiles = flat::fewest_tiles(kChainTile.groups, 1, flat::looks_ahead(matrix.codec, kChainTile, true));
   return tiles * flat::most_room(matrix.largest_tile) <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
 }

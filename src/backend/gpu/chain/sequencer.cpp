@@ -19,7 +19,7 @@ bool can_defer_scale(const NormArguments& norm) {
 /// Calls `body(chain::Kernel<T, D>{})`.
 template <typename Body>
 void with_kernel(const Sequencer::Model& model, const Body& body) {
-  if constexpr (!kOnlyPortable) {
+  if constexpr (is_built(Target::kHopper)) {
     const auto with_size = [&]<DType T>() {
       model.heads.padded_dim() == 64 ? body(chain::Kernel<T, 64>{}) : body(chain::Kernel<T, 128>{});
     };
@@ -99,7 +99,7 @@ Product Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::W
   const int index = chain_->count++;
   chain::Link& link = chain_->links[index] = std::exchange(next_, {});
   link.product = work;
-  link.codec = matrix.codec;
+  link.codec = index_of(matrix.codec);
   link.x = x;
   link.columns = matrix.columns;
   link.product_stamp = stamp;

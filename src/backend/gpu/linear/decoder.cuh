@@ -9,8 +9,14 @@
 
 namespace halfweight::gpu {
 
-template <format::Codec C, DType T>
-using StripDecoder = std::conditional_t<format::has_slots(C), SlotDecoder<C>, WordDecoder<C, T>>;
+/// A codec and a 16-bit type, as a kernel's template argument. nvcc cannot pass a `format::Codec` itself to a kernel.
+template <format::Mask M, format::ValueCode V, DType T>
+struct Decoding {
+  static constexpr format::Codec kCodec{M, V};
+  static constexpr DType kType = T;
+  static constexpr bool kHasRowScales = has_row_scales(kCodec);
+  using Decoder = std::conditional_t<has_slots(kCodec), SlotDecoder<M, V>, WordDecoder<M, V, T>>;
+};
 
 inline constexpr int kTileThreads = format::kStrips * kWarpSize;
 

@@ -49,10 +49,10 @@ __device__ __forceinline__ void store_word(const SparseWord<Operands>& a, int wo
   });
 }
 
-template <format::Codec C, DType T>
+template <typename K>
 __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   extern __shared__ uint4 tile[];
-  using Decoder = StripDecoder<C, T>;
+  using Decoder = typename K::Decoder;
   __shared__ PlainRow plain[format::kTileRows];
   __shared__ StripScratch<Decoder> scratch[format::kStrips];
   const int tile_row = args.first_tile_row + static_cast<int>(blockIdx.y);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   const int lane = lane_index();
   const int strip_row = strip * format::kStepSize;
   float scales[2] = {};
-  if constexpr (format::has_row_scales(C)) {
+  if constexpr (K::kHasRowScales) {
     const float* first = args.matrix.scales + (tile_row * format::kTileRows) + strip_row + (lane / 4);
     scales[0] = first[0], scales[1] = first[8];
   }
@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   for (int word = 0; word < format::kWords; ++word) {
     typename Decoder::Word a;
     decoder.decode(word, a);
-    if constexpr (format::has_row_scales(C)) {
+    if constexpr (K::kHasRowScales) {
 #pragma unroll
       for (int i = 0; i < 4 * format::kStepsPerWord; ++i)
-        a[i / 4][i % 4] = scale_pair<T>(a[i / 4][i % 4], scales[i % 2]);
+        a[i / 4][i % 4] = scale_pair<K::kType>(a[i / 4][i % 4], scales[i % 2]);
     }
     store_word(a, word, plain + strip_row);
   }
@@ -107,7 +107,7 @@ void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* ou
                   .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
   with_codec(matrix, [&]<format::Codec C, DType T>() {
     // The other codecs only move bits, so one kernel serves both types.
-    launch<expand<C, format::is_8_bit(C) ? T : DType::kBFloat16>>(grid, stream, args);
+    launch<expand<Decoding<C.mask, C.values, is_quantized(C) ? T : DType::kBFloat16>>>(grid, stream, args);
   });
 }
 

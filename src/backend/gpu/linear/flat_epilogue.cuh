@@ -21,7 +21,7 @@ class Epilogue {
 
   /// Fetches the rows' scales, so construct it before the sums are computed.
   __device__ __forceinline__ Epilogue(const Work& args, int band, int warp) : args_(args), band_(band), warp_(warp) {
-    if constexpr (format::has_row_scales(K::kCodec)) {
+    if constexpr (K::kHasRowScales) {
       const float* scales = args.matrix.scales +
                             (tile_row_of<K>(args, band, warp / format::kStrips) * format::kTileRows) +
                             (warp % format::kStrips * format::kStepSize) + (lane_ / 4);

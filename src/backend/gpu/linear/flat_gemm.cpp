@@ -79,7 +79,7 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
   // A lower band halves the partial sums, which weigh more the fewer items a block has. But it leaves half the warps
   // to decode.
   const StreamK split = split_evenly(matrix, tokens, tile);
-  const bool decodes = is_bitmap(matrix.codec) || matrix.codec == format::Codec::kThreeLayer;
+  const bool decodes = is_bitmap(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
   if (!decodes || split.items / split.runs < kShortRun) tile.groups = 2;
   return tile;
 }

@@ -20,7 +20,7 @@ struct FlatTile {
 
   /// Sparse tensor cores outrun L2, unless the blocks of two chunks share each copy of a tile.
   [[nodiscard]] constexpr bool pairs(format::Codec codec) const {
-    return codec == format::Codec::kTwoFour && groups == 4 && tokens > 64;
+    return codec.mask == format::Mask::kTwoFour && groups == 4 && tokens > 64;
   }
 
   [[nodiscard]] constexpr bool makes(const StreamK& split) const {
@@ -28,19 +28,19 @@ struct FlatTile {
   }
 
   /// Whether a codec has this kernel on a target with tensor cores. Slots are for tensor cores, and a surplus needs
-  /// room in shared memory. The 8-bit codecs do without the kernels that gain least, which keeps the build short.
+  /// room in shared memory. Quantized codecs do without the kernels that gain least, which keeps the build short.
   [[nodiscard]] constexpr bool suits(format::Codec codec, Target target) const {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
     if (target == Target::kAmpere)
       return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
     if (groups == 2 && tokens < 32) return false;
-    if (is_8_bit(codec)) {
+    if (is_quantized(codec)) {
       if (groups == 2) return tokens != 96;
       return !is_gemv() && tokens <= (is_bitmap(codec) ? 64 : 16);
     }
     if (is_gemv()) return !has_slots(codec);
     if (groups == 2 || tokens <= 64) return true;
-    return is_bitmap(codec) || codec == format::Codec::kTwoFour;
+    return is_bitmap(codec) || codec.mask == format::Mask::kTwoFour;
   }
 };
 

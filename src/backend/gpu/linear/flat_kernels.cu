@@ -1,5 +1,4 @@
-// From a tile to its kernel. The build compiles this for each target, and for a few codecs at a time, so that those
-// compile side by side.
+// From a tile to its kernel. The build compiles this once for each target and codec.
 
 #include <algorithm>
 #include <stdexcept>
@@ -44,7 +43,8 @@ void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStr
   if constexpr (Index < kFlatTiles.size()) {
     constexpr FlatTile kTile = kFlatTiles[Index];
     if constexpr (kTile.suits(C, kTarget)) {
-      if (kTile.makes(problem.split)) return launch_as<Config<C, T, kTile>>(matrix, problem, stream);
+      if (kTile.makes(problem.split))
+        return launch_as<Config<Decoding<C.mask, C.values, T>, kTile>>(matrix, problem, stream);
     }
     launch_from<C, T, Index + 1>(matrix, problem, stream);
   } else {
@@ -55,12 +55,11 @@ void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStr
 }  // namespace
 }  // namespace flat
 
-#define HALFWEIGHT_KERNELS(codec, dtype)                                                  \
-  template <>                                                                             \
-  void launch_tensor_flat<kTarget, format::Codec::k##codec, DType::k##dtype>(             \
-      const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {      \
-    flat::launch_from<format::Codec::k##codec, DType::k##dtype>(matrix, problem, stream); \
-  }
-HALFWEIGHT_CODINGS
+constexpr format::Codec kCodec = format::find_codec(HALFWEIGHT_CODEC).value();
+
+template <>
+void launch_tensor_flat<kTarget, kCodec>(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+  with_dtype<kCodec>(matrix, [&]<format::Codec C, DType T>() { flat::launch_from<C, T>(matrix, problem, stream); });
+}
 
 }  // namespace halfweight::gpu

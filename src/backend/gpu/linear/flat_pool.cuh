@@ -96,7 +96,7 @@ class Pool {
 template <typename K>
 struct Slots {
   static constexpr int kSlotBytes = most_room(format::kRunsAt);
-  static_assert(K::kCodec == format::Codec::kTwoFour);
+  static_assert(K::kCodec.mask == format::Mask::kTwoFour);
 
   __device__ void lay_out(const Work& /*args*/, const Fetch<K>& /*fetch*/) {}
   __device__ u32 address(const Ring<K>& ring, const Fetch<K>& fetch) const {

@@ -33,7 +33,7 @@ struct RingControl {
 /// Where decoding takes longest, a warp on Hopper finds the next tile's pivots beside its work on this one. A chain has
 /// no room for two items of a 16-bit bitmap's largest tiles.
 constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool chained) {
-  return format::is_bitmap(codec) && tile.tokens <= 64 && !(chained && codec == format::Codec::kBitmap16);
+  return is_bitmap(codec) && tile.tokens <= 64 && !(chained && codec.values == format::ValueCode::kBits16);
 }
 
 /// With room for fewer of the largest tiles, Hopper's ring could jam. The producer lays out its `opening` items before
@@ -42,26 +42,23 @@ constexpr int fewest_tiles(int groups, int opening, bool ahead) {
   return std::max(groups * opening, (groups * (ahead ? 2 : 1)) + 1);
 }
 
-template <format::Codec C, DType T, FlatTile Tile, bool Chained = false, Target On = kTarget>
-struct Config {
+template <typename D, FlatTile Tile, bool Chained = false, Target On = kTarget>
+struct Config : D {
   static constexpr bool kOnHopper = On == Target::kHopper;
-  using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<T, Tile.tokens>, TensorSums<T, Tile.tokens>>;
-  using Decoder = StripDecoder<C, T>;
-  static constexpr format::Codec kCodec = C;
-  static constexpr DType kType = T;
+  using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<D::kType, Tile.tokens>, TensorSums<D::kType, Tile.tokens>>;
   static constexpr int kTokens = Tile.tokens;
   static constexpr int kGroups = Tile.groups;
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
   /// The accumulators need registers that only a whole producer warpgroup can give up.
   static constexpr bool kWide = kTokens * kGroups > 256;
-  static constexpr bool kLooksAhead = kOnHopper && looks_ahead(C, Tile, Chained);
+  static constexpr bool kLooksAhead = kOnHopper && looks_ahead(D::kCodec, Tile, Chained);
   /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
   /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
   static constexpr int kFewestTiles = kOnHopper ? fewest_tiles(kGroups, kEarlyStages, kLooksAhead) : kGroups;
   /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
   static constexpr bool kChained = Chained;
-  static constexpr bool kPairs = Tile.pairs(C);
+  static constexpr bool kPairs = Tile.pairs(D::kCodec);
   static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kProducerWarps * kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends. With
@@ -72,7 +69,7 @@ struct Config {
   }();
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
   static constexpr int kXBytes = format::kWords * kBoxBytes;
-  static constexpr int kScratchBytes = kConsumerWarps * Decoder::kScratchBytes;
+  static constexpr int kScratchBytes = kConsumerWarps * D::Decoder::kScratchBytes;
 };
 
 __device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }

@@ -8,7 +8,7 @@
 
 namespace halfweight::gpu {
 
-/// Of the L2 cache.
+/// The size of a line of the L2 cache.
 inline constexpr int kLineBytes = 128;
 
 /// What a kernel needs of a packed matrix; see `format::Packing`.
@@ -31,7 +31,7 @@ struct PackedMatrix {
   int rows = 0;
   int columns = 0;
   DType dtype = DType::kBFloat16;
-  format::Codec codec = format::Codec::kDense16;
+  format::Codec codec;
   int largest_tile = 0;
   std::int64_t residuals = 0;
   DeviceBuffer<std::uint8_t> tiles;
@@ -58,32 +58,21 @@ using format::CodecChoice;
 /// Packs a row-major matrix that lies on the GPU, and waits for the result.
 PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, CodecChoice choice, cudaStream_t stream);
 
+/// Calls `body.template operator()<C, DType>()` for the type of a matrix whose codec is `C`.
+template <format::Codec C, typename Body>
+void with_dtype(const PackedMatrix& matrix, const Body& body) {
+  if constexpr (supports(C, DType::kFloat16)) {
+    if (matrix.dtype == DType::kFloat16) return body.template operator()<C, DType::kFloat16>();
+  }
+  body.template operator()<C, DType::kBFloat16>();
+}
+
 /// Calls `body.template operator()<Codec, DType>()` for the matrix.
 template <typename Body>
 void with_codec(const PackedMatrix& matrix, const Body& body) {
-  using enum format::Codec;
-  const auto with_either_type = [&]<format::Codec C>() {
-    if (matrix.dtype == DType::kBFloat16) return body.template operator()<C, DType::kBFloat16>();
-    return body.template operator()<C, DType::kFloat16>();
-  };
-  switch (matrix.codec) {
-    case kBitmap12:
-      return body.template operator()<kBitmap12, DType::kBFloat16>();
-    case kDense12:
-      return body.template operator()<kDense12, DType::kBFloat16>();
-    case kBitmap16:
-      return with_either_type.template operator()<kBitmap16>();
-    case kDense16:
-      return with_either_type.template operator()<kDense16>();
-    case kThreeLayer:
-      return with_either_type.template operator()<kThreeLayer>();
-    case kTwoFour:
-      return with_either_type.template operator()<kTwoFour>();
-    case kBitmap8:
-      return with_either_type.template operator()<kBitmap8>();
-    case kDense8:
-      return with_either_type.template operator()<kDense8>();
-  }
+  format::for_each_codec([&]<format::Codec C>() {
+    if (matrix.codec == C) with_dtype<C>(matrix, body);
+  });
 }
 
 }  // namespace halfweight::gpu

@@ -37,10 +37,11 @@ __device__ __forceinline__ void for_each_pair(const SparseWord<Operands>& a, int
   }
 }
 
-template <format::Codec C>
+template <format::Mask M, format::ValueCode V>
 class SlotDecoder {
  public:
-  static constexpr bool kHasSurplus = C == format::Codec::kThreeLayer;
+  static_assert(V == format::ValueCode::kBits16, "slots hold only 16-bit values");
+  static constexpr bool kHasSurplus = M == format::Mask::kThreeLayer;
   using Word = SparseWord<kHasSurplus ? 2 : 1>;
   /// For each warp.
   static constexpr int kScratchBytes = kHasSurplus ? format::kOperandBytes : 0;

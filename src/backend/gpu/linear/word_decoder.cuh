@@ -12,8 +12,11 @@ namespace halfweight::gpu {
 
 using DenseWord = Fragment[format::kStepsPerWord];
 
-template <format::Codec C, DType T>
+template <format::Mask M, format::ValueCode V, DType T>
 class WordDecoder {
+  static constexpr bool kBitmap = M == format::Mask::kBitmap;
+  static_assert(kBitmap || M == format::Mask::kDense, "this mask has no decoder");
+
  public:
   using Word = DenseWord;
   static constexpr int kScratchBytes = 0;
@@ -23,10 +26,10 @@ class WordDecoder {
   /// the next tile's decoder beside the work on this one.
   __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/)
       : tile_(tile), strip_(strip), lane_(lane_index()) {
-    if constexpr (C != format::Codec::kDense16 && !format::is_8_bit(C)) {
+    if constexpr (V == format::ValueCode::kBits12 || (kBitmap && V == format::ValueCode::kBits16)) {
       header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));
     }
-    if constexpr (format::is_bitmap(C)) {
+    if constexpr (kBitmap) {
       const u32 at = tile + format::mask_at(strip, 0, lane_);
       masks_ = shared_at<uint2>(at);
       const uint2 before = shared_at<uint2>(at - sizeof(uint2));
@@ -37,20 +40,21 @@ class WordDecoder {
 
   /// `word` must be known at compile time. Values come out without their row's scale.
   __device__ __forceinline__ void decode(int word, Word& a) const {
-    if constexpr (format::is_bitmap(C)) {
+    if constexpr (kBitmap) {
       decode_bitmap(word, a);
-    } else if constexpr (format::is_12_bit(C)) {
+    } else if constexpr (V == format::ValueCode::kBits12) {
       decode_dense12(word, a);
-    } else if constexpr (format::is_8_bit(C)) {
+    } else if constexpr (V == format::ValueCode::kInt8) {
       decode_dense8(word, a);
     } else {
+      static_assert(V == format::ValueCode::kBits16, "the dense decoder lacks this value code");
 #pragma unroll
       for (int j = 0; j < kSteps; ++j) {
         const uint4 values = shared_at<uint4>(tile_ + format::dense16_at(strip_, (word * kSteps) + j, lane_));
         a[j][0] = values.x, a[j][1] = values.y, a[j][2] = values.z, a[j][3] = values.w;
       }
     }
-    if constexpr (format::is_12_bit(C)) apply_residuals(word, a);
+    if constexpr (V == format::ValueCode::kBits12) apply_residuals(word, a);
   }
 
  private:
@@ -128,13 +132,15 @@ class WordDecoder {
         return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));
       };
       const uint2 low = window(tile_ + format::kLowOrigin, start, cut_bytes);
-      if constexpr (format::is_8_bit(C)) {
+      if constexpr (V == format::ValueCode::kInt8) {
         constexpr u32 kZeros = format::kLevelBias * kEachByte;
         widen_levels(permute(low.y, kZeros, forward), a[j]);
         widen_levels(permute(low.x, kZeros, backward), a[j] + 2);
       } else {
-        const uint2 high =
-            format::is_12_bit(C) ? window(high_origin, start, cut_codes) : window(high_origin, start, cut_bytes);
+        static_assert(V == format::ValueCode::kBits12 || V == format::ValueCode::kBits16,
+                      "the bitmap's decoder lacks this value code");
+        const uint2 high = V == format::ValueCode::kBits12 ? window(high_origin, start, cut_codes)
+                                                           : window(high_origin, start, cut_bytes);
         interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a[j]);
         interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a[j] + 2);
       }

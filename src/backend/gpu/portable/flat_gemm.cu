@@ -62,15 +62,14 @@ struct Sums {
   }
 };
 
-template <format::Codec C, DType T>
-__device__ __forceinline__ void write_partial(const Arguments& args, const Sums<T>& sums, int band, int tokens) {
+template <typename K>
+__device__ __forceinline__ void write_partial(const Arguments& args, const Sums<K::kType>& sums, int band, int tokens) {
   const int row = (warp_index() * format::kStepSize) + (lane_index() / 4);
   const int slot = args.split.slot(static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), band);
   float* const out = row_at(args.partials, slot, args.split.slot_floats()) + row;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float scale =
-        format::has_row_scales(C) ? args.matrix.scales[(band * format::kTileRows) + row + (8 * half)] : 1;
+    const float scale = K::kHasRowScales ? args.matrix.scales[(band * format::kTileRows) + row + (8 * half)] : 1;
     for_each_token(tokens, [&](int token) {
       const float total = lanes_total<1, 4>(sums.values[token][half]);
       if (lane_index() % 4 == 0) out[(token * format::kTileRows) + (8 * half)] = total * scale;
@@ -78,10 +77,10 @@ __device__ __forceinline__ void write_partial(const Arguments& args, const Sums<
   }
 }
 
-template <format::Codec C, DType T>
+template <typename K>
 __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const Arguments args) {
   extern __shared__ uint4 tile[];
-  using Decoder = StripDecoder<C, T>;
+  using Decoder = typename K::Decoder;
   __shared__ __align__(16) Inputs x;
   __shared__ StripScratch<Decoder> scratches[format::kStrips];
   const int strip = warp_index();
@@ -95,7 +94,7 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
   u32 end = args.matrix.starts[item + 1];
   for (int band = item / args.split.items_per_band; item < last; ++band) {
     const int band_start = band * args.split.items_per_band;
-    Sums<T> sums;
+    Sums<K::kType> sums;
     for (; item < min(last, band_start + args.split.items_per_band); ++item) {
       const u32 next_end = args.matrix.starts[min(item + 2, last)];
       const int column = ((item - band_start) * format::kTileColumns) + static_cast<int>(threadIdx.x);
@@ -104,7 +103,7 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
         if (column < args.columns) inputs[token] = row_at(args.x, first_token + token, pitch_of(args.columns))[column];
       });
       copy_tile(tile, args.matrix, start, end);
-      for_each_token(tokens, [&](int token) { x[token][threadIdx.x] = widen_half(inputs[token], T); });
+      for_each_token(tokens, [&](int token) { x[token][threadIdx.x] = widen_half(inputs[token], K::kType); });
       start = end, end = next_end;
       __syncthreads();
 
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
       }
       __syncthreads();
     }
-    write_partial<C>(args, sums, band, tokens);
+    write_partial<K>(args, sums, band, tokens);
   }
 }
 
@@ -128,7 +127,8 @@ void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem
                   .threads = kTileThreads,
                   .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};
   const Arguments args{flat::work_for(matrix, problem), problem.x, matrix.columns};
-  with_codec(matrix, [&]<format::Codec C, DType T>() { launch<multiply<C, T>>(grid, stream, args); });
+  with_codec(matrix,
+             [&]<format::Codec C, DType T>() { launch<multiply<Decoding<C.mask, C.values, T>>>(grid, stream, args); });
 }
 
 }  // namespace halfweight::gpu

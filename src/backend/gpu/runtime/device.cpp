@@ -25,9 +25,12 @@ struct TargetInfo {
 constexpr std::array<TargetInfo, 3> kTargets{
     {{"hopper", std::numeric_limits<int>::max()}, {"ampere", 99 * 1024}, {"portable", 64 * 1024}}};
 
-Target own_target(const cudaDeviceProp& properties) {
-  if (kOnlyPortable) return Target::kPortable;
+Target own_target([[maybe_unused]] const cudaDeviceProp& properties) {
+#ifdef HALFWEIGHT_HIP
+  return Target::kPortable;
+#else
   return properties.major == 9 ? Target::kHopper : Target::kAmpere;
+#endif
 }
 
 Target chosen_target(const cudaDeviceProp& properties) {
@@ -61,7 +64,11 @@ std::string obstacle() {
 #else
   DriverReport report{.status = status, .major = properties.major, .minor = properties.minor, .name = properties.name};
   cudaDriverGetVersion(&report.driver_version);
-  return obstacle_in(report);
+  if (std::string problem = obstacle_in(report); !problem.empty()) return problem;
+  const Target target = chosen_target(properties);
+  if (is_built(target)) return {};
+  return text("this build of halfweight lacks the ", kTargets[static_cast<std::size_t>(target)].name, " kernels for ",
+              properties.name, "; rebuild it with `make install KERNELS=all` or `pip install .`");
 #endif
 }
 

@@ -3,6 +3,11 @@
 
 #include <cstdint>
 
+// A bit for each `Target`.
+#ifndef HALFWEIGHT_BUILT_TARGETS
+#define HALFWEIGHT_BUILT_TARGETS 0b111
+#endif
+
 namespace halfweight::gpu {
 
 /// Whatever can run one of them can run those after it.
@@ -15,23 +20,19 @@ enum class Target : std::uint8_t {
   kPortable,
 };
 
-#ifdef HALFWEIGHT_HIP
-inline constexpr bool kOnlyPortable = true;
-#else
-inline constexpr bool kOnlyPortable = false;
-#endif
+/// Whether the build has the target's kernels. The CMake option HALFWEIGHT_KERNELS can leave some out.
+constexpr bool is_built(Target target) { return ((HALFWEIGHT_BUILT_TARGETS >> static_cast<int>(target)) & 1) != 0; }
 
 /// That of the first visible GPU, unless `HALFWEIGHT_GPU_KERNELS` names a later one.
 Target current_target();
 
 /// Calls `body.template operator()<current_target()>()`.
-template <typename Body>
+template <Target T = Target::kHopper, typename Body>
 void with_target(const Body& body) {
-  if constexpr (!kOnlyPortable) {
-    if (current_target() == Target::kHopper) return body.template operator()<Target::kHopper>();
-    if (current_target() == Target::kAmpere) return body.template operator()<Target::kAmpere>();
+  if constexpr (is_built(T)) {
+    if (current_target() == T) return body.template operator()<T>();
   }
-  body.template operator()<Target::kPortable>();
+  if constexpr (T != Target::kPortable) with_target<static_cast<Target>(static_cast<int>(T) + 1)>(body);
 }
 
 }  // namespace halfweight::gpu

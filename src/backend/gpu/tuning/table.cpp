@@ -36,25 +36,24 @@ fs::path cache_root() {
 
 std::string_view name_of(DType dtype) { return dtype == DType::kBFloat16 ? "bfloat16" : "float16"; }
 
-template <typename Enum>
-Enum named(const JsonObject& entry, const std::string& key, std::initializer_list<Enum> choices) {
-  for (const Enum choice : choices) {
-    if (name_of(choice) == entry.get<std::string>(key)) return choice;
+DType dtype_in(const JsonObject& entry) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    if (name_of(dtype) == entry.get<std::string>("dtype")) return dtype;
   }
-  entry.refuse(key, "which is not known");
+  entry.refuse("dtype", "which is not known");
 }
 
 Tuning parse(const JsonObject& table) {
-  using enum format::Codec;
   Tuning tuning;
   const JsonObject matrices = table.object("matrices");
   for (const std::string& name : matrices.keys()) {
     const JsonObject entry = matrices.object(name);
-    const MatrixKey key{
-        .rows = entry.integer("rows", 1, kMaxInt),
-        .columns = entry.integer("columns", 1, kMaxInt),
-        .codec = named(entry, "format", {kBitmap12, kBitmap16, kDense12, kDense16, kThreeLayer, kTwoFour}),
-        .dtype = named(entry, "dtype", {DType::kBFloat16, DType::kFloat16})};
+    const std::optional codec = format::find_codec(entry.get<std::string>("format"));
+    if (!codec) entry.refuse("format", "which is not known");
+    const MatrixKey key{.rows = entry.integer("rows", 1, kMaxInt),
+                        .columns = entry.integer("columns", 1, kMaxInt),
+                        .codec = *codec,
+                        .dtype = dtype_in(entry)};
     const int gemv_tokens = entry.integer("gemv_tokens", 0, kMaxGemvTokens);
     tuning.matrices[key] = {gemv_tokens, entry.integer("flat_tokens", gemv_tokens, kMaxInt)};
   }

@@ -14,8 +14,8 @@ constexpr int kAlways = std::numeric_limits<int>::max();
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
 Crossovers built_in(const MatrixKey& matrix, bool finished) {
   if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
-  if (matrix.codec == format::Codec::kTwoFour) return {.flat_tokens = kAlways};
-  if (matrix.codec == format::Codec::kThreeLayer) return {.flat_tokens = 1024};
+  if (matrix.codec.mask == format::Mask::kTwoFour) return {.flat_tokens = kAlways};
+  if (matrix.codec.mask == format::Mask::kThreeLayer) return {.flat_tokens = 1024};
   if (!finished) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
   // A flat kernel that finishes spares each output a trip through memory, which weighs more the fewer the columns.
   return {.flat_tokens = is_bitmap(matrix.codec) ? std::max(2048, 6144 * 4096 / matrix.columns) : kAlways};

@@ -32,13 +32,13 @@ struct Crossovers {
   }
 };
 
-/// An 8-bit codec has no GEMV, and expansion would round its weights a second time.
-constexpr bool is_always_flat(format::Codec codec) { return is_8_bit(codec); }
+/// A quantized codec has no GEMV, and expansion would round its weights a second time.
+constexpr bool is_always_flat(format::Codec codec) { return is_quantized(codec); }
 
 struct MatrixKey {
   int rows = 0;
   int columns = 0;
-  format::Codec codec = format::Codec::kDense16;
+  format::Codec codec;
   DType dtype = DType::kBFloat16;
 
   static MatrixKey of(const PackedMatrix& matrix) { return {matrix.rows, matrix.columns, matrix.codec, matrix.dtype}; }

@@ -5,9 +5,12 @@
 #include <vector>
 
 #include "base/half.h"
+#include "format/codec.h"
 #include "format/int8.h"
 
 namespace halfweight::test {
+
+constexpr format::Codec named(std::string_view codec) { return format::find_codec(codec).value(); }
 
 /// The weights that every back end multiplies for `Values::kInt8`. `weights` is row-major.
 inline std::vector<float> quantized(std::span<const Half> weights, std::size_t columns, DType dtype) {
