@@ -8,9 +8,13 @@
 #include <vector>
 
 #include "halfweight/engine.h"
-#include "halfweight/options.h"
+#include "halfweight/kernel_reports.h"
+#include "halfweight/synthetic.h"
+#include "halfweight/techniques.h"
 
 namespace halfweight {
+
+class ProfilingBackend;
 
 struct DecodeWorkload {
   /// Each is run in turn on one loaded engine.
@@ -70,13 +74,14 @@ struct DecodeReport {
 
 /// Times greedy decoding of random prompts through `Engine`, after a warm-up at each batch size.
 DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options = {},
-                          const Progress& progress = {});
+                          const Progress& progress = {}, const Techniques& techniques = {});
 
 /// `bench_decode` for many workloads on one loaded model. It takes the options as they are: with prefix caching, no
 /// prompt is processed again while the cache holds it, and the times to a first token mean nothing.
 class DecodeBench {
  public:
-  DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress = {});
+  DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress = {},
+              Techniques techniques = {});
 
   /// After an `InvalidArgument`, as for a batch that does not fit, it can run another workload.
   DecodeReport run(const DecodeWorkload& workload, const Progress& progress = {});
@@ -88,6 +93,8 @@ class DecodeBench {
   /// What all runs have in common.
   DecodeReport loaded_;
   std::unique_ptr<Engine> engine_;
+  /// The engine owns it.
+  ProfilingBackend* backend_ = nullptr;
 };
 
 /// A matrix with generated weights. `rows` counts its outputs.
@@ -96,41 +103,6 @@ struct MatrixShape {
   int columns = 0;
   double sparsity = 0.5;
   SyntheticMask mask = SyntheticMask::kWanda;
-};
-
-struct LinearReport {
-  struct PathTime {
-    /// "gemv", "flat" or "expand".
-    std::string path;
-    double microseconds = 0;
-  };
-  struct Batch {
-    int batch = 0;
-    double microseconds = 0;
-    double baseline_microseconds = 0;
-    /// The packed bytes at the speed of a plain read.
-    double floor_microseconds = 0;
-    /// Relative L2 distance between our result and the baseline's.
-    double error = 0;
-    /// On the GPU, the path that the dispatcher took.
-    std::string path;
-    /// If asked for, every path that can take the batch.
-    std::vector<PathTime> paths;
-  };
-  /// "synthetic", or the matrix's job in its block: "qkv", "attention output", "gate and up", "up" or "down".
-  std::string name;
-  int rows = 0;
-  int columns = 0;
-  std::string device_name;
-  /// The dense library that was timed beside ours.
-  std::string baseline;
-  std::string format;
-  double bits_per_weight = 0;
-  /// Of all positions.
-  double residual_share = 0;
-  /// The speed of a plain read of the device's memory.
-  double bytes_per_second = 0;
-  std::vector<Batch> batches;
 };
 
 /// Times y = x W^T for each count of rows in `batches`. Of the options, the device, format and dtype apply.
@@ -142,15 +114,6 @@ LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& bat
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
                                        const EngineOptions& options = {}, const Progress& progress = {},
                                        bool each_path = false);
-
-struct AttentionCase {
-  int heads = 32;
-  int kv_heads = 8;
-  int head_dim = 128;
-  int batch = 1;
-  /// Of each request, with its new tokens.
-  int context = 1024;
-};
 
 /// What is unset is the model's, or else that of `AttentionCase`.
 struct AttentionWorkload {
@@ -166,25 +129,7 @@ struct AttentionWorkload {
   bool operator==(const AttentionWorkload&) const = default;
 };
 
-struct AttentionReport {
-  struct Timing {
-    AttentionCase size;
-    double microseconds = 0;
-    /// Decode attention without the unified softmax.
-    std::optional<double> synchronized_microseconds;
-    /// The keys and values at the speed of a plain read.
-    double floor_microseconds = 0;
-    /// The multiplications and additions of the two products, without the masked ones.
-    double operations = 0;
-  };
-  std::string device_name;
-  DType dtype = DType::kBFloat16;
-  /// The speed of a plain read of the device's memory.
-  double bytes_per_second = 0;
-  std::vector<Timing> cases;
-};
-
-/// Times one layer's attention on the GPU, from the qkv product on, over a paged cache that never stays in the L2
+/// Times one layer's attention on the GPU, from the qkv GEMM on, over a paged cache that never stays in the L2
 /// cache. Of the options, the device and dtype apply.
 AttentionReport bench_attention(const AttentionWorkload& workload, const EngineOptions& options = {},
                                 const Progress& progress = {});

@@ -13,7 +13,7 @@
 
 namespace halfweight {
 
-class Backend;
+struct LoadedModel;
 
 /// What an engine settled on at load.
 struct EngineInfo {
@@ -45,6 +45,8 @@ class Engine {
   /// `token_count`, if not 0, is the number of ids that the tokenizer knows; the ids past it are never sampled.
   explicit Engine(const ModelSource& source, const EngineOptions& options = {}, int token_count = 0,
                   const Progress& progress = {});
+  /// For the library's own use.
+  explicit Engine(LoadedModel&& model);
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   Engine(const Engine&) = delete;
@@ -77,8 +79,6 @@ class Engine {
   std::vector<Output> generate(const std::vector<std::vector<Token>>& prompts, const SamplingParams& params);
 
  private:
-  friend Backend& backend_of(Engine& engine);
-
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -12,8 +12,6 @@
 
 namespace halfweight {
 
-struct LoadedModel;
-
 /// An engine that steps on a thread of its own, for servers. Any thread may call any method, and only `close` waits
 /// for the device. Methods that `Engine` has too do what they do there.
 ///

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
+
+#include "halfweight/techniques.h"  // IWYU pragma: export
 
 namespace halfweight {
 
@@ -22,47 +25,22 @@ enum class Values : std::uint8_t { kExact, kInt8 };
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };
 
-/// Where generated weights have their zeros.
-enum class SyntheticMask : std::uint8_t {
-  /// Small weights and weak input channels go first, as with Wanda.
-  kWanda,
-  /// Each weight is zero by its own chance.
-  kIndependent,
-  /// Two of every four; the sparsity is 0.5.
-  kTwoFour,
-  /// As `kWanda`, but one block of 64 x 128 weights in a hundred is not pruned.
-  kPatchy,
-  /// As `kWanda`, but 3% of the non-zeros are tiny.
-  kTiny,
-};
+struct ModelGenerator;
 
-/// A named model shape with generated weights, for benchmarks.
-struct SyntheticModel {
-  std::string shape;
-  double sparsity = 0.5;
-  SyntheticMask mask = SyntheticMask::kWanda;
-};
+/// A Hugging Face checkpoint folder, or the generated weights of halfweight/synthetic.h.
+struct ModelSource {
+  ModelSource() = default;
+  template <std::convertible_to<std::filesystem::path> Path>
+  ModelSource(const Path& folder) : name(folder) {}  // NOLINT(*-explicit-constructor,*-pass-by-value)
 
-/// A Hugging Face checkpoint folder, or generated weights.
-using ModelSource = std::variant<std::filesystem::path, SyntheticModel>;
+  /// The folder, or what messages call the generated model.
+  std::filesystem::path name;
+  /// Null for a folder.
+  std::shared_ptr<const ModelGenerator> generator;
+};
 
 /// Reports long work on the calling thread. An exception thrown from it cancels that work.
 using Progress = std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)>;
-
-/// The GPU's techniques: FlashDecoding++'s three, and the persistent kernel. Switch one off only to measure what it
-/// gains.
-struct Techniques {
-  /// Off: the splits of decode attention each keep their own maximum, and are rescaled when they merge.
-  bool unified_softmax = true;
-  /// Off: a product's tokens are padded to 64, as in a square GEMM, and there is no GEMV.
-  bool flat_gemm = true;
-  /// Off: every product takes the flat kernel, whatever its count of tokens.
-  bool dispatch = true;
-  /// Off: a step of a few tokens launches each of its kernels by itself. So it does without either of the first two.
-  bool persistent = true;
-
-  bool operator==(const Techniques&) const = default;
-};
 
 struct EngineOptions {
   Device device = Device::kAuto;
@@ -87,7 +65,6 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   /// Speculative decoding by prompt lookup: the most tokens that a request guesses in a step, up to 7. 0 is off.
   int num_speculative_tokens = 0;
-  Techniques techniques{};
 };
 
 /// Whether this build has the CUDA back end and this machine has a GPU that it supports.

@@ -62,6 +62,7 @@ class Techniques:
     flat_gemm: bool
     dispatch: bool
     persistent: bool
+    def __init__(self) -> None: ...
 
 class EngineOptions:
     device: Device
@@ -76,7 +77,6 @@ class EngineOptions:
     max_mixed_tokens: int
     num_speculative_tokens: int
     enable_prefix_caching: bool
-    techniques: Techniques
 
 def cuda_available() -> bool: ...
 def available_host_memory() -> int: ...
@@ -403,7 +403,7 @@ class DecodeBench:
     def run(self, workload: DecodeWorkload, /) -> DecodeReport: ...
 
 def bench_decode(
-    source: _Source, workload: DecodeWorkload, options: EngineOptions, progress: _Progress, /
+    source: _Source, workload: DecodeWorkload, options: EngineOptions, progress: _Progress, techniques: Techniques, /
 ) -> DecodeReport: ...
 
 class MatrixShape:

@@ -1,4 +1,7 @@
+#include "backend/devices.h"
+
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/layout.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu_presence.h"
 #include "base/text.h"
@@ -31,24 +34,37 @@ void require_gpu(Device device, std::string_view refusal) {
   if (device == Device::kCpu) throw InvalidArgument(text(refusal, "; use --device cuda"));
 }
 
+DeviceDefaults defaults_of(Device device) {
+  // On an H100, 1024 mixed tokens take about 30 ms for a model of 8 billion weights. A newcomer waits for three such
+  // steps: the two in flight, and its own.
+  if (device == Device::kCuda)
+    return {.step_tokens = 2048, .step_samples = 256, .mixed_tokens = 1024, .verified_tokens = 32};
+  return {.step_tokens = 512, .step_samples = 64, .mixed_tokens = 128, .verified_tokens = 8, .cache_bytes = 1 << 30};
+}
+
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,
                                       const BackendOptions& options, const Progress& progress) {
-  return (device == Device::kCuda ? gpu::make_backend : cpu::make_backend)(plan, tensors, options, progress);
+  return make_profiling_backend(device, plan, tensors, options, progress, {});
+}
+
+std::unique_ptr<ProfilingBackend> make_profiling_backend(Device device, const Plan& plan, const TensorSource& tensors,
+                                                         const BackendOptions& options, const Progress& progress,
+                                                         const Techniques& techniques) {
+  return device == Device::kCuda ? gpu::make_backend(plan, tensors, options, progress, techniques)
+                                 : cpu::make_backend(plan, tensors, options, progress);
+}
+
+std::unique_ptr<CalibrationRunner> make_calibration_runner(Device device, const Plan& plan, const TensorSource& tensors,
+                                                           const BackendOptions& options, int pages) {
+  return (device == Device::kCuda ? gpu::make_runner : cpu::make_runner)(plan, tensors, options, pages);
 }
 
 std::unique_ptr<pruning::Workbench> pruning::make_workbench(Device device) {
   return device == Device::kCuda ? gpu::make_workbench() : cpu::make_workbench();
 }
 
-LinearReport time_linear(Device device, const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
-                         std::span<const int> batches, bool each_path) {
-  if (each_path) require_gpu(device, "the CPU has no paths to compare");
-  return device == Device::kCuda ? gpu::time_linear(linear, tensors, dtype, storage, batches, each_path)
-                                 : cpu::time_linear(linear, tensors, dtype, storage, batches);
-}
-
-double measure_bandwidth(Device device) {
-  return device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
+std::int64_t bytes_on_cpu(const PlannedMatrix& matrix, std::int64_t nonzeros, DType dtype) {
+  return cpu::packed_bytes(matrix.rows(), matrix.columns, nonzeros, dtype, matrix.storage);
 }
 
 }  // namespace halfweight

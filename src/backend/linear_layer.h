@@ -4,22 +4,16 @@
 #include <string_view>
 
 #include "base/half.h"
+#include "base/interface.h"
 #include "base/portable.h"
 #include "halfweight/packed_linear.h"
 
 namespace halfweight {
 
 /// One device's side of `PackedLinear`, which states the contracts and checks the arguments.
-class LinearLayer {
+class LinearLayer : public Interface {
  public:
   static constexpr int pitch(int values) { return round_up<int>(values, PackedLinear::kAlignment / sizeof(Half)); }
-
-  LinearLayer() = default;
-  LinearLayer(const LinearLayer&) = delete;
-  LinearLayer(LinearLayer&&) = delete;
-  LinearLayer& operator=(const LinearLayer&) = delete;
-  LinearLayer& operator=(LinearLayer&&) = delete;
-  virtual ~LinearLayer() = default;
 
   [[nodiscard]] virtual std::string_view layout() const = 0;
   [[nodiscard]] virtual std::int64_t bytes() const = 0;

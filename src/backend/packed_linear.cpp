@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/cpu.h"
+#include "backend/devices.h"
 #include "backend/gpu/gpu.h"
 #include "base/text.h"
 #include "halfweight/error.h"

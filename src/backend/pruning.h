@@ -1,4 +1,4 @@
-// What pruning asks of a device beyond `Backend::run_block`: memory, sums over tokens and dense algebra. The methods
+// What pruning asks of a device beyond calibration.h: memory, sums over tokens and dense algebra. The methods
 // themselves are in src/prune, pruning_rules.h and pruning_admm.h.
 #pragma once
 
@@ -6,11 +6,18 @@
 #include <memory>
 #include <span>
 
-#include "backend/backend.h"
+#include "backend/calibration.h"
 #include "backend/pruning_admm.h"
 #include "backend/pruning_rules.h"
+#include "base/memory.h"
 
 namespace halfweight::pruning {
+
+/// Throws unless `count` floats fit in the host's free memory.
+inline void require_solver_memory(std::int64_t count) {
+  require_memory(count * std::int64_t{sizeof(float)}, "updating a matrix's weights",
+                 "close other programs, or use --method wanda");
+}
 
 /// One matrix on the device, on its way through a method that updates its weights.
 class Solver : public Interface {
@@ -63,9 +70,7 @@ class Workbench : public Interface {
  public:
   /// Room for the residual stream in the device's own memory, or nothing if it is better left in the host's.
   /// Call once.
-  [[nodiscard]] virtual std::span<float> allocate_stream(std::int64_t count) = 0;
-  /// Copies host memory to either.
-  virtual void copy(std::span<const float> from, float* to) = 0;
+  [[nodiscard]] virtual std::span<float> allocate_residual(std::int64_t count) = 0;
 
   /// A tap that sums only the squares.
   [[nodiscard]] virtual std::unique_ptr<Tap> make_tap(int columns) = 0;

@@ -2,14 +2,17 @@
 
 namespace halfweight {
 
-/// The base of a class that is used through pointers, and never copied or moved.
-class Interface {
+/// The base of a class that is never copied or moved, such as a guard or the owner of a thread.
+class Immovable {
  public:
-  Interface() = default;
-  Interface(const Interface&) = delete;
-  Interface(Interface&&) = delete;
-  Interface& operator=(const Interface&) = delete;
-  Interface& operator=(Interface&&) = delete;
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
+};
+
+/// The base of a class that is used through pointers.
+class Interface : Immovable {
+ public:
   virtual ~Interface() = default;
 };
 

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "base/interface.h"
+
 namespace halfweight {
 
 /// The number of threads that `parallel_for` uses, if this thread calls it now.
@@ -15,13 +17,9 @@ void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& b
 /// While one exists, this thread's loops run on the program's OpenMP threads, if it has loaded an OpenMP runtime. It is
 /// for loops that alternate with the program's own, as a layer's do inside PyTorch: those threads spin between their
 /// loops, and would keep a second set from the processors.
-class ProgramThreads {
+class ProgramThreads : Immovable {
  public:
   ProgramThreads();
-  ProgramThreads(const ProgramThreads&) = delete;
-  ProgramThreads(ProgramThreads&&) = delete;
-  ProgramThreads& operator=(const ProgramThreads&) = delete;
-  ProgramThreads& operator=(ProgramThreads&&) = delete;
   ~ProgramThreads();
 };
 

@@ -15,10 +15,11 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/interface.h"
 
 namespace halfweight {
 
-class ThreadPool {
+class ThreadPool : Immovable {
  public:
   using Body = std::function<void(std::int64_t)>;
   /// Calls `work(data)` on each thread of a team that is not the pool's, and returns when all have returned. This is
@@ -27,10 +28,6 @@ class ThreadPool {
 
   /// Starts as many of the workers as the system allows. Without `spins`, a thread that has to wait sleeps at once.
   ThreadPool(int workers, bool spins);
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool(ThreadPool&&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
-  ThreadPool& operator=(ThreadPool&&) = delete;
   ~ThreadPool();
 
   /// See `parallel_for`. Call it from one thread at a time, and not from a task. A `team` takes part in the loop too.

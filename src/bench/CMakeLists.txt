@@ -1,1 +1,3 @@
-halfweight_layer(bench SOURCES attention.cpp decode.cpp linear.cpp profile.cpp run.cpp tune.cpp USES engine)
+halfweight_layer(bench
+  SOURCES attention.cpp decode.cpp linear.cpp profile.cpp run.cpp tune.cpp synthetic/models.cpp synthetic/tensors.cpp
+  USES engine)

@@ -1,7 +1,7 @@
 #include <array>
 
-#include "backend/backend.h"
-#include "backend/gpu/gpu.h"
+#include "backend/devices.h"
+#include "backend/timing.h"
 #include "bench/batches.h"
 #include "halfweight/bench.h"
 #include "model/model.h"

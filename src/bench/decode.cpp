@@ -1,8 +1,6 @@
 #include <algorithm>
 
-#include "backend/backend.h"
-#include "backend/gpu/gpu.h"
-#include "backend/linear_timing.h"
+#include "backend/timing.h"
 #include "base/clock.h"
 #include "base/portable.h"
 #include "bench/batches.h"
@@ -75,16 +73,23 @@ void check_workload(const DecodeWorkload& workload) {
 
 }  // namespace
 
-DecodeBench::DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress)
+DecodeBench::DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress,
+                         Techniques techniques)
     : source_(source), loaded_{.baseline = "the memory floor of any dense 16-bit engine"} {
   require(options.num_speculative_tokens == 0, "num_speculative_tokens", options.num_speculative_tokens,
           "0 here, since random prompts say nothing about drafts; use benchmarks/speculation.py");
+  if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
+  if (!techniques.unified_softmax) techniques.persistent = false;  // That kernel has no other softmax.
   const Device device = resolve_device(options.device);
   // Before the engine, whose cache leaves the probe no memory.
-  loaded_.bytes_per_second = measure_bandwidth(device);
+  loaded_.bytes_per_second = device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
   if (device == Device::kCuda) gpu::reset_peak_bytes();
   const auto start = Clock::now();
-  engine_ = std::make_unique<Engine>(source, options, 0, progress);
+  engine_ = std::make_unique<Engine>(load_model(source, options, 0, progress, [&](const auto&... arguments) {
+    std::unique_ptr<ProfilingBackend> backend = make_profiling_backend(arguments..., techniques);
+    backend_ = backend.get();
+    return backend;
+  }));
   loaded_.load_seconds = seconds_since(start);
   loaded_.engine = engine_->info();
 }
@@ -107,11 +112,12 @@ DecodeReport DecodeBench::run(const DecodeWorkload& workload, const Progress& pr
 
 DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& workload) {
   const auto time = [&](int most_tokens, const SamplingParams& params, bool profiled = false) {
-    return time_run(*engine_, {.batch = batch,
-                               .prompt_tokens = workload.prompt_tokens,
-                               .new_tokens = std::min(most_tokens, workload.new_tokens),
-                               .params = params,
-                               .profiled = profiled});
+    return time_run(*engine_, *backend_,
+                    {.batch = batch,
+                     .prompt_tokens = workload.prompt_tokens,
+                     .new_tokens = std::min(most_tokens, workload.new_tokens),
+                     .params = params,
+                     .profiled = profiled});
   };
   const EngineInfo& info = loaded_.engine;
   const SamplingParams greedy = sampling_of({});
@@ -123,9 +129,9 @@ DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& worklo
   }
   if (workload.profile) {
     const DecodeTiming profiled = time(workload.new_tokens, sampling_of(workload), true);
-    const Footprint footprint = backend_of(*engine_).footprint();
+    const Footprint footprint = backend_->footprint();
     result.phases = summarize_phases(profiled.marks, open_model(source_, info.dtype).plan,
-                                     {.operation_bytes = footprint.operation_bytes,
+                                     {.matrix_bytes = footprint.matrix_bytes,
                                       .cache_bytes = cache_bytes_a_step(profiled, info),
                                       .bytes_per_second = loaded_.bytes_per_second});
   }
@@ -133,7 +139,7 @@ DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& worklo
 }
 
 DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options,
-                          const Progress& progress) {
+                          const Progress& progress, const Techniques& techniques) {
   check_workload(workload);
   const int largest = std::ranges::max(workload.batches);
   EngineOptions settled = options;
@@ -148,7 +154,7 @@ DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workl
       settled.max_model_len = static_cast<int>(std::min<std::int64_t>(settled.kv_cache_tokens, context));
     }
   }
-  return DecodeBench(source, settled, progress).run(workload, progress);
+  return DecodeBench(source, settled, progress, techniques).run(workload, progress);
 }
 
 }  // namespace halfweight

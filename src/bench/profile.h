@@ -4,18 +4,17 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/phases.h"
+#include "backend/profiling.h"
 #include "halfweight/bench.h"
-#include "model/plan.h"
 
 namespace halfweight {
 
-/// The job of an operation's matrix, as the reports name it. The operation is no `Embed`.
-std::string_view matrix_name(const Plan& plan, std::size_t operation);
+/// A matrix's job, as the reports name it.
+std::string_view label_of(MatrixRole role);
 
 /// What one step reads, and how fast a plain read is.
 struct StepReads {
-  std::span<const std::int64_t> operation_bytes;
+  std::span<const std::int64_t> matrix_bytes;
   /// Over all layers.
   double cache_bytes = 0;
   double bytes_per_second = 0;

@@ -5,16 +5,19 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "engine/loading.h"
 
 namespace halfweight {
 namespace {
 
 class Runner {
  public:
-  Runner(Engine& engine, const DecodeRun& run)
-      : engine_(&engine), run_(&run), lengths_(run.batch, run.prompt_tokens), preempted_(engine.metrics().preemptions) {
-    backend_of(engine).set_profiling(run.profiled);
+  Runner(Engine& engine, ProfilingBackend& backend, const DecodeRun& run)
+      : engine_(&engine),
+        backend_(&backend),
+        run_(&run),
+        lengths_(run.batch, run.prompt_tokens),
+        preempted_(engine.metrics().preemptions) {
+    backend.set_profiling(run.profiled);
     // The requests have no length of their own: the first ones decode while the prompts of the last are processed.
     SamplingParams params = run.params;
     params.max_tokens.reset();
@@ -54,7 +57,7 @@ class Runner {
     for (; timing_.steps < run_->new_tokens - 1 && !ended_; ++timing_.steps) {
       for (const int length : lengths_) timing_.cache_tokens_read += length;
       if (step().size() != requests_.size()) refuse();
-      if (run_->profiled) timing_.marks.push_back(backend_of(*engine_).marks());
+      if (run_->profiled) timing_.marks.push_back(backend_->marks());
     }
     timing_.seconds = seconds_since(start);
   }
@@ -89,6 +92,7 @@ class Runner {
   }
 
   Engine* engine_;
+  ProfilingBackend* backend_;
   const DecodeRun* run_;
   std::vector<RequestId> requests_;
   std::vector<int> lengths_;
@@ -100,6 +104,8 @@ class Runner {
 
 }  // namespace
 
-DecodeTiming time_run(Engine& engine, const DecodeRun& run) { return Runner(engine, run).measure(); }
+DecodeTiming time_run(Engine& engine, ProfilingBackend& backend, const DecodeRun& run) {
+  return Runner(engine, backend, run).measure();
+}
 
 }  // namespace halfweight

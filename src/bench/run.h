@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/phases.h"
+#include "backend/profiling.h"
 #include "halfweight/engine.h"
 
 namespace halfweight {
@@ -29,7 +29,7 @@ struct DecodeTiming {
 };
 
 /// Ends when the last request has `new_tokens`, or the first fills the context. The engine must be idle, and is left
-/// so, also by the `InvalidArgument` for a batch that cannot decode together.
-DecodeTiming time_run(Engine& engine, const DecodeRun& run);
+/// so, also by the `InvalidArgument` for a batch that cannot decode together. `backend` is the engine's.
+DecodeTiming time_run(Engine& engine, ProfilingBackend& backend, const DecodeRun& run);
 
 }  // namespace halfweight

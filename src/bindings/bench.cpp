@@ -2,14 +2,38 @@
 
 #include <vector>
 
+#include "bench/synthetic/models.h"
 #include "bindings/bindings.h"
 #include "halfweight/tune.h"
-#include "model/synthetic.h"
 
 namespace halfweight::bindings {
 namespace {
 
+void bind_synthetic(nb::module_& module) {
+  nb::class_<SyntheticModel>(module, "SyntheticModel", "A named model shape with generated weights, for benchmarks.")
+      .def(
+          "__init__",
+          [](SyntheticModel* model, const std::string& shape, double sparsity, const std::string& mask) {
+            new (model) SyntheticModel{shape, sparsity, synthetic_mask(mask)};
+          },
+          nb::arg("shape"), nb::arg("sparsity") = SyntheticModel{}.sparsity,
+          nb::arg("mask") = std::string(name_of(SyntheticModel{}.mask)))
+      .def_ro("shape", &SyntheticModel::shape)
+      .def_ro("sparsity", &SyntheticModel::sparsity)
+      .def_prop_ro("mask", [](const SyntheticModel& model) { return std::string(name_of(model.mask)); });
+
+  module.def("synthetic_shapes", &synthetic_shapes);
+  module.def("synthetic_config", &synthetic_config);
+}
+
 void bind_bench_decode(nb::module_& module) {
+  nb::class_<Techniques>(module, "Techniques")
+      .def(nb::init<>())
+      .def_rw("unified_softmax", &Techniques::unified_softmax)
+      .def_rw("flat_gemm", &Techniques::flat_gemm)
+      .def_rw("dispatch", &Techniques::dispatch)
+      .def_rw("persistent", &Techniques::persistent);
+
   nb::class_<DecodeWorkload>(module, "DecodeWorkload")
       .def(nb::init<>())
       .def_rw("batches", &DecodeWorkload::batches)
@@ -50,12 +74,7 @@ void bind_bench_decode(nb::module_& module) {
       .def(nb::init<const ModelSource&, const EngineOptions&>(), ReleaseGil())
       .def("run", [](DecodeBench& bench, const DecodeWorkload& workload) { return bench.run(workload); }, ReleaseGil());
 
-  module.def(
-      "bench_decode",
-      [](const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options, nb::handle progress) {
-        return bench_decode(source, workload, options, reporting_to(progress));
-      },
-      ReleaseGil());
+  module.def("bench_decode", &bench_decode, ReleaseGil());
 }
 
 void bind_bench_linear(nb::module_& module) {
@@ -98,8 +117,9 @@ void bind_bench_linear(nb::module_& module) {
              ReleaseGil());
   module.def(
       "bench_block",
-      [](const ModelSource& source, const std::vector<int>& batches, const EngineOptions& options, nb::handle progress,
-         bool each_path) { return bench_linear(source, batches, options, reporting_to(progress), each_path); },
+      [](const ModelSource& source, const std::vector<int>& batches, const EngineOptions& options,
+         const Progress& progress,
+         bool each_path) { return bench_linear(source, batches, options, progress, each_path); },
       ReleaseGil());
 }
 
@@ -136,9 +156,9 @@ void bind_bench_attention(nb::module_& module) {
   module.def(
       "bench_attention",
       [](const std::optional<ModelSource>& source, const AttentionWorkload& workload, const EngineOptions& options,
-         nb::handle progress) {
-        return source ? bench_attention(*source, workload, options, reporting_to(progress))
-                      : bench_attention(workload, options, reporting_to(progress));
+         const Progress& progress) {
+        return source ? bench_attention(*source, workload, options, progress)
+                      : bench_attention(workload, options, progress);
       },
       nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), ReleaseGil());
 }
@@ -158,17 +178,13 @@ void bind_tune(nb::module_& module) {
       .def_ro("seconds", &TuneReport::seconds)
       .def_ro("choices", &TuneReport::choices);
 
-  module.def(
-      "tune",
-      [](const ModelSource& source, const EngineOptions& options, nb::handle progress) {
-        return tune(source, options, reporting_to(progress));
-      },
-      ReleaseGil());
+  module.def("tune", &tune, ReleaseGil());
 }
 
 }  // namespace
 
 void bind_bench(nb::module_& module) {
+  bind_synthetic(module);
   bind_bench_decode(module);
   bind_bench_linear(module);
   bind_bench_attention(module);

@@ -3,7 +3,6 @@
 #include <nanobind/stl/pair.h>
 
 #include <cstring>
-#include <new>
 
 #include "bindings/bindings.h"
 #include "engine/validation.h"
@@ -69,11 +68,7 @@ void bind_request(nb::module_& module) {
 template <typename Runner>
 nb::class_<Runner> bind_runner(nb::module_& module, const char* name) {
   return nb::class_<Runner>(module, name)
-      .def(
-          "__init__",
-          [](Runner* self, const ModelSource& source, const EngineOptions& options, int token_count,
-             nb::handle progress) { new (self) Runner(source, options, token_count, reporting_to(progress)); },
-          ReleaseGil())
+      .def(nb::init<const ModelSource&, const EngineOptions&, int, const Progress&>(), ReleaseGil())
       .def_prop_ro("info", &Runner::info, nb::rv_policy::copy)  // A reference would keep the device's memory.
       .def("metrics", &Runner::metrics)
       .def(

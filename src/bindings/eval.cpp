@@ -57,8 +57,8 @@ void bind_comparison(nb::module_& module) {
   module.def(
       "compare",
       [](const ModelSource& model, const ModelSource& source, nb::handle passages, const CompareOptions& options,
-         const EngineOptions& engine_options, nb::handle progress) {
-        return compare(model, source, reading_from(passages), options, engine_options, reporting_to(progress));
+         const EngineOptions& engine_options, const Progress& progress) {
+        return compare(model, source, reading_from(passages), options, engine_options, progress);
       },
       ReleaseGil());
 }
@@ -91,8 +91,8 @@ void bind_eval(nb::module_& module) {
   module.def(
       "evaluate",
       [](const ModelSource& source, nb::handle passages, const EvalOptions& options,
-         const EngineOptions& engine_options, nb::handle progress) {
-        return evaluate(source, reading_from(passages), options, engine_options, reporting_to(progress));
+         const EngineOptions& engine_options, const Progress& progress) {
+        return evaluate(source, reading_from(passages), options, engine_options, progress);
       },
       ReleaseGil());
   bind_comparison(module);

@@ -49,12 +49,7 @@ void bind_inspect(nb::module_& module) {
       .def_ro("kv_bytes_per_token", &ModelReport::kv_bytes_per_token)
       .def_ro("notices", &ModelReport::notices);
 
-  module.def(
-      "inspect",
-      [](const ModelSource& source, const EngineOptions& options, nb::handle progress) {
-        return inspect(source, options, reporting_to(progress));
-      },
-      ReleaseGil());
+  module.def("inspect", &inspect, ReleaseGil());
 }
 
 }  // namespace halfweight::bindings

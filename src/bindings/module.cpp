@@ -1,11 +1,10 @@
 #include <exception>
 #include <string>
 
-#include "backend/cpu/memory.h"
+#include "base/memory.h"
 #include "bindings/bindings.h"
 #include "halfweight/error.h"
 #include "model/model.h"
-#include "model/synthetic.h"
 
 namespace halfweight::bindings {
 namespace {
@@ -46,27 +45,6 @@ void bind_options(nb::module_& module) {
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
 
-  nb::class_<SyntheticModel>(module, "SyntheticModel", "A named model shape with generated weights, for benchmarks.")
-      .def(
-          "__init__",
-          [](SyntheticModel* model, const std::string& shape, double sparsity, const std::string& mask) {
-            new (model) SyntheticModel{shape, sparsity, synthetic_mask(mask)};
-          },
-          nb::arg("shape"), nb::arg("sparsity") = SyntheticModel{}.sparsity,
-          nb::arg("mask") = std::string(name_of(SyntheticModel{}.mask)))
-      .def_ro("shape", &SyntheticModel::shape)
-      .def_ro("sparsity", &SyntheticModel::sparsity)
-      .def_prop_ro("mask", [](const SyntheticModel& model) { return std::string(name_of(model.mask)); });
-
-  module.def("synthetic_shapes", &synthetic_shapes);
-  module.def("synthetic_config", &synthetic_config);
-
-  nb::class_<Techniques>(module, "Techniques")
-      .def_rw("unified_softmax", &Techniques::unified_softmax)
-      .def_rw("flat_gemm", &Techniques::flat_gemm)
-      .def_rw("dispatch", &Techniques::dispatch)
-      .def_rw("persistent", &Techniques::persistent);
-
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
@@ -80,14 +58,13 @@ void bind_options(nb::module_& module) {
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
       .def_rw("max_mixed_tokens", &EngineOptions::max_mixed_tokens)
       .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
-      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
-      .def_rw("techniques", &EngineOptions::techniques);
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching);
 
   module.def(
       "context_length", [](const ModelSource& source) { return open_model(source, DType::kAuto).max_positions; },
       ReleaseGil(), "The most tokens that the model can attend to.");
   module.def(
-      "available_host_memory", [] { return cpu::free_memory(); },
+      "available_host_memory", [] { return free_memory(); },
       "The bytes that this process can still take, within its container's limit.");
   module.def("device_notices", &device_notices, ReleaseGil(), "Why `Device.auto` passes over the GPU, if it does.");
   module.def("cuda_available", &cuda_available, ReleaseGil(),

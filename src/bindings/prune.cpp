@@ -9,14 +9,14 @@ namespace halfweight::bindings {
 namespace {
 
 PruneReport prune_from_python(const std::filesystem::path& model, const std::filesystem::path& output,
-                              PruneOptions options, nb::handle progress, nb::handle write_calibration) {
+                              PruneOptions options, const Progress& progress, nb::handle write_calibration) {
   if (!write_calibration.is_none()) {
     options.write_calibration = [write_calibration](int samples, int window) {
       const nb::gil_scoped_acquire gil;
       return nb::cast<std::vector<std::vector<Token>>>(write_calibration(samples, window));
     };
   }
-  return prune(model, output, options, reporting_to(progress));
+  return prune(model, output, options, progress);
 }
 
 }  // namespace
@@ -85,11 +85,7 @@ void bind_prune(nb::module_& module) {
       .def_ro("comparison", &PruneQuality::comparison)
       .def_ro("not_measured", &PruneQuality::not_measured);
 
-  module.def(
-      "measure_pruning",
-      [](const std::filesystem::path& model, const std::filesystem::path& output, const PruneOptions& options,
-         nb::handle progress) { return measure_pruning(model, output, options, reporting_to(progress)); },
-      ReleaseGil());
+  module.def("measure_pruning", &measure_pruning, ReleaseGil());
 }
 
 }  // namespace halfweight::bindings

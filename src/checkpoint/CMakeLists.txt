@@ -1,5 +1,5 @@
 halfweight_layer(checkpoint
-  SOURCES bitmask.cpp checkpoint.cpp checkpoint_writer.cpp file.cpp json.cpp masked.cpp safetensors.cpp
-          safetensors_writer.cpp sparse_tensor.cpp tensor.cpp
+  SOURCES checkpoint.cpp checkpoint_writer.cpp file.cpp json.cpp safetensors.cpp safetensors_writer.cpp tensor.cpp
+          tensor_source.cpp encodings/bitmask.cpp encodings/encodings.cpp encodings/masked.cpp
   USES base
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

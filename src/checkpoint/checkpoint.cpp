@@ -9,7 +9,7 @@
 #include "base/parallel.h"
 #include "base/portable.h"
 #include "base/text.h"
-#include "checkpoint/bitmask.h"
+#include "checkpoint/encodings/bitmask.h"
 #include "halfweight/error.h"
 
 namespace halfweight {
@@ -65,34 +65,6 @@ void refuse_adapter(const fs::path& folder) {
   }
 }
 
-std::string format_of(const JsonObject& sparsity) {
-  const std::string format = sparsity.find<std::string>("format").value_or("dense");
-  return format == "dense-sparsity" ? "dense" : format;  // Its name in compressed-tensors 0.3.
-}
-
-// compressed-tensors also labels checkpoints whose tensors are plain, and those can be read.
-void refuse_compression(const JsonObject& config, const std::string& key) {
-  if (!config.is_set(key)) return;
-  constexpr std::string_view kQuantized = "so the weights are quantized; use the model's unquantized release";
-  const JsonObject compression = config.object(key);
-  const std::string method = compression.find<std::string>("quant_method").value_or("");
-  if (!method.empty() && method != "compressed-tensors" && method != "sparseml") {
-    compression.refuse("quant_method", kQuantized);
-  }
-  if (compression.is_set("config_groups") || compression.is_set("kv_cache_scheme") ||
-      compression.is_set("transform_config") || !compression.is_set("sparsity_config")) {
-    if (method.empty()) config.refuse(key, kQuantized);
-    compression.refuse("quant_method", kQuantized);
-  }
-  const JsonObject sparsity = compression.object("sparsity_config");
-  if (const std::string format = format_of(sparsity);
-      format != "dense" && format != kBitmaskFormat && format != kBitmask24Format) {
-    sparsity.refuse("format",
-                    "a compressed-tensors format that halfweight cannot read; save the model with "
-                    "save_compressed=False");
-  }
-}
-
 // In UTF-8, the second block of control characters is the bytes C2 80 to C2 9F.
 bool has_control_character(std::string_view name) {
   const auto is_first_block = [](unsigned char letter) { return letter < ' ' || letter == 0x7F; };
@@ -123,13 +95,13 @@ JsonObject read_config(const fs::path& folder) {
     throw Error(text(folder, " is not a model folder; give the folder that holds ", kConfigName, " and the weights"));
   }
   JsonObject config = JsonObject::read(folder / kConfigName);
-  for (const char* key : kCompressionKeys) refuse_compression(config, key);
+  for (const char* key : kCompressionKeys) check_encoding(config, key);
   return config;
 }
 
 bool declares_bitmasks(const JsonObject& config) {
   return std::ranges::any_of(kCompressionKeys, [&](const char* key) {
-    return config.is_set(key) && format_of(config.object(key).object("sparsity_config")) != "dense";
+    return config.is_set(key) && sparsity_format(config.object(key).object("sparsity_config")) != "dense";
   });
 }
 
@@ -195,14 +167,14 @@ void Checkpoint::list_tensors() {
 void Checkpoint::join_parts() {
   Parts parts;
   for (const auto& [name, place] : places_) parts[name] = {place.tensor->info, place.file, place.tensor->offset};
-  sparse_ = take_sparse_tensors(parts);
-  if (sparse_.empty()) return;
+  encoded_ = take_encoded_tensors(parts);
+  if (encoded_.empty()) return;
 
-  for (const auto& [name, place] : places_) sparse_bytes_ += parts.contains(name) ? 0 : place.tensor->info.bytes();
+  for (const auto& [name, place] : places_) encoded_bytes_ += parts.contains(name) ? 0 : place.tensor->info.bytes();
   std::set<std::string> joined;
   for (SafetensorsFile& shard : files_) {
     std::erase_if(shard.tensors, [&](const StoredTensor& tensor) { return !parts.contains(tensor.info.name); });
-    for (const auto& tensor : sparse_) {
+    for (const auto& tensor : encoded_) {
       if (tensor->file() != &shard.file) continue;
       const std::string& name = tensor->info().name;
       if (parts.contains(name) || !joined.insert(name).second) {
@@ -213,7 +185,7 @@ void Checkpoint::join_parts() {
   }
   places_.clear();
   list_tensors();
-  for (const auto& tensor : sparse_) places_[tensor->info().name].sparse = tensor.get();
+  for (const auto& tensor : encoded_) places_[tensor->info().name].encoded = tensor.get();
 }
 
 std::vector<const TensorInfo*> Checkpoint::tensors() const {
@@ -232,23 +204,23 @@ const Checkpoint::Place& Checkpoint::place(const std::string& name) const {
 }
 
 std::int64_t Checkpoint::Place::piece() const {
-  return sparse == nullptr ? kElementsPerPiece : round_up(kElementsPerPiece, sparse->columns());
+  return encoded == nullptr ? kElementsPerPiece : round_up(kElementsPerPiece, encoded->columns());
 }
 
 void Checkpoint::Place::read(std::int64_t first, std::span<std::byte> out) const {
   const std::int64_t width = tensor->info.type.bytes;
-  if (sparse == nullptr) {
+  if (encoded == nullptr) {
     file->read(tensor->offset + (first * width), out);
     return;
   }
-  const std::int64_t row_bytes = sparse->columns() * width;
+  const std::int64_t row_bytes = encoded->columns() * width;
   const std::int64_t skipped = first * width % row_bytes;
   if (skipped == 0 && std::ssize(out) % row_bytes == 0) {
-    sparse->expand(first / sparse->columns(), out);
+    encoded->expand(first / encoded->columns(), out);
     return;
   }
   std::vector<std::byte> rows(round_up<std::int64_t>(skipped + std::ssize(out), row_bytes));
-  sparse->expand(first / sparse->columns(), rows);
+  encoded->expand(first / encoded->columns(), rows);
   std::ranges::copy(std::span(rows).subspan(skipped, out.size()), out.begin());
 }
 

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/encodings/encodings.h"
 #include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/sparse_tensor.h"
 #include "checkpoint/tensor_source.h"
 
 namespace halfweight {
@@ -33,24 +33,23 @@ bool declares_bitmasks(const JsonObject& config);
 /// The folder's generation config, or an empty object if it has none.
 JsonObject read_generation_config(const std::filesystem::path& folder);
 
-/// The weights of a model folder: one safetensors file, or the shards that an index names. A tensor that is stored
-/// in parts, with a bitmask or a mask, appears as the one dense tensor that they stand for.
+/// The weights of a model folder: one safetensors file, or the shards that an index names. An encoded tensor
+/// appears as the one plain tensor that its parts stand for.
 class Checkpoint : public TensorSource {
  public:
   explicit Checkpoint(std::filesystem::path folder);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
-  /// In place of its parts, a sparse tensor is listed last in the file that holds its values.
+  /// In place of its parts, an encoded tensor is listed last in the file that holds its values.
   [[nodiscard]] const std::vector<SafetensorsFile>& files() const { return files_; }
   /// Every tensor, file by file.
   [[nodiscard]] std::vector<const TensorInfo*> tensors() const;
-  /// The size of the parts of all sparse tensors.
-  [[nodiscard]] std::int64_t sparse_bytes() const { return sparse_bytes_; }
+  /// The size of the parts of all encoded tensors.
+  [[nodiscard]] std::int64_t encoded_bytes() const { return encoded_bytes_; }
 
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
-  /// Refuses a missing tensor by name.
-  [[nodiscard]] const TensorInfo& info(const std::string& name) const { return place(name).tensor->info; }
-  [[nodiscard]] bool is_sparse(const std::string& name) const { return place(name).sparse != nullptr; }
+  [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return place(name).tensor->info; }
+  [[nodiscard]] bool is_encoded(const std::string& name) const { return place(name).encoded != nullptr; }
   /// Fills `out` with a tensor's elements from `first` on, in its stored type. Runs on all threads.
   void read_stored(const std::string& name, std::int64_t first, std::span<std::byte> out) const;
   /// A whole tensor, in its stored type.
@@ -63,11 +62,11 @@ class Checkpoint : public TensorSource {
   struct Place {
     const InputFile* file = nullptr;
     const StoredTensor* tensor = nullptr;
-    const SparseTensor* sparse = nullptr;
+    const EncodedTensor* encoded = nullptr;
 
     /// As `read_stored`, on this thread.
     void read(std::int64_t first, std::span<std::byte> out) const;
-    /// The elements to read at once: few enough to stay in the second-level cache, and whole rows if it is sparse.
+    /// The elements to read at once: few enough to stay in the second-level cache, and whole rows if it is encoded.
     [[nodiscard]] std::int64_t piece() const;
   };
   void open_shards();
@@ -78,8 +77,8 @@ class Checkpoint : public TensorSource {
   std::filesystem::path folder_;
   std::vector<SafetensorsFile> files_;
   std::map<std::string, Place> places_;
-  std::vector<std::unique_ptr<SparseTensor>> sparse_;
-  std::int64_t sparse_bytes_ = 0;
+  std::vector<std::unique_ptr<EncodedTensor>> encoded_;
+  std::int64_t encoded_bytes_ = 0;
 };
 
 }  // namespace halfweight

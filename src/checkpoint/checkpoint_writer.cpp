@@ -101,7 +101,7 @@ std::string changed_config(const Checkpoint& source, const Packing& packing) {
 }
 
 std::string changed_index(const Checkpoint& source, const Packing& packing) {
-  if (packing.parts.empty() && source.sparse_bytes() == 0) return {};
+  if (packing.parts.empty() && source.encoded_bytes() == 0) return {};
   std::string entries;
   for (const SafetensorsFile& shard : source.files()) {
     const std::string file = json_string(shard.file.path().filename().string());

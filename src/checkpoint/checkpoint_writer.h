@@ -26,14 +26,10 @@ void refuse_existing(const std::filesystem::path& target);
 
 /// A folder that appears whole or not at all. It is built under a temporary name beside its place, and is removed
 /// unless it is published.
-class StagedFolder {
+class StagedFolder : Immovable {
  public:
   /// Refuses a `target` that exists, and one whose disk has less than `bytes` free.
   StagedFolder(const std::filesystem::path& target, std::int64_t bytes);
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder(StagedFolder&&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
-  StagedFolder& operator=(StagedFolder&&) = delete;
   ~StagedFolder();
 
   [[nodiscard]] const std::filesystem::path& path() const { return staging_; }

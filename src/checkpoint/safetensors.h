@@ -12,7 +12,7 @@ namespace halfweight {
 
 struct StoredTensor {
   TensorInfo info;
-  /// From the start of the file. A sparse tensor that a `Checkpoint` lists has none.
+  /// From the start of the file. An encoded tensor that a `Checkpoint` lists has none.
   std::int64_t offset = 0;
 };
 

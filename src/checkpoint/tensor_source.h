@@ -5,22 +5,28 @@
 #include <string>
 #include <vector>
 
-#include "base/half.h"
+#include "base/interface.h"
+#include "checkpoint/tensor.h"
 
 namespace halfweight {
 
+/// A rectangle within a matrix.
+struct Region {
+  std::int64_t first_row = 0;
+  std::int64_t rows = 0;
+  std::int64_t first_column = 0;
+  std::int64_t columns = 0;
+};
+
 /// Where weights come from: a checkpoint, a generator, or a block that is being pruned.
 /// Reads are thread-safe and single-threaded. They refuse a non-finite value by tensor name.
-class TensorSource {
+class TensorSource : public Interface {
  public:
-  TensorSource() = default;
-  TensorSource(const TensorSource&) = delete;
-  TensorSource(TensorSource&&) = delete;
-  TensorSource& operator=(const TensorSource&) = delete;
-  TensorSource& operator=(TensorSource&&) = delete;
-  virtual ~TensorSource() = default;
-
-  /// Fills `out` with whole rows of a matrix, from `first_row` on, as `dtype`.
+  /// Describes a tensor as the model sees it, however it is encoded. Refuses a missing tensor by name.
+  [[nodiscard]] virtual const TensorInfo& info(const std::string& name) const = 0;
+  /// Fills `out` with a region of a matrix, row-major, as `dtype`.
+  void read_region(const std::string& name, const Region& region, DType dtype, Half* out) const;
+  /// The same for whole rows, from `first_row` on.
   virtual void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const = 0;
   /// A whole one-dimensional tensor.
   [[nodiscard]] virtual std::vector<float> read_vector(const std::string& name) const = 0;

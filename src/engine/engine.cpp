@@ -19,12 +19,11 @@ struct Engine::Impl {
 };
 
 Engine::Engine(const ModelSource& source, const EngineOptions& options, int token_count, const Progress& progress)
-    : impl_(std::make_unique<Impl>(load_model(source, options, token_count, progress))) {}
+    : Engine(load_model(source, options, token_count, progress)) {}
+Engine::Engine(LoadedModel&& model) : impl_(std::make_unique<Impl>(std::move(model))) {}
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
-
-Backend& backend_of(Engine& engine) { return *engine.impl_->model.backend; }
 
 const EngineInfo& Engine::info() const { return impl_->model.info; }
 EngineStats Engine::stats() const { return impl_->model.backend->stats(); }

@@ -13,21 +13,18 @@
 namespace halfweight {
 namespace {
 
-/// The weights of the operations that are none of `Skipped`.
-template <typename... Skipped>
-std::int64_t weights_without(const Plan& plan) {
+/// The weights that a step multiplies by: all but the tables.
+std::int64_t multiplied_weights(const Plan& plan) {
   std::int64_t weights = 0;
-  for (const Operation& operation : plan.operations) {
-    if ((std::holds_alternative<Skipped>(operation) || ...)) continue;
-    const Linear& matrix = matrix_of(operation);
-    weights += std::int64_t{matrix.rows()} * matrix.columns;
-  }
+  for (const PlannedMatrix& matrix : plan.matrices) weights += matrix.is_table() ? 0 : matrix.weights();
   return weights;
 }
 
-/// A prompt token takes one multiplication for each weight, and two for each channel of each token that it attends to.
+/// A prompt token takes one multiplication for each weight before the head, and two for each channel of each token that
+/// it attends to.
 double attention_cost(const Plan& plan) {
-  return 2.0 * plan.cache_layers * plan.heads * plan.head_dim / static_cast<double>(weights_without<Embed, Head>(plan));
+  const std::int64_t weights = multiplied_weights(plan) - plan.matrices[plan.head->matrix].weights();
+  return 2.0 * static_cast<double>(plan.blocks.size()) * plan.heads * plan.head_dim / static_cast<double>(weights);
 }
 
 /// On top of the usual limit, the slowest GPU must have time for the largest step. The overall limit also leaves the
@@ -35,7 +32,7 @@ double attention_cost(const Plan& plan) {
 StallLimits gpu_stall_limits(const Plan& plan, const BackendOptions& bounds) {
   constexpr double kFewestMultiplicationsPerSecond = 1e12;
   constexpr std::chrono::minutes kLongestCompilation(10);
-  const double multiplications = static_cast<double>(weights_without<Embed>(plan)) * bounds.max_tokens *
+  const double multiplications = static_cast<double>(multiplied_weights(plan)) * bounds.max_tokens *
                                  (1 + (bounds.max_positions * attention_cost(plan)));
   const Clock::duration waiting =
       StallLimits{}.waiting + std::chrono::seconds(static_cast<int>(multiplications / kFewestMultiplicationsPerSecond));
@@ -49,20 +46,21 @@ std::string overflow_message(DType dtype) {
 }
 
 EngineOptions for_serving(EngineOptions options) {
-  if (options.max_mixed_tokens == 0) options.max_mixed_tokens = serving_mixed_tokens(resolve_device(options.device));
+  if (options.max_mixed_tokens == 0)
+    options.max_mixed_tokens = defaults_of(resolve_device(options.device)).mixed_tokens;
   return options;
 }
 
 }  // namespace
 
-LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress) {
+LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress,
+                       const std::function<decltype(make_backend)>& make) {
   check_options(options, token_count);
-  if (options.techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
   std::vector<std::string> notices = device_notices(options.device);
   options.device = resolve_device(options.device);
-  const Model model = open_model(source, options.dtype);
+  const Model model = open_model(source, options);
   BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count);
-  std::unique_ptr<Backend> backend = make_backend(options.device, model.plan, *model.tensors, bounds, progress);
+  std::unique_ptr<Backend> backend = make(options.device, model.plan, *model.tensors, bounds, progress);
 
   const Footprint footprint = backend->footprint();
   const int pages = cache_pages(options, bounds, footprint.page_bytes, backend->free_bytes());
@@ -83,7 +81,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                   .kv_bytes_per_token = footprint.page_bytes / kPageTokens,
                   .weight_bytes = footprint.weight_bytes,
                   .step_weight_bytes = footprint.step_weight_bytes,
-                  .dense_step_weight_bytes = weights_without<Embed>(model.plan) * std::int64_t{sizeof(Half)},
+                  .dense_step_weight_bytes = multiplied_weights(model.plan) * std::int64_t{sizeof(Half)},
                   .eos_token_ids = model.eos_token_ids,
                   .notices = std::move(notices)};
   if (options.max_model_len == 0 && info.max_model_len < model.max_positions) {

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "engine/scheduler.h"
 #include "engine/stall_detector.h"
 #include "halfweight/engine.h"
@@ -17,9 +18,7 @@ struct LoadedModel {
   StallLimits stall_limits;
 };
 
-LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress);
-
-/// For the benchmarks, which profile its steps.
-Backend& backend_of(Engine& engine);  // NOLINT(readability-redundant-declaration): the other is a friend's.
+LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress,
+                       const std::function<decltype(make_backend)>& make = make_backend);
 
 }  // namespace halfweight

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/interface.h"
 #include "halfweight/request.h"
 
 namespace halfweight {
@@ -15,13 +16,9 @@ namespace halfweight {
 ///
 /// When the reader takes only a part, the groups of requests take turns, and so do the requests within a group. A short
 /// reply thus waits for one piece of each other group, however many requests that group has.
-class Outbox {
+class Outbox : Immovable {
  public:
   Outbox();
-  Outbox(const Outbox&) = delete;
-  Outbox(Outbox&&) = delete;
-  Outbox& operator=(const Outbox&) = delete;
-  Outbox& operator=(Outbox&&) = delete;
   ~Outbox();
 
   [[nodiscard]] int descriptor() const { return descriptor_; }

@@ -87,7 +87,7 @@ bool Scheduler::submit() {
 
   step_.segments.clear();
   step_.tokens.clear();
-  step_.queries.clear();
+  step_.samples.clear();
   step_.histories.clear();
   step_.masks.clear();
   step_.verifies = verifying_;
@@ -98,7 +98,7 @@ bool Scheduler::submit() {
       if ((count == 1) != single) continue;
       sequence->advance(count, step_);
       sequence->publish(pages_);
-      askers.resize(step_.queries.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
+      askers.resize(step_.samples.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
     }
   }
   backend_->submit(step_);
@@ -247,7 +247,7 @@ void Scheduler::plan() {
   const bool paced = options_.mixed_tokens > 0 && decodes;
   const int singles = static_cast<int>(chunks_.size());
   plan_prompts({.tokens = options_.backend.max_tokens - singles,
-                .queries = options_.backend.max_queries - singles,
+                .samples = options_.backend.max_samples - singles,
                 .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
 }
 
@@ -272,7 +272,7 @@ void Scheduler::plan_drafts() {
 void Scheduler::plan_prompts(Room room) {
   Sequence& oldest = prompts_.front()->sequence;
   Chunk reserved =
-      fit(oldest, {.tokens = ceil_div(room.tokens, 2), .queries = ceil_div(room.queries, 2), .cost = room.cost / 2});
+      fit(oldest, {.tokens = ceil_div(room.tokens, 2), .samples = ceil_div(room.samples, 2), .cost = room.cost / 2});
   reserved.count = std::max(reserved.count, 1);
   charge(room, reserved);
 
@@ -293,12 +293,12 @@ void Scheduler::plan_prompts(Room room) {
 
 Scheduler::Chunk Scheduler::fit(Sequence& sequence, const Room& room) const {
   const auto tokens = static_cast<int>(std::min<double>(room.tokens, room.cost / token_cost(sequence)));
-  return {.sequence = &sequence, .count = tokens > 0 && room.queries > 0 ? sequence.chunk(tokens, room.queries) : 0};
+  return {.sequence = &sequence, .count = tokens > 0 && room.samples > 0 ? sequence.chunk(tokens, room.samples) : 0};
 }
 
 void Scheduler::charge(Room& room, const Chunk& chunk, int sign) const {
   room.tokens -= sign * chunk.count;
-  room.queries -= sign * chunk.sequence->queries_in(chunk.count);
+  room.samples -= sign * chunk.sequence->samples_in(chunk.count);
   room.cost -= sign * chunk.count * token_cost(*chunk.sequence);
 }
 
@@ -308,7 +308,7 @@ double Scheduler::token_cost(const Sequence& sequence) const {
 
 std::vector<Output> Scheduler::collect() {
   awaits_device_.store(true, std::memory_order_relaxed);
-  std::vector<Answer> answers = backend_->collect();
+  std::vector<SampleResult> results = backend_->collect();
   awaits_device_.store(false, std::memory_order_relaxed);
   const std::vector<Asker> askers = std::move(in_flight_.front());
   in_flight_.pop_front();
@@ -323,7 +323,7 @@ std::vector<Output> Scheduler::collect() {
     Sequence& sequence = entry->sequence;
     // Only the last step in flight can hold a draft.
     const int drafted = in_flight_.empty() ? sequence.drafted() : 0;
-    if (drafted == 0 && !answers[i].finite && sequence.recover(pages_)) {
+    if (drafted == 0 && !results[i].finite && sequence.recover(pages_)) {
       requeue(*entry);
       continue;
     }
@@ -334,15 +334,15 @@ std::vector<Output> Scheduler::collect() {
     Output& output = outputs.back();
     if (drafted > 0) {
       totals_.drafted_tokens += drafted;
-      totals_.accepted_tokens += sequence.settle(std::span(answers).subspan(i, drafted + 1), output);
+      totals_.accepted_tokens += sequence.settle(std::span(results).subspan(i, drafted + 1), output);
       sequence.publish(pages_);
       i += drafted;
       if (output.tokens.empty()) {
         outputs.pop_back();
         continue;
       }
-    } else if (answers[i].finite) {
-      sequence.accept(std::move(answers[i]), output);
+    } else if (results[i].finite) {
+      sequence.accept(std::move(results[i]), output);
       sequence.publish(pages_);
     } else {
       output.finish_reason = FinishReason::kError;

@@ -36,7 +36,7 @@
 namespace halfweight {
 
 struct SchedulerOptions {
-  /// Its bounds on tokens and on queries are at least that on slots.
+  /// Its bounds on tokens and on samples are at least that on slots.
   BackendOptions backend;
   /// Enough for `backend.max_positions` tokens.
   int pages = 0;
@@ -70,7 +70,7 @@ class Scheduler {
   /// Whether a running request waits for `allow`.
   [[nodiscard]] bool awaits_masks() const;
   [[nodiscard]] EngineMetrics metrics() const;
-  /// Whether `step` is waiting for the back end's answers. Unlike the other methods, any thread may call it.
+  /// Whether `step` is waiting for the back end's results. Unlike the other methods, any thread may call it.
   [[nodiscard]] bool awaits_device() const { return awaits_device_.load(std::memory_order_relaxed); }
 
  private:
@@ -83,10 +83,10 @@ class Scheduler {
   /// What is left of the step that is being planned.
   struct Room {
     int tokens;
-    int queries;
+    int samples;
     double cost;
   };
-  /// Whose a query is.
+  /// The request, and its attempt, that a sample belongs to.
   struct Asker {
     RequestId request;
     int attempt;
@@ -123,7 +123,7 @@ class Scheduler {
   Pool slots_;
   PageCache pages_;
   FairQueue queue_;
-  /// For each step in flight, one for each query.
+  /// For each step in flight, one for each sample.
   std::deque<std::vector<Asker>> in_flight_;
   /// Whether the last of them verifies.
   bool verifying_ = false;

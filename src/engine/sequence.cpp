@@ -77,13 +77,13 @@ void Sequence::allow(std::vector<std::uint32_t> mask) {
   if (awaits_mask()) mask_ = std::move(mask);
 }
 
-int Sequence::chunk(int tokens, int queries) const {
+int Sequence::chunk(int tokens, int samples) const {
   const int count = std::min(backlog(), tokens);
-  // While the prompt is being scored, every row from `scores_asked_` on makes a query, the draw included.
-  return scores_asked_ < rows_to_score_ ? std::min(count, scores_asked_ + queries - position_) : count;
+  // While the prompt is being scored, every row from `scores_asked_` on makes a sample, the draw included.
+  return scores_asked_ < rows_to_score_ ? std::min(count, scores_asked_ + samples - position_) : count;
 }
 
-int Sequence::queries_in(int count) const {
+int Sequence::samples_in(int count) const {
   const int scores = std::max(0, std::min(position_ + count, rows_to_score_) - scores_asked_);
   return scores + (position_ + count == length() ? 1 : 0);
 }
@@ -100,17 +100,17 @@ void Sequence::advance(int count, Step& step) {
   }
   if (drafted() > 0) return append_draft(step);
   for (; scores_asked_ < std::min(end, rows_to_score_); ++scores_asked_) {
-    step.queries.push_back({.row = row_of_position_zero + scores_asked_,
+    step.samples.push_back({.row = row_of_position_zero + scores_asked_,
                             .slot = slot_,
                             .target = tokens_[scores_asked_ + 1],
                             .top = *params().prompt_logprobs});
   }
   position_ = end;
   if (end == length()) {
-    Query& query = step.queries.emplace_back(draw_query(row_of_position_zero + end - 1, end));
+    SampleRequest& sample = step.samples.emplace_back(draw_request(row_of_position_zero + end - 1, end));
     if (params().constrained) {
-      query.mask = static_cast<int>(step.masks.size());
-      query.bars_endings = query.bars_endings && !mask_allows_only_endings();
+      sample.mask = static_cast<int>(step.masks.size());
+      sample.bars_endings = sample.bars_endings && !mask_allows_only_endings();
       step.masks.insert(step.masks.end(), mask_.begin(), mask_.end());
     }
     ++draws_in_flight_;
@@ -118,7 +118,7 @@ void Sequence::advance(int count, Step& step) {
 }
 
 void Sequence::append_history(Step& step) const {
-  if (!sampling::uses_history(draw_query(0, length()))) return;
+  if (!sampling::uses_history(draw_request(0, length()))) return;
   const auto output = tokens_.begin() + prompt_length_;
   step.histories.push_back({.slot = slot_,
                             .prompt = {tokens_.begin(), output},
@@ -130,12 +130,12 @@ void Sequence::append_history(Step& step) const {
 void Sequence::append_draft(Step& step) const {
   const int first_row = static_cast<int>(step.tokens.size()) - 1;
   for (int i = 0; i <= drafted(); ++i)
-    step.queries.emplace_back(draw_query(first_row + i, length() + i)).tentative = true;
+    step.samples.emplace_back(draw_request(first_row + i, length() + i)).tentative = true;
   step.tokens.insert(step.tokens.end(), draft_.begin(), draft_.end());
 }
 
 int Sequence::find_draft() {
-  if (draft_overflowed_ || params().constrained || sampling::has_penalties(draw_query(0, 0))) return 0;
+  if (draft_overflowed_ || params().constrained || sampling::has_penalties(draw_request(0, 0))) return 0;
   return std::min(lookup_.search(tokens_), max_length_ - length() - 1);
 }
 
@@ -146,13 +146,13 @@ void Sequence::draft(int count, PageCache& pages) {
   take_pages(pages);
 }
 
-int Sequence::settle(std::span<Answer> answers, Output& output) {
+int Sequence::settle(std::span<SampleResult> results, Output& output) {
   int accepted = 0;
   // An overflow may come from a wrong guess and spread to the tokens before it. Plain steps tell whether it is real.
-  draft_overflowed_ = !std::ranges::all_of(answers, &Answer::finite);
+  draft_overflowed_ = !std::ranges::all_of(results, &SampleResult::finite);
   for (; !draft_overflowed_; ++accepted) {
     ++position_;
-    append_token(std::move(answers[accepted]), output);
+    append_token(std::move(results[accepted]), output);
     if (output.finish_reason != FinishReason::kNone || accepted == drafted() || tokens_.back() != draft_[accepted])
       break;
   }
@@ -161,22 +161,22 @@ int Sequence::settle(std::span<Answer> answers, Output& output) {
   return accepted;
 }
 
-void Sequence::accept(Answer answer, Output& output) {
+void Sequence::accept(SampleResult result, Output& output) {
   if (scores_received_ < rows_to_score_) {
     ++scores_received_;
-    output.prompt_logprobs.push_back(std::move(answer.logprobs));
+    output.prompt_logprobs.push_back(std::move(result.logprobs));
     return;
   }
   --draws_in_flight_;
   mask_.clear();
-  append_token(std::move(answer), output);
+  append_token(std::move(result), output);
 }
 
-void Sequence::append_token(Answer answer, Output& output) {
-  const Token token = answer.logprobs.chosen.token;
+void Sequence::append_token(SampleResult result, Output& output) {
+  const Token token = result.logprobs.chosen.token;
   tokens_.push_back(token);
   output.tokens.push_back(token);
-  if (params().logprobs) output.logprobs.push_back(std::move(answer.logprobs));
+  if (params().logprobs) output.logprobs.push_back(std::move(result.logprobs));
 
   if (std::ranges::binary_search(params().ignore_eos ? params().stop_token_ids : request_->endings, token)) {
     output.finish_reason = FinishReason::kStop;
@@ -213,7 +213,7 @@ bool Sequence::mask_allows_only_endings() const {
   return std::ranges::count_if(request_->endings, is_allowed) == allowed;
 }
 
-Query Sequence::draw_query(int row, int position) const {
+SampleRequest Sequence::draw_request(int row, int position) const {
   return {.row = row,
           .slot = slot_,
           .top = params().logprobs.value_or(kNoLogprobs),

@@ -31,7 +31,7 @@ class Sequence {
   [[nodiscard]] bool has_started() const { return cached_tokens_.has_value(); }
   /// What it borrowed when it first started.
   [[nodiscard]] int cached_tokens() const { return cached_tokens_.value_or(0); }
-  /// Answers to the queries of an earlier attempt are void.
+  /// The results of the samples of an earlier attempt are void.
   [[nodiscard]] int attempt() const { return attempt_; }
   /// The tokens below it have been submitted or borrowed.
   [[nodiscard]] int position() const { return position_; }
@@ -60,10 +60,10 @@ class Sequence {
   [[nodiscard]] bool awaits_mask() const { return params().constrained && mask_.empty(); }
   [[nodiscard]] bool ready() const { return !params().constrained || (!mask_.empty() && !awaits_draw()); }
 
-  /// How much of the backlog fits in a step with room for this many tokens and queries, both positive.
-  [[nodiscard]] int chunk(int tokens, int queries) const;
-  /// How many queries a chunk makes.
-  [[nodiscard]] int queries_in(int count) const;
+  /// How much of the backlog fits in a step with room for this many tokens and samples, both positive.
+  [[nodiscard]] int chunk(int tokens, int samples) const;
+  /// How many samples a chunk makes.
+  [[nodiscard]] int samples_in(int count) const;
   /// Appends a chunk to a step. With a draft, the chunk is the backlog's one token and the draft, and the sequence
   /// stands still until `settle`.
   void advance(int count, Step& step);
@@ -75,11 +75,11 @@ class Sequence {
   void draft(int count, PageCache& pages);
   [[nodiscard]] int drafted() const { return static_cast<int>(draft_.size()); }
   /// Takes the draws before and after each token of the draft, for as long as they agree with it. Returns how many did.
-  int settle(std::span<Answer> answers, Output& output);
+  int settle(std::span<SampleResult> results, Output& output);
 
-  /// Takes the finite answer to its oldest open query.
-  void accept(Answer answer, Output& output);
-  /// Takes an answer that is not finite, and withdraws its pages from the prefix cache. True if the cause may be a page
+  /// Takes the finite result of its oldest open sample.
+  void accept(SampleResult result, Output& output);
+  /// Takes a result that is not finite, and withdraws its pages from the prefix cache. True if the cause may be a page
   /// that it borrowed, since an overflow can spread to the earlier tokens of its chunk: it is then set to make a new
   /// attempt without borrowing, once released.
   bool recover(PageCache& pages);
@@ -94,11 +94,11 @@ class Sequence {
   /// Whether the token at this position may not end the output.
   [[nodiscard]] bool is_early(int position) const { return position - prompt_length_ < params().min_tokens; }
   [[nodiscard]] bool mask_allows_only_endings() const;
-  /// The query for the token at `position`, without its mask.
-  [[nodiscard]] Query draw_query(int row, int position) const;
+  /// The request to sample the token at `position`, without its mask.
+  [[nodiscard]] SampleRequest draw_request(int row, int position) const;
   void append_history(Step& step) const;
   void append_draft(Step& step) const;
-  void append_token(Answer answer, Output& output);
+  void append_token(SampleResult result, Output& output);
 
   RequestId id_;
   std::shared_ptr<const CheckedRequest> request_;
@@ -129,12 +129,12 @@ class Sequence {
   Prefix prefix_;
   int attempt_ = 0;
 
-  /// Kept until the draw's answer has come.
+  /// Kept until the draw's result has come.
   std::vector<std::uint32_t> mask_;
 
   bool draft_overflowed_ = false;
   PromptLookup lookup_;
-  /// Kept until its answers have come.
+  /// Kept until its results have come.
   std::vector<Token> draft_;
 };
 

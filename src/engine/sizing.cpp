@@ -10,18 +10,6 @@
 namespace halfweight {
 namespace {
 
-constexpr int kGpuStepTokens = 2048;
-constexpr int kGpuStepQueries = 256;
-constexpr int kCpuStepTokens = 512;
-constexpr int kCpuStepQueries = 64;
-/// On an H100, about 30 ms for a model of 8 billion weights. A newcomer waits for three such steps: the two in flight,
-/// and its own.
-constexpr int kGpuMixedTokens = 1024;
-constexpr int kCpuMixedTokens = 128;
-/// Drafts fill a step up to this many tokens. Past that, a row costs too much of a step to spend on a guess.
-constexpr int kGpuVerifiedTokens = 32;
-constexpr int kCpuVerifiedTokens = 8;
-constexpr std::int64_t kCpuCacheBytes = std::int64_t{1} << 30U;
 /// Keeps the index of a token in the cache within an int.
 constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageTokens;
 
@@ -49,22 +37,18 @@ void check_context(const EngineOptions& options, int model_positions) {
 
 int step_tokens(const EngineOptions& options) {
   if (options.max_num_batched_tokens > 0) return options.max_num_batched_tokens;
-  return std::max(options.device == Device::kCuda ? kGpuStepTokens : kCpuStepTokens, options.max_num_seqs);
+  return std::max(defaults_of(options.device).step_tokens, options.max_num_seqs);
 }
-
-int serving_mixed_tokens(Device device) { return device == Device::kCuda ? kGpuMixedTokens : kCpuMixedTokens; }
 
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
   const int tokens = step_tokens(options);
   const int slots = std::min(options.max_num_seqs, tokens);
-  const int verified = std::min(options.device == Device::kCuda ? kGpuVerifiedTokens : kCpuVerifiedTokens, tokens);
-  return {.storage = storage_of(options),
-          .max_slots = slots,
+  const int verified = std::min(defaults_of(options.device).verified_tokens, tokens);
+  return {.max_slots = slots,
           .max_tokens = tokens,
-          .max_queries = std::clamp(options.device == Device::kCuda ? kGpuStepQueries : kCpuStepQueries, slots, tokens),
+          .max_samples = std::clamp(defaults_of(options.device).step_samples, slots, tokens),
           .max_positions = max_positions(options, model_positions),
           .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size,
-          .techniques = options.techniques,
           .max_verified_tokens = options.num_speculative_tokens > 0 ? verified : 0};
 }
 
@@ -91,7 +75,7 @@ int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std:
                    options.max_model_len > 0 ? "lower --max-model-len, or free some memory"
                                              : "free some memory, or use a smaller model");
   }
-  const std::int64_t budget = on_gpu ? share : std::min(kCpuCacheBytes, free_bytes / 2);
+  const std::int64_t budget = on_gpu ? share : std::min(defaults_of(options.device).cache_bytes, free_bytes / 2);
   const std::int64_t usable = std::min(bounds.max_slots * pages_for(bounds.max_positions), kMostPages);
   return static_cast<int>(std::min(std::max(budget / page_bytes, pages_for(least_tokens)), usable));
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "halfweight/options.h"
 
 namespace halfweight {
@@ -14,9 +14,6 @@ void check_context(const EngineOptions& options, int model_positions);
 
 /// The most tokens in one step.
 int step_tokens(const EngineOptions& options);
-
-/// The `max_mixed_tokens` that suits a server.
-int serving_mixed_tokens(Device device);
 
 /// The bounds to load a model with. Calls `check_context`.
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count);

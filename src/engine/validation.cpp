@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/storage.h"
-#include "sampling/query.h"
+#include "sampling/sample.h"
 
 namespace halfweight {
 namespace {
@@ -56,6 +56,12 @@ std::optional<int> checked_logprobs(std::optional<int> count, std::string_view n
 }
 
 }  // namespace
+
+void check_sparsity(double sparsity) {
+  if (!(sparsity >= 0 && sparsity <= 1)) {
+    throw InvalidArgument(text("a sparsity of ", sparsity, " is out of range; give a share from 0 to 1, such as 0.5"));
+  }
+}
 
 void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size) {
   for (const Token token : tokens) {

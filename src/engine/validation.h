@@ -17,13 +17,16 @@ void require(bool valid, std::string_view name, const Value& value, const Rule&.
   if (!valid) throw InvalidArgument(text(name, " is ", value, "; it must be ", rule...));
 }
 
+/// Refuses a share of zeros that is not from 0 to 1.
+void check_sparsity(double sparsity);
+
 /// Refuses an id outside the vocabulary. `name` says whose the tokens are.
 void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size);
 
 /// Refuses the options that no model could run with.
 void check_options(const EngineOptions& options, int token_count);
 
-/// Refuses a request that the engine cannot run. Returns its parameters in the form that queries take: `top_k` is 0 if
+/// Refuses a request that the engine cannot run. Returns its parameters in the form that samples take: `top_k` is 0 if
 /// it keeps every token, and `kAllLogprobs` is the vocabulary's size. The stop tokens are sorted.
 SamplingParams checked_request(const Request& request, const EngineInfo& info);
 

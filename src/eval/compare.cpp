@@ -4,8 +4,8 @@
 #include <numbers>
 #include <utility>
 
-#include "backend/cpu/memory.h"
 #include "base/clock.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "engine/validation.h"
 #include "eval/tally.h"
@@ -21,11 +21,6 @@ constexpr std::array kVerdictBounds = {0.02, 0.1, 0.3, std::numbers::ln2};
 // A turn's logits take this share of the host's free memory, up to a size at which loading is a small part of a turn.
 constexpr std::int64_t kTurnShare = 4;
 constexpr std::int64_t kMostTurnBytes = std::int64_t{16} << 30U;
-
-std::string name_of(const ModelSource& source) {
-  const auto* folder = std::get_if<std::filesystem::path>(&source);
-  return folder != nullptr ? folder->string() : std::get<SyntheticModel>(source).shape;
-}
 
 // One of the two models, and the options that it is loaded with.
 struct Side {
@@ -55,7 +50,7 @@ class Comparer {
     if (std::optional<Predictor> model = turn_bytes == 0 ? load_model_if_it_fits() : std::nullopt) {
       run_together(*model, *source);
     } else {
-      run_in_turns(source, turn_bytes != 0 ? turn_bytes : std::min(cpu::free_memory() / kTurnShare, kMostTurnBytes));
+      run_in_turns(source, turn_bytes != 0 ? turn_bytes : std::min(free_memory() / kTurnShare, kMostTurnBytes));
       report_.notices.emplace_back("the two models took turns on the device, which is slower than loading both");
     }
     for (const std::string& notice : source_notices) {
@@ -116,7 +111,7 @@ class Comparer {
     for (std::int64_t bytes = 0; !windows_->empty() && (turn.empty() || bytes < turn_bytes);) {
       HeldWindow& held = turn.emplace_back(HeldWindow{.window = windows_->take()});
       const auto size = std::int64_t{sizeof(float)} * held.window.scored() * source.info().vocab_size;
-      cpu::require_memory(size, "the source's logits for one window", "lower --window");
+      require_memory(size, "the source's logits for one window", "lower --window");
       bytes += size;
       for (const Chunk chunk : source.chunks(held.window)) {
         Predictions predictions = source.predict(held.window, chunk);
@@ -183,8 +178,8 @@ Comparison compare(const ModelSource& model, const ModelSource& source, const Ev
   const Model opened = open_model(model, engine_options.dtype);
   const Model opened_source = open_model(source, options.source_dtype);
   if (opened.plan.vocab_size != opened_source.plan.vocab_size) {
-    throw InvalidArgument(halfweight::text("the vocabularies differ: ", eval::name_of(model), " has ",
-                                           opened.plan.vocab_size, " tokens and ", eval::name_of(source), " has ",
+    throw InvalidArgument(halfweight::text("the vocabularies differ: ", model.name.string(), " has ",
+                                           opened.plan.vocab_size, " tokens and ", source.name.string(), " has ",
                                            opened_source.plan.vocab_size,
                                            "; compare a model with the one that it was made from"));
   }

@@ -21,7 +21,7 @@ std::vector<Chunk> Predictor::chunks(const Window& window) const {
   for (int first = 0; first < window.length() - 1; first = chunks.back().end) {
     const int first_asked = std::max(first, window.first_scored - 1);
     chunks.push_back(
-        {first, std::min({window.length() - 1, first + bounds.max_tokens, first_asked + bounds.max_queries})});
+        {first, std::min({window.length() - 1, first + bounds.max_tokens, first_asked + bounds.max_samples})});
   }
   return chunks;
 }
@@ -32,17 +32,17 @@ Predictions Predictor::predict(const Window& window, Chunk chunk) {
             .tokens = {window.tokens.begin() + chunk.first, window.tokens.begin() + chunk.end},
             .keeps_logits = true};
   for (int position = std::max(chunk.first, window.first_scored - 1); position < chunk.end; ++position) {
-    step.queries.push_back({.row = position - chunk.first, .target = window.tokens[position + 1], .top = 1});
+    step.samples.push_back({.row = position - chunk.first, .target = window.tokens[position + 1], .top = 1});
   }
   model_.backend->submit(step);
-  const std::vector<Answer> answers = model_.backend->collect();
+  const std::vector<SampleResult> results = model_.backend->collect();
 
   Predictions predictions{.logits = model_.backend->logits()};
   std::size_t row = 0;
-  for (const Answer& answer : answers) {
-    if (!answer.finite) throw Error(model_.scheduling.overflow_message);
-    const Logprob& best = answer.logprobs.top.front();
-    predictions.positions.push_back({.logprob = answer.logprobs.chosen.logprob,
+  for (const SampleResult& result : results) {
+    if (!result.finite) throw Error(model_.scheduling.overflow_message);
+    const Logprob& best = result.logprobs.top.front();
+    predictions.positions.push_back({.logprob = result.logprobs.chosen.logprob,
                                      .log_sum = predictions.logits[row + best.token] - best.logprob,
                                      .likeliest = best.token});
     row += info().vocab_size;

@@ -1,6 +1,6 @@
 #include "format/survey.h"
 
-#include "format/reference.h"
+#include "format/host_packer.h"
 
 namespace halfweight::format {
 

@@ -1,1 +1,1 @@
-halfweight_layer(inspect SOURCES inspect.cpp USES cpu engine format model)
+halfweight_layer(inspect SOURCES inspect.cpp USES engine format)

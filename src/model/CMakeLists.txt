@@ -1,5 +1,5 @@
 halfweight_layer(model
-  SOURCES decoder.cpp model.cpp plan.cpp synthetic.cpp synthetic_tensors.cpp
+  SOURCES decoder.cpp model.cpp plan.cpp
           families/chatglm.cpp families/families.cpp families/llama.cpp families/mistral.cpp families/opt.cpp
           families/qwen2.cpp families/qwen3.cpp families/rope.cpp families/settings.cpp
   USES base checkpoint)

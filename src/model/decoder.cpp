@@ -1,7 +1,6 @@
 #include "model/decoder.h"
 
 #include <map>
-#include <span>
 #include <utility>
 
 #include "base/text.h"
@@ -9,129 +8,105 @@
 namespace halfweight {
 namespace {
 
-Linear unbiased(const std::string& module, int rows, int columns, int first_row = 0) {
-  return {{{.weight = module + ".weight", .rows = rows, .first_row = first_row}}, columns};
-}
-
-Norm norm_of(const Decoder& decoder, const std::string& module) {
-  return {.weight = module + ".weight",
-          .epsilon = decoder.norm_epsilon,
-          .bias = decoder.layer_norm ? module + ".bias" : ""};
-}
-
-std::string block_prefix(const Decoder& decoder, int layer) { return text(decoder.names.blocks, layer, "."); }
-
-// A post-norm goes with the next operation that reads the stream, so each block takes its predecessor's last.
-Norm attention_norm(const Decoder& decoder, int layer) {
-  if (!decoder.post_norm) return norm_of(decoder, block_prefix(decoder, layer) + decoder.names.attention_norm);
-  if (layer == 0) return {};
-  Norm norm = norm_of(decoder, block_prefix(decoder, layer - 1) + decoder.names.ffn_norm);
-  norm.replaces_stream = true;
-  return norm;
-}
-
-Norm ffn_norm(const Decoder& decoder, int layer) {
-  const std::string& module = decoder.post_norm ? decoder.names.attention_norm : decoder.names.ffn_norm;
-  Norm norm = norm_of(decoder, block_prefix(decoder, layer) + module);
-  norm.replaces_stream = decoder.post_norm;
-  return norm;
-}
-
-Norm last_norm(const Decoder& decoder) {
-  const int last_layer = static_cast<int>(decoder.windows.size()) - 1;
-  if (decoder.post_norm) return norm_of(decoder, block_prefix(decoder, last_layer) + decoder.names.ffn_norm);
-  return decoder.final_norm ? norm_of(decoder, decoder.names.final_norm) : Norm{};
-}
-
-void add_block(const Decoder& decoder, int layer, std::vector<Operation>& operations) {
+// Each `add_` method appends to the plan's lists, and returns what refers to the new entries.
+struct PlanBuilder {
+  const Decoder& decoder;
+  Plan& plan;
   const ModuleNames& names = decoder.names;
-  const std::string prefix = block_prefix(decoder, layer);
-  const auto stack = [&](std::initializer_list<std::pair<std::string_view, int>> modules, int columns, bool bias) {
-    Linear linear{.columns = columns};
+  int hidden = decoder.hidden_size;
+  bool projected = decoder.embedding_size != hidden;
+
+  [[nodiscard]] std::string in_layer(int layer, std::string_view module) const {
+    return text(names.blocks, layer, ".", module);
+  }
+
+  MatrixId add_matrix(PlannedMatrix matrix) {
+    plan.matrices.push_back(std::move(matrix));
+    return plan.matrices.size() - 1;
+  }
+
+  MatrixId add_outer_matrix(const char* name, MatrixRole role, const std::string& module, int rows, int columns,
+                            int first_row = 0) {
+    const MatrixPart part{.weight = module + ".weight", .rows = rows, .first_row = first_row};
+    return add_matrix({.name = name, .role = role, .parts = {part}, .columns = columns});
+  }
+
+  // `modules` holds the name and the rows of each part.
+  MatrixId add_block_matrix(int layer, const char* name, MatrixRole role,
+                            std::initializer_list<std::pair<std::string_view, int>> modules, int columns, bool bias) {
+    PlannedMatrix matrix{.name = text("layers.", layer, ".", name), .role = role, .in_block = true, .columns = columns};
     std::map<std::string_view, int> rows_taken;
     for (const auto& [module, rows] : modules) {
-      linear.parts.push_back({.weight = text(prefix, module, ".weight"),
-                              .bias = bias ? text(prefix, module, ".bias") : "",
+      matrix.parts.push_back({.weight = in_layer(layer, module) + ".weight",
+                              .bias = bias ? in_layer(layer, module) + ".bias" : "",
                               .rows = rows,
-                              .first_row = rows_taken[module]});
-      rows_taken[module] += rows;
+                              .first_row = std::exchange(rows_taken[module], rows_taken[module] + rows)});
     }
-    return linear;
-  };
-  const int hidden = decoder.hidden_size;
-  const int queries = decoder.heads * decoder.head_dim;
-  const int keys = decoder.kv_heads * decoder.head_dim;
-  const int ffn = decoder.ffn_size;
-
-  operations.emplace_back(Attend{
-      .norm = attention_norm(decoder, layer),
-      .qkv = stack({{names.query, queries}, {names.key, keys}, {names.value, keys}}, hidden, decoder.qkv_bias),
-      .query_norm = decoder.head_norms ? norm_of(decoder, prefix + names.query_norm) : Norm{},
-      .key_norm = decoder.head_norms ? norm_of(decoder, prefix + names.key_norm) : Norm{},
-      .cache_layer = layer,
-      .window = decoder.windows[layer],
-  });
-  operations.emplace_back(Project{stack({{names.attention_out, hidden}}, queries, decoder.attention_out_bias)});
-  operations.emplace_back(Gate{
-      .norm = ffn_norm(decoder, layer),
-      .gate_up = decoder.activation == Activation::kSwiGlu
-                     ? stack({{names.gate, ffn}, {names.up, ffn}}, hidden, decoder.ffn_bias)
-                     : stack({{names.up, ffn}}, hidden, decoder.ffn_bias),
-      .activation = decoder.activation,
-  });
-  operations.emplace_back(Project{stack({{names.down, hidden}}, ffn, decoder.ffn_bias)});
-}
-
-std::span<const Operation> block_operations(const Plan& plan) {
-  std::span<const Operation> blocks = plan.operations;
-  while (!blocks.empty() && !std::holds_alternative<Attend>(blocks.front())) blocks = blocks.subspan(1);
-  while (!blocks.empty() && !std::holds_alternative<Project>(blocks.back())) blocks = blocks.first(blocks.size() - 1);
-  return blocks;
-}
-
-struct TensorLister {
-  const Plan* plan;
-  /// Of the operation that is being visited.
-  TensorRole matrix_role = TensorRole::kBlockMatrix;
-  std::vector<PlannedTensor> tensors;
-  std::map<std::string, std::size_t> indexes;
-
-  // A tensor that comes again is tied, or is fused and reaches further.
-  void add(const std::string& name, std::vector<std::int64_t> shape, TensorRole role) {
-    if (name.empty()) return;
-    const auto [index, is_new] = indexes.try_emplace(name, tensors.size());
-    if (is_new) tensors.push_back({.name = name, .role = role});
-    tensors[index->second].shape = std::move(shape);
+    return add_matrix(std::move(matrix));
   }
-  void add(const Norm& norm, int size) {
-    add(norm.weight, {size}, TensorRole::kNorm);
-    add(norm.bias, {size}, TensorRole::kBias);
+
+  NormId add_norm(bool present, const std::string& module, int size, bool replaces_residual = false) {
+    const std::string bias = decoder.layer_norm ? module + ".bias" : "";
+    plan.norms.push_back(present ? Norm{module + ".weight", bias, size, decoder.norm_epsilon, replaces_residual}
+                                 : Norm{});
+    return plan.norms.size() - 1;
   }
-  void add(const Linear& linear, TensorRole role) {
-    for (const LinearPart& part : linear.parts) {
-      add(part.weight, {part.first_row + part.rows, linear.columns}, role);
-      add(part.bias, {part.first_row + part.rows}, TensorRole::kBias);
+
+  Embedding add_embedding() {
+    const int width = decoder.embedding_size;
+    Embedding embedding{add_outer_matrix("embedding", MatrixRole::kEmbedding, names.embedding, plan.vocab_size, width)};
+    if (decoder.position_offset) {
+      embedding.positions = add_outer_matrix("positions", MatrixRole::kPositions, names.positions,
+                                             decoder.max_positions, hidden, *decoder.position_offset);
     }
+    if (projected) {
+      embedding.projection = add_outer_matrix("project_in", MatrixRole::kProjectIn, names.project_in, hidden, width);
+    }
+    return embedding;
   }
 
-  void operator()(const Embed& embed) {
-    add(embed.table, matrix_role);
-    add(embed.positions, matrix_role);
+  // A post-norm runs with whatever reads the residual next: attention takes the norm that ends the block before it, the
+  // MLP takes attention's, and the head the last block's.
+  Attention add_attention(int layer) {
+    const int queries = decoder.heads * decoder.head_dim;
+    const int keys = decoder.kv_heads * decoder.head_dim;
+    return {.norm = decoder.post_norm ? add_norm(layer > 0, in_layer(layer - 1, names.ffn_norm), hidden, true)
+                                      : add_norm(true, in_layer(layer, names.attention_norm), hidden),
+            .qkv = add_block_matrix(layer, "qkv", MatrixRole::kQkv,
+                                    {{names.query, queries}, {names.key, keys}, {names.value, keys}}, hidden,
+                                    decoder.qkv_bias),
+            .query_norm = add_norm(decoder.head_norms, in_layer(layer, names.query_norm), decoder.head_dim),
+            .key_norm = add_norm(decoder.head_norms, in_layer(layer, names.key_norm), decoder.head_dim),
+            .scale_dim = static_cast<float>(decoder.head_dim),
+            .window = decoder.windows[layer],
+            .out = add_block_matrix(layer, "attention_out", MatrixRole::kAttentionOut, {{names.attention_out, hidden}},
+                                    queries, decoder.attention_out_bias)};
   }
-  void operator()(const Attend& attend) {
-    add(attend.norm, plan->hidden_size);
-    add(attend.qkv, matrix_role);
-    add(attend.query_norm, plan->head_dim);
-    add(attend.key_norm, plan->head_dim);
+
+  Mlp add_mlp(int layer) {
+    const int ffn = decoder.ffn_size;
+    const bool bias = decoder.ffn_bias;
+    const std::string norm = in_layer(layer, decoder.post_norm ? names.attention_norm : names.ffn_norm);
+    return {.norm = add_norm(true, norm, hidden, decoder.post_norm),
+            .up = inputs_of(decoder.activation) == 2
+                      ? add_block_matrix(layer, "gate_up", MatrixRole::kGateUp, {{names.gate, ffn}, {names.up, ffn}},
+                                         hidden, bias)
+                      : add_block_matrix(layer, "up", MatrixRole::kUp, {{names.up, ffn}}, hidden, bias),
+            .activation = decoder.activation,
+            .down = add_block_matrix(layer, "down", MatrixRole::kDown, {{names.down, hidden}}, ffn, bias)};
   }
-  void operator()(const Gate& gate) {
-    add(gate.norm, plan->hidden_size);
-    add(gate.gate_up, matrix_role);
-  }
-  void operator()(const Project& project) { add(project.linear, matrix_role); }
-  void operator()(const Head& head) {
-    add(head.norm, plan->hidden_size);
-    add(head.linear, matrix_role);
+
+  Head add_head() {
+    const int width = decoder.embedding_size;
+    const int last_layer = static_cast<int>(decoder.windows.size()) - 1;
+    Head head{decoder.post_norm ? add_norm(true, in_layer(last_layer, names.ffn_norm), hidden)
+                                : add_norm(decoder.final_norm, names.final_norm, hidden)};
+    if (projected)
+      head.projection = add_outer_matrix("project_out", MatrixRole::kProjectOut, names.project_out, width, hidden);
+    const std::string& module = decoder.tied_head ? names.embedding : names.head;
+    head.matrix = add_outer_matrix("head", MatrixRole::kHead, module, plan.vocab_size, width);
+    if (decoder.tied_head) plan.matrices[head.matrix].tied_to = plan.embedding->table;
+    return head;
   }
 };
 
@@ -143,66 +118,15 @@ Plan make_plan(const Decoder& decoder, DType dtype) {
             .heads = decoder.heads,
             .kv_heads = decoder.kv_heads,
             .head_dim = decoder.head_dim,
-            .cache_layers = static_cast<int>(decoder.windows.size()),
             .vocab_size = decoder.vocab_size,
-            .rope = decoder.rope};
-  const ModuleNames& names = decoder.names;
-  const int hidden = decoder.hidden_size;
-  const int width = decoder.embedding_size;
-  const bool projected = width != hidden;
-  std::vector<Operation>& operations = plan.operations;
-
-  Embed embed{.table = unbiased(names.embedding, decoder.vocab_size, width), .to_branch = projected};
-  if (decoder.position_offset) {
-    embed.positions = unbiased(names.positions, decoder.max_positions, hidden, *decoder.position_offset);
+            .ropes = {decoder.rope}};
+  PlanBuilder builder{decoder, plan};
+  plan.embedding = builder.add_embedding();
+  for (int layer = 0; layer < std::ssize(decoder.windows); ++layer) {
+    plan.blocks.push_back({builder.add_attention(layer), builder.add_mlp(layer)});
   }
-  operations.emplace_back(std::move(embed));
-  if (projected) operations.emplace_back(Project{unbiased(names.project_in, hidden, width)});
-
-  for (int layer = 0; layer < plan.cache_layers; ++layer) add_block(decoder, layer, operations);
-
-  if (projected) {
-    operations.emplace_back(Gate{.norm = last_norm(decoder),
-                                 .gate_up = unbiased(names.project_out, width, hidden),
-                                 .activation = Activation::kNone});
-  }
-  operations.emplace_back(
-      Head{.norm = projected ? Norm{} : last_norm(decoder),
-           .linear = unbiased(decoder.tied_head ? names.embedding : names.head, decoder.vocab_size, width),
-           .from_branch = projected});
+  plan.head = builder.add_head();
   return plan;
-}
-
-std::vector<Plan> block_plans(const Plan& plan) {
-  Plan empty = plan;
-  empty.operations.clear();
-  empty.cache_layers = 1;
-  std::vector<Plan> blocks;
-  for (Operation operation : block_operations(plan)) {
-    if (auto* attend = std::get_if<Attend>(&operation)) {
-      attend->cache_layer = 0;
-      blocks.push_back(empty);
-    }
-    blocks.back().operations.push_back(std::move(operation));
-  }
-  return blocks;
-}
-
-TensorRole role_of(const Plan& plan, const Operation& operation) {
-  if (std::holds_alternative<Embed>(operation)) return TensorRole::kEmbedding;
-  if (std::holds_alternative<Head>(operation)) return TensorRole::kHead;
-  const std::span<const Operation> blocks = block_operations(plan);
-  const bool in_block = &operation >= blocks.data() && &operation < blocks.data() + blocks.size();
-  return in_block ? TensorRole::kBlockMatrix : TensorRole::kProjection;
-}
-
-std::vector<PlannedTensor> tensors_of(const Plan& plan) {
-  TensorLister lister{.plan = &plan};
-  for (const Operation& operation : plan.operations) {
-    lister.matrix_role = role_of(plan, operation);
-    std::visit(lister, operation);
-  }
-  return std::move(lister.tensors);
 }
 
 }  // namespace halfweight

@@ -2,7 +2,6 @@
 // each with its norm, a last norm and a head.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -43,7 +42,7 @@ struct Decoder {
   /// The config's `model_type`.
   std::string family;
   int hidden_size = 0;
-  /// The width of the embedding and the head. If it is not `hidden_size`, a projection leads to and from the stream.
+  /// The width of the embedding and the head. If it is not `hidden_size`, a projection leads to and from the blocks.
   int embedding_size = 0;
   int heads = 0;
   int kv_heads = 0;
@@ -77,23 +76,5 @@ struct Decoder {
 
 /// `dtype` is not `kAuto`.
 Plan make_plan(const Decoder& decoder, DType dtype);
-
-/// The plan of each block of a whole model's plan, with a cache of one layer.
-std::vector<Plan> block_plans(const Plan& plan);
-
-/// `kProjection` is a matrix between the embedding or the head and the blocks.
-enum class TensorRole : std::uint8_t { kEmbedding, kProjection, kBlockMatrix, kHead, kNorm, kBias };
-
-/// The role of an operation's matrix. `operation` is one of `plan`'s own, not a copy.
-TensorRole role_of(const Plan& plan, const Operation& operation);
-
-struct PlannedTensor {
-  std::string name;
-  std::vector<std::int64_t> shape;
-  TensorRole role = TensorRole::kBlockMatrix;
-};
-
-/// Every tensor that a plan reads, once each, in the order of first use.
-std::vector<PlannedTensor> tensors_of(const Plan& plan);
 
 }  // namespace halfweight

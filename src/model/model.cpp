@@ -11,7 +11,6 @@
 #include "halfweight/error.h"
 #include "model/decoder.h"
 #include "model/families/families.h"
-#include "model/synthetic.h"
 
 namespace halfweight {
 namespace {
@@ -129,7 +128,9 @@ std::vector<Token> special_tokens(std::span<const JsonObject> configs, const std
   return tokens;
 }
 
-Model open_folder(const std::filesystem::path& folder, DType dtype) {
+}  // namespace
+
+CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype) {
   const JsonObject config = read_config(folder);
   Decoder decoder = describe_decoder(config);
   const auto checkpoint = std::make_shared<const Checkpoint>(folder);
@@ -150,20 +151,17 @@ Model open_folder(const std::filesystem::path& folder, DType dtype) {
   model.eos_token_ids = special_tokens(configs, "eos_token_id", decoder.vocab_size);
   const std::vector<Token> starts = special_tokens(configs, "bos_token_id", decoder.vocab_size);
   if (!starts.empty()) model.bos_token_id = starts.front();
-  return model;
+  return {std::move(model), checkpoint};
 }
-
-}  // namespace
 
 Model open_model(const ModelSource& source, DType dtype) {
-  if (const auto* synthetic = std::get_if<SyntheticModel>(&source)) return open_synthetic(*synthetic, dtype);
-  return open_folder(std::get<std::filesystem::path>(source), dtype);
+  return source.generator ? source.generator->open(dtype) : open_checkpoint(source.name, dtype).model;
 }
 
-void check_sparsity(double sparsity) {
-  if (!(sparsity >= 0 && sparsity <= 1)) {
-    throw InvalidArgument(text("a sparsity of ", sparsity, " is out of range; give a share from 0 to 1, such as 0.5"));
-  }
+Model open_model(const ModelSource& source, const EngineOptions& options) {
+  Model model = open_model(source, options.dtype);
+  assign_storage(model.plan, storage_of(options));
+  return model;
 }
 
 }  // namespace halfweight

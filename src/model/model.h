@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,8 @@
 #include "model/plan.h"
 
 namespace halfweight {
+
+class Checkpoint;
 
 /// A model that is ready to load: every tensor that its plan names exists and has the right shape.
 struct Model {
@@ -24,10 +27,21 @@ struct Model {
   std::optional<Token> bos_token_id;
 };
 
-/// For a folder, `tensors` is a `Checkpoint`. No weight is read yet, so a value that is not finite is refused later.
-Model open_model(const ModelSource& source, DType dtype);
+/// A model from a folder, for the tools that also copy its files. `checkpoint` is its `tensors`.
+struct CheckpointModel {
+  Model model;
+  std::shared_ptr<const Checkpoint> checkpoint;
+};
 
-/// Refuses a share of zeros that is not from 0 to 1.
-void check_sparsity(double sparsity);
+/// Makes the model of a `ModelSource` that is no folder.
+struct ModelGenerator {
+  std::function<Model(DType)> open;
+};
+
+/// No weight is read yet, so a value that is not finite is refused later.
+CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype);
+Model open_model(const ModelSource& source, DType dtype);
+/// In the options' type, and with their storage assigned to the matrices.
+Model open_model(const ModelSource& source, const EngineOptions& options);
 
 }  // namespace halfweight

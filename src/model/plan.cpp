@@ -1,6 +1,7 @@
 #include "model/plan.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/parallel.h"
 #include "base/portable.h"
@@ -11,42 +12,53 @@ namespace {
 // Small enough to spread a staging buffer over many threads, large enough to hide the cost of a read.
 constexpr std::int64_t kValuesPerRead = 1 << 18;
 
-struct MatrixOf {
-  const Linear& operator()(const Embed& operation) const { return operation.table; }
-  const Linear& operator()(const Attend& operation) const { return operation.qkv; }
-  const Linear& operator()(const Gate& operation) const { return operation.gate_up; }
-  const Linear& operator()(const Project& operation) const { return operation.linear; }
-  const Linear& operator()(const Head& operation) const { return operation.linear; }
-};
+Plan without_weights(Plan plan) {
+  plan.matrices.clear();
+  plan.norms.clear();
+  plan.embedding.reset();
+  plan.blocks.clear();
+  plan.head.reset();
+  return plan;
+}
+
+// Copies an entry from a list of the whole model to that of a part, and returns its index there.
+template <typename Entry>
+std::size_t copy_entry(const std::vector<Entry>& from, std::size_t index, std::vector<Entry>& to) {
+  to.push_back(from[index]);
+  return to.size() - 1;
+}
 
 }  // namespace
 
-int Linear::rows() const {
+int PlannedMatrix::rows() const {
   int total = 0;
-  for (const LinearPart& part : parts) total += part.rows;
+  for (const MatrixPart& part : parts) total += part.rows;
   return total;
 }
 
-void Linear::read_rows(const TensorSource& source, std::int64_t first_row, DType dtype, std::span<Half> out) const {
+void PlannedMatrix::read_rows(const TensorSource& source, std::int64_t first_row, DType dtype,
+                              std::span<Half> out) const {
   const std::int64_t end_row = first_row + (std::ssize(out) / columns);
   const std::int64_t rows_per_read = ceil_div<std::int64_t>(kValuesPerRead, columns);
   std::int64_t part_start = 0;
-  for (const LinearPart& part : parts) {
+  for (const MatrixPart& part : parts) {
     const std::int64_t from = std::max(first_row, part_start);
     const std::int64_t to = std::clamp(part_start + part.rows, from, std::max(from, end_row));
     parallel_for(ceil_div(to - from, rows_per_read), [&](std::int64_t i) {
       const std::int64_t row = from + (i * rows_per_read);
-      source.read_rows(part.weight, part.first_row + row - part_start, dtype,
-                       out.subspan((row - first_row) * columns, std::min(rows_per_read, to - row) * columns));
+      const Region region{.first_row = part.first_row + row - part_start,
+                          .rows = std::min(rows_per_read, to - row),
+                          .columns = columns};
+      source.read_region(part.weight, region, dtype, &out[(row - first_row) * columns]);
     });
     part_start += part.rows;
   }
 }
 
-std::vector<float> Linear::read_bias(const TensorSource& source) const {
+std::vector<float> PlannedMatrix::read_bias(const TensorSource& source) const {
   std::vector<float> bias;
   int part_start = 0;
-  for (const LinearPart& part : parts) {
+  for (const MatrixPart& part : parts) {
     if (!part.bias.empty()) {
       bias.resize(rows());
       const std::vector<float> stored = source.read_vector(part.bias);
@@ -57,6 +69,70 @@ std::vector<float> Linear::read_bias(const TensorSource& source) const {
   return bias;
 }
 
-const Linear& matrix_of(const Operation& operation) { return std::visit(MatrixOf{}, operation); }
+int Plan::max_columns() const { return std::ranges::max_element(matrices, {}, &PlannedMatrix::columns)->columns; }
+
+std::int64_t Plan::cache_channel_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Block& block : blocks) {
+    switch (block.attention.cache) {
+      case CacheType::kHalf:
+        bytes += sizeof(Half);
+    }
+  }
+  return bytes;
+}
+
+void assign_storage(Plan& plan, Storage asked) {
+  for (PlannedMatrix& matrix : plan.matrices) matrix.storage = matrix.is_table() ? asked.format() : asked;
+}
+
+Plan embedding_plan(const Plan& plan) {
+  Plan part = without_weights(plan);
+  Embedding& embedding = part.embedding.emplace(*plan.embedding);
+  embedding.table = copy_entry(plan.matrices, embedding.table, part.matrices);
+  for (std::optional<MatrixId>* id : {&embedding.positions, &embedding.projection}) {
+    if (*id) *id = copy_entry(plan.matrices, **id, part.matrices);
+  }
+  return part;
+}
+
+std::vector<Plan> block_plans(const Plan& plan) {
+  std::vector<Plan> parts(plan.blocks.size(), without_weights(plan));
+  for (std::size_t layer = 0; Plan& part : parts) {
+    auto& [attention, mlp] = part.blocks.emplace_back(plan.blocks[layer++]);
+    for (MatrixId* id : {&attention.qkv, &attention.out, &mlp.up, &mlp.down}) {
+      *id = copy_entry(plan.matrices, *id, part.matrices);
+    }
+    for (NormId* id : {&attention.norm, &attention.query_norm, &attention.key_norm, &mlp.norm}) {
+      *id = copy_entry(plan.norms, *id, part.norms);
+    }
+  }
+  return parts;
+}
+
+std::vector<PlannedTensor> tensors_of(const Plan& plan) {
+  std::vector<PlannedTensor> tensors;
+  std::map<std::string, std::size_t> indexes;
+  // A tensor that comes again is tied, or is fused and reaches further.
+  const auto add = [&](const std::string& name, std::vector<std::int64_t> shape, TensorRole role) {
+    if (name.empty()) return;
+    const auto [index, is_new] = indexes.try_emplace(name, tensors.size());
+    if (is_new) tensors.push_back({.name = name, .role = role});
+    tensors[index->second].shape = std::move(shape);
+  };
+  for (const PlannedMatrix& matrix : plan.matrices) {
+    const TensorRole outside = matrix.is_table() ? TensorRole::kTable : TensorRole::kOuterMatrix;
+    for (const MatrixPart& part : matrix.parts) {
+      const int rows = part.first_row + part.rows;
+      add(part.weight, {rows, matrix.columns}, matrix.in_block ? TensorRole::kBlockMatrix : outside);
+      add(part.bias, {rows}, TensorRole::kBias);
+    }
+  }
+  for (const Norm& norm : plan.norms) {
+    add(norm.weight, {norm.size}, TensorRole::kNorm);
+    add(norm.bias, {norm.size}, TensorRole::kBias);
+  }
+  return tensors;
+}
 
 }  // namespace halfweight

@@ -1,39 +1,67 @@
-// The step plan: one forward pass as a list of fused operations. Models emit it; back ends execute it.
+// The plan: a model's forward pass as data. Families emit it, and back ends execute it.
 //
-// Each token of a step has a row in three buffers:
-//   the stream   fp32, `hidden_size` wide: the residual stream;
-//   the branch   what an operation leaves for the next, as `Attend` and `Gate` do for `Project`;
-//   the logits   fp32, for the rows that the step asks about.
-// Operations run in order. The input of each `Linear` is a calibration tap.
+// Its weights are flat lists of matrices and norms, which loading, tuning, inspecting, profiling and pruning walk. Its
+// structure is an embedding, blocks and a head, which refer to those lists by index.
 //
-// A model is `Embed`, then `Attend`, `Project`, `Gate`, `Project` for each block, then `Head`. An embedding of another
-// width than the stream passes through the branch: a `Project` follows `Embed`, and a `Gate` precedes `Head`.
+// In the formulas, `residual` is the residual stream: `hidden_size` values in fp32 for each token of a step.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
+#include "base/storage.h"
 #include "checkpoint/tensor_source.h"
+#include "model/activation.h"
 
 namespace halfweight {
 
-/// Consecutive rows of a checkpoint matrix, and of its bias if `bias` is not empty.
-struct LinearPart {
+/// Indices into the lists of a `Plan`.
+using MatrixId = std::size_t;
+using NormId = std::size_t;
+using RopeId = std::size_t;
+
+enum class MatrixRole : std::uint8_t {
+  /// These two are tables, whose rows are looked up by token and by position.
+  kEmbedding,
+  kPositions,
+  kProjectIn,
+  kQkv,
+  kAttentionOut,
+  /// The first matrix of an MLP: with a gate part above its up part, or with the up part alone.
+  kGateUp,
+  kUp,
+  kDown,
+  kProjectOut,
+  kHead,
+};
+
+/// Consecutive rows of a checkpoint's matrix, and of its bias if `bias` is not empty.
+struct MatrixPart {
   std::string weight;
   std::string bias;
   int rows = 0;
-  /// Where they start in the tensors. `Linear`'s readers apply it.
+  /// Where they start in those tensors.
   int first_row = 0;
 };
 
-/// Checkpoint matrices that share an input, stacked in order into one.
-struct Linear {
-  std::vector<LinearPart> parts;
+/// A matrix as the back ends load it: the checkpoint's matrices that share an input, stacked in order.
+struct PlannedMatrix {
+  /// As reports show it, such as "layers.3.qkv".
+  std::string name;
+  MatrixRole role = MatrixRole::kUp;
+  bool in_block = false;
+  std::vector<MatrixPart> parts;
   int columns = 0;
+  Storage storage;
+  /// An earlier matrix with the same weights, as the embedding is for a tied head.
+  std::optional<MatrixId> tied_to;
 
+  [[nodiscard]] bool is_table() const { return role == MatrixRole::kEmbedding || role == MatrixRole::kPositions; }
   [[nodiscard]] int rows() const;
+  [[nodiscard]] std::int64_t weights() const { return std::int64_t{rows()} * columns; }
   /// Fills `out` with whole rows of the stack, on all threads.
   void read_rows(const TensorSource& source, std::int64_t first_row, DType dtype, std::span<Half> out) const;
   /// One value a row, or none if no part has a bias.
@@ -43,72 +71,16 @@ struct Linear {
 /// RMSNorm or LayerNorm. An empty `weight` means that there is none: values pass as they are.
 struct Norm {
   std::string weight;
-  float epsilon = 0;
   /// If not empty, it is a LayerNorm: the mean is subtracted first, and this is added last.
   std::string bias;
-  /// Post-norm: the result, in fp32, also becomes the stream. Never set for a `Head`.
-  bool replaces_stream = false;
+  int size = 0;
+  float epsilon = 0;
+  /// Post-norm: the result, in fp32, also becomes the residual. Never set for the head's norm.
+  bool replaces_residual = false;
 };
 
-/// stream = table[token] + positions[position].
-struct Embed {
-  Linear table;
-  /// Without parts, it counts as zeros. A checkpoint's offset is the part's `first_row`, so row 0 is position 0.
-  Linear positions;
-  /// Instead, branch = table[token] and stream = positions[position].
-  bool to_branch = false;
-};
-
-/// q, k, v = qkv(norm(stream)); the head norms, then RoPE, on q and k; k and v join the cache;
-/// branch = causal attention, with scores scaled by head_dim^-0.5.
-struct Attend {
-  Norm norm;
-  Linear qkv;
-  /// These two are only ever RMSNorms.
-  Norm query_norm;
-  Norm key_norm;
-  /// Which of the plan's `cache_layers` it uses.
-  int cache_layer = 0;
-  /// A token sees this many tokens, itself included. 0 is all.
-  int window = 0;
-};
-
-enum class Activation : std::uint8_t {
-  /// silu(gate) * up, of a matrix with those two parts.
-  kSwiGlu,
-  /// max(up, 0), of a matrix with one part. NaN stays NaN.
-  kRelu,
-  /// The one part's output as it is.
-  kNone,
-};
-
-/// branch = activation(gate_up(norm(stream))).
-struct Gate {
-  Norm norm;
-  Linear gate_up;
-  Activation activation = Activation::kSwiGlu;
-};
-
-/// stream += linear(branch).
-struct Project {
-  Linear linear;
-};
-
-/// logits = linear(norm(stream)). With tied weights it names the embedding's tensor.
-struct Head {
-  Norm norm;
-  Linear linear;
-  /// Instead, logits = linear(branch), and there is no norm.
-  bool from_branch = false;
-};
-
-using Operation = std::variant<Embed, Attend, Gate, Project, Head>;
-
-/// The matrix that an operation reads; of an `Embed`, the tokens' table.
-const Linear& matrix_of(const Operation& operation);
-
-/// Turns pair i of a head's channels by the fp32 angle position * frequencies[i], and scales both. With n frequencies,
-/// channels from 2 n on stay as they are; n is 0 for a model without RoPE.
+/// Rotates pair i of a head's channels by the fp32 angle position * frequencies[i], and scales both. With n
+/// frequencies, channels from 2 n on stay as they are; n is 0 for a layer without RoPE.
 struct Rope {
   std::vector<float> frequencies;
   float scale = 1;
@@ -116,7 +88,53 @@ struct Rope {
   bool adjacent = false;
 };
 
-/// A whole model runs from `Embed` to `Head`. The plan of one block, for calibration, has neither.
+/// How a layer's keys and values are cached. `kHalf` is the plan's 16-bit type.
+enum class CacheType : std::uint8_t { kHalf };
+
+/// residual = projection(table[token]) + positions[position]. Only a table that is not `hidden_size` wide is projected.
+struct Embedding {
+  MatrixId table = 0;
+  std::optional<MatrixId> positions;
+  std::optional<MatrixId> projection;
+};
+
+/// q, k, v = qkv(norm(residual)); q and k go through their norms and RoPE; k and v join the layer's cache;
+/// residual += out(causal attention of q to the cache).
+struct Attention {
+  NormId norm = 0;
+  MatrixId qkv = 0;
+  /// These two apply to each head, and are only ever RMSNorms.
+  NormId query_norm = 0;
+  NormId key_norm = 0;
+  RopeId rope = 0;
+  /// Scores are divided by the square root of this, which in most families is the head size.
+  float scale_dim = 0;
+  /// A token sees this many tokens, itself included. 0 is all.
+  int window = 0;
+  CacheType cache = CacheType::kHalf;
+  MatrixId out = 0;
+};
+
+/// residual += down(activation(up(norm(residual)))).
+struct Mlp {
+  NormId norm = 0;
+  MatrixId up = 0;
+  Activation activation = Activation::kSwiGlu;
+  MatrixId down = 0;
+};
+
+struct Block {
+  Attention attention;
+  Mlp mlp;
+};
+
+/// logits = matrix(projection(norm(residual))), in fp32, for the tokens that a step samples.
+struct Head {
+  NormId norm = 0;
+  std::optional<MatrixId> projection;
+  MatrixId matrix = 0;
+};
+
 struct Plan {
   /// Never `kAuto`.
   DType dtype = DType::kBFloat16;
@@ -124,10 +142,46 @@ struct Plan {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int cache_layers = 0;
   int vocab_size = 0;
-  Rope rope;
-  std::vector<Operation> operations;
+
+  /// In the order in which they run.
+  std::vector<PlannedMatrix> matrices;
+  std::vector<Norm> norms;
+  /// Layers with the same RoPE share an entry, so that a step computes its angles once.
+  std::vector<Rope> ropes;
+
+  /// A whole model has all three. Calibration runs plans that have only the embedding, or only one block.
+  std::optional<Embedding> embedding;
+  std::vector<Block> blocks;
+  std::optional<Head> head;
+
+  /// The widest input of any matrix.
+  [[nodiscard]] int max_columns() const;
+  /// The size of a channel of the KV cache, summed over the layers.
+  [[nodiscard]] std::int64_t cache_channel_bytes() const;
+  /// Whether the matrix is tied to one that is stored alike, so that a back end may hold the two as one.
+  [[nodiscard]] bool can_share(const PlannedMatrix& matrix) const {
+    return matrix.tied_to && matrices[*matrix.tied_to].storage == matrix.storage;
+  }
 };
+
+/// Gives each matrix its storage, from the options that were asked for. Tables keep their exact values.
+void assign_storage(Plan& plan, Storage asked);
+
+/// The parts of a whole model that calibration runs in turn, each with only its own weights.
+Plan embedding_plan(const Plan& plan);
+std::vector<Plan> block_plans(const Plan& plan);
+
+/// `kOuterMatrix` is a matrix that is multiplied before or after the blocks.
+enum class TensorRole : std::uint8_t { kTable, kBlockMatrix, kOuterMatrix, kNorm, kBias };
+
+struct PlannedTensor {
+  std::string name;
+  std::vector<std::int64_t> shape;
+  TensorRole role = TensorRole::kBlockMatrix;
+};
+
+/// Every tensor of the checkpoint that a plan reads, once each.
+std::vector<PlannedTensor> tensors_of(const Plan& plan);
 
 }  // namespace halfweight

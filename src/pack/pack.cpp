@@ -4,9 +4,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "checkpoint/bitmask.h"
 #include "checkpoint/checkpoint_writer.h"
-#include "model/decoder.h"
+#include "checkpoint/encodings/bitmask.h"
 #include "model/model.h"
 #include "pack/compress.h"
 
@@ -43,9 +42,7 @@ Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackO
   const std::vector<PlannedTensor> planned = tensors_of(plan);
   for (std::int64_t done = 0; const PlannedTensor& tensor : planned) {
     if (progress) progress("Counting zeros", ++done, std::ssize(planned));
-    if (tensor.role == TensorRole::kHead || tensor.role == TensorRole::kProjection) {
-      dense_modules.insert(module_of(tensor.name));
-    }
+    if (tensor.role == TensorRole::kOuterMatrix) dense_modules.insert(module_of(tensor.name));
     if (tensor.role != TensorRole::kBlockMatrix) continue;
     const TensorInfo& matrix = checkpoint.info(tensor.name);
     const ZeroCounts counts = count_zeros(matrix, read_whole(checkpoint, matrix, buffer));
@@ -116,12 +113,11 @@ std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::p
 PackReport pack(const std::filesystem::path& model, const std::filesystem::path& output, const PackOptions& options,
                 const Progress& progress) {
   const Clock::time_point start = Clock::now();
-  const Model source = open_model(model, DType::kAuto);
-  const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
+  const auto [source, checkpoint] = open_checkpoint(model, DType::kAuto);
   refuse_existing(output);
   PackReport report;
-  const Packing packing = plan_packing(source.plan, checkpoint, options, report, progress);
-  report.bytes = write_folder(checkpoint, output, packing, options, progress);
+  const Packing packing = plan_packing(source.plan, *checkpoint, options, report, progress);
+  report.bytes = write_folder(*checkpoint, output, packing, options, progress);
   report.seconds = seconds_since(start);
   return report;
 }
@@ -130,9 +126,9 @@ PackReport unpack(const std::filesystem::path& model, const std::filesystem::pat
   const Clock::time_point start = Clock::now();
   read_config(model);
   const Checkpoint checkpoint(model);
-  PackReport report{.packed_bytes = checkpoint.sparse_bytes()};
+  PackReport report{.packed_bytes = checkpoint.encoded_bytes()};
   for (const TensorInfo* tensor : checkpoint.tensors()) {
-    if (!checkpoint.is_sparse(tensor->name)) continue;
+    if (!checkpoint.is_encoded(tensor->name)) continue;
     ++report.matrices;
     report.dense_bytes += tensor->bytes();
   }

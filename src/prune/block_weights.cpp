@@ -7,10 +7,10 @@
 namespace halfweight {
 
 BlockWeights::BlockWeights(const Plan& block, const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
-  for (std::size_t operation = 0; operation < block.operations.size(); ++operation) {
-    for (const LinearPart& part : matrix_of(block.operations[operation]).parts) {
+  for (MatrixId id = 0; id < block.matrices.size(); ++id) {
+    for (const MatrixPart& part : block.matrices[id].parts) {
       if (part.first_row > 0) continue;  // A fused tensor is pruned as the one matrix that it is stored as.
-      matrices_.push_back({.info = checkpoint.info(part.weight), .operation = operation});
+      matrices_.push_back({.info = checkpoint.info(part.weight), .id = id});
     }
   }
   parallel_for(std::ssize(matrices_),

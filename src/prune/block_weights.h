@@ -15,8 +15,8 @@ namespace halfweight {
 struct StoredMatrix {
   TensorInfo info;
   std::vector<std::byte> bytes;
-  /// The operation of the block's plan that reads it.
-  std::size_t operation = 0;
+  /// The matrix of the block's plan that it is part of.
+  MatrixId id = 0;
 
   [[nodiscard]] std::int64_t rows() const { return info.shape[0]; }
   [[nodiscard]] std::int64_t columns() const { return info.shape[1]; }
@@ -33,6 +33,7 @@ class BlockWeights : public TensorSource {
 
   [[nodiscard]] std::span<StoredMatrix> matrices() { return matrices_; }
 
+  [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return checkpoint_->info(name); }
   void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const override;
   [[nodiscard]] std::vector<float> read_vector(const std::string& name) const override;
 

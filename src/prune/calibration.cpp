@@ -4,13 +4,11 @@
 #include <limits>
 #include <numeric>
 
-#include "base/parallel.h"
 #include "base/portable.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
 #include "engine/validation.h"
 #include "halfweight/error.h"
-#include "prune/embedder.h"
 
 namespace halfweight {
 namespace {
@@ -23,31 +21,31 @@ constexpr int kCpuRunTokens = 1024;
 constexpr int kGpuRunTokens = 8192;
 constexpr int kRunWindows = 32;
 
-std::vector<Token> checked_tokens(const Windows& windows, const Model& model, Device device) {
-  std::vector<Token> tokens;
+// Returns the count of their tokens.
+std::int64_t check_windows(const Windows& windows, const Model& model, Device device) {
+  std::int64_t tokens = 0;
   for (const std::vector<Token>& window : windows) {
     if (std::ssize(window) > model.max_positions) {
       throw InvalidArgument(text("a calibration window has ", window.size(), " tokens, but the model's context is ",
                                  model.max_positions, "; lower --window"));
     }
-    tokens.insert(tokens.end(), window.begin(), window.end());
+    check_tokens(window, "the calibration", model.plan.vocab_size);
+    tokens += std::ssize(window);
   }
-  if (tokens.empty()) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
-  check_calibration_size(std::ssize(tokens), model, device);
-  check_tokens(tokens, "the calibration", model.plan.vocab_size);
+  if (tokens == 0) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
+  check_calibration_size(tokens, model, device);
   return tokens;
 }
 
 void require_host_memory(std::int64_t tokens, const Model& model) {
-  cpu::require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
-                      text("a calibration of ", tokens, " tokens"), kRemedy);
+  require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
+                 text("a calibration of ", tokens, " tokens"), kRemedy);
 }
 
-void check_finite(const Plan& block, std::size_t operation, const Tap& tap) {
+void check_finite(const Plan& block, MatrixId id, const Tap& tap) {
   if (std::ranges::all_of(tap.squares(), [](double sum) { return sum <= std::numeric_limits<float>::max(); })) return;
   throw Error(
-      text("the input of ", shown(matrix_of(block.operations[operation]).parts.front().weight),
-           " overflowed during calibration; ",
+      text("the input of ", shown(block.matrices[id].parts.front().weight), " overflowed during calibration; ",
            block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
 }
 
@@ -63,31 +61,20 @@ void check_calibration_size(std::int64_t tokens, const Model& model, Device devi
 
 Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress)
     : device_(device), workbench_(pruning::make_workbench(device)), hidden_size_(model.plan.hidden_size) {
-  const std::vector<Token> tokens = checked_tokens(windows, model, device);
+  const std::int64_t tokens = check_windows(windows, model, device);
   plan_runs(windows);
-  const std::int64_t values = std::ssize(tokens) * hidden_size_;
-  stream_ = workbench_->allocate_stream(values);
-  if (stream_.empty()) {
-    require_host_memory(std::ssize(tokens), model);
-    host_stream_ = cpu::Buffer<float>(values, cpu::Paging::kHuge);
-    stream_ = std::span(host_stream_.data(), values);
+  const std::int64_t values = tokens * hidden_size_;
+  residual_ = workbench_->allocate_residual(values);
+  if (residual_.empty()) {
+    require_host_memory(tokens, model);
+    host_residual_ = Buffer<float>(values, Paging::kHuge);
+    residual_ = std::span(host_residual_.data(), values);
   }
 
-  const Embedder embedder(model, tokens, options_.max_positions);
-  std::vector<float> rows;
-  std::int64_t first = 0;
-  for (const Run& run : runs_) {
-    for (const Segment& segment : run.segments) {
-      rows.resize(segment.count * hidden_size_);
-      parallel_for(segment.count, [&](std::int64_t i) {
-        embedder.embed(tokens[first + i], segment.position + static_cast<int>(i),
-                       std::span(rows).subspan(i * hidden_size_, hidden_size_));
-      });
-      workbench_->copy(rows, stream_.data() + (first * hidden_size_));
-      first += segment.count;
-    }
-    if (progress) progress("Embedding calibration text", first, std::ssize(tokens));
-  }
+  std::int64_t done = 0;
+  run(embedding_plan(model.plan), *model.tensors, {}, [&] {
+    if (progress) progress("Embedding calibration text", ++done, runs());
+  });
 }
 
 // Each run uses the cache's pages from the first on. A window that is longer than a run fills whole runs, and its rest
@@ -97,11 +84,7 @@ void Calibration::plan_runs(const Windows& windows) {
   const auto longest = static_cast<int>(std::ranges::max_element(windows, {}, std::ranges::size)->size());
   pages_.resize(ceil_div(longest, kPageTokens) + (run_tokens / kPageTokens) + kRunWindows);
   std::iota(pages_.begin(), pages_.end(), 0);
-  options_ = {.storage = Format::kDense,  // Long runs are bound by arithmetic, not by the weights' size.
-              .max_slots = kRunWindows,
-              .max_queries = kRunWindows,
-              .max_positions = longest,
-              .token_count = 1};
+  options_ = {.max_slots = kRunWindows, .max_samples = kRunWindows, .max_positions = longest, .token_count = 1};
 
   std::span<const int> free_pages;
   for (const std::vector<Token>& window : windows) {
@@ -109,17 +92,18 @@ void Calibration::plan_runs(const Windows& windows) {
     if (length > 0) ++windows_;
     for (int position = 0; position < length; position += run_tokens) {
       const int count = std::min(run_tokens, length - position);
-      if (runs_.empty() || runs_.back().tokens + count > run_tokens || runs_.back().segments.size() == kRunWindows) {
+      if (runs_.empty() || std::ssize(runs_.back().tokens) + count > run_tokens ||
+          runs_.back().segments.size() == kRunWindows) {
         runs_.emplace_back();
         free_pages = pages_;
       }
-      Run& run = runs_.back();
+      Step& run = runs_.back();
       const std::span<const int> pages = free_pages.first(ceil_div(position + count, kPageTokens));
       free_pages = free_pages.subspan(pages.size());
       run.segments.push_back(
           {.slot = static_cast<int>(run.segments.size()), .position = position, .count = count, .pages = pages});
-      run.tokens += count;
-      options_.max_tokens = std::max(options_.max_tokens, run.tokens);
+      run.tokens.insert(run.tokens.end(), window.begin() + position, window.begin() + position + count);
+      options_.max_tokens = std::max(options_.max_tokens, static_cast<int>(run.tokens.size()));
     }
   }
 }
@@ -130,9 +114,9 @@ std::vector<std::unique_ptr<Kind>> Calibration::measure(std::unique_ptr<Kind> (p
                                                         const Tick& tick) {
   std::vector<std::unique_ptr<Kind>> owned;
   std::vector<Tap*> taps;
-  taps.reserve(block.operations.size());
-  for (const Operation& operation : block.operations) {
-    taps.push_back(owned.emplace_back(std::invoke(make, workbench_, matrix_of(operation).columns)).get());
+  taps.reserve(block.matrices.size());
+  for (const PlannedMatrix& matrix : block.matrices) {
+    taps.push_back(owned.emplace_back(std::invoke(make, workbench_, matrix.columns)).get());
   }
   run(block, tensors, taps, tick);
   for (std::size_t i = 0; i < taps.size(); ++i) check_finite(block, i, *taps[i]);
@@ -146,7 +130,7 @@ Squares Calibration::measure_squares(const Plan& block, const TensorSource& tens
   return squares;
 }
 
-Hessians Calibration::measure_products(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+Hessians Calibration::measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick) {
   return measure(&pruning::Workbench::make_hessian, block, tensors, tick);
 }
 
@@ -154,14 +138,14 @@ void Calibration::advance(const Plan& block, const TensorSource& tensors, const 
   run(block, tensors, {}, tick);
 }
 
-void Calibration::run(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
-  const std::unique_ptr<Backend> backend = make_backend(device_, block, tensors, options_, {});
-  backend->allocate_cache(static_cast<int>(pages_.size()));
-  std::span<float> rest = stream_;
-  for (const Run& each : runs_) {
-    const std::span<float> rows = rest.first(each.tokens * hidden_size_);
+void Calibration::run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
+  assign_storage(part, Format::kDense);  // Long runs are bound by arithmetic, not by the weights' size.
+  const auto runner = make_calibration_runner(device_, part, tensors, options_, static_cast<int>(pages_.size()));
+  std::span<float> rest = residual_;
+  for (const Step& step : runs_) {
+    const std::span<float> rows = rest.first(step.tokens.size() * hidden_size_);
     rest = rest.subspan(rows.size());
-    backend->run_block(each.segments, rows, taps);
+    runner->run(step, rows, taps);
     tick();
   }
 }

@@ -6,16 +6,16 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/memory.h"
 #include "backend/pruning.h"
+#include "base/memory.h"
 #include "model/model.h"
 
 namespace halfweight {
 
 using Windows = std::vector<std::vector<Token>>;
-/// For each operation of a block, the sum of squares of each of its matrix's input channels.
+/// For each matrix of a block's plan, the sum of squares of each of its input channels.
 using Squares = std::vector<std::vector<double>>;
-/// One for each operation of a block, so matrices that share an input share it.
+/// One for each matrix of a block's plan, so the checkpoint's matrices that share an input share it.
 using Hessians = std::vector<std::unique_ptr<pruning::Hessian>>;
 /// Called after each run of a pass. It may throw to cancel.
 using Tick = std::function<void()>;
@@ -31,27 +31,22 @@ class Calibration {
   Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress);
 
   [[nodiscard]] int windows() const { return windows_; }
-  [[nodiscard]] std::int64_t tokens() const { return std::ssize(stream_) / hidden_size_; }
+  [[nodiscard]] std::int64_t tokens() const { return std::ssize(residual_) / hidden_size_; }
   /// The pieces in which a pass takes the tokens.
   [[nodiscard]] std::int64_t runs() const { return std::ssize(runs_); }
 
-  /// What the block's matrices see. The stream stays as it is. The Hessians must not outlive this.
+  /// What the block's matrices see. The residual stays as it is. The Hessians must not outlive this.
   [[nodiscard]] Squares measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick);
-  [[nodiscard]] Hessians measure_products(const Plan& block, const TensorSource& tensors, const Tick& tick);
-  /// Moves the stream past the block.
+  [[nodiscard]] Hessians measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick);
+  /// Moves the residual past the block.
   void advance(const Plan& block, const TensorSource& tensors, const Tick& tick);
 
  private:
-  struct Run {
-    std::vector<Segment> segments;
-    int tokens = 0;
-  };
-
   void plan_runs(const Windows& windows);
   template <typename Kind>
   std::vector<std::unique_ptr<Kind>> measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int), const Plan& block,
                                              const TensorSource& tensors, const Tick& tick);
-  void run(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick);
+  void run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick);
 
   Device device_;
   std::unique_ptr<pruning::Workbench> workbench_;
@@ -59,9 +54,9 @@ class Calibration {
   int windows_ = 0;
   BackendOptions options_;
   std::vector<int> pages_;
-  std::vector<Run> runs_;
-  cpu::Buffer<float> host_stream_;
-  std::span<float> stream_;
+  std::vector<Step> runs_;
+  Buffer<float> host_residual_;
+  std::span<float> residual_;
 };
 
 }  // namespace halfweight

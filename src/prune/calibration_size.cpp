@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "base/text.h"
 
 namespace halfweight {

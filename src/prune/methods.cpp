@@ -20,7 +20,7 @@ BlockResult with_squares(const BlockJob& job) {
   const Squares squares = job.calibration->measure_squares(*job.plan, *job.weights, job.step);
   BlockResult result;
   for (StoredMatrix& matrix : job.weights->matrices()) {
-    result.zeros += Prune(matrix, squares[matrix.operation], job.sparsity);
+    result.zeros += Prune(matrix, squares[matrix.id], job.sparsity);
   }
   return result;
 }
@@ -28,7 +28,7 @@ BlockResult with_squares(const BlockJob& job) {
 // `Prepare` runs once for each input, however many matrices read it.
 template <auto Prepare, auto Prune>
 BlockResult with_hessians(const BlockJob& job) {
-  const Hessians hessians = job.calibration->measure_products(*job.plan, *job.weights, job.step);
+  const Hessians hessians = job.calibration->measure_hessians(*job.plan, *job.weights, job.step);
   BlockResult result;
   std::vector<Factorized> prepared;
   for (const auto& hessian : hessians) {
@@ -36,7 +36,7 @@ BlockResult with_hessians(const BlockJob& job) {
     job.poll();
   }
   for (StoredMatrix& matrix : job.weights->matrices()) {
-    result.zeros += Prune(matrix, prepared[matrix.operation], job.sparsity, job.poll);
+    result.zeros += Prune(matrix, prepared[matrix.id], job.sparsity, job.poll);
   }
   return result;
 }

@@ -5,12 +5,12 @@
 #include <optional>
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint_writer.h"
-#include "model/decoder.h"
+#include "engine/validation.h"
 #include "prune/methods.h"
 #include "prune/self_calibration.h"
 
@@ -125,8 +125,8 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
   PruneReport report{.device = calibrated ? resolve_device(options.device) : Device::kCpu};
   if (calibrated) report.notices = device_notices(options.device);
   report.method = options.method == PruneMethod::kAuto ? PruneMethod::kAdmm : options.method;
-  const Model source = open_model(model, options.dtype);
-  const auto& checkpoint = dynamic_cast<const Checkpoint&>(*source.tensors);
+  const auto [source, opened] = open_checkpoint(model, options.dtype);
+  const Checkpoint& checkpoint = *opened;
   CheckpointWriter writer(checkpoint, output, options.tokenizer);
 
   std::optional<Calibration> calibration;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <new>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "halfweight/eval.h"
 #include "halfweight/prune.h"
 #include "prune/calibration_size.h"

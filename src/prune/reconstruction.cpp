@@ -6,8 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "backend/cpu/memory.h"
-#include "backend/cpu/pruning/solvers.h"
+#include "base/memory.h"
 #include "base/parallel.h"
 
 namespace halfweight {
@@ -60,8 +59,8 @@ Factorized damp_and_factorize(pruning::Hessian& hessian, Damping damping) {
 
 std::int64_t update_weights(StoredMatrix& matrix, const std::function<void(std::span<float>)>& solve) {
   const std::int64_t count = matrix.info.elements();
-  cpu::require_solver_memory(count);
-  cpu::Buffer<float> buffer(count, cpu::Paging::kHuge);
+  pruning::require_solver_memory(count);
+  Buffer<float> buffer(count, Paging::kHuge);
   const std::span<float> weights(buffer.data(), count);
   const auto row_of = [&](std::int64_t row) { return weights.subspan(row * matrix.columns(), matrix.columns()); };
   parallel_for(matrix.rows(), [&](std::int64_t row) { convert(matrix.info, matrix.row(row), row_of(row)); });

@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "sampling/exact_math.h"
-#include "sampling/query.h"
+#include "sampling/sample.h"
 
 namespace halfweight::sampling {
 
@@ -26,12 +26,12 @@ HALFWEIGHT_SHARED inline Tally counted(Tally tally) {
   return (tally & kCountMask) == kCountMask ? tally : static_cast<Tally>(tally + 1);
 }
 
-HALFWEIGHT_SHARED inline bool has_penalties(const Query& query) {
-  return query.presence_penalty != 0 || query.frequency_penalty != 0 || query.repetition_penalty != 1;
+HALFWEIGHT_SHARED inline bool has_penalties(const SampleRequest& sample) {
+  return sample.presence_penalty != 0 || sample.frequency_penalty != 0 || sample.repetition_penalty != 1;
 }
 
-HALFWEIGHT_SHARED inline bool uses_history(const Query& query) {
-  return query.biased || query.bars_endings || has_penalties(query);
+HALFWEIGHT_SHARED inline bool uses_history(const SampleRequest& sample) {
+  return sample.biased || sample.bars_endings || has_penalties(sample);
 }
 
 /// The logit of a token that may not be drawn. It has no mass, and loses every race.
@@ -43,26 +43,26 @@ HALFWEIGHT_SHARED inline bool allows(const std::uint32_t* mask, Token token) {
 }
 
 /// Finite if `logit` is.
-HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const Query& query) {
+HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const SampleRequest& sample) {
   if (tally == 0) return logit;
-  logit = logit > 0 ? logit / query.repetition_penalty : times(logit, query.repetition_penalty);
+  logit = logit > 0 ? logit / sample.repetition_penalty : times(logit, sample.repetition_penalty);
   const int count = tally & kCountMask;
-  if (count > 0) logit = logit - times(query.frequency_penalty, static_cast<float>(count)) - query.presence_penalty;
+  if (count > 0) logit = logit - times(sample.frequency_penalty, static_cast<float>(count)) - sample.presence_penalty;
   constexpr float kLargest = 3e38F;
   return fminf(fmaxf(logit, -kLargest), kLargest);
 }
 
 /// A logit after its bias, which is read only if the tally says so, and its penalties. A banned token stays banned,
-/// and an ending is banned if the query bars it.
-HALFWEIGHT_SHARED inline float adjusted(float logit, Tally tally, const float* bias, const Query& query) {
-  if (logit == kBanned || (query.bars_endings && (tally & kEnding) != 0)) return kBanned;
+/// and an ending is banned if the sample bars it.
+HALFWEIGHT_SHARED inline float adjusted(float logit, Tally tally, const float* bias, const SampleRequest& sample) {
+  if (logit == kBanned || (sample.bars_endings && (tally & kEnding) != 0)) return kBanned;
   return penalized((tally & kBiased) != 0 ? logit + *bias : logit, static_cast<Tally>(tally & ~(kBiased | kEnding)),
-                   query);
+                   sample);
 }
 
-HALFWEIGHT_SHARED inline bool is_greedy(const Query& query) {
+HALFWEIGHT_SHARED inline bool is_greedy(const SampleRequest& sample) {
   constexpr float kLowestTemperature = 1e-5F;
-  return query.temperature < kLowestTemperature || query.top_k == 1;
+  return sample.temperature < kLowestTemperature || sample.top_k == 1;
 }
 
 /// A value and its token as one integer, which is larger for the larger value and, in a tie, for the lower id.
@@ -93,10 +93,10 @@ inline constexpr int kDeepest = (1 << kDepthBits) - 1;
 /// A row's logits, once masked and adjusted, as seen from the largest of them.
 class Scale {
  public:
-  HALFWEIGHT_SHARED Scale(const Query& query, float peak)
+  HALFWEIGHT_SHARED Scale(const SampleRequest& sample, float peak)
       : peak_(peak),
-        inverse_temperature_(1 / query.temperature),
-        lowest_(query.min_p > 0 ? exact_log(query.min_p) : -INFINITY) {}
+        inverse_temperature_(1 / sample.temperature),
+        lowest_(sample.min_p > 0 ? exact_log(sample.min_p) : -INFINITY) {}
 
   /// The logarithm of a token's probability over the likeliest token's.
   [[nodiscard]] HALFWEIGHT_SHARED float log_weight(float logit) const {
@@ -183,8 +183,8 @@ HALFWEIGHT_SHARED inline float gumbel_bound(std::uint32_t bits) {
 class Race {
  public:
   /// `favourite` is the token at the peak. Its score lets most others lose before their noise is computed.
-  HALFWEIGHT_SHARED Race(const Query& query, Token favourite)
-      : stream_(split_mix(split_mix(query.seed, 0), query.position)),
+  HALFWEIGHT_SHARED Race(const SampleRequest& sample, Token favourite)
+      : stream_(split_mix(split_mix(sample.seed, 0), sample.position)),
         score_(gumbel(random_bits(favourite))),
         token_(favourite) {}
 

@@ -58,27 +58,28 @@ int last_depth(std::span<const float> logits, const Scale& scale, const Cut& cut
   return entries.front().depth;
 }
 
-Token draw(std::span<const float> logits, const Tallies& tallies, const Query& query, const std::uint32_t* masks) {
+Token draw(std::span<const float> logits, const Tallies& tallies, const SampleRequest& sample,
+           const std::uint32_t* masks) {
   std::vector<float> changed;
-  if (query.mask != kNoMask || uses_history(query)) {
+  if (sample.mask != kNoMask || uses_history(sample)) {
     changed.assign(logits.begin(), logits.end());
     logits = changed;
   }
-  for (Token token = 0; query.mask != kNoMask && token < std::ssize(changed); ++token) {
-    if (!allows(masks + query.mask, token)) changed[token] = kBanned;
+  for (Token token = 0; sample.mask != kNoMask && token < std::ssize(changed); ++token) {
+    if (!allows(masks + sample.mask, token)) changed[token] = kBanned;
   }
-  if (uses_history(query)) {
+  if (uses_history(sample)) {
     for (const auto& [token, past] : tallies) {
-      if (token < std::ssize(changed)) changed[token] = adjusted(changed[token], past.tally, &past.bias, query);
+      if (token < std::ssize(changed)) changed[token] = adjusted(changed[token], past.tally, &past.bias, sample);
     }
   }
   const Token favourite = favourite_of(logits);
-  if (is_greedy(query)) return favourite;
+  if (is_greedy(sample)) return favourite;
 
-  Scale scale(query, logits[favourite]);
-  if (query.top_k > 0) scale.cut_below(last_depth(logits, scale, TopK{query.top_k}));
-  if (query.top_p < 1) scale.cut_below(last_depth(logits, scale, TopP{query.top_p}));
-  Race race(query, favourite);
+  Scale scale(sample, logits[favourite]);
+  if (sample.top_k > 0) scale.cut_below(last_depth(logits, scale, TopK{sample.top_k}));
+  if (sample.top_p < 1) scale.cut_below(last_depth(logits, scale, TopP{sample.top_p}));
+  Race race(sample, favourite);
   for (Token token = 0; token < std::ssize(logits); ++token) race.enter(scale, token, logits[token]);
   return token_of(race.leader());
 }
@@ -137,32 +138,33 @@ Sampler::Sampler(int vocab_size, int token_count, int max_slots)
 
 void Sampler::set_history(const History& history) { slots_[history.slot].tallies = tally(history); }
 
-std::vector<Answer> Sampler::answer(const float* logits, std::size_t stride, std::span<const Query> queries,
-                                    const std::uint32_t* masks) {
-  std::vector<Answer> answers(queries.size());
-  parallel_for(std::ssize(queries), [&](std::int64_t i) {
-    answers[i] = answer_one(std::span(logits + (i * stride), vocab_size_), queries[i], masks);
+std::vector<SampleResult> Sampler::sample(const float* logits, std::size_t stride,
+                                          std::span<const SampleRequest> samples, const std::uint32_t* masks) {
+  std::vector<SampleResult> results(samples.size());
+  parallel_for(std::ssize(samples), [&](std::int64_t i) {
+    results[i] = sample_one(std::span(logits + (i * stride), vocab_size_), samples[i], masks);
   });
-  return answers;
+  return results;
 }
 
-Answer Sampler::answer_one(std::span<const float> logits, const Query& query, const std::uint32_t* masks) {
-  Answer answer{.finite = all_finite(logits)};
-  Token token = query.target;
+SampleResult Sampler::sample_one(std::span<const float> logits, const SampleRequest& sample,
+                                 const std::uint32_t* masks) {
+  SampleResult result{.finite = all_finite(logits)};
+  Token token = sample.target;
   if (token == kDraw) {
-    Slot& slot = slots_[query.slot];
-    token = answer.finite ? draw(logits.first(token_count_), slot.tallies, query, masks) : 0;
-    if (!query.tentative) {
+    Slot& slot = slots_[sample.slot];
+    token = result.finite ? draw(logits.first(token_count_), slot.tallies, sample, masks) : 0;
+    if (!sample.tentative) {
       slot.last_drawn = token;
-      if (has_penalties(query)) slot.tallies[token].tally = counted(slot.tallies[token].tally);
+      if (has_penalties(sample)) slot.tallies[token].tally = counted(slot.tallies[token].tally);
     }
   }
-  answer.logprobs.chosen.token = token;
-  if (answer.finite && query.top != kNoLogprobs) {
+  result.logprobs.chosen.token = token;
+  if (result.finite && sample.top != kNoLogprobs) {
     const LogSoftmax logprobs(logits);
-    answer.logprobs = {.chosen = logprobs.of(token), .top = logprobs.top(query.top)};
+    result.logprobs = {.chosen = logprobs.of(token), .top = logprobs.top(sample.top)};
   }
-  return answer;
+  return result;
 }
 
 }  // namespace halfweight::sampling

@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "sampling/query.h"
 #include "sampling/rules.h"
+#include "sampling/sample.h"
 
 namespace halfweight::sampling {
 
@@ -23,7 +23,7 @@ Tallies tally(const History& history);
 /// The `count` likeliest tokens of a row of finite logits, likeliest first.
 std::vector<Logprob> top_logprobs(std::span<const float> logits, int count);
 
-/// Answers queries on the host. It keeps each slot's history and the token that the slot drew last.
+/// Samples on the host. It keeps each slot's history and the token that the slot drew last.
 class Sampler {
  public:
   /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`].
@@ -32,10 +32,10 @@ class Sampler {
   void set_history(const History& history);
   [[nodiscard]] Token last_drawn(int slot) const { return slots_[slot].last_drawn; }
 
-  /// Query i is about the logits at `logits + i * stride`, whatever its `row`. A slot has one draw at most, or only
+  /// Sample i is about the logits at `logits + i * stride`, whatever its `row`. A slot has one draw at most, or only
   /// tentative ones. `masks` are the step's. Runs on all threads.
-  std::vector<Answer> answer(const float* logits, std::size_t stride, std::span<const Query> queries,
-                             const std::uint32_t* masks = nullptr);
+  std::vector<SampleResult> sample(const float* logits, std::size_t stride, std::span<const SampleRequest> samples,
+                                   const std::uint32_t* masks = nullptr);
 
  private:
   struct Slot {
@@ -43,7 +43,7 @@ class Sampler {
     Token last_drawn = 0;
   };
 
-  Answer answer_one(std::span<const float> logits, const Query& query, const std::uint32_t* masks);
+  SampleResult sample_one(std::span<const float> logits, const SampleRequest& sample, const std::uint32_t* masks);
 
   int vocab_size_;
   int token_count_;

@@ -113,9 +113,8 @@ void read_model(const std::filesystem::path& folder) {
     const Plan& plan = model.plan;
     std::ranges::for_each(model.notices, expect_line);
     for (const Token id : model.eos_token_ids) expect(id >= 0 && id < plan.vocab_size, "tokens are in the vocabulary");
-    expect(std::ssize(block_plans(plan)) == plan.cache_layers, "each block has a layer of the cache");
-    for (const Operation& operation : plan.operations) {
-      const Linear& matrix = matrix_of(operation);
+    expect(block_plans(plan).size() == plan.blocks.size(), "each block has a plan of its own");
+    for (const PlannedMatrix& matrix : plan.matrices) {
       expect(matrix.rows() > 0 && matrix.columns > 0, "no matrix is empty");
       std::vector<Half> values(std::int64_t{matrix.rows()} * matrix.columns);
       matrix.read_rows(*model.tensors, 0, plan.dtype, values);

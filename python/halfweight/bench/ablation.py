@@ -6,5 +6,7 @@ from halfweight.base.native_options import fill
 TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 
 
-def switch_off(options: _native.EngineOptions, techniques: list[str]) -> None:
-    fill(options.techniques, **{name.replace("-", "_"): False for name in techniques})
+def techniques_without(names: list[str]) -> _native.Techniques:
+    techniques = _native.Techniques()
+    fill(techniques, **{name.replace("-", "_"): False for name in names})
+    return techniques

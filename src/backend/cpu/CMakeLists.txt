@@ -4,7 +4,6 @@ halfweight_layer(
           layer.cpp
           layout.cpp
           matrix.cpp
-          memory.cpp
           multiplier.cpp
           paged_attention.cpp
           panels.cpp

@@ -1,4 +1,4 @@
-// The CPU's `Backend`: it runs a plan's operations one after the other, each on all threads.
+// Executes plans on the CPU, for serving and for calibration: one operation after the other, each on all threads.
 #include <algorithm>
 #include <functional>
 #include <utility>
@@ -15,216 +15,241 @@
 namespace halfweight::cpu {
 namespace {
 
-/// The widest input of any matrix.
-std::int64_t max_columns(const Plan& plan) {
-  int columns = 0;
-  for (const Operation& operation : plan.operations) columns = std::max(columns, matrix_of(operation).columns);
-  return columns;
-}
+/// What one run of a plan works on.
+struct Pass {
+  const Step* step = nullptr;
+  /// The step's tokens, with no `kLastDrawn` among them.
+  std::span<const Token> tokens;
+  /// See `CalibrationRunner::run`.
+  std::span<Tap* const> taps;
+  /// Null unless the step is profiled.
+  std::vector<PhaseMark>* marks = nullptr;
 
-/// The widest output of an `Attend`'s or a `Gate`'s matrix.
-std::int64_t max_projected(const Plan& plan) {
-  int rows = 0;
-  for (const Operation& operation : plan.operations) {
-    if (std::holds_alternative<Attend>(operation) || std::holds_alternative<Gate>(operation)) {
-      rows = std::max(rows, matrix_of(operation).rows());
-    }
+  void mark(Phase phase, MatrixId matrix) const {
+    if (marks != nullptr)
+      marks->push_back({phase, matrix, std::chrono::nanoseconds(Clock::now().time_since_epoch()).count()});
   }
-  return rows;
-}
+};
 
-class Interpreter final : public Backend {
+/// Owns a plan's weights, activations and cache.
+class Interpreter {
  public:
   Interpreter(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Progress& progress)
       : plan_(plan),
         hidden_(plan.hidden_size),
-        instruction_set_(chosen_instruction_set()),
-        kernels_(*find_kernels(instruction_set_)),
-        attention_(kernels_, plan, options.max_tokens),
-        weights_(load_weights(plan, tensors, options.storage, progress)),
-        multiplier_(kernels_, std::max(options.max_tokens, options.max_queries), max_columns(plan)),
-        sampler_(plan.vocab_size, options.token_count, options.max_slots) {
-    const std::int64_t queries = std::holds_alternative<Head>(plan.operations.back()) ? options.max_queries : 0;
-    const std::int64_t rows = std::max(options.max_tokens, options.max_queries);
-    stream_ = scratch(options.max_tokens * hidden_);
-    projected_ = scratch(rows * max_projected(plan));
-    branch_ = scratch(rows * std::max(max_columns(plan), max_projected(plan) / 2));
-    logits_ = scratch(queries * plan.vocab_size);
-    scratch_bytes_ += rows * max_columns(plan) * std::int64_t{sizeof(float)};  // The multiplier's.
+        kernels_(*find_kernels(chosen_instruction_set())),
+        attention_(kernels_, plan_, options.max_tokens),
+        weights_(load_weights(plan, tensors, progress)),
+        multiplier_(kernels_, std::max(options.max_tokens, options.max_samples), plan.max_columns()) {
+    const std::int64_t rows = std::max(options.max_tokens, options.max_samples);
+    int widest_output = 0;
+    for (const PlannedMatrix& matrix : plan.matrices)
+      widest_output = std::max(widest_output, matrix.in_block ? matrix.rows() : 0);
+    residual_ = scratch(options.max_tokens * hidden_);
+    projected_ = scratch(rows * widest_output);
+    intermediate_ = scratch(rows * plan.max_columns());
+    logits_ = scratch(plan.head ? std::int64_t{options.max_samples} * plan.vocab_size : 0);
+    scratch_bytes_ += rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's.
     require_memory(scratch_bytes_, "a step's activations", "lower max_num_batched_tokens or max_num_seqs");
+    weights_.footprint.page_bytes = attention_.page_bytes();
   }
 
-  [[nodiscard]] std::string device_name() const override { return describe_processor(instruction_set_); }
-  [[nodiscard]] Footprint footprint() const override {
-    return {.weight_bytes = weights_.bytes,
-            .step_weight_bytes = weights_.step_bytes,
-            .page_bytes = attention_.page_bytes(),
-            .operation_bytes = weights_.operation_bytes};
-  }
-  [[nodiscard]] std::int64_t free_bytes() const override {
-    return std::max<std::int64_t>(0, free_memory() - scratch_bytes_);
-  }
-  void allocate_cache(int pages) override { attention_.allocate(pages); }
-  [[nodiscard]] int pipeline_depth() const override { return 1; }
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] const Footprint& footprint() const { return weights_.footprint; }
+  [[nodiscard]] std::int64_t scratch_bytes() const { return scratch_bytes_; }
+  void allocate_cache(int pages) { attention_.allocate(pages); }
 
-  void submit(const Step& step) override {
-    marks_.clear();
-    run({.step = &step, .segments = step.segments, .tokens = std::ssize(step.tokens), .stream = stream_.data()}, {});
-    mark(Phase::kSampling);
-    for (const History& history : step.histories) sampler_.set_history(history);
-    logit_rows_ = step.queries.size();
-    answers_ = sampler_.answer(logits_.data(), plan_.vocab_size, step.queries, step.masks.data());
-    mark(Phase::kEnd);
-  }
-  std::vector<Answer> collect() override { return std::exchange(answers_, {}); }
-  [[nodiscard]] std::span<const float> logits() const override {
-    return {logits_.data(), logit_rows_ * plan_.vocab_size};
-  }
+  /// A row for each token.
+  [[nodiscard]] float* residual() { return residual_.data(); }
+  /// A row for each sample.
+  [[nodiscard]] const float* logits() const { return logits_.data(); }
 
-  void set_profiling(bool on) override { profiling_ = on; }
-  [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
-
-  void run_block(std::span<const Segment> segments, std::span<float> stream, std::span<Tap* const> taps) override {
-    if (!taps.empty()) std::ranges::copy(stream, stream_.data());
-    float* const rows = taps.empty() ? stream.data() : stream_.data();
-    run({.segments = segments, .tokens = std::ssize(stream) / hidden_, .stream = rows}, taps);
+  void run(const Pass& pass) {
+    pass_ = pass;
+    attention_.begin_step(pass.step->segments);
+    if (plan_.embedding) embed(*plan_.embedding);
+    for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
+      attend(layer, plan_.blocks[layer].attention);
+      feed_forward(plan_.blocks[layer].mlp);
+    }
+    if (plan_.head) predict(*plan_.head);
   }
 
  private:
-  struct Pass {
-    /// Null for a block's plan.
-    const Step* step = nullptr;
-    std::span<const Segment> segments;
-    std::int64_t tokens = 0;
-    float* stream = nullptr;
-  };
-
   Buffer<float> scratch(std::int64_t count) {
     scratch_bytes_ += count * std::int64_t{sizeof(float)};
     return Buffer<float>(count, Paging::kHuge);
   }
 
-  void mark(Phase phase) {
-    if (!profiling_) return;
-    const std::chrono::nanoseconds now = Clock::now().time_since_epoch();
-    marks_.push_back({.phase = phase, .operation = operation_, .nanoseconds = now.count()});
+  [[nodiscard]] std::int64_t tokens() const { return attention_.tokens(); }
+
+  /// y = matrix(norm(x)), for `rows` rows of x. y may be x.
+  void gemm(MatrixId id, const Normalizer& norm, const float* x, std::int64_t rows, float* y, Write write) {
+    const LoadedMatrix& matrix = weights_.matrices[id];
+    multiplier_.set_input(x, rows, plan_.matrices[id].columns, norm);
+    if (!pass_.taps.empty()) pass_.taps[id]->add(CpuTapInput{multiplier_.input(), static_cast<int>(rows)});
+    if (id + 1 == pass_.taps.size()) return;  // No tap needs the output of the last matrix.
+    pass_.mark(Phase::kGemm, id);
+    multiplier_.multiply(matrix.packed->view(), matrix.bias, y, write);
   }
 
-  void run(const Pass& pass, std::span<Tap* const> taps) {
-    attention_.begin_step(pass.segments);
-    for (std::size_t i = 0; i < plan_.operations.size(); ++i) {
-      const OperationWeights& weights = weights_.operations[i];
-      operation_ = i;
-      if (!std::holds_alternative<Project>(plan_.operations[i])) mark(Phase::kNorm);
-      if (i + 1 == taps.size()) {  // Of a block's last `Project`, only the input is wanted.
-        multiplier_.set_input(branch_.data(), pass.tokens, weights.matrix->view().columns);
-      } else {
-        std::visit([&](const auto& operation) { execute(operation, weights, pass); }, plan_.operations[i]);
-      }
-      if (!taps.empty()) taps[i]->add({.values = multiplier_.input(), .tokens = static_cast<int>(pass.tokens)});
-    }
+  /// projected = matrix(norm(residual)).
+  void read_residual(NormId norm, MatrixId id) {
+    pass_.mark(Phase::kNorm, id);
+    const Normalizer& normalizer = weights_.norms[norm];
+    if (!plan_.norms[norm].replaces_residual)
+      return gemm(id, normalizer, residual(), tokens(), projected_.data(), Write::kSet);
+    for_each_token(tokens(), [&](std::int64_t t) { normalizer.apply_in_place(kernels_, residual() + (t * hidden_)); });
+    gemm(id, {}, residual(), tokens(), projected_.data(), Write::kSet);
   }
 
-  void linear(const OperationWeights& weights, const Normalizer& norm, const float* x, std::int64_t tokens, float* y,
-              Write write) {
-    const MatrixView& matrix = weights.matrix->view();
-    multiplier_.set_input(x, tokens, matrix.columns, norm);
-    mark(Phase::kProduct);
-    multiplier_.multiply(matrix, weights.bias, y, write);
-  }
+  /// residual += matrix(intermediate).
+  void add_to_residual(MatrixId id) { gemm(id, {}, intermediate_.data(), tokens(), residual(), Write::kAdd); }
 
-  /// y = matrix(norm(stream)).
-  void read_stream(const Norm& norm, const OperationWeights& weights, const Pass& pass, float* y) {
-    if (!norm.replaces_stream) return linear(weights, weights.norm, pass.stream, pass.tokens, y, Write::kSet);
-    for_each_token(pass.tokens,
-                   [&](std::int64_t t) { weights.norm.apply_in_place(kernels_, pass.stream + (t * hidden_)); });
-    linear(weights, {}, pass.stream, pass.tokens, y, Write::kSet);
-  }
-
-  void execute(const Embed& embed, const OperationWeights& weights, const Pass& pass) {
-    tokens_.assign(pass.step->tokens.begin(), pass.step->tokens.end());
-    auto token = tokens_.begin();
-    for (const Segment& segment : pass.segments) {
-      std::replace(token, token + segment.count, kLastDrawn, sampler_.last_drawn(segment.slot));
-      token += segment.count;
-    }
-    for_each_token(pass.tokens, [&](std::int64_t t) {
-      float* row = pass.stream + (t * hidden_);
-      float* embedding = branch_.data() + (t * embed.table.columns);
-      weights.matrix->read_row(tokens_[t], embedding);
-      if (weights.positions) {
-        weights.positions->read_row(attention_.position(t), row);
+  void embed(const Embedding& embedding) {
+    pass_.mark(Phase::kNorm, embedding.table);
+    for_each_token(tokens(), [&](std::int64_t t) {
+      float* row = residual() + (t * hidden_);
+      float* looked_up = intermediate_.data() + (t * plan_.matrices[embedding.table].columns);
+      weights_.matrices[embedding.table].packed->read_row(pass_.tokens[t], looked_up);
+      if (embedding.positions) {
+        weights_.matrices[*embedding.positions].packed->read_row(attention_.position(t), row);
       } else {
         std::fill_n(row, hidden_, 0.0F);
       }
-      if (!embed.to_branch) std::transform(row, row + hidden_, embedding, row, std::plus{});
+      if (!embedding.projection) std::transform(row, row + hidden_, looked_up, row, std::plus{});
     });
+    if (embedding.projection) add_to_residual(*embedding.projection);
   }
 
-  void execute(const Attend& attend, const OperationWeights& weights, const Pass& pass) {
-    read_stream(attend.norm, weights, pass, projected_.data());
-    mark(Phase::kAttention);
-    attention_.run(attend, weights, projected_.data(), branch_.data());
+  void attend(std::size_t layer, const Attention& attention) {
+    read_residual(attention.norm, attention.qkv);
+    pass_.mark(Phase::kAttention, attention.qkv);
+    attention_.run(layer, weights_, projected_.data(), intermediate_.data());
+    add_to_residual(attention.out);
   }
 
-  void execute(const Gate& gate, const OperationWeights& weights, const Pass& pass) {
-    if (gate.activation == Activation::kNone) return read_stream(gate.norm, weights, pass, branch_.data());
-    read_stream(gate.norm, weights, pass, projected_.data());
-    const std::int64_t width = gate.gate_up.parts.front().rows;
-    for_each_token(pass.tokens, [&](std::int64_t t) {
-      const float* in = projected_.data() + (t * weights.matrix->view().rows);
-      float* out = branch_.data() + (t * width);
-      if (gate.activation == Activation::kSwiGlu) {
-        kernels_.gate(in, in + width, width, out);
-      } else {
-        std::transform(in, in + width, out, [](float value) { return value < 0 ? 0 : value; });
+  void feed_forward(const Mlp& mlp) {
+    read_residual(mlp.norm, mlp.up);
+    const std::int64_t width = plan_.matrices[mlp.down].columns;
+    for_each_token(tokens(), [&](std::int64_t t) {
+      const float* in = projected_.data() + (t * width * inputs_of(mlp.activation));
+      float* out = intermediate_.data() + (t * width);
+      switch (mlp.activation) {
+        case Activation::kSwiGlu:
+          kernels_.gate(in, in + width, width, out);
+          break;
+        case Activation::kRelu:
+          std::transform(in, in + width, out, [](float value) { return value < 0 ? 0 : value; });
+          break;
+        case Activation::kNone:
+          std::copy_n(in, width, out);
       }
     });
+    add_to_residual(mlp.down);
   }
 
-  void execute(const Project& /*project*/, const OperationWeights& weights, const Pass& pass) {
-    linear(weights, {}, branch_.data(), pass.tokens, pass.stream, Write::kAdd);
-  }
-
-  void execute(const Head& head, const OperationWeights& weights, const Pass& pass) {
-    const std::int64_t width = head.linear.columns;
-    const float* rows = head.from_branch ? branch_.data() : pass.stream;
-    float* asked = head.from_branch ? projected_.data() : branch_.data();
-    float* next = asked;
-    for (const Query& query : pass.step->queries) next = std::copy_n(rows + (query.row * width), width, next);
-    linear(weights, weights.norm, asked, std::ssize(pass.step->queries), logits_.data(), Write::kSet);
+  void predict(const Head& head) {
+    const MatrixId first = head.projection.value_or(head.matrix);
+    pass_.mark(Phase::kNorm, first);
+    const std::vector<SampleRequest>& samples = pass_.step->samples;
+    float* const rows = intermediate_.data();
+    float* next = rows;
+    for (const SampleRequest& sample : samples) next = std::copy_n(residual() + (sample.row * hidden_), hidden_, next);
+    gemm(first, weights_.norms[head.norm], rows, std::ssize(samples), head.projection ? rows : logits_.data(),
+         Write::kSet);
+    if (head.projection) gemm(head.matrix, {}, rows, std::ssize(samples), logits_.data(), Write::kSet);
   }
 
   Plan plan_;
   std::int64_t hidden_;
-  std::string_view instruction_set_;
   const Kernels& kernels_;
   PagedAttention attention_;
   Weights weights_;
   Multiplier multiplier_;
-  sampling::Sampler sampler_;
+  Pass pass_;
 
   std::int64_t scratch_bytes_ = 0;
-  Buffer<float> stream_;
-  /// The output of an `Attend`'s or a `Gate`'s matrix.
+  Buffer<float> residual_;
+  /// The output of the GEMM that reads the residual, and the input of the one that adds to it.
   Buffer<float> projected_;
-  Buffer<float> branch_;
+  Buffer<float> intermediate_;
   Buffer<float> logits_;
-  std::size_t logit_rows_ = 0;
-  std::vector<Token> tokens_;
-  std::vector<Answer> answers_;
+};
 
+class CpuBackend final : public ProfilingBackend {
+ public:
+  CpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Progress& progress)
+      : interpreter_(plan, tensors, options, progress),
+        sampler_(plan.vocab_size, options.token_count, options.max_slots) {}
+
+  [[nodiscard]] std::string device_name() const override { return describe_processor(chosen_instruction_set()); }
+  [[nodiscard]] Footprint footprint() const override { return interpreter_.footprint(); }
+  [[nodiscard]] std::int64_t free_bytes() const override {
+    return std::max<std::int64_t>(0, free_memory() - interpreter_.scratch_bytes());
+  }
+  void allocate_cache(int pages) override { interpreter_.allocate_cache(pages); }
+  [[nodiscard]] int pipeline_depth() const override { return 1; }
+
+  void submit(const Step& step) override {
+    tokens_ = step.tokens;
+    for (auto token = tokens_.begin(); const Segment& segment : step.segments) {
+      std::replace(token, token + segment.count, kLastDrawn, sampler_.last_drawn(segment.slot));
+      token += segment.count;
+    }
+    marks_.clear();
+    const Pass pass{.step = &step, .tokens = tokens_, .marks = profiling_ ? &marks_ : nullptr};
+    const Plan& plan = interpreter_.plan();
+    interpreter_.run(pass);
+    pass.mark(Phase::kSampling, plan.head->matrix);
+    for (const History& history : step.histories) sampler_.set_history(history);
+    logits_ = {interpreter_.logits(), step.samples.size() * plan.vocab_size};
+    results_ = sampler_.sample(logits_.data(), plan.vocab_size, step.samples, step.masks.data());
+    pass.mark(Phase::kEnd, plan.head->matrix);
+  }
+  std::vector<SampleResult> collect() override { return std::exchange(results_, {}); }
+  [[nodiscard]] std::span<const float> logits() const override { return logits_; }
+
+  void set_profiling(bool on) override { profiling_ = on; }
+  [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
+
+ private:
+  Interpreter interpreter_;
+  sampling::Sampler sampler_;
+  std::vector<Token> tokens_;
+  std::span<const float> logits_;
+  std::vector<SampleResult> results_;
   bool profiling_ = false;
-  /// The one that is running.
-  std::size_t operation_ = 0;
   std::vector<PhaseMark> marks_;
+};
+
+class CpuRunner final : public CalibrationRunner {
+ public:
+  CpuRunner(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, int pages)
+      : interpreter_(plan, tensors, options, {}) {
+    interpreter_.allocate_cache(pages);
+  }
+
+  void run(const Step& step, std::span<float> residual, std::span<Tap* const> taps) override {
+    std::ranges::copy(residual, interpreter_.residual());
+    interpreter_.run({.step = &step, .tokens = step.tokens, .taps = taps});
+    if (taps.empty()) std::copy_n(interpreter_.residual(), residual.size(), residual.begin());
+  }
+
+ private:
+  Interpreter interpreter_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
-                                      const Progress& progress) {
-  return std::make_unique<Interpreter>(plan, tensors, options, progress);
+std::unique_ptr<ProfilingBackend> make_backend(const Plan& plan, const TensorSource& tensors,
+                                               const BackendOptions& options, const Progress& progress) {
+  return std::make_unique<CpuBackend>(plan, tensors, options, progress);
+}
+
+std::unique_ptr<CalibrationRunner> make_runner(const Plan& plan, const TensorSource& tensors,
+                                               const BackendOptions& options, int pages) {
+  return std::make_unique<CpuRunner>(plan, tensors, options, pages);
 }
 
 }  // namespace halfweight::cpu

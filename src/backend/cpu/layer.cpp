@@ -10,21 +10,6 @@
 namespace halfweight::cpu {
 namespace {
 
-/// The caller's weights, under any name.
-class DenseSource final : public TensorSource {
- public:
-  explicit DenseSource(const DenseLinear& dense) : dense_(dense) {}
-
-  void read_rows(const std::string& /*name*/, std::int64_t first_row, DType /*dtype*/,
-                 std::span<Half> out) const override {
-    std::copy_n(static_cast<const Half*>(dense_.weights) + (first_row * dense_.columns), out.size(), out.begin());
-  }
-  [[nodiscard]] std::vector<float> read_vector(const std::string& /*name*/) const override { return {}; }
-
- private:
-  DenseLinear dense_;
-};
-
 /// The layers that one thread calls share a multiplier.
 Multiplier& multiplier_for(std::int64_t columns) {
   thread_local std::optional<Multiplier> multiplier;
@@ -39,7 +24,11 @@ Multiplier& multiplier_for(std::int64_t columns) {
 class Layer final : public LinearLayer {
  public:
   Layer(const DenseLinear& dense, Storage storage)
-      : matrix_({.parts = {{.rows = dense.rows}}, .columns = dense.columns}, DenseSource(dense), dense.dtype, storage),
+      : matrix_(dense.rows, dense.columns, dense.dtype, storage,
+                [&](std::int64_t first_row, std::span<Half> out) {
+                  std::copy_n(static_cast<const Half*>(dense.weights) + (first_row * dense.columns), out.size(),
+                              out.begin());
+                }),
         bias_(dense.bias.begin(), dense.bias.end()) {}
 
   [[nodiscard]] std::string_view layout() const override { return name_of(matrix_.view().codec); }

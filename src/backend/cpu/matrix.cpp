@@ -8,7 +8,7 @@
 #include "backend/cpu/slots.h"
 #include "base/parallel.h"
 #include "base/portable.h"
-#include "format/reference.h"
+#include "format/host_packer.h"
 #include "format/survey.h"
 
 namespace halfweight::cpu {
@@ -25,13 +25,14 @@ void require_slice_memory(std::int64_t values) {
 
 }  // namespace
 
-std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors, DType dtype) {
-  const std::int64_t rows = linear.rows();
+RowReader reader_of(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype) {
+  return [&, dtype](std::int64_t first_row, std::span<Half> out) { planned.read_rows(tensors, first_row, dtype, out); };
+}
+
+std::int64_t estimate_nonzeros(std::int64_t rows, std::int64_t columns, const RowReader& read) {
   const std::int64_t samples = std::min(rows, kSampledRows);
-  std::vector<Half> sample(samples * linear.columns);
-  for (std::int64_t i = 0; i < samples; ++i) {
-    linear.read_rows(tensors, i * rows / samples, dtype, std::span(sample).subspan(i * linear.columns, linear.columns));
-  }
+  std::vector<Half> sample(samples * columns);
+  for (std::int64_t i = 0; i < samples; ++i) read(i * rows / samples, std::span(sample).subspan(i * columns, columns));
   return format::count_nonzeros(sample) * rows / samples;
 }
 
@@ -39,20 +40,17 @@ void require_weight_memory(std::int64_t bytes) {
   require_memory(bytes, "the model's weights", "close other programs, or use a smaller or sparser model");
 }
 
-Matrix::Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage)
-    : view_{.dtype = dtype, .rows = linear.rows(), .columns = linear.columns} {
-  const auto codec_for = [&](std::int64_t nonzeros) {
-    return choose_codec(view_.rows, view_.columns, nonzeros, dtype, storage);
-  };
+Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage storage, const RowReader& read)
+    : view_{.dtype = dtype, .rows = rows, .columns = columns} {
+  const auto codec_for = [&](std::int64_t nonzeros) { return choose_codec(rows, columns, nonzeros, dtype, storage); };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
-  const Codec expected = codec_for(estimate_nonzeros(linear, tensors, dtype));
-  pack(linear, tensors, expected);
-  if (codec_for(nonzeros_) != expected) pack(linear, tensors, codec_for(nonzeros_));
+  const Codec expected = codec_for(estimate_nonzeros(rows, columns, read));
+  pack(read, expected);
+  if (codec_for(nonzeros_) != expected) pack(read, codec_for(nonzeros_));
   // Escapes cost time as well as bytes.
   constexpr std::int64_t kMostBits = 13;
   const std::int64_t positions = round_up(view_.rows, kPanelRows) * view_.columns;
-  if (is_12_bit(view_.codec) && 8 * bytes() > kMostBits * positions)
-    pack(linear, tensors, {Mask::kDense, ValueCode::kBits16});
+  if (is_12_bit(view_.codec) && 8 * bytes() > kMostBits * positions) pack(read, {Mask::kDense, ValueCode::kBits16});
 }
 
 std::int64_t Matrix::bytes() const {
@@ -61,7 +59,7 @@ std::int64_t Matrix::bytes() const {
                                    std::span(offsets_).size_bytes() + std::span(scales_).size_bytes());
 }
 
-void Matrix::pack(const Linear& linear, const TensorSource& tensors, Codec codec) {
+void Matrix::pack(const RowReader& read, Codec codec) {
   view_.codec = codec;
   view_.codes_zeros = false;
   masks_ = {};
@@ -70,9 +68,9 @@ void Matrix::pack(const Linear& linear, const TensorSource& tensors, Codec codec
   residuals_ = 0;
   value_count_ = 0;
   if (has_slots(codec)) {
-    pack_tiles(linear, tensors);
+    pack_tiles(read);
   } else {
-    pack_panels(linear, tensors);
+    pack_panels(read);
   }
   values_.shrink(value_count_ + kPanelRows);
   view_.values = values_.data();
@@ -81,7 +79,7 @@ void Matrix::pack(const Linear& linear, const TensorSource& tensors, Codec codec
   view_.scales = scales_.data();
 }
 
-void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
+void Matrix::pack_tiles(const RowReader& read) {
   // That of a tile with no zeros, whose second operand is all residuals.
   constexpr std::int64_t kMostTileValues =
       (format::kRunsAt + (sizeof(format::Residual) * format::kStrips * format::kSlots)) / sizeof(Half);
@@ -95,9 +93,9 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
   Buffer<Half> buffer(slice_rows * columns, Paging::kHuge);
   for (std::int64_t first = 0; first < view_.rows; first += slice_rows) {
     const std::span<Half> slice(buffer.data(), std::min(slice_rows, view_.rows - first) * columns);
-    linear.read_rows(tensors, first, view_.dtype, slice);
+    read(first, slice);
     require_slice_memory(std::ssize(slice));
-    const format::HostMatrix packed = format::pack(slice, linear.columns, {.mask = Mask::kTwoFour});
+    const format::HostMatrix packed = format::pack(slice, static_cast<int>(columns), {.mask = Mask::kTwoFour});
     if (packed.packing.codec.mask == Mask::kThreeLayer) view_.codec = packed.packing.codec;
     for (const std::uint32_t start : std::span(packed.packing.starts).first(packed.packing.starts.size() - 1)) {
       offsets_.push_back(value_count_ + (start * kAlignmentValues));
@@ -109,7 +107,7 @@ void Matrix::pack_tiles(const Linear& linear, const TensorSource& tensors) {
   }
 }
 
-void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
+void Matrix::pack_panels(const RowReader& read) {
   const bool bitmap = is_bitmap(view_.codec);
   const bool planes = is_12_bit(view_.codec);
   const std::int64_t columns = view_.columns;
@@ -140,7 +138,7 @@ void Matrix::pack_panels(const Linear& linear, const TensorSource& tensors) {
       const std::span<Half> panel(slice.data() + (i * panel_values), panel_values);
       const std::int64_t row = (first + i) * kPanelRows;
       const std::int64_t present = std::min(kPanelRows, view_.rows - row) * columns;
-      linear.read_rows(tensors, row, view_.dtype, panel.first(present));
+      read(row, panel.first(present));
       std::ranges::fill(panel.subspan(present), 0);
       counts[i] = format::count_nonzeros(panel);
       if (!planes) return;

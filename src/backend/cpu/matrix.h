@@ -1,16 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "backend/cpu/layout.h"
-#include "backend/cpu/memory.h"
+#include "base/memory.h"
 #include "model/plan.h"
 
 namespace halfweight::cpu {
 
+/// Fills `out` with whole rows of a matrix, from `first_row` on. Several threads may call it at once.
+using RowReader = std::function<void(std::int64_t first_row, std::span<Half> out)>;
+
+RowReader reader_of(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype);
+
 /// The non-zeros of a matrix, judged from a few rows spread over it.
-std::int64_t estimate_nonzeros(const Linear& linear, const TensorSource& tensors, DType dtype);
+std::int64_t estimate_nonzeros(std::int64_t rows, std::int64_t columns, const RowReader& read);
 
 /// Throws unless `bytes` of weights fit in the free memory.
 void require_weight_memory(std::int64_t bytes);
@@ -19,7 +25,7 @@ void require_weight_memory(std::int64_t bytes);
 class Matrix {
  public:
   /// Reads and packs a slice at a time, on all threads.
-  Matrix(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage);
+  Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage storage, const RowReader& read);
 
   [[nodiscard]] const MatrixView& view() const { return view_; }
   [[nodiscard]] std::int64_t bytes() const;
@@ -31,9 +37,9 @@ class Matrix {
   void read_row(std::int64_t row, float* out) const;
 
  private:
-  void pack(const Linear& linear, const TensorSource& tensors, Codec codec);
-  void pack_panels(const Linear& linear, const TensorSource& tensors);
-  void pack_tiles(const Linear& linear, const TensorSource& tensors);
+  void pack(const RowReader& read, Codec codec);
+  void pack_panels(const RowReader& read);
+  void pack_tiles(const RowReader& read);
 
   std::int64_t nonzeros_ = 0;
   std::int64_t residuals_ = 0;

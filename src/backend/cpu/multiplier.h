@@ -4,12 +4,12 @@
 #include <span>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/memory.h"
 #include "backend/cpu/norm.h"
+#include "base/memory.h"
 
 namespace halfweight::cpu {
 
-/// Whether a product replaces its output or is added to it.
+/// Whether a GEMM replaces its output or is added to it.
 enum class Write : std::uint8_t { kSet, kAdd };
 
 /// Linear layers on all threads. It holds the input in blocks of `kDepth` columns, so that kernels read it in order.

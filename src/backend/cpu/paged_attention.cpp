@@ -10,14 +10,12 @@ namespace halfweight::cpu {
 
 PagedAttention::PagedAttention(const Kernels& kernels, const Plan& plan, std::int64_t max_tokens)
     : kernels_(&kernels),
-      dtype_(plan.dtype),
+      plan_(&plan),
       heads_(plan.heads),
       kv_heads_(plan.kv_heads),
       head_dim_(plan.head_dim),
-      layers_(plan.cache_layers),
-      rope_(plan.rope),
       shape_{head_dim_},
-      turns_(max_tokens * head_dim_) {
+      rotations_(max_tokens * std::ssize(plan.ropes) * head_dim_) {
   if (head_dim_ > kMaxHeadDim || head_dim_ % 2 != 0) {
     throw Error(text("head size ", head_dim_, " is not supported; use a model with an even one up to ", kMaxHeadDim));
   }
@@ -25,18 +23,24 @@ PagedAttention::PagedAttention(const Kernels& kernels, const Plan& plan, std::in
   shares_.reserve(max_tokens * (heads_ / kv_heads_));
 }
 
-std::int64_t PagedAttention::page_bytes() const {
-  return layers_ * kv_heads_ * shape_.size() * std::int64_t{sizeof(Half)};
-}
+std::int64_t PagedAttention::page_bytes() const { return kv_heads_ * shape_.size() * plan_->cache_channel_bytes(); }
 
 void PagedAttention::allocate(int pages) {
   require_memory(pages * page_bytes(), "the KV cache", "lower --kv-cache-tokens");
   pages_ = pages;
-  cache_ = Buffer<Half>(layers_ * kv_heads_ * pages_ * shape_.size());
+  cache_ = Buffer<Half>(std::ssize(plan_->blocks) * kv_heads_ * pages_ * shape_.size());
 }
 
-Half* PagedAttention::head_cache(int layer, std::int64_t kv_head) {
+Half* PagedAttention::head_cache(std::size_t layer, std::int64_t kv_head) {
+  switch (plan_->blocks[layer].attention.cache) {
+    case CacheType::kHalf:
+      break;
+  }
   return cache_.data() + (((layer * kv_heads_) + kv_head) * pages_ * shape_.size());
+}
+
+float* PagedAttention::rotations(RopeId rope, std::int64_t token) {
+  return rotations_.data() + (((token * plan_->ropes.size()) + rope) * head_dim_);
 }
 
 void PagedAttention::begin_step(std::span<const Segment> segments) {
@@ -48,8 +52,7 @@ void PagedAttention::begin_step(std::span<const Segment> segments) {
   }
 
   // Queries that share a task share the reading of the cache; a small step gives that up to occupy every thread.
-  const std::int64_t rows_per_task =
-      std::clamp<std::int64_t>(std::ssize(places_) * heads_ / thread_count(), 1, kTaskQueries);
+  const std::int64_t rows_per_task = std::clamp<std::int64_t>(tokens() * heads_ / thread_count(), 1, kTaskQueries);
   shares_.clear();
   std::int64_t first_token = 0;
   for (const Segment& segment : segments) {
@@ -60,23 +63,26 @@ void PagedAttention::begin_step(std::span<const Segment> segments) {
     first_token += segment.count;
   }
 
-  const std::int64_t pairs = std::ssize(rope_.frequencies);
-  for_each_token(std::ssize(places_), [&](std::int64_t token) {
-    float* turns = turns_.data() + (token * head_dim_);
-    for (std::int64_t i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(places_[token].position) * rope_.frequencies[i];
-      turns[i] = std::cos(angle) * rope_.scale;
-      turns[pairs + i] = std::sin(angle) * rope_.scale;
+  for_each_token(tokens(), [&](std::int64_t token) {
+    for (RopeId id = 0; const Rope& rope : plan_->ropes) {
+      const std::int64_t pairs = std::ssize(rope.frequencies);
+      float* const cosines = rotations(id++, token);
+      for (std::int64_t i = 0; i < pairs; ++i) {
+        const float angle = static_cast<float>(places_[token].position) * rope.frequencies[i];
+        cosines[i] = std::cos(angle) * rope.scale;
+        cosines[pairs + i] = std::sin(angle) * rope.scale;
+      }
     }
   });
 }
 
-void PagedAttention::turn(const Normalizer& norm, std::int64_t token, float* head) const {
+void PagedAttention::rotate(RopeId rope, const Normalizer& norm, std::int64_t token, float* head) {
   norm.apply_in_place(*kernels_, head);
-  const std::int64_t pairs = std::ssize(rope_.frequencies);
-  const std::int64_t stride = rope_.adjacent ? 2 : 1;
-  float* partners = head + (rope_.adjacent ? 1 : pairs);
-  const float* cosines = turns_.data() + (token * head_dim_);
+  const std::int64_t pairs = std::ssize(plan_->ropes[rope].frequencies);
+  const bool adjacent = plan_->ropes[rope].adjacent;
+  const std::int64_t stride = adjacent ? 2 : 1;
+  float* partners = head + (adjacent ? 1 : pairs);
+  const float* cosines = rotations(rope, token);
   const float* sines = cosines + pairs;
   for (std::int64_t i = 0; i < pairs; ++i) {
     const float low = head[i * stride];
@@ -86,30 +92,32 @@ void PagedAttention::turn(const Normalizer& norm, std::int64_t token, float* hea
   }
 }
 
-void PagedAttention::append(int layer, const OperationWeights& weights, std::int64_t token, float* qkv) {
-  for (std::int64_t head = 0; head < heads_; ++head) turn(weights.query_norm, token, qkv + (head * head_dim_));
+void PagedAttention::append(std::size_t layer, const Weights& weights, std::int64_t token, float* qkv) {
+  const Attention& attention = plan_->blocks[layer].attention;
+  for (std::int64_t head = 0; head < heads_; ++head)
+    rotate(attention.rope, weights.norms[attention.query_norm], token, qkv + (head * head_dim_));
   const std::int64_t lane = places_[token].position % kPageTokens;
   for (std::int64_t head = 0; head < kv_heads_; ++head) {
     float* key = qkv + ((heads_ + head) * head_dim_);
     const float* value = key + (kv_heads_ * head_dim_);
     Half* page = head_cache(layer, head) + (places_[token].page * shape_.size());
-    turn(weights.key_norm, token, key);
-    kernels_->narrow(key, head_dim_, dtype_, page + PageShape::key_at(lane, 0), kPageTokens);
+    rotate(attention.rope, weights.norms[attention.key_norm], token, key);
+    kernels_->narrow(key, head_dim_, plan_->dtype, page + PageShape::key_at(lane, 0), kPageTokens);
     for (std::int64_t first = 0; first < head_dim_; first += kPanelRows) {
-      kernels_->narrow(value + first, std::min(kPanelRows, head_dim_ - first), dtype_,
+      kernels_->narrow(value + first, std::min(kPanelRows, head_dim_ - first), plan_->dtype,
                        page + shape_.value_at(lane, first), 1);
     }
   }
 }
 
-void PagedAttention::run(const Attend& attend, const OperationWeights& weights, float* qkv, float* out) {
+void PagedAttention::run(std::size_t layer, const Weights& weights, float* qkv, float* out) {
+  const Attention& attention = plan_->blocks[layer].attention;
   const std::int64_t qkv_width = (heads_ + (2 * kv_heads_)) * head_dim_;
   const std::int64_t out_width = heads_ * head_dim_;
   const std::int64_t group = heads_ / kv_heads_;
   // A page's worth of tokens a task, because neighbouring keys share their cache lines.
   for_each_token(
-      std::ssize(places_),
-      [&](std::int64_t token) { append(attend.cache_layer, weights, token, qkv + (token * qkv_width)); }, kPageTokens);
+      tokens(), [&](std::int64_t token) { append(layer, weights, token, qkv + (token * qkv_width)); }, kPageTokens);
 
   const std::int64_t shares = std::ssize(shares_);
   run_tasks(shares * kv_heads_, [&](std::int64_t task) {
@@ -117,14 +125,15 @@ void PagedAttention::run(const Attend& attend, const OperationWeights& weights, 
     const Share& share = shares_[shares - 1 - (task % shares)];
     const std::int64_t kv_head = task / shares;
     const std::int64_t first_channel = kv_head * group * head_dim_;
-    kernels_->attend({.dtype = dtype_,
+    kernels_->attend({.dtype = plan_->dtype,
                       .head_dim = head_dim_,
                       .group = group,
-                      .window = attend.window,
+                      .scale_dim = attention.scale_dim,
+                      .window = attention.window,
                       .position = share.segment->position,
                       .first_row = share.first_row,
                       .rows = share.rows,
-                      .cache = head_cache(attend.cache_layer, kv_head),
+                      .cache = head_cache(layer, kv_head),
                       .pages = share.segment->pages.data(),
                       .queries = qkv + (share.first_token * qkv_width) + first_channel,
                       .query_stride = qkv_width,

@@ -5,14 +5,15 @@
 #include <vector>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/memory.h"
 #include "backend/cpu/weights.h"
+#include "base/memory.h"
 
 namespace halfweight::cpu {
 
-/// The KV cache, as [layer][KV head][page], and all of `Attend` that follows its matrix, on all threads.
+/// The KV cache, as [layer][KV head][page], and attention from the qkv GEMM's output on. It runs on all threads.
 class PagedAttention {
  public:
+  /// The plan must outlive this.
   PagedAttention(const Kernels& kernels, const Plan& plan, std::int64_t max_tokens);
 
   /// One page, over all layers.
@@ -21,10 +22,11 @@ class PagedAttention {
 
   /// Works out what the layers of a step share. `segments` must outlive the step.
   void begin_step(std::span<const Segment> segments);
-  /// Of a token of the step.
+  [[nodiscard]] std::int64_t tokens() const { return std::ssize(places_); }
+  /// The position of a token of the step.
   [[nodiscard]] int position(std::int64_t token) const { return places_[token].position; }
   /// `qkv` and `out` have a row for each token; `qkv` is changed.
-  void run(const Attend& attend, const OperationWeights& weights, float* qkv, float* out);
+  void run(std::size_t layer, const Weights& weights, float* qkv, float* out);
 
  private:
   /// Some of a segment's queries, for each KV head.
@@ -39,25 +41,24 @@ class PagedAttention {
     int page = 0;
   };
 
-  [[nodiscard]] Half* head_cache(int layer, std::int64_t kv_head);
-  void turn(const Normalizer& norm, std::int64_t token, float* head) const;
-  void append(int layer, const OperationWeights& weights, std::int64_t token, float* qkv);
+  [[nodiscard]] Half* head_cache(std::size_t layer, std::int64_t kv_head);
+  /// The scaled cosines of a token's angles, and then their scaled sines.
+  [[nodiscard]] float* rotations(RopeId rope, std::int64_t token);
+  void rotate(RopeId rope, const Normalizer& norm, std::int64_t token, float* head);
+  void append(std::size_t layer, const Weights& weights, std::int64_t token, float* qkv);
 
   const Kernels* kernels_;
-  DType dtype_;
+  const Plan* plan_;
   std::int64_t heads_;
   std::int64_t kv_heads_;
   std::int64_t head_dim_;
-  std::int64_t layers_;
-  Rope rope_;
   PageShape shape_;
   std::int64_t pages_ = 0;
   Buffer<Half> cache_;
 
   std::vector<Place> places_;
   std::vector<Share> shares_;
-  /// For each token, its scaled cosines and then its scaled sines.
-  Buffer<float> turns_;
+  Buffer<float> rotations_;
 };
 
 }  // namespace halfweight::cpu

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <random>
 
-#include "backend/cpu/cpu.h"
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/multiplier.h"
 #include "backend/cpu/processor.h"
 #include "backend/cpu/tasks.h"
+#include "backend/timing.h"
 #include "base/clock.h"
 
 namespace halfweight::cpu {
@@ -84,15 +84,15 @@ double relative_distance(std::span<const float> values, std::span<const float> r
 
 }  // namespace
 
-LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
+LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype,
                          std::span<const int> batches) {
   const std::string_view instruction_set = chosen_instruction_set();
-  const std::int64_t rows = linear.rows();
-  const std::int64_t columns = linear.columns;
+  const std::int64_t rows = planned.rows();
+  const std::int64_t columns = planned.columns;
   // Each of the two layouts, and at least one copy of it to rotate through.
   require_memory(4 * rows * columns * std::int64_t{sizeof(Half)}, "the benchmark's weights", "use a smaller matrix");
-  const Matrix ours(linear, tensors, dtype, storage);
-  const Matrix dense(linear, tensors, dtype, Format::kDense);
+  const Matrix ours(rows, columns, dtype, planned.storage, reader_of(planned, tensors, dtype));
+  const Matrix dense(rows, columns, dtype, Format::kDense, reader_of(planned, tensors, dtype));
   const auto bytes = static_cast<double>(ours.bytes());
   LinearReport timing{.device_name = describe_processor(instruction_set),
                       .baseline = "halfweight " + std::string(name_of(dense.view().codec)),

@@ -102,7 +102,7 @@ halfweight_layer(gpu
     sampling/device_sampler.cpp
     timing/attention.cpp timing/attention_rig.cpp timing/linear.cpp timing/linear_rig.cpp timing/stopwatch.cpp
     tuning/choice.cpp tuning/profile.cpp tuning/table.cpp tuning/tuning.cpp
-    backend.cpp executor.cpp kernels.cpp step_tables.cpp uploader.cpp weights.cpp
+    backend.cpp calibration.cpp executor.cpp kernels.cpp step_tables.cpp uploader.cpp weights.cpp
   USES format model sampling
   PRIVATE ${vendor_libraries} ${CMAKE_DL_LIBS})
 target_compile_definitions(halfweight_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:HALFWEIGHT_BUILT_TARGETS=${built_targets}>)

@@ -1,5 +1,6 @@
 // Stands in for the GPU back end in a build with neither CUDA nor HIP.
 #include "backend/gpu/gpu.h"
+#include "backend/timing.h"
 #include "halfweight/error.h"
 
 namespace halfweight::gpu {
@@ -9,33 +10,25 @@ std::string obstacle() {
          "with nvcc on the PATH (AMD: the CMake option HALFWEIGHT_HIP=ON)";
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& /*plan*/, const TensorSource& /*tensors*/,
-                                      const BackendOptions& /*options*/, const Progress& /*progress*/) {
+std::unique_ptr<ProfilingBackend> make_backend(const Plan&, const TensorSource&, const BackendOptions&, const Progress&,
+                                               const Techniques&) {
   throw Error(obstacle());
 }
-
-LinearReport time_linear(const Linear& /*linear*/, const TensorSource& /*tensors*/, DType /*dtype*/,
-                         Storage /*storage*/, std::span<const int> /*batches*/, bool /*each_path*/) {
+std::unique_ptr<CalibrationRunner> make_runner(const Plan&, const TensorSource&, const BackendOptions&, int) {
   throw Error(obstacle());
 }
-
-double measure_bandwidth() { throw Error(obstacle()); }
-
-std::int64_t peak_bytes() { throw Error(obstacle()); }
-
-void reset_peak_bytes() { throw Error(obstacle()); }
-
-std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& /*dense*/, Storage /*storage*/, void* /*stream*/) {
-  throw Error(obstacle());
-}
-
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear&, Storage, void*) { throw Error(obstacle()); }
 std::unique_ptr<pruning::Workbench> make_workbench() { throw Error(obstacle()); }
 
-AttentionReport time_attention(std::span<const AttentionCase> /*cases*/, DType /*dtype*/, bool /*prefill*/,
-                               const Progress& /*progress*/) {
+LinearReport time_linear(const PlannedMatrix&, const TensorSource&, DType, std::span<const int>, bool) {
   throw Error(obstacle());
 }
-
-TuneReport tune(const Model& /*model*/, Storage /*storage*/, const Progress& /*progress*/) { throw Error(obstacle()); }
+double measure_bandwidth() { throw Error(obstacle()); }
+AttentionReport time_attention(std::span<const AttentionCase>, DType, bool, const Progress&) {
+  throw Error(obstacle());
+}
+TuneReport tune(const Model&, const Progress&) { throw Error(obstacle()); }
+std::int64_t peak_bytes() { throw Error(obstacle()); }
+void reset_peak_bytes() { throw Error(obstacle()); }
 
 }  // namespace halfweight::gpu

@@ -18,19 +18,19 @@ namespace {
 
 // For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
-// Of one flight. Contexts give a batch size several shapes.
+// The most graphs kept for each of the steps that can be in flight. Contexts give a batch size several shapes.
 constexpr std::size_t kMaxGraphs = 64;
 
 /// A step's graph with the marks of its phases, and where they land.
 struct ProfiledGraph {
-  ProfiledGraph(std::size_t operations, cudaStream_t stream, const std::function<void(Timeline*)>& enqueue)
-      : timeline(operations), graph(stream, [&] { enqueue(&timeline); }) {}
+  ProfiledGraph(std::size_t matrices, cudaStream_t stream, const std::function<void(Timeline*)>& enqueue)
+      : timeline(matrices), graph(stream, [&] { enqueue(&timeline); }) {}
 
   Timeline timeline;
   Graph graph;
 };
 
-bool listed_on_host(const Query& query) { return query.top > kMaxDeviceTop; }
+bool listed_on_host(const SampleRequest& sample) { return sample.top > kMaxDeviceTop; }
 
 /// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
 struct Flight {
@@ -39,21 +39,21 @@ struct Flight {
         device_tables(layout.max_bytes()),
         host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
         device_masks(host_masks.size()),
-        answers(layout.largest().queries) {}
+        results(layout.largest().samples) {}
 
-  /// Whether the host needs the query's row of logits.
-  [[nodiscard]] bool downloads(const Query& query) const { return keeps_logits || listed_on_host(query); }
+  /// Whether the host needs the sample's row of logits.
+  [[nodiscard]] bool downloads(const SampleRequest& sample) const { return keeps_logits || listed_on_host(sample); }
 
   PinnedBuffer<std::byte> host_tables;
   DeviceBuffer<std::byte> device_tables;
   PinnedBuffer<std::uint32_t> host_masks;
   DeviceBuffer<std::uint32_t> device_masks;
   /// The sampler writes them straight into host memory.
-  PinnedBuffer<DeviceAnswer> answers;
-  /// The rows of the queries that it `downloads`.
+  PinnedBuffer<DeviceResult> results;
+  /// The rows of the samples that it `downloads`.
   PinnedBuffer<float> logits;
   bool keeps_logits = false;
-  std::vector<Query> queries;
+  std::vector<SampleRequest> samples;
   std::map<StepShape, Graph> graphs;
   std::map<StepShape, ProfiledGraph> profiled_graphs;
   /// Null unless this step is profiled.
@@ -62,21 +62,9 @@ struct Flight {
   Event done = make_event();
 };
 
-/// 0 if a layer sees everything.
-int widest_window(const Plan& plan) {
-  int widest = 0;
-  for (const Operation& operation : plan.operations) {
-    const auto* attend = std::get_if<Attend>(&operation);
-    if (attend == nullptr) continue;
-    if (attend->window == 0) return 0;
-    widest = std::max(widest, attend->window);
-  }
-  return widest;
-}
-
 /// Whether steps can take the persistent kernel. Adds a notice if they should, and it cannot start.
 bool can_chain(const Plan& plan, const Techniques& techniques, cudaStream_t stream, std::vector<std::string>& notices) {
-  if (!techniques.persistent || !techniques.unified_softmax || !Sequencer::has_kernel(model_of(plan))) return false;
+  if (!techniques.persistent || !Sequencer::has_kernel(model_of(plan))) return false;
   const std::string obstacle = Sequencer::obstacle(model_of(plan), stream);
   if (obstacle.empty()) return true;
   notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ", kMaxBriefRows,
@@ -89,29 +77,21 @@ StepLayout::Waves waves_of(const Plan& plan, const Tuning& tuning, bool chains) 
   return {.items = tuning.wave_items(heads), .chain_items = chains ? Tuning{}.wave_items(heads) : 0};
 }
 
-class GpuBackend final : public Backend {
+class GpuBackend final : public ProfilingBackend {
  public:
   GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
              const Progress& progress)
       : layout_(options, waves_of(plan, tuning, can_chain(plan, tuning.techniques, stream(), notices_)),
                 widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, options.storage, progress, stream()), layout_.largest(), tuning,
-                  stream()),
+        executor_(plan, load_weights(plan, tensors, progress, stream()), layout_.largest(), tuning),
+        sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
         flights_{Flight(layout_, options), Flight(layout_, options)} {
-    if (std::holds_alternative<Head>(plan.operations.back())) {
-      sampler_ =
-          std::make_unique<Sampler>(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().queries);
-    }
     if (executor_.misses_blas()) {
       notices_.push_back(text(Blas::name(),
                               " cannot be loaded, so long prompts and large batches are slower; install it, "
                               "and add its folder to LD_LIBRARY_PATH"));
     }
   }
-  GpuBackend(const GpuBackend&) = delete;
-  GpuBackend(GpuBackend&&) = delete;
-  GpuBackend& operator=(const GpuBackend&) = delete;
-  GpuBackend& operator=(GpuBackend&&) = delete;
   ~GpuBackend() override { cudaStreamSynchronize(stream()); }
 
   [[nodiscard]] std::string device_name() const override { return device_info().name; }
@@ -131,10 +111,10 @@ class GpuBackend final : public Backend {
     const DeviceScope device;
     Flight& flight = flights_[submitted_ % flights_.size()];
     Executor::Pass pass = upload_tables(step, flight);
-    pass.last_drawn = sampler_->last_drawn();
-    for (const History& history : step.histories) sampler_->set_history(history, stream());
+    pass.last_drawn = sampler_.last_drawn();
+    for (const History& history : step.histories) sampler_.set_history(history, stream());
     launch_step(pass, flight);
-    flight.queries = step.queries;
+    flight.samples = step.samples;
     flight.keeps_logits = step.keeps_logits;
     download_logits(flight);
     check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
@@ -143,7 +123,7 @@ class GpuBackend final : public Backend {
     decoded_rows_ += std::min<std::int64_t>(std::ssize(step.tokens), pass.shape.decode_rows);  // Without padding.
   }
 
-  std::vector<Answer> collect() override {
+  std::vector<SampleResult> collect() override {
     const Flight& flight = flights_[collected_++ % flights_.size()];
     // It returns: every wait inside a kernel has a deadline (ptx/deadline.cuh).
     check(cudaEventSynchronize(flight.done.get()), "running a step");
@@ -152,25 +132,25 @@ class GpuBackend final : public Backend {
       const DeviceScope device;
       marks_ = flight.timeline->read(upload_stream_.get());  // The next step keeps the other stream busy.
     }
-    std::vector<Answer> answers;
-    answers.reserve(flight.queries.size());
+    std::vector<SampleResult> results;
+    results.reserve(flight.samples.size());
     const float* logits = flight.logits.data();
-    for (const Query& query : flight.queries) {
-      Answer& answer = answers.emplace_back(to_answer(flight.answers.data()[answers.size()], query));
-      if (listed_on_host(query) && answer.finite) {
-        answer.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, query.top);
+    for (const SampleRequest& sample : flight.samples) {
+      SampleResult& result = results.emplace_back(to_result(flight.results.data()[results.size()], sample));
+      if (listed_on_host(sample) && result.finite) {
+        result.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, sample.top);
       }
-      if (flight.downloads(query)) logits += vocab_size();
+      if (flight.downloads(sample)) logits += vocab_size();
     }
-    kept_logits_ = {flight.logits.data(), flight.keeps_logits ? flight.queries.size() * vocab_size() : 0};
-    return answers;
+    kept_logits_ = {flight.logits.data(), flight.keeps_logits ? flight.samples.size() * vocab_size() : 0};
+    return results;
   }
 
   [[nodiscard]] std::span<const float> logits() const override { return kept_logits_; }
 
   [[nodiscard]] EngineStats stats() const override {
     const DeviceScope device;
-    return {.attention_heads = decoded_rows_ * executor_.plan().heads * executor_.plan().cache_layers,
+    return {.attention_heads = decoded_rows_ * executor_.plan().heads * std::ssize(executor_.plan().blocks),
             .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front()),
             .persistent_steps = persistent_steps_};
   }
@@ -178,45 +158,22 @@ class GpuBackend final : public Backend {
   void set_profiling(bool on) override { profiling_ = on; }
   [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
 
-  void run_block(std::span<const Segment> segments, std::span<float> stream_values,
-                 std::span<Tap* const> taps) override {
-    const DeviceScope device;
-    Executor::Pass pass = upload_tables({.segments = {segments.begin(), segments.end()}}, flights_[0]);
-    pass.taps = taps;
-    // Padding rows would count towards the taps.
-    const int hidden_size = executor_.plan().hidden_size;
-    const std::size_t rows = stream_values.size() / hidden_size;
-    pass.shape.rows = static_cast<int>(rows);
-
-    const std::size_t width = hidden_size * sizeof(float);
-    const std::size_t pitch = pitch_of(hidden_size) * sizeof(float);
-    float* const on_device = executor_.residual_stream();
-    check(cudaMemcpy2DAsync(on_device, pitch, stream_values.data(), width, width, rows, cudaMemcpyDefault, stream()),
-          "copying activations");
-    executor_.enqueue(pass);
-    if (taps.empty()) {
-      check(cudaMemcpy2DAsync(stream_values.data(), width, on_device, pitch, width, rows, cudaMemcpyDefault, stream()),
-            "copying activations");
-    }
-    synchronize(stream());
-  }
-
  private:
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
 
   void launch_step(Executor::Pass pass, Flight& flight) {
-    const std::size_t operations = executor_.plan().operations.size();
+    const std::size_t matrices = executor_.plan().matrices.size();
     const auto enqueue = [&](Timeline* timeline) {
       const auto mark = [&](Phase phase) {
-        if (timeline != nullptr) launch_stamp(timeline->begin(phase, operations - 1), stream());
+        if (timeline != nullptr) launch_stamp(timeline->begin(phase, executor_.plan().head->matrix), stream());
       };
       pass.timeline = timeline;
       if (executor_.enqueue(pass)) persistent_shapes_.insert(pass.shape);
       mark(Phase::kSampling);
-      if (pass.shape.queries > 0) {
-        sampler_->launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.queries, pass.shape.queries,
-                         flight.answers.data(), stream(), flight.device_masks.data());
+      if (pass.shape.samples > 0) {
+        sampler_.launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples,
+                        flight.results.data(), stream(), flight.device_masks.data());
       }
       mark(Phase::kEnd);
     };
@@ -224,8 +181,7 @@ class GpuBackend final : public Backend {
     if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes to record.
       enqueue(nullptr);
     } else if (profiling_) {
-      const auto& profiled =
-          flight.profiled_graphs.try_emplace(pass.shape, operations, stream(), enqueue).first->second;
+      const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;
       profiled.graph.launch(stream());
       flight.timeline = &profiled.timeline;
     } else {
@@ -247,12 +203,12 @@ class GpuBackend final : public Backend {
   }
 
   void download_logits(Flight& flight) {
-    const auto downloads = [&](const Query& query) { return flight.downloads(query); };
-    const std::size_t needed = std::ranges::count_if(flight.queries, downloads) * vocab_size();
+    const auto downloads = [&](const SampleRequest& sample) { return flight.downloads(sample); };
+    const std::size_t needed = std::ranges::count_if(flight.samples, downloads) * vocab_size();
     if (flight.logits.size() < needed) flight.logits = PinnedBuffer<float>(needed);
     float* to = flight.logits.data();
-    for (std::size_t i = 0; i < flight.queries.size(); ++i) {
-      if (!downloads(flight.queries[i])) continue;
+    for (std::size_t i = 0; i < flight.samples.size(); ++i) {
+      if (!downloads(flight.samples[i])) continue;
       copy(to, executor_.logits() + (i * pitch_of(vocab_size())), vocab_size(), stream());
       to += vocab_size();
     }
@@ -263,7 +219,7 @@ class GpuBackend final : public Backend {
   std::vector<std::string> notices_;
   StepLayout layout_;
   Executor executor_;
-  std::unique_ptr<Sampler> sampler_;
+  Sampler sampler_;
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;
   std::size_t collected_ = 0;
@@ -285,12 +241,13 @@ void check_limits(const Plan& plan) {
   }
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
-                                      const Progress& progress) {
+std::unique_ptr<ProfilingBackend> make_backend(const Plan& plan, const TensorSource& tensors,
+                                               const BackendOptions& options, const Progress& progress,
+                                               const Techniques& techniques) {
   check_limits(plan);
   const DeviceScope device;
   Tuning tuning = load_tuning(device_info());
-  tuning.techniques = options.techniques;
+  tuning.techniques = techniques;
   return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
 }
 

@@ -6,13 +6,14 @@
 namespace halfweight::gpu {
 namespace {
 
-std::vector<Multiplier::Use> uses_of(const Plan& plan, const std::vector<Weights>& weights, const StepShape& largest) {
+std::vector<Multiplier::Use> uses_of(const Plan& plan, const Weights& weights, const StepShape& largest) {
   std::vector<Multiplier::Use> uses;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (std::holds_alternative<Embed>(plan.operations[i])) continue;
-    uses.push_back({.matrix = &weights[i].matrix,
-                    .max_tokens = std::holds_alternative<Head>(plan.operations[i]) ? largest.queries : largest.rows,
-                    .finished = finishes_product(plan.operations[i])});
+  for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
+    if (plan.matrices[id].is_table()) continue;
+    const MatrixRole role = plan.matrices[id].role;
+    uses.push_back({.matrix = &weights.matrices[id].packed,
+                    .max_tokens = role == MatrixRole::kHead ? largest.samples : largest.rows,
+                    .finished = finishes_product(role)});
   }
   return uses;
 }
@@ -24,175 +25,201 @@ DeviceBuffer<T> rows_of(int rows, int columns) {
 
 }  // namespace
 
-/// One pass over the operations. `Embed` and `Project` only note what the stream is owed; the next norm pays it.
+/// One pass over the plan. No kernel of its own updates the residual: the embedding and the GEMMs that add to it only
+/// note their terms in `pending_`, and the next norm adds them on its way.
 class Executor::Walk {
  public:
   Walk(const Executor& executor, const Pass& pass)
       : executor_(executor),
+        plan_(executor.plan_),
+        weights_(executor.weights_),
         pass_(pass),
-        sequencer_(model_of(executor.plan_), pass.shape, executor.multiplier_,
-                   pass.taps.empty() ? executor.arena_.data() : nullptr, pass.stream) {}
+        sequencer_(model_of(plan_), pass.shape, executor.multiplier_, executor.arena_.data(), pass.stream) {}
 
   /// Returns whether it launched the persistent kernel.
   bool run() {
-    for (; index_ < executor_.weights_.size(); ++index_) std::visit(*this, executor_.plan_.operations[index_]);
-    if (std::holds_alternative<Project>(executor_.plan_.operations.back())) settle(pass_.shape.rows);
+    if (plan_.embedding) embed(*plan_.embedding);
+    for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
+      attend(layer, plan_.blocks[layer].attention);
+      feed_forward(plan_.blocks[layer].mlp);
+    }
+    if (!plan_.head) update_residual(rows(), nullptr);
+    if (plan_.head && pass_.shape.samples > 0) predict(*plan_.head, pass_.shape.samples);
     sequencer_.flush();
     return sequencer_.has_chained();
   }
 
-  void operator()(const Embed& operation) {
-    owed_.rows = pass_.tables.rows;
-    owed_.last_drawn = pass_.last_drawn;
-    owed_.positions = weights().positions.data();
-    if (!operation.to_branch) {
-      owed_.embeddings = weights().table.data();
+ private:
+  [[nodiscard]] int rows() const { return pass_.shape.rows; }
+  [[nodiscard]] Half* intermediate() const { return executor_.intermediate_.data(); }
+
+  void embed(const Embedding& embedding) {
+    const Half* const table = weights_.matrices[embedding.table].table.data();
+    pending_.rows = pass_.tables.rows;
+    pending_.last_drawn = pass_.last_drawn;
+    if (embedding.positions) pending_.positions = weights_.matrices[*embedding.positions].table.data();
+    if (!embedding.projection) {
+      pending_.embeddings = table;
       return;
     }
-    launch_gather({.table = weights().table.data(),
-                   .columns = operation.table.columns,
+    launch_gather({.table = table,
+                   .columns = plan_.matrices[embedding.table].columns,
                    .rows = pass_.tables.rows,
                    .last_drawn = pass_.last_drawn,
-                   .out = executor_.branch_.data()},
-                  pass_.shape.rows, pass_.stream);
+                   .out = intermediate()},
+                  rows(), pass_.stream);
+    add_to_residual(*embedding.projection);
   }
 
-  void operator()(const Attend& operation) {
+  void attend(std::size_t layer, const Attention& attention) {
     const Product qkv =
-        multiply(normed(operation.norm, pass_.shape.rows), pass_.shape.rows, chain::Service::kAttention);
-    const std::int64_t layer_values = executor_.heads_.page_values() * executor_.cache_pages_;
+        multiply(attention.qkv, normed(attention.norm, attention.qkv, rows()), rows(), chain::Service::kAttention);
+    const Rope& rope = plan_.ropes[attention.rope];
     const AttentionArguments args{.shape = executor_.heads_,
-                                  .dtype = executor_.plan_.dtype,
-                                  .window = operation.window,
+                                  .dtype = plan_.dtype,
+                                  .window = attention.window,
                                   .unified_softmax = executor_.unified_softmax_,
                                   .tables = pass_.tables,
                                   .qkv = qkv,
-                                  .query_norm = weights().query_norm.data(),
-                                  .key_norm = weights().key_norm.data(),
-                                  .query_epsilon = operation.query_norm.epsilon,
-                                  .key_epsilon = operation.key_norm.epsilon,
-                                  .rope_frequencies = executor_.rope_frequencies_.data(),
-                                  .rope_pairs = static_cast<int>(executor_.rope_frequencies_.size()),
-                                  .rope_adjacent = executor_.plan_.rope.adjacent,
-                                  .rope_scale = executor_.plan_.rope.scale,
-                                  .cache = executor_.cache_.data() + (operation.cache_layer * layer_values),
+                                  .query_norm = weights_.norms[attention.query_norm].weight.data(),
+                                  .key_norm = weights_.norms[attention.key_norm].weight.data(),
+                                  .query_epsilon = plan_.norms[attention.query_norm].epsilon,
+                                  .key_epsilon = plan_.norms[attention.key_norm].epsilon,
+                                  .rope_frequencies = weights_.rope_frequencies[attention.rope].data(),
+                                  .rope_pairs = static_cast<int>(rope.frequencies.size()),
+                                  .rope_adjacent = rope.adjacent,
+                                  .rope_scale = rope.scale,
+                                  .cache = cache_of(layer),
                                   .cache_pages = executor_.cache_pages_,
+                                  .scale_dim = attention.scale_dim,
                                   .queries = executor_.queries_.data(),
                                   .partials = executor_.attention_partials_.data(),
                                   .fallbacks = executor_.fallbacks_.data(),
-                                  .out = executor_.branch_.data()};
-    sequencer_.attention(args, begin(Phase::kAttention));
+                                  .out = intermediate()};
+    sequencer_.attention(args, begin(Phase::kAttention, attention.qkv));
+    add_to_residual(attention.out);
   }
 
-  void operator()(const Gate& operation) {
-    multiply(normed(operation.norm, pass_.shape.rows), pass_.shape.rows, chain::Service::kNone, operation.activation,
-             executor_.branch_.data());
+  void feed_forward(const Mlp& mlp) {
+    multiply(mlp.up, normed(mlp.norm, mlp.up, rows()), rows(), chain::Service::kNone, mlp.activation, intermediate());
+    add_to_residual(mlp.down);
   }
 
-  void operator()(const Project& /*operation*/) {
-    owed_.addend = multiply(executor_.branch_.data(), pass_.shape.rows, chain::Service::kNorm);
-  }
-
-  void operator()(const Head& operation) {
-    const int queries = pass_.shape.queries;
-    if (queries == 0) return;
-    owed_.queries = pass_.tables.queries;
+  void predict(const Head& head, int samples) {
     Half* const gathered = executor_.normed_.data();
-    if (operation.from_branch) {
+    if (head.projection) {
+      multiply(*head.projection, normed(head.norm, *head.projection, rows()), rows(), chain::Service::kNone,
+               Activation::kNone, intermediate());
       sequencer_.flush();
-      launch_gather({.table = executor_.branch_.data(),
-                     .columns = operation.linear.columns,
-                     .queries = pass_.tables.queries,
+      launch_gather({.table = intermediate(),
+                     .columns = plan_.matrices[head.matrix].columns,
+                     .samples = pass_.tables.samples,
                      .out = gathered},
-                    queries, pass_.stream);
+                    samples, pass_.stream);
     } else {
-      normed(operation.norm, queries);
+      pending_.samples = pass_.tables.samples;
+      normed(head.norm, head.matrix, samples);
     }
     sequencer_.end_chains();
-    const Product logits = multiply(gathered, queries, chain::Service::kNone);
-    launch_sum(logits, queries, executor_.logits_.data(), pass_.stream);
+    const Product logits = multiply(head.matrix, gathered, samples, chain::Service::kNone);
+    launch_sum(logits, samples, executor_.logits_.data(), pass_.stream);
   }
 
- private:
-  [[nodiscard]] const Weights& weights() const { return executor_.weights_[index_]; }
-
-  void settle(int tokens) {
-    owed_.stream = executor_.stream_.data();
-    owed_.hidden_size = executor_.plan_.hidden_size;
-    owed_.dtype = executor_.plan_.dtype;
-    sequencer_.norm(std::exchange(owed_, {}), tokens, begin(Phase::kNorm));
+  [[nodiscard]] Half* cache_of(std::size_t layer) const {
+    switch (plan_.blocks[layer].attention.cache) {
+      case CacheType::kHalf:
+        break;
+    }
+    return executor_.cache_.data() + (layer * executor_.heads_.page_values() * executor_.cache_pages_);
   }
 
-  [[nodiscard]] std::uint64_t* begin(Phase phase) const {
-    return pass_.timeline == nullptr ? nullptr : pass_.timeline->begin(phase, index_);
+  [[nodiscard]] std::uint64_t* begin(Phase phase, MatrixId matrix) const {
+    return pass_.timeline == nullptr ? nullptr : pass_.timeline->begin(phase, matrix);
   }
 
-  /// With an `out`, the product is finished into it.
-  Product multiply(const Half* x, int tokens, chain::Service reader, Activation activation = Activation::kNone,
-                   Half* out = nullptr) {
-    const PackedMatrix& matrix = weights().matrix;
+  /// With an `out`, the GEMM writes its activation there.
+  Product multiply(MatrixId id, const Half* x, int tokens, chain::Service reader,
+                   Activation activation = Activation::kNone, Half* out = nullptr) {
+    const LoadedMatrix& matrix = weights_.matrices[id];
     if (!pass_.taps.empty()) {
       sequencer_.flush();
-      pass_.taps[index_]->add({.values = x, .tokens = tokens, .dtype = matrix.dtype, .stream = pass_.stream});
+      pass_.taps[id]->add(GpuTapInput{.values = x, .tokens = tokens, .dtype = plan_.dtype, .stream = pass_.stream});
     }
-    const Finish finish{.bias = weights().bias.data(), .activation = activation, .out = out};
-    Product product = sequencer_.multiply(matrix, x, tokens, finish, reader, begin(Phase::kProduct));
+    const Finish finish{.bias = matrix.bias.data(), .activation = activation, .out = out};
+    Product product = sequencer_.multiply(matrix.packed, x, tokens, finish, reader, begin(Phase::kGemm, id));
     product.bias = finish.bias;
     return product;
   }
 
-  const Half* normed(const Norm& norm, int tokens) {
-    owed_.weight = weights().norm.data();
-    owed_.bias = weights().norm_bias.data();
-    owed_.epsilon = norm.epsilon;
-    owed_.replaces_stream = norm.replaces_stream;
-    owed_.out = executor_.normed_.data();
-    settle(tokens);
+  /// residual += matrix(intermediate).
+  void add_to_residual(MatrixId id) { pending_.addend = multiply(id, intermediate(), rows(), chain::Service::kNorm); }
+
+  void update_residual(int tokens, std::uint64_t* stamp) {
+    pending_.residual = executor_.residual_.data();
+    pending_.hidden_size = plan_.hidden_size;
+    pending_.dtype = plan_.dtype;
+    sequencer_.norm(std::exchange(pending_, {}), tokens, stamp);
+  }
+
+  /// Returns norm(residual), which is the input of the matrix `reader`.
+  const Half* normed(NormId id, MatrixId reader, int tokens) {
+    pending_.weight = weights_.norms[id].weight.data();
+    pending_.bias = weights_.norms[id].bias.data();
+    pending_.epsilon = plan_.norms[id].epsilon;
+    pending_.replaces_residual = plan_.norms[id].replaces_residual;
+    pending_.out = executor_.normed_.data();
+    update_residual(tokens, begin(Phase::kNorm, reader));
     return executor_.normed_.data();
   }
 
   const Executor& executor_;
+  const Plan& plan_;
+  const Weights& weights_;
   const Pass& pass_;
   Sequencer sequencer_;
-  std::size_t index_ = 0;
-  NormArguments owed_;
+  NormArguments pending_;
 };
 
-Executor::Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, const Tuning& tuning,
-                   cudaStream_t stream)
+Executor::Executor(Plan plan, Weights weights, const StepShape& largest, const Tuning& tuning)
     : plan_(std::move(plan)),
       heads_(head_shape(plan_)),
       unified_softmax_(tuning.techniques.unified_softmax),
       weights_(std::move(weights)),
       multiplier_(uses_of(plan_, weights_, largest), tuning),
-      rope_frequencies_(upload(plan_.rope.frequencies, stream)),
-      stream_(rows_of<float>(largest.rows, plan_.hidden_size)),
-      normed_(rows_of<Half>(std::max(largest.rows, largest.queries),
-                            std::max(plan_.hidden_size, matrix_of(plan_.operations.back()).columns))),
-      branch_(rows_of<Half>(
-          largest.rows, std::ranges::max_element(weights_, {}, [](const Weights& each) { return each.matrix.columns; })
-                            ->matrix.columns)),
+      residual_(rows_of<float>(largest.rows, plan_.hidden_size)),
+      normed_(rows_of<Half>(std::max(largest.rows, largest.samples),
+                            std::max(plan_.hidden_size, plan_.head ? plan_.matrices[plan_.head->matrix].columns : 0))),
+      intermediate_(rows_of<Half>(largest.rows, plan_.max_columns())),
       queries_(rows_of<Half>(largest.rows * plan_.heads, plan_.head_dim)),
       attention_partials_(make_mailboxes(heads_.mailbox_floats(largest.decode_items))),
-      logits_(rows_of<float>(std::holds_alternative<Head>(plan_.operations.back()) ? largest.queries : 0,
-                             plan_.vocab_size)),
+      logits_(rows_of<float>(plan_.head ? largest.samples : 0, plan_.vocab_size)),
       arena_(largest.brief ? Sequencer::kArenaBytes : 0) {}
 
 Footprint Executor::footprint() const {
-  Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_layers * std::int64_t{sizeof(Half)}};
-  for (const Weights& weights : weights_) {
-    footprint.weight_bytes += weights.bytes();
-    footprint.operation_bytes.push_back(weights.table.size() == 0 ? weights.bytes() : 0);
-    footprint.step_weight_bytes += footprint.operation_bytes.back();
+  Footprint footprint{.page_bytes = heads_.page_values() * plan_.cache_channel_bytes()};
+  for (const LoadedNorm& norm : weights_.norms) footprint.weight_bytes += norm.weight.bytes() + norm.bias.bytes();
+  footprint.step_weight_bytes = footprint.weight_bytes;
+  for (const LoadedMatrix& matrix : weights_.matrices) {
+    footprint.weight_bytes += matrix.bytes();
+    footprint.step_weight_bytes += footprint.matrix_bytes.emplace_back(matrix.table.size() == 0 ? matrix.bytes() : 0);
   }
   return footprint;
 }
 
 void Executor::allocate_cache(int pages) {
   cache_pages_ = pages;
-  cache_ = DeviceBuffer<Half>(heads_.page_values() * pages * plan_.cache_layers);
+  cache_ = DeviceBuffer<Half>(heads_.page_values() * pages * plan_.blocks.size());
 }
 
 bool Executor::enqueue(const Pass& pass) const { return Walk(*this, pass).run(); }
+
+int widest_window(const Plan& plan) {
+  int widest = 0;
+  for (const Block& block : plan.blocks) {
+    if (block.attention.window == 0) return 0;
+    widest = std::max(widest, block.attention.window);
+  }
+  return widest;
+}
 
 }  // namespace halfweight::gpu

@@ -3,14 +3,18 @@
 #include <span>
 #include <vector>
 
+#include "backend/calibration.h"
 #include "backend/gpu/chain/sequencer.h"
 #include "backend/gpu/timeline.h"
 #include "backend/gpu/weights.h"
 
 namespace halfweight::gpu {
 
-/// Whether the operation's product is finished. Of the others, the next kernel adds up the partial sums.
-inline bool finishes_product(const Operation& operation) { return std::holds_alternative<Gate>(operation); }
+/// Whether the matrix's GEMM applies its bias and activation itself. Otherwise the next kernel adds up its partial
+/// sums.
+inline bool finishes_product(MatrixRole role) {
+  return role == MatrixRole::kGateUp || role == MatrixRole::kUp || role == MatrixRole::kProjectOut;
+}
 
 /// Turns a plan into kernel launches. It owns the weights, the activations and the cache, and allocates nothing while
 /// it runs, so that a step can be recorded as a graph.
@@ -21,14 +25,13 @@ class Executor {
     StepShape shape;
     StepTables tables;
     const Token* last_drawn = nullptr;
-    /// None, or for each operation one that is shown its matrix's input.
+    /// None, or for each matrix one that is shown its input.
     std::span<Tap* const> taps;
     cudaStream_t stream = nullptr;
     Timeline* timeline = nullptr;
   };
 
-  Executor(Plan plan, std::vector<Weights> weights, const StepShape& largest, const Tuning& tuning,
-           cudaStream_t stream);
+  Executor(Plan plan, Weights weights, const StepShape& largest, const Tuning& tuning);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] Footprint footprint() const;
@@ -40,8 +43,8 @@ class Executor {
   bool enqueue(const Pass& pass) const;  // NOLINT(modernize-use-nodiscard): most callers only want the launches.
 
   /// [token][pitch]: the input and the output of a block's plan.
-  [[nodiscard]] float* residual_stream() const { return stream_.data(); }
-  /// [query][pitch].
+  [[nodiscard]] float* residual() const { return residual_.data(); }
+  /// [sample][pitch].
   [[nodiscard]] const float* logits() const { return logits_.data(); }
   /// On the device: the heads that decode attention has recomputed so far.
   [[nodiscard]] const unsigned long long* fallbacks() const { return fallbacks_.data(); }
@@ -52,12 +55,12 @@ class Executor {
   Plan plan_;
   HeadShape heads_;
   bool unified_softmax_;
-  std::vector<Weights> weights_;
+  Weights weights_;
   Multiplier multiplier_;
-  DeviceBuffer<float> rope_frequencies_;
-  DeviceBuffer<float> stream_;
+  DeviceBuffer<float> residual_;
+  /// The inputs of the GEMMs that read the residual, and of those that add to it.
   DeviceBuffer<Half> normed_;
-  DeviceBuffer<Half> branch_;
+  DeviceBuffer<Half> intermediate_;
   DeviceBuffer<Half> queries_;
   DeviceBuffer<float> attention_partials_;
   DeviceBuffer<unsigned long long> fallbacks_{1};
@@ -71,6 +74,9 @@ class Executor {
 inline HeadShape head_shape(const Plan& plan) {
   return {.heads = plan.heads, .kv_heads = plan.kv_heads, .head_dim = plan.head_dim};
 }
+
+/// The most tokens that any layer sees, or 0 if one sees them all.
+int widest_window(const Plan& plan);
 
 inline Sequencer::Model model_of(const Plan& plan) {
   return {.heads = head_shape(plan), .dtype = plan.dtype, .hidden_size = plan.hidden_size};

@@ -27,15 +27,16 @@ int padded_batch(int rows) {
   return round_up(rows, rows <= 64 ? 8 : 32);
 }
 
-/// Whether query i is for row i, for every row, or there are no queries. ops/norm.cuh says why a chain needs that.
-bool queries_are_rows(const Step& step) {
-  return step.queries.empty() ||
-         std::ranges::equal(step.queries, std::views::iota(0, static_cast<int>(step.segments.size())), {}, &Query::row);
+/// Whether sample i is for row i, for every row, or there are no samples. ops/norm.cuh says why a chain needs that.
+bool samples_are_rows(const Step& step) {
+  return step.samples.empty() ||
+         std::ranges::equal(step.samples, std::views::iota(0, static_cast<int>(step.segments.size())), {},
+                            &SampleRequest::row);
 }
 
 std::size_t fixed_bytes(const StepShape& shape) {
-  return (shape.queries * sizeof(Query)) + (shape.rows * sizeof(TokenRow)) + (shape.decode_items * sizeof(DecodeItem)) +
-         (shape.prefill_items * sizeof(PrefillItem));
+  return (shape.samples * sizeof(SampleRequest)) + (shape.rows * sizeof(TokenRow)) +
+         (shape.decode_items * sizeof(DecodeItem)) + (shape.prefill_items * sizeof(PrefillItem));
 }
 
 }  // namespace
@@ -47,7 +48,7 @@ StepShape StepLayout::largest() const {
   const int batch = padded_batch(std::max(options_.max_slots, options_.max_verified_tokens));
   return {.decode_rows = batch,
           .rows = std::max(options_.max_tokens, batch),
-          .queries = std::max(options_.max_queries, batch),
+          .samples = std::max(options_.max_samples, batch),
           .decode_items = padded_items(batch + std::max(most_items(), waves_.chain_items)),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens),
           .verifies = options_.max_verified_tokens > 0,
@@ -61,7 +62,7 @@ std::size_t StepLayout::max_bytes() const {
 StepShape StepLayout::shape_of(const Step& step) const {
   const std::vector<int> pages = decoded_pages(step);
   StepShape shape{.decode_rows = static_cast<int>(pages.size()),
-                  .queries = static_cast<int>(step.queries.size()),
+                  .samples = static_cast<int>(step.samples.size()),
                   .verifies = step.verifies};
   for (const Segment& segment : step.segments) {
     if (shape.rows >= shape.decode_rows) shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
@@ -69,10 +70,10 @@ StepShape StepLayout::shape_of(const Step& step) const {
   }
   if (shape.prefill_items == 0) {
     shape.rows = shape.decode_rows = padded_batch(shape.rows);
-    if (shape.queries > 0) shape.queries = std::max(shape.queries, shape.rows);
+    if (shape.samples > 0) shape.samples = std::max(shape.samples, shape.rows);
   }
   const std::int64_t total = sum(pages);
-  shape.brief = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxBriefRows && queries_are_rows(step) &&
+  shape.brief = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxBriefRows && samples_are_rows(step) &&
                 total < 2 * waves_.chain_items * kLongSplitPages;
   // A token whose share of the items is less than one still gets one.
   if (shape.brief) {
@@ -85,8 +86,8 @@ StepShape StepLayout::shape_of(const Step& step) const {
 }
 
 StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
-  StepTables tables{.queries = reinterpret_cast<Query*>(block)};
-  tables.rows = reinterpret_cast<TokenRow*>(tables.queries + shape.queries);
+  StepTables tables{.samples = reinterpret_cast<SampleRequest*>(block)};
+  tables.rows = reinterpret_cast<TokenRow*>(tables.samples + shape.samples);
   tables.decode_items = reinterpret_cast<DecodeItem*>(tables.rows + shape.rows);
   tables.prefill_items = reinterpret_cast<PrefillItem*>(tables.decode_items + shape.decode_items);
   tables.pages = reinterpret_cast<int*>(tables.prefill_items + shape.prefill_items);
@@ -123,7 +124,8 @@ int StepLayout::splits_of(int pages, std::int64_t total_pages, bool brief) const
 
 std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byte* block) const {
   const StepTables tables = locate(shape, block);
-  std::fill(std::ranges::copy(step.queries, tables.queries).out, tables.queries + shape.queries, Query{.slot = -1});
+  std::fill(std::ranges::copy(step.samples, tables.samples).out, tables.samples + shape.samples,
+            SampleRequest{.slot = -1});
   std::fill_n(tables.rows, shape.rows, TokenRow{});
   std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
 

@@ -56,7 +56,7 @@ struct StepShape {
   /// They come first: the rows of one-token segments, or all of a step that verifies.
   int decode_rows = 0;
   int rows = 0;
-  int queries = 0;
+  int samples = 0;
   int decode_items = 0;
   int prefill_items = 0;
   /// Whether decode rows attend to each other.
@@ -68,7 +68,7 @@ struct StepShape {
 };
 
 struct StepTables {
-  Query* queries = nullptr;
+  SampleRequest* samples = nullptr;
   TokenRow* rows = nullptr;
   DecodeItem* decode_items = nullptr;
   PrefillItem* prefill_items = nullptr;

@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "backend/gpu/runtime/cuda.h"
-#include "backend/phases.h"
+#include "backend/profiling.h"
 
 namespace halfweight::gpu {
 
 class Timeline {
  public:
-  /// An operation has up to three phases.
-  explicit Timeline(std::size_t operations) : stamps_((3 * operations) + 2) {}
+  /// Each of the plan's matrices has up to three phases.
+  explicit Timeline(std::size_t matrices) : stamps_((3 * matrices) + 2) {}
 
   /// Returns where a kernel notes the time at which the phase's inputs are there.
-  std::uint64_t* begin(Phase phase, std::size_t operation) {
-    marks_.push_back({.phase = phase, .operation = operation});
+  std::uint64_t* begin(Phase phase, MatrixId matrix) {
+    marks_.push_back({.phase = phase, .matrix = matrix});
     return stamps_.data() + marks_.size() - 1;
   }
 

@@ -9,7 +9,7 @@
 namespace halfweight::gpu {
 
 /// The rows of a matrix on the GPU, where each part is padded with zero rows to its pitch.
-int padded_rows(const Linear& linear);
+int padded_rows(const PlannedMatrix& planned);
 
 enum class RowOrder : std::uint8_t {
   kStacked,
@@ -18,21 +18,17 @@ enum class RowOrder : std::uint8_t {
 };
 
 /// Streams tensors to the GPU through two pinned buffers: all threads fill one while the other is copied.
-class Uploader {
+class Uploader : Immovable {
  public:
   Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream);
-  Uploader(const Uploader&) = delete;
-  Uploader(Uploader&&) = delete;
-  Uploader& operator=(const Uploader&) = delete;
-  Uploader& operator=(Uploader&&) = delete;
   ~Uploader();
 
-  /// Fills `padded_rows(linear)` rows that lie `pitch` values apart, and waits for them to arrive.
-  void matrix(const Linear& linear, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
-  /// [row][pitch]; empty if the matrix has no parts.
-  [[nodiscard]] DeviceBuffer<Half> table(const Linear& linear);
+  /// Fills `padded_rows(planned)` rows that lie `pitch` values apart, and waits for them to arrive.
+  void matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
+  /// [row][pitch].
+  [[nodiscard]] DeviceBuffer<Half> table(const PlannedMatrix& planned);
   /// A value for each padded row, or none.
-  [[nodiscard]] DeviceBuffer<float> bias(const Linear& linear, RowOrder order = RowOrder::kStacked) const;
+  [[nodiscard]] DeviceBuffer<float> bias(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked) const;
   /// Padded to its pitch; empty if the name is.
   [[nodiscard]] DeviceBuffer<float> vector(const std::string& name) const;
 

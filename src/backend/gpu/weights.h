@@ -3,32 +3,34 @@
 #include <vector>
 
 #include "backend/gpu/linear/packed_matrix.h"
-#include "base/storage.h"
 #include "model/plan.h"
 
 namespace halfweight::gpu {
 
-/// One operation's weights on the GPU. What the operation does not have is empty.
-struct Weights {
-  /// `Embed` alone: [token or position][pitch].
+struct LoadedMatrix {
+  /// A table's plain rows, [row][pitch]. Any other matrix is packed.
   DeviceBuffer<Half> table;
-  DeviceBuffer<Half> positions;
-  PackedMatrix matrix;
+  PackedMatrix packed;
   DeviceBuffer<float> bias;
-  DeviceBuffer<float> norm;
-  DeviceBuffer<float> norm_bias;
-  DeviceBuffer<float> query_norm;
-  DeviceBuffer<float> key_norm;
 
   [[nodiscard]] std::int64_t bytes() const {
-    return matrix.bytes() +
-           static_cast<std::int64_t>(table.bytes() + positions.bytes() + norm_bias.bytes() + bias.bytes() +
-                                     norm.bytes() + query_norm.bytes() + key_norm.bytes());
+    return packed.bytes() + static_cast<std::int64_t>(table.bytes() + bias.bytes());
   }
 };
 
-/// An entry for each of the plan's operations. Only one matrix at a time lies on the GPU unpacked.
-std::vector<Weights> load_weights(const Plan& plan, const TensorSource& tensors, Storage storage,
-                                  const Progress& progress, cudaStream_t stream);
+struct LoadedNorm {
+  DeviceBuffer<float> weight;
+  DeviceBuffer<float> bias;
+};
+
+/// An entry for each of the plan's matrices, norms and RoPEs. A buffer for what the plan lacks is empty.
+struct Weights {
+  std::vector<LoadedMatrix> matrices;
+  std::vector<LoadedNorm> norms;
+  std::vector<DeviceBuffer<float>> rope_frequencies;
+};
+
+/// Only one matrix at a time lies on the GPU unpacked.
+Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, cudaStream_t stream);
 
 }  // namespace halfweight::gpu

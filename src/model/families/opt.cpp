@@ -1,5 +1,5 @@
 // OPT (Zhang et al., arXiv 2205.01068): LayerNorm, ReLU, biases and learned positions. The 350M model is post-norm, and
-// its embedding is narrower than its stream.
+// its embedding is narrower than its blocks.
 #include "base/text.h"
 #include "model/families/families.h"
 #include "model/families/settings.h"

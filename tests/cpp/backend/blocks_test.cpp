@@ -1,4 +1,4 @@
-// `run_block`, which calibration uses.
+// The parts of a model, as calibration runs them.
 #include <numeric>
 
 #include "backend/harness.h"
@@ -18,7 +18,7 @@ Rows to_rows(std::span<const float> values, std::size_t width) {
 
 Rows empty_taps(const Plan& plan) {
   Rows taps;
-  for (const Operation& operation : plan.operations) taps.emplace_back(matrix_of(operation).columns);
+  for (const PlannedMatrix& matrix : plan.matrices) taps.emplace_back(matrix.columns);
   return taps;
 }
 
@@ -29,15 +29,10 @@ void check(Device device, const TinySpec& spec, const std::vector<int>& lengths)
   const std::size_t hidden = spec.hidden_size;
   const int tokens = std::reduce(lengths.begin(), lengths.end());
   const int slots = static_cast<int>(lengths.size());
-  const auto backend = make_backend(device, plan, *tensors,
-                                    {.max_slots = slots,
-                                     .max_tokens = tokens,
-                                     .max_queries = slots,
-                                     .max_positions = 512,
-                                     .token_count = spec.vocab_size},
-                                    {});
   constexpr int kPagesEach = 512 / kPageTokens;
-  backend->allocate_cache(slots * kPagesEach);
+  const auto runner = make_calibration_runner(
+      device, plan, *tensors, {.max_slots = slots, .max_tokens = tokens, .max_samples = slots, .max_positions = 512},
+      slots * kPagesEach);
   std::vector<int> pages(lengths.size() * kPagesEach);
   std::iota(pages.rbegin(), pages.rend(), 0);
   std::vector<Segment> segments(slots);
@@ -53,43 +48,43 @@ void check(Device device, const TinySpec& spec, const std::vector<int>& lengths)
   std::ranges::generate(input, [&] { return normal(random); });
 
   std::vector<float> whole = input;
-  backend->run_block(segments, whole, {});
+  runner->run({.segments = segments}, whole, {});
 
   const auto workbench = pruning::make_workbench(device);
-  const auto in_two_calls = [&](std::span<float> stream, std::span<Tap* const> taps) {
+  const auto in_two_calls = [&](std::span<float> residual, std::span<Tap* const> taps) {
     constexpr int kFirstCall = 5;
     Segment start = segments[0];
     start.count = kFirstCall;
-    backend->run_block({&start, 1}, stream.first(kFirstCall * hidden), taps);
+    runner->run({.segments = {start}}, residual.first(kFirstCall * hidden), taps);
     std::vector<Segment> rest = segments;
     rest[0].position += kFirstCall;
     rest[0].count -= kFirstCall;
-    backend->run_block(rest, stream.subspan(kFirstCall * hidden), taps);
+    runner->run({.segments = rest}, residual.subspan(kFirstCall * hidden), taps);
   };
-  std::vector<float> stream = input;
+  std::vector<float> residual = input;
   const auto squares_from = [&](const auto& make_tap) {
     std::vector<std::unique_ptr<Tap>> owned;
     std::vector<Tap*> taps;
-    taps.reserve(plan.operations.size());
-    for (const Operation& operation : plan.operations) {
-      taps.push_back(owned.emplace_back(make_tap(matrix_of(operation).columns)).get());
+    taps.reserve(plan.matrices.size());
+    for (const PlannedMatrix& matrix : plan.matrices) {
+      taps.push_back(owned.emplace_back(make_tap(matrix.columns)).get());
     }
-    in_two_calls(stream, taps);
+    in_two_calls(residual, taps);
     Rows squares;
     for (const Tap* tap : taps) squares.push_back(tap->squares());
     return squares;
   };
   const Rows taps = squares_from([&](int columns) { return workbench->make_tap(columns); });
   const Rows diagonals = squares_from([&](int columns) { return workbench->make_hessian(columns); });
-  EXPECT_EQ(stream, input);
-  in_two_calls(stream, {});
+  EXPECT_EQ(residual, input);
+  in_two_calls(residual, {});
 
   const auto expected = [&](Rounding rounding, Rows& expected_taps) {
     const Reference reference(plan, *tensors, rounding);
     Rows rows;
     for (const int length : lengths) {
       const auto sequence = std::span(input).subspan(rows.size() * hidden, length * hidden);
-      std::ranges::move(reference.run_block(to_rows(sequence, hidden), expected_taps), std::back_inserter(rows));
+      std::ranges::move(reference.run_blocks(to_rows(sequence, hidden), &expected_taps), std::back_inserter(rows));
     }
     return rows;
   };
@@ -97,7 +92,7 @@ void check(Device device, const TinySpec& spec, const std::vector<int>& lengths)
   Rows rounded_taps = empty_taps(plan);
   const Rows exact = expected(Rounding::kNone, exact_taps);
   const Rows rounded = expected(Rounding::kHalf, rounded_taps);
-  expect_within_rounding(to_rows(stream, hidden), exact, rounded);
+  expect_within_rounding(to_rows(residual, hidden), exact, rounded);
   expect_within_rounding(to_rows(whole, hidden), exact, rounded);
   for (std::size_t i = 0; i < taps.size(); ++i) {
     SCOPED_TRACE(text("tap ", i));
@@ -119,6 +114,25 @@ TEST_P(Blocks, FusedTensors) { check(GetParam(), {.family = "chatglm", .dtype = 
 TEST_P(Blocks, ManyTokensOfOddWidth) {
   check(GetParam(), {.dtype = DType::kFloat16, .hidden_size = 139, .head_dim = 20, .ffn_size = 277, .biases = true},
         {256, 300, 129});
+}
+
+TEST_P(Blocks, TheEmbeddingByItself) {
+  for (const TinySpec& spec : {TinySpec{.hidden_size = 139}, TinySpec{.family = "opt"},
+                               TinySpec{.family = "opt", .extra_config = kLikeOpt350m}}) {
+    SCOPED_TRACE(text(spec.family, " ", spec.extra_config));
+    const Plan plan = embedding_plan(tiny_plan(spec));
+    const auto tensors = tiny_tensors(spec);
+    const std::vector pages{0};
+    const Step step{.segments = {{.count = 5, .pages = pages}}, .tokens = {7, 199, 0, 7, 42}};
+    std::vector<float> residual(step.tokens.size() * spec.hidden_size, NAN);
+    make_calibration_runner(GetParam(), plan, *tensors,
+                            {.max_slots = 1, .max_tokens = 5, .max_samples = 1, .max_positions = 5}, 1)
+        ->run(step, residual, {});
+    const Rows expected = Reference(plan, *tensors, Rounding::kNone).embed(step.tokens);
+    for (std::size_t i = 0; i < residual.size(); ++i) {
+      ASSERT_NEAR(residual[i], expected[i / spec.hidden_size][i % spec.hidden_size], 1e-5) << i;
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Backend, Blocks, all_devices(), device_label);

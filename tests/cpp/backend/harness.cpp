@@ -51,15 +51,14 @@ void expect_within_rounding(const Rows& actual, const Rows& exact, const Rows& r
   EXPECT_LE(std::sqrt(actual_squares), kOverall * std::sqrt(rounded_squares));
 }
 
-Harness::Harness(Device device, const Plan& plan, const TensorSource& tensors, Format format, Limits limits)
+Harness::Harness(Device device, const Plan& plan, const TensorSource& tensors, Limits limits)
     : vocab_size_(plan.vocab_size),
       exact_(plan, tensors, Rounding::kNone),
       rounded_(plan, tensors, Rounding::kHalf),
       backend_(make_backend(device, plan, tensors,
-                            {.storage = format,
-                             .max_slots = limits.slots,
+                            {.max_slots = limits.slots,
                              .max_tokens = limits.tokens,
-                             .max_queries = std::max(limits.slots, limits.tokens),
+                             .max_samples = std::max(limits.slots, limits.tokens),
                              .max_positions = limits.positions,
                              .token_count = plan.vocab_size,
                              .max_verified_tokens = limits.verified},
@@ -102,7 +101,7 @@ void Harness::step(std::vector<Feed> feeds, bool verifies) {
       step.tokens.push_back(position < request.prompt_size ? request.tokens[position] : kLastDrawn);
       if (feed.ask == Ask::kNothing || (feed.ask == Ask::kLast && position + 1 < end)) continue;
       const Token target = position + 1 < request.prompt_size ? request.tokens[position + 1] : kDraw;
-      step.queries.push_back({.row = static_cast<int>(step.tokens.size()) - 1,
+      step.samples.push_back({.row = static_cast<int>(step.tokens.size()) - 1,
                               .slot = request.slot,
                               .target = target,
                               .top = vocab_size_,
@@ -134,12 +133,12 @@ void Harness::drain() {
 void Harness::collect() {
   const std::vector<Asked> asked = std::move(in_flight_.front());
   in_flight_.pop_front();
-  const std::vector<Answer> answers = backend_->collect();
+  const std::vector<SampleResult> answers = backend_->collect();
   ASSERT_EQ(answers.size(), asked.size());
   for (std::size_t i = 0; i < asked.size(); ++i) record(asked[i], answers[i]);
 }
 
-void Harness::record(const Asked& asked, const Answer& answer) {
+void Harness::record(const Asked& asked, const SampleResult& answer) {
   Request& request = requests_[asked.request];
   const Logprob& chosen = answer.logprobs.chosen;
   ASSERT_TRUE(chosen.token >= 0 && chosen.token < vocab_size_) << chosen.token;

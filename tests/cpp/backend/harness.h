@@ -10,7 +10,7 @@
 #include <random>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 #include "backend/reference.h"
 
 namespace halfweight::test {
@@ -66,8 +66,7 @@ class Harness {
     std::map<int, std::vector<double>> answers;
   };
 
-  Harness(Device device, const Plan& plan, const TensorSource& tensors, Format format = Format::kAuto,
-          Limits limits = {});
+  Harness(Device device, const Plan& plan, const TensorSource& tensors, Limits limits = {});
 
   [[nodiscard]] Backend& backend() { return *backend_; }
   [[nodiscard]] const Request& request(int index) const { return requests_[index]; }
@@ -96,7 +95,7 @@ class Harness {
   };
 
   void collect();
-  void record(const Asked& asked, const Answer& answer);
+  void record(const Asked& asked, const SampleResult& answer);
 
   int vocab_size_;
   Reference exact_;

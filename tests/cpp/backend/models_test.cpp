@@ -11,7 +11,10 @@ class Models : public DeviceTest {
  protected:
   static void check(const TinySpec& spec, const MemoryTensors& tensors, Format format = Format::kAuto,
                     int length = 70) {
-    Harness harness(GetParam(), tiny_plan(spec), tensors, format);
+    check_plan(with_storage(tiny_plan(spec), format), tensors, length);
+  }
+  static void check_plan(const Plan& plan, const MemoryTensors& tensors, int length) {
+    Harness harness(GetParam(), plan, tensors);
     const int longer = harness.add_random(length);
     const int shorter = harness.add_random(15);
     harness.step({{longer, length - 21, Ask::kAll}, {shorter, 15, Ask::kAll}});
@@ -57,14 +60,14 @@ TEST_P(Models, VariantsOfOpt) {
 
 TEST_P(Models, TheLastLearnedPosition) {
   const TinySpec spec{.family = "opt", .dtype = DType::kFloat16, .layers = 1, .max_positions = 35};
-  Harness harness(GetParam(), tiny_plan(spec), *tiny_tensors(spec), Format::kBitmap, {.positions = 35});
+  Harness harness(GetParam(), with_storage(tiny_plan(spec), Format::kBitmap), *tiny_tensors(spec), {.positions = 35});
   const int request = harness.add_random(33);
   harness.step({{request, 33, Ask::kAll}});
   harness.decode({request}, 2);
   harness.expect_correct();
 }
 
-TEST_P(Models, LayerNormOfAStreamFarFromZero) {
+TEST_P(Models, LayerNormOfAResidualFarFromZero) {
   // The mean is thousands of times the spread, which a variance taken in one pass of float32 cannot resolve.
   const TinySpec spec{.family = "opt", .layers = 1};
   const auto tensors = tiny_tensors(spec);
@@ -166,8 +169,8 @@ TEST_P(Models, MatricesOfManyTiles) {
         Format::kAuto, 30);
 }
 
-// A GPU spreads the norm of a wide stream over several blocks.
-TEST_P(Models, WideStreams) {
+// A GPU spreads the norm of a wide residual over several blocks.
+TEST_P(Models, WideResiduals) {
   check({.hidden_size = 4096, .layers = 1, .ffn_size = 32, .vocab_size = 50}, Format::kAuto, 23);
   check({.family = "opt",
          .hidden_size = 1152,
@@ -183,6 +186,18 @@ TEST_P(Models, WideStreams) {
 TEST_P(Models, ScaledRope) {
   check({.dtype = DType::kFloat16,
          .extra_config = R"("rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 64})"});
+}
+
+TEST_P(Models, EachLayerHasItsOwnRopeScaleAndWindow) {
+  const TinySpec spec{.dtype = DType::kFloat16, .layers = 3};
+  Plan plan = tiny_plan(spec);
+  plan.ropes.push_back({.frequencies = {1, 0.5F, 0.01F}, .scale = 1.25F, .adjacent = true});
+  plan.ropes.emplace_back();
+  plan.blocks[1].attention.rope = 1;
+  plan.blocks[1].attention.scale_dim = 7;
+  plan.blocks[2].attention.rope = 2;
+  plan.blocks[2].attention.window = 9;
+  check_plan(plan, *tiny_tensors(spec), 70);
 }
 
 TEST_P(Models, WeightsOfVeryDifferentSizes) {

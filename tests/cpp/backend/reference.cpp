@@ -6,8 +6,6 @@
 #include <numeric>
 #include <utility>
 
-#include "model/decoder.h"
-
 namespace halfweight::test {
 namespace {
 
@@ -19,12 +17,19 @@ void add(const Rows& terms, Rows& sums) {
 
 Rows activated(Activation activation, Rows gate_up) {
   for (std::vector<double>& row : gate_up) {
-    if (activation == Activation::kRelu) {
-      for (double& value : row) value = std::max(value, 0.0);
+    const std::size_t width = row.size() / inputs_of(activation);
+    for (std::size_t i = 0; i < width; ++i) {
+      switch (activation) {
+        case Activation::kSwiGlu:
+          row[i] = row[i] / (1 + std::exp(-row[i])) * row[width + i];
+          break;
+        case Activation::kRelu:
+          row[i] = std::max(row[i], 0.0);
+          break;
+        case Activation::kNone:
+          break;
+      }
     }
-    if (activation != Activation::kSwiGlu) continue;
-    const std::size_t width = row.size() / 2;
-    for (std::size_t i = 0; i < width; ++i) row[i] = row[i] / (1 + std::exp(-row[i])) * row[width + i];
     row.resize(width);
   }
   return gate_up;
@@ -47,7 +52,10 @@ Reference::Reference(const Plan& plan, const TensorSource& tensors, Rounding rou
 }
 
 Rows Reference::log_probabilities(std::span<const Token> tokens) const {
-  Rows logits = run(tokens, {}, nullptr);
+  Rows residual = run_blocks(embed(tokens));
+  Rows rows = normed(plan_.head->norm, residual);
+  if (plan_.head->projection) rows = multiply(*plan_.head->projection, rows);
+  Rows logits = multiply(plan_.head->matrix, rows);
   for (std::vector<double>& row : logits) {
     const double peak = std::ranges::max(row);
     double sum = 0;
@@ -57,46 +65,38 @@ Rows Reference::log_probabilities(std::span<const Token> tokens) const {
   return logits;
 }
 
-Rows Reference::run_block(Rows stream, Rows& taps) const { return run({}, std::move(stream), &taps); }
-
-Rows Reference::run(std::span<const Token> tokens, Rows stream, Rows* taps) const {
-  Rows branch;
-  for (std::size_t i = 0; i < plan_.operations.size(); ++i) {
-    const Operation& operation = plan_.operations[i];
-    const Linear& linear = matrix_of(operation);
-    std::vector<double>* tap = taps == nullptr ? nullptr : &(*taps)[i];
-    if (const auto* embedding = std::get_if<Embed>(&operation)) {
-      embed(*embedding, tokens, stream, branch);
-    } else if (const auto* attention = std::get_if<Attend>(&operation)) {
-      branch = attend(*attention, multiply(linear, normed(attention->norm, stream), tap));
-    } else if (const auto* gate = std::get_if<Gate>(&operation)) {
-      branch = activated(gate->activation, multiply(linear, normed(gate->norm, stream), tap));
-    } else if (const auto* head = std::get_if<Head>(&operation)) {
-      return multiply(linear, head->from_branch ? branch : normed(head->norm, stream), tap);
-    } else {
-      add(multiply(linear, branch, tap), stream);
-    }
+Rows Reference::run_blocks(Rows residual, Rows* taps) const {
+  for (const auto& [attention, mlp] : plan_.blocks) {
+    const Rows qkv = multiply(attention.qkv, normed(attention.norm, residual), taps);
+    add(multiply(attention.out, attend(attention, qkv), taps), residual);
+    const Rows up = multiply(mlp.up, normed(mlp.norm, residual), taps);
+    add(multiply(mlp.down, activated(mlp.activation, up), taps), residual);
   }
-  return stream;
+  return residual;
 }
 
-void Reference::embed(const Embed& embed, std::span<const Token> tokens, Rows& stream, Rows& branch) const {
-  const auto row_of = [&](const Linear& table, std::int64_t row) {
-    if (table.parts.empty()) return std::vector<double>(plan_.hidden_size);
+Rows Reference::embed(std::span<const Token> tokens) const {
+  const auto row_of = [&](MatrixId id, std::int64_t row) {
+    const PlannedMatrix& table = plan_.matrices[id];
     const auto start = tensors_.at(table.parts[0].weight).begin() + ((table.parts[0].first_row + row) * table.columns);
     return std::vector<double>(start, start + table.columns);
   };
+  const Embedding& embedding = *plan_.embedding;
+  Rows residual;
+  Rows positions;
   for (const Token token : tokens) {
-    stream.push_back(row_of(embed.positions, std::ssize(stream)));
-    branch.push_back(row_of(embed.table, token));
+    residual.push_back(row_of(embedding.table, token));
+    if (embedding.positions) positions.push_back(row_of(*embedding.positions, std::ssize(positions)));
   }
-  if (!embed.to_branch) add(branch, stream);
+  if (embedding.projection) residual = multiply(*embedding.projection, residual);
+  if (embedding.positions) add(positions, residual);
+  return residual;
 }
 
-Rows Reference::normed(const Norm& norm, Rows& stream) const {
-  Rows rows = stream;
-  for (std::vector<double>& row : rows) normalize(norm, row);
-  if (norm.replaces_stream) stream = rows;
+Rows Reference::normed(NormId norm, Rows& residual) const {
+  Rows rows = residual;
+  for (std::vector<double>& row : rows) normalize(plan_.norms[norm], row);
+  if (plan_.norms[norm].replaces_residual) residual = rows;
   return rows;
 }
 
@@ -118,13 +118,13 @@ void Reference::normalize(const Norm& norm, std::span<double> row) const {
   if (!norm.bias.empty()) std::ranges::transform(row, tensors_.at(norm.bias), row.begin(), std::plus{});
 }
 
-Rows Reference::multiply(const Linear& linear, Rows input, std::vector<double>* tap) const {
+Rows Reference::multiply(MatrixId id, Rows input, Rows* taps) const {
   Rows output(input.size());
   for (std::size_t t = 0; t < input.size(); ++t) {
     std::vector<double>& x = input[t];
     for (double& value : x) value = rounded(value);
-    for (std::size_t c = 0; tap != nullptr && c < x.size(); ++c) (*tap)[c] += x[c] * x[c];
-    for (const LinearPart& part : linear.parts) {
+    for (std::size_t c = 0; taps != nullptr && c < x.size(); ++c) (*taps)[id][c] += x[c] * x[c];
+    for (const MatrixPart& part : plan_.matrices[id].parts) {
       const double* weights = tensors_.at(part.weight).data();
       const double* bias = part.bias.empty() ? nullptr : tensors_.at(part.bias).data();
       for (int r = part.first_row; r < part.first_row + part.rows; ++r) {
@@ -135,29 +135,30 @@ Rows Reference::multiply(const Linear& linear, Rows input, std::vector<double>* 
   return output;
 }
 
-void Reference::turn(const Norm& norm, std::size_t position, std::span<double> head) const {
+void Reference::rotate(const Rope& rope, const Norm& norm, std::size_t position, std::span<double> head) const {
   normalize(norm, head);
-  const std::size_t pairs = plan_.rope.frequencies.size();
+  const std::size_t pairs = rope.frequencies.size();
   for (std::size_t i = 0; i < pairs; ++i) {
-    double& first = head[plan_.rope.adjacent ? 2 * i : i];
-    double& second = head[plan_.rope.adjacent ? (2 * i) + 1 : pairs + i];
-    const double angle = static_cast<float>(position) * plan_.rope.frequencies[i];
-    const double low = first * plan_.rope.scale;
-    const double high = second * plan_.rope.scale;
+    double& first = head[rope.adjacent ? 2 * i : i];
+    double& second = head[rope.adjacent ? (2 * i) + 1 : pairs + i];
+    const double angle = static_cast<float>(position) * rope.frequencies[i];
+    const double low = first * rope.scale;
+    const double high = second * rope.scale;
     first = rounded((low * std::cos(angle)) - (high * std::sin(angle)));
     second = rounded((high * std::cos(angle)) + (low * std::sin(angle)));
   }
 }
 
-Rows Reference::attend(const Attend& attend, Rows qkv) const {
+Rows Reference::attend(const Attention& attention, Rows qkv) const {
   const std::size_t heads = plan_.heads;
   const std::size_t kv_heads = plan_.kv_heads;
   const std::size_t size = plan_.head_dim;
-  const std::size_t window = attend.window > 0 ? attend.window : qkv.size();
+  const std::size_t window = attention.window > 0 ? attention.window : qkv.size();
   for (std::size_t t = 0; t < qkv.size(); ++t) {
     for (double& value : qkv[t]) value = rounded(value);
     for (std::size_t h = 0; h < heads + kv_heads; ++h) {
-      turn(h < heads ? attend.query_norm : attend.key_norm, t, std::span(qkv[t]).subspan(h * size, size));
+      rotate(plan_.ropes[attention.rope], plan_.norms[h < heads ? attention.query_norm : attention.key_norm], t,
+             std::span(qkv[t]).subspan(h * size, size));
     }
   }
 
@@ -170,7 +171,7 @@ Rows Reference::attend(const Attend& attend, Rows qkv) const {
       const std::size_t value = key + (kv_heads * size);
       double peak = -std::numeric_limits<double>::infinity();
       for (std::size_t s = first; s <= t; ++s) {
-        scores[s] = dot(&qkv[t][h * size], &qkv[s][key], size) / std::sqrt(static_cast<double>(size));
+        scores[s] = dot(&qkv[t][h * size], &qkv[s][key], size) / std::sqrt(double{attention.scale_dim});
         peak = std::max(peak, scores[s]);
       }
       double total = 0;

@@ -1,4 +1,4 @@
-// A slow float64 interpreter of the step plan, which shares no arithmetic with the back ends.
+// A slow float64 interpreter of the plan, which shares no arithmetic with the back ends.
 #pragma once
 
 #include <cstdint>
@@ -27,20 +27,19 @@ class Reference {
 
   /// The log-probabilities after each token of a sequence.
   [[nodiscard]] Rows log_probabilities(std::span<const Token> tokens) const;
-  /// The stream of a sequence after a block's plan. Adds the squares of each operation's input to `taps`.
-  [[nodiscard]] Rows run_block(Rows stream, Rows& taps) const;
+  /// The residual of a sequence before the first block.
+  [[nodiscard]] Rows embed(std::span<const Token> tokens) const;
+  /// That after the last. Adds the squares of each matrix's input to `taps`.
+  [[nodiscard]] Rows run_blocks(Rows residual, Rows* taps = nullptr) const;
 
  private:
-  [[nodiscard]] Rows run(std::span<const Token> tokens, Rows stream, Rows* taps) const;
-  /// Sets `stream` and `branch` to a row for each token.
-  void embed(const Embed& embed, std::span<const Token> tokens, Rows& stream, Rows& branch) const;
-  /// norm(stream), which a post-norm also leaves in `stream`.
-  [[nodiscard]] Rows normed(const Norm& norm, Rows& stream) const;
+  /// norm(residual), which a post-norm also leaves in `residual`.
+  [[nodiscard]] Rows normed(NormId norm, Rows& residual) const;
   [[nodiscard]] double rounded(double value) const;
   void normalize(const Norm& norm, std::span<double> row) const;
-  [[nodiscard]] Rows multiply(const Linear& linear, Rows input, std::vector<double>* tap) const;
-  void turn(const Norm& norm, std::size_t position, std::span<double> head) const;
-  [[nodiscard]] Rows attend(const Attend& attend, Rows qkv) const;
+  [[nodiscard]] Rows multiply(MatrixId id, Rows input, Rows* taps = nullptr) const;
+  void rotate(const Rope& rope, const Norm& norm, std::size_t position, std::span<double> head) const;
+  [[nodiscard]] Rows attend(const Attention& attention, Rows qkv) const;
 
   Plan plan_;
   Rounding rounding_;

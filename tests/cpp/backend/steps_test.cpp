@@ -13,7 +13,7 @@ using Feed = Harness::Feed;
 class Steps : public DeviceTest {
  protected:
   static Harness start(const TinySpec& spec = {.dtype = DType::kFloat16}, Limits limits = {}) {
-    return {GetParam(), tiny_plan(spec), *tiny_tensors(spec), Format::kAuto, limits};
+    return {GetParam(), tiny_plan(spec), *tiny_tensors(spec), limits};
   }
 
   /// Random steps that mix decode with chunks of prompts, while requests come and go.
@@ -203,6 +203,18 @@ TEST_P(Steps, ReportsItsFootprint) {
   EXPECT_EQ(footprint.page_bytes, 2 * spec.layers * spec.kv_heads * spec.head_dim * kPageTokens * 2);
   EXPECT_GT(harness.backend().free_bytes(), 0);
   EXPECT_FALSE(harness.backend().device_name().empty());
+}
+
+TEST_P(Steps, EachMatrixHasItsOwnStorage) {
+  const TinySpec spec{.dtype = DType::kFloat16, .sparsity = 0, .hidden_size = 256, .ffn_size = 512};
+  Plan plan = tiny_plan(spec);
+  const MatrixId quantized = plan.blocks[1].mlp.down;
+  plan.matrices[quantized].storage = {Format::kAuto, Values::kInt8};
+  std::vector<std::int64_t> mixed = Harness(GetParam(), plan, *tiny_tensors(spec)).backend().footprint().matrix_bytes;
+  const std::vector<std::int64_t> exact = start(spec).backend().footprint().matrix_bytes;
+  EXPECT_NEAR(static_cast<double>(mixed[quantized]) / exact[quantized], 0.5, 0.02);
+  mixed[quantized] = exact[quantized];
+  EXPECT_EQ(mixed, exact);
 }
 
 INSTANTIATE_TEST_SUITE_P(Backend, Steps, all_devices(), device_label);

@@ -1,1 +1,1 @@
-halfweight_test(bench SOURCES bench_test.cpp USES bench)
+halfweight_test(bench SOURCES bench_test.cpp synthetic_test.cpp USES bench)

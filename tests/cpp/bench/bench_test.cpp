@@ -67,18 +67,26 @@ TEST_P(Bench, TheProfileDividesAStepAndItsFloor) {
     EXPECT_THAT(names, testing::ElementsAre("norm", "qkv", "attention", "attention output", "gate and up", "down",
                                             "head", "sampling"));
     EXPECT_GT(total, 0);
+    // No phase's floor counts the norms' weights: five vectors of 96 floats.
+    floor += 1e6 * 5 * 96 * sizeof(float) / report.bytes_per_second;
     EXPECT_NEAR(floor * 1e-6 * batch.floor_tokens_per_second, batch.batch, 1e-9);
     EXPECT_GT(batch.sampled_step_microseconds.value_or(0), 0);
   }
 }
 
 TEST_P(Bench, OnlyProfiledStepsHaveMarksAndTheyDrawTheSameTokens) {
-  Engine engine(folder(), on_device({.kv_cache_tokens = 256, .enable_prefix_caching = false}));
+  ProfilingBackend* backend = nullptr;
+  const EngineOptions options = on_device({.kv_cache_tokens = 256, .enable_prefix_caching = false});
+  Engine engine(load_model(folder(), options, 0, {}, [&](const auto&... arguments) {
+    auto made = make_profiling_backend(arguments..., {});
+    backend = made.get();
+    return made;
+  }));
   std::vector<std::vector<Token>> tokens;
   for (const bool profiled : {false, true, false}) {
-    backend_of(engine).set_profiling(profiled);
+    backend->set_profiling(profiled);
     tokens.push_back(engine.generate({{1, 2, 3}}, {.max_tokens = 6, .seed = 1, .ignore_eos = true}).front().tokens);
-    EXPECT_EQ(backend_of(engine).marks().empty(), !profiled);
+    EXPECT_EQ(backend->marks().empty(), !profiled);
   }
   EXPECT_THAT(tokens, testing::Each(tokens.front()));
 }
@@ -96,16 +104,19 @@ TEST_P(Bench, ALoadedModelRunsOnAfterARefusal) {
 
 TEST(Profile, AveragesSignedTimesOverStepsAndLayers) {
   const Plan plan = open_model(SyntheticModel{"opt-6.7b:layers=2"}, DType::kAuto).plan;
-  const auto step = [](std::int64_t second_norm) {
-    return std::vector<PhaseMark>{{Phase::kNorm, 1, 0},           {Phase::kProduct, 1, 4000},
-                                  {Phase::kNorm, 7, second_norm}, {Phase::kProduct, 7, 10000},
-                                  {Phase::kNorm, 9, 15000},       {Phase::kProduct, 9, 16000},
-                                  {Phase::kEnd, 9, 20000}};
+  const auto step = [&](std::int64_t second_norm) {
+    const MatrixId qkv = plan.blocks[0].attention.qkv;
+    const MatrixId up = plan.blocks[1].mlp.up;
+    const MatrixId head = plan.head->matrix;
+    return std::vector<PhaseMark>{{Phase::kNorm, qkv, 0},          {Phase::kGemm, qkv, 4000},
+                                  {Phase::kNorm, up, second_norm}, {Phase::kGemm, up, 10000},
+                                  {Phase::kNorm, head, 15000},     {Phase::kGemm, head, 16000},
+                                  {Phase::kEnd, head, 20000}};
   };
-  const std::vector<std::int64_t> bytes(plan.operations.size(), 3000);
+  const std::vector<std::int64_t> bytes(plan.matrices.size(), 3000);
   std::vector<std::tuple<std::string, double, double, std::optional<double>>> rows;
-  for (const auto& phase : summarize_phases(std::vector{step(7000), step(11000)}, plan,
-                                            {.operation_bytes = bytes, .bytes_per_second = 1e9})) {
+  for (const auto& phase :
+       summarize_phases(std::vector{step(7000), step(11000)}, plan, {.matrix_bytes = bytes, .bytes_per_second = 1e9})) {
     rows.emplace_back(phase.name, phase.microseconds, phase.floor_microseconds, phase.layer_microseconds);
   }
   EXPECT_THAT(rows, testing::ElementsAre(std::tuple("norm", 5, 0, 2.5), std::tuple("qkv", 5, 3, 2.5),
@@ -135,7 +146,8 @@ TEST_P(Bench, TheEngineCountsTheHeadsOfTheGpu) {
   Engine engine(folder(), on_device({.kv_cache_tokens = 256}));
   engine.generate(std::vector(9, std::vector<Token>{1, 2}), {.max_tokens = 5, .ignore_eos = true});
   const Plan plan = open_model(folder(), DType::kAuto).plan;
-  EXPECT_EQ(engine.stats().attention_heads, GetParam() == Device::kCuda ? 9 * 4 * plan.heads * plan.cache_layers : 0);
+  EXPECT_EQ(engine.stats().attention_heads,
+            GetParam() == Device::kCuda ? 9 * 4 * plan.heads * std::ssize(plan.blocks) : 0);
   EXPECT_EQ(engine.stats().softmax_fallbacks, 0);
 }
 

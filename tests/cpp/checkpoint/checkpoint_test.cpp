@@ -196,5 +196,21 @@ TEST_F(CheckpointTest, NeverReplacesAnOutput) {
   EXPECT_THAT(names_in(output), ElementsAre("theirs"));
 }
 
+TEST_F(CheckpointTest, ReadsAnyRegionOfAMatrix) {
+  const Checkpoint checkpoint(model);
+  const auto read = [&](const Region& region) {
+    std::vector<Half> halves(region.rows * region.columns);
+    checkpoint.read_region("a", region, DType::kFloat16, halves.data());
+    std::vector<float> values(halves.size());
+    std::ranges::transform(halves, values.begin(), [](Half value) { return to_float(value, DType::kFloat16); });
+    return values;
+  };
+  EXPECT_THAT(read({.rows = 2, .columns = 2}), ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(read({.rows = 2, .first_column = 1, .columns = 1}), ElementsAre(2, 4));
+  EXPECT_THAT(read({.first_row = 1, .rows = 1, .columns = 1}), ElementsAre(3));
+  EXPECT_THROW(read({.rows = 1, .first_column = 1, .columns = 2}), std::logic_error);
+  EXPECT_THROW(read({.first_row = 1, .rows = 2, .columns = 1}), Error);
+}
+
 }  // namespace
 }  // namespace halfweight

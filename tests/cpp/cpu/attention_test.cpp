@@ -60,6 +60,7 @@ class Attention : public InstructionSetTest {
       kernels().attend({.dtype = test.dtype,
                         .head_dim = size,
                         .group = test.group,
+                        .scale_dim = static_cast<float>(size),
                         .window = test.window,
                         .position = test.context - test.tokens,
                         .first_row = row,

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/cpu/cpu.h"
+#include "backend/timing.h"
 #include "cpu/instruction_sets.h"
 #include "halfweight/error.h"
 #include "support/tiny_model.h"
@@ -16,7 +17,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 constexpr BackendOptions kOptions{
-    .max_slots = 1, .max_tokens = 160, .max_queries = 1, .max_positions = 160, .token_count = 200};
+    .max_slots = 1, .max_tokens = 160, .max_samples = 1, .max_positions = 160, .token_count = 200};
 
 std::unique_ptr<Backend> load(const TinySpec& spec, const Progress& progress = {}) {
   return cpu::make_backend(tiny_plan(spec), *tiny_tensors(spec), kOptions, progress);
@@ -34,10 +35,10 @@ std::vector<float> last_logprobs(std::string_view instruction_set, int chunk) {
   for (int position = 0; position < kOptions.max_positions; position += chunk) {
     Step step{.segments = {{.position = position, .count = chunk, .pages = pages}},
               .tokens = std::vector<Token>(chunk),
-              .queries = {{.row = chunk - 1, .top = kOptions.token_count}}};
+              .samples = {{.row = chunk - 1, .top = kOptions.token_count}}};
     std::iota(step.tokens.begin(), step.tokens.end(), position);
     backend->submit(step);
-    const std::vector<Answer> answers = backend->collect();
+    const std::vector<SampleResult> answers = backend->collect();
     for (const Logprob& entry : answers.at(0).logprobs.top) logprobs[entry.token] = entry.logprob;
   }
   return logprobs;
@@ -82,13 +83,16 @@ TEST(CpuBackend, ReportsProgressToTheEnd) {
 
 TEST(CpuBackend, RefusesWeightsBeyondTheFreeMemory) {
   struct Ones : MemoryTensors {
+    TensorInfo huge{.shape = {1 << 30, 1 << 16}};
+
+    [[nodiscard]] const TensorInfo& info(const std::string& /*name*/) const override { return huge; }
     void read_rows(const std::string& /*name*/, std::int64_t /*first_row*/, DType dtype,
                    std::span<Half> out) const override {
       std::ranges::fill(out, to_half(1, dtype));
     }
   };
   Plan plan = tiny_plan({});
-  plan.operations.emplace_back(Project{{.parts = {{.weight = "huge", .rows = 1 << 30}}, .columns = 1 << 16}});
+  plan.matrices = {{.parts = {{.weight = "huge", .rows = 1 << 30}}, .columns = 1 << 16}};
   EXPECT_THAT([&] { cpu::make_backend(plan, Ones(), kOptions, {}); },
               ThrowsMessage<Error>(HasSubstr("not enough memory for the model's weights: 105555.")));
 }
@@ -101,8 +105,8 @@ TEST(CpuBackend, RefusesACacheBeyondTheFreeMemory) {
 TEST(CpuBackend, TimesAMatrixBesideItsDenseForm) {
   const TinySpec spec{.hidden_size = 256, .layers = 1, .ffn_size = 512};
   const Plan plan = tiny_plan(spec);
-  const LinearReport timing = cpu::time_linear(std::get<Gate>(plan.operations.at(3)).gate_up, *tiny_tensors(spec),
-                                               spec.dtype, Format::kAuto, std::array{5});
+  const LinearReport timing =
+      cpu::time_linear(plan.matrices[plan.blocks[0].mlp.up], *tiny_tensors(spec), spec.dtype, std::array{5});
   EXPECT_EQ(timing.format, "bitmap16");
   EXPECT_THAT(timing.baseline, HasSubstr("dense16"));
   EXPECT_NEAR(timing.bits_per_weight, 9, 0.1);

@@ -9,7 +9,6 @@
 #include "cpu/instruction_sets.h"
 #include "support/codecs.h"
 #include "support/masks.h"
-#include "support/memory_tensors.h"
 
 namespace halfweight::test {
 namespace {
@@ -28,11 +27,10 @@ struct Sample {
   std::vector<float> weights;
 
   [[nodiscard]] Matrix pack(Storage storage) const {
-    MemoryTensors tensors;
-    tensors.set_matrix("w", columns, weights);
-    const Linear linear{.parts = {{.weight = "w", .rows = static_cast<int>(rows)}},
-                        .columns = static_cast<int>(columns)};
-    return {linear, tensors, dtype, storage};
+    return {rows, columns, dtype, storage, [&](std::int64_t first_row, std::span<Half> out) {
+              std::ranges::transform(std::span(weights).subspan(first_row * columns, out.size()), out.begin(),
+                                     [&](float weight) { return to_half(weight, dtype); });
+            }};
   }
 
   /// With the weights that a product must use.

@@ -1,4 +1,4 @@
-#include "backend/cpu/memory.h"
+#include "base/memory.h"
 
 #include <gtest/gtest.h>
 
@@ -12,7 +12,7 @@ class FreeMemory : public FakeRoot {
  protected:
   FreeMemory() { put("proc/meminfo", "MemTotal:  9000 kB\nMemFree:  10 kB\nMemAvailable:   1000 kB\n"); }
 
-  [[nodiscard]] std::int64_t free_memory() const { return cpu::free_memory(root()); }
+  [[nodiscard]] std::int64_t free_memory() const { return halfweight::free_memory(root()); }
 };
 
 TEST_F(FreeMemory, IsWhatTheSystemHasWithoutALimit) {

@@ -17,7 +17,7 @@
 namespace halfweight {
 namespace {
 
-constexpr BackendOptions kBounds{.max_slots = 4, .max_tokens = 24, .max_queries = 4, .max_positions = 64};
+constexpr BackendOptions kBounds{.max_slots = 4, .max_tokens = 24, .max_samples = 4, .max_positions = 64};
 constexpr int kPages = 6;
 constexpr int kPatienceMilliseconds = 60'000;
 
@@ -26,7 +26,7 @@ class HookedBackend : public test::MockBackend {
  public:
   explicit HookedBackend(std::function<void()> hook) : MockBackend(kBounds, 2), hook_(std::move(hook)) {}
 
-  std::vector<Answer> collect() override {
+  std::vector<SampleResult> collect() override {
     if (hook_) hook_();
     return MockBackend::collect();
   }

@@ -6,7 +6,7 @@
 namespace halfweight::test {
 namespace {
 
-constexpr BackendOptions kEightSlots{.max_slots = 8, .max_tokens = 32, .max_queries = 8, .max_positions = 1024};
+constexpr BackendOptions kEightSlots{.max_slots = 8, .max_tokens = 32, .max_samples = 8, .max_positions = 1024};
 
 /// Prompts of one length that share no page.
 std::vector<Request> distinct_prompts(int count, int length, int tokens) {
@@ -60,14 +60,14 @@ TEST_P(Fairness, ANewcomerTakesPagesFromALargeGroup) {
 }
 
 TEST_P(Fairness, WithOneSlotANewcomerIsNext) {
-  Rig rig({.max_slots = 1, .max_tokens = 8, .max_queries = 1, .max_positions = 64}, 8, GetParam());
+  Rig rig({.max_slots = 1, .max_tokens = 8, .max_samples = 1, .max_positions = 64}, 8, GetParam());
   add_completions(rig, 100, 10);
   run(rig, 12);
   EXPECT_LE(wait_of_newcomer(rig), 11);
 }
 
 TEST_P(Fairness, ANewcomersPromptPassesAGroupsShorterPrompts) {
-  Rig rig({.max_slots = 64, .max_tokens = 64, .max_queries = 64, .max_positions = 128}, 500, GetParam());
+  Rig rig({.max_slots = 64, .max_tokens = 64, .max_samples = 64, .max_positions = 128}, 500, GetParam());
   rig.add_group(distinct_prompts(300, 40, 1));
   run(rig, 3);
   EXPECT_LE(wait_of_newcomer(rig, 60), 1 + GetParam());

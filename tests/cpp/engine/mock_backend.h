@@ -37,8 +37,6 @@ class MockBackend : public Backend {
   [[nodiscard]] std::int64_t free_bytes() const override { return 0; }
   void allocate_cache(int pages) override { cache_.resize(static_cast<std::size_t>(pages) * kPageTokens); }
   [[nodiscard]] int pipeline_depth() const override { return depth_; }
-  void run_block(std::span<const Segment> /*segments*/, std::span<float> /*stream*/,
-                 std::span<Tap* const> /*taps*/) override {}
 
   void submit(const Step& step) override {
     check(step);
@@ -60,15 +58,15 @@ class MockBackend : public Backend {
     }
     EXPECT_EQ(rows.size(), step.tokens.size());
     for (const History& history : step.histories) sampler_.set_history(history);
-    std::vector<Answer>& answers = answers_.emplace_back();
-    for (const Query& query : step.queries) {
-      answers.push_back(sampler_.answer(rows.at(query.row).data(), 0, std::span(&query, 1), step.masks.data()).front());
+    std::vector<SampleResult>& answers = answers_.emplace_back();
+    for (const SampleRequest& query : step.samples) {
+      answers.push_back(sampler_.sample(rows.at(query.row).data(), 0, std::span(&query, 1), step.masks.data()).front());
     }
     steps_.push_back(step.tokens);
   }
 
-  std::vector<Answer> collect() override {
-    std::vector<Answer> answers = std::move(answers_.at(0));
+  std::vector<SampleResult> collect() override {
+    std::vector<SampleResult> answers = std::move(answers_.at(0));
     answers_.pop_front();
     return answers;
   }
@@ -87,12 +85,12 @@ class MockBackend : public Backend {
     EXPECT_LT(std::ssize(answers_), depth_);
     EXPECT_FALSE(step.segments.empty());
     EXPECT_LE(std::ssize(step.tokens), options_.max_tokens);
-    EXPECT_LE(std::ssize(step.queries), options_.max_queries);
+    EXPECT_LE(std::ssize(step.samples), options_.max_samples);
     EXPECT_TRUE(std::ranges::is_partitioned(step.segments, [](const Segment& segment) { return segment.count == 1; }));
-    EXPECT_EQ(std::ranges::adjacent_find(step.queries, std::greater_equal{}, &Query::row), step.queries.end());
+    EXPECT_EQ(std::ranges::adjacent_find(step.samples, std::greater_equal{}, &SampleRequest::row), step.samples.end());
     if (step.verifies) {
       EXPECT_LE(std::ssize(step.tokens), options_.max_verified_tokens);
-      EXPECT_EQ(step.queries.size(), step.tokens.size());
+      EXPECT_EQ(step.samples.size(), step.tokens.size());
     }
     std::set<int> slots;
     std::set<int> read;
@@ -114,7 +112,7 @@ class MockBackend : public Backend {
   bool drafts_overflow_ = false;
   sampling::Sampler sampler_;
   std::vector<Token> cache_;
-  std::deque<std::vector<Answer>> answers_;
+  std::deque<std::vector<SampleResult>> answers_;
   std::vector<std::vector<Token>> steps_;
 };
 

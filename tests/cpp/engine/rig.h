@@ -57,10 +57,10 @@ inline Transcript run_alone(std::vector<Token> tokens, const SamplingParams& par
   sampling::Sampler sampler(kMockVocab, kPoison, 1);
   sampler.set_history({.prompt = tokens, .logit_bias = params.logit_bias});
   Output output;
-  const auto ask = [&](std::size_t length, const Query& query) {
+  const auto ask = [&](std::size_t length, const SampleRequest& query) {
     const std::vector<float> logits = mock_logits(std::span(tokens).first(length));
     const std::uint32_t mask = allowed_tokens(params, output.tokens.size());
-    const Answer answer = sampler.answer(logits.data(), 0, std::span(&query, 1), &mask).front();
+    const SampleResult answer = sampler.sample(logits.data(), 0, std::span(&query, 1), &mask).front();
     if (!answer.finite) std::tie(output.finish_reason, output.error) = std::pair(FinishReason::kError, "overflow");
     return answer.logprobs;
   };

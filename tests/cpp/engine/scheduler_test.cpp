@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "engine/rig.h"
-#include "sampling/random_queries.h"
+#include "sampling/random_samples.h"
 
 namespace halfweight::test {
 namespace {
@@ -17,7 +17,7 @@ using testing::SizeIs;
 
 SamplingParams random_params(std::mt19937& random) {
   using Count = std::optional<int>;
-  const Query filters = random_draw(random);
+  const SampleRequest filters = random_draw(random);
   return {.max_tokens = one_of<Count>(random, {1, 2, 17, 40, std::numeric_limits<int>::max(), std::nullopt}),
           .temperature = filters.temperature,
           .top_k = filters.top_k,
@@ -41,7 +41,7 @@ void make_repetitive(SamplingParams& params, std::mt19937& random) {
   if (random() % 4 != 0) params.presence_penalty = params.frequency_penalty = 0, params.repetition_penalty = 1;
 }
 
-constexpr BackendOptions kRoomy{.max_slots = 4, .max_tokens = 8, .max_queries = 4, .max_positions = 64};
+constexpr BackendOptions kRoomy{.max_slots = 4, .max_tokens = 8, .max_samples = 4, .max_positions = 64};
 
 /// The parameter is the pipeline's depth.
 class Scheduling : public testing::TestWithParam<int> {};
@@ -58,9 +58,9 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
     const bool speculates = seed % 3 == 0;
     BackendOptions bounds{.max_slots = slots,
                           .max_tokens = slots + one_of(random, {0, 5, 100}),
-                          .max_queries = slots + one_of(random, {0, 7}),
+                          .max_samples = slots + one_of(random, {0, 7}),
                           .max_positions = one_of(random, {2, 33, 64, 100})};
-    if (speculates) bounds.max_verified_tokens = std::min(bounds.max_tokens, bounds.max_queries);
+    if (speculates) bounds.max_verified_tokens = std::min(bounds.max_tokens, bounds.max_samples);
     const int pages = ceil_div(bounds.max_positions, kPageTokens) + one_of(random, {0, 2, 5, 50});
     Rig rig(bounds, pages, GetParam(),
             {.prefix_caching = seed % 4 != 0,
@@ -135,7 +135,7 @@ TEST_P(Scheduling, PreemptsAndRecomputesWhenPagesRunOut) {
   EXPECT_EQ(rig.computed(), (2 * 61) + (2 * kPageTokens));  // The younger lost two pages, once.
 }
 
-constexpr BackendOptions kWide{.max_slots = 4, .max_tokens = 200, .max_queries = 4, .max_positions = 512};
+constexpr BackendOptions kWide{.max_slots = 4, .max_tokens = 200, .max_samples = 4, .max_positions = 512};
 
 TEST_P(Scheduling, PromptChunksShrinkWithTheirCostWhileARequestDecodes) {
   Rig rig(kWide, 64, GetParam(), {.mixed_tokens = 40, .attention_cost = 0.01});
@@ -150,7 +150,7 @@ TEST_P(Scheduling, PromptChunksShrinkWithTheirCostWhileARequestDecodes) {
 }
 
 TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {
-  Rig rig({.max_slots = 4, .max_tokens = 20, .max_queries = 4, .max_positions = 512}, 64, GetParam());
+  Rig rig({.max_slots = 4, .max_tokens = 20, .max_samples = 4, .max_positions = 512}, 64, GetParam());
   const RequestId longest = rig.add(std::vector<Token>(400, 5), exactly(1));
   const RequestId first_short = rig.add(std::vector<Token>(10, 6), exactly(1));
   for (int steps = 1; steps <= 40; ++steps) {
@@ -221,7 +221,7 @@ TEST_P(Scheduling, AnOverflowDoesNotReachTheRequestsThatShareItsPrefix) {
 }
 
 constexpr BackendOptions kDrafting{
-    .max_slots = 8, .max_tokens = 200, .max_queries = 8, .max_positions = 512, .max_verified_tokens = 8};
+    .max_slots = 8, .max_tokens = 200, .max_samples = 8, .max_positions = 512, .max_verified_tokens = 8};
 
 /// Draws token 4 alone, or with `rival` 4 and 5 at random.
 SamplingParams repeating(int tokens, bool rival = false) {

@@ -18,12 +18,11 @@ int pages(const EngineOptions& options, std::int64_t free_bytes) {
 }
 
 TEST(Sizing, AStepHasRoomForEverySlot) {
-  EXPECT_THAT(bounds({.device = Device::kCuda}),
-              testing::FieldsAre(Format::kAuto, 256, 2048, 256, kModelPositions, 1000, testing::_, 0));
+  EXPECT_THAT(bounds({.device = Device::kCuda}), testing::FieldsAre(256, 2048, 256, kModelPositions, 1000, 0));
   EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
-              testing::FieldsAre(Format::kAuto, 1000, 1000, 1000, kModelPositions, 1000, testing::_, 0));
+              testing::FieldsAre(1000, 1000, 1000, kModelPositions, 1000, 0));
   EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
-              testing::FieldsAre(Format::kAuto, 7, 7, 7, 32, 1000, testing::_, 0));
+              testing::FieldsAre(7, 7, 7, 32, 1000, 0));
 }
 
 TEST(Sizing, DraftsFitAStepEvenWithOneSlot) {
@@ -31,7 +30,7 @@ TEST(Sizing, DraftsFitAStepEvenWithOneSlot) {
   EXPECT_EQ(bounds(options).max_verified_tokens, 32);
   options.max_num_batched_tokens = 5;
   EXPECT_EQ(bounds(options).max_verified_tokens, 5);
-  EXPECT_EQ(bounds(options).max_queries, 5);
+  EXPECT_EQ(bounds(options).max_samples, 5);
 }
 
 TEST(Sizing, TheTokenizerCannotWidenTheVocabulary) {

@@ -1,7 +1,7 @@
 if(HALFWEIGHT_HAS_CUDA OR HALFWEIGHT_HIP)
   halfweight_test(gpu SOURCES attention_test.cpp chain_test.cpp linear_test.cpp sampler_test.cpp soak_test.cpp
                           step_tables_test.cpp tuning_test.cpp
-                  USES backend_harness PRIVATE $<IF:$<BOOL:${HALFWEIGHT_HIP}>,halfweight_hip,CUDA::cudart_static>)
+                  USES backend_harness bench PRIVATE $<IF:$<BOOL:${HALFWEIGHT_HIP}>,halfweight_hip,CUDA::cudart_static>)
   set_target_properties(gpu_test PROPERTIES UNITY_BUILD OFF) # Its sources share file-local names.
 endif()
 
@@ -24,5 +24,5 @@ if(HALFWEIGHT_HAS_CUDA AND hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests/cpp)
 
   halfweight_test(gpu_delay SOURCES deadline_test.cpp soak_test.cpp PREFIX Delayed
-                  USES backend_harness PRIVATE halfweight_delayed_kernels CUDA::cudart_static)
+                  USES backend_harness bench PRIVATE halfweight_delayed_kernels CUDA::cudart_static)
 endif()

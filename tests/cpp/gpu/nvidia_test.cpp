@@ -6,6 +6,7 @@
 #include "backend/gpu/layer/capture.h"
 #include "backend/gpu/nvidia/driver.h"
 #include "backend/gpu/runtime/graph.h"
+#include "backend/timing.h"
 #include "gpu/player.h"
 
 namespace halfweight::test {

@@ -67,15 +67,13 @@ class Player {
 
   Player(const Plan& plan, const TensorSource& tensors, Techniques techniques = {}, Storage storage = {})
       : chains_(techniques.persistent && gpu::current_target() == gpu::Target::kHopper),
-        backend_(make_backend(Device::kCuda, plan, tensors,
-                              {.storage = storage,
-                               .max_slots = kRequests,
-                               .max_tokens = 256,
-                               .max_queries = kRequests,
-                               .max_positions = kPositions,
-                               .token_count = kVocabSize,
-                               .techniques = techniques},
-                              {})) {
+        backend_(gpu::make_backend(with_storage(plan, storage), tensors,
+                                   {.max_slots = kRequests,
+                                    .max_tokens = 256,
+                                    .max_samples = kRequests,
+                                    .max_positions = kPositions,
+                                    .token_count = kVocabSize},
+                                   {}, techniques)) {
     std::iota(pages_.begin(), pages_.end(), 0);
     backend_->allocate_cache(static_cast<int>(pages_.size()));
   }
@@ -98,7 +96,7 @@ class Player {
         const int position = positions[request]++;
         step.segments.push_back(segment(request, position, 1));
         step.tokens.push_back(script.token(request, position));
-        step.queries.push_back({.row = request,
+        step.samples.push_back({.row = request,
                                 .slot = request,
                                 .target = script.token(request, position + 1),
                                 .top = script.lists_all ? kVocabSize : 0,
@@ -126,7 +124,7 @@ class Player {
 
   void collect(Answers& answers) {
     std::size_t request = 0;
-    for (const Answer& answer : backend_->collect()) {
+    for (const SampleResult& answer : backend_->collect()) {
       std::vector<double>& row = answers[request++].emplace_back();
       if (!answer.finite) continue;
       row.assign(std::max<std::size_t>(1, answer.logprobs.top.size()), answer.logprobs.chosen.logprob);

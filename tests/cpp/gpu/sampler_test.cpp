@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "backend/gpu/gpu.h"
-#include "sampling/random_queries.h"
+#include "sampling/random_samples.h"
 #include "sampling/sampler.h"
 
 namespace halfweight::gpu {
@@ -28,8 +28,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
     if (const std::string reason = obstacle(); !reason.empty()) GTEST_SKIP() << reason;
     stream_ = make_stream();
     logits_ = DeviceBuffer<float>(kSlots * stride());
-    queries_ = DeviceBuffer<Query>(kSlots);
-    answers_ = PinnedBuffer<DeviceAnswer>(kSlots);
+    queries_ = DeviceBuffer<SampleRequest>(kSlots);
+    answers_ = PinnedBuffer<DeviceResult>(kSlots);
     reset(GetParam());
   }
 
@@ -57,8 +57,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
     return rows;
   }
 
-  static std::vector<Query> random_draws(std::mt19937& random) {
-    std::vector<Query> queries;
+  static std::vector<SampleRequest> random_draws(std::mt19937& random) {
+    std::vector<SampleRequest> queries;
     for (int i = 0; i < kSlots; ++i) queries.emplace_back(test::random_draw(random)).slot = kSlots - 1 - i;
     return queries;
   }
@@ -80,9 +80,9 @@ class DeviceSampler : public testing::TestWithParam<int> {
     graph_.reset(executable);
   }
 
-  void compare(const std::vector<float>& rows, const std::vector<Query>& queries) {
+  void compare(const std::vector<float>& rows, const std::vector<SampleRequest>& queries) {
     constexpr Token kUntouched = -7;
-    std::fill_n(answers_.data(), kSlots, DeviceAnswer{.token = kUntouched});
+    std::fill_n(answers_.data(), kSlots, DeviceResult{.token = kUntouched});
     copy(logits_.data(), rows.data(), rows.size(), stream_.get());
     copy(queries_.data(), queries.data(), queries.size(), stream_.get());
     if (graph_) {
@@ -99,8 +99,9 @@ class DeviceSampler : public testing::TestWithParam<int> {
         EXPECT_EQ(answers_.data()[i].token, kUntouched);
         continue;
       }
-      const Answer ours = to_answer(answers_.data()[i], queries[i]);
-      Answer host = host_->answer(&rows[i * stride()], stride(), std::span(&queries[i], 1), masks_.data()).front();
+      const SampleResult ours = to_result(answers_.data()[i], queries[i]);
+      SampleResult host =
+          host_->sample(&rows[i * stride()], stride(), std::span(&queries[i], 1), masks_.data()).front();
       if (queries[i].top > kMaxDeviceTop) host.logprobs.top.clear();
       EXPECT_EQ(ours.finite, host.finite);
       expect_same(ours.logprobs.chosen, host.logprobs.chosen);
@@ -114,8 +115,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
  private:
   Stream stream_;
   DeviceBuffer<float> logits_;
-  DeviceBuffer<Query> queries_;
-  PinnedBuffer<DeviceAnswer> answers_;
+  DeviceBuffer<SampleRequest> queries_;
+  PinnedBuffer<DeviceResult> answers_;
   std::vector<std::uint32_t> masks_;
   DeviceBuffer<std::uint32_t> device_masks_;
   std::optional<Sampler> device_;
@@ -135,7 +136,7 @@ TEST_P(DeviceSampler, ScoresLikeTheHostWithAndWithoutPaddingIds) {
   std::mt19937 random(2);
   for (const int token_count : {GetParam(), GetParam() / 2}) {
     reset(token_count);
-    std::vector<Query> queries = random_draws(random);
+    std::vector<SampleRequest> queries = random_draws(random);
     for (int i = 0; i < kSlots; ++i) {
       queries[i].top = std::min(GetParam(), std::array{0, 1, kMaxDeviceTop, kMaxDeviceTop + 1}[i / 2]);
       if (i % 2 == 1) queries[i].target = static_cast<Token>(random() % GetParam());
@@ -148,8 +149,8 @@ TEST_P(DeviceSampler, KeepsHistoriesLikeTheHost) {
   std::mt19937 random(3);
   const std::vector<float> rows = random_rows(random);
   for (const int length : {3000, 0, 5}) {
-    std::vector<Query> queries = random_draws(random);
-    for (Query& query : queries) {
+    std::vector<SampleRequest> queries = random_draws(random);
+    for (SampleRequest& query : queries) {
       History history{.slot = query.slot};
       for (int i = 0; i < length; ++i) {
         (i % 2 == 0 ? history.prompt : history.output).push_back(static_cast<Token>(random() % GetParam()));
@@ -161,7 +162,7 @@ TEST_P(DeviceSampler, KeepsHistoriesLikeTheHost) {
     }
     for (int step = 0; step < 3; ++step) {
       compare(rows, queries);
-      for (Query& query : queries) ++query.position;
+      for (SampleRequest& query : queries) ++query.position;
     }
   }
 }
@@ -171,9 +172,9 @@ TEST_P(DeviceSampler, MasksAndBiasesLikeTheHost) {
   const auto any_token = [&] { return static_cast<Token>(random() % GetParam()); };
   const int words = mask_words(GetParam());
   for (const int count : {1, 5, 1000, 50'000}) {
-    std::vector<Query> queries = random_draws(random);
+    std::vector<SampleRequest> queries = random_draws(random);
     std::vector<std::uint32_t> masks(static_cast<std::size_t>(kSlots) * words);
-    for (Query& query : queries) {
+    for (SampleRequest& query : queries) {
       History history{.slot = query.slot, .prompt = {any_token()}};
       for (int i = 0; i < count; ++i) {
         const auto token = static_cast<unsigned>(any_token());
@@ -197,7 +198,7 @@ TEST_P(DeviceSampler, BarsEndingsLikeTheHost) {
   std::mt19937 random(7);
   const std::vector<float> rows = random_rows(random);
   set_masks(std::vector<std::uint32_t>(mask_words(GetParam()), ~1U));
-  std::vector<Query> queries = random_draws(random);
+  std::vector<SampleRequest> queries = random_draws(random);
   for (int i = 0; i < kSlots; ++i) {
     // The likeliest tokens are the endings, so that barring them changes the draw.
     History history{.slot = queries[i].slot};
@@ -213,7 +214,7 @@ TEST_P(DeviceSampler, BarsEndingsLikeTheHost) {
     queries[i].top = 1;
   }
   for (const bool bars : {true, true, false}) {
-    for (Query& query : queries) {
+    for (SampleRequest& query : queries) {
       query.bars_endings = bars;
       ++query.position;
     }
@@ -227,8 +228,8 @@ TEST_P(DeviceSampler, ANonFiniteRowFailsAlone) {
   rows[0] = NAN;
   rows[(2 * stride()) + GetParam() - 1] = INFINITY;
   rows[(4 * stride()) + (GetParam() / 2)] = -INFINITY;
-  std::vector<Query> queries = random_draws(random);
-  for (Query& query : queries) query.top = 2;
+  std::vector<SampleRequest> queries = random_draws(random);
+  for (SampleRequest& query : queries) query.top = 2;
   compare(rows, queries);
 }
 
@@ -236,7 +237,7 @@ TEST_P(DeviceSampler, ReplaysAsAGraphAndSkipsPadding) {
   std::mt19937 random(5);
   capture();
   for (const int used : {kSlots, 3, 0}) {
-    std::vector<Query> queries = random_draws(random);
+    std::vector<SampleRequest> queries = random_draws(random);
     for (int i = used; i < kSlots; ++i) queries[i].slot = -1;
     compare(random_rows(random), queries);
   }

@@ -1,7 +1,7 @@
 // The hand-overs between blocks, on shapes that give every SM of an H100 a part of every product. `gpu_test` runs these
 // tests on the library's kernels, and `gpu_delay_test` on copies that make random warps and blocks late.
 #include "gpu/player.h"
-#include "model/synthetic.h"
+#include "halfweight/synthetic.h"
 
 namespace halfweight::test {
 namespace {
@@ -20,7 +20,7 @@ constexpr const char* kShortGate = "opt-6.7b:layers=6,hidden=2304,heads=18,ffn=2
 
 void soak(const char* shape, Techniques techniques) {
   SCOPED_TRACE(shape);
-  const Model model = open_synthetic({.shape = shape}, DType::kBFloat16);
+  const Model model = open_model(SyntheticModel{shape}, DType::kBFloat16);
   Script script = changing_batches(100);
   script.contexts = {250, 140, 70};  // The first two have their attention split.
   Player player(model.plan, *model.tensors, techniques);

@@ -50,7 +50,7 @@ TEST(StepTables, KeepsABriefStepWithinOneRoundOfTheChain) {
 TEST(StepTables, KeepsAStepOutOfTheChainUnlessItsQueriesAreItsRows) {
   const auto is_brief = [](const std::vector<int>& queried_rows) {
     Step step{.segments = std::vector(3, Segment{.count = 1})};
-    for (const int row : queried_rows) step.queries.push_back({.row = row});
+    for (const int row : queried_rows) step.samples.push_back({.row = row});
     return gpu::StepLayout({.max_slots = 3}, {.items = 16, .chain_items = 16}).shape_of(step).brief;
   };
   EXPECT_TRUE(is_brief({0, 1, 2}));

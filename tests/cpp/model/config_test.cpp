@@ -150,7 +150,7 @@ TEST(ConfigTest, AMutatedConfigIsRefusedOrGivesASoundPlan) {
       const Plan plan = make_plan(decoder, DType::kBFloat16);
       ++accepted;
       EXPECT_EQ(plan.heads % plan.kv_heads, 0);
-      EXPECT_LE(2 * std::ssize(plan.rope.frequencies), plan.head_dim);
+      EXPECT_LE(2 * std::ssize(plan.ropes[0].frequencies), plan.head_dim);
       for (const PlannedTensor& tensor : tensors_of(plan)) EXPECT_GT(std::ranges::min(tensor.shape), 0);
     });
   }

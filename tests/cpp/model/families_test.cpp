@@ -13,16 +13,18 @@ using testing::IsEmpty;
 
 std::vector<std::string> norms_of(const Plan& plan) {
   std::vector<std::string> norms;
-  for (const Operation& operation : plan.operations) {
-    std::visit(
-        [&](const auto& kind) {
-          if constexpr (requires { kind.norm; }) {
-            norms.push_back(text(kind.norm.weight, kind.norm.replaces_stream ? " replaces" : ""));
-          }
-        },
-        operation);
-  }
+  const auto add = [&](NormId id) {
+    norms.push_back(text(plan.norms[id].weight, plan.norms[id].replaces_residual ? " replaces" : ""));
+  };
+  for (const Block& block : plan.blocks) add(block.attention.norm), add(block.mlp.norm);
+  add(plan.head->norm);
   return norms;
+}
+
+std::vector<std::string> names_of(const Plan& plan) {
+  std::vector<std::string> names(plan.matrices.size());
+  std::ranges::transform(plan.matrices, names.begin(), &PlannedMatrix::name);
+  return names;
 }
 
 TEST(OptTest, APostNormGoesWithTheNextOperation) {
@@ -30,15 +32,18 @@ TEST(OptTest, APostNormGoesWithTheNextOperation) {
   EXPECT_THAT(norms_of(plan), ElementsAre("", "model.decoder.layers.0.self_attn_layer_norm.weight replaces",
                                           "model.decoder.layers.0.final_layer_norm.weight replaces",
                                           "model.decoder.layers.1.self_attn_layer_norm.weight replaces",
-                                          "model.decoder.layers.1.final_layer_norm.weight", ""));
+                                          "model.decoder.layers.1.final_layer_norm.weight"));
 }
 
 TEST(OptTest, ProjectionsBelongToNoBlock) {
   const Plan plan = test::tiny_plan({.family = "opt", .extra_config = test::kLikeOpt350m});
-  EXPECT_EQ(std::ranges::count(tensors_of(plan), TensorRole::kProjection, &PlannedTensor::role), 2);
+  EXPECT_EQ(std::ranges::count(tensors_of(plan), TensorRole::kBlockMatrix, &PlannedTensor::role), 12);
   const std::vector<Plan> blocks = block_plans(plan);
   ASSERT_EQ(blocks.size(), 2);
-  for (const Plan& block : blocks) EXPECT_EQ(block.operations.size(), 4);
+  EXPECT_THAT(names_of(embedding_plan(plan)), ElementsAre("embedding", "positions", "project_in"));
+  EXPECT_THAT(names_of(blocks[1]),
+              ElementsAre("layers.1.qkv", "layers.1.attention_out", "layers.1.up", "layers.1.down"));
+  EXPECT_EQ(plan.matrices[plan.head->projection.value()].name, "project_out");
 }
 
 TEST(OptTest, NamesMayLackTheirPrefix) {
@@ -49,7 +54,7 @@ TEST(OptTest, NamesMayLackTheirPrefix) {
   bare["decoder.version"] = test::float32_tensor({1}, {3});
   test::write_tensors(folder.path(), bare);
   const Model model = open_model(folder.path(), DType::kAuto);
-  EXPECT_EQ(matrix_of(model.plan.operations.back()).parts[0].weight, "decoder.embed_tokens.weight");
+  EXPECT_EQ(model.plan.matrices.back().parts[0].weight, "decoder.embed_tokens.weight");
   EXPECT_THAT(model.notices, IsEmpty());
 
   bare["decoder.final_layer_norm.weight"] = bare.at("decoder.layers.0.final_layer_norm.weight");
@@ -61,7 +66,7 @@ TEST(ChatGlmTest, PartsAreRowsOfFusedTensors) {
   const test::TinySpec spec{.family = "chatglm"};
   const Plan plan = test::tiny_plan(spec);
   const auto tensors = test::tiny_tensors(spec);
-  const Linear& qkv = matrix_of(plan.operations[1]);
+  const PlannedMatrix& qkv = plan.matrices[plan.blocks[0].attention.qkv];
   ASSERT_EQ(qkv.parts.size(), 3);
   EXPECT_EQ(qkv.parts[2].first_row, (spec.heads + spec.kv_heads) * spec.head_dim);
 

@@ -30,7 +30,7 @@ class ModelTest : public testing::Test {
     test::write_file(folder.path() / kConfigName, test::tiny_config(spec));
     return error_of([&] { open(); });
   }
-  static std::string head_of(const Model& model) { return matrix_of(model.plan.operations.back()).parts[0].weight; }
+  static std::string head_of(const Model& model) { return model.plan.matrices.back().parts[0].weight; }
 
   test::TempFolder folder;
 };
@@ -45,8 +45,7 @@ TEST_F(ModelTest, ReadsEveryFamilyInItsOwnType) {
       EXPECT_EQ(model.plan.dtype, dtype);
       EXPECT_THAT(model.notices, IsEmpty());
       const auto tensors = test::tiny_tensors(spec);
-      for (const Operation& operation : model.plan.operations) {
-        const Linear& linear = matrix_of(operation);
+      for (const PlannedMatrix& linear : model.plan.matrices) {
         std::vector<Half> read(static_cast<std::size_t>(linear.rows() - 1) * linear.columns);
         std::vector<Half> expected = read;
         linear.read_rows(*model.tensors, 1, dtype, read);
@@ -77,7 +76,7 @@ TEST_F(ModelTest, ATiedHeadMayBeSavedUnderEitherNameOrBoth) {
   EXPECT_THAT(untied.notices, ElementsAre(HasSubstr("differs")));
 
   tensors.erase(kEmbedding);
-  EXPECT_EQ(matrix_of(open(tensors).plan.operations.front()).parts[0].weight, kHead);
+  EXPECT_EQ(open(tensors).plan.matrices.front().parts[0].weight, kHead);
 }
 
 TEST_F(ModelTest, JoinsTheEndTokensOfBothConfigs) {

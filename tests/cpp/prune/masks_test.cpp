@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "backend/devices.h"
 #include "prune/admm.h"
 #include "prune/sparsegpt.h"
 #include "support/tensor_edits.h"
@@ -124,7 +125,7 @@ TEST(SparseGptTest, AFailedFactorizationIsDampedFurtherAndAtLastLeftUncoupled) {
 std::unique_ptr<pruning::Hessian> hessian_of(const std::vector<float>& token) {
   static const auto workbench = pruning::make_workbench(Device::kCpu);
   auto hessian = workbench->make_hessian(static_cast<int>(token.size()));
-  hessian->add({.values = token.data(), .tokens = 1});
+  hessian->add(CpuTapInput{.values = token.data(), .tokens = 1});
   return hessian;
 }
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "backend/devices.h"
 #include "halfweight/engine.h"
 #include "prune/masks.h"
 #include "prune/self_calibration.h"

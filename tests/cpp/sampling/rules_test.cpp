@@ -52,7 +52,7 @@ TEST(Standing, OrdersByValueThenByLowerId) {
 }
 
 TEST(Penalties, FollowVllm) {
-  const Query query{.presence_penalty = 0.5F, .frequency_penalty = 0.25F, .repetition_penalty = 2};
+  const SampleRequest query{.presence_penalty = 0.5F, .frequency_penalty = 0.25F, .repetition_penalty = 2};
   EXPECT_EQ(penalized(4, 0, query), 4);
   EXPECT_EQ(penalized(4, kInPrompt, query), 2);
   EXPECT_EQ(penalized(-4, kInPrompt, query), -8);

@@ -7,25 +7,25 @@
 #include <numeric>
 #include <set>
 
-#include "sampling/random_queries.h"
+#include "sampling/random_samples.h"
 
 namespace halfweight::sampling {
 namespace {
 
 using testing::ElementsAre;
 
-Answer ask(Sampler& sampler, const std::vector<float>& logits, const Query& query) {
-  return sampler.answer(logits.data(), logits.size(), std::span(&query, 1)).front();
+SampleResult ask(Sampler& sampler, const std::vector<float>& logits, const SampleRequest& query) {
+  return sampler.sample(logits.data(), logits.size(), std::span(&query, 1)).front();
 }
 
-Answer ask(const std::vector<float>& logits, const Query& query) {
+SampleResult ask(const std::vector<float>& logits, const SampleRequest& query) {
   Sampler sampler(std::ssize(logits), std::ssize(logits), 1);
   return ask(sampler, logits, query);
 }
 
-Token token_in(const Answer& answer) { return answer.logprobs.chosen.token; }
+Token token_in(const SampleResult& answer) { return answer.logprobs.chosen.token; }
 
-std::set<Token> drawable(const std::vector<float>& logits, Query query) {
+std::set<Token> drawable(const std::vector<float>& logits, SampleRequest query) {
   std::set<Token> tokens;
   for (query.position = 0; query.position < 400; ++query.position) tokens.insert(token_in(ask(logits, query)));
   return tokens;
@@ -37,7 +37,7 @@ std::vector<float> logits_for(std::vector<float> probabilities) {
 }
 
 /// The filters by a full sort in float64, then the race with no short cuts.
-Token reference_draw(const std::vector<float>& logits, const Query& query) {
+Token reference_draw(const std::vector<float>& logits, const SampleRequest& query) {
   std::vector<Token> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, [&](Token token) { return logits[token]; });
@@ -67,7 +67,7 @@ TEST(Sampler, DrawsWhatASortingReferenceDraws) {
   for (int trial = 0; trial < 1500; ++trial) {
     const int size = trial < 10 ? 151'936 : test::one_of(random, {1, 7, 200, 5000});
     const std::vector<float> logits = test::random_logits(random, size);
-    const Query query = test::random_draw(random);
+    const SampleRequest query = test::random_draw(random);
     ASSERT_EQ(token_in(ask(logits, query)), reference_draw(logits, query)) << "trial " << trial;
   }
 }
@@ -124,7 +124,7 @@ TEST(Sampler, NeverDrawsAPaddingIdButScoresAgainstIt) {
 TEST(Sampler, PenaltiesCountTheHistoryAndEveryLaterDraw) {
   const std::vector<float> logits = {4, 3.5F, 3.2F, 0};
   Sampler sampler(4, 4, 2);
-  const auto draws = [&](const History& history, Query query) {
+  const auto draws = [&](const History& history, SampleRequest query) {
     sampler.set_history(history);
     query.slot = history.slot;
     std::vector<Token> tokens;
@@ -153,9 +153,9 @@ TEST(Sampler, AMaskedDrawIsADrawFromTheAllowedTokens) {
   for (int trial = 0; trial < 500; ++trial) {
     const std::array<std::uint32_t, 3> masks = {0, static_cast<std::uint32_t>(random()), 1U << (random() % 32)};
     std::vector<float> logits = test::random_logits(random, 64);
-    Query query = test::random_draw(random);
+    SampleRequest query = test::random_draw(random);
     query.mask = 1;
-    const Token masked = token_in(sampler.answer(logits.data(), 0, std::span(&query, 1), masks.data()).front());
+    const Token masked = token_in(sampler.sample(logits.data(), 0, std::span(&query, 1), masks.data()).front());
     for (Token token = 0; token < 64; ++token) logits[token] -= allows(&masks[1], token) ? 0 : 1e9F;
     ASSERT_EQ(masked, reference_draw(logits, query)) << trial;
   }
@@ -168,11 +168,11 @@ TEST(Sampler, LogprobsAreRawAndTiesRankByLowerId) {
   };
   Sampler sampler(4, 4, 1);
   sampler.set_history({.output = {1}});
-  const Answer drawn = ask(sampler, logits, {.top = 2, .temperature = 0.01F, .top_k = 1, .presence_penalty = 2});
+  const SampleResult drawn = ask(sampler, logits, {.top = 2, .temperature = 0.01F, .top_k = 1, .presence_penalty = 2});
   EXPECT_THAT(drawn.logprobs.chosen, is(0, 0.2F, 2));
   EXPECT_THAT(drawn.logprobs.top, ElementsAre(is(1, 0.5F, 1), is(0, 0.2F, 2)));
 
-  const Answer scored = ask(sampler, logits, {.target = 3, .top = 0});
+  const SampleResult scored = ask(sampler, logits, {.target = 3, .top = 0});
   EXPECT_THAT(scored.logprobs.chosen, is(3, 0.2F, 3));
   EXPECT_TRUE(scored.logprobs.top.empty());
   EXPECT_EQ(sampler.last_drawn(0), 0);
@@ -182,8 +182,8 @@ TEST(Sampler, LogprobsAreRawAndTiesRankByLowerId) {
 TEST(Sampler, ANonFiniteRowFailsAlone) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     const std::vector<float> logits = {1, bad, 0, /* padding */ NAN, 1, 2, 0};
-    const std::vector<Query> queries = {{.slot = 0, .top = 1, .temperature = 1, .top_p = 0.5F}, {.slot = 1}};
-    const std::vector<Answer> answers = Sampler(3, 3, 2).answer(logits.data(), 4, queries);
+    const std::vector<SampleRequest> queries = {{.slot = 0, .top = 1, .temperature = 1, .top_p = 0.5F}, {.slot = 1}};
+    const std::vector<SampleResult> answers = Sampler(3, 3, 2).sample(logits.data(), 4, queries);
     EXPECT_FALSE(answers[0].finite);
     EXPECT_EQ(token_in(answers[0]), 0);
     EXPECT_TRUE(answers[1].finite);

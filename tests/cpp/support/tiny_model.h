@@ -22,7 +22,7 @@
 namespace halfweight::test {
 
 inline constexpr std::array kFamilies = {"llama", "mistral", "qwen2", "qwen3", "opt", "chatglm"};
-/// As an OPT's `extra_config`: post-norm, and an embedding that is narrower than the stream.
+/// As an OPT's `extra_config`: post-norm, and an embedding that is narrower than the blocks.
 inline constexpr const char* kLikeOpt350m = R"("do_layer_norm_before": false, "word_embed_proj_dim": 40)";
 
 struct TinySpec {
@@ -72,6 +72,11 @@ inline std::string tiny_config(const TinySpec& spec) {
               R"(, "attention_bias": )", spec.biases, R"(, "mlp_bias": )", spec.biases,
               R"(, "bos_token_id": 1, "eos_token_id": )", spec.eos_token_id, spec.extra_config.empty() ? "" : ", ",
               spec.extra_config, "}");
+}
+
+inline Plan with_storage(Plan plan, Storage storage) {
+  assign_storage(plan, storage);
+  return plan;
 }
 
 inline Plan tiny_plan(const TinySpec& spec) {

@@ -9,7 +9,7 @@ from halfweight.base.native_options import fields_of, fill
 from halfweight.base.packages import require_packages
 from halfweight.base.progress import progress_bars
 from halfweight.base.units import size_text
-from halfweight.bench.ablation import TECHNIQUES, switch_off
+from halfweight.bench.ablation import TECHNIQUES, techniques_without
 from halfweight.cli import charts
 from halfweight.cli.bench import chart
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
@@ -47,7 +47,6 @@ def decode(
     fill(workload, top_p=top_p, logprobs=logprobs, profile=profile)
     options = engine.native()
     without, against = names("--without", without, TECHNIQUES), names("--against", against, _PEERS)
-    switch_off(options, without)
     if against:
         require_packages("--against", "torch", "transformers")
     if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
@@ -58,7 +57,7 @@ def decode(
     weights = source.resolve()
     others: list[Timing] = []
     with progress_bars() as progress:
-        report = _native.bench_decode(weights, workload, options, progress)
+        report = _native.bench_decode(weights, workload, options, progress, techniques_without(without))
         if against:
             from halfweight.bench.peer_decode import time_transformers
 

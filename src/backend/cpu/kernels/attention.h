@@ -90,7 +90,7 @@ class AttentionKernel {
   }
 
   void load_queries() {
-    const float scale = 1 / std::sqrt(static_cast<float>(task_.head_dim));
+    const float scale = 1 / std::sqrt(task_.scale_dim);
     for (std::int64_t row = 0; row < task_.rows; ++row) {
       const float* query = task_.queries + offset(row, task_.query_stride);
       for (std::int64_t first = 0; first < task_.head_dim; first += kDepth) {

@@ -28,7 +28,7 @@
 
 namespace halfweight::cpu {
 
-/// Products run over this many columns at a time: decoded to fp32, they fill half of the smallest level 1 cache.
+/// GEMMs run over this many columns at a time: decoded to fp32, they fill half of the smallest level 1 cache.
 inline constexpr std::int64_t kDepth = 128;
 /// Bounds `LinearTask::tokens`, so that a block of inputs and its sums stay in the level 2 cache.
 inline constexpr std::int64_t kTaskTokens = 192;
@@ -74,7 +74,8 @@ struct AttentionTask {
   DType dtype = DType::kBFloat16;
   std::int64_t head_dim = 0;
   std::int64_t group = 0;
-  /// 0 is unlimited.
+  /// These two are as in `Attention`.
+  float scale_dim = 0;
   std::int64_t window = 0;
   /// Of the segment's first token.
   std::int64_t position = 0;

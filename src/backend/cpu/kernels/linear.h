@@ -103,13 +103,13 @@ struct SlotBlocks {
 };
 
 template <typename Isa, DType kType>
-void multiply_block(SlotBlocks<kType>& blocks, const Product& product) {
+void multiply_block(SlotBlocks<kType>& blocks, const Gemm& gemm) {
   static_assert(kDepth == format::kTileColumns);
   alignas(kCacheLine) PanelBlock block;  // NOLINT(*-member-init): expanding fills it.
   expand_slots(*blocks.matrix, blocks.panel, blocks.column, block);
   blocks.column += kDepth;
   DenseSource<Isa, ExactCode<Isa, kType>> source{.values = block.data()};
-  multiply_block<Isa>(source, product);
+  multiply_block<Isa>(source, gemm);
 }
 
 /// Writes one panel's sums to the task's output.

@@ -1,4 +1,4 @@
-// The one product that linear layers and attention are made of: some rows of fp32 inputs times a block of a panel.
+// The one GEMM that linear layers and attention are made of: some rows of fp32 inputs times a block of a panel.
 //
 // An instruction set's layer, `Isa`, supplies:
 //   Floats, Bits             vectors of kLanes 32-bit lanes, with the compiler's operators;
@@ -53,7 +53,7 @@ struct DecodedSource {
 };
 
 /// The operands of y += x * block.
-struct Product {
+struct Gemm {
   std::int64_t rows = 0;
   /// The block's columns, at most `kDepth`.
   std::int64_t depth = 0;
@@ -63,7 +63,7 @@ struct Product {
   float* y = nullptr;
   std::int64_t y_stride = 0;
 
-  [[nodiscard]] Product part(std::int64_t first, std::int64_t count) const {
+  [[nodiscard]] Gemm part(std::int64_t first, std::int64_t count) const {
     return {
         .rows = count, .depth = depth, .x = x + (first * kDepth), .y = y + (first * y_stride), .y_stride = y_stride};
   }
@@ -98,14 +98,14 @@ template <typename Isa, int kRows, typename Source>
   }
 }
 
-/// The product for `kRows` rows, with all sums in registers, which a caller's variables must not compete for. Each sum
+/// The GEMM for `kRows` rows, with all sums in registers, which a caller's variables must not compete for. Each sum
 /// is the same chain of operations whatever the rows, so a result does not depend on its batch.
 template <typename Isa, int kRows, typename Source>
-[[gnu::noinline]] void multiply_rows(Source& source, const Product& product) {
+[[gnu::noinline]] void multiply_rows(Source& source, const Gemm& gemm) {
   Source local = source;  // A copy whose address never escapes stays in registers.
   typename Isa::Floats sums[kRows][kPanelVectors<Isa>] = {};
-  const float* x = product.x;
-  const std::int64_t depth = product.depth;
+  const float* x = gemm.x;
+  const std::int64_t depth = gemm.depth;
   constexpr std::int64_t kUnroll = 4;
   std::int64_t column = 0;
   for (; column + kUnroll <= depth; column += kUnroll) {
@@ -114,8 +114,8 @@ template <typename Isa, int kRows, typename Source>
   }
 #pragma GCC unroll 1
   for (; column < depth; ++column) multiply_column<Isa, kRows>(local, column, x, sums);
-  float* y = product.y;
-  const std::int64_t y_stride = product.y_stride;
+  float* y = gemm.y;
+  const std::int64_t y_stride = gemm.y_stride;
 #pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
@@ -129,11 +129,11 @@ template <typename Isa, int kRows, typename Source>
 
 /// The same for any number of rows up to `kMaxRows`.
 template <typename Isa, int kMaxRows, typename Source>
-void multiply_tile(Source& source, const Product& product) {
+void multiply_tile(Source& source, const Gemm& gemm) {
   if constexpr (kMaxRows > 1) {
-    if (product.rows < kMaxRows) return multiply_tile<Isa, kMaxRows - 1>(source, product);
+    if (gemm.rows < kMaxRows) return multiply_tile<Isa, kMaxRows - 1>(source, gemm);
   }
-  multiply_rows<Isa, kMaxRows>(source, product);
+  multiply_rows<Isa, kMaxRows>(source, gemm);
 }
 
 template <typename Isa, typename Source>
@@ -159,11 +159,11 @@ struct Upcoming {
 
 /// Multiplies a decoded block, and spreads the fetching of `upcoming` over the arithmetic.
 template <typename Isa>
-void multiply_decoded(const float* block, const Product& product, Upcoming upcoming) {
+void multiply_decoded(const float* block, const Gemm& gemm, Upcoming upcoming) {
   // Even tiles: a last tile of one row would wait on its own sums.
-  const std::int64_t tiles = ceil_div<std::int64_t>(product.rows, Isa::kTileRows);
-  const std::int64_t longer_tiles = product.rows % tiles;
-  const std::int64_t short_rows = product.rows / tiles;
+  const std::int64_t tiles = ceil_div<std::int64_t>(gemm.rows, Isa::kTileRows);
+  const std::int64_t longer_tiles = gemm.rows % tiles;
+  const std::int64_t short_rows = gemm.rows / tiles;
   const std::int64_t share = round_up(ceil_div(upcoming.bytes, tiles), kCacheLine);
   DecodedSource<Isa> source{.block = block};
   for (std::int64_t i = 0; i < tiles; ++i) {
@@ -171,27 +171,27 @@ void multiply_decoded(const float* block, const Product& product, Upcoming upcom
       __builtin_prefetch(static_cast<const char*>(upcoming.start) + at, 0, 2);
     }
     const std::int64_t first = (i * short_rows) + std::min(i, longer_tiles);
-    multiply_tile<Isa, Isa::kTileRows>(source, product.part(first, short_rows + (i < longer_tiles ? 1 : 0)));
+    multiply_tile<Isa, Isa::kTileRows>(source, gemm.part(first, short_rows + (i < longer_tiles ? 1 : 0)));
   }
 }
 
 /// A few rows multiply the weights as they are decoded, in one or two tiles. More rows share one decoding through the
 /// level 1 cache.
 template <typename Isa, typename Source>
-void multiply_block(Source& source, const Product& product) {
+void multiply_block(Source& source, const Gemm& gemm) {
   constexpr int kDirectRows = std::min(Isa::kTileRows, 4);
-  if (product.rows <= std::int64_t{2} * kDirectRows) {
-    const std::int64_t part = product.rows <= kDirectRows ? product.rows : ceil_div<std::int64_t>(product.rows, 2);
+  if (gemm.rows <= std::int64_t{2} * kDirectRows) {
+    const std::int64_t part = gemm.rows <= kDirectRows ? gemm.rows : ceil_div<std::int64_t>(gemm.rows, 2);
     const Source start = source;
-    for (std::int64_t row = 0; row < product.rows; row += part) {
+    for (std::int64_t row = 0; row < gemm.rows; row += part) {
       source = start;
-      multiply_tile<Isa, kDirectRows>(source, product.part(row, std::min(part, product.rows - row)));
+      multiply_tile<Isa, kDirectRows>(source, gemm.part(row, std::min(part, gemm.rows - row)));
     }
     return;
   }
   alignas(kCacheLine) float block[kDepth * kPanelRows];
-  decode_block<Isa>(source, product.depth, block);
-  multiply_decoded<Isa>(block, product, source.upcoming());
+  decode_block<Isa>(source, gemm.depth, block);
+  multiply_decoded<Isa>(block, gemm, source.upcoming());
 }
 
 }  // namespace halfweight::cpu

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <mutex>
 
-#include "backend/cpu/memory.h"
 #include "backend/cpu/multiplier.h"
 #include "backend/cpu/pruning/algebra.h"
 #include "backend/cpu/tasks.h"
+#include "base/memory.h"
 
 namespace halfweight::cpu {
 namespace {
@@ -126,21 +126,16 @@ class AdmmSolver final : public pruning::AdmmSolver {
 
 }  // namespace
 
-void require_solver_memory(std::int64_t count) {
-  require_memory(count * std::int64_t{sizeof(float)}, "updating a matrix's weights",
-                 "close other programs, or use --method wanda");
-}
-
 std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights, const float* factor,
                                                         std::int64_t columns) {
   const std::int64_t rows = std::ssize(weights) / columns;
-  require_solver_memory(rows * (columns + kBandColumns + kBandColumns));  // The updates, errors and keys.
+  pruning::require_solver_memory(rows * (columns + kBandColumns + kBandColumns));  // The updates, errors and keys.
   return std::make_unique<SweepSolver>(weights, factor, rows, columns);
 }
 
 std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights, std::span<const float> norms,
                                                       const MatrixView& inverse) {
-  require_solver_memory(4 * std::ssize(weights));  // The updates, gaps and keys, and the multiplier's input.
+  pruning::require_solver_memory(4 * std::ssize(weights));  // The updates, gaps and keys, and the multiplier's input.
   return std::make_unique<AdmmSolver>(weights, norms, inverse);
 }
 

@@ -10,9 +10,6 @@
 
 namespace halfweight::cpu {
 
-/// Throws unless `count` floats fit in the free memory.
-void require_solver_memory(std::int64_t count);
-
 std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights, const float* factor,
                                                         std::int64_t columns);
 std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights, std::span<const float> norms,

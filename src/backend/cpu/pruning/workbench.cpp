@@ -6,27 +6,28 @@
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/matrix.h"
-#include "backend/cpu/memory.h"
 #include "backend/cpu/pruning/algebra.h"
 #include "backend/cpu/pruning/solvers.h"
 #include "backend/cpu/tasks.h"
 #include "backend/pruning.h"
+#include "base/memory.h"
 #include "halfweight/error.h"
 
 namespace halfweight::cpu {
 namespace {
 
 Buffer<float> checked_buffer(std::int64_t count) {
-  require_solver_memory(count);
+  pruning::require_solver_memory(count);
   Buffer<float> buffer(count, Paging::kHuge);
   std::fill_n(buffer.data(), count, 0.0F);  // Takes the memory now, so that the next check sees it.
   return buffer;
 }
 
 /// The input's channels from `block * kDepth` on, with a column for each token.
-DenseView block_of(const TapInput& input, std::int64_t block, std::int64_t columns) {
+DenseView block_of(const TapInput& tapped, std::int64_t block, std::int64_t columns) {
+  const auto& input = std::get<CpuTapInput>(tapped);
   const std::int64_t first = block * kDepth;
-  return {.data = static_cast<const float*>(input.values) + (first * input.tokens),
+  return {.data = input.values + (first * input.tokens),
           .rows = std::min(kDepth, columns - first),
           .columns = input.tokens,
           .stride = kDepth};
@@ -50,22 +51,6 @@ class Squares final : public Tap {
 
  private:
   std::vector<double> sums_;
-};
-
-/// Lets a `Matrix` be packed from row-major floats.
-class FloatRows final : public TensorSource {
- public:
-  FloatRows(const float* values, std::int64_t columns) : values_(values), columns_(columns) {}
-
-  void read_rows(const std::string& /*name*/, std::int64_t first_row, DType dtype, std::span<Half> out) const override {
-    std::ranges::transform(std::span(values_ + (first_row * columns_), out.size()), out.begin(),
-                           [dtype](float value) { return to_half(value, dtype); });
-  }
-  [[nodiscard]] std::vector<float> read_vector(const std::string& /*name*/) const override { return {}; }
-
- private:
-  const float* values_;
-  std::int64_t columns_;
 };
 
 class Hessian final : public pruning::Hessian {
@@ -109,9 +94,10 @@ class Hessian final : public pruning::Hessian {
     Buffer<float> inverse = checked_buffer(size_ * size_);
     add_square(values_.data(), size_, inverse.data());  // Read by columns, the upper factor is the lower.
     values_ = {};
-    const auto size = static_cast<int>(size_);
-    inverse_.emplace(Linear{.parts = {{.rows = size}}, .columns = size}, FloatRows(inverse.data(), size_),
-                     DType::kBFloat16, Format::kDense);
+    inverse_.emplace(size_, size_, DType::kBFloat16, Format::kDense, [&](std::int64_t first_row, std::span<Half> out) {
+      std::ranges::transform(std::span(inverse.data() + (first_row * size_), out.size()), out.begin(),
+                             [](float value) { return to_half(value, DType::kBFloat16); });
+    });
   }
 
   std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights,
@@ -128,8 +114,7 @@ class Hessian final : public pruning::Hessian {
 
 class Workbench final : public pruning::Workbench {
  public:
-  std::span<float> allocate_stream(std::int64_t /*count*/) override { return {}; }
-  void copy(std::span<const float> from, float* to) override { std::ranges::copy(from, to); }
+  std::span<float> allocate_residual(std::int64_t /*count*/) override { return {}; }
   std::unique_ptr<Tap> make_tap(int columns) override { return std::make_unique<Squares>(columns); }
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override { return std::make_unique<Hessian>(columns); }
 };

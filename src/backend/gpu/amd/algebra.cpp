@@ -21,7 +21,7 @@ Algebra::Algebra(cudaStream_t stream) : stream_(stream), handles_(std::make_uniq
 
 Algebra::~Algebra() = default;
 
-void Algebra::add_products(const TapInput& input, int columns, float* sums) const {
+void Algebra::add_products(const GpuTapInput& input, int columns, float* sums) const {
   const int pitch = pitch_of(columns);
   roc::multiply(handles_->taps,
                 {.m = columns,

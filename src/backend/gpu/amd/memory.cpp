@@ -1,8 +1,8 @@
 // Device memory comes straight from the driver. HIP's pools are known to hand out memory that is later overwritten
 // (https://github.com/ROCm/rocm-systems/issues/10943).
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/runtime/cuda.h"
 #include "backend/gpu/runtime/unpooled_memory.h"
+#include "backend/timing.h"
 
 namespace halfweight::gpu {
 

@@ -59,6 +59,8 @@ struct AttentionArguments {
 
   Half* cache = nullptr;
   int cache_pages = 0;
+  /// See `Attention`.
+  float scale_dim = 0;
   /// Scratch: [token][head][pitch_of(head_dim)].
   Half* queries = nullptr;
   /// The splits' mailboxes.

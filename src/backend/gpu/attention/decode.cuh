@@ -46,7 +46,7 @@ class DecodeBlock {
   /// `first_key` is its shared address, or 0 for a running maximum.
   /// Leaves the warps' partials in their rings. Ends with a block barrier.
   __device__ __forceinline__ void attend(PageWalk<D>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
-    RunningAttention<T, D> attention(vectors, args_.shape.head_dim);
+    RunningAttention<T, D> attention(vectors, args_.scale_dim);
     float reference[2] = {};
     if (first_key != 0) {
       attention.unify(first_key, shared_address(vectors.finished[kKeyVector]));

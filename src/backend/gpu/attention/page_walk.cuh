@@ -49,8 +49,8 @@ struct RunningAttention {
   float scale;
   float headroom = 0;
 
-  __device__ __forceinline__ RunningAttention(const HeadVectors<D>& vectors, int head_dim)
-      : scale(score_scale(head_dim)) {
+  __device__ __forceinline__ RunningAttention(const HeadVectors<D>& vectors, float scale_dim)
+      : scale(score_scale(scale_dim)) {
     const auto* query = reinterpret_cast<const u32*>(vectors.finished[kFirstQueryVector + (lane_index() / 4)]);
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) queries[i] = query[(4 * i) + (lane_index() % 4)];

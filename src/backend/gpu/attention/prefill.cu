@@ -26,7 +26,7 @@ template <DType T, int D>
 class Queries {
  public:
   __device__ __forceinline__ Queries(const Arguments& args, const Work<D>& work, int warp)
-      : args_(args), work_(work), first_(16 * warp), scale_(score_scale(args.shape.head_dim)) {
+      : args_(args), work_(work), first_(16 * warp), scale_(score_scale(args.scale_dim)) {
     const int pitch = pitch_of(args.shape.head_dim);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -15,9 +15,7 @@ inline constexpr float kNoScore = -FLT_MAX;
 /// 2^headroom, near the top of the 16-bit type in which weights meet the values.
 __device__ constexpr float headroom_of(DType dtype) { return dtype == DType::kFloat16 ? 15 : 60; }
 
-__device__ inline float score_scale(int head_dim) {
-  return std::numbers::log2e_v<float> * rsqrtf(static_cast<float>(head_dim));
-}
+__device__ inline float score_scale(float scale_dim) { return std::numbers::log2e_v<float> * rsqrtf(scale_dim); }
 
 template <int First, int End>
 __device__ inline float largest_of_lanes(float value) {

@@ -13,7 +13,7 @@ int slices_of(int hidden_size) { return ceil_div(pitch_of(hidden_size), chain::k
 
 /// Only bfloat16 has the range for values that have not been scaled.
 bool can_defer_scale(const NormArguments& norm) {
-  return norm.dtype == DType::kBFloat16 && norm.weight != nullptr && norm.bias == nullptr && !norm.replaces_stream;
+  return norm.dtype == DType::kBFloat16 && norm.weight != nullptr && norm.bias == nullptr && !norm.replaces_residual;
 }
 
 /// Calls `body(chain::Kernel<T, D>{})`.

@@ -10,13 +10,9 @@ namespace halfweight::gpu {
 
 /// While it lives, this thread may allocate, free and wait on streams that are not being captured. Without it, such a
 /// call ruins a capture in CUDA's default mode, whichever thread began it.
-class RelaxedScope {
+class RelaxedScope : Immovable {
  public:
   RelaxedScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedScope(const RelaxedScope&) = delete;
-  RelaxedScope(RelaxedScope&&) = delete;
-  RelaxedScope& operator=(const RelaxedScope&) = delete;
-  RelaxedScope& operator=(RelaxedScope&&) = delete;
   ~RelaxedScope() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
  private:

@@ -23,7 +23,7 @@ struct DenseProblem {
 };
 
 /// The vendor's library, cuBLASLt or rocBLAS, loaded at first use. One thread at a time may use an object.
-class Blas {
+class Blas : Immovable {
  public:
   [[nodiscard]] static const char* name();
   [[nodiscard]] static bool available();
@@ -33,10 +33,6 @@ class Blas {
   [[nodiscard]] static int candidates();
 
   Blas();
-  Blas(const Blas&) = delete;
-  Blas(Blas&&) = delete;
-  Blas& operator=(const Blas&) = delete;
-  Blas& operator=(Blas&&) = delete;
   ~Blas();
 
   /// Uses the heuristic's candidate of this rank, or its last if it has fewer.

@@ -139,6 +139,7 @@ class Epilogue {
 
   /// `row` is the warp's first. A transposition gives each lane two consecutive outputs of one token.
   __device__ __forceinline__ void write_finished(const Values& values, int row) const {
+    static_assert(kActivations == 3, "apply the new activation here");
     const bool gates = args_.finish.activation == Activation::kSwiGlu;
     const bool rectifies = args_.finish.activation == Activation::kRelu;
     const int pitch = gates ? args_.pitch / 2 : args_.pitch;

@@ -7,7 +7,7 @@
 
 #include "base/half.h"
 #include "base/portable.h"
-#include "model/plan.h"
+#include "model/activation.h"
 
 namespace halfweight::gpu {
 

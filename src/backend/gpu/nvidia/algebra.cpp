@@ -54,7 +54,7 @@ Algebra::~Algebra() = default;
 
 // cuBLAS has no symmetric update for 16-bit inputs, and the whole product on tensor cores beats half of it without
 // them.
-void Algebra::add_products(const TapInput& input, int columns, float* sums) const {
+void Algebra::add_products(const GpuTapInput& input, int columns, float* sums) const {
   cublasHandle_t handle = handles_->blas.get();
   const cudaDataType type = input.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
   HALFWEIGHT_CALL(blas(), cublasSetStream_v2, handle, static_cast<cudaStream_t>(input.stream));

@@ -5,9 +5,9 @@
 #include <limits>
 #include <string_view>
 
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/runtime/cuda.h"
 #include "backend/gpu/runtime/unpooled_memory.h"
+#include "backend/timing.h"
 #include "base/text.h"
 
 namespace halfweight::gpu {

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   if (column >= args.columns) return;
   await_inputs();
   const int row =
-      args.queries != nullptr ? args.queries[blockIdx.y].row : token_id(args.rows[blockIdx.y], args.last_drawn);
+      args.samples != nullptr ? args.samples[blockIdx.y].row : token_id(args.rows[blockIdx.y], args.last_drawn);
   const int pitch = pitch_of(args.columns);
   row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
@@ -73,6 +73,7 @@ __global__ void note_time(u64* to) {
 
 void launch_activation(const Product& product, Activation activation, int tokens, DType dtype, Half* out,
                        cudaStream_t stream) {
+  static_assert(kActivations == 3, "apply the new activation in this kernel");
   const bool gated = activation == Activation::kSwiGlu;
   const Arguments args{.product = product,
                        .pitch = gated ? product.pitch / 2 : product.pitch,

@@ -2,7 +2,7 @@
 //
 // The residual stream has no flag and no fence. Within a chain, each of its values must therefore belong to one thread,
 // the only one that reads or writes it: every norm has to give the same token and channels to the same thread. The
-// head's norm takes its tokens from the queries, so a chain takes only steps whose queries are its rows, in order.
+// head's norm takes its tokens from the samples, so a chain takes only steps whose samples are its rows, in order.
 #pragma once
 
 #include "backend/gpu/linear/reduce.cuh"
@@ -50,9 +50,9 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
       if (channel < pitch) visit(i, channel);
     }
   };
-  const int token = args.queries == nullptr ? row : args.queries[row].row;
-  const auto stream = [&](int channel) {
-    return reinterpret_cast<float4*>(row_at(args.stream, token, pitch) + channel);
+  const int token = args.samples == nullptr ? row : args.samples[row].row;
+  const auto residual = [&](int channel) {
+    return reinterpret_cast<float4*>(row_at(args.residual, token, pitch) + channel);
   };
   Reduction<float4, Quads, kAddendDepth / Quads, Chained> addend;
   float4 weight[Quads] = {};
@@ -70,7 +70,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   await();
   float4 value[Quads] = {};
   for_each_quad([&](int i, int channel) {
-    value[i] = args.rows != nullptr ? embed(args, token, channel) : load_result(stream(channel));
+    value[i] = args.rows != nullptr ? embed(args, token, channel) : load_result(residual(channel));
   });
   addend.finish(args.addend);
   sync_warp();
@@ -104,7 +104,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
     for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
   }
   for_each_quad([&](int i, int channel) {
-    if (args.queries == nullptr) *stream(channel) = args.replaces_stream ? normed[i] : value[i];
+    if (args.samples == nullptr) *residual(channel) = args.replaces_residual ? normed[i] : value[i];
     if (args.out == nullptr) return;
     auto* const out = reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel);
     if constexpr (Chained) {

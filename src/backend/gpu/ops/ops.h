@@ -12,27 +12,27 @@ inline constexpr int kMaxHiddenSize = 16384;
 
 /// Brings the residual stream up to date, and normalizes it.
 struct NormArguments {
-  float* stream = nullptr;
+  float* residual = nullptr;
   int hidden_size = 0;
   DType dtype = DType::kBFloat16;
 
-  /// If set, the stream starts anew, as the sum of the rows' entries in those of the two tables that are set.
+  /// If set, the residual starts anew, as the sum of the rows' entries in those of the two tables that are set.
   const TokenRow* rows = nullptr;
   const Half* embeddings = nullptr;
   const Half* positions = nullptr;
   const Token* last_drawn = nullptr;
-  /// If it has data, it is added to the stream.
+  /// If it has data, it is added to the residual.
   Product addend;
 
   /// See `Norm`.
   const float* weight = nullptr;
   const float* bias = nullptr;
   float epsilon = 0;
-  bool replaces_stream = false;
+  bool replaces_residual = false;
   /// If set, it receives the result.
   Half* out = nullptr;
-  /// If set, row i of out belongs to this query's token, and the stream is left as it was.
-  const Query* queries = nullptr;
+  /// If set, row i of out belongs to this sample's token, and the residual is left as it was.
+  const SampleRequest* samples = nullptr;
 };
 
 void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
@@ -44,11 +44,11 @@ void launch_activation(const Product& product, Activation activation, int tokens
 /// Writes the product out as [token][pitch].
 void launch_sum(const Product& product, int tokens, float* out, cudaStream_t stream);
 
-/// Row i of out becomes a row of the table: that of query i if there are queries, else that of row i's token.
+/// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.
 struct GatherArguments {
   const Half* table = nullptr;
   int columns = 0;
-  const Query* queries = nullptr;
+  const SampleRequest* samples = nullptr;
   const TokenRow* rows = nullptr;
   const Token* last_drawn = nullptr;
   Half* out = nullptr;

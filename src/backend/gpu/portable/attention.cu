@@ -100,7 +100,7 @@ class Walk {
       }
     }
     memory_.keys[thread()] = key;
-    const float scale = score_scale(args_.shape.head_dim);
+    const float scale = score_scale(args_.scale_dim);
 #pragma unroll
     for (int head = 0; head < kTeamHeads; ++head) {
       memory_.weights[thread()][head] = key == nullptr ? -INFINITY : scores[head] * scale;

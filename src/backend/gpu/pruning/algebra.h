@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "backend/calibration.h"
 #include "backend/gpu/runtime/cuda.h"
-#include "backend/tap.h"
 
 namespace halfweight::gpu {
 
@@ -36,7 +36,7 @@ class Algebra : public Interface {
   ~Algebra() override;
 
   /// sums += X^T X, on the input's stream.
-  void add_products(const TapInput& input, int columns, float* sums) const;
+  void add_products(const GpuTapInput& input, int columns, float* sums) const;
   /// Turns the lower triangle of a symmetric matrix into its Cholesky factor L, and waits for that. Returns false if
   /// the matrix is not positive definite.
   [[nodiscard]] bool cholesky(float* matrix, std::int64_t size) const;

@@ -20,7 +20,7 @@ constexpr std::int64_t kKeysPerBlock = 8192;
 constexpr int kRowsPerBlock = 32;
 
 /// A block takes 64 channels. A lane takes two of them, and a warp every `kTokenLanes`th token.
-__global__ void __launch_bounds__(kWarpSize* kTokenLanes) squares(const TapInput input, int columns, double* sums) {
+__global__ void __launch_bounds__(kWarpSize* kTokenLanes) squares(const GpuTapInput input, int columns, double* sums) {
   __shared__ double partial[kTokenLanes][2 * kWarpSize];
   const auto lane = static_cast<int>(threadIdx.x);
   const auto warp = static_cast<int>(threadIdx.y);
@@ -93,7 +93,7 @@ void check_launch() { check(cudaGetLastError(), "pruning"); }
 
 }  // namespace
 
-void launch_squares(const TapInput& input, int columns, double* sums) {
+void launch_squares(const GpuTapInput& input, int columns, double* sums) {
   squares<<<ceil_div(columns, 2 * kWarpSize), dim3(kWarpSize, kTokenLanes), 0,
             static_cast<cudaStream_t>(input.stream)>>>(input, columns, sums);
   check_launch();

@@ -3,15 +3,15 @@
 
 #include <cstdint>
 
+#include "backend/calibration.h"
 #include "backend/gpu/runtime/cuda.h"
 #include "backend/pruning_admm.h"
 #include "backend/pruning_rules.h"
-#include "backend/tap.h"
 
 namespace halfweight::gpu {
 
 /// Adds each channel's sum of squares to `sums`, on the input's stream.
-void launch_squares(const TapInput& input, int columns, double* sums);
+void launch_squares(const GpuTapInput& input, int columns, double* sums);
 
 /// to[i] = scale * from[count - 1 - i].
 void launch_reverse(const float* from, std::int64_t count, float scale, float* to, cudaStream_t stream);

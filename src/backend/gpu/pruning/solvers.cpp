@@ -10,16 +10,12 @@ using pruning::Histogram;
 using pruning::kBandColumns;
 
 /// A solver's memory: a copy of the caller's weights, more floats that start as zeros, and keys.
-class Arrays {
+class Arrays : Immovable {
  public:
   Arrays(std::span<float> weights, std::size_t scratch, std::size_t keys, cudaStream_t stream)
       : host_weights_(weights), floats_(weights.size() + scratch), keys_(keys), stream_(stream) {
     copy(floats_.data(), weights.data(), weights.size(), stream);
   }
-  Arrays(const Arrays&) = delete;
-  Arrays(Arrays&&) = delete;
-  Arrays& operator=(const Arrays&) = delete;
-  Arrays& operator=(Arrays&&) = delete;
   ~Arrays() { cudaStreamSynchronize(stream_); }
 
   [[nodiscard]] float* weights() const { return floats_.data(); }

@@ -29,7 +29,9 @@ class Squares final : public Tap {
  public:
   Squares(int columns, cudaStream_t stream) : sums_(columns), stream_(stream) {}
 
-  void add(const TapInput& input) override { launch_squares(input, static_cast<int>(sums_.size()), sums_.data()); }
+  void add(const TapInput& input) override {
+    launch_squares(std::get<GpuTapInput>(input), static_cast<int>(sums_.size()), sums_.data());
+  }
   [[nodiscard]] std::vector<double> squares() const override {
     const DeviceScope device;
     return download(sums_.data(), sums_.size(), stream_);
@@ -45,7 +47,9 @@ class Hessian final : public pruning::Hessian {
   Hessian(int columns, const Algebra& algebra, cudaStream_t stream)
       : size_(columns), values_(size_ * size_), algebra_(algebra), stream_(stream) {}
 
-  void add(const TapInput& input) override { algebra_.add_products(input, static_cast<int>(size_), values_.data()); }
+  void add(const TapInput& input) override {
+    algebra_.add_products(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
+  }
 
   [[nodiscard]] std::vector<double> squares() const override {
     const DeviceScope device;
@@ -107,17 +111,11 @@ class Hessian final : public pruning::Hessian {
 
 class Workbench final : public pruning::Workbench {
  public:
-  std::span<float> allocate_stream(std::int64_t count) override {
+  std::span<float> allocate_residual(std::int64_t count) override {
     const DeviceScope device;
     if (count * std::int64_t{sizeof(float)} > free_device_bytes() / kStreamShare) return {};
     residual_stream_ = DeviceBuffer<float>(count);
     return {residual_stream_.data(), residual_stream_.size()};
-  }
-
-  void copy(std::span<const float> from, float* to) override {
-    const DeviceScope device;
-    gpu::copy(to, from.data(), from.size(), stream_.get());
-    synchronize(stream_.get());
   }
 
   std::unique_ptr<Tap> make_tap(int columns) override {

@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/interface.h"
 #include "halfweight/error.h"
 
 namespace halfweight::gpu {
@@ -22,15 +23,11 @@ void check(cudaError_t status, const char* action);
 
 /// Makes the first visible GPU the thread's current one for as long as it lives: the caller, or a library such as
 /// PyTorch, may have chosen another. Every entry into the back end holds one.
-class DeviceScope {
+class DeviceScope : Immovable {
  public:
   DeviceScope() {
     if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
   }
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope(DeviceScope&&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-  DeviceScope& operator=(DeviceScope&&) = delete;
   ~DeviceScope() {
     if (previous_ != 0) cudaSetDevice(previous_);
   }

@@ -5,21 +5,21 @@
 
 namespace halfweight::gpu {
 
-Answer to_answer(const DeviceAnswer& answer, const Query& query) {
-  Answer result{.logprobs = {.chosen = {.token = answer.token}}, .finite = answer.finite != 0};
-  if (!result.finite || query.top == kNoLogprobs) return result;
-  result.logprobs.chosen = {.token = answer.token, .logprob = answer.logprob, .rank = answer.rank};
-  if (query.top > kMaxDeviceTop) return result;
-  for (int i = 0; i < query.top; ++i) {
-    result.logprobs.top.push_back({.token = answer.top[i].token, .logprob = answer.top[i].logprob, .rank = i + 1});
+SampleResult to_result(const DeviceResult& raw, const SampleRequest& sample) {
+  SampleResult result{.logprobs = {.chosen = {.token = raw.token}}, .finite = raw.finite != 0};
+  if (!result.finite || sample.top == kNoLogprobs) return result;
+  result.logprobs.chosen = {.token = raw.token, .logprob = raw.logprob, .rank = raw.rank};
+  if (sample.top > kMaxDeviceTop) return result;
+  for (int i = 0; i < sample.top; ++i) {
+    result.logprobs.top.push_back({.token = raw.top[i].token, .logprob = raw.top[i].logprob, .rank = i + 1});
   }
   return result;
 }
 
-Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_queries)
+Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_samples)
     : vocab_size_(vocab_size),
       token_count_(token_count),
-      max_queries_(max_queries),
+      max_samples_(max_samples),
       last_drawn_(max_slots),
       tallies_(static_cast<std::size_t>(max_slots) * vocab_size),
       biases_(tallies_.size()) {}
@@ -41,13 +41,13 @@ void Sampler::set_history(const History& history, cudaStream_t stream) {
   }
 }
 
-void Sampler::launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count,
-                     DeviceAnswer* out, cudaStream_t stream, const std::uint32_t* masks) {
-  if (count > max_queries_) throw Error(text("a step has ", count, " queries, but the limit is ", max_queries_));
+void Sampler::launch(const float* logits, std::size_t logits_stride, const SampleRequest* device_samples, int count,
+                     DeviceResult* out, cudaStream_t stream, const std::uint32_t* masks) {
+  if (count > max_samples_) throw Error(text("a step has ", count, " samples, but the limit is ", max_samples_));
   if (count == 0) return;
   launch_sample({.logits = logits,
                  .logits_stride = logits_stride,
-                 .queries = device_queries,
+                 .samples = device_samples,
                  .out = out,
                  .last_drawn = last_drawn_.data(),
                  .masks = masks,

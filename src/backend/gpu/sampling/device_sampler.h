@@ -4,17 +4,17 @@
 #include <cstddef>
 
 #include "backend/gpu/runtime/cuda.h"
-#include "sampling/query.h"
 #include "sampling/rules.h"
+#include "sampling/sample.h"
 
 namespace halfweight::gpu {
 
-/// The most alternatives that the device lists. For a larger `Query::top` it lists none: fill the answer's list with
-/// `sampling::top_logprobs`, if the answer is finite.
+/// The most alternatives that the device lists. For a larger `SampleRequest::top` it lists none: fill the result's list
+/// with `sampling::top_logprobs`, if the result is finite.
 inline constexpr int kMaxDeviceTop = 20;
 
-/// An `Answer` as the device writes it. It writes only what the query asks for, and never reads it.
-struct DeviceAnswer {
+/// A `SampleResult` as the device writes it. It writes only what the sample asks for, and never reads it.
+struct DeviceResult {
   struct Entry {
     Token token;
     float logprob;
@@ -26,14 +26,14 @@ struct DeviceAnswer {
   std::array<Entry, kMaxDeviceTop> top;
 };
 
-Answer to_answer(const DeviceAnswer& answer, const Query& query);
+SampleResult to_result(const DeviceResult& raw, const SampleRequest& sample);
 
 /// See `Sampler::launch`.
 struct SampleArguments {
   const float* logits;
   std::size_t logits_stride;
-  const Query* queries;
-  DeviceAnswer* out;
+  const SampleRequest* samples;
+  DeviceResult* out;
   Token* last_drawn;
   const std::uint32_t* masks;
   sampling::Tally* tallies;
@@ -59,25 +59,25 @@ struct TallyUpdate {
 /// Writes the first `count` entries, once everything before has ended.
 void launch_tally_update(const TallyUpdate& update, int count, cudaStream_t stream);
 
-/// Answers queries on the GPU, with the tokens that `sampling::Sampler` would draw. It keeps each slot's history and
+/// Samples on the GPU, with the tokens that `sampling::Sampler` would draw. It keeps each slot's history and
 /// the token that the slot drew last.
 class Sampler {
  public:
   /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`]. Takes six bytes of device memory for each
   /// token of each slot.
-  Sampler(int vocab_size, int token_count, int max_slots, int max_queries);
+  Sampler(int vocab_size, int token_count, int max_slots, int max_samples);
 
   /// Queues the change without waiting for the stream. Not for use in a graph.
   void set_history(const History& history, cudaStream_t stream);
 
-  /// Queues one dependent launch, whose shape follows from `count` alone. Query i is about the logits at
-  /// `logits + i * logits_stride`, whatever its `row`, and is answered in `out[i]`, which may be pinned host memory. A
-  /// query with a negative slot is skipped. A slot has one draw at most, or only tentative ones. The logits are left as
-  /// they are. `masks` are the step's, on the device.
+  /// Queues one dependent launch, whose shape follows from `count` alone. Sample i is about the logits at
+  /// `logits + i * logits_stride`, whatever its `row`, and has its result in `out[i]`, which may be pinned host memory.
+  /// A sample with a negative slot is skipped. A slot has one draw at most, or only tentative ones. The logits are left
+  /// as they are. `masks` are the step's, on the device.
   ///
-  /// The queries are read before `await_inputs`, so no kernel of the step may write them.
-  void launch(const float* logits, std::size_t logits_stride, const Query* device_queries, int count, DeviceAnswer* out,
-              cudaStream_t stream, const std::uint32_t* masks = nullptr);
+  /// The samples are read before `await_inputs`, so no kernel of the step may write them.
+  void launch(const float* logits, std::size_t logits_stride, const SampleRequest* device_samples, int count,
+              DeviceResult* out, cudaStream_t stream, const std::uint32_t* masks = nullptr);
 
   /// On the device, by slot. Always a valid id.
   [[nodiscard]] const Token* last_drawn() const { return last_drawn_.data(); }
@@ -85,7 +85,7 @@ class Sampler {
  private:
   int vocab_size_;
   int token_count_;
-  int max_queries_;
+  int max_samples_;
   DeviceBuffer<Token> last_drawn_;
   /// Both `vocab_size_` for each slot. A bias means something only where its tally says so.
   DeviceBuffer<sampling::Tally> tallies_;

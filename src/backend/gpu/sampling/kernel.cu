@@ -1,14 +1,14 @@
-// One kernel answers all of a step's queries, with a `Team` for each. Thread t of a team takes the tokens t,
+// One kernel takes all of a step's samples, with a `Team` for each. Thread t of a team takes the tokens t,
 // t + Team::kThreads, ... in every pass over the row, which stays in L2:
 //
-//   every query         1 pass    the peak, and whether all logits are finite; a greedy draw ends here
+//   every sample        1 pass    the peak, and whether all logits are finite; a greedy draw ends here
 //   mask, history       1         the peak after them
 //   top-k               3         a radix select on depth
 //   a random draw       1         the Gumbel race
 //   top-p               1         the mass above the winner; if that is too much, the race and this pass again
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
 //
-// Every branch around a barrier depends on the query and on reduced values alone, so a team never diverges there.
+// Every branch around a barrier depends on the sample and on reduced values alone, so a team never diverges there.
 // The build compiles this for Hopper and for the portable target.
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/sampling/team.cuh"
@@ -34,14 +34,14 @@ struct Larger {
   __device__ Standing operator()(Standing a, Standing b) const { return a > b ? a : b; }
 };
 
-/// The first `size` logits of a row. With a `mask` or `tallies`, they are seen as the query's draw sees them.
+/// The first `size` logits of a row. With a `mask` or `tallies`, they are seen as the sample's draw sees them.
 struct Row {
   const float* logits;
   int size;
   const std::uint32_t* mask = nullptr;
   const Tally* tallies = nullptr;
   const float* biases = nullptr;
-  const Query* query = nullptr;
+  const SampleRequest* sample = nullptr;
 
   __device__ float at(Token token) const { return adjusted(token, allowed(token), tally(token)); }
 
@@ -73,7 +73,7 @@ struct Row {
   }
   __device__ Tally tally(Token token) const { return tallies == nullptr ? 0 : tallies[token]; }
   __device__ float adjusted(Token token, float logit, Tally past) const {
-    return past == 0 ? logit : sampling::adjusted(logit, past, biases + token, *query);
+    return past == 0 ? logit : sampling::adjusted(logit, past, biases + token, *sample);
   }
 };
 
@@ -148,23 +148,23 @@ __device__ Masses weigh(Team& team, const Row& row, const Scale& scale, int dept
 }
 
 /// `peak` is that of the row as it came. If the row has tallies, the last barrier follows the last read of them.
-__device__ Token draw(Team& team, const Row& row, Standing peak, const Query& query) {
+__device__ Token draw(Team& team, const Row& row, Standing peak, const SampleRequest& sample) {
   if (row.mask != nullptr || row.tallies != nullptr) peak = peak_of(team, row);
-  if (sampling::is_greedy(query)) return token_of(peak);
+  if (sampling::is_greedy(sample)) return token_of(peak);
 
-  Scale scale(query, value_of(peak));
-  if (query.top_k > 0) scale.cut_below(last_depth(team, row, scale, sampling::TopK{query.top_k}));
+  Scale scale(sample, value_of(peak));
+  if (sample.top_k > 0) scale.cut_below(last_depth(team, row, scale, sampling::TopK{sample.top_k}));
   // A winner that top-p keeps would also have won among only the tokens that it keeps. Another takes with it all that
   // lie as deep, so there are about 1 + log(1 / p) races.
   std::uint64_t quota = 0;
   while (true) {
-    sampling::Race race(query, token_of(peak));
+    sampling::Race race(sample, token_of(peak));
     row.for_each([&](Token token, float logit) { race.enter(scale, token, logit); });
     const Token winner = token_of(team.reduce(race.leader(), Larger{}));
-    if (query.top_p >= 1) return winner;
+    if (sample.top_p >= 1) return winner;
     const int depth = scale.depth(row.at(winner));
     const Masses masses = weigh(team, row, scale, depth);
-    if (quota == 0) quota = sampling::TopP{query.top_p}.quota(masses.all);
+    if (quota == 0) quota = sampling::TopP{sample.top_p}.quota(masses.all);
     if (masses.above < quota) return winner;
     scale.cut_below(depth - 1);
   }
@@ -181,7 +181,7 @@ __device__ Standing best_below(const Row& row, Standing bound) {
 }
 
 /// Writes the log-probability and rank of `chosen`, and `top` alternatives. `peak` is the row's.
-__device__ void score(Team& team, const Row& row, Standing peak, Token chosen, int top, DeviceAnswer& out) {
+__device__ void score(Team& team, const Row& row, Standing peak, Token chosen, int top, DeviceResult& out) {
   struct Sums {
     float weight;
     int ahead;
@@ -220,41 +220,42 @@ __device__ void score(Team& team, const Row& row, Standing peak, Token chosen, i
   }
 }
 
-__global__ void __launch_bounds__(Team::kBlockThreads, Team::kBlocksPerSm) answer(const SampleArguments arguments) {
+__global__ void __launch_bounds__(Team::kBlockThreads, Team::kBlocksPerSm)
+    sample_rows(const SampleArguments arguments) {
   extern __shared__ Team::Shared team_memory[];
   const unsigned index = blockIdx.x / Team::kBlocks;
-  const Query query = arguments.queries[index];
+  const SampleRequest sample = arguments.samples[index];
   Team team(team_memory[0]);
   await_inputs();
   release_next_kernel();  // Not sooner: the next step reads the cache before it awaits anything.
-  if (query.slot < 0) return;
+  if (sample.slot < 0) return;
 
-  const bool draws = query.target == kDraw;
+  const bool draws = sample.target == kDraw;
   const Row row{.logits = arguments.logits + (index * arguments.logits_stride), .size = arguments.vocab_size};
   const int candidates = draws ? arguments.token_count : row.size;
   const Standing peak = survey(team, row, candidates);
   const bool finite = peak != kNotFinite;
 
-  Token token = query.target;
+  Token token = sample.target;
   if (draws) {
-    const std::size_t history = static_cast<std::size_t>(query.slot) * arguments.vocab_size;
-    Tally* tallies = sampling::uses_history(query) ? arguments.tallies + history : nullptr;
+    const std::size_t history = static_cast<std::size_t>(sample.slot) * arguments.vocab_size;
+    Tally* tallies = sampling::uses_history(sample) ? arguments.tallies + history : nullptr;
     const Row drawable{.logits = row.logits,
                        .size = candidates,
-                       .mask = query.mask == kNoMask ? nullptr : arguments.masks + query.mask,
+                       .mask = sample.mask == kNoMask ? nullptr : arguments.masks + sample.mask,
                        .tallies = tallies,
                        .biases = arguments.biases + history,
-                       .query = &query};
-    token = finite ? draw(team, drawable, peak, query) : 0;
-    if (Team::thread() == 0 && !query.tentative) {
-      arguments.last_drawn[query.slot] = token;
+                       .sample = &sample};
+    token = finite ? draw(team, drawable, peak, sample) : 0;
+    if (Team::thread() == 0 && !sample.tentative) {
+      arguments.last_drawn[sample.slot] = token;
       if (tallies != nullptr) tallies[token] = sampling::counted(tallies[token]);
     }
   }
 
-  DeviceAnswer& out = arguments.out[index];
-  if (finite && query.top != kNoLogprobs) {
-    const int top = query.top <= kMaxDeviceTop ? query.top : 0;
+  DeviceResult& out = arguments.out[index];
+  if (finite && sample.top != kNoLogprobs) {
+    const int top = sample.top <= kMaxDeviceTop ? sample.top : 0;
     score(team, row, candidates == row.size ? peak : peak_of(team, row), token, top, out);
   }
   if (Team::thread() == 0) {
@@ -267,11 +268,11 @@ __global__ void __launch_bounds__(Team::kBlockThreads, Team::kBlocksPerSm) answe
 
 template <>
 void Kernels<kTarget>::sample(const SampleArguments& args, int count, cudaStream_t stream) {
-  launch<answer>({.blocks = dim3(count * Team::kBlocks),
-                  .threads = Team::kBlockThreads,
-                  .shared_bytes = sizeof(Team::Shared),
-                  .cluster = Team::kBlocks},
-                 stream, args);
+  launch<sample_rows>({.blocks = dim3(count * Team::kBlocks),
+                       .threads = Team::kBlockThreads,
+                       .shared_bytes = sizeof(Team::Shared),
+                       .cluster = Team::kBlocks},
+                      stream, args);
 }
 
 }  // namespace halfweight::gpu

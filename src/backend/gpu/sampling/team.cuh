@@ -1,4 +1,4 @@
-// The threads that answer one query: a cluster of blocks, with reductions and a histogram through each other's shared
+// The threads that take one sample: a cluster of blocks, with reductions and a histogram through each other's shared
 // memory.
 //
 // Every thread of the cluster makes the same calls in the same order, and each call ends with the same result in all of

@@ -1,7 +1,7 @@
 // Times attention beside its synchronized control and the memory floor.
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/timing/attention_rig.h"
 #include "backend/gpu/tuning/table.h"
+#include "backend/timing.h"
 #include "base/text.h"
 
 namespace halfweight::gpu {

@@ -109,6 +109,7 @@ void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
                                 .rope_pairs = static_cast<int>(rope_frequencies_.size()),
                                 .cache = cache_.data() + (cache_.size() / cache_copies_ * cache_copy),
                                 .cache_pages = static_cast<int>(pages_.size()),
+                                .scale_dim = static_cast<float>(problem_.shape.head_dim),
                                 .queries = queries_.data(),
                                 .partials = partials_.data(),
                                 .fallbacks = fallbacks_.data(),

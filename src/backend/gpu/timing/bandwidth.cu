@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/runtime/device.h"
 #include "backend/gpu/timing/stopwatch.h"
+#include "backend/timing.h"
 #include "base/clock.h"
 
 namespace halfweight::gpu {

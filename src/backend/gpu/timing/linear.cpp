@@ -4,11 +4,11 @@
 #include <cmath>
 #include <limits>
 
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/timing/linear_rig.h"
 #include "backend/gpu/timing/stopwatch.h"
 #include "backend/gpu/timing/workload.h"
 #include "backend/gpu/tuning/table.h"
+#include "backend/timing.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -42,22 +42,22 @@ double relative_error(const std::vector<Half>& values, const std::vector<Half>& 
 
 }  // namespace
 
-LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage,
+LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype,
                          std::span<const int> batches, bool each_path) {
   const DeviceScope device;
   const Stream owned_stream = make_stream();
   cudaStream_t stream = owned_stream.get();
-  const LinearRig rig(linear, tensors, dtype, storage, std::ranges::max(batches), /*finished=*/true, stream);
+  const LinearRig rig(planned, tensors, dtype, std::ranges::max(batches), /*finished=*/true, stream);
 
-  const int rows = padded_rows(linear);
-  const std::size_t dense_values = static_cast<std::size_t>(rows) * pitch_of(linear.columns);
+  const int rows = padded_rows(planned);
+  const std::size_t dense_values = static_cast<std::size_t>(rows) * pitch_of(planned.columns);
   const int dense_copies = copies_of(static_cast<std::int64_t>(dense_values * sizeof(Half)));
   const DeviceBuffer<Half> dense(dense_values * dense_copies);
-  Uploader(tensors, dtype, stream).matrix(linear, dense.data(), pitch_of(linear.columns));
+  Uploader(tensors, dtype, stream).matrix(planned, dense.data(), pitch_of(planned.columns));
   for (int i = 1; i < dense_copies; ++i) copy(dense.data() + (i * dense_values), dense.data(), dense_values, stream);
 
   const PackedMatrix& matrix = rig.matrix();
-  const double weights = static_cast<double>(linear.rows()) * linear.columns;
+  const double weights = static_cast<double>(planned.rows()) * planned.columns;
   LinearReport timing{.device_name = device_info().name,
                       .baseline = Blas::name(),
                       .format = std::string(name_of(matrix.codec)),
@@ -79,7 +79,7 @@ LinearReport time_linear(const Linear& linear, const TensorSource& tensors, DTyp
     DenseProblem problem{.x = rig.x(),
                          .out = rig.out(),
                          .rows = rows,
-                         .columns = linear.columns,
+                         .columns = planned.columns,
                          .tokens = batch,
                          .out_pitch = rows,
                          .dtype = dtype,

@@ -24,17 +24,17 @@ int chain_calls(int copies, int tokens) {
   return tokens < kManyTokens ? round_up(kMinCalls, copies) : std::min(copies, kMaxLongCalls);
 }
 
-LinearRig::LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
+LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens,
                      bool finished, cudaStream_t stream)
     : finished_(finished),
       stream_(stream),
-      x_(static_cast<std::size_t>(max_tokens) * pitch_of(linear.columns)),
-      out_(static_cast<std::size_t>(max_tokens) * padded_rows(linear)) {
-  const int rows = padded_rows(linear);
-  const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * linear.columns);
-  Uploader(tensors, dtype, stream).matrix(linear, dense.data(), linear.columns);
+      x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
+      out_(static_cast<std::size_t>(max_tokens) * padded_rows(planned)) {
+  const int rows = padded_rows(planned);
+  const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * planned.columns);
+  Uploader(tensors, dtype, stream).matrix(planned, dense.data(), planned.columns);
   while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
-    copies_.push_back(pack(dense.data(), rows, linear.columns, dtype, storage, stream));
+    copies_.push_back(pack(dense.data(), rows, planned.columns, dtype, planned.storage, stream));
   }
   fill_randomly(x_, dtype, stream);
 }

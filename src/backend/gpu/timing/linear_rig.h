@@ -15,8 +15,8 @@ Tuning only(Path path, const MatrixKey& matrix);
 class LinearRig {
  public:
   /// Unless `finished`, a second kernel always makes the output, in place of the one that reads a model's partial sums.
-  LinearRig(const Linear& linear, const TensorSource& tensors, DType dtype, Storage storage, int max_tokens,
-            bool finished, cudaStream_t stream);
+  LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens, bool finished,
+            cudaStream_t stream);
 
   [[nodiscard]] const PackedMatrix& matrix() const { return copies_.front(); }
   [[nodiscard]] MatrixKey key() const { return MatrixKey::of(matrix()); }

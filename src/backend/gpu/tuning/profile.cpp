@@ -10,7 +10,8 @@
 #include "backend/gpu/timing/linear_rig.h"
 #include "backend/gpu/tuning/choice.h"
 #include "backend/gpu/tuning/table.h"
-#include "format/reference.h"
+#include "backend/timing.h"
+#include "format/host_packer.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -26,23 +27,21 @@ constexpr std::array<std::array<int, 2>, 8> kWaveCases{
     {{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}, {20, 1024}}};
 constexpr std::array kWaveMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
-/// The first operation with each shape and codec of matrix that has a choice of paths. The codec is that of the
-/// matrix's first tiles.
-std::vector<const Operation*> distinct_matrices(const Model& model, Storage storage) {
+/// The first matrix of each shape and codec that has a choice of paths. The codec is that of its first tiles.
+std::vector<const PlannedMatrix*> distinct_matrices(const Model& model) {
   std::set<MatrixKey> seen;
-  std::vector<const Operation*> operations;
+  std::vector<const PlannedMatrix*> distinct;
   const DType dtype = model.plan.dtype;
-  for (const Operation& operation : model.plan.operations) {
-    if (std::holds_alternative<Embed>(operation)) continue;
-    const Linear& linear = matrix_of(operation);
-    std::vector<Half> sample(static_cast<std::size_t>(std::min(linear.rows(), format::kTileRows)) * linear.columns);
-    linear.read_rows(*model.tensors, 0, dtype, sample);
+  for (const PlannedMatrix& planned : model.plan.matrices) {
+    if (planned.is_table()) continue;
+    std::vector<Half> sample(static_cast<std::size_t>(std::min(planned.rows(), format::kTileRows)) * planned.columns);
+    planned.read_rows(*model.tensors, 0, dtype, sample);
     const format::Codec codec =
-        format::choose_codec(format::summarize_rows(sample, linear.columns), linear.columns, dtype, storage);
+        format::choose_codec(format::summarize_rows(sample, planned.columns), planned.columns, dtype, planned.storage);
     if (is_always_flat(codec)) continue;
-    if (seen.insert({padded_rows(linear), linear.columns, codec, dtype}).second) operations.push_back(&operation);
+    if (seen.insert({padded_rows(planned), planned.columns, codec, dtype}).second) distinct.push_back(&planned);
   }
-  return operations;
+  return distinct;
 }
 
 /// Among `least` and `counts`, the most tokens that should take the lower path.
@@ -85,7 +84,7 @@ TuneReport::Choice find_wave(const HeadShape& shape, DType dtype, int max_positi
 
 }  // namespace
 
-TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
+TuneReport tune(const Model& model, const Progress& progress) {
   const Plan& plan = model.plan;
   check_limits(plan);
   const DeviceScope device;
@@ -96,10 +95,10 @@ TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
     choice.setting = setting;
     return report.choices.emplace_back(std::move(choice)).tuned;
   };
-  const std::vector<const Operation*> operations = distinct_matrices(model, storage);
+  const std::vector<const PlannedMatrix*> matrices = distinct_matrices(model);
   int done = 0;
   const auto advance = [&] {
-    if (progress) progress("Tuning", done++, std::ssize(operations) + 1);
+    if (progress) progress("Tuning", done++, std::ssize(matrices) + 1);
   };
 
   Tuning tuning;
@@ -107,10 +106,9 @@ TuneReport tune(const Model& model, Storage storage, const Progress& progress) {
   const HeadShape heads = head_shape(plan);
   tuning.waves[heads] = note(heads, "wave_items", find_wave(heads, plan.dtype, model.max_positions, stream.get()));
   advance();
-  for (const Operation* operation : operations) {
-    const int most = std::holds_alternative<Head>(*operation) ? kMostHeadTokens : kFlatTokens.back();
-    const LinearRig rig(matrix_of(*operation), *model.tensors, plan.dtype, storage, most, finishes_product(*operation),
-                        stream.get());
+  for (const PlannedMatrix* planned : matrices) {
+    const int most = planned->role == MatrixRole::kHead ? kMostHeadTokens : kFlatTokens.back();
+    const LinearRig rig(*planned, *model.tensors, plan.dtype, most, finishes_product(planned->role), stream.get());
     Crossovers& found = tuning.matrices[rig.key()] = rig.crossovers({});
     if (has_gemv(rig.matrix().codec)) {
       found.gemv_tokens = note(rig.key(), "gemv_tokens",

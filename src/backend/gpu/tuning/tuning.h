@@ -7,6 +7,7 @@
 
 #include "backend/gpu/attention/attention.h"
 #include "backend/gpu/linear/packed_matrix.h"
+#include "halfweight/techniques.h"
 
 namespace halfweight::gpu {
 

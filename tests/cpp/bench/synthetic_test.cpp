@@ -1,10 +1,11 @@
-#include "model/synthetic.h"
+#include "bench/synthetic/models.h"
 
 #include <array>
 #include <cmath>
 #include <map>
 
-#include "model/synthetic_tensors.h"
+#include "bench/synthetic/tensors.h"
+#include "model/model.h"
 #include "support/errors.h"
 
 namespace halfweight {
@@ -13,7 +14,7 @@ namespace {
 using test::error_of;
 using testing::HasSubstr;
 
-std::vector<Half> rows_of(const Linear& linear, const TensorSource& tensors, int first, int count,
+std::vector<Half> rows_of(const PlannedMatrix& linear, const TensorSource& tensors, int first, int count,
                           DType dtype = DType::kBFloat16) {
   std::vector<Half> values(static_cast<std::size_t>(count) * linear.columns);
   linear.read_rows(tensors, first, dtype, values);
@@ -23,7 +24,7 @@ std::vector<Half> rows_of(const Linear& linear, const TensorSource& tensors, int
 std::vector<Half> generate(int rows, int columns, double sparsity, DType dtype = DType::kBFloat16,
                            SyntheticMask mask = SyntheticMask::kWanda) {
   const SyntheticMatrix matrix = synthetic_matrix(rows, columns, sparsity, mask);
-  return rows_of(matrix.linear, *matrix.tensors, 0, rows, dtype);
+  return rows_of(matrix.planned, *matrix.tensors, 0, rows, dtype);
 }
 
 template <typename Predicate>
@@ -54,12 +55,12 @@ TEST(SyntheticTest, PresetsHaveTheSizesOfTheirModels) {
 TEST(SyntheticTest, OnlyBlockMatricesArePruned) {
   const Model model = open_model(SyntheticModel{"llama-2-7b", 0.7}, DType::kAuto);
   EXPECT_EQ(model.plan.dtype, DType::kFloat16);
-  const auto zeros = [&](const Operation& operation) {
-    return zero_share(rows_of(matrix_of(operation), *model.tensors, 0, 256, DType::kFloat16));
+  const auto zeros = [&](const PlannedMatrix& matrix) {
+    return zero_share(rows_of(matrix, *model.tensors, 0, 256, DType::kFloat16));
   };
-  EXPECT_EQ(zeros(model.plan.operations.front()), 0);
-  EXPECT_NEAR(zeros(model.plan.operations[1]), 0.7, 2e-3);
-  EXPECT_EQ(zeros(model.plan.operations.back()), 0);
+  EXPECT_EQ(zeros(model.plan.matrices.front()), 0);
+  EXPECT_NEAR(zeros(model.plan.matrices[1]), 0.7, 2e-3);
+  EXPECT_EQ(zeros(model.plan.matrices.back()), 0);
 }
 
 TEST(SyntheticTest, MeetsTheSparsityAskedFor) {
@@ -72,7 +73,7 @@ TEST(SyntheticTest, MeetsTheSparsityAskedFor) {
 TEST(SyntheticTest, AnyRowsAreThoseOfTheWhole) {
   const std::vector<Half> whole = generate(40, 300, 0.5);
   const SyntheticMatrix matrix = synthetic_matrix(40, 300, 0.5);
-  EXPECT_THAT(rows_of(matrix.linear, *matrix.tensors, 7, 3), testing::ElementsAreArray(whole.data() + 2100, 900));
+  EXPECT_THAT(rows_of(matrix.planned, *matrix.tensors, 7, 3), testing::ElementsAreArray(whole.data() + 2100, 900));
 }
 
 TEST(SyntheticTest, ColumnsDifferInDensityAsAfterWanda) {
@@ -98,8 +99,8 @@ TEST(SyntheticTest, MasksHaveTheirPatterns) {
   EXPECT_THAT(group_shares(0.7, SyntheticMask::kIndependent), testing::Pointwise(testing::DoubleNear(0.006), binomial));
 
   const Model model = open_model(SyntheticModel{"opt-30b", 0.5, SyntheticMask::kTwoFour}, DType::kAuto);
-  EXPECT_EQ(zero_share(rows_of(matrix_of(model.plan.operations[1]), *model.tensors, 0, 16)), 0.5);
-  EXPECT_EQ(zero_share(rows_of(matrix_of(model.plan.operations.back()), *model.tensors, 0, 16)), 0);
+  EXPECT_EQ(zero_share(rows_of(model.plan.matrices[model.plan.blocks[0].attention.qkv], *model.tensors, 0, 16)), 0.5);
+  EXPECT_EQ(zero_share(rows_of(model.plan.matrices.back(), *model.tensors, 0, 16)), 0);
 }
 
 TEST(SyntheticTest, HasTheStatedShareOfTinyValues) {

@@ -1,4 +1,4 @@
-// Packing and unpacking on the host: the reference for the GPU's packer and decoders.
+// Runs the tile encoder on the host, on all threads.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,5 @@ struct HostMatrix {
 
 /// Only the quantized codecs depend on `dtype`.
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype = DType::kBFloat16);
-/// Row-major; -0.0 comes back as 0.0, and a quantized weight is rounded to its type.
-std::vector<Half> unpack(const HostMatrix& matrix);
 
 }  // namespace halfweight::format

@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "model/decoder.h"
+#include "halfweight/synthetic.h"
+#include "model/plan.h"
 
 namespace halfweight {
 
@@ -22,12 +23,14 @@ class SyntheticTensors : public TensorSource {
  public:
   SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity, SyntheticMask mask);
 
+  [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return tensors_.at(name).info; }
   void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const override;
   [[nodiscard]] std::vector<float> read_vector(const std::string& name) const override;
 
  private:
   struct Tensor {
-    PlannedTensor planned;
+    TensorInfo info;
+    TensorRole role = TensorRole::kBlockMatrix;
     std::uint64_t seed = 0;
     double tiny_share = 0;
     /// For each column, the highest rank of magnitude that is pruned.

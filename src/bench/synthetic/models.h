@@ -1,4 +1,5 @@
 // Generated weights with the shapes of real models, for benchmarks. They are the same on every run.
+// The embedding and the head are dense, and no token ends the text.
 #pragma once
 
 #include <memory>
@@ -6,7 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "model/model.h"
+#include "halfweight/synthetic.h"
+#include "model/plan.h"
 
 namespace halfweight {
 
@@ -21,11 +23,8 @@ SyntheticMask synthetic_mask(const std::string& name);
 /// A shape's `config.json`.
 std::string synthetic_config(const std::string& shape);
 
-/// What `open_model` returns for a `SyntheticModel`. The embedding and the head are dense; no token ends the text.
-Model open_synthetic(const SyntheticModel& source, DType dtype);
-
 struct SyntheticMatrix {
-  Linear linear;
+  PlannedMatrix planned;
   std::shared_ptr<const TensorSource> tensors;
 };
 

@@ -1,4 +1,4 @@
-#include "model/synthetic.h"
+#include "bench/synthetic/models.h"
 
 #include <algorithm>
 #include <array>
@@ -6,9 +6,10 @@
 #include <sstream>
 
 #include "base/text.h"
-#include "halfweight/error.h"
+#include "bench/synthetic/tensors.h"
+#include "engine/validation.h"
 #include "model/families/families.h"
-#include "model/synthetic_tensors.h"
+#include "model/model.h"
 
 namespace halfweight {
 namespace {
@@ -105,6 +106,18 @@ void check_mask(double sparsity, SyntheticMask mask) {
   }
 }
 
+Model open_synthetic(const SyntheticModel& source, DType dtype) {
+  const Preset preset = find_preset(source.shape);
+  check_mask(source.sparsity, source.mask);
+  // A preset passes through its family like any config, so it gets the family's biases and norms.
+  const Decoder decoder = describe_decoder(JsonObject::parse(synthetic_config(source.shape), source.shape));
+  Model model{.family = decoder.family,
+              .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
+              .max_positions = decoder.max_positions};
+  model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity, source.mask);
+  return model;
+}
+
 }  // namespace
 
 std::string_view name_of(SyntheticMask mask) { return kMaskNames[static_cast<std::size_t>(mask)]; }
@@ -130,16 +143,10 @@ std::string synthetic_config(const std::string& shape) {
               preset.tied_head, ", ", own_settings(preset), "}");
 }
 
-Model open_synthetic(const SyntheticModel& source, DType dtype) {
-  const Preset preset = find_preset(source.shape);
-  check_mask(source.sparsity, source.mask);
-  // A preset passes through its family like any config, so it gets the family's biases and norms.
-  const Decoder decoder = describe_decoder(JsonObject::parse(synthetic_config(source.shape), source.shape));
-  Model model{.family = decoder.family,
-              .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
-              .max_positions = decoder.max_positions};
-  model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity, source.mask);
-  return model;
+SyntheticModel::operator ModelSource() const {
+  ModelSource source(shape);
+  source.generator = std::make_shared<ModelGenerator>(ModelGenerator{std::bind_front(open_synthetic, *this)});
+  return source;
 }
 
 SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity, SyntheticMask mask) {
@@ -149,7 +156,7 @@ SyntheticMatrix synthetic_matrix(int rows, int columns, double sparsity, Synthet
   }
   check_mask(sparsity, mask);
   const PlannedTensor tensor{.name = "matrix", .shape = {rows, columns}, .role = TensorRole::kBlockMatrix};
-  return {.linear = {{{.weight = tensor.name, .rows = rows}}, columns},
+  return {.planned = {.parts = {{.weight = tensor.name, .rows = rows}}, .columns = columns},
           .tensors = std::make_shared<SyntheticTensors>(std::span(&tensor, 1), sparsity, mask)};
 }
 

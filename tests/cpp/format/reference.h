@@ -1,25 +1,24 @@
-#include "format/reference.h"
+// A slow decoder of packed tiles: the reference for the encoder and for the GPU's decoders.
+#pragma once
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
-#include "base/parallel.h"
+#include "format/host_packer.h"
 #include "format/reading.h"
 
 namespace halfweight::format {
-namespace {
 
 /// By lane and place: the steps of a word, or the slots of an operand.
 using Word = std::array<std::array<Half, kPlaces>, kLanes>;
 using Strip = std::array<std::array<Half, kTileColumns>, kStepSize>;
 
-Half join(unsigned low, unsigned high) { return static_cast<Half>(low | ((high & 0xFFU) << 8U)); }
-unsigned widen(unsigned code) { return (code & kCodeBits) | kCodeBase; }
+inline Half join(unsigned low, unsigned high) { return static_cast<Half>(low | ((high & 0xFFU) << 8U)); }
+inline unsigned widen(unsigned code) { return (code & kCodeBits) | kCodeBase; }
 /// In two's complement.
-Half level_of(unsigned byte) { return static_cast<Half>(byte - kLevelBias); }
+inline Half level_of(unsigned byte) { return static_cast<Half>(byte - kLevelBias); }
 
-Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHeader& header, int strip, int position) {
+inline Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHeader& header, int strip, int position) {
   const unsigned low = tile[kLowOrigin + position];
   const int at = header.origin + position;
   switch (code) {
@@ -33,7 +32,7 @@ Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHeader& h
   return join(low, tile[at]);
 }
 
-Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int step, int lane, int element) {
+inline Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int step, int lane, int element) {
   switch (code) {
     case ValueCode::kBits12:
       return join(tile[dense12_low_at(strip, step, lane) + element],
@@ -47,12 +46,12 @@ Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int step, 
   return read<Half>(tile, dense16_at(strip, step, lane) + (2 * element));
 }
 
-void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
+inline void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
   for_each_residual(tile, header, word,
                     [&](const Residual& residual) { values[residual.lane][residual.place] ^= residual.bits; });
 }
 
-Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int word) {
+inline Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int word) {
   Word values{};
   for (int step = word * kStepsPerWord; step < (word + 1) * kStepsPerWord; ++step) {
     int position = is_bitmap(codec) ? read<std::uint16_t>(tile, position_at(strip, step)) + kWindowLead : 0;
@@ -72,7 +71,7 @@ Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& heade
   return values;
 }
 
-Strip decode_words(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip) {
+inline Strip decode_words(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip) {
   Strip weights{};
   for (int word = 0; word < kWords; ++word) {
     const Word values = decode_word(codec, tile, header, strip, word);
@@ -87,7 +86,7 @@ Strip decode_words(Codec codec, const std::uint8_t* tile, const StripHeader& hea
   return weights;
 }
 
-Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int strip) {
+inline Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int strip) {
   Word first{};
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int place = 0; place < kPlaces; ++place) {
@@ -114,7 +113,7 @@ Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, int str
   return weights;
 }
 
-Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
+inline Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
   const Packing& packing = matrix.packing;
   switch (packing.codec.values) {
     case ValueCode::kBits12:
@@ -127,56 +126,8 @@ Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
   return decoded;
 }
 
-}  // namespace
-
-std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int columns) {
-  std::vector<RowSummary> rows(weights.size() / columns);
-  parallel_for(std::ssize(rows), [&](std::int64_t row) {
-    std::array<int, kExponents> histogram{};
-    int surplus = 0;
-    Half largest = 0;
-    for (int column = 0; column < columns; column += kGroupSize) {
-      const Group group(&weights[row * columns], column, columns);
-      surplus += group.surplus();
-      for (int i = 0; i < kGroupSize; ++i) {
-        histogram[exponent_of(group[i])] += group[i] == 0 ? 0 : 1;
-        largest = std::max(largest, magnitude_of(group[i]));
-      }
-    }
-    rows[row] = summarize_row(histogram.data(), surplus, largest);
-  });
-  return rows;
-}
-
-std::vector<StripCounts> count_strips(const Source& source) {
-  std::vector<StripCounts> counts(source.strips());
-  parallel_for(std::ssize(counts), [&](std::int64_t i) { counts[i] = count_strip(source, static_cast<int>(i)); });
-  return counts;
-}
-
-HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype) {
-  const std::vector<RowSummary> rows = summarize_rows(weights, columns);
-  Source source{.weights = weights.data(),
-                .summaries = rows.data(),
-                .rows = static_cast<int>(rows.size()),
-                .columns = columns,
-                .dtype = dtype};
-  std::vector<StripCounts> counts;
-  HostMatrix matrix{.rows = source.rows, .columns = columns, .dtype = dtype};
-  matrix.packing = plan_packing(codec, rows, dtype, [&](Codec tried) {
-    source.codec = tried;
-    return counts = count_strips(source);
-  });
-  matrix.tiles.resize(matrix.packing.tile_bytes());
-  for (const int half : {0, 1}) {
-    parallel_for(source.strips() / 2, [&](std::int64_t i) {
-      encode_strip(source, half, static_cast<int>(i), counts.data(), matrix.packing.starts.data(), matrix.tiles.data());
-    });
-  }
-  return matrix;
-}
-
-std::vector<Half> unpack(const HostMatrix& matrix) {
+/// Row-major; -0.0 comes back as 0.0, and a quantized weight is rounded to its type.
+inline std::vector<Half> unpack(const HostMatrix& matrix) {
   std::vector<Half> weights(static_cast<std::size_t>(matrix.rows) * matrix.columns);
   const Packing& packing = matrix.packing;
   const Source shape{.rows = matrix.rows, .columns = matrix.columns};

@@ -1,3 +1,4 @@
+// The host's memory: how much is free, and large arrays in it.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +7,7 @@
 #include <memory>
 #include <string_view>
 
-namespace halfweight::cpu {
+namespace halfweight {
 
 /// The bytes that this process can still take without swapping: the system's available memory, or less where a
 /// control group limits it. `root` holds `proc` and `sys`.
@@ -15,7 +16,7 @@ std::int64_t free_memory(const std::filesystem::path& root = "/");
 /// Throws `OutOfMemory` unless `bytes` are free. The message reads "not enough memory for <what>: ...; <remedy>".
 void require_memory(std::int64_t bytes, std::string_view what, std::string_view remedy);
 
-/// Huge pages speed up a stream, but commit 2 MB at the first touch.
+/// Huge pages speed up long reads, but commit 2 MB at the first touch.
 enum class Paging : std::uint8_t { kSmall, kHuge };
 
 struct Unmap {
@@ -44,4 +45,4 @@ class Buffer {
   Mapping mapping_;
 };
 
-}  // namespace halfweight::cpu
+}  // namespace halfweight

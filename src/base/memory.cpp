@@ -1,4 +1,4 @@
-#include "backend/cpu/memory.h"
+#include "base/memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "halfweight/error.h"
 
-namespace halfweight::cpu {
+namespace halfweight {
 namespace {
 
 namespace fs = std::filesystem;
@@ -87,4 +87,4 @@ void shrink_mapping(Mapping& mapping, std::size_t bytes) {
   if (bytes < mapped && munmap(static_cast<std::byte*>(mapping.get()) + bytes, mapped - bytes) == 0) mapped = bytes;
 }
 
-}  // namespace halfweight::cpu
+}  // namespace halfweight

@@ -1,4 +1,4 @@
-#include "checkpoint/bitmask.h"
+#include "checkpoint/encodings/bitmask.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,7 +6,6 @@
 
 #include "base/portable.h"
 #include "base/text.h"
-#include "checkpoint/json.h"
 #include "halfweight/error.h"
 
 namespace halfweight {
@@ -42,11 +41,11 @@ bool scatter(std::span<const std::byte> mask, std::span<const std::byte> values,
   return values.empty();
 }
 
-class BitmaskTensor final : public SparseTensor {
+class BitmaskTensor final : public EncodedTensor {
  public:
   /// `starts` rises, and has one entry for each row and then the number of values.
   BitmaskTensor(TensorInfo info, Part values, Part mask, std::vector<std::int64_t> starts)
-      : SparseTensor(std::move(info), values.file),
+      : EncodedTensor(std::move(info), values.file),
         values_(std::move(values)),
         mask_(std::move(mask)),
         starts_(std::move(starts)) {}
@@ -114,7 +113,7 @@ std::vector<std::int64_t> read_starts(const Part& offsets, std::int64_t rows, st
 
 }  // namespace
 
-std::unique_ptr<SparseTensor> take_bitmask_tensor(Parts& parts, const std::string& stem) {
+std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::string& stem) {
   const auto take = [&](const char* suffix) { return take_part(parts, stem + suffix, stem + ".compressed"); };
   Part values = take(".compressed");
   Part mask = take(".bitmask");
@@ -137,6 +136,11 @@ std::unique_ptr<SparseTensor> take_bitmask_tensor(Parts& parts, const std::strin
     starts = read_starts(take(".row_offsets"), rows, values.info.elements());
   }
   return std::make_unique<BitmaskTensor>(std::move(info), std::move(values), std::move(mask), std::move(starts));
+}
+
+std::string sparsity_format(const JsonObject& sparsity) {
+  const std::string format = sparsity.find<std::string>("format").value_or("dense");
+  return format == "dense-sparsity" ? "dense" : format;  // Its name in compressed-tensors 0.3.
 }
 
 std::string module_of(const std::string& weight) { return weight.substr(0, weight.rfind('.')); }

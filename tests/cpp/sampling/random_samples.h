@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "sampling/query.h"
+#include "sampling/sample.h"
 
 namespace halfweight::test {
 
@@ -25,7 +25,7 @@ inline std::vector<float> random_logits(std::mt19937& random, int size) {
 }
 
 /// A draw with any mix of filters, and no penalties.
-inline Query random_draw(std::mt19937& random) {
+inline SampleRequest random_draw(std::mt19937& random) {
   return {.seed = (std::uint64_t{random()} << 32U) | random(),
           .position = static_cast<int>(random() % 5000),
           .temperature = one_of(random, {0.0F, 0.1F, 0.7F, 1.0F, 1.0F, 5.0F}),

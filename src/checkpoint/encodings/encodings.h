@@ -1,4 +1,5 @@
-// Pruned tensors that a checkpoint stores as several others.
+// An encoding is a way in which checkpoints store one tensor as several others, its parts. Each has a reader in this
+// folder, which `take_encoded_tensors` calls, and which gives an `EncodedTensor` for each set of parts that it finds.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/interface.h"
 #include "checkpoint/file.h"
+#include "checkpoint/json.h"
 #include "checkpoint/tensor.h"
 
 namespace halfweight {
@@ -29,16 +32,10 @@ struct Part {
 };
 using Parts = std::map<std::string, Part>;
 
-/// Its parts are known to agree in shape and type. A mask is checked as it is read.
-class SparseTensor {
+/// A tensor whose parts are known to agree in shape and type. A mask is checked as it is read.
+class EncodedTensor : public Interface {
  public:
-  SparseTensor(const SparseTensor&) = delete;
-  SparseTensor(SparseTensor&&) = delete;
-  SparseTensor& operator=(const SparseTensor&) = delete;
-  SparseTensor& operator=(SparseTensor&&) = delete;
-  virtual ~SparseTensor() = default;
-
-  /// Of the dense tensor, which has at least one element.
+  /// Describes the plain tensor that the parts stand for, which has at least one element.
   [[nodiscard]] const TensorInfo& info() const { return info_; }
   [[nodiscard]] std::int64_t columns() const { return info_.shape.back(); }
   /// The file that holds its values.
@@ -48,15 +45,18 @@ class SparseTensor {
   virtual void expand(std::int64_t first_row, std::span<std::byte> out) const = 0;
 
  protected:
-  SparseTensor(TensorInfo info, const InputFile* file) : info_(std::move(info)), file_(file) {}
+  EncodedTensor(TensorInfo info, const InputFile* file) : info_(std::move(info)), file_(file) {}
 
  private:
   TensorInfo info_;
   const InputFile* file_;
 };
 
-/// Takes the parts of every sparse tensor out of `parts`, which leaves the plain tensors.
-std::vector<std::unique_ptr<SparseTensor>> take_sparse_tensors(Parts& parts);
+/// Refuses a config whose member `key` describes weights in an encoding that has no reader.
+void check_encoding(const JsonObject& config, const std::string& key);
+
+/// Takes the parts of every encoded tensor out of `parts`, which leaves the plain tensors.
+std::vector<std::unique_ptr<EncodedTensor>> take_encoded_tensors(Parts& parts);
 
 /// Takes out the part `name`, which must be there because the part `companion` is.
 Part take_part(Parts& parts, const std::string& name, const std::string& companion);

@@ -8,19 +8,20 @@
 
 namespace halfweight {
 
-/// As a `Query::target`: draw a token.
+/// As a `SampleRequest::target`: draw a token.
 inline constexpr Token kDraw = -1;
-/// As a `Query::top`: no log-probabilities.
+/// As a `SampleRequest::top`: no log-probabilities.
 inline constexpr int kNoLogprobs = -1;
-/// As a `Query::mask`: every token is allowed.
+/// As a `SampleRequest::mask`: every token is allowed.
 inline constexpr int kNoMask = -1;
 
 /// Bit t % 32 of a mask's word t / 32 allows token t.
 inline constexpr int kMaskWordBits = 32;
 constexpr int mask_words(int token_count) { return (token_count + kMaskWordBits - 1) / kMaskWordBits; }
 
-/// What a step asks of one row of logits. Plain data, so that it can be copied to a device.
-struct Query {
+/// A sample is what a step asks of one row of logits: to draw a token, or to score a given one.
+/// Plain data, so that it can be copied to a device.
+struct SampleRequest {
   /// Which of the step's tokens.
   int row = 0;
   /// The request's slot: it holds the token last drawn and the history that penalties count.
@@ -51,8 +52,8 @@ struct Query {
   int mask = kNoMask;
 };
 
-/// The answer to a `Query`. Without log-probabilities only `logprobs.chosen.token` is set.
-struct Answer {
+/// The result of a `SampleRequest`. Without log-probabilities only `logprobs.chosen.token` is set.
+struct SampleResult {
   PositionLogprobs logprobs;
   /// False if a logit was NaN or infinite. The token is then a valid id with no meaning.
   bool finite = true;
@@ -65,7 +66,7 @@ struct History {
   std::vector<Token> prompt;
   std::vector<Token> output;
   std::vector<std::pair<Token, float>> logit_bias;
-  /// The tokens that would end the output too early. A query that bars them leaves some other token to draw.
+  /// The tokens that would end the output too early. A sample that bars them leaves some other token to draw.
   std::vector<Token> endings;
 };
 

@@ -1,10 +1,9 @@
-#include "checkpoint/masked.h"
+#include "checkpoint/encodings/masked.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "base/text.h"
-#include "checkpoint/json.h"
 #include "halfweight/error.h"
 
 namespace halfweight {
@@ -37,10 +36,10 @@ bool apply_mask(const std::byte* values, const std::byte* mask, Flag one, std::s
   return stray == 0;
 }
 
-class MaskedTensor final : public SparseTensor {
+class MaskedTensor final : public EncodedTensor {
  public:
   MaskedTensor(const std::string& name, Part values, Part mask)
-      : SparseTensor({name, values.info.type, values.info.shape}, values.file),
+      : EncodedTensor({name, values.info.type, values.info.shape}, values.file),
         values_(std::move(values)),
         mask_(std::move(mask)) {}
 
@@ -69,7 +68,7 @@ class MaskedTensor final : public SparseTensor {
 
 }  // namespace
 
-std::unique_ptr<SparseTensor> take_masked_tensor(Parts& parts, const std::string& name) {
+std::unique_ptr<EncodedTensor> take_masked_tensor(Parts& parts, const std::string& name) {
   Part values = take_part(parts, name + "_orig", name + "_mask");
   Part mask = take_part(parts, name + "_mask", name + "_orig");
   values.info.require_float();

@@ -17,7 +17,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/sparse_tensor.h"
+#include "checkpoint/encodings/encodings.h"
 
 namespace halfweight {
 
@@ -25,7 +25,10 @@ inline constexpr const char* kBitmaskFormat = "sparse-bitmask";
 inline constexpr const char* kBitmask24Format = "sparse-24-bitmask";
 
 /// The tensor, in either format, whose parts' names begin with `stem`.
-std::unique_ptr<SparseTensor> take_bitmask_tensor(Parts& parts, const std::string& stem);
+std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::string& stem);
+
+/// The format that a `sparsity_config` names, or "dense".
+std::string sparsity_format(const JsonObject& sparsity);
 
 /// The module that a tensor named `MODULE.weight` belongs to.
 std::string module_of(const std::string& weight);

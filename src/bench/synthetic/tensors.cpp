@@ -5,7 +5,7 @@
 // Wanda keeps a weight if its magnitude times its column's norm passes a threshold. With log-normal norms, that gives
 // each column its own cut in the ranks of magnitude. One cut for all columns gives an independent mask, and one in the
 // ranks within each group of four gives 2:4.
-#include "model/synthetic_tensors.h"
+#include "bench/synthetic/tensors.h"
 
 #include <algorithm>
 #include <cmath>
@@ -52,13 +52,13 @@ double normal(std::uint64_t bits) {
 }
 
 // Each array ends with a copy of its first run, so that a run can start anywhere.
-struct Pool {
+struct ValuePool {
   std::vector<std::int16_t> ranks;
   std::vector<std::int16_t> ranks_in_group;
   std::vector<Half> bfloat16;
   std::vector<Half> float16;
 
-  Pool() {
+  ValuePool() {
     std::vector<int> order(kPoolSize);
     std::iota(order.begin(), order.end(), 0);
     for (int i = kPoolSize - 1; i > 0; --i) std::swap(order[i], order[draw(0, i) % (i + 1)]);
@@ -132,8 +132,7 @@ void add_tiny_values(std::uint64_t seed, double share, bool keep_zeros, DType dt
 SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity, SyntheticMask mask)
     : mask_(mask) {
   for (const PlannedTensor& planned : tensors) {
-    Tensor& tensor = tensors_[planned.name];
-    tensor.planned = planned;
+    Tensor& tensor = tensors_[planned.name] = {{planned.name, kStoredBFloat16, planned.shape}, planned.role};
     for (const unsigned char letter : planned.name) tensor.seed = draw(tensor.seed, letter);
     if (planned.shape.size() != 2) continue;
 
@@ -149,7 +148,7 @@ SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, doubl
 
 void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row, DType dtype,
                                  std::span<Half> out) const {
-  static const Pool pool;
+  static const ValuePool pool;
   const std::vector<Half>& values = dtype == DType::kBFloat16 ? pool.bfloat16 : pool.float16;
   const Tensor& tensor = tensors_.at(name);
   const std::int64_t columns = std::ssize(tensor.cuts);
@@ -174,8 +173,8 @@ void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row
 
 std::vector<float> SyntheticTensors::read_vector(const std::string& name) const {
   const Tensor& tensor = tensors_.at(name);
-  const double mean = tensor.planned.role == TensorRole::kNorm ? kNormMean : 0;
-  std::vector<float> values(tensor.planned.shape.front());
+  const double mean = tensor.role == TensorRole::kNorm ? kNormMean : 0;
+  std::vector<float> values(tensor.info.shape.front());
   for (std::size_t i = 0; i < values.size(); ++i) {
     const auto value = static_cast<float>(mean + (kVectorDeviation * normal(draw(tensor.seed, i))));
     values[i] = to_float(to_half(value, DType::kBFloat16), DType::kBFloat16);

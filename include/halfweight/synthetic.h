@@ -1,0 +1,34 @@
+// Generated weights with the shapes of real models, for benchmarks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "halfweight/options.h"
+
+namespace halfweight {
+
+/// Where generated weights have their zeros.
+enum class SyntheticMask : std::uint8_t {
+  /// Small weights and weak input channels go first, as with Wanda.
+  kWanda,
+  /// Each weight is zero by its own chance.
+  kIndependent,
+  /// Two of every four; the sparsity is 0.5.
+  kTwoFour,
+  /// As `kWanda`, but one block of 64 x 128 weights in a hundred is not pruned.
+  kPatchy,
+  /// As `kWanda`, but 3% of the non-zeros are tiny.
+  kTiny,
+};
+
+/// A named model shape with generated weights. Give it wherever a `ModelSource` is taken.
+struct SyntheticModel {
+  std::string shape;
+  double sparsity = 0.5;
+  SyntheticMask mask = SyntheticMask::kWanda;
+
+  operator ModelSource() const;  // NOLINT(*-explicit-constructor)
+};
+
+}  // namespace halfweight
