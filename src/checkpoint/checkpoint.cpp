@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 constexpr std::size_t kMaxShards = 4096;
 constexpr std::int64_t kElementsPerPiece = 1 << 18;
 
-// A dangling link counts, so that opening it names the file that a download left out.
+// Whether the path exists. A dangling link counts, so that the error on opening it names the missing file.
 bool is_listed(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
@@ -54,7 +54,7 @@ void refuse_gguf(const fs::path& folder) {
   throw Error(text(folder, " has no weights: ", kWeightsName, " is missing", kDownloadAgain));
 }
 
-// PEFT saves an adapter under these names, by itself or beside the weights that it changes.
+// PEFT saves an adapter under these names, either alone or beside the base model's weights.
 void refuse_adapter(const fs::path& folder) {
   for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
     if (!is_listed(folder / name)) continue;
@@ -65,15 +65,15 @@ void refuse_adapter(const fs::path& folder) {
   }
 }
 
-// In UTF-8, the second block of control characters is the bytes C2 80 to C2 9F.
+// Finds ASCII's control characters and Unicode's C1 controls, which UTF-8 writes as C2 80 to C2 9F.
 bool has_control_character(std::string_view name) {
-  const auto is_first_block = [](unsigned char letter) { return letter < ' ' || letter == 0x7F; };
-  const auto is_second_block = [](unsigned char lead, unsigned char next) { return lead == 0xC2 && next < 0xA0; };
-  return std::ranges::any_of(name, is_first_block) || std::ranges::adjacent_find(name, is_second_block) != name.end();
+  const auto is_ascii_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7F; };
+  const auto is_c1_control = [](unsigned char lead, unsigned char next) { return lead == 0xC2 && next < 0xA0; };
+  return std::ranges::any_of(name, is_ascii_control) || std::ranges::adjacent_find(name, is_c1_control) != name.end();
 }
 
-// Only the name is judged, which messages then show as it is. The file may be a link to anywhere, as in the Hugging
-// Face cache.
+// Whether a shard's name stays inside the folder and is safe to print. The file itself may be a link to anywhere, as
+// it is in the Hugging Face cache.
 bool is_plain_file_name(const std::string& name) {
   return name.ends_with(".safetensors") && name.size() <= NAME_MAX && name.find('/') == std::string::npos &&
          !has_control_character(name);

@@ -25,8 +25,8 @@ inline constexpr const char* kCardName = "README.md";
 /// The keys of a config that can say how its weights are stored. The first is the one in use today.
 inline constexpr std::array kCompressionKeys = {"quantization_config", "compression_config", "quantization"};
 
-/// The config of a model folder. Refuses one that describes weights in a form that cannot be read, and a folder with
-/// an adapter, whose weights are not those of the model that its owner means.
+/// Reads a model folder's config. Refuses a config that describes weights in an encoding that has no reader. Also
+/// refuses a folder with a LoRA adapter, since running the base weights without it would be the wrong model.
 JsonObject read_config(const std::filesystem::path& folder);
 /// Whether a config from `read_config` says that tensors are stored with bitmasks.
 bool declares_bitmasks(const JsonObject& config);
@@ -40,11 +40,11 @@ class Checkpoint : public TensorSource {
   explicit Checkpoint(std::filesystem::path folder);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
-  /// In place of its parts, an encoded tensor is listed last in the file that holds its values.
+  /// An encoded tensor is listed at the end of the file that holds its values, and its parts are not listed.
   [[nodiscard]] const std::vector<SafetensorsFile>& files() const { return files_; }
   /// Every tensor, file by file.
   [[nodiscard]] std::vector<const TensorInfo*> tensors() const;
-  /// The size of the parts of all encoded tensors.
+  /// The bytes that all encoded tensors take in the files.
   [[nodiscard]] std::int64_t encoded_bytes() const { return encoded_bytes_; }
 
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
@@ -64,9 +64,9 @@ class Checkpoint : public TensorSource {
     const StoredTensor* tensor = nullptr;
     const EncodedTensor* encoded = nullptr;
 
-    /// As `read_stored`, on this thread.
+    /// Like `read_stored`, but on the calling thread alone.
     void read(std::int64_t first, std::span<std::byte> out) const;
-    /// The elements to read at once: few enough to stay in the second-level cache, and whole rows if it is encoded.
+    /// How many elements to read at once: few enough to stay in the L2 cache, and whole rows of an encoded tensor.
     [[nodiscard]] std::int64_t piece() const;
   };
   void open_shards();

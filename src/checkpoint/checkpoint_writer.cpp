@@ -18,15 +18,15 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t kElementsPerCopy = 1 << 21;
 
-// transformers has dropped the sparse formats. It would pass over the parts of a packed matrix, and fill the matrix
-// with random values. Under this key it expects the name of the weights file, and it stops at any other text, which
-// it shows.
+// transformers no longer reads the sparse formats: it would skip a packed matrix's parts and initialize the matrix
+// randomly. It expects this key to name the weights file, so a message stored there makes it fail and print that
+// message instead.
 constexpr const char* kWeightsFileKey = "transformers_weights";
 constexpr const char* kNotForTransformers =
     "these weights are packed, which transformers cannot read; `halfweight unpack MODEL OUT` writes a copy that it can";
 
-// How the names of the files that belong with a model begin, in lower case. Other copies of the weights and the model
-// card describe the source, so they stay behind. The Python files are those that transformers runs for ChatGLM2.
+// The lower-case prefixes of the files that are copied with a model. The model card and other copies of the weights
+// describe the source, so they are left out. The Python files are those that transformers runs for ChatGLM2.
 constexpr auto kModelFiles =
     std::to_array<std::string_view>({"generation_config", "licen", "model_licen", "notice", "copying", "use_policy",
                                      "configuration_", "modeling_", "quantization.py"});

@@ -15,16 +15,16 @@
 
 namespace halfweight {
 
-/// Copies what belongs with a model beside its config and weights into the folder `to`, over files of the same name:
-/// the generation config, custom code and licence files, and from the folder `tokenizer`, or else from `model`, the
-/// tokenizer and the chat templates.
+/// Copies a model's other files into the folder `to`, replacing files of the same name. The generation config, custom
+/// code and licence files come from `model`. The tokenizer and the chat templates come from `tokenizer`, or from
+/// `model` if that is empty.
 void copy_companions(const std::filesystem::path& model, const std::filesystem::path& tokenizer,
                      const std::filesystem::path& to);
 
 /// Refuses an output whose name is taken.
 void refuse_existing(const std::filesystem::path& target);
 
-/// A folder that appears whole or not at all. It is built under a temporary name beside its place, and is removed
+/// A folder that appears whole or not at all. It is built under a temporary name beside its target, and is removed
 /// unless it is published.
 class StagedFolder : Immovable {
  public:
@@ -40,7 +40,7 @@ class StagedFolder : Immovable {
   std::filesystem::path staging_;
 };
 
-/// The tensors that are to be written in parts.
+/// The tensors to write encoded. `parts` maps each one's name to the tensors that replace it in the output.
 struct Packing {
   std::map<std::string, std::vector<TensorInfo>> parts;
   /// The JSON of the `quantization_config` that describes them.
@@ -48,8 +48,8 @@ struct Packing {
 };
 
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
-/// template, custom code and licence files. Tensors are plain, whatever their form in `source`, but for those in
-/// `packing`.
+/// template, custom code and licence files. Every tensor that `packing` does not list is written plain, however
+/// `source` encodes it.
 class CheckpointWriter {
  public:
   /// The tokenizer's files and the chat templates come from the folder `tokenizer`, unless that is empty.
@@ -60,14 +60,14 @@ class CheckpointWriter {
   void write(const std::string& name, std::span<const std::byte> bytes) { shard_of_.at(name)->write(name, bytes); }
   /// Writes a tensor as the source has it, a piece at a time. `check` sees each piece first, and may throw.
   void copy(const TensorInfo& tensor, const std::function<void(std::span<const std::byte>)>& check = {});
-  /// Carries the source's model card along, if it has one. That is right only where the model stays the same.
+  /// Copies the source's model card, if it has one. Use it only if the output is the same model as the source.
   void copy_card() const;
   /// Makes the output appear, once every tensor is written. Returns the size of its weight files.
   std::int64_t publish();
 
  private:
   const Checkpoint* source_;
-  /// The contents of the config and the index, where those of the source do not describe the output.
+  /// The output's config and index. Each is empty if the source's file can be copied unchanged.
   std::string config_;
   std::string index_;
   StagedFolder folder_;

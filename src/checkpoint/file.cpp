@@ -88,7 +88,7 @@ void NewFile::write(std::int64_t offset, std::span<const std::byte> bytes) const
     offset += written;
     bytes = bytes.subspan(written);
   }
-  // The disk starts on a large piece at once, so that `sync` has little to wait for, and reports any failure.
+  // Start writeback of a large piece now, so that `sync` has little left to wait for. `sync` reports any failure.
   if (offset - start >= kLargeWrite) sync_file_range(descriptor_.get(), start, offset - start, SYNC_FILE_RANGE_WRITE);
 }
 

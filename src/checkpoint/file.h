@@ -30,7 +30,7 @@ class Descriptor {
   int number_;
 };
 
-/// A regular file, open for reading. A Git LFS pointer is refused, since it only stands for the file.
+/// A regular file, open for reading. A Git LFS pointer in place of the real contents is refused.
 ///
 /// It is read by system calls and never mapped: touching a mapped page of a file that was cut short meanwhile would
 /// end the process with SIGBUS.
@@ -39,7 +39,7 @@ class InputFile {
   explicit InputFile(std::filesystem::path path);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  /// When it was opened.
+  /// The file's size when it was opened.
   [[nodiscard]] std::int64_t size() const { return size_; }
 
   /// Fills `out` from a range within the file. Refuses a file that changed since it was opened. Thread-safe.
@@ -50,11 +50,11 @@ class InputFile {
   std::filesystem::path path_;
   Descriptor descriptor_;
   std::int64_t size_ = 0;
-  /// In seconds and nanoseconds.
+  /// The modification time when the file was opened, in seconds and nanoseconds.
   std::pair<std::int64_t, std::int64_t> modified_;
 };
 
-/// A file that did not exist before.
+/// Creates a file for writing, and fails if it already exists.
 class NewFile {
  public:
   explicit NewFile(std::filesystem::path path);

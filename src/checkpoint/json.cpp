@@ -29,7 +29,7 @@ bool nests_within(const Json& value, int depth) {
   return depth > 0 && std::ranges::all_of(value, [depth](const Json& item) { return nests_within(item, depth - 1); });
 }
 
-// Each `decode` fills `out` and returns nothing, or returns what the value should have been.
+// Each `decode` fills `out` and returns null, or on failure returns a description of the value that it expected.
 
 const char* decode(const Json& value, bool& out) {
   if (!value.is_boolean()) return "true or false";

@@ -11,7 +11,7 @@
 
 namespace halfweight {
 
-/// Far above real configs, indexes and safetensors headers, which reach a few megabytes and five levels.
+/// These limits are far above real configs, indexes and safetensors headers, which reach a few MB and five levels.
 inline constexpr std::int64_t kMaxJsonBytes = 16'000'000;
 inline constexpr int kMaxJsonDepth = 64;
 
@@ -27,11 +27,11 @@ class JsonObject {
   /// Whether the key holds something other than null, false, {} or [].
   [[nodiscard]] bool is_set(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
-  /// Empty if the key is absent or null.
+  /// A member that is an object. It is empty if the key is absent or null.
   [[nodiscard]] JsonObject object(const std::string& key) const;
 
-  /// Nothing if the key is absent or null. `T` is `bool`, `std::int64_t`, `double`, `std::string`, or a vector of
-  /// integers or of strings, for which a lone value is a list of one.
+  /// A member's value, or nothing if it is absent or null. `T` is `bool`, `std::int64_t`, `double`, `std::string`, or a
+  /// vector of integers or of strings. Where a vector is asked for, a lone value counts as a list of one.
   template <typename T>
   [[nodiscard]] std::optional<T> find(const std::string& key) const;
 

@@ -29,7 +29,7 @@ std::int64_t header_length(const InputFile& file) {
   return static_cast<std::int64_t>(length);
 }
 
-// Whether the product of the sizes and the element's bytes can be computed.
+// Whether the shape has no negative size, and the tensor's size in bytes fits 64 bits.
 bool is_possible(const TensorInfo& info) {
   std::int64_t bytes = info.type.bytes;
   return info.shape.size() <= kMaxDimensions && std::ranges::none_of(info.shape, [&](std::int64_t size) {

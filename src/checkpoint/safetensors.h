@@ -12,16 +12,16 @@ namespace halfweight {
 
 struct StoredTensor {
   TensorInfo info;
-  /// From the start of the file. An encoded tensor that a `Checkpoint` lists has none.
+  /// In bytes from the start of the file. It is unused for an encoded tensor that a `Checkpoint` lists.
   std::int64_t offset = 0;
 };
 
-/// A file whose tensors are known to fill it exactly, with no overlap.
+/// An open safetensors file. The constructor checks that its tensors fill it exactly, with no overlap.
 struct SafetensorsFile {
   explicit SafetensorsFile(const std::filesystem::path& path);
 
   InputFile file;
-  /// By rising offset.
+  /// Sorted by offset.
   std::vector<StoredTensor> tensors;
 };
 

@@ -12,7 +12,7 @@
 
 namespace halfweight {
 
-/// Writes a new safetensors file. The layout is fixed first, so tensors can come in any order and need not be held.
+/// Writes a new safetensors file. The header is written first, so tensors can be streamed to it in any order.
 class SafetensorsWriter {
  public:
   SafetensorsWriter(const std::filesystem::path& path, std::span<const TensorInfo> tensors);

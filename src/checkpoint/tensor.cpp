@@ -60,7 +60,7 @@ float widen_float16(Half value) {
   return std::bit_cast<float>(static_cast<std::uint32_t>(bits) | ((std::uint32_t{value} << 16U) & kSign32));
 }
 
-// `value` is finite.
+// `value` must be finite. One that is too large for float16 becomes an infinity.
 Half narrow_to_float16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const auto magnitude = static_cast<std::int32_t>(bits & ~kSign32);

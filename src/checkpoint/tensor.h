@@ -13,7 +13,7 @@
 
 namespace halfweight {
 
-/// An element type of the safetensors format. Weights are of the three below; the others can only be copied.
+/// An element type of the safetensors format. Plain weights have one of the three below.
 struct ElementType {
   std::string_view name;
   int bytes = 0;
@@ -26,7 +26,7 @@ inline constexpr ElementType kStoredFloat16{"F16", 2};
 inline constexpr ElementType kStoredFloat32{"F32", 4};
 
 std::optional<ElementType> find_element_type(std::string_view name);
-/// `dtype` is not `kAuto`.
+/// The element type that stores `dtype`, which must not be `kAuto`.
 ElementType element_type(DType dtype);
 /// "bfloat16", "float16" or "float32"; for any other type, its name in the format.
 std::string_view long_name(ElementType type);
@@ -42,11 +42,11 @@ struct TensorInfo {
   void require_float() const;
 };
 
-/// Such as "[4096, 128]", which is also JSON.
+/// Formats a shape as a JSON list, such as "[4096, 128]".
 std::string shape_text(std::span<const std::int64_t> shape);
 
-/// Fills `out` from `stored`, which holds as many of the tensor's elements at any alignment. Rounds to nearest, ties to
-/// even. Refuses by tensor name a value that is not finite, before or after.
+/// Converts `out.size()` of the tensor's elements from `stored`, which need not be aligned. Rounds to nearest, ties to
+/// even. Refuses, by the tensor's name, a value that is not finite or that overflows `dtype`.
 void convert(const TensorInfo& tensor, std::span<const std::byte> stored, DType dtype, std::span<Half> out);
 void convert(const TensorInfo& tensor, std::span<const std::byte> stored, std::span<float> out);
 /// Refuses by tensor name a value that is not finite.

@@ -26,7 +26,7 @@ class TensorSource : public Interface {
   [[nodiscard]] virtual const TensorInfo& info(const std::string& name) const = 0;
   /// Fills `out` with a region of a matrix, row-major, as `dtype`.
   void read_region(const std::string& name, const Region& region, DType dtype, Half* out) const;
-  /// The same for whole rows, from `first_row` on.
+  /// Fills `out` with whole rows, from `first_row` on, as `dtype`.
   virtual void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const = 0;
   /// A whole one-dimensional tensor.
   [[nodiscard]] virtual std::vector<float> read_vector(const std::string& name) const = 0;

@@ -8,7 +8,7 @@
 namespace halfweight {
 namespace {
 
-// Each `add_` method appends to the plan's lists, and returns what refers to the new entries.
+// Each `add_` method appends matrices or norms to the plan, and returns their index or a struct of their indices.
 struct PlanBuilder {
   const Decoder& decoder;
   Plan& plan;

@@ -19,7 +19,7 @@ struct ModuleNames {
   std::string project_out;
   std::string final_norm = "model.norm";
   std::string head = "lm_head";
-  /// A block's modules follow this, the block's number and a dot.
+  /// The full name of a block's module is this prefix, the block's number, a dot, and one of the names below.
   std::string blocks = "model.layers.";
   std::string attention_norm = "input_layernorm";
   std::string query = "self_attn.q_proj";
@@ -32,9 +32,9 @@ struct ModuleNames {
   std::string gate = "mlp.gate_proj";
   std::string up = "mlp.up_proj";
   std::string down = "mlp.down_proj";
-  /// What some checkpoints leave out at the start of every name.
+  /// A prefix of the names above that some checkpoints leave out.
   std::string optional_prefix;
-  /// Tensors whose names hold this are constants that some checkpoints store and no model reads.
+  /// Tensors whose names contain this are constants that some checkpoints store and no model reads.
   std::string ignored = ".rotary_emb.";
 };
 
@@ -55,7 +55,7 @@ struct Decoder {
   float norm_epsilon = 0;
   /// LayerNorm in place of RMSNorm.
   bool layer_norm = false;
-  /// Each norm of a block follows its residual sum, and there is no other before the head.
+  /// Each norm of a block comes after its residual addition, and there is no final norm before the head.
   bool post_norm = false;
   bool final_norm = true;
   Rope rope;
@@ -74,7 +74,7 @@ struct Decoder {
   std::vector<std::string> notices;
 };
 
-/// `dtype` is not `kAuto`.
+/// `dtype` must not be `kAuto`.
 Plan make_plan(const Decoder& decoder, DType dtype);
 
 }  // namespace halfweight

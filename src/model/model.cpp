@@ -36,7 +36,7 @@ bool same_values(const Checkpoint& checkpoint, const std::string& first, const s
   return same;
 }
 
-// A model that was saved without its head's wrapper has no prefix on its names.
+// A base model, such as OPTModel in place of OPTForCausalLM, is saved without the prefix "model." on its names.
 void settle_prefix(const Checkpoint& checkpoint, ModuleNames& names) {
   const std::size_t length = names.optional_prefix.size();
   if (length == 0 || !checkpoint.contains(text(names.blocks.substr(length), "0.", names.down, ".weight"))) return;
@@ -46,8 +46,8 @@ void settle_prefix(const Checkpoint& checkpoint, ModuleNames& names) {
   }
 }
 
-// A tied pair may be saved under either name or both. If the two differ, the head was trained by itself, and
-// transformers uses it too.
+// Tied weights may be saved under the embedding's name, the head's, or both. If both are saved and they differ, the
+// head was trained separately and is used, as transformers does.
 void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vector<std::string>& notices) {
   ModuleNames& names = decoder.names;
   const std::string embedding = names.embedding + ".weight";
@@ -77,7 +77,7 @@ void check_planned(const Checkpoint& checkpoint, const std::vector<PlannedTensor
   }
 }
 
-// A tensor inside the decoder that the plan would skip means that the config describes another function. One outside
+// An unused tensor inside the decoder is refused, since the config then describes a different model. A tensor outside
 // it, such as a value head from fine-tuning, cannot change the logits.
 void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned, const Decoder& decoder,
                      std::vector<std::string>& notices) {

@@ -33,15 +33,15 @@ struct CheckpointModel {
   std::shared_ptr<const Checkpoint> checkpoint;
 };
 
-/// Makes the model of a `ModelSource` that is no folder.
+/// Builds a model in memory, for a `ModelSource` that does not name a folder.
 struct ModelGenerator {
   std::function<Model(DType)> open;
 };
 
-/// No weight is read yet, so a value that is not finite is refused later.
+/// These check names, shapes and types, but read no weights. A value that is not finite is refused when it is read.
 CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype);
 Model open_model(const ModelSource& source, DType dtype);
-/// In the options' type, and with their storage assigned to the matrices.
+/// Opens the model in `options.dtype`, and assigns each matrix the storage that the options ask for.
 Model open_model(const ModelSource& source, const EngineOptions& options);
 
 }  // namespace halfweight

@@ -21,7 +21,7 @@ Plan without_weights(Plan plan) {
   return plan;
 }
 
-// Copies an entry from a list of the whole model to that of a part, and returns its index there.
+// Appends an entry of the whole plan's list to a partial plan's list, and returns its new index.
 template <typename Entry>
 std::size_t copy_entry(const std::vector<Entry>& from, std::size_t index, std::vector<Entry>& to) {
   to.push_back(from[index]);
@@ -113,7 +113,7 @@ std::vector<Plan> block_plans(const Plan& plan) {
 std::vector<PlannedTensor> tensors_of(const Plan& plan) {
   std::vector<PlannedTensor> tensors;
   std::map<std::string, std::size_t> indexes;
-  // A tensor that comes again is tied, or is fused and reaches further.
+  // A name repeats for tied weights, and for each slice of a fused tensor. The last slice gives the whole shape.
   const auto add = [&](const std::string& name, std::vector<std::int64_t> shape, TensorRole role) {
     if (name.empty()) return;
     const auto [index, is_new] = indexes.try_emplace(name, tensors.size());

@@ -43,13 +43,13 @@ struct MatrixPart {
   std::string weight;
   std::string bias;
   int rows = 0;
-  /// Where they start in those tensors.
+  /// The index of the first of these rows in the checkpoint's tensors.
   int first_row = 0;
 };
 
 /// A matrix as the back ends load it: the checkpoint's matrices that share an input, stacked in order.
 struct PlannedMatrix {
-  /// As reports show it, such as "layers.3.qkv".
+  /// The name that reports show, such as "layers.3.qkv".
   std::string name;
   MatrixRole role = MatrixRole::kUp;
   bool in_block = false;
@@ -64,7 +64,7 @@ struct PlannedMatrix {
   [[nodiscard]] std::int64_t weights() const { return std::int64_t{rows()} * columns; }
   /// Fills `out` with whole rows of the stack, on all threads.
   void read_rows(const TensorSource& source, std::int64_t first_row, DType dtype, std::span<Half> out) const;
-  /// One value a row, or none if no part has a bias.
+  /// Returns one bias for each row, or an empty vector if no part has a bias.
   [[nodiscard]] std::vector<float> read_bias(const TensorSource& source) const;
 };
 
@@ -109,7 +109,7 @@ struct Attention {
   RopeId rope = 0;
   /// Scores are divided by the square root of this, which in most families is the head size.
   float scale_dim = 0;
-  /// A token sees this many tokens, itself included. 0 is all.
+  /// The sliding window: how many tokens a token attends to, itself included. 0 means no limit.
   int window = 0;
   CacheType cache = CacheType::kHalf;
   MatrixId out = 0;
@@ -157,7 +157,7 @@ struct Plan {
 
   /// The widest input of any matrix.
   [[nodiscard]] int max_columns() const;
-  /// The size of a channel of the KV cache, summed over the layers.
+  /// The bytes of one cached key or value element, summed over the layers.
   [[nodiscard]] std::int64_t cache_channel_bytes() const;
   /// Whether the matrix is tied to one that is stored alike, so that a back end may hold the two as one.
   [[nodiscard]] bool can_share(const PlannedMatrix& matrix) const {
@@ -168,7 +168,7 @@ struct Plan {
 /// Gives each matrix its storage, from the options that were asked for. Tables keep their exact values.
 void assign_storage(Plan& plan, Storage asked);
 
-/// The parts of a whole model that calibration runs in turn, each with only its own weights.
+/// Calibration runs the embedding and then each block in turn. These give each a plan with only its own weights.
 Plan embedding_plan(const Plan& plan);
 std::vector<Plan> block_plans(const Plan& plan);
 

@@ -9,7 +9,7 @@
 namespace halfweight {
 namespace {
 
-// A matrix as the bits of its values.
+// A view of a matrix that treats each value as an unsigned integer of the same width.
 template <typename Bits>
 struct Matrix {
   static constexpr Bits kSign = Bits{1} << ((8 * sizeof(Bits)) - 1);

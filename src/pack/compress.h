@@ -22,7 +22,7 @@ struct CompressedMatrix {
   std::vector<std::int64_t> row_offsets;
 };
 
-/// `dense` holds the whole of `matrix`, whose type is one that weights have.
+/// `dense` holds all of `matrix`, whose type must be bfloat16, float16 or float32.
 ZeroCounts count_zeros(const TensorInfo& matrix, std::span<const std::byte> dense);
 CompressedMatrix compress(const TensorInfo& matrix, std::span<const std::byte> dense, const PackOptions& options);
 

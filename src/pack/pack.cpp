@@ -12,7 +12,7 @@
 namespace halfweight {
 namespace {
 
-// Matrices take turns in one buffer, since fresh memory costs more than reading a cached file does.
+// Every matrix is read into the same buffer, since faulting in fresh memory costs more than reading a cached file.
 std::span<const std::byte> read_whole(const Checkpoint& checkpoint, const TensorInfo& tensor,
                                       std::vector<std::byte>& buffer) {
   if (std::ssize(buffer) < tensor.bytes()) buffer = std::vector<std::byte>(tensor.bytes());

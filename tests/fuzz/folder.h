@@ -29,7 +29,7 @@ inline constexpr std::size_t kMaxPlannedLayers = 3;
 
 inline std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
-/// The member if it is there and of the fallback's type.
+/// Returns the member if it exists and has the fallback's type, or else the fallback.
 inline Json member(const Json& object, const char* key, const Json& fallback) {
   return object.contains(key) && object[key].type() == fallback.type() ? object[key] : fallback;
 }

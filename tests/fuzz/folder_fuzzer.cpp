@@ -11,7 +11,7 @@
 namespace halfweight::fuzz {
 namespace {
 
-// The edges of each type that a number passes through, and words that the readers know but no seed has.
+// Replacement values and keys: the limits of each numeric type, and words that the readers know but no seed has.
 constexpr const char* kValues = R"([0, 1, 2, 3, 4, 7, 8, 9, 63, 64, 65, 255, 256, 1024, 31744, 32640, 262144, 2097152,
     16777216, 2139095039, 2147483647, 2147483648, 4294967296, 9007199254740991, 9223372036854775807,
     18446744073709551615, -1, -2147483648, -9007199254740991, -0.0, 0.5, 1e-7, 1e-20, 1.2e-38, 1e-320, 1e20, 3.4e38,

@@ -1,5 +1,5 @@
 // What the fuzzers run. A reader may accept its input or throw an `Error` of one short, printable line. Any other
-// exception, and any result that breaks a promise, ends the program.
+// exception, and any result that breaks an invariant, ends the program.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +8,7 @@
 
 namespace halfweight::fuzz {
 
-/// Whether `action` ran to its end.
+/// Whether `action` returned without throwing an `Error`.
 bool is_accepted(const std::function<void()>& action);
 
 /// Asks for every member as every type.

@@ -31,7 +31,7 @@ inline constexpr std::array kCheckpointSeeds = {
       "lm_head.weight_mask": {"dtype": "BOOL", "shape": [4, 2], "values": [1, 0, 1]}}})",
 };
 
-/// Each is merged into the folder of each family.
+/// Each of these JSON patches is merged into each family's plain folder, to make one seed.
 inline constexpr std::array kModelVariants = {
     R"({"generation_config.json": {"eos_token_id": [2, 3, -1], "bos_token_id": 1},
       "config.json": {"architectures": ["LlamaForCausalLM"], "hidden_act": "silu", "rms_norm_eps": 1e-5}})",

@@ -154,7 +154,7 @@ def _download_model(repository: str, revision: str | None) -> Path:
     if not has_safetensors(folder):
         index = BIN_INDEX
         _download(repository, commit, [BIN, BIN_INDEX])
-    # Shards go by the index, since some repositories hold a second copy of the weights under other names.
+    # The index picks the shards, since some repositories hold a second copy of the weights under other names.
     shards = read_json_object(folder / index).get("weight_map")
     if isinstance(shards, dict) and shards:
         _download(repository, commit, sorted({glob.escape(str(name)) for name in shards.values()}))

@@ -1,6 +1,6 @@
 """Rewrites PyTorch `.bin` weights as safetensors, once, in a cache.
 
-Each source folder has its own folder in the cache, its slot, with at most one copy. A copy is named after a hash of
+Each source folder has a folder in the cache, called its slot, with at most one copy. A copy is named after a hash of
 the source files' state, and gets that name only once it is complete, so a stale or partial copy is never used.
 """
 

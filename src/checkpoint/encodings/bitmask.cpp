@@ -43,7 +43,7 @@ bool scatter(std::span<const std::byte> mask, std::span<const std::byte> values,
 
 class BitmaskTensor final : public EncodedTensor {
  public:
-  /// `starts` rises, and has one entry for each row and then the number of values.
+  /// `starts` holds the index of each row's first value, and then the total number of values.
   BitmaskTensor(TensorInfo info, Part values, Part mask, std::vector<std::int64_t> starts)
       : EncodedTensor(std::move(info), values.file),
         values_(std::move(values)),
@@ -123,7 +123,7 @@ std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::stri
   const std::int64_t columns = info.shape.back();
   const std::int64_t rows = info.elements() / columns;
 
-  // This also bounds the rows and columns by the size of the file.
+  // Checking the mask's shape also bounds the rows and columns by the size of the file.
   std::vector<std::int64_t> mask_shape = info.shape;
   mask_shape.back() = mask_bytes(columns);
   require(mask, kStoredByte, mask_shape);

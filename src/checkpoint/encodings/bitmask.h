@@ -24,7 +24,7 @@ namespace halfweight {
 inline constexpr const char* kBitmaskFormat = "sparse-bitmask";
 inline constexpr const char* kBitmask24Format = "sparse-24-bitmask";
 
-/// The tensor, in either format, whose parts' names begin with `stem`.
+/// Takes the parts whose names begin with `stem` out of `parts`, and returns their tensor, in either format.
 std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::string& stem);
 
 /// The format that a `sparsity_config` names, or "dense".
@@ -33,7 +33,7 @@ std::string sparsity_format(const JsonObject& sparsity);
 /// The module that a tensor named `MODULE.weight` belongs to.
 std::string module_of(const std::string& weight);
 
-/// The parts of a module's weight `matrix` in `sparse-bitmask`, in the order of the table, if `kept` values are kept.
+/// Describes the `sparse-bitmask` parts of `matrix` with `kept` values kept, in the order of the table above.
 std::vector<TensorInfo> bitmask_parts(const TensorInfo& matrix, std::int64_t kept);
 
 }  // namespace halfweight

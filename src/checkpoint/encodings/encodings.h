@@ -18,7 +18,7 @@
 
 namespace halfweight {
 
-/// A tensor as it lies in a file, which must outlive it.
+/// A tensor as it is stored in a file. The file must outlive this object.
 struct Part {
   TensorInfo info;
   const InputFile* file = nullptr;
@@ -32,7 +32,7 @@ struct Part {
 };
 using Parts = std::map<std::string, Part>;
 
-/// A tensor whose parts are known to agree in shape and type. A mask is checked as it is read.
+/// A tensor that is stored as parts. Their shapes and types are checked up front, and their values as they are read.
 class EncodedTensor : public Interface {
  public:
   /// Describes the plain tensor that the parts stand for, which has at least one element.
@@ -58,7 +58,7 @@ void check_encoding(const JsonObject& config, const std::string& key);
 /// Takes the parts of every encoded tensor out of `parts`, which leaves the plain tensors.
 std::vector<std::unique_ptr<EncodedTensor>> take_encoded_tensors(Parts& parts);
 
-/// Takes out the part `name`, which must be there because the part `companion` is.
+/// Removes and returns the part `name`. If it is missing, the error says that the part `companion` needs it.
 Part take_part(Parts& parts, const std::string& name, const std::string& companion);
 
 }  // namespace halfweight

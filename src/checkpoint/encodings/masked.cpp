@@ -12,7 +12,7 @@ namespace {
 constexpr std::string_view kRemovePruning =
     "; call torch.nn.utils.prune.remove on each pruned layer before saving the model";
 
-// The bits of the number 1, or 0 for a type that masks do not have.
+// The bit pattern of the number 1 in `type`. Returns 0 for a type that a mask cannot have.
 std::uint32_t one_in(ElementType type) {
   if (type == kStoredBFloat16) return 0x3F80;
   if (type == kStoredFloat16) return 0x3C00;

@@ -11,8 +11,8 @@ namespace halfweight {
 /// A weight that is masked out reads as +0.
 std::unique_ptr<EncodedTensor> take_masked_tensor(Parts& parts, const std::string& name);
 
-/// Of a masked head that is tied to the embedding, transformers saves only the mask. This lists the embedding's values
-/// as that head's too.
+/// When a masked head is tied to the embedding, transformers saves its mask but not its `weight_orig`. This adds the
+/// embedding to `parts` under that missing name.
 void restore_tied_original(Parts& parts);
 
 }  // namespace halfweight

@@ -31,9 +31,9 @@ void refuse_other_variants(const JsonObject& config) {
     config.refuse("quantization_bit", "so the weights are quantized; use the model's unquantized release");
   }
   if (config.is_set("pre_seq_len")) config.refuse("pre_seq_len", kNotImplemented);
-  // It divides the positions in ChatGLM2-32K but multiplies the base in later models, and no setting tells which.
+  // `rope_ratio` divides the positions in ChatGLM2-32K but multiplies the base in later models, and nothing says which.
   if (config.positive("rope_ratio", 1) != 1) config.refuse("rope_ratio", kNotImplemented);
-  // Without it, the fused matrix holds q, k and v head by head.
+  // Without multi-query attention, the fused matrix interleaves q, k and v head by head.
   if (!config.is_set("multi_query_attention")) config.refuse("multi_query_attention", kNotImplemented);
   require_flag(config, "rmsnorm", true);
   require_flag(config, "apply_residual_connection_post_layernorm", false);

@@ -9,7 +9,7 @@ Decoder describe_llama(const JsonObject& config) {
   decoder.qkv_bias = decoder.attention_out_bias = config.find<bool>("attention_bias").value_or(false);
   decoder.ffn_bias = config.find<bool>("mlp_bias").value_or(false);
 
-  // Engines disagree on whether a window counts for this type, so one that would matter is not guessed at.
+  // Engines disagree on whether `sliding_window` applies to Llama, so a window that would change results is refused.
   const int window = config.is_set("sliding_window") ? read_window(config) : 0;
   if (window > 0 && window < decoder.max_positions) {
     config.refuse("sliding_window", R"(but Llama has no window; remove it, or set "model_type" to "mistral")");

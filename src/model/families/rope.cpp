@@ -1,6 +1,6 @@
-// Every scaling stretches positions by a `factor` for the slow channels and leaves the fast ones alone. They differ in
-// where they cross from one to the other: `linear` stretches all, `llama3` crosses by the turns that a channel makes
-// in the original context, and `yarn` (Peng et al., arXiv 2309.00071) by the channel's index.
+// RoPE scaling divides the low frequencies by a `factor` and keeps the high ones. The types differ in how they blend
+// between the two: `linear` divides every frequency, `llama3` blends by the number of turns that a channel makes in
+// the original context, and `yarn` (Peng et al., arXiv 2309.00071) blends by the channel's index.
 #include "model/families/rope.h"
 
 #include <algorithm>
@@ -116,7 +116,7 @@ void check_rotations(const JsonObject& holder, const std::string& key, const Dec
 
 std::vector<float> rope_frequencies(double base, int channels) {
   std::vector<float> frequencies;
-  // In float32, as the models were trained.
+  // The frequencies are computed in float32, as they were when the models were trained.
   for (int channel = 0; channel < channels; channel += 2) {
     const float exponent = static_cast<float>(channel) / static_cast<float>(channels);
     frequencies.push_back(1 / std::pow(static_cast<float>(base), exponent));

@@ -10,31 +10,31 @@
 
 namespace halfweight {
 
-// Several times the largest published models, and small enough that the rows of a stacked matrix fit an int.
+// These limits are several times the largest published models, and keep a stacked matrix's row count within an int.
 inline constexpr int kMaxLayers = 1024;
 inline constexpr int kMaxHeads = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxVocabulary = 1 << 21;
 inline constexpr int kMaxPositions = 1 << 24;
 
-/// For `JsonObject::refuse`.
+/// The end of the message that `JsonObject::refuse` gives for an unsupported setting.
 inline constexpr std::string_view kNotImplemented = "which halfweight does not implement; use a model without it";
 
-/// What transformers assumes for a family where a key is absent. Unset: it follows from the other sizes.
+/// The values that transformers assumes for absent keys. An unset field is derived from the other sizes.
 struct FamilyDefaults {
   int max_positions = 0;
   std::optional<int> kv_heads;
   std::optional<int> head_dim;
 };
 
-/// Refuses a flag that is there with another value.
+/// Refuses a config that sets the flag `key` to anything but `value`.
 void require_flag(const JsonObject& config, const std::string& key, bool value);
 
-/// Refuses groups and sizes of heads that cannot run, by the keys that gave them.
+/// Refuses a count of KV heads or a head size that cannot run. The message names the config key that gave it.
 void check_heads(const JsonObject& config, const std::string& kv_heads_key, const std::string& head_dim_key,
                  const Decoder& decoder);
 
-/// Llama's sizes, norms, RoPE and the tied head; no biases and no windows.
+/// Reads the sizes, norms, RoPE and head tying as Llama spells them. The caller adds biases and sliding windows.
 Decoder read_common_settings(const JsonObject& config, const FamilyDefaults& defaults);
 
 /// `sliding_window`, or 0 for none.
