@@ -19,16 +19,16 @@ inline void require_solver_memory(std::int64_t count) {
                  "close other programs, or use --method wanda");
 }
 
-/// One matrix on the device, on its way through a method that updates its weights.
+/// Holds one matrix on the device while a method updates its weights.
 class Solver : public Interface {
  public:
   /// How many of the weights that were last scored have their rank in each bucket of `range`.
   [[nodiscard]] virtual Histogram count_buckets(RankRange range) = 0;
-  /// Brings the caller's weights up to date.
+  /// Copies the results into the caller's weights, if the device worked on a copy.
   virtual void finish() = 0;
 };
 
-/// SparseGPT's sweep. Bands are taken from left to right.
+/// SparseGPT's sweep, which settles the columns from left to right, a band of consecutive columns at a time.
 class SweepSolver : public Solver {
  public:
   /// Turns to the next band, of at most `kBandColumns`, and scores its weights.
@@ -37,7 +37,7 @@ class SweepSolver : public Solver {
   virtual void sweep(const Choice& choice) = 0;
 };
 
-/// Holds an `AdmmState`.
+/// Runs the steps of an ADMM iteration on an `AdmmState` that it owns.
 class AdmmSolver : public Solver {
  public:
   /// Applies a pass to every weight.
@@ -46,7 +46,7 @@ class AdmmSolver : public Solver {
   virtual void multiply() = 0;
 };
 
-/// A tap that sums X^T X, in fp32.
+/// Sums X^T X in fp32, where X is the input of a matrix, with a row for each token.
 class Hessian : public Tap {
  public:
   /// Let H be the sums times `scale`, with the given diagonal. Replaces the sums with the upper Cholesky factor of
@@ -65,19 +65,19 @@ class Hessian : public Tap {
                                                                      std::span<const float> norms) = 0;
 };
 
-/// A device, for the length of one model's pruning. It must outlive what it makes.
+/// A device's resources while one model is pruned. It must outlive the objects that it makes.
 class Workbench : public Interface {
  public:
   /// Room for the residual stream in the device's own memory, or nothing if it is better left in the host's.
   /// Call once.
   [[nodiscard]] virtual std::span<float> allocate_residual(std::int64_t count) = 0;
 
-  /// A tap that sums only the squares.
+  /// A tap that sums only the square of each input channel, which is the Hessian's diagonal.
   [[nodiscard]] virtual std::unique_ptr<Tap> make_tap(int columns) = 0;
   [[nodiscard]] virtual std::unique_ptr<Hessian> make_hessian(int columns) = 0;
 };
 
-/// `device` is resolved.
+/// `device` is not `kAuto`.
 std::unique_ptr<Workbench> make_workbench(Device device);
 
 }  // namespace halfweight::pruning

@@ -35,7 +35,7 @@ struct AdmmState {
   std::int64_t rows = 0;
   int columns = 0;
 
-  /// A zero of the source is always dropped.
+  /// Whether the mask drops this weight. One that is zero in the source is always dropped.
   [[nodiscard]] HALFWEIGHT_SHARED bool dropped(std::int64_t at, int column, const Choice& choice) const {
     bool goes = rank_of(keys[at], at) < choice.cut;
     if (choice.group != 0) {
@@ -54,7 +54,7 @@ struct AdmmState {
     if (pass == AdmmPass::kScore) {
       keys[at] = key_of(weights[at], std::abs(value * norms[column]));
     } else if (pass == AdmmPass::kProject) {
-      const float dual = value * static_cast<float>(dropped(at, column, choice));  // No branch could predict it.
+      const float dual = value * static_cast<float>(dropped(at, column, choice));  // A branch would be unpredictable.
       gaps[at] = (updates[at] - (2 * dual)) * norms[column] * norms[column];
       updates[at] = dual;
     } else {

@@ -13,16 +13,16 @@
 
 namespace halfweight::pruning {
 
-/// Orders weights as their scores do. Only a weight that is already zero has the key 0.
+/// An integer that sorts as a weight's score does. Only a weight that is already zero has the key 0.
 using Key = std::uint32_t;
-/// A key and then a position, so that no two are equal and the earlier of two equal weights goes first.
+/// A key above a position. No two weights have the same rank, and of two equal scores the earlier is pruned first.
 using Rank = std::uint64_t;
 
 inline constexpr int kKeyBits = 31;
 inline constexpr int kBucketBits = 11;
 inline constexpr int kBuckets = 1 << kBucketBits;
 inline constexpr int kLargestPattern = 64;
-/// SparseGPT chooses its mask for this many columns at a time.
+/// The most columns in a band, which is what SparseGPT's paper calls a block. Its mask is chosen at once.
 inline constexpr int kBandColumns = 128;
 
 /// How many keys each bucket has.
@@ -39,7 +39,7 @@ HALFWEIGHT_SHARED inline Rank rank_of(Key key, std::int64_t position) {
   return (Rank{key} << (64 - kKeyBits)) + position;
 }
 
-/// Eight buckets span a doubling of the score.
+/// The key's bucket in a `Histogram`. Eight buckets span a doubling of the score.
 HALFWEIGHT_SHARED inline int bucket_of(Key key) { return static_cast<int>(key >> (kKeyBits - kBucketBits)); }
 
 inline void count_buckets(std::span<const Key> keys, Histogram& histogram) {
@@ -54,24 +54,23 @@ inline void gather_bucket(std::span<const Key> keys, std::int64_t position, int 
   }
 }
 
-/// `kBuckets` consecutive buckets of 2^`shift` ranks each, for one pass of a radix selection. At first it has all
-/// ranks.
+/// `kBuckets` consecutive buckets of 2^`shift` ranks each, for one pass of a radix select. The default has all ranks.
 struct RankRange {
   Rank first = 0;
   int shift = 64 - kBucketBits;
 
-  /// `kBuckets` or more for a rank outside the range.
+  /// The result is `kBuckets` or more for a rank outside the range.
   [[nodiscard]] HALFWEIGHT_SHARED Rank bucket_of(Rank rank) const { return (rank - first) >> shift; }
 };
 
-/// Whether `kept` or more of a group's keys come before the one at `index`.
+/// Whether at least `kept` keys of an N:M group rank above the one at `index`, which is then pruned.
 HALFWEIGHT_SHARED inline bool outranked(const Key* group, int size, int index, int kept) {
   int better = 0;
   for (int i = 0; i < size; ++i) better += static_cast<int>(group[i] + static_cast<Key>(i > index) > group[index]);
   return better >= kept;
 }
 
-/// Which weights go: those that rank below `cut`, except, with a `group`, the best `kept` of each.
+/// Prunes the weights that rank below `cut`. If `group` is not 0, the best `kept` of every `group` weights stay.
 struct Choice {
   Rank cut = std::numeric_limits<Rank>::max();
   int kept = 0;
@@ -80,9 +79,9 @@ struct Choice {
 
 /// The columns of a matrix that SparseGPT is working on. Arrays are row-major, in the device's memory.
 struct Band {
-  /// [rows][columns]: final before the band, and the source's from there on.
+  /// [rows][columns]: the results in the columns before the band, and the source's weights in the others.
   float* weights = nullptr;
-  /// [rows][columns]: what the earlier bands ask to be added to the source's weights.
+  /// [rows][columns]: what is to be added to the source's weights, to compensate for the errors of earlier bands.
   float* updates = nullptr;
   /// [rows][kBandColumns]: receives each dropped weight over its pivot, and 0 for the others.
   float* errors = nullptr;
@@ -100,7 +99,7 @@ struct Band {
   [[nodiscard]] HALFWEIGHT_SHARED float value(std::int64_t row, int i) const {
     return weights[at(row, i)] + updates[at(row, i)];
   }
-  /// The root of the paper's score, which orders alike and overflows later.
+  /// The key of the square root of the paper's score, which sorts the same way and overflows less easily.
   [[nodiscard]] HALFWEIGHT_SHARED Key key(std::int64_t row, int i, float now) const {
     return key_of(weights[at(row, i)], std::abs(now / pivot(i)));
   }
@@ -108,14 +107,14 @@ struct Band {
   [[nodiscard]] HALFWEIGHT_SHARED std::int64_t position(std::int64_t row, int i) const { return (row * width) + i; }
 };
 
-/// A kept weight is finite and not zero. If its update overflowed, it does without.
+/// The final value of a kept weight, which is finite and not zero. If its update overflowed, it keeps the source's.
 HALFWEIGHT_SHARED inline float kept_weight(float source, float value) {
   if (!std::isfinite(value)) return source;
   return value != 0 ? value : std::numeric_limits<float>::min();
 }
 
-/// Settles a row's weights in the band from left to right. Those after a dropped weight make up for it, as the optimal
-/// brain surgeon would have them. A zero of the source stays zero. A choice with a group must have no cut.
+/// Settles a row's weights in the band from left to right. Later weights compensate for each dropped one, by the
+/// Optimal Brain Surgeon update. A zero of the source stays zero. A choice with a group must have no cut.
 HALFWEIGHT_SHARED inline void sweep_row(const Band& band, std::int64_t row, const Choice& choice) {
   float values[kBandColumns];
   for (int i = 0; i < band.width; ++i) values[i] = band.value(row, i);

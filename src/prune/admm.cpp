@@ -9,21 +9,21 @@ namespace {
 
 using pruning::AdmmPass;
 
-// Both are shares of each entry of the Hessian's diagonal, which is the same as scaling the inputs to unit norms first.
+// The damping and the penalty are fractions of each diagonal entry of the Hessian, as if the inputs had unit norms.
 // The paper's damping is 0.1, which fits the calibration text more closely and other text less well.
 constexpr double kDamping = 0.2;
 constexpr double kPenalty = 1;
-// Each costs one GEMM of rows x columns x columns.
+// An iteration costs one GEMM of rows x columns x columns.
 constexpr int kIterations = 10;
 
-// The part of the final zeros that an iteration asks for. It grows quickly at first (Zhu and Gupta, arXiv 1710.01878),
-// which leaves most iterations for the weights whose fate is close. The paper's schedule grows slowly at first, and
+// The fraction of the final zeros that an iteration makes. It grows quickly at first (Zhu and Gupta, arXiv 1710.01878),
+// which leaves most iterations for the weights near the threshold. The ADMM paper's schedule grows slowly at first, and
 // leaves a larger error after twice as many iterations.
 double schedule(int iteration) { return 1 - std::pow(1 - (static_cast<double>(iteration) / kIterations), 3); }
 
 void iterate(pruning::AdmmSolver& solver, std::int64_t weights, Sparsity sparsity, const std::function<void()>& tick) {
   const Pattern* pattern = std::get_if<Pattern>(&sparsity);
-  // With a pattern, the cut rises past all weights, and the best of each group are spared.
+  // With an N:M pattern, the threshold rises above all weights, and only the best N of each group are kept.
   const double share = pattern != nullptr ? 1 : std::get<double>(sparsity);
   pruning::Choice choice;
   if (pattern != nullptr) choice = {.kept = pattern->kept, .group = pattern->group};

@@ -10,7 +10,7 @@
 
 namespace halfweight {
 
-/// Leaves the inverse in the Hessian.
+/// Damps the Hessian, adds ADMM's penalty, and replaces it with its inverse.
 Factorized invert_for_admm(pruning::Hessian& hessian);
 
 /// Drops the share `sparsity` of the matrix, and updates the weights that stay; in the matrix's stored type, those are

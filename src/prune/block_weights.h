@@ -11,7 +11,7 @@
 
 namespace halfweight {
 
-/// A checkpoint matrix in memory, in its stored type, so that what pruning keeps is kept bit for bit.
+/// A checkpoint matrix in memory, in its stored type, so that a weight which does not change keeps its bits.
 struct StoredMatrix {
   TensorInfo info;
   std::vector<std::byte> bytes;
@@ -26,7 +26,7 @@ struct StoredMatrix {
   }
 };
 
-/// The tensors of one block: its matrices as they are now, and its norms and biases from the checkpoint.
+/// The tensors of one block. Its matrices are held in memory and change; norms and biases are read from the checkpoint.
 class BlockWeights : public TensorSource {
  public:
   BlockWeights(const Plan& block, const Checkpoint& checkpoint);

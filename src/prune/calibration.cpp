@@ -16,12 +16,12 @@ namespace {
 // 64 times what the papers use.
 constexpr std::int64_t kMaxTokens = 1 << 24;
 constexpr std::string_view kRemedy = "lower --samples or --window";
-// A run is one call of the back end. The GPU's are long enough to hide unpacking the weights and rewriting a Hessian.
-constexpr int kCpuRunTokens = 1024;
-constexpr int kGpuRunTokens = 8192;
-constexpr int kRunWindows = 32;
+// A batch is one call of the back end. On the GPU, it is long enough to repay unpacking weights and updating Hessians.
+constexpr int kCpuBatchTokens = 1024;
+constexpr int kGpuBatchTokens = 8192;
+constexpr int kBatchWindows = 32;
 
-// Returns the count of their tokens.
+// Returns the number of tokens in all windows.
 std::int64_t check_windows(const Windows& windows, const Model& model, Device device) {
   std::int64_t tokens = 0;
   for (const std::vector<Token>& window : windows) {
@@ -62,7 +62,7 @@ void check_calibration_size(std::int64_t tokens, const Model& model, Device devi
 Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress)
     : device_(device), workbench_(pruning::make_workbench(device)), hidden_size_(model.plan.hidden_size) {
   const std::int64_t tokens = check_windows(windows, model, device);
-  plan_runs(windows);
+  plan_batches(windows);
   const std::int64_t values = tokens * hidden_size_;
   residual_ = workbench_->allocate_residual(values);
   if (residual_.empty()) {
@@ -73,37 +73,37 @@ Calibration::Calibration(const Model& model, const Windows& windows, Device devi
 
   std::int64_t done = 0;
   run(embedding_plan(model.plan), *model.tensors, {}, [&] {
-    if (progress) progress("Embedding calibration text", ++done, runs());
+    if (progress) progress("Embedding calibration text", ++done, batches());
   });
 }
 
-// Each run uses the cache's pages from the first on. A window that is longer than a run fills whole runs, and its rest
-// starts another, so it finds its earlier tokens in the same pages.
-void Calibration::plan_runs(const Windows& windows) {
-  const int run_tokens = device_ == Device::kCuda ? kGpuRunTokens : kCpuRunTokens;
+// Every batch reuses the KV cache's pages from the first on. A window that is longer than a batch fills whole batches,
+// and its last piece starts another. So every piece gets the same pages, and finds the window's earlier tokens there.
+void Calibration::plan_batches(const Windows& windows) {
+  const int batch_tokens = device_ == Device::kCuda ? kGpuBatchTokens : kCpuBatchTokens;
   const auto longest = static_cast<int>(std::ranges::max_element(windows, {}, std::ranges::size)->size());
-  pages_.resize(ceil_div(longest, kPageTokens) + (run_tokens / kPageTokens) + kRunWindows);
+  pages_.resize(ceil_div(longest, kPageTokens) + (batch_tokens / kPageTokens) + kBatchWindows);
   std::iota(pages_.begin(), pages_.end(), 0);
-  options_ = {.max_slots = kRunWindows, .max_samples = kRunWindows, .max_positions = longest, .token_count = 1};
+  options_ = {.max_slots = kBatchWindows, .max_samples = kBatchWindows, .max_positions = longest, .token_count = 1};
 
   std::span<const int> free_pages;
   for (const std::vector<Token>& window : windows) {
     const auto length = static_cast<int>(window.size());
     if (length > 0) ++windows_;
-    for (int position = 0; position < length; position += run_tokens) {
-      const int count = std::min(run_tokens, length - position);
-      if (runs_.empty() || std::ssize(runs_.back().tokens) + count > run_tokens ||
-          runs_.back().segments.size() == kRunWindows) {
-        runs_.emplace_back();
+    for (int position = 0; position < length; position += batch_tokens) {
+      const int count = std::min(batch_tokens, length - position);
+      if (batches_.empty() || std::ssize(batches_.back().tokens) + count > batch_tokens ||
+          batches_.back().segments.size() == kBatchWindows) {
+        batches_.emplace_back();
         free_pages = pages_;
       }
-      Step& run = runs_.back();
+      Step& batch = batches_.back();
       const std::span<const int> pages = free_pages.first(ceil_div(position + count, kPageTokens));
       free_pages = free_pages.subspan(pages.size());
-      run.segments.push_back(
-          {.slot = static_cast<int>(run.segments.size()), .position = position, .count = count, .pages = pages});
-      run.tokens.insert(run.tokens.end(), window.begin() + position, window.begin() + position + count);
-      options_.max_tokens = std::max(options_.max_tokens, static_cast<int>(run.tokens.size()));
+      batch.segments.push_back(
+          {.slot = static_cast<int>(batch.segments.size()), .position = position, .count = count, .pages = pages});
+      batch.tokens.insert(batch.tokens.end(), window.begin() + position, window.begin() + position + count);
+      options_.max_tokens = std::max(options_.max_tokens, static_cast<int>(batch.tokens.size()));
     }
   }
 }
@@ -139,10 +139,10 @@ void Calibration::advance(const Plan& block, const TensorSource& tensors, const 
 }
 
 void Calibration::run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
-  assign_storage(part, Format::kDense);  // Long runs are bound by arithmetic, not by the weights' size.
+  assign_storage(part, Format::kDense);  // Long batches are bound by arithmetic, not by the weights' size.
   const auto runner = make_calibration_runner(device_, part, tensors, options_, static_cast<int>(pages_.size()));
   std::span<float> rest = residual_;
-  for (const Step& step : runs_) {
+  for (const Step& step : batches_) {
     const std::span<float> rows = rest.first(step.tokens.size() * hidden_size_);
     rest = rest.subspan(rows.size());
     runner->run(step, rows, taps);

@@ -15,9 +15,9 @@ namespace halfweight {
 using Windows = std::vector<std::vector<Token>>;
 /// For each matrix of a block's plan, the sum of squares of each of its input channels.
 using Squares = std::vector<std::vector<double>>;
-/// One for each matrix of a block's plan, so the checkpoint's matrices that share an input share it.
+/// One for each matrix of a block's plan. Checkpoint matrices that share an input, like q, k and v, share a Hessian.
 using Hessians = std::vector<std::unique_ptr<pruning::Hessian>>;
-/// Called after each run of a pass. It may throw to cancel.
+/// Called now and then during long work. It may throw to cancel that work.
 using Tick = std::function<void()>;
 
 /// Refuses more calibration tokens than the limit or, for the CPU, than the free memory can hold.
@@ -27,22 +27,22 @@ void check_calibration_size(std::int64_t tokens, const Model& model, Device devi
 /// device's memory if there is room.
 class Calibration {
  public:
-  /// Starts at the embedding. `device` is resolved.
+  /// Embeds the windows' tokens. `device` is not `kAuto`.
   Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress);
 
   [[nodiscard]] int windows() const { return windows_; }
   [[nodiscard]] std::int64_t tokens() const { return std::ssize(residual_) / hidden_size_; }
-  /// The pieces in which a pass takes the tokens.
-  [[nodiscard]] std::int64_t runs() const { return std::ssize(runs_); }
+  /// The number of batches in a pass over all tokens. A pass calls its `tick` after each.
+  [[nodiscard]] std::int64_t batches() const { return std::ssize(batches_); }
 
-  /// What the block's matrices see. The residual stays as it is. The Hessians must not outlive this.
+  /// Both measure the inputs of the block's matrices and keep the residual. A Hessian must not outlive this object.
   [[nodiscard]] Squares measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick);
   [[nodiscard]] Hessians measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick);
-  /// Moves the residual past the block.
+  /// Replaces the residual with the block's output.
   void advance(const Plan& block, const TensorSource& tensors, const Tick& tick);
 
  private:
-  void plan_runs(const Windows& windows);
+  void plan_batches(const Windows& windows);
   template <typename Kind>
   std::vector<std::unique_ptr<Kind>> measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int), const Plan& block,
                                              const TensorSource& tensors, const Tick& tick);
@@ -54,7 +54,7 @@ class Calibration {
   int windows_ = 0;
   BackendOptions options_;
   std::vector<int> pages_;
-  std::vector<Step> runs_;
+  std::vector<Step> batches_;
   Buffer<float> host_residual_;
   std::span<float> residual_;
 };

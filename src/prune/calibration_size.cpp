@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kCpuSamples = 16;
 constexpr int kCpuWindow = 256;
-// The papers' size. Writing a token takes far longer than reading one, so the model's own windows are shorter.
+// The papers use 128 windows of 2048. Generating tokens is slow, so the windows that the model writes are shorter.
 constexpr int kGpuSamples = 128;
 constexpr int kGpuTextWindow = 2048;
 constexpr int kGpuWrittenWindow = 512;

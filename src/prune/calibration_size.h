@@ -5,10 +5,10 @@
 
 namespace halfweight {
 
-/// The windows that the model writes: `samples` and `window` as given, or else to suit `device`, which is resolved.
+/// The size of a calibration that the model writes: as the options say, or else to suit `device`, which is not `kAuto`.
 CalibrationSize written_calibration_size(const Model& model, Device device, const PruneOptions& options);
 
-/// Enough to tell a hurt model from a sound one, at a fraction of calibration's time. `device` is resolved.
+/// Enough held-out text to tell a hurt model from a sound one in little time. `device` is not `kAuto`.
 HeldOutSize held_out_size(const Model& model, Device device);
 
 }  // namespace halfweight

@@ -21,10 +21,10 @@ using pruning::Rank;
 // Turns the magnitudes of a row's weights into their scores, in place.
 using Scorer = std::function<void(std::int64_t row, std::span<float> magnitudes)>;
 
-// Fixed, so that sums over a matrix do not depend on the number of threads.
+// The number of slices is fixed, so that sums over a matrix do not depend on the number of threads.
 constexpr std::int64_t kSlices = 64;
 
-// A task's share of a matrix's rows. Only one row's keys are held at a time, and they are made again for each pass.
+// The rows of a matrix that one task handles. It holds the keys of one row at a time, and computes them anew each pass.
 class Slice {
  public:
   Slice(StoredMatrix& matrix, std::int64_t index, const Scorer& scorer)
@@ -49,7 +49,7 @@ class Slice {
   void count(Histogram& histogram) const { pruning::count_buckets(keys_, histogram); }
   void gather(int bucket, std::vector<Rank>& ranks) const { pruning::gather_bucket(keys_, position(), bucket, ranks); }
 
-  // Both return the row's zeros.
+  // Both zero some weights of the current row, and return how many zeros it then has.
   std::int64_t drop_below(Rank cut) {
     return drop([cut, keys = keys_.data(), first = position()](int column) {
       return pruning::rank_of(keys[column], first + column) < cut;
@@ -79,7 +79,7 @@ class Slice {
       const bool dropped = goes(column++);
       Bits bits = 0;
       std::memcpy(&bits, element, sizeof(bits));
-      bits *= static_cast<Bits>(!dropped);  // No branch could predict it.
+      bits *= static_cast<Bits>(!dropped);  // A branch here would be unpredictable.
       std::memcpy(element, &bits, sizeof(bits));
       element += sizeof(bits);
       zeros += static_cast<int>(dropped) | static_cast<int>(key == 0);

@@ -1,4 +1,4 @@
-// The pruning rules that only choose a mask. Each zeroes, in every group of weights, the share `sparsity` with the
+// The pruning methods that only choose a mask. In every comparison group, each zeroes the share `sparsity` with the
 // least scores. Among equal scores, zeros go first and then the earlier weight, so counts are exact and results repeat.
 // Each returns how many of the weights are zero afterwards. `input_squares` holds each input channel's sum of squares.
 #pragma once
@@ -11,15 +11,14 @@
 
 namespace halfweight {
 
-/// A group is a matrix, and a score is a magnitude.
+/// Compares all weights of the matrix by their magnitude.
 std::int64_t prune_by_magnitude(StoredMatrix& matrix, Sparsity sparsity);
 
-/// Wanda (Sun et al., arXiv 2306.11695). A group is a row, and a score is a magnitude times the norm of its input
-/// channel.
+/// Wanda (Sun et al., arXiv 2306.11695). Compares the weights of each row by magnitude times input norm.
 std::int64_t prune_by_wanda(StoredMatrix& matrix, std::span<const double> input_squares, Sparsity sparsity);
 
-/// RIA (Zhang et al., "Plug-and-Play", ICLR 2024). A group is a matrix, and a score is a magnitude's share of its row
-/// plus its share of its column, times the root of the norm of its input channel.
+/// RIA (Zhang et al., "Plug-and-Play", ICLR 2024). Compares all weights of the matrix. A weight's score is its share of
+/// its row's magnitude plus its share of its column's, times the square root of the norm of its input channel.
 std::int64_t prune_by_ria(StoredMatrix& matrix, std::span<const double> input_squares, Sparsity sparsity);
 
 }  // namespace halfweight

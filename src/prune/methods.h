@@ -12,10 +12,10 @@ namespace halfweight {
 struct BlockJob {
   const Plan* plan = nullptr;
   BlockWeights* weights = nullptr;
-  /// At the block's input. It is null for magnitude pruning.
+  /// Holds the block's input. It is null for magnitude pruning.
   Calibration* calibration = nullptr;
   Sparsity sparsity;
-  /// Called after each run of the calibration's pass.
+  /// Called after each batch of the calibration.
   Tick step;
   /// Called now and then during other long work. Both may throw to cancel.
   Tick poll;
@@ -27,7 +27,7 @@ struct BlockResult {
   int overdamped = 0;
 };
 
-/// Changes the job's weights. All matrices are scored on the dense block's activations, as in the papers.
+/// Changes the job's weights. As in the papers, all matrices are scored on the unchanged block's activations.
 using Method = BlockResult (*)(const BlockJob& job);
 
 Method method_of(PruneMethod method);

@@ -17,7 +17,7 @@
 namespace halfweight {
 namespace {
 
-// Counts through a stage. Saying the same count again lets the caller cancel in the middle of a long step.
+// Reports the progress of one stage. Repeating the same count gives the caller a chance to cancel during long work.
 struct Stage {
   const Progress* progress;
   std::string_view name;
@@ -47,7 +47,7 @@ Sparsity checked_sparsity(const PruneOptions& options) {
   return *options.pattern;
 }
 
-// Copies all that is not pruned, and checks what the model reads of it, so that the output is known to load.
+// Copies every tensor that is not pruned. Those that the model uses are checked to be finite, so that the output loads.
 void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, CheckpointWriter& writer,
                         const Progress& progress) {
   std::map<std::string, TensorRole> roles;
@@ -85,8 +85,8 @@ void prune_blocks(std::span<const Plan> blocks, const Checkpoint& checkpoint, Sp
     return next < blocks.size() ? std::make_unique<BlockWeights>(blocks[next], checkpoint) : nullptr;
   };
 
-  // A block's steps are the runs of its two passes, so that the time left is known long before the first block ends.
-  const std::int64_t steps = 1 + (calibration != nullptr ? 2 * calibration->runs() : 0);
+  // Progress counts the batches of each block's two passes, so the time left is known before the first block ends.
+  const std::int64_t steps = 1 + (calibration != nullptr ? 2 * calibration->batches() : 0);
   Stage stage{&progress, "Pruning blocks", steps * std::ssize(blocks)};
   const Tick step = [&] { stage.advance(); };
   const Tick poll = [&] { stage.report(); };

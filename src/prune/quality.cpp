@@ -10,7 +10,7 @@
 namespace halfweight {
 namespace {
 
-// Any number that nobody would give as the calibration's seed.
+// The held-out text must differ from the calibration, so this is a seed that no user would choose.
 constexpr std::uint64_t kHeldOutSeed = ~std::uint64_t{0};
 
 Windows write_held_out(const std::filesystem::path& model, PruneOptions options, const Progress& progress) {

@@ -12,7 +12,7 @@
 namespace halfweight {
 namespace {
 
-// A channel that was never active is coupled to no other, so any diagonal will do. This one makes its weights go first.
+// The Hessian's diagonal entry for an input channel that was always 0. It is tiny, so that channel is pruned first.
 constexpr float kDeadDiagonal = 1e-20F;
 
 // Writes a row in the matrix's type, with no weight rounded to zero or to infinity.
@@ -52,7 +52,7 @@ Factorized damp_and_factorize(pruning::Hessian& hessian, Damping damping) {
     if (attempt(of_mean, 1)) return result;
     result.overdamped = true;
   }
-  // The diagonal alone is positive definite. With it, weights are chosen but make up for no others.
+  // The diagonal alone is positive definite. With it, no weight compensates for the error of another.
   if (!attempt(damping.of_mean, 0)) throw Error("a diagonal Hessian cannot be factorized; use --method wanda");
   return result;
 }

@@ -1,4 +1,4 @@
-// What the methods share that use a layer's Hessian to update its weights, so that its output changes least.
+// The common parts of the methods that use a layer's Hessian to update its weights, so that its output changes least.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +20,13 @@ struct Damping {
 /// A Hessian that is ready for the solvers of all matrices that share its input.
 struct Factorized {
   pruning::Hessian* hessian = nullptr;
-  /// Of the matrix that was factorized: the Hessian, scaled to a mean diagonal of 1 and then damped.
+  /// The diagonal of the Hessian as it was factorized: scaled to a mean of 1, and then damped.
   std::vector<float> diagonal;
   /// Whether it needed more damping than was asked for.
   bool overdamped = false;
 };
 
-/// The Hessian's sums are finite. Where rounding has left it indefinite, it is damped further until it factorizes.
+/// The Hessian must be finite. If rounding has left it indefinite, it is damped further until it factorizes.
 Factorized damp_and_factorize(pruning::Hessian& hessian, Damping damping);
 
 /// Has `solve` change the matrix's weights as row-major floats. They are stored again in the matrix's type, with none

@@ -1,4 +1,4 @@
-// How many weights go, and the rank that parts them from those that stay.
+// How many weights are pruned, and the search for the cut: the rank below which exactly that many lie.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +11,8 @@
 
 namespace halfweight {
 
-/// A share of each of the rule's own groups, or a pattern, whose groups take their place. Where a row does not end with
-/// a whole one of those, the rest keeps as many weights as a whole one would.
+/// The share of zeros in each of the method's comparison groups, or an N:M pattern. If a row's length is no multiple of
+/// M, its short last group also keeps up to N weights.
 using Sparsity = std::variant<double, Pattern>;
 
 /// Rounds down. The slack keeps a product such as 90 * 0.7, which floating point puts just under 63, from losing one.
@@ -20,8 +20,8 @@ inline std::int64_t share_of(std::int64_t count, double sparsity) {
   return static_cast<std::int64_t>(static_cast<double>(count) * sparsity * (1 + 1e-14));
 }
 
-/// The rank that exactly `count` of some weights are below. Only the bucket that it falls in is looked at:
-/// `gather(bucket, size)` lists that one's ranks.
+/// The rank below which exactly `count` of the weights in the histogram lie. Only the bucket that holds this rank is
+/// searched: `gather(bucket, size)` lists the ranks in it.
 pruning::Rank find_cut(std::int64_t count, const pruning::Histogram& histogram, const auto& gather) {
   if (count == 0) return 0;
   const auto size_of = [&](int bucket) { return static_cast<std::int64_t>(histogram[bucket]); };
@@ -32,8 +32,8 @@ pruning::Rank find_cut(std::int64_t count, const pruning::Histogram& histogram, 
   return ranks[count - 1] + 1;
 }
 
-/// The same for the weights that a solver last scored, whose keys stay on its device. Each pass counts the buckets of
-/// the one bucket that the pass before it found the rank in.
+/// Like `find_cut`, for the weights that a solver last scored, whose keys stay on its device. Each pass makes a finer
+/// histogram of the bucket in which the pass before it found the rank.
 inline pruning::Rank radix_select(std::int64_t count, pruning::Solver& solver) {
   if (count == 0) return 0;
   auto left = static_cast<unsigned long long>(count);

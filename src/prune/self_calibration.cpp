@@ -77,7 +77,7 @@ class Writer {
   std::int64_t written_ = 0;
 };
 
-// Nothing else in pruning needs the whole model, so the engine's own remedy for too little memory is replaced.
+// Only writing text needs the whole model. So if memory is too small, the remedy is a calibration file.
 Engine load_whole_model(const std::filesystem::path& folder, const EngineOptions& options, int token_count,
                         const Progress& progress) {
   try {

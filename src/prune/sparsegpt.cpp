@@ -8,7 +8,7 @@ namespace {
 void sweep_bands(pruning::SweepSolver& solver, std::int64_t rows, int columns, Sparsity sparsity,
                  const std::function<void()>& tick) {
   const Pattern* pattern = std::get_if<Pattern>(&sparsity);
-  // A pattern's groups are chosen as the sweep reaches them, so its bands only have to hold whole groups.
+  // With an N:M pattern, each group's mask is chosen when the sweep reaches it, so a band must hold whole groups.
   const int width = pruning::kBandColumns - (pattern != nullptr ? pruning::kBandColumns % pattern->group : 0);
   for (int first = 0; first < columns; first += width) {
     const int end = std::min(first + width, columns);
@@ -16,7 +16,7 @@ void sweep_bands(pruning::SweepSolver& solver, std::int64_t rows, int columns, S
     if (pattern != nullptr) {
       solver.sweep({.kept = pattern->kept, .group = pattern->group});
     } else {
-      // Rounded so that the bands add up to the matrix's share.
+      // The count is rounded so that the zeros of all bands add up to the matrix's share.
       const double share = std::get<double>(sparsity);
       const std::int64_t count =
           std::min(share_of(rows * end, share) - share_of(rows * first, share), rows * (end - first));

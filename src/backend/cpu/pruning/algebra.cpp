@@ -1,4 +1,4 @@
-// Eigen threads only its plain product, so the factorization and the inverse are cut into panels here.
+// Eigen uses threads only in its GEMM, so the factorization and the inverse are cut into panels, which threads share.
 #include "backend/cpu/pruning/algebra.h"
 
 #include <Eigen/Cholesky>

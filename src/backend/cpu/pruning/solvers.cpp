@@ -80,7 +80,7 @@ class SweepSolver final : public pruning::SweepSolver {
   pruning::Band band_;
 };
 
-/// Its GEMMs run on the engine's kernels, which use the processor's widest vectors, as Eigen's do not.
+/// Its GEMMs run on the engine's kernels, which choose the processor's widest vectors at run time, unlike Eigen's.
 class AdmmSolver final : public pruning::AdmmSolver {
  public:
   AdmmSolver(std::span<float> weights, std::span<const float> norms, const MatrixView& inverse)

@@ -1,4 +1,4 @@
-// The CPU's share of pruning; backend/pruning.h states the contracts.
+// The CPU's implementation of backend/pruning.h.
 #include <algorithm>
 #include <optional>
 #include <ranges>
@@ -57,7 +57,7 @@ class Hessian final : public pruning::Hessian {
  public:
   explicit Hessian(int columns) : size_(columns), values_(checked_buffer(size_ * size_)) {}
 
-  /// Sums only the upper triangle, which the reversal turns into the lower.
+  /// Sums only the upper triangle. `factorize` reverses the matrix, which makes that the lower triangle.
   void add(const TapInput& input) override {
     const std::int64_t blocks = ceil_div(size_, kDepth);
     run_tasks(blocks * blocks, [&](std::int64_t task) {
