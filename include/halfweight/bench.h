@@ -1,4 +1,4 @@
-// Benchmarks. Each reports our time, a baseline's and the memory floor, from one run.
+// Each benchmark reports our time, a baseline's, and the memory floor: the time that just reading the same bytes takes.
 #pragma once
 
 #include <cstdint>
@@ -17,55 +17,55 @@ namespace halfweight {
 class ProfilingBackend;
 
 struct DecodeWorkload {
-  /// Each is run in turn on one loaded engine.
+  /// The batch sizes to time, one after another on one loaded engine.
   std::vector<int> batches = {1};
   int prompt_tokens = 1024;
   int new_tokens = 128;
-  /// With either, each batch is timed a second time with it. `top_p` samples at temperature 1.
+  /// If either is set, each batch is timed a second time with it. `top_p` samples at temperature 1.
   std::optional<float> top_p;
   std::optional<int> logprobs;
-  /// Also runs a few steps apart from the timed ones, with those two settings, and reports their phases.
+  /// Also runs a few untimed steps, with `top_p` and `logprobs` if set, and reports where their time goes.
   bool profile = false;
 };
 
 struct DecodeReport {
-  /// The part of a step that one kind of phase takes: from when its inputs are there until the next one's are.
+  /// The time of one kind of phase. A phase lasts from when its inputs are ready until the next phase's are.
   struct PhaseTime {
     /// "norm", "attention", "sampling", "head", "projection" or a `LinearReport::name`.
     std::string name;
     double microseconds = 0;
-    /// Its weights, or the KV cache, at the speed of a plain read.
+    /// The time to read the phase's weights, or the KV cache, at the device's memory bandwidth.
     double floor_microseconds = 0;
-    /// The same for the mean layer. Unset outside the layers.
+    /// The two times above for an average layer. They are unset for a phase outside the layers.
     std::optional<double> layer_microseconds;
     std::optional<double> layer_floor_microseconds;
   };
   struct Batch {
     int batch = 0;
-    /// The timed steps: those after every request has its first token, each drawing one token for every request.
+    /// The number of timed steps. They start once every request has its first token, and each decodes the whole batch.
     int steps = 0;
     double step_microseconds = 0;
-    /// Of the whole batch.
+    /// Counts the tokens of all requests.
     double tokens_per_second = 0;
-    /// If a step took as long as a plain read of its weights and its part of the KV cache.
+    /// The speed if a step only read its weights and its part of the KV cache, at the device's memory bandwidth.
     double floor_tokens_per_second = 0;
-    /// The same with dense 16-bit weights.
+    /// That floor for dense 16-bit weights.
     double baseline_tokens_per_second = 0;
-    /// From adding the batch to a request's first token: the mean over the batch.
+    /// The mean time from adding the batch to a request's first token.
     double first_token_seconds = 0;
-    /// With the workload's `top_p` and `logprobs`, if it has either. All the figures above are of greedy decoding.
+    /// A step's time with the workload's `top_p` and `logprobs`, if it has either. The figures above are greedy.
     std::optional<double> sampled_step_microseconds;
     /// Empty unless the workload asks for a profile.
     std::vector<PhaseTime> phases;
   };
   EngineInfo engine;
-  /// Of the whole run, with its warm-ups.
+  /// Counts the whole run, warm-ups included.
   EngineStats stats;
   double load_seconds = 0;
   /// The most GPU memory that this process had allocated at once, from the load on. CUDA's own context, code and graphs
   /// are not counted. Unset on the CPU.
   std::optional<std::int64_t> peak_gpu_bytes;
-  /// The speed of a plain read of the device's memory.
+  /// The device's measured memory bandwidth.
   double bytes_per_second = 0;
   /// What the baseline is, in words.
   std::string baseline;
@@ -76,8 +76,8 @@ struct DecodeReport {
 DecodeReport bench_decode(const ModelSource& source, const DecodeWorkload& workload, const EngineOptions& options = {},
                           const Progress& progress = {}, const Techniques& techniques = {});
 
-/// `bench_decode` for many workloads on one loaded model. It takes the options as they are: with prefix caching, no
-/// prompt is processed again while the cache holds it, and the times to a first token mean nothing.
+/// Runs `bench_decode` for many workloads on one loaded model. It leaves prefix caching as the options set it. If that
+/// is on, cached prompts are skipped, and the times to a first token mean nothing.
 class DecodeBench {
  public:
   DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress = {},
@@ -90,10 +90,10 @@ class DecodeBench {
   DecodeReport::Batch measure(int batch, const DecodeWorkload& workload);
 
   ModelSource source_;
-  /// What all runs have in common.
+  /// The fields that are the same in every run's report.
   DecodeReport loaded_;
   std::unique_ptr<Engine> engine_;
-  /// The engine owns it.
+  /// `engine_` owns the back end.
   ProfilingBackend* backend_ = nullptr;
 };
 
@@ -110,12 +110,12 @@ struct MatrixShape {
 LinearReport bench_linear(const MatrixShape& matrix, const std::vector<int>& batches, const EngineOptions& options = {},
                           bool each_path = false);
 
-/// The same for each matrix of a model's first block.
+/// Times each matrix of a model's first block in the same way.
 std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vector<int>& batches,
                                        const EngineOptions& options = {}, const Progress& progress = {},
                                        bool each_path = false);
 
-/// What is unset is the model's, or else that of `AttentionCase`.
+/// A size that is unset comes from the model, or without a model from the defaults of `AttentionCase`.
 struct AttentionWorkload {
   std::optional<int> heads;
   std::optional<int> kv_heads;
@@ -123,7 +123,7 @@ struct AttentionWorkload {
   /// Each batch is timed at each context. With neither, a standard set of cases is.
   std::vector<int> batches;
   std::vector<int> contexts;
-  /// Causal attention of the whole context, in place of its last token's.
+  /// Times causal attention for every token of the context. Otherwise only the last token attends, as in decoding.
   bool prefill = false;
 
   bool operator==(const AttentionWorkload&) const = default;
@@ -134,7 +134,7 @@ struct AttentionWorkload {
 AttentionReport bench_attention(const AttentionWorkload& workload, const EngineOptions& options = {},
                                 const Progress& progress = {});
 
-/// The same with a model's heads and type.
+/// Times attention in the same way, with a model's heads and type.
 AttentionReport bench_attention(const ModelSource& source, AttentionWorkload workload, EngineOptions options = {},
                                 const Progress& progress = {});
 

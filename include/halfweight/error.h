@@ -5,7 +5,7 @@
 
 namespace halfweight {
 
-/// Every failure that the library reports. The message is one line that names the cause and the remedy.
+/// The base of every error that the library throws. The message is one line that names the cause and the remedy.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -9,31 +9,31 @@
 
 namespace halfweight {
 
-/// How the non-zeros of three-layer and 2:4 matrices fall into the layers. All are 0 for other codecs.
+/// How many non-zeros of three-layer and 2:4 matrices each of the format's layers holds. All are 0 for other codecs.
 struct LayerCounts {
   std::int64_t in_place = 0;
-  /// In the empty slots of other groups.
+  /// The non-zeros that were moved into the empty slots of other groups of four.
   std::int64_t slot_filled = 0;
   std::int64_t residual = 0;
-  /// Moves that carry no weight, and only bridge a gap.
+  /// The entries in the list of moves that carry no weight, and only bridge a long gap.
   std::int64_t dummies = 0;
 
   /// `count` as a share of the non-zeros.
   [[nodiscard]] double share(std::int64_t count) const;
 };
 
-/// What some weights become on the GPU.
+/// Counts for one or more matrices, as the GPU packs them.
 struct WeightSummary {
   std::int64_t weights = 0;
   std::int64_t nonzeros = 0;
-  /// Weights that the 12-bit code cannot hold or that find no slot, and that are stored apart.
+  /// The outliers: weights that the 12-bit code cannot hold or that find no slot, and that are stored in a list.
   std::int64_t residuals = 0;
   std::int64_t bytes = 0;
   LayerCounts three_layer{};
 
   [[nodiscard]] double sparsity() const;
   [[nodiscard]] double bits_per_weight() const;
-  /// Of all positions.
+  /// The outliers as a share of all weights, zeros included.
   [[nodiscard]] double residual_share() const;
 };
 
@@ -62,7 +62,7 @@ struct ModelReport {
   WeightSummary blocks;
   /// All matrices. Its `bytes` is the memory that the weights need on the GPU.
   WeightSummary total;
-  /// The matrices as plain 16-bit tensors, a tied head counted once.
+  /// The size of the matrices as plain 16-bit tensors. A tied head is counted once.
   std::int64_t dense_bytes = 0;
   /// The memory that the weights need on the CPU.
   std::int64_t cpu_bytes = 0;
@@ -71,8 +71,8 @@ struct ModelReport {
   std::vector<std::string> notices;
 };
 
-/// Reads every matrix of a model, one at a time. It needs no GPU. Options that the model could run with on no
-/// device are refused.
+/// Reads every matrix of a model, one at a time, and reports how it would be packed. It needs no GPU, but refuses
+/// options with which the model could not run on any device.
 ModelReport inspect(const ModelSource& source, const EngineOptions& options = {}, const Progress& progress = {});
 
 }  // namespace halfweight

@@ -18,8 +18,8 @@ enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
 /// The family of weight layouts. `kAuto` chooses for each matrix.
 enum class Format : std::uint8_t { kAuto, kBitmap, kDense, kThreeLayer };
 
-/// What the matrices of the blocks and the head hold. `kInt8` is lossy: it rounds each weight to one of 255 levels,
-/// evenly spaced up to its row's largest. Zeros stay zeros. `Format::kThreeLayer` has no such values.
+/// How the weights of the blocks and the head are stored. `kInt8` is lossy: it rounds each weight to one of 255 levels,
+/// evenly spaced up to its row's largest magnitude. Zeros stay zeros. It does not go with `Format::kThreeLayer`.
 enum class Values : std::uint8_t { kExact, kInt8 };
 
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
@@ -35,7 +35,7 @@ struct ModelSource {
 
   /// The folder, or what messages call the generated model.
   std::filesystem::path name;
-  /// Null for a folder.
+  /// Makes the generated model. It is null for a folder.
   std::shared_ptr<const ModelGenerator> generator;
 };
 
@@ -58,8 +58,8 @@ struct EngineOptions {
   /// The most tokens in one step; longer prompts are processed in chunks. 0 suits the device.
   int max_num_batched_tokens = 0;
   /// The most prompt tokens in a step while other requests decode, which bounds how long those wait. A token late in a
-  /// prompt counts for more, by the cost of its attention. 0 suits the device in an `EngineLoop`, and is no limit in an
-  /// `Engine`.
+  /// prompt counts for more, as its attention costs more. 0 suits the device, except in an `Engine`, where it is no
+  /// limit.
   int max_mixed_tokens = 0;
   /// Whether a request reuses the KV cache of earlier ones that began with the same tokens.
   bool enable_prefix_caching = true;
@@ -70,8 +70,8 @@ struct EngineOptions {
 /// Whether this build has the CUDA back end and this machine has a GPU that it supports.
 [[nodiscard]] bool cuda_available();
 
-/// What to tell a user who asked for this device: why `Device::kAuto` passes over the GPU, if it does. A build without
-/// GPU support says so only on a machine that has a GPU.
+/// Returns the reason why `Device::kAuto` passes over the GPU, if `device` is that and it does. A build without GPU
+/// support gives a reason only on a machine that has a GPU.
 [[nodiscard]] std::vector<std::string> device_notices(Device device);
 
 }  // namespace halfweight

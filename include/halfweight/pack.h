@@ -33,7 +33,7 @@ struct PackReport {
 PackReport pack(const std::filesystem::path& model, const std::filesystem::path& output,
                 const PackOptions& options = {}, const Progress& progress = {});
 
-/// The reverse, bit for bit: writes plain tensors, from any form of checkpoint that halfweight reads.
+/// Reverses `pack`, bit for bit. It writes plain tensors from any form of checkpoint that halfweight reads.
 PackReport unpack(const std::filesystem::path& model, const std::filesystem::path& output,
                   const Progress& progress = {});
 

@@ -12,27 +12,21 @@ namespace halfweight {
 
 class LinearLayer;
 
-/// A linear layer as its caller holds it.
+/// A view of the caller's dense linear layer.
 struct DenseLinear {
   /// `kCpu`, or `kCuda` for the first visible GPU.
   Device device = Device::kCpu;
   DType dtype = DType::kBFloat16;
-  /// Outputs and inputs, each up to `PackedLinear::kMaxFeatures`.
+  /// The numbers of outputs and of inputs, each up to `PackedLinear::kMaxFeatures`.
   int rows = 0;
   int columns = 0;
-  /// On the device: finite values, row-major, with no padding.
+  /// The weights lie on the device, row-major and without padding. All must be finite.
   const void* weights = nullptr;
-  /// On the host: a value for each row, or none.
+  /// The bias lies on the host, and has a value for each row. It may be empty.
   std::span<const float> bias;
 };
 
-/// out = x W^T + bias, summed in fp32. A layer never changes, its copies share it, and any thread may use it.
-///
-/// Arrays lie on the layer's device and have its type. They start at a multiple of `kAlignment` bytes, and so does each
-/// of their rows: a row of n values takes `pitch(n)`. Pad inputs with zeros; the padding of outputs is arbitrary.
-///
-/// `stream` is a `cudaStream_t`, which the CPU ignores. On the GPU, `multiply` and `unpack` only queue their work, and
-/// can be captured in a graph, which then keeps the layer alive.
+/// Computes out = x W^T + bias, with fp32 sums. A layer never changes, its copies share it, and any thread may use it.
 class PackedLinear {
  public:
   static constexpr int kAlignment = 16;
@@ -40,19 +34,19 @@ class PackedLinear {
 
   [[nodiscard]] static int pitch(int values);
 
-  /// Reads `dense` after the work that is queued on `stream`, and needs it no longer once it returns.
+  /// Packs `dense` after the work that is queued on `stream`. The caller may free `dense` once this returns.
   explicit PackedLinear(const DenseLinear& dense, Format format = Format::kAuto, void* stream = nullptr);
   PackedLinear(const DenseLinear& dense, Format format, Values values, void* stream = nullptr);
 
-  /// The layout that the format led to, such as "bitmap12".
+  /// The name of the layout that was chosen, such as "bitmap12".
   [[nodiscard]] std::string_view layout() const;
-  /// Of the packed weights.
+  /// The size of the packed weights.
   [[nodiscard]] std::int64_t bytes() const;
 
   /// `x` and `out` have a row for each token.
   void multiply(const void* x, std::int64_t tokens, void* out, void* stream = nullptr) const;
-  /// Writes the weights bit for bit, except that -0.0 may become 0.0. Those of `Values::kInt8` are the quantized ones,
-  /// rounded to the layer's type.
+  /// Writes the dense weights bit for bit, except that -0.0 may become 0.0. With `Values::kInt8` it writes the
+  /// quantized weights, rounded to the layer's type.
   void unpack(void* out, void* stream = nullptr) const;
 
  private:

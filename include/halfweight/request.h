@@ -11,14 +11,14 @@ namespace halfweight {
 using Token = std::int32_t;
 using RequestId = std::int64_t;
 
-/// As a count of log-probabilities: the whole vocabulary.
+/// As a value of `logprobs` or `prompt_logprobs`, this asks for the whole vocabulary.
 inline constexpr int kAllLogprobs = -1;
 
 inline constexpr int kMaxCacheSaltBytes = 1024;
 
 /// Names and meanings follow vLLM.
 struct SamplingParams {
-  /// Unset: until the context is full.
+  /// If unset, the output may go on until the context is full.
   std::optional<int> max_tokens = 16;
   /// 0 is greedy.
   float temperature = 1;
@@ -29,17 +29,17 @@ struct SamplingParams {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   float repetition_penalty = 1;
-  /// Unset: a fresh random seed.
+  /// If unset, the request gets a random seed.
   std::optional<std::uint64_t> seed;
   std::vector<Token> stop_token_ids;
   bool ignore_eos = false;
-  /// Set: report each output token's log-probability and this many of the likeliest alternatives.
+  /// If set, each output token comes with its log-probability and with this many of the likeliest alternatives.
   std::optional<int> logprobs;
-  /// The same for each prompt token after the first.
+  /// Works as `logprobs` does, for each prompt token after the first.
   std::optional<int> prompt_logprobs;
   /// Added to these tokens' logits before the penalties. From -100 to 100.
   std::vector<std::pair<Token, float>> logit_bias;
-  /// Each token is drawn from a mask, which the request waits for: see `Engine::allow`.
+  /// If true, the request waits before each token for a mask of the tokens that it may draw; see `Engine::allow`.
   bool constrained = false;
   /// Until the output has this many tokens, no end-of-text token and none of `stop_token_ids` is drawn, unless a mask
   /// allows nothing else.
@@ -66,13 +66,13 @@ struct Logprob {
 
 struct PositionLogprobs {
   Logprob chosen;
-  /// Likeliest first.
+  /// The alternatives, likeliest first.
   std::vector<Logprob> top;
 };
 
 enum class FinishReason : std::uint8_t { kNone, kStop, kLength, kError };
 
-/// What a request produced: since the last step from `Engine::step`, in all from `Engine::generate`.
+/// What a request produced. `Engine::step` gives what is new since the last step, and `Engine::generate` gives all.
 struct Output {
   RequestId request = 0;
   std::vector<Token> tokens;
@@ -82,7 +82,7 @@ struct Output {
   /// The prompt tokens that were found in the prefix cache.
   int cached_tokens = 0;
   FinishReason finish_reason = FinishReason::kNone;
-  /// The cause, with `FinishReason::kError`.
+  /// The cause of a `FinishReason::kError`.
   std::string error;
 };
 

@@ -12,13 +12,13 @@ namespace halfweight {
 enum class SyntheticMask : std::uint8_t {
   /// Small weights and weak input channels go first, as with Wanda.
   kWanda,
-  /// Each weight is zero by its own chance.
+  /// Each weight is zero with the same probability, whatever its neighbours are.
   kIndependent,
-  /// Two of every four; the sparsity is 0.5.
+  /// Two of every four consecutive weights are zero, so the sparsity is 0.5.
   kTwoFour,
   /// As `kWanda`, but one block of 64 x 128 weights in a hundred is not pruned.
   kPatchy,
-  /// As `kWanda`, but 3% of the non-zeros are tiny.
+  /// As `kWanda`, but 3% of the non-zeros are too small for the 12-bit code.
   kTiny,
 };
 

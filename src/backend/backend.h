@@ -1,4 +1,4 @@
-// What serving asks of a device. calibration.h and profiling.h have what pruning and the benchmarks ask.
+// The interface through which the engine runs a model on a device. See also calibration.h and profiling.h.
 #pragma once
 
 #include <cstdint>
@@ -14,65 +14,64 @@ namespace halfweight {
 
 /// Tokens in one page of the KV cache.
 inline constexpr int kPageTokens = 16;
-/// As an entry of `Step::tokens`: the token that the segment's slot drew last, which the host may not have seen yet.
+/// In `Step::tokens`, this stands for the token that the segment's slot drew last, which the host may not know yet.
 inline constexpr Token kLastDrawn = -1;
 
-/// One request's consecutive tokens in a step.
+/// One request's consecutive tokens in a step. Its slot indexes the state that the device keeps for a running request.
 struct Segment {
   int slot = 0;
-  /// The position of the first of them; all earlier ones are in the cache, or will be once the last step has run.
+  /// The position of the first token. All earlier ones are in the cache, or will be once the previous step has run.
   int position = 0;
   int count = 0;
-  /// The request's cache pages, enough for `position + count` tokens. Valid during the call that takes the step.
-  /// Those that earlier steps filled may be other segments' too.
+  /// The request's cache pages, enough for `position + count` tokens. The span is valid only during the call that takes
+  /// the step. Pages that earlier steps filled may be shared with other segments.
   std::span<const int> pages;
 };
 
 struct Step {
   /// The segments of one token come first.
   std::vector<Segment> segments;
-  /// The segments' tokens, joined.
+  /// The tokens of all segments, in order. Each is a row of the step's activations.
   std::vector<Token> tokens;
-  /// By rising row. May be empty.
+  /// The rows to sample from, in rising order. There may be none.
   std::vector<SampleRequest> samples;
-  /// Applied before the samples.
+  /// These replace their slots' histories before any sample is taken.
   std::vector<History> histories;
-  /// The samples' masks, joined. Each has `mask_words(token_count)` words, and allows a token below that count.
+  /// The samples' masks, concatenated. Each has `mask_words(token_count)` words, and allows at least one token.
   std::vector<std::uint32_t> masks;
-  /// Whether it only decodes, with a draft after the first token of each longer segment. A later step may take the
-  /// draft's positions again.
+  /// Whether the step verifies drafts. It then has no prompt: each segment is one token, perhaps followed by its draft.
+  /// A later step may write the positions of a rejected draft again.
   bool verifies = false;
-  /// Whether `Backend::logits` is wanted after this step.
+  /// Whether `Backend::logits` will be called after this step.
   bool keeps_logits = false;
 };
 
 struct BackendOptions {
-  /// Bounds the slots, and so a step's segments.
+  /// The number of slots, which is also the most segments in a step.
   int max_slots = 0;
-  /// Bounds a step's tokens.
+  /// The most tokens in a step.
   int max_tokens = 0;
-  /// Bounds a step's samples; at least `max_slots`.
+  /// The most samples in a step. It is at least `max_slots`.
   int max_samples = 0;
-  /// Bounds a request's length.
+  /// The most tokens in a request.
   int max_positions = 0;
-  /// Ids from here on are never drawn.
+  /// Only token ids below this are drawn.
   int token_count = 0;
-  /// Bounds the tokens of a step that verifies; at most `max_tokens` and `max_samples`.
+  /// The most tokens in a step that verifies drafts. It is at most `max_tokens` and `max_samples`.
   int max_verified_tokens = 0;
 };
 
 struct Footprint {
   std::int64_t weight_bytes = 0;
-  /// The weights that every step reads: all but the tables.
+  /// The size of the weights that every step reads: all but the embedding tables.
   std::int64_t step_weight_bytes = 0;
-  /// One page of the cache, over all layers.
+  /// The size of one page of the KV cache, over all layers.
   std::int64_t page_bytes = 0;
   /// For each matrix of the plan, its part of `step_weight_bytes`. The norms are the rest.
   std::vector<std::int64_t> matrix_bytes;
 };
 
-/// Executes a whole model's plan on one device. It holds the weights in its own layout and needs their source no
-/// longer.
+/// Executes a whole model's plan on one device. It copies the weights into its own layout when it is built.
 class Backend : public Interface {
  public:
   [[nodiscard]] virtual std::string device_name() const = 0;

@@ -1,4 +1,4 @@
-// What calibration asks of a device: to run a model a part at a time, and to show what each matrix gets as its input.
+// The interface through which calibration runs a model one block at a time, and observes the input of each matrix.
 #pragma once
 
 #include <variant>
@@ -9,13 +9,13 @@
 namespace halfweight {
 
 struct CpuTapInput {
-  /// In the blocks of `cpu::Multiplier::input`.
+  /// The values, in the blocked layout of `cpu::Multiplier::input`.
   const float* values = nullptr;
   int tokens = 0;
 };
 
 struct GpuTapInput {
-  /// [token][pitch], on the device.
+  /// The values on the device, with a padded row for each token.
   const Half* values = nullptr;
   int tokens = 0;
   DType dtype = DType::kBFloat16;
@@ -26,7 +26,7 @@ struct GpuTapInput {
 /// A matrix's input for some tokens, as the device holds it.
 using TapInput = std::variant<CpuTapInput, GpuTapInput>;
 
-/// Sums what a matrix sees during calibration, on the device whose `pruning::Workbench` made it.
+/// Accumulates statistics of a matrix's inputs, on the device whose `pruning::Workbench` made it.
 class Tap : public Interface {
  public:
   virtual void add(const TapInput& input) = 0;
@@ -37,12 +37,12 @@ class Tap : public Interface {
 /// Executes an `embedding_plan`, or one of the `block_plans`.
 class CalibrationRunner : public Interface {
  public:
-  /// Updates `residual`, which has a row for each token of the step, in the host's memory or the device's. If `taps` is
-  /// not empty, it has one for each matrix of a block, and the residual is left as it was.
+  /// Updates `residual`, the residual stream, which has a row for each token of the step and lies on the host or the
+  /// device. If `taps` is not empty, it has one for each matrix of a block, and `residual` is left unchanged.
   virtual void run(const Step& step, std::span<float> residual, std::span<Tap* const> taps) = 0;
 };
 
-/// Loads the plan's weights, beside a KV cache of `pages`. `device` is resolved.
+/// Loads the plan's weights, and allocates a KV cache of `pages` pages. `device` must not be `kAuto`.
 std::unique_ptr<CalibrationRunner> make_calibration_runner(Device device, const Plan& plan, const TensorSource& tensors,
                                                            const BackendOptions& options, int pages);
 

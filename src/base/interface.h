@@ -10,7 +10,7 @@ class Immovable {
   Immovable& operator=(const Immovable&) = delete;
 };
 
-/// The base of a class that is used through pointers.
+/// The base of a class with virtual methods.
 class Interface : Immovable {
  public:
   virtual ~Interface() = default;

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t kUnlimited = std::numeric_limits<std::int64_t>::max();
 
-/// The names that one version of control groups uses.
+/// The names of files and keys in one version of control groups.
 struct Hierarchy {
   std::string_view limit;
   std::string_view usage;

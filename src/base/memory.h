@@ -26,7 +26,7 @@ struct Unmap {
 using Mapping = std::unique_ptr<void, Unmap>;
 
 Mapping map_zeros(std::size_t bytes, Paging paging);
-/// Gives back the pages after the first `bytes`.
+/// Unmaps the pages after the first `bytes`.
 void shrink_mapping(Mapping& mapping, std::size_t bytes);
 
 /// A page-aligned array of zeros that takes memory only where it has been written.

@@ -22,7 +22,7 @@ constexpr int kMostThreads = 4096;
 /// Each thread that runs loops has its own workers, so one thread's loop never waits for another's.
 struct CallerState {
   std::unique_ptr<ThreadPool> pool;
-  /// How many `ProgramThreads` exist.
+  /// How many `ProgramThreads` objects exist on this thread.
   int program_scopes = 0;
   bool is_forked = false;
 };

@@ -14,9 +14,9 @@ int thread_count();
 /// lowest i that threw. A call from within a `body` runs on that body's thread alone.
 void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& body);
 
-/// While one exists, this thread's loops run on the program's OpenMP threads, if it has loaded an OpenMP runtime. It is
-/// for loops that alternate with the program's own, as a layer's do inside PyTorch: those threads spin between their
-/// loops, and would keep a second set from the processors.
+/// While an object of this class exists, this thread's loops run on the program's OpenMP threads, if the program has
+/// loaded an OpenMP runtime. Use it for loops that alternate with the program's own, as a layer's do inside PyTorch.
+/// OpenMP's threads spin between loops, so they would compete for the processors with a second pool.
 class ProgramThreads : Immovable {
  public:
   ProgramThreads();

@@ -18,10 +18,10 @@ constexpr microseconds kWorkerSpin(1000);
 constexpr microseconds kYieldInterval(20);
 /// A yield that takes this long has let another thread run.
 constexpr microseconds kContendedYield(200);
-/// How long the worker then does without spinning.
+/// After such a yield, the worker sleeps between loops for this long, and does not spin.
 constexpr microseconds kPauseInSpinning(20'000);
-/// The caller spins for as long as it has worked on the loop itself, within these bounds. A task that takes longer has
-/// probably lost its processor, and can have the caller's.
+/// The caller spins for as long as it has worked on the loop itself, within these bounds. A worker that takes longer
+/// has probably been preempted, so the caller sleeps and frees its processor for it.
 constexpr microseconds kShortestCallerSpin(30);
 constexpr microseconds kLongestCallerSpin(2000);
 
@@ -41,7 +41,7 @@ void wake(std::atomic<std::uint32_t>& word, int threads) {
 
 // NOLINTEND(cppcoreguidelines-pro-type-vararg)
 
-/// Whether `is_ready` became true before the deadline.
+/// Returns whether `is_ready` became true before the deadline.
 template <typename Condition>
 bool spin_until(Clock::time_point deadline, const Condition& is_ready) {
   constexpr int kLooksPerClockReading = 16;
@@ -56,7 +56,7 @@ bool spin_until(Clock::time_point deadline, const Condition& is_ready) {
   return false;
 }
 
-/// Spins as an idle worker does, unless the time is before `next_spin`, which it puts off if its processor is wanted.
+/// Spins until `is_ready`, unless it is too early for `next_spin`. Postpones that if the processor is wanted.
 template <typename Condition>
 bool spin_politely(Clock::time_point& next_spin, const Condition& is_ready) {
   const Clock::time_point start = Clock::now();

@@ -1,4 +1,4 @@
-// Threads that help one caller with its loops, and that cost little when other programs want the processors.
+// A pool of threads that run one caller's parallel loops, and that yield when other programs want the processors.
 //
 // There is no barrier. The caller and the workers claim tasks from one counter, and the caller waits only for tasks
 // that were claimed, so a worker that the system has not scheduled delays nobody. Between loops a worker spins briefly,
@@ -30,7 +30,7 @@ class ThreadPool : Immovable {
   ThreadPool(int workers, bool spins);
   ~ThreadPool();
 
-  /// See `parallel_for`. Call it from one thread at a time, and not from a task. A `team` takes part in the loop too.
+  /// Implements `parallel_for`. Call it from one thread at a time, and not from a task. A `team` joins in the work.
   void run(std::int64_t count, const Body& body, StartTeam team = nullptr);
 
   /// Whether the calling thread is running a task of any pool.
@@ -40,7 +40,6 @@ class ThreadPool : Immovable {
   static constexpr std::size_t kCacheLine = 64;
 
   void work();
-  /// Runs tasks until none is left to claim.
   void run_tasks();
   void wake_workers(std::int64_t count);
   void await_tasks(Clock::duration spin);
@@ -55,7 +54,7 @@ class ThreadPool : Immovable {
   std::exception_ptr failure_;
   std::int64_t failed_task_ = 0;
 
-  /// Failed claims take it below 0.
+  /// The number of tasks that no thread has claimed. Each attempt to claim one lowers it, so it can be negative.
   alignas(kCacheLine) std::atomic<std::int64_t> unclaimed_ = 0;
   std::atomic<bool> stopping_ = false;
 

@@ -56,7 +56,7 @@ std::vector<AttentionCase> cases_of(const AttentionWorkload& workload) {
     check(size, workload.prefill);
     cases.push_back(size);
   }
-  if (workload == AttentionWorkload{}) cases.push_back({.kv_heads = size.heads});  // And without grouping.
+  if (workload == AttentionWorkload{}) cases.push_back({.kv_heads = size.heads});  // Adds a case without GQA.
   return cases;
 }
 

@@ -81,7 +81,7 @@ DecodeBench::DecodeBench(const ModelSource& source, const EngineOptions& options
   if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
   if (!techniques.unified_softmax) techniques.persistent = false;  // That kernel has no other softmax.
   const Device device = resolve_device(options.device);
-  // Before the engine, whose cache leaves the probe no memory.
+  // Measure the bandwidth first, since the engine's cache will leave no memory for that.
   loaded_.bytes_per_second = device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
   if (device == Device::kCuda) gpu::reset_peak_bytes();
   const auto start = Clock::now();

@@ -15,12 +15,12 @@ std::string_view label_of(MatrixRole role);
 /// What one step reads, and how fast a plain read is.
 struct StepReads {
   std::span<const std::int64_t> matrix_bytes;
-  /// Over all layers.
+  /// The bytes of the KV cache that the step reads, over all layers.
   double cache_bytes = 0;
   double bytes_per_second = 0;
 };
 
-/// The mean of the steps for each kind of phase, in the order of their first marks.
+/// Returns the mean time in a step of each kind of phase, in the order in which the kinds first run.
 std::vector<DecodeReport::PhaseTime> summarize_phases(std::span<const std::vector<PhaseMark>> steps, const Plan& plan,
                                                       const StepReads& reads);
 

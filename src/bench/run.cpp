@@ -96,7 +96,7 @@ class Runner {
   const DecodeRun* run_;
   std::vector<RequestId> requests_;
   std::vector<int> lengths_;
-  /// Before this run.
+  /// The engine's count of preemptions before this run.
   std::int64_t preempted_;
   bool ended_ = false;
   DecodeTiming timing_;

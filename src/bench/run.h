@@ -22,14 +22,14 @@ struct DecodeTiming {
   double first_token_seconds = 0;
   int steps = 0;
   double seconds = 0;
-  /// Summed over the timed steps.
+  /// The cached tokens that attention read, summed over the timed steps.
   std::int64_t cache_tokens_read = 0;
-  /// Of each timed step, if the run was profiled.
+  /// The phase marks of each timed step, if the run was profiled.
   std::vector<std::vector<PhaseMark>> marks;
 };
 
-/// Ends when the last request has `new_tokens`, or the first fills the context. The engine must be idle, and is left
-/// so, also by the `InvalidArgument` for a batch that cannot decode together. `backend` is the engine's.
+/// Times a run, which ends when the last request has `new_tokens` or the first fills the context. The engine must be
+/// idle, and is left idle, even if a batch that cannot decode together is refused. `backend` must be the engine's.
 DecodeTiming time_run(Engine& engine, ProfilingBackend& backend, const DecodeRun& run);
 
 }  // namespace halfweight

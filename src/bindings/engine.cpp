@@ -11,7 +11,7 @@
 namespace halfweight::bindings {
 namespace {
 
-/// Tuples, not objects: a position can have as many entries as the vocabulary.
+/// The entries are tuples, which are cheaper than objects: a position can have as many as the vocabulary.
 nb::list entries(const PositionLogprobs& position) {
   nb::list result;
   const auto append = [&](const Logprob& entry) {

@@ -10,7 +10,7 @@
 
 namespace halfweight {
 
-/// The model's end-of-text tokens and the request's stop tokens, sorted and without repeats.
+/// Returns the tokens that end an output, sorted and without repeats: the end-of-text tokens and the stop tokens.
 std::vector<Token> endings_of(const SamplingParams& params, std::span<const Token> eos_token_ids);
 
 /// A valid request in the form that the scheduler takes. All its completions share it.
@@ -21,9 +21,8 @@ struct CheckedRequest {
   std::vector<Token> prompt;
   SamplingParams params;
   int completions;
-  /// See `endings_of`.
   std::vector<Token> endings;
-  /// What precedes the prompt in the prefix cache: the salt.
+  /// The prefix that the prompt starts from in the prefix cache. It holds only the salt.
   Prefix empty_prefix;
   /// For each whole page of the prompt, a hash of the salt and of all tokens up to the page's end. They only hint at
   /// which requests begin alike; the prefix cache compares the tokens themselves.

@@ -26,8 +26,8 @@
 namespace halfweight {
 namespace {
 
-// A step may start a little later for the masks that are on their way: by this share of the last step's time, and no
-// more than the limit. A GPU is busy with the step before meanwhile.
+// A step waits a grace period for masks that are on their way. It lasts a third of the last step's time, up to a limit.
+// A GPU is still busy with the previous step meanwhile.
 constexpr int kGraceDivisor = 3;
 constexpr Clock::duration kLongestGrace = std::chrono::milliseconds(1);
 
@@ -35,7 +35,7 @@ constexpr const char* kForked =
     "this process was forked from the one that loaded the engine, and does not have its thread; load the model after "
     "the fork, or start the process with 'spawn'";
 
-/// The CPU time of a running thread. Where the system does not tell, the thread seems to compute all the time.
+/// Returns a running thread's CPU time, or the wall time if the system does not tell, so that the thread seems busy.
 Clock::duration cpu_time(pthread_t thread) {
   clockid_t clock{};
   timespec time{};
@@ -51,7 +51,7 @@ class EngineLoop::Impl {
   explicit Impl(LoadedModel model)
       : model_(std::move(model)), scheduler_(*model_.backend, model_.scheduling), metrics_(scheduler_.metrics()) {}
 
-  /// The loop's thread shares the ownership, since a stuck one outlives its `EngineLoop`.
+  /// The loop's thread shares the ownership of `impl`, since a stuck thread outlives its `EngineLoop`.
   static void start(const std::shared_ptr<Impl>& impl) {
     impl->thread_ = std::thread([impl] { impl->run(); });
     try {
@@ -127,7 +127,7 @@ class EngineLoop::Impl {
  private:
   using Command = std::function<void()>;
 
-  /// The mutex is held.
+  /// Call it with the mutex held.
   void send(Command command) {
     commands_.push_back(std::move(command));
     news_.notify_one();
@@ -136,7 +136,7 @@ class EngineLoop::Impl {
   void run() {
     try {
       Clock::duration grace{};
-      while (obey(Clock::now() + grace)) {
+      while (run_commands(Clock::now() + grace)) {
         const auto start = Clock::now();
         watched_step_ = ++steps_;
         report(scheduler_.step());
@@ -174,8 +174,8 @@ class EngineLoop::Impl {
     return ended_;
   }
 
-  /// Carries out commands until a step is due, waiting for masks no longer than the deadline. False: stop.
-  bool obey(Clock::time_point deadline) {
+  /// Runs commands until a step is due, waiting for masks until `deadline` at most. Returns false to stop the loop.
+  bool run_commands(Clock::time_point deadline) {
     const auto has_news = [this] { return !commands_.empty() || failure_.has_value(); };
     do {
       const bool awaits_masks = scheduler_.awaits_masks();
@@ -232,7 +232,7 @@ class EngineLoop::Impl {
   std::condition_variable news_;
   std::vector<Command> commands_;
   RequestId next_id_ = 0;
-  /// Each has the id of the first request of its group.
+  /// Maps each unfinished request to its group, which is named by the id of its first request.
   std::unordered_map<RequestId, RequestId> unfinished_;
   Outbox outbox_;
   EngineMetrics metrics_;

@@ -129,7 +129,7 @@ FairQueue::Entry* FairQueue::victim_for(const Entry& claimant, int pages_kept) {
   }
   if (!victims_class) return nullptr;
 
-  // The youngest sequence of the class's widest group has the least work to lose.
+  // Take the youngest sequence of the group that runs the most, since it has the least work to lose.
   Entry* victim = nullptr;
   int widest = 1;
   for (Entry& entry : std::views::reverse(running_)) {

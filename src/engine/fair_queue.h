@@ -1,4 +1,4 @@
-// Which sequences run and which wait, whose turn is next, and who gives way.
+// The queue of sequences. It decides which waiting sequence starts next, and which running one is preempted.
 //
 // The sequences of one `add` call form a group. Groups of about the same size form a size class: 1, 2 to 3, 4 to 7, and
 // so on. A class's load is the number of its running sequences for each of its groups, and the class with the least
@@ -6,8 +6,8 @@
 // order. So a workload of like groups is served first come, first served, which keeps few prompts in the cache at once,
 // while a small group never queues behind a large one.
 //
-// A group gives way only to a smaller class, and only while its own class has at least twice that class's load. So no
-// two groups can take the same room from each other in turn.
+// A group is preempted only for a smaller class, and only while its own class has at least twice that class's load. So
+// two groups can never preempt each other back and forth.
 //
 // No operation's cost depends on the number of sequences that wait.
 #pragma once
@@ -27,16 +27,16 @@ namespace halfweight {
 class FairQueue {
  public:
   struct Group;
-  /// A count of the arrivals and starts so far, which orders them.
+  /// A logical clock, which ticks at each arrival and each start.
   using Time = std::int64_t;
 
   struct Entry {
     Sequence sequence;
     Group* group = nullptr;
-    /// Set while it runs.
+    /// Set only while the sequence runs.
     std::optional<Time> started_at;
-    /// For the scheduler's use while it waits: when it first found too few pages, and the page of its prompt that it
-    /// last waited for another sequence to compute.
+    /// The scheduler sets these while the sequence waits: when it first found too few pages, and the page of its prompt
+    /// that it last waited for another sequence to compute.
     std::optional<Time> blocked_at;
     std::size_t awaited_page = 0;
   };
@@ -47,7 +47,7 @@ class FairQueue {
     int size_class = 0;
     int running = 0;
     Entries waiting;
-    /// Its arrival, or its last start that left others of its sequences waiting.
+    /// The time of the group's arrival, or of its last start that left others of its sequences waiting.
     Time last_turn = 0;
     /// The sequence that `next_turn` offers next.
     Entries::iterator cursor;
@@ -55,13 +55,13 @@ class FairQueue {
     std::int64_t backlog = 0;
   };
 
-  /// Queues a group, which is not empty.
+  /// Queues a group, which must not be empty.
   void add(std::vector<Sequence> sequences);
-  /// Null for an unknown id.
+  /// Returns null for an unknown id.
   [[nodiscard]] Entry* find(RequestId id);
   void erase(Entry& entry);
 
-  /// In the order in which they started.
+  /// The running sequences, in the order in which they started.
   [[nodiscard]] Entries& running() { return running_; }
   [[nodiscard]] const Entries& running() const { return running_; }
   [[nodiscard]] int waiting() const { return static_cast<int>(entries_.size() - running_.size()); }
@@ -73,19 +73,19 @@ class FairQueue {
   void begin_round(std::int64_t step, int most_passed);
   /// The waiting sequence whose turn it is, or null. A round offers each sequence once at most.
   Entry* next_turn();
-  /// These end the round for a group, and for the size classes from `first` to `last`.
+  /// These leave a group, or the size classes from `first` to `last`, out of the rest of the round.
   void skip_group(const Group& group);
   void skip_classes(int first, int last = kSizeClasses - 1);
 
-  /// Moves the sequence whose turn it is to the running ones.
+  /// Marks as running the sequence that `next_turn` offered.
   void start(Entry& entry);
   /// Moves a sequence to the front of its group's queue, if it runs. Within a round, follow it with `hold_back`.
   void requeue(Entry& entry);
 
-  /// The running sequence that should give way to `claimant`, or null. Its group would keep at least one running
+  /// Returns the running sequence to preempt for `claimant`, or null. The victim's group keeps at least one running
   /// sequence and `pages_kept` pages.
   [[nodiscard]] Entry* victim_for(const Entry& claimant, int pages_kept);
-  /// Keeps a class that has just given way from growing for some steps. The room then stays free for the next small
+  /// Keeps a class that was just preempted from growing for some steps. The room then stays free for the next small
   /// request, which would otherwise preempt the same sequence again.
   void hold_back(int size_class);
 
@@ -102,17 +102,17 @@ class FairQueue {
     Time last_turn = 0;
     /// The groups that have waiting sequences, by arrival.
     std::map<Time, Group*> queued;
-    /// See `hold_back`.
+    /// `hold_back` caps the class at this many running sequences, until that step.
     int most_running = 0;
     std::int64_t held_until_step = 0;
 
-    /// In this round: the groups that share the turns, the one that joins them next, and the turns that may yet go by.
+    /// For this round: the groups that share the turns, the next to join them, and how many more turns may go unused.
     std::vector<Group*> sharers;
     std::map<Time, Group*>::iterator next_sharer;
     int passes_left = 0;
   };
 
-  /// Tops up the class's sharers, and tells whether it can take another turn in this round.
+  /// Refills the class's `sharers`, and returns whether the class can take another turn in this round.
   bool prepare_turn(SizeClass& size_class) const;
 
   std::unordered_map<RequestId, Entries::iterator> entries_;

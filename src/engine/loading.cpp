@@ -13,15 +13,15 @@
 namespace halfweight {
 namespace {
 
-/// The weights that a step multiplies by: all but the tables.
+/// Counts the weights that a step multiplies by: all but the embedding tables.
 std::int64_t multiplied_weights(const Plan& plan) {
   std::int64_t weights = 0;
   for (const PlannedMatrix& matrix : plan.matrices) weights += matrix.is_table() ? 0 : matrix.weights();
   return weights;
 }
 
-/// A prompt token takes one multiplication for each weight before the head, and two for each channel of each token that
-/// it attends to.
+/// The cost of attending to one earlier token, as a share of a prompt token's GEMMs. The GEMMs take one multiplication
+/// for each weight before the head, and attention takes two for each channel.
 double attention_cost(const Plan& plan) {
   const std::int64_t weights = multiplied_weights(plan) - plan.matrices[plan.head->matrix].weights();
   return 2.0 * static_cast<double>(plan.blocks.size()) * plan.heads * plan.head_dim / static_cast<double>(weights);
@@ -100,7 +100,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
           .stall_limits = options.device == Device::kCuda ? gpu_stall_limits(model.plan, bounds) : StallLimits{}};
 }
 
-// Here, so that the loop's own file links without a real model or device.
+// This is defined here so that engine_loop.cpp links without a real model or device, as its tests need.
 EngineLoop::EngineLoop(const ModelSource& source, const EngineOptions& options, int token_count,
                        const Progress& progress)
     : EngineLoop(load_model(source, for_serving(options), token_count, progress)) {}

@@ -29,7 +29,7 @@ std::vector<T> move_range(std::vector<T>& values, std::size_t first, std::size_t
 
 }  // namespace
 
-std::pair<Output, std::size_t> Outbox::Backlog::take(std::size_t room) {
+std::pair<Output, std::size_t> Outbox::Unread::take(std::size_t room) {
   const std::size_t first_position = prompt_positions_taken;
   const std::size_t first_token = tokens_taken;
   std::size_t size = 1;
@@ -52,7 +52,7 @@ std::pair<Output, std::size_t> Outbox::Backlog::take(std::size_t room) {
   return {std::move(piece), size};
 }
 
-bool Outbox::Backlog::is_taken() const {
+bool Outbox::Unread::is_taken() const {
   return prompt_positions_taken == output.prompt_logprobs.size() && tokens_taken == output.tokens.size();
 }
 
@@ -66,33 +66,32 @@ Outbox::Outbox() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
 Outbox::~Outbox() { close(descriptor_); }
 
 void Outbox::put(RequestId group, Output output) {
-  if (backlogs_.empty()) eventfd_write(descriptor_, 1);
+  if (unread_.empty()) eventfd_write(descriptor_, 1);
   const RequestId request = output.request;
-  if (const auto backlog = backlogs_.find(request); backlog != backlogs_.end()) {
-    extend(backlog->second.output, std::move(output));
+  if (const auto unread = unread_.find(request); unread != unread_.end()) {
+    extend(unread->second.output, std::move(output));
   } else {
-    backlogs_.emplace(request, Backlog{.group = group, .output = std::move(output)});
+    unread_.emplace(request, Unread{.group = group, .output = std::move(output)});
     enqueue(group, request);
   }
 }
 
 std::vector<Output> Outbox::take(std::size_t limit) {
   limit = std::max<std::size_t>(limit, 1);
-  const std::size_t share = limit / std::clamp<std::size_t>(backlogs_.size(), 1, kFewestTurns);
+  const std::size_t share = limit / std::clamp<std::size_t>(unread_.size(), 1, kFewestTurns);
   std::vector<Output> taken;
   while (!turns_.empty() && limit > 0) {
-    const auto backlog = backlogs_.find(dequeue());
-    auto [piece, size] = backlog->second.take(std::min(share, limit));
+    const auto unread = unread_.find(dequeue());
+    auto [piece, size] = unread->second.take(std::min(share, limit));
     limit -= std::min(size, limit);
     taken.push_back(std::move(piece));
-    if (backlog->second.is_taken()) backlogs_.erase(backlog);
+    if (unread->second.is_taken()) unread_.erase(unread);
   }
-  // What is left queues again only now, so that no request has two outputs in one call.
+  // Unread output is queued again only now, so that no request appears twice in one call.
   for (const Output& piece : taken) {
-    if (const auto rest = backlogs_.find(piece.request); rest != backlogs_.end())
-      enqueue(rest->second.group, rest->first);
+    if (const auto rest = unread_.find(piece.request); rest != unread_.end()) enqueue(rest->second.group, rest->first);
   }
-  if (eventfd_t count = 0; backlogs_.empty()) eventfd_read(descriptor_, &count);
+  if (eventfd_t count = 0; unread_.empty()) eventfd_read(descriptor_, &count);
   return taken;
 }
 

@@ -7,7 +7,7 @@
 
 namespace halfweight {
 
-/// Adds what a request produced next to what it produced before.
+/// Appends a request's new output to its earlier output.
 inline void extend(Output& whole, Output news) {
   const auto append = [](auto& to, auto& from) {
     to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));

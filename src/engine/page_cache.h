@@ -1,9 +1,9 @@
 // The pages of the KV cache, and the prefix cache over them.
 //
-// A published page is found by its tokens and by the name of the prefix before them; a text's first page, by its tokens
-// and its request's salt. All are compared in full, and no name is given twice, so a hit is always the same text under
-// the same salt. A published page that nobody uses stays until its room is needed, and the one that was given back
-// first goes first.
+// A page is published when it is offered for sharing. It is found by its tokens and by the serial number (`name`) of
+// the text before it; a text's first page is found by its tokens and its request's salt. Keys are compared in full, and
+// no number is given twice, so a hit is always the same text under the same salt. A published page that nobody uses
+// stays until its room is needed, and the least recently used is evicted first.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "engine/pool.h"
+#include "engine/free_list.h"
 
 namespace halfweight {
 
@@ -27,9 +27,9 @@ struct Prefix {
   /// Equal prefixes are the same tokens under the same salt.
   bool operator==(const Prefix& other) const;
 
-  /// Names a text of whole pages, with its salt. 0 is the empty text.
+  /// A serial number for a text of whole pages, with its salt. 0 is the empty text.
   std::uint64_t name = 0;
-  /// Set only for the empty text of a request with a salt. The cache thus keeps a salt no longer than its pages.
+  /// The salt is set only on the empty text, so the cache frees it along with the last page that has it.
   std::shared_ptr<const std::string> salt;
 };
 
@@ -48,20 +48,20 @@ class PageCache {
 
   explicit PageCache(int size) : free_(size), pages_(size) {}
 
-  /// The pages that nobody uses, and those among them that are published.
+  /// `available` counts the pages that nobody uses, and `idle` those among them that are published.
   [[nodiscard]] int available() const { return free_.available() + idle(); }
   [[nodiscard]] int idle() const { return static_cast<int>(idle_.size()); }
 
-  /// A page to write. One must be available.
+  /// Returns a page to write, evicting one if none is free. `available` must not be 0.
   int take();
   /// Shares the page that holds `tokens` after `before`, if there is one.
   std::optional<Loan> borrow(const Prefix& before, PageTokens tokens);
-  /// Ends one `take` or `borrow`. Give a text's last page back first, so that it is evicted before those that it needs.
+  /// Ends one `take` or `borrow`. Give a text's last page back first, so that it is evicted before the earlier ones.
   void give_back(int page);
 
-  /// Offers a page that was taken and is now full, unless another has the same text. Returns the text's name.
+  /// Publishes a taken page that is now full, unless another holds the same text. Returns the text up to its end.
   Prefix publish(int page, const Prefix& before, PageTokens tokens);
-  /// Ends the offer of a page that is in use, and so of all that follow it in a text.
+  /// Unpublishes a page that is in use. The pages that follow it in a text can then no longer be found either.
   void withdraw(int page);
 
  private:
@@ -77,16 +77,16 @@ class PageCache {
   };
   struct Page {
     int users = 0;
-    /// Into `published_`, or null.
+    /// The page's key in `published_`, or null.
     const Key* key = nullptr;
-    /// In `idle_`, while it has a key and no users.
+    /// The page's place in `idle_`, while it has a key and no users.
     std::list<int>::iterator place;
   };
 
-  Pool free_;
+  FreeList free_;
   std::vector<Page> pages_;
   std::unordered_map<Key, Loan, Hash> published_;
-  /// Least recently used first.
+  /// The published pages that nobody uses, least recently used first.
   std::list<int> idle_;
   std::uint64_t last_name_ = 0;
 };

@@ -1,7 +1,7 @@
-// Drafts for speculative decoding: the guess that a text goes on as it did where its last tokens occurred before.
+// Drafts for speculative decoding. The guess is that a text goes on as it did the last time that its end occurred.
 //
-// The index is a hash chain of the places where each three tokens end, as in LZ77. It grows with the text, and a search
-// tries a bounded number of places, so neither depends on the text's length.
+// The index is a hash chain of the places where each three tokens end, as in LZ77. It is extended as the text grows,
+// and a search tries a bounded number of places, so a step's cost does not depend on the text's length.
 #pragma once
 
 #include <cstddef>
@@ -12,15 +12,15 @@
 
 namespace halfweight {
 
-/// Serves one text, which only grows.
+/// An index of one text, which may only grow.
 class PromptLookup {
  public:
   /// Finds the longest repeat of the text's end, and of those the latest. Returns how many tokens it is worth guessing:
   /// as many as the repeat has, or 0 if that is too short to trust.
   int search(std::span<const Token> text);
-  /// The guess for the token `ahead` places after the text of the last search, which succeeded.
+  /// Returns the guess for the token `ahead` places past the end of the text. The last `search` must have succeeded.
   [[nodiscard]] Token guess(std::span<const Token> text, int ahead) const;
-  /// Takes how many tokens of a draft were right. After drafts that fail, only longer repeats are trusted.
+  /// Notes how many tokens of the last draft were right. After drafts that fail, only longer repeats are trusted.
   void learn(int accepted);
 
  private:
@@ -30,11 +30,11 @@ class PromptLookup {
   void index(std::span<const Token> text);
   [[nodiscard]] std::size_t bucket(std::span<const Token> text, int end) const;
 
-  /// A place is the position after some tokens, and 0 is none. For each bucket the latest place, and for each place the
-  /// one before it in its bucket.
+  /// A place is the position after a token, and 0 stands for none. `latest_` has each bucket's latest place, and
+  /// `earlier_` has, for each place, the one before it in its bucket.
   std::vector<int> latest_;
   std::vector<int> earlier_;
-  /// From the repeat that was found to the text's end.
+  /// The distance from the end of the repeat that was found to the end of the text.
   int distance_ = 0;
   int trusted_ = kShortestRepeat;
 };

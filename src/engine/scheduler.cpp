@@ -14,10 +14,10 @@ namespace {
 constexpr int kBackfillRatio = 4;
 constexpr int kMostBackfillTries = 64;
 
-/// Whether a running sequence can compute more than one token.
+/// Whether a running sequence is in prefill: it has more than one token to compute, and may compute them now.
 bool is_prompt(const Sequence& sequence) { return sequence.ready() && sequence.backlog() > 1; }
 
-/// A sequence waits only for the pages of its own size class. A larger group may be slow to reach them.
+/// The key includes the size class, so that a sequence never waits for a larger group, which may be slow to get there.
 std::uint64_t pending_key(std::uint64_t page_hash, const FairQueue::Entry& entry) {
   return page_hash + entry.group->size_class;
 }
@@ -59,7 +59,7 @@ std::vector<Output> Scheduler::step() {
   stalled_ = in_flight_.empty();
   if (stalled_) return {};
   std::vector<Output> outputs = collect();
-  // The device has been idle since the draft, and need not wait for the caller too.
+  // The device has been idle since it verified the drafts, so give it a step before returning to the caller.
   if (in_flight_.empty() && std::exchange(verifying_, false) && backend_->pipeline_depth() > 1) submit();
   return outputs;
 }
@@ -82,7 +82,7 @@ bool Scheduler::submit() {
   if (verifying_) return false;
   grow_running();
   admit_waiting();
-  plan();
+  schedule();
   if (chunks_.empty()) return false;
 
   step_.segments.clear();
@@ -91,18 +91,18 @@ bool Scheduler::submit() {
   step_.histories.clear();
   step_.masks.clear();
   step_.verifies = verifying_;
-  std::vector<Asker> askers;
-  askers.reserve(chunks_.size());
+  std::vector<SampleOwner> owners;
+  owners.reserve(chunks_.size());
   for (const bool single : {true, false}) {
     for (const auto& [sequence, count] : chunks_) {
       if ((count == 1) != single) continue;
       sequence->advance(count, step_);
       sequence->publish(pages_);
-      askers.resize(step_.samples.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
+      owners.resize(step_.samples.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
     }
   }
   backend_->submit(step_);
-  in_flight_.push_back(std::move(askers));
+  in_flight_.push_back(std::move(owners));
   ++totals_.steps;
   return true;
 }
@@ -113,7 +113,7 @@ void Scheduler::grow_running() {
   for (auto place = running.begin(); place != running.end();) {
     Entry& entry = *place;
     if (entry.sequence.missing_pages() > pages_.available()) {
-      // The youngest sequence gives up its pages, unless one of a larger group should give way to it.
+      // The youngest sequence is preempted, unless fairness says that one of a larger group should be.
       Entry* victim = queue_.victim_for(running.back(), 0);
       if (victim == nullptr) victim = &running.back();
       if (victim == &entry) ++place;
@@ -127,7 +127,7 @@ void Scheduler::grow_running() {
 }
 
 void Scheduler::admit_waiting() {
-  // The bound on those that are passed keeps a step's planning short, however long the queue is.
+  // Limiting how many sequences may be passed over keeps scheduling fast, however long the queue is.
   queue_.begin_round(totals_.steps, options_.backend.max_slots);
   prompts_indexed_ = 0;
   while (Entry* entry = queue_.next_turn()) {
@@ -140,14 +140,13 @@ void Scheduler::admit_waiting() {
 }
 
 void Scheduler::backfill(Entry& blocked) {
-  // Larger groups may not pass it. If it was preempted, nor may those of its own size, which have too little room as it
-  // is.
+  // Larger groups may not pass the blocked sequence. If it was preempted, groups of its own size may not either.
   queue_.skip_classes(blocked.group->size_class + (blocked.sequence.has_started() ? 0 : 1));
   queue_.skip_group(*blocked.group);
   if (!blocked.blocked_at) blocked.blocked_at = queue_.now();
 
-  // Those that have passed it hold at most half of the pages that it does not need, so it starts at the latest when the
-  // sequences before it have ended.
+  // The sequences that pass it hold at most half of the pages that it does not need. So it starts, at the latest, when
+  // the sequences before it have ended.
   const int needed = blocked.sequence.missing_pages();
   int allowance = (options_.pages - needed) / 2;
   for (const Entry& entry : std::views::reverse(queue_.running())) {
@@ -213,8 +212,8 @@ bool Scheduler::make_room(const Entry& entry) {
   const auto fits = [&](std::int64_t spare) { return slots_.available() > 0 && needed + spare <= pages_.available(); };
   // A spare page for each running sequence makes it unlikely that the newcomer is preempted at once.
   if (fits(std::ssize(queue_.running()))) return true;
-  // One that others give way to needs no spare pages, since they will give way again. If it is pages that it lacks, the
-  // group that gives way must keep as many as it asks for, so that one long prompt cannot push out a whole group.
+  // A sequence that may preempt others needs no spare pages, since it may preempt again. If it lacks pages, the
+  // victim's group must keep as many as it asks for, so that one long prompt cannot push out a whole group.
   while (Entry* victim = queue_.victim_for(entry, needed > pages_.available() ? needed : 0)) {
     if (fits(0)) return true;
     preempt(*victim);
@@ -235,7 +234,7 @@ void Scheduler::requeue(Entry& entry) {
   queue_.requeue(entry);
 }
 
-void Scheduler::plan() {
+void Scheduler::schedule() {
   chunks_.clear();
   bool decodes = false;
   for (Entry& entry : queue_.running()) {
@@ -243,17 +242,17 @@ void Scheduler::plan() {
     if (sequence.ready() && sequence.backlog() == 1) chunks_.push_back({.sequence = &sequence, .count = 1});
     decodes = decodes || sequence.has_drawn();
   }
-  if (prompts_.empty()) return plan_drafts();
+  if (prompts_.empty()) return schedule_drafts();
   const bool paced = options_.mixed_tokens > 0 && decodes;
   const int singles = static_cast<int>(chunks_.size());
-  plan_prompts({.tokens = options_.backend.max_tokens - singles,
-                .samples = options_.backend.max_samples - singles,
-                .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
+  schedule_prompts({.tokens = options_.backend.max_tokens - singles,
+                    .samples = options_.backend.max_samples - singles,
+                    .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
 }
 
-void Scheduler::plan_drafts() {
-  int room = options_.backend.max_verified_tokens - static_cast<int>(chunks_.size());
-  if (room <= 0) return;
+void Scheduler::schedule_drafts() {
+  int budget = options_.backend.max_verified_tokens - static_cast<int>(chunks_.size());
+  if (budget <= 0) return;
   offers_.clear();
   for (Chunk& chunk : chunks_) {
     const int length = std::min(chunk.sequence->find_draft(), options_.draft_tokens);
@@ -262,19 +261,19 @@ void Scheduler::plan_drafts() {
   auto sharers = static_cast<int>(offers_.size());
   for (const auto& [chunk, length] : offers_) {
     Sequence& sequence = *chunk->sequence;
-    sequence.draft(std::min(length, ceil_div(room, sharers--)), pages_);
+    sequence.draft(std::min(length, ceil_div(budget, sharers--)), pages_);
     chunk->count += sequence.drafted();
-    room -= sequence.drafted();
+    budget -= sequence.drafted();
     verifying_ = verifying_ || sequence.drafted() > 0;
   }
 }
 
-void Scheduler::plan_prompts(Room room) {
+void Scheduler::schedule_prompts(Budget budget) {
   Sequence& oldest = prompts_.front()->sequence;
-  Chunk reserved =
-      fit(oldest, {.tokens = ceil_div(room.tokens, 2), .samples = ceil_div(room.samples, 2), .cost = room.cost / 2});
+  Chunk reserved = fit(
+      oldest, {.tokens = ceil_div(budget.tokens, 2), .samples = ceil_div(budget.samples, 2), .cost = budget.cost / 2});
   reserved.count = std::max(reserved.count, 1);
-  charge(room, reserved);
+  charge(budget, reserved);
 
   for (Entry* entry : prompts_) entry->group->backlog = 0;
   for (Entry* entry : prompts_) entry->group->backlog += entry->sequence.backlog();
@@ -282,24 +281,25 @@ void Scheduler::plan_prompts(Room room) {
       prompts_, {}, [](const Entry* entry) { return std::pair(entry->group->backlog, entry->sequence.backlog()); });
   for (Entry* entry : prompts_) {
     Sequence* sequence = &entry->sequence;
-    if (sequence == &oldest) charge(room, reserved, -1);
-    Chunk chunk = fit(*sequence, room);
+    if (sequence == &oldest) charge(budget, reserved, -1);
+    Chunk chunk = fit(*sequence, budget);
     if (sequence == &oldest) chunk.count = std::max(chunk.count, reserved.count);
     if (chunk.count == 0) continue;
-    charge(room, chunk);
+    charge(budget, chunk);
     chunks_.push_back(chunk);
   }
 }
 
-Scheduler::Chunk Scheduler::fit(Sequence& sequence, const Room& room) const {
-  const auto tokens = static_cast<int>(std::min<double>(room.tokens, room.cost / token_cost(sequence)));
-  return {.sequence = &sequence, .count = tokens > 0 && room.samples > 0 ? sequence.chunk(tokens, room.samples) : 0};
+Scheduler::Chunk Scheduler::fit(Sequence& sequence, const Budget& budget) const {
+  const auto tokens = static_cast<int>(std::min<double>(budget.tokens, budget.cost / token_cost(sequence)));
+  return {.sequence = &sequence,
+          .count = tokens > 0 && budget.samples > 0 ? sequence.chunk(tokens, budget.samples) : 0};
 }
 
-void Scheduler::charge(Room& room, const Chunk& chunk, int sign) const {
-  room.tokens -= sign * chunk.count;
-  room.samples -= sign * chunk.sequence->samples_in(chunk.count);
-  room.cost -= sign * chunk.count * token_cost(*chunk.sequence);
+void Scheduler::charge(Budget& budget, const Chunk& chunk, int sign) const {
+  budget.tokens -= sign * chunk.count;
+  budget.samples -= sign * chunk.sequence->samples_in(chunk.count);
+  budget.cost -= sign * chunk.count * token_cost(*chunk.sequence);
 }
 
 double Scheduler::token_cost(const Sequence& sequence) const {
@@ -310,16 +310,16 @@ std::vector<Output> Scheduler::collect() {
   awaits_device_.store(true, std::memory_order_relaxed);
   std::vector<SampleResult> results = backend_->collect();
   awaits_device_.store(false, std::memory_order_relaxed);
-  const std::vector<Asker> askers = std::move(in_flight_.front());
+  const std::vector<SampleOwner> owners = std::move(in_flight_.front());
   in_flight_.pop_front();
 
   std::vector<Output> outputs;
   outputs.reserve(queue_.running().size());
-  for (std::size_t i = 0; i < askers.size(); ++i) {
-    const RequestId id = askers[i].request;
+  for (std::size_t i = 0; i < owners.size(); ++i) {
+    const RequestId id = owners[i].request;
     Entry* entry = queue_.find(id);
-    // It ended or began again after this step was submitted.
-    if (entry == nullptr || entry->sequence.attempt() != askers[i].attempt) continue;
+    // The request may have ended or restarted since this step was submitted.
+    if (entry == nullptr || entry->sequence.attempt() != owners[i].attempt) continue;
     Sequence& sequence = entry->sequence;
     // Only the last step in flight can hold a draft.
     const int drafted = in_flight_.empty() ? sequence.drafted() : 0;
@@ -334,7 +334,7 @@ std::vector<Output> Scheduler::collect() {
     Output& output = outputs.back();
     if (drafted > 0) {
       totals_.drafted_tokens += drafted;
-      totals_.accepted_tokens += sequence.settle(std::span(results).subspan(i, drafted + 1), output);
+      totals_.accepted_tokens += sequence.verify_draft(std::span(results).subspan(i, drafted + 1), output);
       sequence.publish(pages_);
       i += drafted;
       if (output.tokens.empty()) {

@@ -45,7 +45,7 @@ void Sequence::borrow_pages(PageCache& pages) {
   position_ = known_pages_ * kPageTokens;
 }
 
-void Sequence::start(Pool& slots) {
+void Sequence::start(FreeList& slots) {
   if (tokens_.empty()) tokens_ = request_->prompt;
   slot_ = slots.take();
   slot_knows_history_ = false;
@@ -65,7 +65,7 @@ void Sequence::publish(PageCache& pages) {
   }
 }
 
-void Sequence::release(Pool& slots, PageCache& pages) {
+void Sequence::release(FreeList& slots, PageCache& pages) {
   if (slot_ >= 0) slots.give_back(std::exchange(slot_, -1));
   for (; !pages_.empty(); pages_.pop_back()) pages.give_back(pages_.back());
   position_ = known_pages_ = 0;
@@ -141,14 +141,14 @@ int Sequence::find_draft() {
 
 void Sequence::draft(int count, PageCache& pages) {
   const int room = ((static_cast<int>(pages_.size()) + pages.available()) * kPageTokens) - length();
-  // The guess for a draw in flight is skipped: the device knows better.
+  // A token whose draw is in flight needs no guess, since the device has the real one.
   for (int i = 0; i < std::min(count, room); ++i) draft_.push_back(lookup_.guess(tokens_, draws_in_flight_ + i));
   take_pages(pages);
 }
 
-int Sequence::settle(std::span<SampleResult> results, Output& output) {
+int Sequence::verify_draft(std::span<SampleResult> results, Output& output) {
   int accepted = 0;
-  // An overflow may come from a wrong guess and spread to the tokens before it. Plain steps tell whether it is real.
+  // An overflow may come from a wrong guess and spread to the tokens before it, so go on without drafts to find out.
   draft_overflowed_ = !std::ranges::all_of(results, &SampleResult::finite);
   for (; !draft_overflowed_; ++accepted) {
     ++position_;

@@ -8,34 +8,34 @@
 
 #include "backend/backend.h"
 #include "engine/checked_request.h"
+#include "engine/free_list.h"
 #include "engine/page_cache.h"
-#include "engine/pool.h"
 #include "engine/prompt_lookup.h"
 
 namespace halfweight {
 
-/// One request's tokens and how far the back end has been told to take them. With the host a step ahead, the last
-/// tokens may be drawn on the device and not yet known here.
+/// One completion: its tokens, its pages of the KV cache, and how far the submitted steps take it. The host runs a step
+/// ahead of the device, so the last token may have been drawn there and not yet be known here.
 class Sequence {
  public:
-  /// One of the request's completions, which count from 0. `max_model_len` bounds the prompt plus the output. With
-  /// `shares_pages` it borrows from the prefix cache and publishes to it.
+  /// `completion` counts the request's completions from 0. `max_model_len` bounds the prompt plus the output. With
+  /// `shares_pages`, the sequence borrows pages from the prefix cache and publishes its own there.
   Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, int completion, int max_model_len,
            bool shares_pages);
 
   [[nodiscard]] RequestId id() const { return id_; }
-  /// Counts the tokens whose draw is in flight.
+  /// The number of tokens in the prompt and the output, including those whose draw is in flight.
   [[nodiscard]] int length() const { return static_cast<int>(tokens().size()) + draws_in_flight_; }
   [[nodiscard]] bool awaits_draw() const { return draws_in_flight_ > 0; }
   [[nodiscard]] bool has_drawn() const { return length() > prompt_length_; }
   [[nodiscard]] bool has_started() const { return cached_tokens_.has_value(); }
-  /// What it borrowed when it first started.
+  /// The number of tokens that it found in the prefix cache when it first started.
   [[nodiscard]] int cached_tokens() const { return cached_tokens_.value_or(0); }
-  /// The results of the samples of an earlier attempt are void.
+  /// Counts the restarts by `recover`. Results that belong to an earlier attempt are discarded.
   [[nodiscard]] int attempt() const { return attempt_; }
-  /// The tokens below it have been submitted or borrowed.
+  /// The first position that has been neither submitted nor found in the prefix cache.
   [[nodiscard]] int position() const { return position_; }
-  /// The tokens that have yet to pass through the model. The last token of all never does.
+  /// The number of tokens that have yet to pass through the model. The completion's final token never does.
   [[nodiscard]] int backlog() const { return length() < max_length_ ? length() - position_ : 0; }
   [[nodiscard]] int held_pages() const { return static_cast<int>(pages_.size()); }
   /// The pages that the backlog and the draft need beyond those held.
@@ -43,55 +43,55 @@ class Sequence {
 
   /// The `page_hashes` of the prompt's pages that it could borrow.
   [[nodiscard]] std::span<const std::uint64_t> borrowable_hashes() const;
-  /// The hash of the page that it will publish next, if that is part of the prompt.
+  /// The hash of the page that it will publish next, if that page is part of the prompt.
   [[nodiscard]] std::optional<std::uint64_t> next_page_hash() const;
-  /// Skips what the prefix cache has. It holds no pages, and no draw is in flight.
+  /// Takes the pages that the prefix cache has of its text. Call it with no pages held and no draw in flight.
   void borrow_pages(PageCache& pages);
-  void start(Pool& slots);
-  /// The missing pages are available.
+  void start(FreeList& slots);
+  /// Takes `missing_pages` pages, which must be available.
   void take_pages(PageCache& pages);
   /// Offers the pages that are full, and whose tokens are known, to the prefix cache.
   void publish(PageCache& pages);
-  /// Returns the slot and the pages, if it holds any.
-  void release(Pool& slots, PageCache& pages);
+  /// Frees its slot and its pages, if it holds any.
+  void release(FreeList& slots, PageCache& pages);
 
   /// A constrained request advances only when it has the mask for its next draw. A second mask is ignored.
   void allow(std::vector<std::uint32_t> mask);
   [[nodiscard]] bool awaits_mask() const { return params().constrained && mask_.empty(); }
   [[nodiscard]] bool ready() const { return !params().constrained || (!mask_.empty() && !awaits_draw()); }
 
-  /// How much of the backlog fits in a step with room for this many tokens and samples, both positive.
+  /// How many tokens of the backlog fit in a step with room for this many tokens and samples, both positive.
   [[nodiscard]] int chunk(int tokens, int samples) const;
-  /// How many samples a chunk makes.
+  /// How many samples the next `count` tokens ask for.
   [[nodiscard]] int samples_in(int count) const;
-  /// Appends a chunk to a step. With a draft, the chunk is the backlog's one token and the draft, and the sequence
-  /// stands still until `settle`.
+  /// Appends the next `count` tokens to a step. With a draft, they are the backlog's one token and the draft, and the
+  /// position does not move until `verify_draft`.
   void advance(int count, Step& step);
 
-  /// How many tokens it would guess after its backlog of one. None if a draw depends on those before it in any way but
-  /// through the logits.
+  /// Looks for a draft, and returns its length. There is none under penalties or a mask, since a draw then depends on
+  /// the draws before it, and not just on the logits.
   int find_draft();
-  /// Guesses up to `count` of those, as far as its pages and the available ones hold them.
+  /// Takes up to `count` tokens of the draft that was found, as far as its own pages and the available ones hold them.
   void draft(int count, PageCache& pages);
   [[nodiscard]] int drafted() const { return static_cast<int>(draft_.size()); }
-  /// Takes the draws before and after each token of the draft, for as long as they agree with it. Returns how many did.
-  int settle(std::span<SampleResult> results, Output& output);
+  /// Appends the drawn tokens up to the first that differs from the draft. Returns the number of accepted draft tokens.
+  int verify_draft(std::span<SampleResult> results, Output& output);
 
-  /// Takes the finite result of its oldest open sample.
+  /// Takes the result of its oldest sample in flight, which must be finite.
   void accept(SampleResult result, Output& output);
-  /// Takes a result that is not finite, and withdraws its pages from the prefix cache. True if the cause may be a page
-  /// that it borrowed, since an overflow can spread to the earlier tokens of its chunk: it is then set to make a new
-  /// attempt without borrowing, once released.
+  /// Handles logits that are not finite, by withdrawing its pages from the prefix cache. An overflow can spread to the
+  /// earlier tokens of its chunk, so a borrowed page may be the cause. If it has borrowed any, it returns true, and is
+  /// ready to restart without the prefix cache once it is released.
   bool recover(PageCache& pages);
 
  private:
   [[nodiscard]] const SamplingParams& params() const { return request_->params; }
   /// The prompt, then the output that is known.
   [[nodiscard]] std::span<const Token> tokens() const { return tokens_.empty() ? request_->prompt : tokens_; }
-  /// It needs the logits of its last token, and of those that it has yet to score.
+  /// Leaves out the pages of its last token and of the tokens that it has yet to score, since it needs their logits.
   [[nodiscard]] int borrowable_pages() const;
   [[nodiscard]] PageTokens page_tokens(int page) const;
-  /// Whether the token at this position may not end the output.
+  /// Whether `min_tokens` forbids the token at this position to end the output.
   [[nodiscard]] bool is_early(int position) const { return position - prompt_length_ < params().min_tokens; }
   [[nodiscard]] bool mask_allows_only_endings() const;
   /// The request to sample the token at `position`, without its mask.
@@ -109,13 +109,13 @@ class Sequence {
   int max_length_;
   int draws_in_flight_ = 0;
 
-  /// The rows that score the prompt are those below `rows_to_score_`. Each is asked about once, even if it is computed
-  /// again.
+  /// The positions below `rows_to_score_` give the prompt's log-probabilities. Each is asked for once, even if it is
+  /// computed again after a preemption.
   int rows_to_score_;
   int scores_asked_ = 0;
   int scores_received_ = 0;
 
-  /// Negative while it waits.
+  /// The slot is negative while the sequence waits.
   int slot_ = -1;
   bool slot_knows_history_ = false;
   std::vector<int> pages_;
@@ -124,17 +124,17 @@ class Sequence {
   bool shares_pages_;
   bool has_borrowed_ = false;
   std::optional<int> cached_tokens_;
-  /// The first pages, which were borrowed or have been offered, and the name of their text.
+  /// How many of its first pages were borrowed or published, and the prefix cache's name for their text.
   int known_pages_ = 0;
   Prefix prefix_;
   int attempt_ = 0;
 
-  /// Kept until the draw's result has come.
+  /// The mask for the next draw, which is kept until that draw's result has come.
   std::vector<std::uint32_t> mask_;
 
   bool draft_overflowed_ = false;
   PromptLookup lookup_;
-  /// Kept until its results have come.
+  /// The draft in flight, which is kept until it has been verified.
   std::vector<Token> draft_;
 };
 

@@ -1,8 +1,8 @@
 // Tells a stuck step from a slow one, by looking at the thread that runs it at regular intervals.
 //
-// Time is counted in looks, not by the clock, so a process that is suspended for an hour has lost one interval. A
-// thread that computes is alive, however slowly it gets on: a large model on a CPU may take many minutes for a step.
-// Waiting for a GPU does not count as computing, since the driver may spin.
+// Time is counted in observations, not by the clock, so a process that is suspended for an hour loses only one
+// interval. A thread that computes is alive, however slow it is: a large model on a CPU may take many minutes for a
+// step. Waiting for a GPU does not count as computing, since the driver may spin.
 #pragma once
 
 #include <chrono>
@@ -22,8 +22,8 @@ struct StallLimits {
 
 class StallDetector {
  public:
-  struct Look {
-    /// Identifies the step in progress. 0 if there is none.
+  struct Observation {
+    /// The number of the step in progress, or 0 if there is none.
     std::uint64_t step = 0;
     bool awaits_device = false;
     /// The CPU time of the step's thread.
@@ -32,27 +32,27 @@ class StallDetector {
 
   explicit StallDetector(StallLimits limits) : limits_(limits) {}
 
-  [[nodiscard]] Clock::duration interval() const { return limits_.waiting / kLooksWhileWaiting; }
-  /// For how long the step in progress has been watched.
+  [[nodiscard]] Clock::duration interval() const { return limits_.waiting / kIntervalsOfWaiting; }
+  /// How long the step in progress has been observed.
   [[nodiscard]] Clock::duration age() const { return age_; }
 
-  /// Takes the next look, and tells whether the step is stuck.
-  bool is_stuck(const Look& look) {
-    const bool same_step = look.step != 0 && look.step == last_.step;
-    const bool waits = look.awaits_device || look.cpu_time == last_.cpu_time;
+  /// Takes the next observation, and returns whether the step is stuck.
+  bool is_stuck(const Observation& seen) {
+    const bool same_step = seen.step != 0 && seen.step == last_.step;
+    const bool waits = seen.awaits_device || seen.cpu_time == last_.cpu_time;
     age_ = same_step ? age_ + interval() : Clock::duration{};
-    looks_waited_ = same_step && waits ? looks_waited_ + 1 : 0;
-    last_ = look;
-    return looks_waited_ >= kLooksWhileWaiting || (limits_.overall && age_ >= *limits_.overall);
+    intervals_waited_ = same_step && waits ? intervals_waited_ + 1 : 0;
+    last_ = seen;
+    return intervals_waited_ >= kIntervalsOfWaiting || (limits_.overall && age_ >= *limits_.overall);
   }
 
  private:
-  static constexpr int kLooksWhileWaiting = 60;
+  static constexpr int kIntervalsOfWaiting = 60;
 
   StallLimits limits_;
-  Look last_;
+  Observation last_;
   Clock::duration age_{};
-  int looks_waited_ = 0;
+  int intervals_waited_ = 0;
 };
 
 }  // namespace halfweight

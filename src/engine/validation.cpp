@@ -20,7 +20,7 @@ constexpr std::int64_t kMostCacheTokens = std::int64_t{1} << 30U;
 constexpr float kLargestPenalty = 2;
 constexpr float kLargestBias = 100;
 constexpr int kMostCompletions = 16384;
-/// With the token before them, the eight rows that cost the GPU's matrix kernels what one does.
+/// A draft and the token before it make eight rows, for which the GPU's GEMM takes as long as for one.
 constexpr int kMostDraftTokens = 7;
 
 void check_prompt(std::span<const Token> prompt, const EngineInfo& info) {

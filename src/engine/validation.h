@@ -17,23 +17,22 @@ void require(bool valid, std::string_view name, const Value& value, const Rule&.
   if (!valid) throw InvalidArgument(text(name, " is ", value, "; it must be ", rule...));
 }
 
-/// Refuses a share of zeros that is not from 0 to 1.
 void check_sparsity(double sparsity);
 
-/// Refuses an id outside the vocabulary. `name` says whose the tokens are.
+/// Refuses an id outside the vocabulary. `name` is what the message calls the tokens.
 void check_tokens(std::span<const Token> tokens, std::string_view name, int vocab_size);
 
 /// Refuses the options that no model could run with.
 void check_options(const EngineOptions& options, int token_count);
 
-/// Refuses a request that the engine cannot run. Returns its parameters in the form that samples take: `top_k` is 0 if
-/// it keeps every token, and `kAllLogprobs` is the vocabulary's size. The stop tokens are sorted.
+/// Refuses a request that the engine cannot run. Returns its parameters in normal form: `top_k` is 0 if it keeps every
+/// token, `kAllLogprobs` is replaced by the vocabulary's size, and the stop tokens are sorted.
 SamplingParams checked_request(const Request& request, const EngineInfo& info);
 
 /// Refuses all the requests of an `add` call if one of them is bad.
 CheckedRequests checked_requests(std::span<const Request> requests, const EngineInfo& info);
 
-/// A mask in the form that steps take. Refuses one that allows no token.
+/// Returns the mask in the form that `Step::masks` takes. Refuses a mask that allows no token.
 std::vector<std::uint32_t> checked_mask(std::span<const std::uint32_t> mask, const EngineInfo& info);
 
 }  // namespace halfweight

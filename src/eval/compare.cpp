@@ -1,4 +1,4 @@
-// A model against its source: both score the same windows, together on the device if they fit, or else in turns.
+// Compares a model with its source. Both score the same windows: side by side if they fit the device, or else in turns.
 #include <algorithm>
 #include <array>
 #include <numbers>
@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "engine/validation.h"
-#include "eval/tally.h"
+#include "eval/divergence_sums.h"
 #include "halfweight/eval.h"
 
 namespace halfweight {
@@ -124,10 +124,10 @@ class Comparer {
   }
 
   void score(Predictor& model, const Window& window, const std::function<Predictions(Chunk)>& source_predictions) {
-    Tally& tally = tallies_[window.kind];
+    DivergenceSums& sums = sums_[window.kind];
     for (const Chunk chunk : model.chunks(window)) {
       const Predictions expected = source_predictions(chunk);
-      tally.add(model.predict(window, chunk), expected);
+      sums.add(model.predict(window, chunk), expected);
       scored_ += std::ssize(expected.positions);
       report_progress();
     }
@@ -137,10 +137,10 @@ class Comparer {
   void report_progress() const { report_scoring(*progress_, scored_, windows_->expected_tokens()); }
 
   Comparison finish() {
-    Tally all;
-    for (const auto& [kind, tally] : tallies_) {
-      all.add(tally);
-      report_.kinds[kind] = tally.means();
+    DivergenceSums all;
+    for (const auto& [kind, sums] : sums_) {
+      all.add(sums);
+      report_.kinds[kind] = sums.means();
       report_.verdict = std::max(report_.verdict, verdict_of(report_.kinds[kind].kl));
     }
     const Divergence means = all.means();
@@ -159,7 +159,7 @@ class Comparer {
   Clock::time_point start_ = Clock::now();
   double loading_seconds_ = 0;
   std::int64_t scored_ = 0;
-  std::map<std::string, Tally> tallies_;
+  std::map<std::string, DivergenceSums> sums_;
   Comparison report_;
 };
 
@@ -167,7 +167,7 @@ class Comparer {
 }  // namespace eval
 
 Verdict verdict_of(double kl) {
-  // A KL that is not a number passes no bound.
+  // The comparison is negated so that a NaN gets the worst verdict.
   return static_cast<Verdict>(
       std::ranges::count_if(eval::kVerdictBounds, [kl](double bound) { return !(kl <= bound); }));
 }

@@ -70,7 +70,7 @@ class Scorer {
   Clock::time_point start_ = Clock::now();
   EvalReport report_;
   double sum_ = 0;
-  /// In the current window, of the last token whose log-probability has arrived.
+  /// The position, in the current window, of the last token whose log-probability has arrived.
   int position_ = 0;
 };
 

@@ -10,7 +10,7 @@ namespace halfweight::eval {
 
 /// What a model expects at one position.
 struct Prediction {
-  /// Of the token that follows in the text.
+  /// The log-probability of the token that follows in the text.
   float logprob = 0;
   /// Subtracting this from the logits gives log-probabilities.
   float log_sum = 0;
@@ -30,14 +30,14 @@ struct Chunk {
 };
 
 /// A loaded model that gives its whole distribution at each scored position of a window. It drives the back end
-/// itself, since an engine would sort the vocabulary at each position to report as much.
+/// directly, since an engine would sort the vocabulary at each position to report that much.
 class Predictor {
  public:
   /// `options.max_model_len` is the longest window.
   Predictor(const ModelSource& source, const EngineOptions& options, const Progress& progress);
 
   [[nodiscard]] const EngineInfo& info() const { return model_.info; }
-  /// The steps of a window. They depend only on the device and on `max_num_batched_tokens`.
+  /// Cuts a window into steps. The cuts depend only on the device and on `max_num_batched_tokens`.
   [[nodiscard]] std::vector<Chunk> chunks(const Window& window) const;
   /// Takes a window's chunks in order. The logits are valid until the next call.
   Predictions predict(const Window& window, Chunk chunk);

@@ -12,7 +12,7 @@ namespace halfweight::eval {
 /// Tokens that are scored with no earlier context.
 struct Window {
   std::vector<Token> tokens;
-  /// At least 1, and less than the length.
+  /// The index of the first scored token. It is at least 1, and less than the length.
   int first_scored = 1;
   std::string kind;
 
@@ -29,7 +29,7 @@ class Windows {
   /// Reads as far as the first window, so that a text that is too short is refused before a model is loaded.
   Windows(EvalText text, const EvalOptions& options, int context);
 
-  /// No window is longer.
+  /// An upper bound on the length of the windows.
   [[nodiscard]] int longest() const { return longest_; }
   /// The total for a progress report, or 0 if it is not known.
   [[nodiscard]] std::int64_t expected_tokens() const;

@@ -1,6 +1,6 @@
-// exp and log that give the same bits on the host and on a device, which the two math libraries do not. They use only
-// correctly rounded operations, and no product is fused with a sum: host and HIP code that evaluates them is compiled
-// with -ffp-contract=off.
+// exp and log that give the same bits on the host and on a device, as the two math libraries do not. They use only
+// correctly rounded operations and no fused multiply-add, so host and HIP code that calls them must be compiled with
+// -ffp-contract=off.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ HALFWEIGHT_SHARED inline To cast_bits(From from) {
   return to;
 }
 
-/// A product that is rounded before it is used.
+/// Multiplies, and keeps the compiler from fusing that with a later addition.
 HALFWEIGHT_SHARED inline float times(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fmul_rn(a, b);
@@ -46,7 +46,7 @@ HALFWEIGHT_SHARED inline float log_ratio(float s) {
   return times(s, horner(times(s, s), 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9));
 }
 
-/// For a positive, normal x.
+/// Returns log(x) for a positive, normal x.
 HALFWEIGHT_SHARED inline float exact_log(float x) {
   constexpr int kSqrtHalfBits = 0x3F3504F3;
   const int bits = cast_bits<int>(x);
@@ -55,7 +55,7 @@ HALFWEIGHT_SHARED inline float exact_log(float x) {
   return times(static_cast<float>(exponent), kLn2) + log_ratio((rest - 1) / (rest + 1));
 }
 
-/// For x in [-80, 0]. The relative error is below 2e-7 * (2 + |x|).
+/// Returns exp(x) for x in [-80, 0]. The relative error is below 2e-7 * (2 + |x|).
 HALFWEIGHT_SHARED inline float exact_exp(float x) {
   const int exponent = static_cast<int>(times(x, kLog2E) - 0.5F);
   const float rest = x - times(static_cast<float>(exponent), kLn2);  // Within ln(2) / 2 of 0.

@@ -1,8 +1,8 @@
-// What decides a draw, token by token. The host and the device sampler search a row in different ways, but sum only
-// integers, so they draw the same token from the same logits.
+// The rules of sampling, shared by the host's sampler and the device's. The two search a row of logits in different
+// ways, but both sum only integers, so they draw the same token from the same logits.
 //
 // The order is vLLM's: mask, min-tokens, bias, penalties, temperature, min-p, top-k, top-p. Each filter sees only the
-// tokens that the ones before it kept, and keeps every token that ties with its last.
+// tokens that the earlier ones kept, and keeps every token that ties with the last one that it keeps.
 #pragma once
 
 #include <cmath>
@@ -13,8 +13,8 @@
 
 namespace halfweight::sampling {
 
-/// A token's past in one request: the top bit says that the prompt holds it, the next that it has a bias, the third
-/// that it is among the history's endings, and the others count it in the output.
+/// What one request's history says about a token. The top bit is set if the prompt holds the token, the next if it has
+/// a bias, and the third if it would end the output. The other bits count its appearances in the output.
 using Tally = std::uint16_t;
 inline constexpr Tally kInPrompt = 0x8000;
 inline constexpr Tally kBiased = 0x4000;
@@ -34,7 +34,7 @@ HALFWEIGHT_SHARED inline bool uses_history(const SampleRequest& sample) {
   return sample.biased || sample.bars_endings || has_penalties(sample);
 }
 
-/// The logit of a token that may not be drawn. It has no mass, and loses every race.
+/// The logit of a token that may not be drawn.
 inline constexpr float kBanned = -INFINITY;
 
 HALFWEIGHT_SHARED inline bool allows(const std::uint32_t* mask, Token token) {
@@ -42,7 +42,7 @@ HALFWEIGHT_SHARED inline bool allows(const std::uint32_t* mask, Token token) {
   return ((mask[bit / kMaskWordBits] >> (bit % kMaskWordBits)) & 1U) != 0;
 }
 
-/// Finite if `logit` is.
+/// Applies the three penalties. The result is finite if `logit` is.
 HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const SampleRequest& sample) {
   if (tally == 0) return logit;
   logit = logit > 0 ? logit / sample.repetition_penalty : times(logit, sample.repetition_penalty);
@@ -52,8 +52,8 @@ HALFWEIGHT_SHARED inline float penalized(float logit, Tally tally, const SampleR
   return fminf(fmaxf(logit, -kLargest), kLargest);
 }
 
-/// A logit after its bias, which is read only if the tally says so, and its penalties. A banned token stays banned,
-/// and an ending is banned if the sample bars it.
+/// Applies the bias and then the penalties. `bias` is read only if the tally says that there is one. A banned token
+/// stays banned, and a token that would end the output is banned if the sample bars those.
 HALFWEIGHT_SHARED inline float adjusted(float logit, Tally tally, const float* bias, const SampleRequest& sample) {
   if (logit == kBanned || (sample.bars_endings && (tally & kEnding) != 0)) return kBanned;
   return penalized((tally & kBiased) != 0 ? logit + *bias : logit, static_cast<Tally>(tally & ~(kBiased | kEnding)),
@@ -65,7 +65,7 @@ HALFWEIGHT_SHARED inline bool is_greedy(const SampleRequest& sample) {
   return sample.temperature < kLowestTemperature || sample.top_k == 1;
 }
 
-/// A value and its token as one integer, which is larger for the larger value and, in a tie, for the lower id.
+/// A sort key that packs a value with its token. It is larger for the larger value and, in a tie, for the lower id.
 using Standing = std::uint64_t;
 inline constexpr std::uint32_t kSignBit = 0x80000000U;
 
@@ -84,13 +84,13 @@ HALFWEIGHT_SHARED inline float value_of(Standing standing) {
   return cast_bits<float>((ordered & kSignBit) != 0 ? ordered ^ kSignBit : ~ordered);
 }
 
-/// A cut can find its last token by a radix select over depths, a digit at a time from the top.
+/// Top-k and top-p can find their last token by a radix select on `Scale::depth`, a digit at a time from the top.
 inline constexpr int kDigitBits = 10;
 inline constexpr int kDigitValues = 1 << kDigitBits;
 inline constexpr int kDepthBits = 3 * kDigitBits;
 inline constexpr int kDeepest = (1 << kDepthBits) - 1;
 
-/// A row's logits, once masked and adjusted, as seen from the largest of them.
+/// Measures a row's masked and adjusted logits against the largest of them, the peak, and remembers the filters' cuts.
 class Scale {
  public:
   HALFWEIGHT_SHARED Scale(const SampleRequest& sample, float peak)
@@ -133,8 +133,8 @@ class Scale {
   int last_depth_ = kDeepest;
 };
 
-/// A cut keeps the kept tokens down to the least depth at which their weights sum to the quota, which lies in
-/// [1, total].
+/// `TopK` and `TopP` are cuts. A cut goes through the tokens that are still kept, likeliest first, and keeps them until
+/// the sum of their `weight` reaches its `quota`, which lies in [1, total].
 struct TopK {
   int count = 0;
 
@@ -163,15 +163,15 @@ HALFWEIGHT_SHARED inline std::uint64_t split_mix(std::uint64_t state, int index)
   return x ^ (x >> 31U);
 }
 
-/// Gumbel noise, -log(-log(1 - u)) for u = (bits + 0.5) / 2^32. An unlikely token wins with a small u, where floats are
-/// dense.
+/// Returns Gumbel noise: -log(-log(1 - u)) for u = (bits + 0.5) / 2^32. An unlikely token needs a small u to win, and
+/// floats are most precise there.
 HALFWEIGHT_SHARED inline float gumbel(std::uint32_t bits) {
   const bool small = bits < (1U << 30U);
   const float tail = times(static_cast<float>(small ? bits : ~bits) + 0.5F, 0x1p-32F);
   return -exact_log(small ? log_ratio(tail / (2 - tail)) : -exact_log(tail));
 }
 
-/// A cheap bound above `gumbel`: the noise is below -log(u), and u is at least the power of two below it.
+/// A cheap upper bound on `gumbel`: the noise is below -log(u), and u is at least the power of two below it.
 HALFWEIGHT_SHARED inline float gumbel_bound(std::uint32_t bits) {
   constexpr float kRoundingMargin = 0.01F;
   const int exponent = (cast_bits<int>(static_cast<float>(bits) + 0.5F) >> kMantissaBits) - 127;
@@ -182,9 +182,9 @@ HALFWEIGHT_SHARED inline float gumbel_bound(std::uint32_t bits) {
 /// any order, or enter separate races whose largest `leader` then wins.
 class Race {
  public:
-  /// `favourite` is the token at the peak. Its score lets most others lose before their noise is computed.
+  /// `favourite` is the likeliest token. Starting with its score lets most others lose before their noise is computed.
   HALFWEIGHT_SHARED Race(const SampleRequest& sample, Token favourite)
-      : stream_(split_mix(split_mix(sample.seed, 0), sample.position)),
+      : noise_seed_(split_mix(split_mix(sample.seed, 0), sample.position)),
         score_(gumbel(random_bits(favourite))),
         token_(favourite) {}
 
@@ -203,10 +203,10 @@ class Race {
 
  private:
   [[nodiscard]] HALFWEIGHT_SHARED std::uint32_t random_bits(Token token) const {
-    return static_cast<std::uint32_t>(split_mix(stream_, token) >> 32U);
+    return static_cast<std::uint32_t>(split_mix(noise_seed_, token) >> 32U);
   }
 
-  std::uint64_t stream_;
+  std::uint64_t noise_seed_;
   float score_;
   Token token_;
 };

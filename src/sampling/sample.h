@@ -8,11 +8,11 @@
 
 namespace halfweight {
 
-/// As a `SampleRequest::target`: draw a token.
+/// As `SampleRequest::target`, this asks for a token to be drawn.
 inline constexpr Token kDraw = -1;
-/// As a `SampleRequest::top`: no log-probabilities.
+/// As `SampleRequest::top`, this asks for no log-probabilities.
 inline constexpr int kNoLogprobs = -1;
-/// As a `SampleRequest::mask`: every token is allowed.
+/// As `SampleRequest::mask`, this allows every token.
 inline constexpr int kNoMask = -1;
 
 /// Bit t % 32 of a mask's word t / 32 allows token t.
@@ -22,7 +22,7 @@ constexpr int mask_words(int token_count) { return (token_count + kMaskWordBits 
 /// A sample is what a step asks of one row of logits: to draw a token, or to score a given one.
 /// Plain data, so that it can be copied to a device.
 struct SampleRequest {
-  /// Which of the step's tokens.
+  /// The index, among the step's tokens, of the one whose logits are used.
   int row = 0;
   /// The request's slot: it holds the token last drawn and the history that penalties count.
   int slot = 0;
@@ -44,11 +44,11 @@ struct SampleRequest {
   float repetition_penalty = 1;
   /// Whether the slot's history has a `logit_bias`.
   bool biased = false;
-  /// Whether the `endings` of the slot's history cannot be drawn.
+  /// Whether the `endings` of the slot's history are banned, as they are until `min_tokens` is reached.
   bool bars_endings = false;
-  /// The draw may be discarded, so it leaves the slot as it is.
+  /// Whether the draw verifies a draft. It may then be discarded, so it does not change the slot's state.
   bool tentative = false;
-  /// Where the mask of the tokens that may be drawn starts among the step's, in words; or `kNoMask`.
+  /// The index in `Step::masks` of the first word of this sample's mask, or `kNoMask`.
   int mask = kNoMask;
 };
 
@@ -59,14 +59,14 @@ struct SampleResult {
   bool finite = true;
 };
 
-/// Gives a slot to a request that uses penalties, biases or `min_tokens`. The tokens that the slot draws afterwards
-/// join its history.
+/// Sets up a slot for a request that uses penalties, biases or `min_tokens`. The tokens that the slot draws afterwards
+/// are added to its history.
 struct History {
   int slot = 0;
   std::vector<Token> prompt;
   std::vector<Token> output;
   std::vector<std::pair<Token, float>> logit_bias;
-  /// The tokens that would end the output too early. A sample that bars them leaves some other token to draw.
+  /// The tokens that would end the output. A sample that bans them must leave some other token to draw.
   std::vector<Token> endings;
 };
 

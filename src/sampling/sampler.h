@@ -15,7 +15,7 @@ struct TokenHistory {
   float bias = 0;
 };
 
-/// The tokens that a history names.
+/// Has an entry for each token that a `History` mentions.
 using Tallies = std::unordered_map<Token, TokenHistory>;
 
 Tallies tally(const History& history);
@@ -26,14 +26,14 @@ std::vector<Logprob> top_logprobs(std::span<const float> logits, int count);
 /// Samples on the host. It keeps each slot's history and the token that the slot drew last.
 class Sampler {
  public:
-  /// Ids from `token_count` on are never drawn; it lies in [1, `vocab_size`].
+  /// Only ids below `token_count` are drawn. It lies in [1, `vocab_size`].
   Sampler(int vocab_size, int token_count, int max_slots);
 
   void set_history(const History& history);
   [[nodiscard]] Token last_drawn(int slot) const { return slots_[slot].last_drawn; }
 
-  /// Sample i is about the logits at `logits + i * stride`, whatever its `row`. A slot has one draw at most, or only
-  /// tentative ones. `masks` are the step's. Runs on all threads.
+  /// Sample i uses the logits at `logits + i * stride`, whatever its `row` is. A slot may have one draw, or any number
+  /// of tentative ones. `masks` is `Step::masks`. The work is spread over all threads.
   std::vector<SampleResult> sample(const float* logits, std::size_t stride, std::span<const SampleRequest> samples,
                                    const std::uint32_t* masks = nullptr);
 

@@ -59,7 +59,7 @@ void resize(Preset& preset, std::string_view change) {
                                                {"vocab", &Preset::vocab_size},
                                                {"kv_heads", &Preset::kv_heads},
                                                {"head_dim", &Preset::head_dim}});
-  // OPT derives the last two.
+  // OPT has no settings for the last two sizes, which follow from the others.
   const auto sizes = std::span(kSizes).first(kSizes.size() - (preset.family == "opt" ? 2 : 0));
   std::string known;
   for (const auto& [name, size] : sizes) {

@@ -20,7 +20,7 @@ constexpr int kRanks = 1 << 15;
 constexpr int kPoolSize = 2 * kRanks;
 constexpr std::int64_t kRun = 128;
 constexpr int kGroup = 4;
-// A dense patch is a run wide.
+// A dense patch has this many rows, and is one run wide.
 constexpr int kPatchRows = 64;
 constexpr double kPatchShare = 0.01;
 constexpr double kLargeTinyShare = 0.03;

@@ -45,13 +45,13 @@ class Harness {
     kNothing,
     /// Draw after the last token.
     kLast,
-    /// That, and score each earlier token's successor.
+    /// Draw after the last token, and also score each earlier token's successor.
     kAll,
   };
   /// A request's share of a step.
   struct Feed {
     int request = 0;
-    /// Of the prompt's tokens, or 1 for the last token drawn.
+    /// How many of the prompt's tokens to take, or 1 for the last token drawn.
     int count = 1;
     Ask ask = Ask::kLast;
   };
@@ -62,7 +62,7 @@ class Harness {
     int prompt_size = 0;
     int fed = 0;
     std::vector<int> pages;
-    /// By position: the log-probabilities of the next token, or none if they were not finite.
+    /// For each position, the log-probabilities of the next token, or none if they were not finite.
     std::map<int, std::vector<double>> answers;
   };
 

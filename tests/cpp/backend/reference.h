@@ -17,7 +17,7 @@ using Rows = std::vector<std::vector<double>>;
 
 enum class Rounding : std::uint8_t {
   kNone,
-  /// All that a back end may round to the plan's type: matrix inputs, q, k, v and the attention probabilities.
+  /// Rounds all that a back end may round to the plan's type: matrix inputs, q, k, v and the attention probabilities.
   kHalf,
 };
 
@@ -27,9 +27,9 @@ class Reference {
 
   /// The log-probabilities after each token of a sequence.
   [[nodiscard]] Rows log_probabilities(std::span<const Token> tokens) const;
-  /// The residual of a sequence before the first block.
+  /// The residual stream of a sequence before the first block.
   [[nodiscard]] Rows embed(std::span<const Token> tokens) const;
-  /// That after the last. Adds the squares of each matrix's input to `taps`.
+  /// The residual stream after the last block. Adds the squares of each matrix's input to `taps`.
   [[nodiscard]] Rows run_blocks(Rows residual, Rows* taps = nullptr) const;
 
  private:

@@ -15,7 +15,7 @@
 namespace halfweight::test {
 
 inline constexpr int kMockVocab = 24;
-/// Never drawn. From this token on, a text's logits are NaN. It also spoils the cache of its whole segment.
+/// This token is never drawn. From it on, a text's logits are NaN. It also spoils the cache of its whole segment.
 inline constexpr Token kPoison = kMockVocab - 1;
 
 inline std::vector<float> mock_logits(std::span<const Token> tokens) {

@@ -52,7 +52,7 @@ inline std::uint32_t allowed_tokens(const SamplingParams& params, std::size_t to
   return std::cmp_less(tokens, params.min_tokens) && (mask & ~endings) != 0 ? mask & ~endings : mask;
 }
 
-/// One request, a token at a time, with no cache.
+/// The reference: runs one request, a token at a time, with no cache.
 inline Transcript run_alone(std::vector<Token> tokens, const SamplingParams& params, int context) {
   sampling::Sampler sampler(kMockVocab, kPoison, 1);
   sampler.set_history({.prompt = tokens, .logit_bias = params.logit_bias});
@@ -123,7 +123,7 @@ struct Rig {
     return std::exchange(next_id, next_id + count_completions(checked));
   }
 
-  /// Masks come late: with every third step.
+  /// Masks arrive late, with every third step.
   void step() {
     if (++steps_taken % 3 == 0) {
       for (RequestId id = 0; id < next_id; ++id) scheduler.allow(id, {mask_after(transcripts[id].tokens.size())});

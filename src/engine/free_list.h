@@ -5,15 +5,15 @@
 
 namespace halfweight {
 
-/// Hands out the numbers below a limit: cache pages, or slots. The number returned last is taken first, which keeps the
-/// memory in use small.
-class Pool {
+/// Hands out the numbers below a limit, such as cache pages or slots. The number that was freed last is taken first,
+/// which keeps the memory in use small.
+class FreeList {
  public:
-  explicit Pool(int size) : free_(size) { std::iota(free_.rbegin(), free_.rend(), 0); }
+  explicit FreeList(int size) : free_(size) { std::iota(free_.rbegin(), free_.rend(), 0); }
 
   [[nodiscard]] int available() const { return static_cast<int>(free_.size()); }
 
-  /// One must be available.
+  /// `available` must not be 0.
   int take() {
     const int number = free_.back();
     free_.pop_back();

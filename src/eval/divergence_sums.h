@@ -6,12 +6,12 @@
 
 namespace halfweight::eval {
 
-/// The sums over positions of which a `Divergence` holds the means.
-class Tally {
+/// Sums over positions, from which the means of a `Divergence` are computed.
+class DivergenceSums {
  public:
-  /// Both are of the same positions. Runs on all threads, and its result does not depend on their number.
+  /// Both predictions must be of the same positions. The result does not depend on the number of threads.
   void add(const Predictions& model, const Predictions& source);
-  void add(const Tally& other);
+  void add(const DivergenceSums& other);
 
   [[nodiscard]] Divergence means() const;
 

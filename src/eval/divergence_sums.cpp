@@ -1,4 +1,4 @@
-#include "eval/tally.h"
+#include "eval/divergence_sums.h"
 
 #include <Eigen/Core>
 #include <algorithm>
@@ -18,7 +18,7 @@ auto logprobs(const Predictions& predictions, std::int64_t position) {
 
 }  // namespace
 
-void Tally::add(const Predictions& model, const Predictions& source) {
+void DivergenceSums::add(const Predictions& model, const Predictions& source) {
   std::vector<float> divergences(source.positions.size());
   parallel_for(std::ssize(divergences), [&](std::int64_t i) {
     divergences[i] = (logprobs(source, i).exp() * (logprobs(source, i) - logprobs(model, i))).sum();
@@ -32,7 +32,7 @@ void Tally::add(const Predictions& model, const Predictions& source) {
   }
 }
 
-void Tally::add(const Tally& other) {
+void DivergenceSums::add(const DivergenceSums& other) {
   tokens_ += other.tokens_;
   agreements_ += other.agreements_;
   kl_ += other.kl_;
@@ -40,7 +40,7 @@ void Tally::add(const Tally& other) {
   source_logprob_ += other.source_logprob_;
 }
 
-Divergence Tally::means() const {
+Divergence DivergenceSums::means() const {
   const auto count = static_cast<double>(tokens_);
   return {.tokens = tokens_,
           .kl = std::max(kl_ / count, 0.0),  // Rounding can take the sum for two like models just below 0.
