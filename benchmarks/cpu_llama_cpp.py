@@ -26,7 +26,7 @@ from halfweight.cli.display import print_table
 
 
 class Speed(NamedTuple):
-    """In tokens a second."""
+    """Both rates are in tokens a second."""
 
     prompt: float
     decode: float

@@ -22,7 +22,7 @@ struct Pass {
   std::span<const Token> tokens;
   /// See `CalibrationRunner::run`.
   std::span<Tap* const> taps;
-  /// Null unless the step is profiled.
+  /// Where the times of the phases go, or null if the step is not profiled.
   std::vector<PhaseMark>* marks = nullptr;
 
   void mark(Phase phase, MatrixId matrix) const {
@@ -49,7 +49,7 @@ class Interpreter {
     projected_ = scratch(rows * widest_output);
     intermediate_ = scratch(rows * plan.max_columns());
     logits_ = scratch(plan.head ? std::int64_t{options.max_samples} * plan.vocab_size : 0);
-    scratch_bytes_ += rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's.
+    scratch_bytes_ += rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's input.
     require_memory(scratch_bytes_, "a step's activations", "lower max_num_batched_tokens or max_num_seqs");
     weights_.footprint.page_bytes = attention_.page_bytes();
   }
@@ -59,9 +59,9 @@ class Interpreter {
   [[nodiscard]] std::int64_t scratch_bytes() const { return scratch_bytes_; }
   void allocate_cache(int pages) { attention_.allocate(pages); }
 
-  /// A row for each token.
+  /// The residual stream, with a row for each token.
   [[nodiscard]] float* residual() { return residual_.data(); }
-  /// A row for each sample.
+  /// The logits, with a row for each sample.
   [[nodiscard]] const float* logits() const { return logits_.data(); }
 
   void run(const Pass& pass) {

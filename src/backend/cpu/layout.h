@@ -4,7 +4,7 @@
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
 // Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row. Dense bfloat16 values
 // can have 12 bits (planes.h).
-// Or it holds the GPU's three-layer or 2:4 tiles (format/three_layer.h), each of which has 128 columns of two panels.
+// The three-layer and 2:4 codecs keep the GPU's tiles (format/three_layer.h); each has 128 columns of two panels.
 #pragma once
 
 #include <cstdint>
@@ -21,19 +21,19 @@ using format::ValueCode;
 
 inline constexpr std::int64_t kPanelRows = 32;
 
-/// A packed matrix. `kPanelRows` values past its last one are readable, and as many before a bitmap's first.
+/// A packed matrix. Kernels may read `kPanelRows` values past its last one, and as many before a bitmap's first.
 struct MatrixView {
   Codec codec;
   DType dtype = DType::kBFloat16;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
-  /// Two levels take the place of one value.
+  /// The packed panels or tiles, counted in 16-bit units whatever the size of their values.
   const Half* values = nullptr;
   /// Where each panel, or each tile, starts in `values`.
   const std::int64_t* offsets = nullptr;
-  /// Of a bitmap: [panel][column].
+  /// A bitmap's masks, as [panel][column].
   const std::uint32_t* masks = nullptr;
-  /// Of levels: one for each row of the panels.
+  /// With 8-bit levels, a scale for each row of the panels.
   const float* scales = nullptr;
   /// For the 12-bit code: whether any panel has a code for zeros, which decoding must then look for (see planes.h).
   bool codes_zeros = false;

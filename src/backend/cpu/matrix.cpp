@@ -47,7 +47,7 @@ Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage sto
   const Codec expected = codec_for(estimate_nonzeros(rows, columns, read));
   pack(read, expected);
   if (codec_for(nonzeros_) != expected) pack(read, codec_for(nonzeros_));
-  // Escapes cost time as well as bytes.
+  // The 12-bit code's escapes cost time as well as bytes, so a matrix with many of them is faster in 16 bits.
   constexpr std::int64_t kMostBits = 13;
   const std::int64_t positions = round_up(view_.rows, kPanelRows) * view_.columns;
   if (is_12_bit(view_.codec) && 8 * bytes() > kMostBits * positions) pack(read, {Mask::kDense, ValueCode::kBits16});
@@ -80,7 +80,7 @@ void Matrix::pack(const RowReader& read, Codec codec) {
 }
 
 void Matrix::pack_tiles(const RowReader& read) {
-  // That of a tile with no zeros, whose second operand is all residuals.
+  // The largest tile is one with no zeros, which stores half of its weights as residuals.
   constexpr std::int64_t kMostTileValues =
       (format::kRunsAt + (sizeof(format::Residual) * format::kStrips * format::kSlots)) / sizeof(Half);
   constexpr std::int64_t kAlignmentValues = format::kTileAlignment / sizeof(Half);
@@ -117,7 +117,7 @@ void Matrix::pack_panels(const RowReader& read) {
     if (planes) return head.panel_bytes(columns) / std::int64_t{sizeof(Half)};
     return ceil_div<std::int64_t>((bitmap ? nonzeros : panel_values) * traits_of(view_.codec.values).bits, 16);
   };
-  // Room for the worst case costs address space only.
+  // The buffer has room for the worst case. Its unused pages take no memory.
   const std::int64_t most = size_of(panel_values, {.escapes = static_cast<std::uint32_t>(columns)});
   values_ = Buffer<Half>(kPanelRows + (panels * most) + kPanelRows, Paging::kHuge);
   if (bitmap) {
@@ -142,7 +142,7 @@ void Matrix::pack_panels(const RowReader& read) {
       std::ranges::fill(panel.subspan(present), 0);
       counts[i] = format::count_nonzeros(panel);
       if (!planes) return;
-      // The sums of padding are never used, and zeros there would slow the decoding of the whole matrix.
+      // The padding repeats real rows. Its sums are never used, and zeros would slow the whole matrix's decoding.
       for (std::int64_t at = present; at < panel_values; ++at) panel[at] = panel[at - present];
       heads[i] = survey_planes(panel, present - counts[i]);
     });

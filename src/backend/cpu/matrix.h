@@ -29,7 +29,7 @@ class Matrix {
 
   [[nodiscard]] const MatrixView& view() const { return view_; }
   [[nodiscard]] std::int64_t bytes() const;
-  /// The weights that found no slot.
+  /// With three-layer tiles, the number of weights that fit in no slot and are stored apart.
   [[nodiscard]] std::int64_t residuals() const { return residuals_; }
   /// The length of `view().values`.
   [[nodiscard]] std::int64_t value_count() const { return value_count_; }

@@ -5,7 +5,7 @@
 namespace halfweight::cpu {
 namespace {
 
-/// Enough that a delayed thread holds the others up little, few enough that each is a long stream.
+/// More tasks let the other threads make up for a delayed one, and fewer let each read a longer stream of weights.
 constexpr std::int64_t kTasksPerThread = 8;
 
 }  // namespace

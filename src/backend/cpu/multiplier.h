@@ -12,7 +12,7 @@ namespace halfweight::cpu {
 /// Whether a GEMM replaces its output or is added to it.
 enum class Write : std::uint8_t { kSet, kAdd };
 
-/// Linear layers on all threads. It holds the input in blocks of `kDepth` columns, so that kernels read it in order.
+/// Runs GEMMs on all threads. It holds the input in blocks of `kDepth` columns, so that kernels read it in order.
 class Multiplier {
  public:
   Multiplier(const Kernels& kernels, std::int64_t max_tokens, std::int64_t max_columns);

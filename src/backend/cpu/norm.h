@@ -12,10 +12,10 @@
 
 namespace halfweight::cpu {
 
-/// A loaded `Norm`; the identity if that has no weight.
+/// A `Norm` with its weights loaded. One without weights leaves values as they are.
 class Normalizer {
  public:
-  /// What a row's values are moved and multiplied by, before the weight.
+  /// A row is normalized as (value - mean) * scale, and then multiplied by the weight.
   struct Moments {
     float mean = 0;
     float scale = 1;
@@ -36,7 +36,7 @@ class Normalizer {
     const std::int64_t size = std::ssize(weight_);
     const auto scale = [&](float squares) { return 1 / std::sqrt((squares / static_cast<float>(size)) + epsilon_); };
     if (bias_.empty()) return {.scale = scale(kernels.sum_of_squares(row, size))};
-    // In two passes, since the mean may be far larger than the spread.
+    // The variance takes a second pass, since a mean far larger than the spread would cancel in one.
     const float mean = std::reduce(row, row + size) / static_cast<float>(size);
     const auto square = [mean](float value) { return (value - mean) * (value - mean); };
     return {.mean = mean, .scale = scale(std::transform_reduce(row, row + size, 0.0F, std::plus{}, square))};

@@ -115,7 +115,7 @@ void PagedAttention::run(std::size_t layer, const Weights& weights, float* qkv, 
   const std::int64_t qkv_width = (heads_ + (2 * kv_heads_)) * head_dim_;
   const std::int64_t out_width = heads_ * head_dim_;
   const std::int64_t group = heads_ / kv_heads_;
-  // A page's worth of tokens a task, because neighbouring keys share their cache lines.
+  // Each task appends a page's worth of tokens, because the keys of neighbouring tokens share cache lines.
   for_each_token(
       tokens(), [&](std::int64_t token) { append(layer, weights, token, qkv + (token * qkv_width)); }, kPageTokens);
 

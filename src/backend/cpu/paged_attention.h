@@ -10,13 +10,13 @@
 
 namespace halfweight::cpu {
 
-/// The KV cache, as [layer][KV head][page], and attention from the qkv GEMM's output on. It runs on all threads.
+/// Owns the KV cache, as [layer][KV head][page]. Applies RoPE, fills the cache and attends, on all threads.
 class PagedAttention {
  public:
   /// The plan must outlive this.
   PagedAttention(const Kernels& kernels, const Plan& plan, std::int64_t max_tokens);
 
-  /// One page, over all layers.
+  /// The size of one page, summed over all layers.
   [[nodiscard]] std::int64_t page_bytes() const;
   void allocate(int pages);
 
@@ -29,7 +29,7 @@ class PagedAttention {
   void run(std::size_t layer, const Weights& weights, float* qkv, float* out);
 
  private:
-  /// Some of a segment's queries, for each KV head.
+  /// A range of a segment's queries. It makes one task for each KV head.
   struct Share {
     const Segment* segment = nullptr;
     std::int64_t first_token = 0;

@@ -9,7 +9,7 @@
 namespace halfweight::cpu {
 namespace {
 
-/// Columns that are transposed together: one cache line of each row.
+/// This many columns, one cache line of each row, are transposed together.
 constexpr std::int64_t kStripColumns = 32;
 
 /// Packs each weight as `convert(row, weight)`.

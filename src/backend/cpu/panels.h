@@ -8,7 +8,7 @@
 
 namespace halfweight::cpu {
 
-/// Both take `kPanelRows` row-major rows. `masks` is null for a dense layout.
+/// These two pack `kPanelRows` row-major rows into a panel. `masks` is null for a dense layout.
 void copy_panel(const Half* rows, std::int64_t columns, Half* values, std::uint32_t* masks);
 void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::int8_t* levels, std::uint32_t* masks,
                     float* scales);

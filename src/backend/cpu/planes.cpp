@@ -14,7 +14,7 @@ namespace {
 constexpr unsigned kSignBit = 0x80;
 constexpr Half kNegativeZero = 0x8000;
 
-/// From `base` to the high byte without its sign, modulo 256.
+/// How far the weight's high byte, without its sign, lies above `base`, modulo 256.
 std::uint8_t distance_of(Half weight, std::uint32_t base) { return ((weight >> 8U) % kSignBit) - base; }
 
 /// A weight's distance in its code, or `kCodeSign` or more if it escapes.

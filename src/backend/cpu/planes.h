@@ -68,7 +68,7 @@ class PlanesCursor {
   [[nodiscard]] const std::uint8_t* lows() const { return next_; }
   [[nodiscard]] const std::uint8_t* codes() const { return next_ + kPanelRows; }
   [[nodiscard]] bool is_escaped() const { return next_ == escaped_; }
-  /// The high bytes of an escaped column. Call it once for each.
+  /// Returns the high bytes of an escaped column. Call it exactly once for each such column.
   const std::uint8_t* take_escape() {
     escaped_ = first_ + (escape_[1].column * kPlanesColumnBytes);
     return (escape_++)->highs.data();

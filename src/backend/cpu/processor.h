@@ -5,7 +5,7 @@
 
 namespace halfweight::cpu {
 
-/// Such as "AMD EPYC (avx2, 2 threads)".
+/// Returns a name such as "AMD EPYC (avx2, 2 threads)".
 std::string describe_processor(std::string_view instruction_set);
 
 }  // namespace halfweight::cpu

@@ -10,11 +10,11 @@ namespace {
 constexpr int kPanelStrips = kPanelRows / format::kStepSize;
 constexpr int kTilePanels = format::kStrips / kPanelStrips;
 
-/// Where a slot's parts lie.
+/// Where a slot's weight goes, and where its position within its group of four is stored.
 struct Address {
-  /// Its group's first weight, within a block.
+  /// The index in a `PanelBlock` of the group's first weight.
   std::uint16_t group = 0;
-  /// Its two bits, within the strip's metadata.
+  /// The place of the slot's two bits within the strip's metadata.
   std::uint8_t metadata_byte = 0;
   std::uint8_t metadata_bit = 0;
 };
@@ -28,7 +28,7 @@ constexpr Address address_of(int lane, int place) {
           .metadata_bit = static_cast<std::uint8_t>(bit % 8)};
 }
 
-/// By slot number.
+/// The address of each slot, by its number.
 constexpr auto kAddresses = [] {
   std::array<Address, format::kSlots> addresses;
   for (int i = 0; i < format::kSlots; ++i) addresses[i] = address_of(format::slot_lane(i), format::slot_place(i));

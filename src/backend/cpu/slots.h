@@ -9,7 +9,7 @@
 
 namespace halfweight::cpu {
 
-/// Half a tile, in the dense layout.
+/// One panel's half of a tile, in the dense layout.
 using PanelBlock = std::array<Half, format::kTileColumns * kPanelRows>;
 
 /// Decodes a panel's columns in one tile, from `first_column` on.

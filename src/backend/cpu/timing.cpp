@@ -17,7 +17,7 @@ namespace {
 constexpr int kMinRuns = 5;
 constexpr double kMinSeconds = 0.2;
 
-/// Whatever is read in a cycle of this many bytes comes from memory.
+/// A loop that reads this many bytes over and over finds none of them in a cache.
 std::int64_t uncached_bytes() {
   constexpr std::int64_t kMegabyte = 1 << 20;
   std::int64_t cache = 0;
@@ -89,7 +89,7 @@ LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tenso
   const std::string_view instruction_set = chosen_instruction_set();
   const std::int64_t rows = planned.rows();
   const std::int64_t columns = planned.columns;
-  // Each of the two layouts, and at least one copy of it to rotate through.
+  // There are two packed matrices, and at least one copy of each to rotate through.
   require_memory(4 * rows * columns * std::int64_t{sizeof(Half)}, "the benchmark's weights", "use a smaller matrix");
   const Matrix ours(rows, columns, dtype, planned.storage, reader_of(planned, tensors, dtype));
   const Matrix dense(rows, columns, dtype, Format::kDense, reader_of(planned, tensors, dtype));
@@ -135,7 +135,7 @@ double measure_bandwidth() {
   const std::int64_t bytes = tasks * kTaskValues * std::int64_t{sizeof(float)};
   require_memory(bytes, "measuring the bandwidth", "close other programs");
   Buffer<float> values(tasks * kTaskValues, Paging::kHuge);
-  // Pages that were never written are all one page of zeros.
+  // Pages that were never written all map to one page of zeros, which would stay in the cache.
   run_tasks(tasks, [&](std::int64_t i) { std::fill_n(values.data() + (i * kTaskValues), kTaskValues, 1.0F); });
   return static_cast<double>(bytes) / median_seconds([&] {
            run_tasks(tasks,

@@ -10,7 +10,7 @@
 namespace halfweight::cpu {
 
 struct LoadedMatrix {
-  /// A tied embedding and head share theirs, unless the head is quantized.
+  /// A tied embedding and head point to one matrix, unless the head is quantized.
   std::shared_ptr<const Matrix> packed;
   std::vector<float> bias;
 };
@@ -19,7 +19,7 @@ struct LoadedMatrix {
 struct Weights {
   std::vector<LoadedMatrix> matrices;
   std::vector<Normalizer> norms;
-  /// Without the cache's part.
+  /// The sizes of the weights. `page_bytes` is left for the caller to set.
   Footprint footprint;
 };
 

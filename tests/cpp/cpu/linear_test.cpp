@@ -1,4 +1,4 @@
-// Packing and the matrix product, against float64.
+// Packing and the GEMM, against float64.
 #include <cmath>
 #include <map>
 #include <random>
@@ -33,7 +33,7 @@ struct Sample {
             }};
   }
 
-  /// With the weights that a product must use.
+  /// The sample with the weights that a GEMM must use in that storage.
   [[nodiscard]] Sample held_in(Storage storage) const {
     if (storage.values() == Values::kExact) return *this;
     std::vector<Half> halves(weights.size());
@@ -59,7 +59,7 @@ void expect_rows(const Matrix& matrix, const Sample& sample) {
   EXPECT_TRUE(unpacked == sample.weights);
 }
 
-class Product : public InstructionSetTest {
+class CpuGemm : public InstructionSetTest {
  protected:
   static std::vector<float> multiply(const Matrix& matrix, std::span<const float> x, std::span<const float> bias = {},
                                      cpu::Write write = cpu::Write::kSet) {
@@ -109,14 +109,14 @@ class Product : public InstructionSetTest {
   }
 };
 
-TEST_P(Product, EveryKindOfMask) {
+TEST_P(CpuGemm, EveryKindOfMask) {
   for (const auto& [name, density] : every_mask()) {
     SCOPED_TRACE(name);
     for (const DType dtype : kTypes) check(random_sample(100, 300, dtype, density), {1, 14});
   }
 }
 
-TEST_P(Product, OddShapes) {
+TEST_P(CpuGemm, OddShapes) {
   for (const std::int64_t rows : {1, 31, 32, 33, 577}) {
     for (const std::int64_t columns : {1, 7, 127, 128, 129, 515}) {
       check(random_sample(rows, columns, kTypes[columns % 2]), {1, 5});
@@ -124,15 +124,15 @@ TEST_P(Product, OddShapes) {
   }
 }
 
-TEST_P(Product, EveryTileHeight) {
+TEST_P(CpuGemm, EveryTileHeight) {
   for (const DType dtype : kTypes) {
     check(random_sample(70, 140, dtype), {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 25, 192, 193, 400});
   }
 }
 
-TEST_P(Product, InputsLargerThanTheCache) { check(random_sample(2600, 350, DType::kBFloat16), {190}); }
+TEST_P(CpuGemm, InputsLargerThanTheCache) { check(random_sample(2600, 350, DType::kBFloat16), {190}); }
 
-TEST_P(Product, Outliers) {
+TEST_P(CpuGemm, Outliers) {
   for (const DType dtype : kTypes) {
     Sample sample = random_sample(65, 200, dtype);
     for (std::size_t i = 0; i < sample.weights.size(); i += 97) sample.weights[i] *= 1024;
@@ -140,7 +140,7 @@ TEST_P(Product, Outliers) {
   }
 }
 
-TEST_P(Product, EveryFiniteValueIsExact) {
+TEST_P(CpuGemm, EveryFiniteValueIsExact) {
   // Multiplying by rows of the identity returns the weights: subnormals and the largest values among them.
   constexpr std::int64_t kColumns = 16;
   for (const DType dtype : kTypes) {
@@ -167,7 +167,7 @@ TEST_P(Product, EveryFiniteValueIsExact) {
   }
 }
 
-TEST_P(Product, TwelveBitsGiveTheResultsOfSixteen) {
+TEST_P(CpuGemm, TwelveBitsGiveTheResultsOfSixteen) {
   // Each panel has its own window, down to the subnormals; the last one is padded.
   Sample sample = random_sample(109, 300, DType::kBFloat16, uniform(1));
   constexpr std::array kScales = {1.0F, 0x1p100F, 0x1p-128F, 0x1p-7F};
@@ -189,7 +189,7 @@ TEST_P(Product, TwelveBitsGiveTheResultsOfSixteen) {
   }
 }
 
-TEST_P(Product, TwelveBitsTellZerosFromTheValuesBesideTheirCode) {
+TEST_P(CpuGemm, TwelveBitsTellZerosFromTheValuesBesideTheirCode) {
   // The first two panels have zeros, and the third has none.
   Sample sample = random_sample(90, 999, DType::kBFloat16,
                                 [](std::int64_t row, std::int64_t /*column*/) { return row < 64 ? 0.8 : 1; });
@@ -209,7 +209,7 @@ TEST_P(Product, TwelveBitsTellZerosFromTheValuesBesideTheirCode) {
   }
 }
 
-TEST_P(Product, BiasAndAdding) {
+TEST_P(CpuGemm, BiasAndAdding) {
   const Matrix matrix = random_sample(45, 50, DType::kBFloat16).pack(Format::kAuto);
   const std::vector<float> x = random_values(350);
   const std::vector<float> bias = random_values(45);
@@ -218,7 +218,7 @@ TEST_P(Product, BiasAndAdding) {
   for (std::size_t i = 0; i < plain.size(); ++i) ASSERT_EQ(added[i], 1 + (plain[i] + bias[i % 45])) << i;
 }
 
-TEST_P(Product, ResultDependsOnNeitherBatchNorLayout) {
+TEST_P(CpuGemm, ResultDependsOnNeitherBatchNorLayout) {
   const Sample sample = random_sample(50, 300, DType::kFloat16);
   const std::vector<float> x = random_values(20 * sample.columns);
   const std::vector<float> alone = multiply(sample.pack(Format::kBitmap), std::span(x).first(sample.columns));
@@ -228,7 +228,7 @@ TEST_P(Product, ResultDependsOnNeitherBatchNorLayout) {
   EXPECT_TRUE(multiply(sample.pack(int8(Format::kBitmap)), x) == multiply(sample.pack(int8(Format::kDense)), x));
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, Product, all_instruction_sets(), instruction_set_label);
+INSTANTIATE_TEST_SUITE_P(Cpu, CpuGemm, all_instruction_sets(), instruction_set_label);
 
 TEST(CpuMatrix, AutoFollowsTheWholeMatrixWhenSampledRowsMislead) {
   // The estimate reads every fourth row.

@@ -18,7 +18,7 @@ template <typename Isa, DType kType>
 struct KeySource {
   const Half* first_page = nullptr;
   const Half* second_page = nullptr;
-  /// From a page's keys to its values, which are fetched on the way.
+  /// The distance from a page's keys to its values, which this source prefetches.
   std::int64_t values_start = 0;
   std::int64_t at = 0;
 
@@ -36,10 +36,10 @@ struct KeySource {
 /// `kPanelRows` channels of a block's values as a panel: a column is a token.
 template <typename Isa, DType kType>
 struct ValueSource {
-  /// The block's pages, then the next block's, whose keys are fetched on the way.
+  /// The block's pages, and then those of the next block, whose keys this source prefetches.
   const Half* const* pages = nullptr;
   std::int64_t values_start = 0;
-  /// Of the channels, among a page's values.
+  /// Where the panel's channels start among a page's values.
   std::int64_t offset = 0;
   const Half* values = nullptr;
 
@@ -98,14 +98,14 @@ class AttentionKernel {
         for (std::int64_t c = 0; c < std::min(kDepth, task_.head_dim - first); ++c) to[c] = query[first + c] * scale;
       }
       positions_[row] = task_.position + token(row);
-      // Finite, so that a block which the row cannot see leaves it as it is.
+      // The maximum starts finite, so that a block whose scores are all hidden does not compute -inf - -inf.
       maxima_[row] = std::numeric_limits<float>::lowest();
       totals_[row] = Isa::broadcast(0);
     }
     std::fill_n(sums_, task_.rows * width_, 0.0F);
   }
 
-  /// Of this block and the next. The last page stands in for those past the end.
+  /// Looks up the pages of this block and the next. The last page stands in for those past the end.
   void find_pages(std::int64_t first, std::int64_t end) {
     for (std::int64_t i = 0; i < 2 * kBlockPages; ++i) {
       pages_[i] =
@@ -130,7 +130,7 @@ class AttentionKernel {
     }
   }
 
-  /// Turns a row's scores into weights, and brings what it has summed so far to the new maximum.
+  /// Turns a row's scores into softmax weights, and rescales its earlier sums if its maximum has grown.
   void weigh(std::int64_t row, std::int64_t first, std::int64_t count) {
     float* scores = scores_ + (row * kDepth);
     std::fill(scores, scores + std::clamp<std::int64_t>(first_visible(row) - first, 0, count), kHidden);

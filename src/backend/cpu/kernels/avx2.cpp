@@ -56,8 +56,8 @@ struct Avx2 : X86Planes<Avx2> {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_bytes(values)), 16));
   }
 
-  /// Decoding is bound by its count of instructions. A column's four windows start or end at its start, its middle or
-  /// its end, so two population counts find them all.
+  /// Finds 8 consecutive values that include those of `vector`. These windows start or end at the column's start,
+  /// middle or end, so that all four take only two population counts: instructions are what limits decoding.
   template <typename Value>
   static const Value* window(std::uint32_t mask, int vector, const Value* values, std::int64_t& at) {
     const Value* start = values + at;
@@ -67,7 +67,7 @@ struct Avx2 : X86Planes<Avx2> {
     return values + at - kLanes;
   }
 
-  /// One rotation and one AND make the offset into the table.
+  /// The entry of `kShuffles` for one vector of a column. Its offset takes only a rotation and an AND.
   template <typename Value, int kLaneBytes>
   static const std::uint8_t* shuffle(std::uint32_t mask, int vector) {
     constexpr int kShift = std::countr_zero(unsigned{kLanes * kLaneBytes});

@@ -14,7 +14,7 @@ typename Isa::Floats exp_nonpositive(typename Isa::Floats x) {
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
   constexpr float kRounder = 0x1.8p23F + 127;
-  // Rounds to 2^-127, whose exponent field is zero.
+  // e^-88 is about 2^-127. That power has an exponent field of zero, so the result is 0.
   const Floats lowest = Isa::broadcast(-88);
 
   x = x < lowest ? lowest : x;

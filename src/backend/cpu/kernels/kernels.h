@@ -30,9 +30,9 @@ namespace halfweight::cpu {
 
 /// GEMMs run over this many columns at a time: decoded to fp32, they fill half of the smallest level 1 cache.
 inline constexpr std::int64_t kDepth = 128;
-/// Bounds `LinearTask::tokens`, so that a block of inputs and its sums stay in the level 2 cache.
+/// The most tokens in a `LinearTask`: with this many, a block of inputs and its sums stay in the level 2 cache.
 inline constexpr std::int64_t kTaskTokens = 192;
-/// Bounds `AttentionTask::rows`.
+/// The most queries in an `AttentionTask`.
 inline constexpr std::int64_t kTaskQueries = 48;
 inline constexpr std::int64_t kMaxHeadDim = 256;
 
@@ -45,16 +45,16 @@ struct LinearTask {
   /// Column c of token t is at x[c / kDepth * x_block_stride + t * kDepth + c % kDepth].
   const float* x = nullptr;
   std::int64_t x_block_stride = 0;
-  /// One value a row of W, or null.
+  /// A value for each row of W, or null.
   const float* bias = nullptr;
   /// A row for each token, with a value for each row of W.
   float* y = nullptr;
-  /// Adds to y in place of setting it.
+  /// Whether the result is added to y, or replaces it.
   bool add = false;
 };
 
 /// One KV head's share of a page: keys as [channel][token], then values as [channel / kPanelRows][token][kPanelRows].
-/// Both are panels as they lie: of tokens for the scores, and of channels for the weighted sum.
+/// So both are laid out as panels (layout.h), whose rows are tokens for the keys and channels for the values.
 struct PageShape {
   std::int64_t head_dim = 0;
 
@@ -68,23 +68,23 @@ struct PageShape {
   [[nodiscard]] std::int64_t size() const { return values_start() + (round_up(head_dim, kPanelRows) * kPageTokens); }
 };
 
-/// Causal attention for some of one segment's queries that share a KV head. Query i is head i % group of token
-/// i / group.
+/// Causal attention for `rows` of one segment's queries that share a KV head, from query `first_row` on. `group` query
+/// heads share each KV head, and query i is head i % group of token i / group.
 struct AttentionTask {
   DType dtype = DType::kBFloat16;
   std::int64_t head_dim = 0;
   std::int64_t group = 0;
-  /// These two are as in `Attention`.
+  /// `Attention` in model/plan.h describes these two.
   float scale_dim = 0;
   std::int64_t window = 0;
-  /// Of the segment's first token.
+  /// The position of the segment's first token.
   std::int64_t position = 0;
   std::int64_t first_row = 0;
   std::int64_t rows = 0;
-  /// The KV head's share of page 0; the others follow it.
+  /// The KV head's part of page 0 of the cache. Its parts of the other pages follow.
   const Half* cache = nullptr;
   const int* pages = nullptr;
-  /// The group's heads, joined, for each token.
+  /// For each token, the group's query heads, one after the other.
   const float* queries = nullptr;
   std::int64_t query_stride = 0;
   float* out = nullptr;
@@ -97,17 +97,17 @@ struct Kernels {
   /// out = silu(gate) * up.
   void (*gate)(const float* gate, const float* up, std::int64_t count, float* out);
   float (*sum_of_squares)(const float* values, std::int64_t count);
-  /// Rounds into every `stride`th place. What overflows becomes NaN, which softmax cannot hide as it can hide -inf.
+  /// Rounds to 16 bits, into every `stride`th place of `out`. An overflow becomes NaN, since softmax would hide -inf.
   void (*narrow)(const float* values, std::int64_t count, DType dtype, Half* out, std::int64_t stride);
 };
 
-/// Fastest first.
+/// The instruction sets that have kernels, the fastest first.
 inline constexpr std::array<std::string_view, 3> kInstructionSets = {"avx512", "avx2", "portable"};
 
-/// Null if this machine lacks the instruction set.
+/// Returns null if this machine lacks the instruction set.
 const Kernels* find_kernels(std::string_view instruction_set);
 
-/// The best that the machine has, or the one that HALFWEIGHT_CPU_ISA names.
+/// The instruction set that HALFWEIGHT_CPU_ISA names, or else the fastest that the machine has.
 std::string_view chosen_instruction_set();
 
 extern const Kernels kPortableKernels;

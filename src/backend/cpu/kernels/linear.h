@@ -7,7 +7,7 @@ namespace halfweight::cpu {
 /// How many bytes ahead a stream of weights is fetched; hardware prefetchers alone leave bandwidth unused.
 inline constexpr std::int64_t kPrefetchBytes = 2048;
 
-/// How a source reads its values: these have 16 bits.
+/// A code tells a source (tile.h) how to turn stored values into floats. This one is for 16-bit values.
 template <typename Isa, DType kType>
 struct ExactCode {
   using Value = Half;
@@ -73,7 +73,7 @@ struct BitmapSource {
   const Value* values = nullptr;
   const std::uint32_t* masks = nullptr;
   std::uint32_t mask = 0;
-  /// Counts from the start of the open column.
+  /// How many values of the current column have been read.
   std::int64_t at = 0;
 
   void open(const MatrixView& matrix, std::int64_t panel) {
@@ -88,11 +88,11 @@ struct BitmapSource {
     mask = *masks++;
   }
   typename Isa::Floats load(int vector) { return Code::expand(mask, vector, values, at); }
-  /// A block at 50%.
+  /// The size of the next block is not known, so this assumes that half of its weights are zero.
   [[nodiscard]] Upcoming upcoming() const { return {values + at, kDepth * kPanelRows * sizeof(Value) / 2}; }
 };
 
-/// Tiles with slots are no source themselves: each block is expanded, and then multiplied as a dense one.
+/// Three-layer and 2:4 tiles cannot be read by columns, so each block is expanded and then multiplied as a dense one.
 template <DType kType>
 struct SlotBlocks {
   const MatrixView* matrix = nullptr;
@@ -112,7 +112,7 @@ void multiply_block(SlotBlocks<kType>& blocks, const Gemm& gemm) {
   multiply_block<Isa>(source, gemm);
 }
 
-/// Writes one panel's sums to the task's output.
+/// The epilogue: applies the row scales and the bias to one panel's sums, and writes them to the task's output.
 template <typename Isa>
 void write_panel(const LinearTask& task, std::int64_t panel, float* sums) {
   const std::int64_t first = panel * kPanelRows;

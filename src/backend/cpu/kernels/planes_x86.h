@@ -7,7 +7,7 @@
 
 namespace halfweight::cpu {
 
-/// `Isa` only gives each instruction set its own copy.
+/// The parameter makes each instruction set compile its own copy of these functions.
 template <typename Isa>
 class X86Planes {
   friend Isa;
@@ -34,7 +34,7 @@ class X86Planes {
     return _mm256_andnot_si256(_mm256_cmpeq_epi8(differences, _mm256_setzero_si256()), highs);
   }
 
-  /// Rows 8 * `quarter` to 8 * `quarter` + 7.
+  /// The weights of rows 8 * `quarter` to 8 * `quarter` + 7, as fp32.
   static __m256 join_quarter(Plane lows, Plane highs, int quarter) {
     const __m256i pairs = quarter < 2 ? _mm256_unpacklo_epi8(lows, highs) : _mm256_unpackhi_epi8(lows, highs);
     return _mm256_castsi256_ps(quarter % 2 == 0 ? _mm256_slli_epi32(pairs, 16)

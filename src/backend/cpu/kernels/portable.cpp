@@ -4,7 +4,7 @@
 namespace halfweight::cpu {
 namespace {
 
-/// The compiler's generic vectors, which become NEON or SSE2.
+/// The layer for any processor. It uses the compiler's generic vectors, which become NEON or SSE2.
 struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Bits = std::uint32_t __attribute__((vector_size(16)));

@@ -6,19 +6,20 @@
 //   broadcast(x), fma(a, b, c);
 //   widen<dtype>(values)     kLanes 16-bit values as fp32;
 //   expand<dtype>(mask, vector, values, at)
-//                            the same for each vector of a bitmap's column in turn: it places values from values[at]
-//                            on where the mask's bits are set, and the last leaves `at` past the column. It may read
-//                            kPanelRows values on either side of values[at] in any case;
+//                            one vector of a bitmap's column as fp32, with zeros where the mask has none. Call it for
+//                            each vector in turn. The column starts at values[at], and the last call moves `at` past
+//                            it. Whatever the mask, it may read kPanelRows values on either side of values[at];
 //   widen_levels(levels), expand_levels(mask, vector, levels, at)
-//                            the same two for 8-bit levels. The second gives them times kExpandedLevel, a power of
-//                            two, and may read as many bytes as `expand`;
+//                            `widen` and `expand` for 8-bit levels. The second returns them multiplied by
+//                            kExpandedLevel, a power of two, and may read as many bytes as `expand`;
 //   Plane, load_plane(bytes) a byte for each row of a `dense12` column;
 //   decode_highs(codes, base), join_planes(lows, highs, vector)
-//                            its plane of high bytes, and each of its vectors as fp32;
+//                            the column's high bytes, and one of its vectors as fp32;
 //   restore_zeros(lows, highs, base)
 //                            the high bytes, with 0 for each that is `base` and has the low byte 0.
 //
-// A source yields a panel's block: `begin(column)`, then `load(vector)` for each vector of that column, all in order.
+// A source decodes a block, which is up to kDepth columns of a panel. For each column in order, the GEMM calls
+// `begin(column)`, and then `load(vector)` for each of the column's vectors in order.
 #pragma once
 
 #include "backend/cpu/kernels/kernels.h"
@@ -57,9 +58,9 @@ struct Gemm {
   std::int64_t rows = 0;
   /// The block's columns, at most `kDepth`.
   std::int64_t depth = 0;
-  /// Rows are `kDepth` apart.
+  /// The inputs, whose rows are `kDepth` apart.
   const float* x = nullptr;
-  /// `kPanelRows` sums a row.
+  /// The outputs: `kPanelRows` sums for each row of x.
   float* y = nullptr;
   std::int64_t y_stride = 0;
 
@@ -98,8 +99,8 @@ template <typename Isa, int kRows, typename Source>
   }
 }
 
-/// The GEMM for `kRows` rows, with all sums in registers, which a caller's variables must not compete for. Each sum
-/// is the same chain of operations whatever the rows, so a result does not depend on its batch.
+/// The GEMM for `kRows` rows. It is not inlined, so that the caller's variables cannot push its sums out of registers.
+/// Each sum takes the same operations whatever `kRows` is, so a result does not depend on its batch.
 template <typename Isa, int kRows, typename Source>
 [[gnu::noinline]] void multiply_rows(Source& source, const Gemm& gemm) {
   Source local = source;  // A copy whose address never escapes stays in registers.
@@ -127,7 +128,7 @@ template <typename Isa, int kRows, typename Source>
   source = local;
 }
 
-/// The same for any number of rows up to `kMaxRows`.
+/// Calls the `multiply_rows` that has `gemm.rows` rows, which are at most `kMaxRows`.
 template <typename Isa, int kMaxRows, typename Source>
 void multiply_tile(Source& source, const Gemm& gemm) {
   if constexpr (kMaxRows > 1) {
@@ -157,10 +158,10 @@ struct Upcoming {
   std::int64_t bytes = 0;
 };
 
-/// Multiplies a decoded block, and spreads the fetching of `upcoming` over the arithmetic.
+/// Multiplies a decoded block, and prefetches a part of `upcoming` before each tile of rows.
 template <typename Isa>
 void multiply_decoded(const float* block, const Gemm& gemm, Upcoming upcoming) {
-  // Even tiles: a last tile of one row would wait on its own sums.
+  // The tiles have nearly equal heights, because a tile of one row has too few sums to hide an FMA's latency.
   const std::int64_t tiles = ceil_div<std::int64_t>(gemm.rows, Isa::kTileRows);
   const std::int64_t longer_tiles = gemm.rows % tiles;
   const std::int64_t short_rows = gemm.rows / tiles;
@@ -175,8 +176,8 @@ void multiply_decoded(const float* block, const Gemm& gemm, Upcoming upcoming) {
   }
 }
 
-/// A few rows multiply the weights as they are decoded, in one or two tiles. More rows share one decoding through the
-/// level 1 cache.
+/// With few rows of inputs, the weights are decoded straight into registers, for each of one or two tiles. With more,
+/// the block is decoded once into the level 1 cache.
 template <typename Isa, typename Source>
 void multiply_block(Source& source, const Gemm& gemm) {
   constexpr int kDirectRows = std::min(Isa::kTileRows, 4);
