@@ -13,8 +13,8 @@
 namespace halfweight::format {
 namespace encoding {
 
-/// A weight as the codec stores it: `code` in its place, and `residual` unless that is 0. The code of a level is its
-/// two's complement.
+/// A weight as the codec stores it: `code` in its position, and for an outlier also the bits that correct it. The code
+/// of an int8 level is its two's complement.
 struct Coded {
   std::uint16_t code = 0;
   std::uint16_t residual = 0;
@@ -74,7 +74,7 @@ class StripWriter {
     if (is_bitmap(codec)) out_.header().origin = high_origin_;
   }
 
-  /// Takes the lanes of each step in order.
+  /// Call it for the steps in order, and within a step for the lanes in order.
   HALFWEIGHT_SHARED void write(int step, int lane, const LaneWeights& weights) {
     if (is_bitmap(codec_)) {
       write_bitmap(step, lane, weights);

@@ -10,8 +10,8 @@
 namespace halfweight::format {
 
 inline constexpr int kLargestLevel = 127;
-/// A weight is its level, times this, times its row's scale. The GPU's decoder gets the first product in one
-/// instruction, and no larger unit would fit its constants.
+/// A weight is its level, times this, times its row's scale. The GPU's decoder turns a byte into its level times this
+/// with one FMA, whose constants would overflow for a larger unit.
 inline constexpr float kLevelUnit = 0x1p-6F;
 /// Added to a level, it gives an unsigned byte.
 inline constexpr int kLevelBias = 128;

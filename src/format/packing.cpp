@@ -6,7 +6,7 @@
 namespace halfweight::format {
 namespace {
 
-// The kernel spends about as long on a residual as on reading this many bits. A bitmap's decoder has no time to spare.
+// An outlier costs the GEMM as much time as reading this many bits; more in a bitmap, whose decoder is already busy.
 constexpr double kDenseResidualCost = 1000;
 constexpr double kBitmapResidualCost = 2000;
 constexpr double kBitmapOverhead = 8.0 * kLowPlaneAt / (kTileRows * kTileColumns);
@@ -15,7 +15,7 @@ bool is_two_four(std::span<const RowSummary> rows) {
   return std::ranges::all_of(rows, [](const RowSummary& row) { return row.surplus == 0; });
 }
 
-/// The rule by which `Format::kAuto` takes the sparse tensor cores: where docs/performance.md has them decode faster.
+/// Whether `Format::kAuto` takes the sparse tensor cores. In bfloat16, a 12-bit bitmap is smaller and decodes faster.
 bool prefers_slots(bool two_four, DType dtype) { return two_four && dtype == DType::kFloat16; }
 
 Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {

@@ -25,7 +25,7 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
 
 struct Packing {
   Codec codec;
-  /// Of each tile, and then the end, in units of `kTileAlignment`.
+  /// Where each tile starts, and then where the last ends, in units of `kTileAlignment`.
   std::vector<std::uint32_t> starts;
   /// One for each row of the tile grid if the codec has row scales, else none.
   std::vector<float> scales;
@@ -39,10 +39,10 @@ struct Packing {
   [[nodiscard]] std::int64_t bytes() const { return tile_bytes() + (4 * (std::ssize(starts) + std::ssize(scales))); }
 };
 
-/// Applies `count_strip` to the whole matrix. A plan's last call is for the codec of its result.
+/// Applies `count_strip` to the whole matrix. The functions below call it last for the codec that they return.
 using StripCounter = std::function<std::vector<StripCounts>(Codec)>;
 
-/// Lays the tiles out in `codec` or its sibling: a 16-bit one if residuals swell a 12-bit tile past `kMaxTileBytes`,
+/// Lays the tiles out in `codec` or its sibling: a 16-bit one if outliers swell a 12-bit tile past `kMaxTileBytes`,
 /// and three-layer for 2:4 if a group has a surplus. Three-layer tiles may exceed `kMaxTileBytes`.
 Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype, const StripCounter& count_strips);
 

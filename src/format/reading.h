@@ -1,4 +1,4 @@
-// Walks the lists of a tile on the host.
+// Reads a tile's outliers and moves on the host.
 #pragma once
 
 #include <cstdint>

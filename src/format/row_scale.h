@@ -1,4 +1,4 @@
-// A row's scale. For the 12-bit code, it is the power of two that moves the row into that code's window.
+// A row's scale. For the 12-bit code, it is the power of two that moves the row into the code's range, its *window*.
 #pragma once
 
 #include <algorithm>
@@ -23,12 +23,12 @@ struct RowSummary {
   int outside = 0;
   /// The non-zeros past the second of each group of four; 0 in a 2:4 row.
   int surplus = 0;
-  /// See `magnitude_of`.
+  /// The bits of the largest magnitude.
   std::uint16_t largest = 0;
 };
 
-/// `histogram` counts the row's non-zeros by exponent field. The scale covers as many as it can while every weight,
-/// covered or not, stays exact; a scale of 1 always does.
+/// `histogram` counts the row's non-zeros by exponent field. Of the scales that leave every weight exact, as 1 always
+/// does, this takes the one that moves the most weights into the window.
 HALFWEIGHT_SHARED inline RowSummary summarize_row(const int* histogram, int surplus, std::uint16_t largest) {
   constexpr int kBias = 127;
   constexpr int kLargestShift = 126;          // The scale and its inverse are normal numbers.

@@ -1,4 +1,4 @@
-// What the encoders of all codecs share: their source, the size of a tile, and the writing of a strip's residuals.
+// What the encoders of all codecs share: their source, the size of a tile, and the writing of a strip's outliers.
 #pragma once
 
 #include <algorithm>
@@ -46,7 +46,7 @@ struct StripCounts {
 /// Byte offsets of the parts of a tile that vary.
 struct TileLayout {
   int high_plane = 0;
-  /// Of each strip's tail: its runs, if it has any, and then its residuals.
+  /// Where each strip's lists start: its runs of moves, if it has any, and then its outliers.
   int tails[kStrips]{};
   int end = 0;
 };
@@ -91,7 +91,7 @@ HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts*
 
 namespace encoding {
 
-/// A strip's view of its tile, which starts out zeroed.
+/// Writes one strip's parts of a tile. The tile must start out zeroed.
 class StripOutput {
  public:
   HALFWEIGHT_SHARED StripOutput(Codec codec, int strip, const StripCounts* counts, std::uint8_t* tile)
@@ -107,7 +107,7 @@ class StripOutput {
     return at<StripHeader>(strip_ * int{sizeof(StripHeader)});
   }
 
-  /// Add a word's residuals, end the word, and go on with the next.
+  /// For each word in order, call this for each of its outliers, and then `end_word`.
   HALFWEIGHT_SHARED void add_residual(std::uint16_t bits, int lane, int place) {
     at<Residual>(residual_at_) = {
         .bits = bits, .lane = static_cast<std::uint8_t>(lane), .place = static_cast<std::uint8_t>(place)};

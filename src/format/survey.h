@@ -9,7 +9,7 @@
 
 namespace halfweight::format {
 
-/// What a matrix becomes on the GPU.
+/// The codec and the size that a matrix would have on the GPU.
 struct Survey {
   std::string_view codec;
   std::int64_t nonzeros = 0;
@@ -23,7 +23,7 @@ struct Survey {
   std::int64_t bytes = 0;
 };
 
-/// -0.0 is a zero.
+/// Counts -0.0 as a zero.
 std::int64_t count_nonzeros(std::span<const Half> values);
 
 /// Works on the host, on all threads. `weights` is row-major.

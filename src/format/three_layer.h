@@ -8,11 +8,11 @@
 //   for each strip, from a multiple of 8: MoveRun[], then Residual[]
 //
 // 1. Only the first operand is stored.
-// 2. Its slots that would be zero hold surplus values. A move takes one from its holder to its home in the second
-//    operand, and leaves a zero. A strip's moves rise in both, and are coded as distances (PDD).
-// 3. The surplus that is left over is residuals, by word, whose `lane` and `place` name a home.
+// 2. Its slots that would be zero store surplus values. A *move* takes one from that slot, its *holder*, to its slot in
+//    the second operand, its *home*. Both rise along a strip's moves, and are coded as distances (the paper's PDD).
+// 3. Surplus values that find no holder are outliers, listed by word, whose `lane` and `place` name their home.
 //
-// A 2:4 tile is the same with no moves and no residuals.
+// A 2:4 tile is the same with no moves and no outliers.
 #pragma once
 
 #include <cstdint>
@@ -86,7 +86,7 @@ struct MoveRun {
 inline constexpr int kMoveStartsAt = kBodyAt;
 inline constexpr int kMetadataAt = kMoveStartsAt + (kStrips * sizeof(MoveStart));
 inline constexpr int kSlotsAt = kMetadataAt + (kStrips * kLanes * kWords * 4);
-/// Where the first strip's runs start. A strip's lie from its header's `origin` up to its first residual.
+/// Where the first strip's runs start. A strip's lie from its header's `origin` up to its first outlier.
 inline constexpr int kRunsAt = kSlotsAt + (kStrips * kOperandBytes);
 
 HALFWEIGHT_SHARED constexpr int metadata_at(int strip, int word, int lane) {

@@ -20,7 +20,7 @@ HALFWEIGHT_SHARED inline int lowest_bit(std::uint32_t bits) {
 #endif
 }
 
-/// A set of a strip's slots, which gives them up in the order of their numbers.
+/// A set of a strip's slots. `take` removes and returns them in the order of their numbers.
 class SlotSet {
  public:
   /// Adds those of a group's two slots whose bits are set in `which`.
@@ -97,8 +97,8 @@ class Arranger {
   unsigned home_ = kFirst;
 };
 
-/// Sorts a strip's weights into the three layers: call `arrange`, then `move`. What then remains in `homes` is
-/// residual.
+/// Sorts a strip's weights into the three layers: call `arrange`, then `move`. What then remains in `homes` are
+/// the outliers.
 class Layers {
  public:
   HALFWEIGHT_SHARED Layers(const Source& source, int index)
@@ -209,7 +209,7 @@ HALFWEIGHT_SHARED inline void encode_layers(const Source& source, int index, con
         ++coded;
       });
 
-  // By place, so that the residuals which a warp scatters at once lie in different banks where they can.
+  // By place, so that the outliers which a warp scatters at once lie in different banks where they can.
   for (int place = 0; place < kPlaces; ++place) {
     for (int lane = 0; lane < kLanes && counts[strip].residuals > 0; ++lane) {
       if (layers.homes().contains(lane, place)) out.add_residual(surplus(lane, place), lane, place);

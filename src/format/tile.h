@@ -40,12 +40,12 @@ HALFWEIGHT_SHARED constexpr int element_column(int lane, int element) {
   return (lane % 4 * 2) + (element % 2) + (element / 4 * 8);
 }
 
-/// A lane's non-zeros are streamed in the order 7 6 5 4 0 1 2 3. Both groups of four then grow away from one pivot,
-/// so one 8-value window around the pivot holds them all.
+/// A lane's non-zeros are stored in the order 7 6 5 4 0 1 2 3. The boundary between elements 4 and 0 is the lane's
+/// *pivot*. However many are zero, the eight values around the pivot hold them all, so the decoder loads just those.
 HALFWEIGHT_SHARED constexpr int streamed_element(int i) { return i < 4 ? 7 - i : i - 4; }
-/// A stream's first position, so that the window of the first lane starts at 0 or later.
+/// The position of a tile's first value. It leaves room for the first lane to load the values before its pivot.
 inline constexpr int kStreamStart = 8;
-/// A step's stored position lies this far before its first value: a window starts four values before its pivot.
+/// A step's stored position lies this far before its first value, since a lane loads from that far before its pivot.
 inline constexpr int kWindowLead = 4;
 
 /// A step's mask bits lie one to a nibble, where one multiplication turns them into a byte permutation.
@@ -62,19 +62,19 @@ inline constexpr int kWindowBinades = 16;
 /// strips keep their codes in a plane of bytes, and the other two keep theirs in the same plane, four bits further on.
 HALFWEIGHT_SHARED constexpr int code_shift(int strip) { return strip / 2 * 4; }
 
-/// A weight outside the window. Exclusive-or with `bits` turns what its position decodes to into its value.
+/// An outlier: a weight that its position cannot hold. Its value is what the position decodes to, xor `bits`.
 struct Residual {
   std::uint16_t bits;
   std::uint8_t lane;
-  /// step % kStepsPerWord * kElements + element.
+  /// Which of the lane's 32 elements in the word: step % kStepsPerWord * kElements + element.
   std::uint8_t place;
 };
 
-/// Byte offsets within the tile.
+/// Where a strip's parts of varying size lie, as byte offsets within the tile.
 struct StripHeader {
   /// With a bitmap, where the high byte of position 0 would lie for this strip. With slots, where its moves start.
   std::uint16_t origin;
-  /// Word w's residuals lie from entry w to entry w + 1.
+  /// Word w's outliers lie from entry w to entry w + 1.
   std::uint16_t residuals[kWords + 1];
 };
 
