@@ -46,45 +46,45 @@ endfunction()
 # halfweight_flat_kernels(KIND CODECS...) adds the flat kernels of the named codecs.
 function(halfweight_flat_kernels kind)
   foreach(codec ${ARGN})
-    halfweight_instance(${kind} linear/flat_kernels.cu "CODEC \"${codec}\"")
+    halfweight_instance(${kind} kernels/gemm/flat_kernels.cu "CODEC \"${codec}\"")
   endforeach()
   set(kernels ${kernels} PARENT_SCOPE)
 endfunction()
 
 # Every set of kernels needs these.
 set(kernels "")
-halfweight_kernels(portable linear/packer.cu pruning/kernels.cu sampling/history.cu timing/bandwidth.cu)
-halfweight_instance(portable sampling/kernel.cu)
-halfweight_kernels(all linear/expand.cu ops/elementwise.cu portable/norm.cu)
+halfweight_kernels(portable kernels/gemm/packer.cu pruning/kernels.cu kernels/sampling/history.cu measure/bandwidth.cu)
+halfweight_instance(portable kernels/sampling/kernel.cu)
+halfweight_kernels(all kernels/gemm/expand.cu kernels/elementwise/elementwise.cu kernels/norm/block_norm.cu)
 
-# See HALFWEIGHT_BUILT_TARGETS in runtime/target.h.
-set(built_targets 0)
+# See HALFWEIGHT_BUILT_KERNEL_SETS in runtime/target.h.
+set(built_sets 0)
 if(portable IN_LIST HALFWEIGHT_KERNEL_SETS)
-  string(APPEND built_targets +4)
-  halfweight_kernels(portable portable/attention.cu portable/flat_gemm.cu)
+  string(APPEND built_sets +4)
+  halfweight_kernels(portable kernels/attention/portable_attention.cu kernels/gemm/portable_gemm.cu)
 endif()
 if(ampere IN_LIST HALFWEIGHT_KERNEL_SETS)
-  string(APPEND built_targets +2)
-  halfweight_instance(ampere attention/decode.cu)
-  halfweight_instance(ampere attention/prefill.cu)
+  string(APPEND built_sets +2)
+  halfweight_instance(ampere kernels/attention/decode.cu)
+  halfweight_instance(ampere kernels/attention/prefill.cu)
   halfweight_flat_kernels(ampere ${codecs})
 endif()
 if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
-  string(APPEND built_targets +1)
-  halfweight_kernels(hopper attention/decode.cu attention/prefill.cu ops/norm.cu sampling/kernel.cu)
-  halfweight_instance(hopper chain/kernel.cu "DTYPE kBFloat16")
-  halfweight_instance(hopper chain/kernel.cu "DTYPE kFloat16")
+  string(APPEND built_sets +1)
+  halfweight_kernels(hopper kernels/attention/decode.cu kernels/attention/prefill.cu kernels/norm/cluster_norm.cu kernels/sampling/kernel.cu)
+  halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kBFloat16")
+  halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kFloat16")
   halfweight_flat_kernels(hopper ${codecs})
 endif()
-math(EXPR built_targets ${built_targets})
+math(EXPR built_sets ${built_sets})
 
 if(HALFWEIGHT_HIP)
   halfweight_hip_kernels(halfweight_amd_kernels ${kernels})
-  set(vendor_sources amd/algebra.cpp amd/blas.cpp amd/memory.cpp amd/rocblas.cpp)
+  set(vendor_sources pruning/algebra_amd.cpp runtime/amd/blas.cpp runtime/amd/memory.cpp runtime/amd/rocblas.cpp)
   set(vendor_libraries halfweight_amd_kernels halfweight_hip)
   cmake_path(GET HALFWEIGHT_HIP_LIBRARY PARENT_PATH vendor_folder)
 else()
-  set(vendor_sources ${kernels} nvidia/algebra.cpp nvidia/blas.cpp nvidia/driver.cpp nvidia/memory.cpp
+  set(vendor_sources ${kernels} pruning/algebra_nvidia.cpp runtime/nvidia/blas.cpp runtime/nvidia/driver.cpp runtime/nvidia/pool_allocator.cpp
                      runtime/tensor_map.cpp)
   set(vendor_libraries CUDA::cudart_static)
   set(vendor_folder ${CUDAToolkit_LIBRARY_DIR})
@@ -93,19 +93,19 @@ endif()
 halfweight_layer(gpu
   SOURCES
     ${vendor_sources}
-    chain/sequencer.cpp
+    exec/fuse.cpp
     layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
-    linear/flat_gemm.cpp linear/multiplier.cpp
+    kernels/gemm/flat_schedule.cpp exec/gemm_runner.cpp
     pruning/solvers.cpp pruning/workbench.cpp
-    runtime/cuda.cpp runtime/device.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
-    runtime/unpooled_memory.cpp
-    sampling/device_sampler.cpp
-    timing/attention.cpp timing/attention_rig.cpp timing/linear.cpp timing/linear_rig.cpp timing/stopwatch.cpp
-    tuning/choice.cpp tuning/profile.cpp tuning/table.cpp tuning/tuning.cpp
-    backend.cpp calibration.cpp executor.cpp kernels.cpp step_tables.cpp uploader.cpp weights.cpp
+    runtime/cuda.cpp runtime/context.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
+    runtime/allocator.cpp
+    kernels/sampling/device_sampler.cpp
+    measure/attention.cpp measure/attention_rig.cpp measure/linear.cpp measure/linear_rig.cpp measure/stopwatch.cpp
+    measure/choice.cpp measure/tuner.cpp tuning/table.cpp tuning/tuning.cpp
+    exec/backend.cpp exec/calibration.cpp exec/executor.cpp kernels/dispatch.cpp exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
   USES format model sampling
   PRIVATE ${vendor_libraries} ${CMAKE_DL_LIBS})
-target_compile_definitions(halfweight_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:HALFWEIGHT_BUILT_TARGETS=${built_targets}>)
+target_compile_definitions(halfweight_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:HALFWEIGHT_BUILT_KERNEL_SETS=${built_sets}>)
 set_source_files_properties(tuning/table.cpp PROPERTIES COMPILE_DEFINITIONS HALFWEIGHT_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(runtime/library.cpp PROPERTIES
   COMPILE_DEFINITIONS HALFWEIGHT_GPU_LIBRARY_DIR="${vendor_folder}")

@@ -1,6 +1,6 @@
 if(HALFWEIGHT_HAS_CUDA OR HALFWEIGHT_HIP)
-  halfweight_test(gpu SOURCES attention_test.cpp chain_test.cpp linear_test.cpp sampler_test.cpp soak_test.cpp
-                          step_tables_test.cpp tuning_test.cpp
+  halfweight_test(gpu SOURCES attention_test.cpp persistent_test.cpp gemm_test.cpp sampler_test.cpp soak_test.cpp
+                          step_layout_test.cpp tuning_test.cpp
                   USES backend_harness bench PRIVATE $<IF:$<BOOL:${HALFWEIGHT_HIP}>,halfweight_hip,CUDA::cudart_static>)
   set_target_properties(gpu_test PROPERTIES UNITY_BUILD OFF) # Its sources share file-local names.
 endif()
@@ -10,12 +10,12 @@ if(HALFWEIGHT_HAS_CUDA AND NOT HALFWEIGHT_HIP)
 endif()
 
 if(HALFWEIGHT_HAS_CUDA AND hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
-  # Copies of the kernels that the soak tests use, with injected delays and a short deadline (ptx/delay.cuh). Each
+  # Copies of the kernels that the soak tests use, with injected delays and a short deadline (kernels/sync/delay.cuh). Each
   # defines all that one object of the GPU layer's archive does, so the linker leaves that object out.
   set(for_hopper -gencode=arch=compute_90a,code=sm_90a)
   set(kernels "")
-  halfweight_instance(hopper chain/kernel.cu "DTYPE kBFloat16")
-  halfweight_instance(hopper attention/decode.cu)
+  halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kBFloat16")
+  halfweight_instance(hopper kernels/attention/decode.cu)
   halfweight_flat_kernels(hopper bitmap12 dense12)
   halfweight_kernels(hopper stuck_kernels.cu)
   add_library(halfweight_delayed_kernels OBJECT ${kernels})

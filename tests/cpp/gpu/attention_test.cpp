@@ -7,15 +7,15 @@
 #include <random>
 
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/runtime/target.h"
-#include "backend/gpu/timing/attention_rig.h"
+#include "backend/gpu/measure/attention_rig.h"
+#include "backend/gpu/runtime/device_info.h"
 #include "base/parallel.h"
 #include "base/text.h"
 
 namespace halfweight::test {
 namespace {
 
-bool has_unified_softmax() { return gpu::current_target() != gpu::Target::kPortable; }
+bool has_unified_softmax() { return gpu::current_kernel_set() != gpu::KernelSet::kPortable; }
 
 using gpu::AttentionProblem;
 using gpu::AttentionRig;
@@ -32,7 +32,7 @@ struct Case {
   HeadShape shape;
   std::vector<Request> requests;
   int window = 0;
-  int wave_items = 64;
+  int attention_splits = 64;
   /// Added to every score.
   float shift = 0;
   /// Added to the scores of one key of each request, if `outlier_at` names their positions.
@@ -113,8 +113,8 @@ class Trial {
         dtype_(dtype),
         stream_(stream),
         vectors_(test, dtype),
-        rig_({.shape = test.shape, .dtype = dtype, .window = test.window, .requests = test.requests}, test.wave_items,
-             1, stream) {
+        rig_({.shape = test.shape, .dtype = dtype, .window = test.window, .requests = test.requests},
+             test.attention_splits, 1, stream) {
     for (int request = 0; request < std::ssize(test.requests); ++request) {
       const auto [position, count] = test.requests[request];
       for (int i = 0; i < count; ++i) rows_.push_back({.request = request, .position = position + i});
@@ -271,7 +271,7 @@ class GpuAttention : public testing::Test {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       SCOPED_TRACE(text(test.shape.heads, "/", test.shape.kv_heads, " heads of ", test.shape.head_dim, ", ",
                         dtype == DType::kBFloat16 ? "bfloat16" : "float16", ", window ", test.window, ", wave ",
-                        test.wave_items, ", shift ", test.shift, ", outlier ", test.outlier));
+                        test.attention_splits, ", shift ", test.shift, ", outlier ", test.outlier));
       const Trial trial(test, dtype, stream_.get());
       for (const bool unified : {true, false}) fallbacks += trial.check(unified);
     }
@@ -289,7 +289,7 @@ const std::vector<Request> kRagged = {{0}, {1}, {15}, {16}, {17}, {1100}, {63}, 
 Case with_outliers(const HeadShape& shape, Request request, int splits, float outlier, std::vector<int> positions) {
   return {.shape = shape,
           .requests = std::vector(positions.size(), request),
-          .wave_items = splits * static_cast<int>(positions.size()),
+          .attention_splits = splits * static_cast<int>(positions.size()),
           .outlier = outlier,
           .outlier_at = std::move(positions)};
 }
@@ -315,10 +315,11 @@ TEST_F(GpuAttention, TakesEveryHeadSizeAndGroupOnRaggedBatches) {
   }
 }
 
-TEST_F(GpuAttention, TakesEveryWindowAndWave) {
+TEST_F(GpuAttention, TakesEveryWindowAndCountOfSplits) {
   for (const int window : {1, 16, 37, 200}) check({.shape = {4, 2, 128}, .requests = kRagged, .window = window});
   // One split makes a warp look up its pages twice; the largest wave makes the last split gather in several rounds.
-  for (const int wave : {1, 2, 17, 18, 132}) check({.shape = {4, 2, 64}, .requests = {{18000}}, .wave_items = wave});
+  for (const int splits : {1, 2, 17, 18, 132})
+    check({.shape = {4, 2, 64}, .requests = {{18000}}, .attention_splits = splits});
   check({.shape = {4, 2, 64}, .requests = {{700}, {5}, {2000}, {1}, {2}, {3}, {4}, {6}, {300}}});  // Padded to 16 rows.
 }
 

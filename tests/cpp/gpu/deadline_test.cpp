@@ -4,7 +4,7 @@
 #include <functional>
 #include <iostream>
 
-#include "backend/gpu/chain/sequencer.h"
+#include "backend/gpu/exec/fuse.h"
 #include "gpu/player.h"
 #include "gpu/stuck_kernels.h"
 
@@ -27,7 +27,8 @@ using Wait = std::function<void(cudaStream_t)>;
 class GpuDeadlineDeathTest : public GpuTest {
  protected:
   static void expect_timeout(const Wait& wait) {
-    if (gpu::current_target() != gpu::Target::kHopper) GTEST_SKIP() << "only Hopper's kernels have a copy for tests";
+    if (gpu::current_kernel_set() != gpu::KernelSet::kHopper)
+      GTEST_SKIP() << "only Hopper's kernels have a copy for tests";
     GTEST_FLAG_SET(death_test_style, "threadsafe");  // CUDA does not survive a bare fork.
     EXPECT_EXIT(run_and_exit(wait), testing::ExitedWithCode(1), "a kernel waited too long");
   }
@@ -53,13 +54,13 @@ TEST_F(GpuDeadlineDeathTest, EndsAPersistentKernelWhoseInputNeverArrives) {
     constexpr int kSide = 256;
     const gpu::DeviceBuffer<Half> zeros(std::size_t{kSide} * kSide);
     const gpu::PackedMatrix matrix = gpu::pack(zeros.data(), kSide, kSide, DType::kBFloat16, format::Codec{}, stream);
-    const gpu::Multiplier multiplier(std::array{gpu::Multiplier::Use{.matrix = &matrix, .max_tokens = 1}});
+    const gpu::GemmRunner runner(std::array{gpu::GemmRunner::Use{.matrix = &matrix, .max_tokens = 1}});
     const gpu::DeviceBuffer<float> empty_input = gpu::make_mailboxes(kSide);
     const gpu::DeviceBuffer<std::byte> arena(gpu::Sequencer::kArenaBytes);
     gpu::Sequencer sequencer({.heads = {.heads = 1, .kv_heads = 1, .head_dim = 64}, .hidden_size = kSide},
-                             {.brief = true}, multiplier, arena.data(), stream);
-    sequencer.multiply(matrix, reinterpret_cast<const Half*>(empty_input.data()), 1, {}, gpu::chain::Service::kNone,
-                       nullptr);
+                             {.persistent = true}, runner, arena.data(), stream);
+    sequencer.multiply(matrix, reinterpret_cast<const Half*>(empty_input.data()), 1, {},
+                       gpu::persistent::Prologue::kNone, nullptr);
     sequencer.flush();
     gpu::synchronize(stream);
   });

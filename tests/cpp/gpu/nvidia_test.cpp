@@ -4,8 +4,8 @@
 #include <cstdlib>
 
 #include "backend/gpu/layer/capture.h"
-#include "backend/gpu/nvidia/driver.h"
 #include "backend/gpu/runtime/graph.h"
+#include "backend/gpu/runtime/nvidia/driver.h"
 #include "backend/timing.h"
 #include "gpu/player.h"
 

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/runtime/target.h"
-#include "backend/gpu/step_tables.h"
+#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/runtime/device_info.h"
 #include "backend/harness.h"
 #include "support/tiny_model.h"
 
@@ -66,7 +66,7 @@ class Player {
       : Player(tiny_plan(spec), tensors, techniques, storage) {}
 
   Player(const Plan& plan, const TensorSource& tensors, Techniques techniques = {}, Storage storage = {})
-      : chains_(techniques.persistent && gpu::current_target() == gpu::Target::kHopper),
+      : is_persistent_(techniques.persistent && gpu::current_kernel_set() == gpu::KernelSet::kHopper),
         backend_(gpu::make_backend(with_storage(plan, storage), tensors,
                                    {.max_slots = kRequests,
                                     .max_tokens = 256,
@@ -81,7 +81,7 @@ class Player {
   /// Starts from position 0, and keeps two steps in flight. Expects each step that is small enough to take the
   /// persistent kernel, if there is one.
   Answers play(const Script& script) {
-    const std::int64_t chained_before = stats().persistent_steps;
+    const std::int64_t persistent_before = stats().persistent_steps;
     std::array positions = script.contexts;
     for (int request = 0; request < kRequests; ++request) {
       if (positions[request] == 0) continue;
@@ -107,8 +107,8 @@ class Player {
       if (i > 0) collect(answers);
     }
     collect(answers);
-    const auto chains = [&](int batch) { return chains_ && batch <= gpu::kMaxBriefRows; };
-    EXPECT_EQ(stats().persistent_steps - chained_before, std::ranges::count_if(script.batches, chains));
+    const auto takes = [&](int batch) { return is_persistent_ && batch <= gpu::kMaxPersistentRows; };
+    EXPECT_EQ(stats().persistent_steps - persistent_before, std::ranges::count_if(script.batches, takes));
     return answers;
   }
 
@@ -132,7 +132,7 @@ class Player {
     }
   }
 
-  bool chains_;
+  bool is_persistent_;
   std::unique_ptr<Backend> backend_;
   std::array<int, kRequests * kPagesEach> pages_{};
 };

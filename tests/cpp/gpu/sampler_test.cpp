@@ -1,4 +1,4 @@
-#include "backend/gpu/sampling/device_sampler.h"
+#include "backend/gpu/kernels/sampling/device_sampler.h"
 
 #include <gtest/gtest.h>
 
@@ -28,8 +28,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
     if (const std::string reason = obstacle(); !reason.empty()) GTEST_SKIP() << reason;
     stream_ = make_stream();
     logits_ = DeviceBuffer<float>(kSlots * stride());
-    queries_ = DeviceBuffer<SampleRequest>(kSlots);
-    answers_ = PinnedBuffer<DeviceResult>(kSlots);
+    samples_ = DeviceBuffer<SampleRequest>(kSlots);
+    results_ = PinnedBuffer<DeviceResult>(kSlots);
     reset(GetParam());
   }
 
@@ -58,13 +58,13 @@ class DeviceSampler : public testing::TestWithParam<int> {
   }
 
   static std::vector<SampleRequest> random_draws(std::mt19937& random) {
-    std::vector<SampleRequest> queries;
-    for (int i = 0; i < kSlots; ++i) queries.emplace_back(test::random_draw(random)).slot = kSlots - 1 - i;
-    return queries;
+    std::vector<SampleRequest> samples;
+    for (int i = 0; i < kSlots; ++i) samples.emplace_back(test::random_draw(random)).slot = kSlots - 1 - i;
+    return samples;
   }
 
   void launch(int count) {
-    device_->launch(logits_.data(), stride(), queries_.data(), count, answers_.data(), stream_.get(),
+    device_->launch(logits_.data(), stride(), samples_.data(), count, results_.data(), stream_.get(),
                     device_masks_.data());
   }
 
@@ -80,29 +80,29 @@ class DeviceSampler : public testing::TestWithParam<int> {
     graph_.reset(executable);
   }
 
-  void compare(const std::vector<float>& rows, const std::vector<SampleRequest>& queries) {
+  void compare(const std::vector<float>& rows, const std::vector<SampleRequest>& samples) {
     constexpr Token kUntouched = -7;
-    std::fill_n(answers_.data(), kSlots, DeviceResult{.token = kUntouched});
+    std::fill_n(results_.data(), kSlots, DeviceResult{.token = kUntouched});
     copy(logits_.data(), rows.data(), rows.size(), stream_.get());
-    copy(queries_.data(), queries.data(), queries.size(), stream_.get());
+    copy(samples_.data(), samples.data(), samples.size(), stream_.get());
     if (graph_) {
       check(cudaGraphLaunch(graph_.get(), stream_.get()), "replaying");
     } else {
-      launch(static_cast<int>(queries.size()));
+      launch(static_cast<int>(samples.size()));
     }
     const std::vector<Token> last_drawn = download(device_->last_drawn(), kSlots, stream_.get());
 
-    for (std::size_t i = 0; i < queries.size(); ++i) {
-      SCOPED_TRACE(testing::Message() << "query " << i << ", top-k " << queries[i].top_k << ", top-p "
-                                      << queries[i].top_p << ", temperature " << queries[i].temperature);
-      if (queries[i].slot < 0) {
-        EXPECT_EQ(answers_.data()[i].token, kUntouched);
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << "query " << i << ", top-k " << samples[i].top_k << ", top-p "
+                                      << samples[i].top_p << ", temperature " << samples[i].temperature);
+      if (samples[i].slot < 0) {
+        EXPECT_EQ(results_.data()[i].token, kUntouched);
         continue;
       }
-      const SampleResult ours = to_result(answers_.data()[i], queries[i]);
+      const SampleResult ours = to_result(results_.data()[i], samples[i]);
       SampleResult host =
-          host_->sample(&rows[i * stride()], stride(), std::span(&queries[i], 1), masks_.data()).front();
-      if (queries[i].top > kMaxDeviceTop) host.logprobs.top.clear();
+          host_->sample(&rows[i * stride()], stride(), std::span(&samples[i], 1), masks_.data()).front();
+      if (samples[i].top > kMaxDeviceTop) host.logprobs.top.clear();
       EXPECT_EQ(ours.finite, host.finite);
       expect_same(ours.logprobs.chosen, host.logprobs.chosen);
       ASSERT_EQ(ours.logprobs.top.size(), host.logprobs.top.size());
@@ -115,8 +115,8 @@ class DeviceSampler : public testing::TestWithParam<int> {
  private:
   Stream stream_;
   DeviceBuffer<float> logits_;
-  DeviceBuffer<SampleRequest> queries_;
-  PinnedBuffer<DeviceResult> answers_;
+  DeviceBuffer<SampleRequest> samples_;
+  PinnedBuffer<DeviceResult> results_;
   std::vector<std::uint32_t> masks_;
   DeviceBuffer<std::uint32_t> device_masks_;
   std::optional<Sampler> device_;
@@ -136,12 +136,12 @@ TEST_P(DeviceSampler, ScoresLikeTheHostWithAndWithoutPaddingIds) {
   std::mt19937 random(2);
   for (const int token_count : {GetParam(), GetParam() / 2}) {
     reset(token_count);
-    std::vector<SampleRequest> queries = random_draws(random);
+    std::vector<SampleRequest> samples = random_draws(random);
     for (int i = 0; i < kSlots; ++i) {
-      queries[i].top = std::min(GetParam(), std::array{0, 1, kMaxDeviceTop, kMaxDeviceTop + 1}[i / 2]);
-      if (i % 2 == 1) queries[i].target = static_cast<Token>(random() % GetParam());
+      samples[i].top = std::min(GetParam(), std::array{0, 1, kMaxDeviceTop, kMaxDeviceTop + 1}[i / 2]);
+      if (i % 2 == 1) samples[i].target = static_cast<Token>(random() % GetParam());
     }
-    compare(random_rows(random), queries);
+    compare(random_rows(random), samples);
   }
 }
 
@@ -149,20 +149,20 @@ TEST_P(DeviceSampler, KeepsHistoriesLikeTheHost) {
   std::mt19937 random(3);
   const std::vector<float> rows = random_rows(random);
   for (const int length : {3000, 0, 5}) {
-    std::vector<SampleRequest> queries = random_draws(random);
-    for (SampleRequest& query : queries) {
-      History history{.slot = query.slot};
+    std::vector<SampleRequest> samples = random_draws(random);
+    for (SampleRequest& sample : samples) {
+      History history{.slot = sample.slot};
       for (int i = 0; i < length; ++i) {
         (i % 2 == 0 ? history.prompt : history.output).push_back(static_cast<Token>(random() % GetParam()));
       }
       set_history(history);
-      query.presence_penalty = test::one_of(random, {0.0F, -1.0F, 1.5F});
-      query.frequency_penalty = test::one_of(random, {0.0F, -0.3F, 0.7F});
-      query.repetition_penalty = test::one_of(random, {1.0F, 0.8F, 1.3F});
+      sample.presence_penalty = test::one_of(random, {0.0F, -1.0F, 1.5F});
+      sample.frequency_penalty = test::one_of(random, {0.0F, -0.3F, 0.7F});
+      sample.repetition_penalty = test::one_of(random, {1.0F, 0.8F, 1.3F});
     }
     for (int step = 0; step < 3; ++step) {
-      compare(rows, queries);
-      for (SampleRequest& query : queries) ++query.position;
+      compare(rows, samples);
+      for (SampleRequest& sample : samples) ++sample.position;
     }
   }
 }
@@ -172,25 +172,25 @@ TEST_P(DeviceSampler, MasksAndBiasesLikeTheHost) {
   const auto any_token = [&] { return static_cast<Token>(random() % GetParam()); };
   const int words = mask_words(GetParam());
   for (const int count : {1, 5, 1000, 50'000}) {
-    std::vector<SampleRequest> queries = random_draws(random);
+    std::vector<SampleRequest> samples = random_draws(random);
     std::vector<std::uint32_t> masks(static_cast<std::size_t>(kSlots) * words);
-    for (SampleRequest& query : queries) {
-      History history{.slot = query.slot, .prompt = {any_token()}};
+    for (SampleRequest& sample : samples) {
+      History history{.slot = sample.slot, .prompt = {any_token()}};
       for (int i = 0; i < count; ++i) {
         const auto token = static_cast<unsigned>(any_token());
-        masks[(query.slot * words) + (token / kMaskWordBits)] |= 1U << (token % kMaskWordBits);
+        masks[(sample.slot * words) + (token / kMaskWordBits)] |= 1U << (token % kMaskWordBits);
         if (i < 1000) history.logit_bias.emplace_back(any_token(), test::one_of(random, {-100.0F, 0.3F, 7.0F}));
       }
       set_history(history);
-      query.mask = query.slot % 4 == 0 ? kNoMask : query.slot * words;
-      query.biased = query.slot % 2 == 0;
-      query.repetition_penalty = query.biased ? test::one_of(random, {1.0F, 1.3F}) : 1;
-      query.top = 1;
+      sample.mask = sample.slot % 4 == 0 ? kNoMask : sample.slot * words;
+      sample.biased = sample.slot % 2 == 0;
+      sample.repetition_penalty = sample.biased ? test::one_of(random, {1.0F, 1.3F}) : 1;
+      sample.top = 1;
     }
     set_masks(masks);
     const std::vector<float> rows = random_rows(random);
-    compare(rows, queries);
-    compare(rows, queries);
+    compare(rows, samples);
+    compare(rows, samples);
   }
 }
 
@@ -198,27 +198,27 @@ TEST_P(DeviceSampler, BarsEndingsLikeTheHost) {
   std::mt19937 random(7);
   const std::vector<float> rows = random_rows(random);
   set_masks(std::vector<std::uint32_t>(mask_words(GetParam()), ~1U));
-  std::vector<SampleRequest> queries = random_draws(random);
+  std::vector<SampleRequest> samples = random_draws(random);
   for (int i = 0; i < kSlots; ++i) {
     // The likeliest tokens are the endings, so that barring them changes the draw.
-    History history{.slot = queries[i].slot};
+    History history{.slot = samples[i].slot};
     const std::span<const float> row(&rows[i * stride()], GetParam());
     for (const Logprob& entry : sampling::top_logprobs(row, std::min(GetParam() / 2, 500))) {
       history.endings.push_back(entry.token);
     }
     history.logit_bias = {{history.endings.back(), 100.0F}};
     set_history(history);
-    queries[i].biased = i % 2 == 0;
-    queries[i].mask = i % 4 == 0 ? 0 : kNoMask;
-    queries[i].frequency_penalty = i % 4 == 2 ? 0.5F : 0;
-    queries[i].top = 1;
+    samples[i].biased = i % 2 == 0;
+    samples[i].mask = i % 4 == 0 ? 0 : kNoMask;
+    samples[i].frequency_penalty = i % 4 == 2 ? 0.5F : 0;
+    samples[i].top = 1;
   }
   for (const bool bars : {true, true, false}) {
-    for (SampleRequest& query : queries) {
-      query.bars_endings = bars;
-      ++query.position;
+    for (SampleRequest& sample : samples) {
+      sample.bars_endings = bars;
+      ++sample.position;
     }
-    compare(rows, queries);
+    compare(rows, samples);
   }
 }
 
@@ -228,18 +228,18 @@ TEST_P(DeviceSampler, ANonFiniteRowFailsAlone) {
   rows[0] = NAN;
   rows[(2 * stride()) + GetParam() - 1] = INFINITY;
   rows[(4 * stride()) + (GetParam() / 2)] = -INFINITY;
-  std::vector<SampleRequest> queries = random_draws(random);
-  for (SampleRequest& query : queries) query.top = 2;
-  compare(rows, queries);
+  std::vector<SampleRequest> samples = random_draws(random);
+  for (SampleRequest& sample : samples) sample.top = 2;
+  compare(rows, samples);
 }
 
 TEST_P(DeviceSampler, ReplaysAsAGraphAndSkipsPadding) {
   std::mt19937 random(5);
   capture();
   for (const int used : {kSlots, 3, 0}) {
-    std::vector<SampleRequest> queries = random_draws(random);
-    for (int i = used; i < kSlots; ++i) queries[i].slot = -1;
-    compare(random_rows(random), queries);
+    std::vector<SampleRequest> samples = random_draws(random);
+    for (int i = used; i < kSlots; ++i) samples[i].slot = -1;
+    compare(random_rows(random), samples);
   }
 }
 

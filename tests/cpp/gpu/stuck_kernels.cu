@@ -1,5 +1,5 @@
-#include "backend/gpu/ptx/barrier.cuh"
-#include "backend/gpu/ptx/mailbox.cuh"
+#include "backend/gpu/kernels/sync/barrier.cuh"
+#include "backend/gpu/kernels/sync/mailbox.cuh"
 #include "gpu/stuck_kernels.h"
 
 namespace halfweight::test {

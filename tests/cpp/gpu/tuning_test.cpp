@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "backend/gpu/tuning/choice.h"
+#include "backend/gpu/measure/choice.h"
 #include "backend/gpu/tuning/table.h"
 #include "support/codecs.h"
 #include "support/temp_folder.h"
@@ -18,15 +18,15 @@ using testing::HasSubstr;
 using testing::Pair;
 
 const gpu::DeviceInfo kDevice{.name = "Some GPU/\"80 GB\"", .multiprocessors = 132};
-constexpr gpu::MatrixKey kMatrix{6144, 4096, named("bitmap12"), DType::kBFloat16};
-constexpr gpu::MatrixKey kOtherMatrix{6144, 4096, named("dense16"), DType::kFloat16};
+constexpr gpu::MatrixShape kMatrix{6144, 4096, named("bitmap12"), DType::kBFloat16};
+constexpr gpu::MatrixShape kOtherMatrix{6144, 4096, named("dense16"), DType::kFloat16};
 constexpr gpu::HeadShape kHeads{32, 8, 128};
 
-bool is_empty(const Tuning& tuning) { return tuning.matrices.empty() && tuning.waves.empty(); }
+bool is_empty(const Tuning& tuning) { return tuning.matrices.empty() && tuning.attention.empty(); }
 
 class TuningTable : public testing::Test {
  protected:
-  void SetUp() override { gpu::save_tuning(kDevice, {.matrices = {{kMatrix, {2, 384}}}, .waves = {{kHeads, 33}}}); }
+  void SetUp() override { gpu::save_tuning(kDevice, {.matrices = {{kMatrix, {2, 384}}}, .attention = {{kHeads, 33}}}); }
   void TearDown() override { fs::remove_all(path().parent_path()); }
   static fs::path path() { return gpu::table_path(kDevice); }
 };
@@ -35,17 +35,17 @@ TEST_F(TuningTable, LiesInTheCacheAndGivesBackItsChoices) {
   EXPECT_EQ(path().parent_path(), fs::path(std::getenv("XDG_CACHE_HOME")) / "halfweight" / "tuning");
   EXPECT_THAT(std::vector(fs::directory_iterator(path().parent_path()), {}), ElementsAre(path()));
   const Tuning tuning = gpu::load_tuning(kDevice);
-  for (const bool finished : {false, true})
-    EXPECT_THAT(tuning.crossovers(kMatrix, finished), testing::FieldsAre(2, 384));
-  EXPECT_EQ(tuning.wave_items(kHeads), 33);
+  for (const bool has_epilogue : {false, true})
+    EXPECT_THAT(tuning.crossovers(kMatrix, has_epilogue), testing::FieldsAre(2, 384));
+  EXPECT_EQ(tuning.attention_splits(kHeads), 33);
 }
 
 TEST_F(TuningTable, KeepsOtherModelsEntriesAndReplacesItsOwn) {
-  gpu::save_tuning(kDevice, {.matrices = {{kOtherMatrix, {0, 1024}}}, .waves = {{kHeads, 16}}});
+  gpu::save_tuning(kDevice, {.matrices = {{kOtherMatrix, {0, 1024}}}, .attention = {{kHeads, 16}}});
   const Tuning tuning = gpu::load_tuning(kDevice);
   EXPECT_THAT(tuning.matrices,
               ElementsAre(Pair(kMatrix, testing::FieldsAre(2, 384)), Pair(kOtherMatrix, testing::FieldsAre(0, 1024))));
-  EXPECT_THAT(tuning.waves, ElementsAre(Pair(kHeads, 16)));
+  EXPECT_THAT(tuning.attention, ElementsAre(Pair(kHeads, 16)));
 }
 
 TEST_F(TuningTable, BelongsToOneKindOfGpu) {
@@ -89,8 +89,8 @@ TEST_F(TuningTable, SurvivesDamageAndIsWrittenAnew) {
     write_file(path(), good.substr(0, i));
     EXPECT_TRUE(is_empty(gpu::load_tuning(kDevice))) << "cut at " << i;
   }
-  gpu::save_tuning(kDevice, {.waves = {{kHeads, 8}}});
-  EXPECT_THAT(gpu::load_tuning(kDevice).waves, ElementsAre(Pair(kHeads, 8)));
+  gpu::save_tuning(kDevice, {.attention = {{kHeads, 8}}});
+  EXPECT_THAT(gpu::load_tuning(kDevice).attention, ElementsAre(Pair(kHeads, 8)));
 }
 
 TEST_F(TuningTable, SaysWhenItCannotBeWrittenAndLeavesNothing) {

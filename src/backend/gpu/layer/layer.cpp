@@ -7,8 +7,8 @@
 #include <functional>
 
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/kernels/gemm/expand.h"
 #include "backend/gpu/layer/scratch_pool.h"
-#include "backend/gpu/linear/expand.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -42,18 +42,18 @@ class Layer final : public LinearLayer, public std::enable_shared_from_this<Laye
 
   void multiply(const Half* x, std::int64_t tokens, Half* out, void* stream) const override {
     const std::int64_t slice = std::min<std::int64_t>(tokens, ScratchPool::max_tokens(matrix_));
-    run(static_cast<int>(slice), stream, [&](const Multiplier& multiplier) {
+    run(static_cast<int>(slice), stream, [&](const GemmRunner& runner) {
       for (std::int64_t first = 0; first < tokens; first += slice) {
-        multiplier.multiply(
+        runner.multiply(
             matrix_, row_at(x, first, pitch_of(matrix_.columns)), static_cast<int>(std::min(slice, tokens - first)),
-            Finish{.bias = bias_.data(), .out = row_at(out, first, matrix_.rows)}, static_cast<cudaStream_t>(stream));
+            Epilogue{.bias = bias_.data(), .out = row_at(out, first, matrix_.rows)}, static_cast<cudaStream_t>(stream));
       }
     });
   }
 
   void unpack(Half* out, void* stream) const override {
     run(0, stream,
-        [&](const Multiplier&) { launch_expand(matrix_, 0, rows_, out, static_cast<cudaStream_t>(stream)); });
+        [&](const GemmRunner&) { launch_expand(matrix_, 0, rows_, out, static_cast<cudaStream_t>(stream)); });
   }
 
  private:

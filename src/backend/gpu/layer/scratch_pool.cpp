@@ -35,7 +35,7 @@ void ScratchPool::add(const PackedMatrix& matrix) {
   const std::scoped_lock lock(mutex_);
   if (matrices_.empty()) tuning_ = load_tuning(device_info());
   // Its first use could come while a graph is recorded.
-  if (tuning_.crossovers(MatrixKey::of(matrix), /*finished=*/true).path(max_tokens(matrix)) == Path::kExpand)
+  if (tuning_.crossovers(MatrixShape::of(matrix), /*has_epilogue=*/true).path(max_tokens(matrix)) == Path::kExpand)
     Blas::preload();
   matrices_.insert(&matrix);
   ++added_;
@@ -45,26 +45,26 @@ void ScratchPool::add(const PackedMatrix& matrix) {
 void ScratchPool::remove(const PackedMatrix& matrix) noexcept {
   const std::scoped_lock lock(mutex_);
   // Not the streams or the device: a garbage collector can get here while one of them is being captured.
-  for (const auto& [id, lane] : lanes_) cudaEventSynchronize(lane.idle.get());
+  for (const auto& [id, own] : streams_) cudaEventSynchronize(own.idle.get());
   matrices_.erase(&matrix);
   if (!matrices_.empty()) return;
-  lanes_.clear();
+  streams_.clear();
   spares_.clear();
 }
 
 void ScratchPool::run(const std::shared_ptr<const PackedMatrix>& matrix, int tokens, cudaStream_t stream,
-                      const std::function<void(const Multiplier&)>& enqueue) {
+                      const std::function<void(const GemmRunner&)>& enqueue) {
   std::shared_ptr<Recording> recording;  // Outlives the lock, because dropping it can remove matrices.
   const std::scoped_lock lock(mutex_);
   if (const std::optional<Capture> capture = Capture::of(stream)) {
     recording = recording_of(*capture);
     recording->matrices.insert(matrix);
-    return enqueue(*scratch_for(*recording, stream, power_for(tokens)).multiplier);
+    return enqueue(*scratch_for(*recording, stream, power_for(tokens)).runner);
   }
   prepare_spare(power_for(tokens));
-  const Lane& lane = lane_for(stream, power_for(tokens));
-  enqueue(*lane.scratch.multiplier);
-  check(cudaEventRecord(lane.idle.get(), stream), "queuing a product");
+  const StreamScratch& own = scratch_of(stream, power_for(tokens));
+  enqueue(*own.scratch.runner);
+  check(cudaEventRecord(own.idle.get(), stream), "queuing a product");
 }
 
 bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
@@ -72,32 +72,32 @@ bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
 }
 
 ScratchPool::Scratch ScratchPool::make_scratch(int tokens) const {
-  std::vector<Multiplier::Use> uses;
+  std::vector<GemmRunner::Use> uses;
   uses.reserve(matrices_.size());
   for (const PackedMatrix* matrix : matrices_)
-    uses.push_back({.matrix = matrix, .max_tokens = std::min(tokens, max_tokens(*matrix)), .finished = true});
-  return {.multiplier = std::make_unique<Multiplier>(uses, tuning_), .matrices = added_, .tokens = tokens};
+    uses.push_back({.matrix = matrix, .max_tokens = std::min(tokens, max_tokens(*matrix)), .has_epilogue = true});
+  return {.runner = std::make_unique<GemmRunner>(uses, tuning_), .matrices = added_, .tokens = tokens};
 }
 
 void ScratchPool::prepare_spare(int tokens) {
   if (tokens <= kMaxSpareTokens && !serves(spares_[tokens], tokens)) spares_[tokens] = make_scratch(tokens);
 }
 
-ScratchPool::Lane& ScratchPool::lane_for(cudaStream_t stream, int tokens) {
+ScratchPool::StreamScratch& ScratchPool::scratch_of(cudaStream_t stream, int tokens) {
 #ifdef HALFWEIGHT_HIP  // Streams have no ids before ROCm 7.1. Those that share a handle take turns.
-  Lane& lane = lanes_[reinterpret_cast<std::uintptr_t>(stream)];
-  check(cudaStreamWaitEvent(stream, lane.idle.get()), "queuing a product");
+  StreamScratch& own = streams_[reinterpret_cast<std::uintptr_t>(stream)];
+  check(cudaStreamWaitEvent(stream, own.idle.get()), "queuing a product");
 #else
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "looking at a stream");
-  Lane& lane = lanes_[id];
+  StreamScratch& own = streams_[id];
 #endif
-  if (!serves(lane.scratch, tokens)) {
-    check(cudaEventSynchronize(lane.idle.get()), "running kernels");
-    lane.scratch = {};
-    lane.scratch = make_scratch(tokens);
+  if (!serves(own.scratch, tokens)) {
+    check(cudaEventSynchronize(own.idle.get()), "running kernels");
+    own.scratch = {};
+    own.scratch = make_scratch(tokens);
   }
-  return lane;
+  return own;
 }
 
 std::shared_ptr<ScratchPool::Recording> ScratchPool::recording_of(const Capture& capture) {

@@ -14,8 +14,8 @@
 #include <set>
 #include <vector>
 
+#include "backend/gpu/exec/gemm_runner.h"
 #include "backend/gpu/layer/capture.h"
-#include "backend/gpu/linear/multiplier.h"
 
 namespace halfweight::gpu {
 
@@ -33,16 +33,16 @@ class ScratchPool {
   /// Calls `enqueue`, which queues work on `stream` for an added matrix and at most `tokens` tokens. The pointer owns
   /// all else that the work reads.
   void run(const std::shared_ptr<const PackedMatrix>& matrix, int tokens, cudaStream_t stream,
-           const std::function<void(const Multiplier&)>& enqueue);
+           const std::function<void(const GemmRunner&)>& enqueue);
 
  private:
   /// Serves the first `matrices` that were ever added, up to `tokens` each.
   struct Scratch {
-    std::unique_ptr<Multiplier> multiplier;
+    std::unique_ptr<GemmRunner> runner;
     std::uint64_t matrices = 0;
     int tokens = 0;
   };
-  struct Lane {
+  struct StreamScratch {
     Scratch scratch;
     Event idle = make_event();
   };
@@ -55,7 +55,7 @@ class ScratchPool {
   [[nodiscard]] bool serves(const Scratch& scratch, int tokens) const;
   [[nodiscard]] Scratch make_scratch(int tokens) const;
   void prepare_spare(int tokens);
-  Lane& lane_for(cudaStream_t stream, int tokens);
+  StreamScratch& scratch_of(cudaStream_t stream, int tokens);
   std::shared_ptr<Recording> recording_of(const Capture& capture);
   const Scratch& scratch_for(Recording& recording, cudaStream_t stream, int tokens);
 
@@ -65,7 +65,7 @@ class ScratchPool {
   std::set<const PackedMatrix*> matrices_;
   std::uint64_t added_ = 0;
   /// By the ids of streams and of captures. Unlike a handle, an id is never used again.
-  std::map<unsigned long long, Lane> lanes_;
+  std::map<unsigned long long, StreamScratch> streams_;
   std::map<unsigned long long, std::weak_ptr<Recording>> recordings_;
   /// By their tokens.
   std::map<int, Scratch> spares_;

@@ -36,7 +36,7 @@ class Algebra : public Interface {
   ~Algebra() override;
 
   /// sums += X^T X, on the input's stream.
-  void add_products(const GpuTapInput& input, int columns, float* sums) const;
+  void add_gram_matrix(const GpuTapInput& input, int columns, float* sums) const;
   /// Turns the lower triangle of a symmetric matrix into its Cholesky factor L, and waits for that. Returns false if
   /// the matrix is not positive definite.
   [[nodiscard]] bool cholesky(float* matrix, std::int64_t size) const;

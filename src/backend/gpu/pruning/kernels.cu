@@ -2,9 +2,9 @@
 // so results repeat.
 #define HALFWEIGHT_PORTABLE
 
-#include "backend/gpu/linear/product.h"
+#include "backend/gpu/kernels/common/values.cuh"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/pruning/kernels.h"
-#include "backend/gpu/values.cuh"
 
 namespace halfweight::gpu {
 namespace {

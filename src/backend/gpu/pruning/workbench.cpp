@@ -7,14 +7,14 @@
 #include "backend/gpu/pruning/algebra.h"
 #include "backend/gpu/pruning/kernels.h"
 #include "backend/gpu/pruning/solvers.h"
-#include "backend/gpu/runtime/device.h"
+#include "backend/gpu/runtime/context.h"
 #include "backend/pruning.h"
 
 namespace halfweight::gpu {
 namespace {
 
 // The stream stays on the GPU if it takes at most this part of the free memory. The rest is for the block.
-constexpr std::int64_t kStreamShare = 4;
+constexpr std::int64_t kResidualShare = 4;
 
 /// Copies `count` floats that lie the given numbers of floats apart, and waits for them.
 void copy_strided(float* to, std::size_t to_stride, const float* from, std::size_t from_stride, std::size_t count,
@@ -48,7 +48,7 @@ class Hessian final : public pruning::Hessian {
       : size_(columns), values_(size_ * size_), algebra_(algebra), stream_(stream) {}
 
   void add(const TapInput& input) override {
-    algebra_.add_products(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
+    algebra_.add_gram_matrix(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
   }
 
   [[nodiscard]] std::vector<double> squares() const override {
@@ -113,9 +113,9 @@ class Workbench final : public pruning::Workbench {
  public:
   std::span<float> allocate_residual(std::int64_t count) override {
     const DeviceScope device;
-    if (count * std::int64_t{sizeof(float)} > free_device_bytes() / kStreamShare) return {};
-    residual_stream_ = DeviceBuffer<float>(count);
-    return {residual_stream_.data(), residual_stream_.size()};
+    if (count * std::int64_t{sizeof(float)} > free_device_bytes() / kResidualShare) return {};
+    residual_ = DeviceBuffer<float>(count);
+    return {residual_.data(), residual_.size()};
   }
 
   std::unique_ptr<Tap> make_tap(int columns) override {
@@ -133,7 +133,7 @@ class Workbench final : public pruning::Workbench {
   Stream stream_ = make_stream();
   /// Each block asks for what the one before it gave back, and mapping that anew is slow.
   std::shared_ptr<void> retention_ = DeviceMemory::retain();
-  DeviceBuffer<float> residual_stream_;
+  DeviceBuffer<float> residual_;
   std::optional<Algebra> algebra_;
 };
 

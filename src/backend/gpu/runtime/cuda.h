@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef HALFWEIGHT_HIP
-#include "backend/gpu/amd/names.h"
+#include "backend/gpu/runtime/amd/names.h"
 #else
 #include <cuda_runtime.h>
 #endif
@@ -94,7 +94,7 @@ using DeviceBuffer = Buffer<T, DeviceMemory>;
 template <typename T>
 using PinnedBuffer = Buffer<T, PinnedMemory>;
 
-/// Empty boxes for ptx/mailbox.cuh, visible to every stream. Each launch leaves them as it found them.
+/// Empty boxes for kernels/sync/mailbox.cuh, visible to every stream. Each launch leaves them as it found them.
 DeviceBuffer<float> make_mailboxes(std::size_t floats);
 
 /// Queues a copy of `count` values in any direction.

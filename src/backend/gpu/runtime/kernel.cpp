@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "backend/gpu/runtime/target.h"
+#include "backend/gpu/runtime/device_info.h"
 
 namespace halfweight::gpu {
 
@@ -13,8 +13,8 @@ Kernel::Kernel(const void* function) : function_(function) {
   const int dynamic_bytes = device_info().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
   // Code for an earlier GPU does not await its inputs.
-  overlaps_ = current_target() == Target::kHopper && attributes.ptxVersion >= 90;
-  if (current_target() == Target::kPortable) return;  // Its loads go through L1.
+  overlaps_ = current_kernel_set() == KernelSet::kHopper && attributes.ptxVersion >= 90;
+  if (current_kernel_set() == KernelSet::kPortable) return;  // Its loads go through L1.
   // With one carve-out for all, kernels can share an SM.
   check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
 #endif

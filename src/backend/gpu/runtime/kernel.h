@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
+#include "backend/gpu/runtime/context.h"
 #include "backend/gpu/runtime/cuda.h"
-#include "backend/gpu/runtime/device.h"
 
 namespace halfweight::gpu {
 

@@ -13,17 +13,17 @@
 // before its first load. On a GPU that broke the order, results would still be right, or a `Deadline` would run out.
 #pragma once
 
+#include "backend/gpu/runtime/device_info.h"
 #include "backend/gpu/runtime/kernel.h"
-#include "backend/gpu/runtime/target.h"
 
 namespace halfweight::gpu {
 
 #ifdef HALFWEIGHT_PORTABLE
-constexpr Target kTarget = Target::kPortable;
+constexpr KernelSet kKernelSet = KernelSet::kPortable;
 #elif defined(HALFWEIGHT_AMPERE)
-constexpr Target kTarget = Target::kAmpere;
+constexpr KernelSet kKernelSet = KernelSet::kAmpere;
 #else
-constexpr Target kTarget = Target::kHopper;
+constexpr KernelSet kKernelSet = KernelSet::kHopper;
 #endif
 
 /// Lets the next kernel start once every block has called this or ended.

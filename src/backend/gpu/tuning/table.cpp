@@ -50,10 +50,10 @@ Tuning parse(const JsonObject& table) {
     const JsonObject entry = matrices.object(name);
     const std::optional codec = format::find_codec(entry.get<std::string>("format"));
     if (!codec) entry.refuse("format", "which is not known");
-    const MatrixKey key{.rows = entry.integer("rows", 1, kMaxInt),
-                        .columns = entry.integer("columns", 1, kMaxInt),
-                        .codec = *codec,
-                        .dtype = dtype_in(entry)};
+    const MatrixShape key{.rows = entry.integer("rows", 1, kMaxInt),
+                          .columns = entry.integer("columns", 1, kMaxInt),
+                          .codec = *codec,
+                          .dtype = dtype_in(entry)};
     const int gemv_tokens = entry.integer("gemv_tokens", 0, kMaxGemvTokens);
     tuning.matrices[key] = {gemv_tokens, entry.integer("flat_tokens", gemv_tokens, kMaxInt)};
   }
@@ -63,20 +63,20 @@ Tuning parse(const JsonObject& table) {
     const HeadShape shape{.heads = entry.integer("heads", 1, kMaxInt),
                           .kv_heads = entry.integer("kv_heads", 1, kMaxInt),
                           .head_dim = entry.integer("head_dim", 1, kMaxHeadDim)};
-    tuning.waves[shape] = entry.integer("wave_items", 1, kMaxWaveItems);
+    tuning.attention[shape] = entry.integer("wave_items", 1, kMaxAttentionSplits);
   }
   return tuning;
 }
 
-std::string fields(const MatrixKey& matrix, const Crossovers& crossovers) {
+std::string fields(const MatrixShape& matrix, const Crossovers& crossovers) {
   return text(R"("rows": )", matrix.rows, R"(, "columns": )", matrix.columns, R"(, "format": )",
               json_string(name_of(matrix.codec)), R"(, "dtype": )", json_string(name_of(matrix.dtype)),
               R"(, "gemv_tokens": )", crossovers.gemv_tokens, R"(, "flat_tokens": )", crossovers.flat_tokens);
 }
 
-std::string fields(const HeadShape& shape, int wave_items) {
+std::string fields(const HeadShape& shape, int attention_splits) {
   return text(R"("heads": )", shape.heads, R"(, "kv_heads": )", shape.kv_heads, R"(, "head_dim": )", shape.head_dim,
-              R"(, "wave_items": )", wave_items);
+              R"(, "attention_splits": )", attention_splits);
 }
 
 template <typename Map>
@@ -90,7 +90,7 @@ std::string json_of(const Map& entries) {
 
 }  // namespace
 
-std::string label(const MatrixKey& matrix) {
+std::string label(const MatrixShape& matrix) {
   return text(matrix.rows, "x", matrix.columns, " ", name_of(matrix.codec), " ", name_of(matrix.dtype));
 }
 
@@ -122,11 +122,11 @@ void save_tuning(const DeviceInfo& device, Tuning tuning) {
   const fs::path path = table_path(device);
   Tuning earlier = load_tuning(device);
   tuning.matrices.merge(earlier.matrices);
-  tuning.waves.merge(earlier.waves);
+  tuning.attention.merge(earlier.attention);
   const std::string json =
       text("{\n  \"gpu\": ", json_string(device.name), ",\n  \"multiprocessors\": ", device.multiprocessors,
            ",\n  \"version\": ", json_string(HALFWEIGHT_VERSION), ",\n  \"matrices\": ", json_of(tuning.matrices),
-           ",\n  \"attention\": ", json_of(tuning.waves), "\n}\n");
+           ",\n  \"attention\": ", json_of(tuning.attention), "\n}\n");
   if (json.size() > kMaxTableBytes) throw Error(text("the tuning table ", path, " is full; delete it and tune again"));
 
   const fs::path partial = text(path.string(), ".", std::random_device()(), ".partial");

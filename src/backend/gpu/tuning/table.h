@@ -4,14 +4,14 @@
 #include <filesystem>
 #include <string>
 
-#include "backend/gpu/runtime/device.h"
+#include "backend/gpu/runtime/context.h"
 #include "backend/gpu/tuning/tuning.h"
 
 namespace halfweight::gpu {
 
 /// Room for thousands of matrices.
 inline constexpr std::uintmax_t kMaxTableBytes = 1'000'000;
-inline constexpr int kMaxWaveItems = 4096;
+inline constexpr int kMaxAttentionSplits = 4096;
 
 /// Under `XDG_CACHE_HOME`, or else `~/.cache`.
 std::filesystem::path table_path(const DeviceInfo& device);
@@ -24,7 +24,7 @@ Tuning load_tuning(const DeviceInfo& device);
 void save_tuning(const DeviceInfo& device, Tuning tuning);
 
 /// The names of entries.
-std::string label(const MatrixKey& matrix);
+std::string label(const MatrixShape& matrix);
 std::string label(const HeadShape& shape);
 
 }  // namespace halfweight::gpu

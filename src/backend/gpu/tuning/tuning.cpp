@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/gpu/runtime/device.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -12,30 +12,31 @@ constexpr int kAlways = std::numeric_limits<int>::max();
 
 /// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
-Crossovers built_in(const MatrixKey& matrix, bool finished) {
-  if (current_target() != Target::kHopper) return {.flat_tokens = current_target() == Target::kAmpere ? 128 : 16};
+Crossovers built_in(const MatrixShape& matrix, bool has_epilogue) {
+  if (current_kernel_set() != KernelSet::kHopper)
+    return {.flat_tokens = current_kernel_set() == KernelSet::kAmpere ? 128 : 16};
   if (matrix.codec.mask == format::Mask::kTwoFour) return {.flat_tokens = kAlways};
   if (matrix.codec.mask == format::Mask::kThreeLayer) return {.flat_tokens = 1024};
-  if (!finished) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
+  if (!has_epilogue) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
   // A flat kernel that finishes spares each output a trip through memory, which weighs more the fewer the columns.
   return {.flat_tokens = is_bitmap(matrix.codec) ? std::max(2048, 6144 * 4096 / matrix.columns) : kAlways};
 }
 
 }  // namespace
 
-Crossovers Tuning::crossovers(const MatrixKey& matrix, bool finished) const {
+Crossovers Tuning::crossovers(const MatrixShape& matrix, bool has_epilogue) const {
   if (!techniques.dispatch || is_always_flat(matrix.codec)) return {.flat_tokens = kAlways};
   const auto found = matrices.find(matrix);
-  Crossovers result = found == matrices.end() ? built_in(matrix, finished) : found->second;
+  Crossovers result = found == matrices.end() ? built_in(matrix, has_epilogue) : found->second;
   if (!techniques.flat_gemm) result.gemv_tokens = 0;
   return result;
 }
 
-int Tuning::wave_items(const HeadShape& shape) const {
-  const auto found = waves.find(shape);
-  if (found != waves.end()) return found->second;
+int Tuning::attention_splits(const HeadShape& shape) const {
+  const auto found = attention.find(shape);
+  if (found != attention.end()) return found->second;
   // Without asynchronous copies, only other blocks hide a block's loads.
-  const int blocks = device_info().multiprocessors * (current_target() == Target::kPortable ? 4 : 1);
+  const int blocks = device_info().multiprocessors * (current_kernel_set() == KernelSet::kPortable ? 4 : 1);
   return std::max(1, blocks / shape.teams());
 }
 

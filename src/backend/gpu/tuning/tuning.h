@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <map>
 
-#include "backend/gpu/attention/attention.h"
-#include "backend/gpu/linear/packed_matrix.h"
+#include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "halfweight/techniques.h"
 
 namespace halfweight::gpu {
@@ -36,26 +36,28 @@ struct Crossovers {
 /// A quantized codec has no GEMV, and expansion would round its weights a second time.
 constexpr bool is_always_flat(format::Codec codec) { return is_quantized(codec); }
 
-struct MatrixKey {
+struct MatrixShape {
   int rows = 0;
   int columns = 0;
   format::Codec codec;
   DType dtype = DType::kBFloat16;
 
-  static MatrixKey of(const PackedMatrix& matrix) { return {matrix.rows, matrix.columns, matrix.codec, matrix.dtype}; }
-  auto operator<=>(const MatrixKey&) const = default;
+  static MatrixShape of(const PackedMatrix& matrix) {
+    return {matrix.rows, matrix.columns, matrix.codec, matrix.dtype};
+  }
+  auto operator<=>(const MatrixShape&) const = default;
 };
 
 /// What the tables lack gets the built-in choice.
 struct Tuning {
-  std::map<MatrixKey, Crossovers> matrices;
+  std::map<MatrixShape, Crossovers> matrices;
   /// For `StepLayout`: the decode items that keep the whole GPU busy.
-  std::map<HeadShape, int> waves;
+  std::map<HeadShape, int> attention;
   Techniques techniques;
 
-  /// `finished` is that of `Multiplier::Use`. Only the built-in choice depends on it.
-  [[nodiscard]] Crossovers crossovers(const MatrixKey& matrix, bool finished) const;
-  [[nodiscard]] int wave_items(const HeadShape& shape) const;
+  /// `has_epilogue` is that of `GemmRunner::Use`. Only the built-in choice depends on it.
+  [[nodiscard]] Crossovers crossovers(const MatrixShape& matrix, bool has_epilogue) const;
+  [[nodiscard]] int attention_splits(const HeadShape& shape) const;
 };
 
 }  // namespace halfweight::gpu

@@ -1,0 +1,258 @@
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "backend/gpu/exec/executor.h"
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/kernels/sampling/device_sampler.h"
+#include "backend/gpu/runtime/context.h"
+#include "backend/gpu/runtime/graph.h"
+#include "backend/gpu/tuning/table.h"
+#include "base/text.h"
+#include "sampling/sampler.h"
+
+namespace halfweight::gpu {
+namespace {
+
+// For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
+constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
+// The most graphs kept for each of the steps that can be in flight. Contexts give a batch size several shapes.
+constexpr std::size_t kMaxGraphs = 64;
+
+/// A step's graph with the marks of its phases, and where they land.
+struct ProfiledGraph {
+  ProfiledGraph(std::size_t matrices, cudaStream_t stream, const std::function<void(Timeline*)>& enqueue)
+      : timeline(matrices), graph(stream, [&] { enqueue(&timeline); }) {}
+
+  Timeline timeline;
+  Graph graph;
+};
+
+bool listed_on_host(const SampleRequest& sample) { return sample.top > kMaxDeviceTop; }
+
+/// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
+struct Flight {
+  Flight(const StepLayout& layout, const BackendOptions& options)
+      : host_tables(layout.max_bytes()),
+        device_tables(layout.max_bytes()),
+        host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
+        device_masks(host_masks.size()),
+        results(layout.largest().samples) {}
+
+  /// Whether the host needs the sample's row of logits.
+  [[nodiscard]] bool downloads(const SampleRequest& sample) const { return keeps_logits || listed_on_host(sample); }
+
+  PinnedBuffer<std::byte> host_tables;
+  DeviceBuffer<std::byte> device_tables;
+  PinnedBuffer<std::uint32_t> host_masks;
+  DeviceBuffer<std::uint32_t> device_masks;
+  /// The sampler writes them straight into host memory.
+  PinnedBuffer<DeviceResult> results;
+  /// The rows of the samples that it `downloads`.
+  PinnedBuffer<float> logits;
+  bool keeps_logits = false;
+  std::vector<SampleRequest> samples;
+  std::map<StepShape, Graph> graphs;
+  std::map<StepShape, ProfiledGraph> profiled_graphs;
+  /// Null unless this step is profiled.
+  const Timeline* timeline = nullptr;
+  Event uploaded = make_event();
+  Event done = make_event();
+};
+
+/// Whether steps can take the persistent kernel. Adds a notice if they should, and it cannot start.
+bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, cudaStream_t stream,
+                               std::vector<std::string>& notices) {
+  if (!techniques.persistent || !Sequencer::has_kernel(model_of(plan))) return false;
+  const std::string obstacle = Sequencer::obstacle(model_of(plan), stream);
+  if (obstacle.empty()) return true;
+  notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ",
+                         kMaxPersistentRows,
+                         " decode about 10% slower; it needs all of the GPU's multiprocessors, which MPS can limit"));
+  return false;
+}
+
+StepLayout::SplitTargets split_targets(const Plan& plan, const Tuning& tuning, bool persistent) {
+  const HeadShape heads = head_shape(plan);
+  return {.items = tuning.attention_splits(heads),
+          .persistent_items = persistent ? Tuning{}.attention_splits(heads) : 0};
+}
+
+class GpuBackend final : public ProfilingBackend {
+ public:
+  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
+             const Progress& progress)
+      : layout_(options,
+                split_targets(plan, tuning, can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_)),
+                widest_window(plan)),
+        executor_(plan, load_weights(plan, tensors, progress, stream()), layout_.largest(), tuning),
+        sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
+        flights_{Flight(layout_, options), Flight(layout_, options)} {
+    if (executor_.misses_blas()) {
+      notices_.push_back(text(Blas::name(),
+                              " cannot be loaded, so long prompts and large batches are slower; install it, "
+                              "and add its folder to LD_LIBRARY_PATH"));
+    }
+  }
+  ~GpuBackend() override { cudaStreamSynchronize(stream()); }
+
+  [[nodiscard]] std::string device_name() const override { return device_info().name; }
+  [[nodiscard]] std::vector<std::string> notices() const override { return notices_; }
+  [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
+  [[nodiscard]] std::int64_t free_bytes() const override {
+    const DeviceScope device;
+    return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
+  }
+  void allocate_cache(int pages) override {
+    const DeviceScope device;
+    executor_.allocate_cache(pages);
+  }
+  [[nodiscard]] int pipeline_depth() const override { return static_cast<int>(flights_.size()); }
+
+  void submit(const Step& step) override {
+    const DeviceScope device;
+    Flight& flight = flights_[submitted_ % flights_.size()];
+    Executor::Pass pass = upload_tables(step, flight);
+    pass.last_drawn = sampler_.last_drawn();
+    for (const History& history : step.histories) sampler_.set_history(history, stream());
+    launch_step(pass, flight);
+    flight.samples = step.samples;
+    flight.keeps_logits = step.keeps_logits;
+    download_logits(flight);
+    check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
+    ++submitted_;
+    if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
+    decoded_rows_ += std::min<std::int64_t>(std::ssize(step.tokens), pass.shape.decode_rows);  // Without padding.
+  }
+
+  std::vector<SampleResult> collect() override {
+    const Flight& flight = flights_[collected_++ % flights_.size()];
+    // It returns: every wait inside a kernel has a deadline (kernels/sync/deadline.cuh).
+    check(cudaEventSynchronize(flight.done.get()), "running a step");
+    marks_.clear();
+    if (flight.timeline != nullptr) {
+      const DeviceScope device;
+      marks_ = flight.timeline->read(upload_stream_.get());  // The next step keeps the other stream busy.
+    }
+    std::vector<SampleResult> results;
+    results.reserve(flight.samples.size());
+    const float* logits = flight.logits.data();
+    for (const SampleRequest& sample : flight.samples) {
+      SampleResult& result = results.emplace_back(to_result(flight.results.data()[results.size()], sample));
+      if (listed_on_host(sample) && result.finite) {
+        result.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, sample.top);
+      }
+      if (flight.downloads(sample)) logits += vocab_size();
+    }
+    kept_logits_ = {flight.logits.data(), flight.keeps_logits ? flight.samples.size() * vocab_size() : 0};
+    return results;
+  }
+
+  [[nodiscard]] std::span<const float> logits() const override { return kept_logits_; }
+
+  [[nodiscard]] EngineStats stats() const override {
+    const DeviceScope device;
+    return {.attention_heads = decoded_rows_ * executor_.plan().heads * std::ssize(executor_.plan().blocks),
+            .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front()),
+            .persistent_steps = persistent_steps_};
+  }
+
+  void set_profiling(bool on) override { profiling_ = on; }
+  [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
+
+ private:
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
+
+  void launch_step(Executor::Pass pass, Flight& flight) {
+    const std::size_t matrices = executor_.plan().matrices.size();
+    const auto enqueue = [&](Timeline* timeline) {
+      const auto mark = [&](Phase phase) {
+        if (timeline != nullptr) launch_stamp(timeline->begin(phase, executor_.plan().head->matrix), stream());
+      };
+      pass.timeline = timeline;
+      if (executor_.enqueue(pass)) persistent_shapes_.insert(pass.shape);
+      mark(Phase::kSampling);
+      if (pass.shape.samples > 0) {
+        sampler_.launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples,
+                        flight.results.data(), stream(), flight.device_masks.data());
+      }
+      mark(Phase::kEnd);
+    };
+    flight.timeline = nullptr;
+    if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes to record.
+      enqueue(nullptr);
+    } else if (profiling_) {
+      const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;
+      profiled.graph.launch(stream());
+      flight.timeline = &profiled.timeline;
+    } else {
+      if (flight.graphs.size() >= kMaxGraphs && !flight.graphs.contains(pass.shape)) flight.graphs.clear();
+      flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
+    }
+  }
+
+  /// The copy has a stream of its own, so that it overlaps the step before.
+  Executor::Pass upload_tables(const Step& step, Flight& flight) {
+    const StepShape shape = layout_.shape_of(step);
+    const std::size_t bytes = layout_.write(step, shape, flight.host_tables.data());
+    copy(flight.device_tables.data(), flight.host_tables.data(), bytes, upload_stream_.get());
+    std::ranges::copy(step.masks, flight.host_masks.data());
+    copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
+    check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
+    check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
+    return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data()), .stream = stream()};
+  }
+
+  void download_logits(Flight& flight) {
+    const auto downloads = [&](const SampleRequest& sample) { return flight.downloads(sample); };
+    const std::size_t needed = std::ranges::count_if(flight.samples, downloads) * vocab_size();
+    if (flight.logits.size() < needed) flight.logits = PinnedBuffer<float>(needed);
+    float* to = flight.logits.data();
+    for (std::size_t i = 0; i < flight.samples.size(); ++i) {
+      if (!downloads(flight.samples[i])) continue;
+      copy(to, executor_.logits() + (i * pitch_of(vocab_size())), vocab_size(), stream());
+      to += vocab_size();
+    }
+  }
+
+  Stream stream_ = make_stream();
+  Stream upload_stream_ = make_stream();
+  std::vector<std::string> notices_;
+  StepLayout layout_;
+  Executor executor_;
+  Sampler sampler_;
+  std::array<Flight, 2> flights_;
+  std::size_t submitted_ = 0;
+  std::size_t collected_ = 0;
+  std::int64_t decoded_rows_ = 0;
+  /// The shapes whose launches, and so whose graphs, include the persistent kernel.
+  std::set<StepShape> persistent_shapes_;
+  std::int64_t persistent_steps_ = 0;
+  std::span<const float> kept_logits_;
+  bool profiling_ = false;
+  std::vector<PhaseMark> marks_;
+};
+
+}  // namespace
+
+void check_limits(const Plan& plan) {
+  if (plan.hidden_size > kMaxHiddenSize || plan.head_dim > kMaxHeadDim) {
+    throw Error(text("the hidden size is ", plan.hidden_size, " and the head size ", plan.head_dim,
+                     ", but the GPU takes at most ", kMaxHiddenSize, " and ", kMaxHeadDim, "; use --device cpu"));
+  }
+}
+
+std::unique_ptr<ProfilingBackend> make_backend(const Plan& plan, const TensorSource& tensors,
+                                               const BackendOptions& options, const Progress& progress,
+                                               const Techniques& techniques) {
+  check_limits(plan);
+  const DeviceScope device;
+  Tuning tuning = load_tuning(device_info());
+  tuning.techniques = techniques;
+  return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,84 @@
+#include "backend/gpu/exec/uploader.h"
+
+#include <algorithm>
+
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kStagingValues = 1 << 24;
+static_assert(kGatedRows == kPitchMultiple);
+
+int place_row(const PlannedMatrix& planned, RowOrder order, std::size_t part, int row) {
+  if (order == RowOrder::kGated) return gate_row(row) + (part == 0 ? 0 : kGatedRows);
+  for (std::size_t before = 0; before < part; ++before) row += pitch_of(planned.parts[before].rows);
+  return row;
+}
+
+}  // namespace
+
+int padded_rows(const PlannedMatrix& planned) {
+  int rows = 0;
+  for (const MatrixPart& part : planned.parts) rows += pitch_of(part.rows);
+  return rows;
+}
+
+Uploader::Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream)
+    : tensors_(tensors), dtype_(dtype), stream_(stream) {}
+
+// A read can throw while a copy is under way.
+Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
+
+void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order) {
+  const int rows_at_once = round_up(ceil_div(kStagingValues, pitch), kGatedRows);
+  const std::size_t columns = planned.columns;
+  int first_row = 0;
+  for (std::size_t part = 0; part < planned.parts.size(); first_row += planned.parts[part++].rows) {
+    for (int done = 0; done < planned.parts[part].rows; done += rows_at_once) {
+      const int rows = std::min(rows_at_once, planned.parts[part].rows - done);
+      const std::size_t padded = pitch_of(rows);
+      Staging& staging = staging_[turn_++ % staging_.size()];
+      check(cudaEventSynchronize(staging.copied.get()), "copying weights");
+      if (staging.values.size() < padded * columns) staging.values = PinnedBuffer<Half>(padded * columns);
+      Half* const values = staging.values.data();
+      planned.read_rows(tensors_, first_row + done, dtype_, {values, rows * columns});
+      std::fill(values + (rows * columns), values + (padded * columns), Half{0});
+      // A gated matrix goes a group of rows at a time, past those of the other part.
+      const std::size_t group = order == RowOrder::kGated ? kGatedRows : 1;
+      const std::size_t width = group * columns * sizeof(Half);
+      check(cudaMemcpy2DAsync(row_at(to, place_row(planned, order, part, done), pitch),
+                              order == RowOrder::kGated ? 2 * width : pitch * sizeof(Half), values, width, width,
+                              padded / group, cudaMemcpyHostToDevice, stream_),
+            "copying weights");
+      check(cudaEventRecord(staging.copied.get(), stream_), "copying weights");
+    }
+  }
+  synchronize(stream_);
+}
+
+DeviceBuffer<Half> Uploader::table(const PlannedMatrix& planned) {
+  DeviceBuffer<Half> values(static_cast<std::size_t>(padded_rows(planned)) * pitch_of(planned.columns));
+  matrix(planned, values.data(), pitch_of(planned.columns));
+  return values;
+}
+
+DeviceBuffer<float> Uploader::bias(const PlannedMatrix& planned, RowOrder order) const {
+  const std::vector<float> values = planned.read_bias(tensors_);
+  if (values.empty()) return {};
+  std::vector<float> padded(padded_rows(planned));
+  auto from = values.begin();
+  for (std::size_t part = 0; part < planned.parts.size(); ++part) {
+    for (int row = 0; row < planned.parts[part].rows; ++row) padded[place_row(planned, order, part, row)] = *from++;
+  }
+  return upload(padded, stream_);
+}
+
+DeviceBuffer<float> Uploader::vector(const std::string& name) const {
+  if (name.empty()) return {};
+  std::vector<float> values = tensors_.read_vector(name);
+  values.resize(pitch_of(static_cast<int>(values.size())));
+  return upload(values, stream_);
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,76 @@
+#include "backend/gpu/exec/weights.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/gpu/exec/uploader.h"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "backend/gpu/runtime/context.h"
+#include "base/text.h"
+
+namespace halfweight::gpu {
+namespace {
+
+std::int64_t values_of(const PlannedMatrix& planned) { return std::int64_t{padded_rows(planned)} * planned.columns; }
+
+LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
+                         cudaStream_t stream) {
+  if (planned.is_table()) return {.table = uploader.table(planned)};
+  if (std::cmp_less(unpacked.size(), values_of(planned))) {
+    unpacked = {};
+    unpacked = DeviceBuffer<Half>(values_of(planned));
+  }
+  const RowOrder order = planned.role == MatrixRole::kGateUp ? RowOrder::kGated : RowOrder::kStacked;
+  uploader.matrix(planned, unpacked.data(), planned.columns, order);
+  return {.packed = pack(unpacked.data(), padded_rows(planned), planned.columns, dtype, planned.storage, stream),
+          .bias = uploader.bias(planned, order)};
+}
+
+/// Estimates the whole from the matrices packed so far.
+OutOfMemory too_large(const Plan& plan, const std::vector<LoadedMatrix>& loaded, std::int64_t free_bytes) {
+  std::int64_t packed_values = 0;
+  std::int64_t packed_bytes = 0;
+  std::int64_t block_values = 0;
+  std::int64_t other_values = 0;
+  std::int64_t largest = 0;
+  for (MatrixId i = 0; i < plan.matrices.size(); ++i) {
+    const PlannedMatrix& planned = plan.matrices[i];
+    (planned.in_block ? block_values : other_values) += values_of(planned);
+    largest = std::max(largest, values_of(planned));
+    if (!planned.in_block || i >= loaded.size()) continue;
+    packed_values += values_of(planned);
+    packed_bytes += loaded[i].bytes();
+  }
+  const double rate = packed_values > 0 ? static_cast<double>(packed_bytes) / static_cast<double>(packed_values) : 2;
+  const auto needed =
+      static_cast<std::int64_t>(rate * static_cast<double>(block_values)) + (2 * (other_values + largest));
+  return OutOfMemory{text("the model does not fit in the free GPU memory: loading it takes ",
+                          packed_values > 0 ? "about " : "up to ", size_text(needed), ", and ", size_text(free_bytes),
+                          " is free; free some, or use --device cpu")};
+}
+
+}  // namespace
+
+Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, cudaStream_t stream) {
+  std::int64_t total = 0;
+  for (const PlannedMatrix& planned : plan.matrices) total += values_of(planned);
+  const std::int64_t free_bytes = free_device_bytes();
+  Weights weights;
+  DeviceBuffer<Half> unpacked;
+  Uploader uploader(tensors, plan.dtype, stream);
+  try {
+    for (const Rope& rope : plan.ropes) weights.rope_frequencies.push_back(upload(rope.frequencies, stream));
+    for (const Norm& norm : plan.norms)
+      weights.norms.push_back({uploader.vector(norm.weight), uploader.vector(norm.bias)});
+    for (std::int64_t done = 0; const PlannedMatrix& planned : plan.matrices) {
+      weights.matrices.push_back(load_matrix(planned, plan.dtype, uploader, unpacked, stream));
+      done += values_of(planned);
+      if (progress) progress("Loading weights", done, total);
+    }
+  } catch (const OutOfMemory&) {
+    throw too_large(plan, weights.matrices, free_bytes);
+  }
+  return weights;
+}
+
+}  // namespace halfweight::gpu

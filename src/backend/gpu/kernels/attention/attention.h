@@ -1,0 +1,91 @@
+// Attention over the paged cache, from the qkv product to the input of the output projection.
+#pragma once
+
+#include <compare>
+
+#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "backend/gpu/runtime/cuda.h"
+
+namespace halfweight::gpu {
+
+inline constexpr int kMaxHeadDim = 256;
+/// The query heads that one block takes together: the narrow side of a tensor-core instruction.
+inline constexpr int kTeamHeads = 8;
+
+/// One layer's cache is [page][kv head][key, value][token][pitch_of(head_dim)].
+struct HeadShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int group() const { return heads / kv_heads; }
+  /// A team is up to `kTeamHeads` query heads that share a KV head.
+  [[nodiscard]] HALFWEIGHT_SHARED int teams_per_group() const { return ceil_div(group(), +kTeamHeads); }
+  [[nodiscard]] HALFWEIGHT_SHARED int teams() const { return kv_heads * teams_per_group(); }
+  /// The head size that the kernels are compiled for.
+  [[nodiscard]] constexpr int padded_dim() const { return head_dim <= 64 ? 64 : round_up(head_dim, 128); }
+  [[nodiscard]] HALFWEIGHT_SHARED int head_page_values() const { return 2 * kPageTokens * pitch_of(head_dim); }
+  [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
+  /// What one split of one team sends: for each head, the sums of the values, their level and their weight.
+  [[nodiscard]] constexpr int partial_floats() const { return kTeamHeads * (padded_dim() + 4); }
+  [[nodiscard]] std::size_t mailbox_floats(int decode_items) const {
+    return static_cast<std::size_t>(decode_items) * teams() * partial_floats();
+  }
+
+  auto operator<=>(const HeadShape&) const = default;
+};
+
+struct AttentionArguments {
+  HeadShape shape;
+  DType dtype = DType::kBFloat16;
+  int window = 0;
+  /// See `Techniques`.
+  bool unified_softmax = true;
+  StepTables tables;
+
+  /// q, k and v, each padded to its pitch.
+  PartialSums qkv;
+  /// RMSNorm weights for each head, or null.
+  const float* query_norm = nullptr;
+  const float* key_norm = nullptr;
+  float query_epsilon = 0;
+  float key_epsilon = 0;
+  /// See `Rope`.
+  const float* rope_frequencies = nullptr;
+  int rope_pairs = 0;
+  bool rope_adjacent = false;
+  float rope_scale = 1;
+
+  Half* cache = nullptr;
+  int cache_pages = 0;
+  /// See `Attention`.
+  float scale_dim = 0;
+  /// Scratch: [token][head][pitch_of(head_dim)].
+  Half* queries = nullptr;
+  /// The splits' mailboxes.
+  float* partials = nullptr;
+  /// Counts the heads that had to be recomputed with a running maximum.
+  unsigned long long* fallbacks = nullptr;
+  /// [token][pitch_of(heads * head_dim)].
+  Half* out = nullptr;
+};
+
+/// The rows before `decode_rows`.
+void launch_decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
+/// The others.
+void launch_prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
+
+/// Calls `body.template operator()<DType, padded_dim>()`.
+template <typename Body>
+void with_head_type(const AttentionArguments& args, const Body& body) {
+  const auto with_size = [&]<DType T>() {
+    if (args.shape.padded_dim() == 64) return body.template operator()<T, 64>();
+    if (args.shape.padded_dim() == 128) return body.template operator()<T, 128>();
+    return body.template operator()<T, kMaxHeadDim>();
+  };
+  if (args.dtype == DType::kBFloat16) return with_size.template operator()<DType::kBFloat16>();
+  return with_size.template operator()<DType::kFloat16>();
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,51 @@
+// Decode attention as a kernel of its own. The tokens of a draft are decoded like those of as many requests, once a
+// kernel before has cached their keys and values for each other. The build compiles this for each target with
+// tensor cores.
+#include "backend/gpu/kernels/attention/build_heads.cuh"
+#include "backend/gpu/kernels/attention/decode.cuh"
+#include "backend/gpu/kernels/dispatch.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kFewTurns = 8;
+
+struct Arguments : AttentionArguments {
+  /// Off once `build_decode_heads` has done it: other blocks are reading those entries.
+  bool writes_cache;
+};
+
+// The registers are those that the flat GEMM leaves free on an SM.
+template <DType T, int D, bool Unified>
+__global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(kBankBytes) uint4 rings[];
+  __shared__ DecodeMemory<D> memory;
+  release_next_kernel();
+  const DecodeWork piece{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)};
+  attend_item<T, D, Unified, false>(args, piece, args.writes_cache, memory, shared_address(rings),
+                                    [] { await_inputs(); });
+}
+
+}  // namespace
+
+template <>
+void Kernels<kKernelSet>::decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
+  with_head_type(args, [&]<DType T, int D>() {
+    static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
+    std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
+    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that
+    // out.
+    const int turns = ceil_div(args.shape.teams() * step.decode_items, device_info().multiprocessors);
+    if (kKernelSet == KernelSet::kHopper && D == 128 && turns > 1 && turns <= kFewTurns) {
+      shared_bytes = std::max(shared_bytes, (device_info().shared_bytes / 3) - sizeof(DecodeMemory<D>));
+    }
+    const Grid grid{
+        .blocks = dim3(args.shape.teams(), step.decode_items), .threads = kHeadThreads, .shared_bytes = shared_bytes};
+    if (step.verifies) launch_decode_heads<T, D>(args, step, stream);
+    const Arguments whole{args, !step.verifies};
+    if (args.unified_softmax) return launch<decode<T, D, true>>(grid, stream, whole);
+    launch<decode<T, D, false>>(grid, stream, whole);
+  });
+}
+
+}  // namespace halfweight::gpu

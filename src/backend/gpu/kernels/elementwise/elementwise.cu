@@ -1,0 +1,98 @@
+// Kernels with no reduction across threads. A thread takes four outputs of one token, or one column of a gather.
+#define HALFWEIGHT_PORTABLE
+
+#include "backend/gpu/kernels/common/clock.cuh"
+#include "backend/gpu/kernels/gemm/activation.cuh"
+#include "backend/gpu/kernels/gemm/reduce.cuh"
+#include "backend/gpu/kernels/norm/norm.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+// Tall matrices, which are the ones that end here, have up to three partial sums.
+constexpr int kDepth = 3;
+
+struct Arguments {
+  PartialSums partials;
+  int pitch;
+  bool rectifies;
+  DType dtype;
+  Half* halves;
+  float* floats;
+};
+
+template <bool Gated>
+__global__ void __launch_bounds__(kThreads, 1) sum_partials(const Arguments args) {
+  release_next_kernel();
+  const auto token = static_cast<int>(blockIdx.y);
+  const auto row = static_cast<int>(4 * ((blockIdx.x * kThreads) + threadIdx.x));
+  if (row >= args.pitch) return;
+  Reduction<float4, Gated ? 2 : 1, Gated ? kDepth : 2 * kDepth> sums;
+  sums.locate(0, args.partials, token, Gated ? gate_row(row) : row);
+  if constexpr (Gated) sums.locate(1, args.partials, token, gate_row(row) + kGatedRows);
+
+  await_inputs();
+  sums.add_up(args.partials);
+  float4 value = sums[0];
+  if constexpr (Gated) {
+    const float4 up = sums[1];
+    value = {gated(value.x, up.x), gated(value.y, up.y), gated(value.z, up.z), gated(value.w, up.w)};
+  } else if (args.rectifies) {
+    value = {rectified(value.x), rectified(value.y), rectified(value.z), rectified(value.w)};
+  }
+  if (args.halves != nullptr) {
+    *reinterpret_cast<uint2*>(row_at(args.halves, token, args.pitch) + row) = pack_halves(value, args.dtype);
+  } else {
+    *reinterpret_cast<float4*>(row_at(args.floats, token, args.pitch) + row) = value;
+  }
+}
+
+template <bool Gated>
+void launch_sum_partials(const Arguments& args, int tokens, cudaStream_t stream) {
+  launch<sum_partials<Gated>>({.blocks = dim3(ceil_div(args.pitch, 4 * kThreads), tokens), .threads = kThreads}, stream,
+                              args);
+}
+
+__global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
+  const auto column = static_cast<int>((blockIdx.x * kThreads) + threadIdx.x);
+  if (column >= args.columns) return;
+  await_inputs();
+  const int row =
+      args.samples != nullptr ? args.samples[blockIdx.y].row : token_id(args.rows[blockIdx.y], args.last_drawn);
+  const int pitch = pitch_of(args.columns);
+  row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
+}
+
+__global__ void note_time(u64* to) {
+  await_inputs();
+  stamp(to);
+}
+
+}  // namespace
+
+void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
+                       cudaStream_t stream) {
+  static_assert(kActivations == 3, "apply the new activation in this kernel");
+  const bool gated = activation == Activation::kSwiGlu;
+  const Arguments args{.partials = partials,
+                       .pitch = gated ? partials.pitch / 2 : partials.pitch,
+                       .rectifies = activation == Activation::kRelu,
+                       .dtype = dtype,
+                       .halves = out};
+  (gated ? launch_sum_partials<true> : launch_sum_partials<false>)(args, tokens, stream);
+}
+
+void launch_sum(const PartialSums& partials, int tokens, float* out, cudaStream_t stream) {
+  launch_sum_partials<false>({.partials = partials, .pitch = partials.pitch, .floats = out}, tokens, stream);
+}
+
+void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
+  launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
+}
+
+void launch_stamp(std::uint64_t* to, cudaStream_t stream) {
+  launch<note_time>({.blocks = 1, .threads = 1}, stream, to);
+}
+
+}  // namespace halfweight::gpu

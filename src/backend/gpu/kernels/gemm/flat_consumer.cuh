@@ -1,0 +1,110 @@
+// The flat kernel's consumer warps, which decode and multiply. The producer watches their waits for the ring: until
+// they have released the last stage, it waits for them under a deadline.
+#pragma once
+
+#include "backend/gpu/kernels/gemm/flat_epilogue.cuh"
+
+namespace halfweight::gpu::flat {
+
+/// One consumer warp's way through its block's items.
+template <typename K>
+class Consumer {
+ public:
+  __device__ Consumer(const Ring<K>& ring, int warp, int items)
+      : ring_(ring), warp_(warp), left_(items), decoder_(await_tile()) {}
+
+  __device__ __forceinline__ void accumulate(int items, typename K::Sums& sums) {
+    u32 held = 0;
+#pragma unroll 1
+    for (const int stop = static_cast<int>(opaque(left_ - items)); left_ > stop;) {
+      const Ring<K> stage = ring_;
+      const Decoder current = decoder_;
+      // After the last item, the next decoder is one more for the same tile, and is never used.
+      if (--left_ > 0) ring_.advance();
+      typename Decoder::Word first;
+      typename Decoder::Word second;
+      current.decode(0, first);
+      if constexpr (K::kOverlaps) {
+        sums.await();
+        if (held != 0) ring_.release(held);
+        sums.add(first, stage.x());
+        current.decode(1, second);
+        sums.await();
+        await_phase_watched(stage.full(1), stage.parity());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        // Only now have the loads from the tile surely ended: they can wait long behind the tensor cores' own.
+        ring_.release(stage.empty(0));
+        held = stage.empty(1);
+      } else if constexpr (K::kPersistent) {
+        if constexpr (K::kLooksAhead) decoder_ = await_tile();
+        current.decode(1, second);
+        await_phase_watched<true>(stage.full(1), stage.parity());
+        sums.add(first, stage.x());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        ring_.release(stage.empty());  // Its tiles; the next release speaks for its x.
+        if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
+        sums.await();
+      } else if constexpr (K::kLooksAhead && K::kTokens == 64 && K::kGroups == 4) {
+        // The warpgroup meets once an item, not twice. With fewer tokens or groups that gains nothing.
+        decoder_ = await_tile();
+        current.decode(1, second);
+        sums.add(first, stage.x());
+        sums.add(second, stage.x() + K::kBoxBytes);
+        sums.await();
+        ring_.release(stage.empty());
+      } else {
+        sums.add(first, stage.x());
+        sums.await();
+        if constexpr (K::kLooksAhead) decoder_ = await_tile();
+        current.decode(1, second);
+        sums.add(second, stage.x() + K::kBoxBytes);
+        sums.await();
+        ring_.release(stage.empty());
+      }
+      if constexpr (!K::kLooksAhead && !K::kPersistent) decoder_ = await_tile();
+    }
+    if constexpr (K::kOverlaps) sums.await(), ring_.release(held);
+    sums.complete();
+  }
+
+  /// Where the ring goes on after the last item.
+  __device__ Place end() {
+    ring_.advance();
+    return ring_.place();
+  }
+
+ private:
+  using Decoder = typename K::Decoder;
+
+  __device__ __forceinline__ Decoder await_tile() const {
+    await_phase_watched<K::kPersistent>(ring_.full(), ring_.parity());
+    return {ring_.tile(warp_ / format::kStrips), warp_ % format::kStrips, ring_.scratch(warp_)};
+  }
+
+  Ring<K> ring_;
+  int warp_;
+  int left_;
+  Decoder decoder_;
+};
+
+/// `adjust` may change the sums of each band before they are delivered.
+template <typename K, typename Adjust>
+__device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, int first, int last, int warp,
+                                         const Adjust& adjust) {
+  K::Decoder::prepare(ring.scratch(warp));
+  int band = first / args.schedule.items_per_band;
+  Consumer<K> consumer(ring, warp, last - first);
+  for (int item = first; item < last; ++band) {
+    BandEpilogue<K> epilogue(args, band, warp);
+    const int band_start = band * args.schedule.items_per_band;
+    const int end = min(last, band_start + args.schedule.items_per_band);
+    typename K::Sums sums;
+    consumer.accumulate(end - item, sums);
+    adjust(sums.values);
+    epilogue.deliver(sums.values, item == band_start);
+    item = end;
+  }
+  return consumer.end();
+}
+
+}  // namespace halfweight::gpu::flat

@@ -1,0 +1,161 @@
+// What the flat kernel's producer and consumers share: its configuration and the ring.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <type_traits>
+
+#include "backend/gpu/kernels/common/ptx/bulk.cuh"
+#include "backend/gpu/kernels/gemm/accumulators.cuh"
+#include "backend/gpu/kernels/gemm/flat_arguments.h"
+
+namespace halfweight::gpu::flat {
+
+inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxGroups = 4;
+/// A token has this many pieces of 16 bytes in a stage.
+inline constexpr int kRowPieces = format::kTileColumns / 8;
+/// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
+inline constexpr int kEarlyStages = 2;
+
+/// In the pool, a tile has the same place within a cache line as in memory. Bulk copies are some 4% slower otherwise.
+constexpr int most_room(int tile_bytes) {
+  return round_up(tile_bytes + kLineBytes - format::kTileAlignment, kLineBytes);
+}
+
+/// In shared memory.
+struct RingControl {
+  /// [word][full, empty][stage].
+  u64 barriers[2 * format::kWords * kMaxStages];
+  u32 tiles[kMaxStages][kMaxGroups];
+};
+
+/// Where decoding takes longest, a warp on Hopper finds the next tile's pivots beside its work on this one. A chain has
+/// no room for two items of a 16-bit bitmap's largest tiles.
+constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool persistent) {
+  return is_bitmap(codec) && tile.tokens <= 64 && !(persistent && codec.values == format::ValueCode::kBits16);
+}
+
+/// With room for fewer of the largest tiles, Hopper's ring could jam. The producer lays out its `opening` items before
+/// it can wait. Later the pool holds an item, or two if consumers look ahead, and the gap at its end.
+constexpr int fewest_tiles(int groups, int opening, bool ahead) {
+  return std::max(groups * opening, (groups * (ahead ? 2 : 1)) + 1);
+}
+
+template <typename D, FlatTile Tile, bool Persistent = false, KernelSet On = kKernelSet>
+struct Config : D {
+  static constexpr bool kOnHopper = On == KernelSet::kHopper;
+  using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<D::kType, Tile.tokens>, TensorSums<D::kType, Tile.tokens>>;
+  static constexpr int kTokens = Tile.tokens;
+  static constexpr int kGroups = Tile.groups;
+  static constexpr int kConsumerWarps = kGroups * format::kStrips;
+  /// The accumulators need registers that only a whole producer warpgroup can give up.
+  static constexpr bool kWide = kTokens * kGroups > 256;
+  static constexpr bool kLooksAhead = kOnHopper && looks_ahead(D::kCodec, Tile, Persistent);
+  /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
+  /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
+  static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
+  static constexpr int kFewestTiles = kOnHopper ? fewest_tiles(kGroups, kEarlyStages, kLooksAhead) : kGroups;
+  /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
+  static constexpr bool kPersistent = Persistent;
+  static constexpr bool kPairs = Tile.pairs(D::kCodec);
+  static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
+  static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kProducerWarps * kWarpSize);
+  /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends. With
+  /// registers to spare, ptxas would keep a bitmap's addresses in them, and not in uniform ones.
+  static constexpr int kRegisters = [] {
+    if (kOnHopper && kTokens <= 16) return 72;
+    return kLooksAhead && kTokens == 32 ? 88 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
+  }();
+  static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
+  static constexpr int kXBytes = format::kWords * kBoxBytes;
+  static constexpr int kScratchBytes = kConsumerWarps * D::Decoder::kScratchBytes;
+};
+
+__device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }
+/// Later runs start first; see flat_epilogue.cuh.
+__device__ inline int own_split() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
+
+/// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
+template <typename K>
+HALFWEIGHT_SHARED bool is_paired(const Work& args) {
+  return K::kPairs && args.schedule.chunks > 1;
+}
+
+/// Where a piece of a token's columns lies within a stage's x.
+template <typename K>
+__device__ u32 piece_of_x(int token, int piece) {
+  return (piece / 8 * K::kBoxBytes) + swizzled(token, piece % 8);
+}
+
+struct Place {
+  int stage = 0;
+  u32 parity = 0;
+};
+
+/// Walks the ring.
+template <typename K>
+class Ring {
+ public:
+  __device__ Ring(const Work& args, u32 memory, u32 control, Place place = {})
+      : x_(memory + K::kScratchBytes), control_(control), args_(args), stage_(place.stage), parity_(place.parity) {}
+
+  __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
+  __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
+  __device__ u32 pool() const { return x_ + (args_.stages * K::kXBytes); }
+  /// The shared address of a group's tile, which is there once `full` is.
+  __device__ u32& tile(int group) const {
+    return shared_at<u32>(control_ + offsetof(RingControl, tiles) + (((stage_ * kMaxGroups) + group) * sizeof(u32)));
+  }
+  /// The barriers of a word's box of x. The tiles go with the first.
+  __device__ u32 full(int word = 0) const { return control_ + ((stage_ + (word * 2 * kMaxStages)) * kBarrierBytes); }
+  __device__ u32 empty(int word = 0) const { return full(word) + (kMaxStages * kBarrierBytes); }
+  __device__ u32 empty_of(int stage) const { return control_ + ((kMaxStages + stage) * kBarrierBytes); }
+  __device__ u32 parity() const { return parity_; }
+  __device__ Place place() const { return {stage_, parity_}; }
+
+  /// Every lane of a consumer warp calls it with one of the `empty` barriers.
+  __device__ void release(u32 barrier) const {
+    if constexpr (K::kPairs) {
+      if (is_paired<K>(args_) && lane_index() < 2) arrive_in(lane_index(), barrier);
+    }
+    if (!is_paired<K>(args_) && lane_index() == 0) arrive(barrier);
+  }
+
+  /// A producer calls it from the place after its last item. It returns once the consumers have released that item, and
+  /// so keeps a deadline on their waits until the end.
+  __device__ void await_drained() {
+    advance(args_.stages - 1);
+    await_phase<K::kPersistent>(empty(), parity_ ^ 1U);
+  }
+
+  __device__ void advance(int stages = 1) {
+    stage_ += stages;
+    if (stage_ >= args_.stages) stage_ -= args_.stages, parity_ ^= 1U;
+  }
+
+ private:
+  u32 x_;
+  u32 control_;
+  const Work& args_;
+  int stage_;
+  u32 parity_;
+};
+
+/// The block's first threads call it, before a block barrier.
+template <typename K>
+__device__ void init_ring(const Work& args, RingControl& control) {
+  if (threadIdx.x >= (K::kOverlaps || K::kPersistent ? 4 : 2) * kMaxStages) return;
+  const unsigned kind = threadIdx.x / kMaxStages;
+  const int producers = kind == 0 ? K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1) : 1;
+  const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
+  init_barrier(shared_address(&control.barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
+}
+
+/// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.
+template <typename K>
+__device__ int tile_row_of(const Work& args, int band, int group) {
+  return min((band * K::kGroups) + group, args.matrix.tile_rows - 1);
+}
+
+}  // namespace halfweight::gpu::flat

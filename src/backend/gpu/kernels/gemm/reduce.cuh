@@ -1,0 +1,83 @@
+#pragma once
+
+#include <type_traits>
+
+#include "backend/gpu/kernels/common/primitives.cuh"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+#ifndef HALFWEIGHT_PORTABLE
+#include "backend/gpu/kernels/sync/mailbox.cuh"
+#endif
+
+namespace halfweight::gpu {
+
+/// Only named, by the portable kernels: they never wait for each other.
+class Deadline;
+
+#ifndef HALFWEIGHT_HIP  // Its vectors have these.
+__device__ inline void operator+=(float2& a, float2 b) { a.x += b.x, a.y += b.y; }
+__device__ inline void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+#endif
+
+/// Sums `Count` vectors of consecutive outputs of a product. `locate` does the index arithmetic, and belongs before
+/// `await_inputs`; `add_up` then has `Depth` loads in flight for each, so that it usually takes one trip to L2.
+/// If `Persistent`, it repeats them until every partial sum has the product's tag.
+template <typename Vector, int Count, int Depth, bool Persistent = false>
+class Reduction {
+ public:
+  /// An output that is never located stays zero.
+  __device__ __forceinline__ void locate(int i, const PartialSums& partials, int token, int row) {
+    terms_[i] = partials.terms(token, row);
+    longest_ = max(longest_, terms_[i].count);
+    if (partials.bias != nullptr) sums_[i] = *reinterpret_cast<const Vector*>(partials.bias + row);
+  }
+
+  /// Only the first `Used` outputs can have been located.
+  template <int Used = Count>
+  __device__ __forceinline__ void add_up(const PartialSums& partials) {
+    const int stride = partials.schedule.term_stride();
+    [[maybe_unused]] std::conditional_t<Persistent, Deadline, bool> deadline{};
+#pragma unroll 1
+    for (int done = 0; done < longest_;) {
+      Vector loaded[Used][Depth] = {};
+#pragma unroll
+      for (int i = 0; i < Used * Depth; ++i) {
+        const Terms& terms = terms_[i / Depth];
+        const int term = done + (i % Depth);
+        const auto* from = reinterpret_cast<const Vector*>(terms.first + (term * stride));
+        if constexpr (Persistent) {
+          loaded[i / Depth][i % Depth] = tagged_zero<Vector>(partials.tag);
+          peek(loaded[i / Depth][i % Depth], from, term < terms.count);
+        } else if (term < terms.count) {
+          loaded[i / Depth][i % Depth] = load_result(from);
+        }
+      }
+      u32 late = 0;
+      if constexpr (Persistent) {
+#pragma unroll
+        for (int i = (Used * Depth) - 1; i >= 0; --i) late |= untagged(loaded[i / Depth][i % Depth], partials.tag);
+        // A repeat takes the same way round as a further batch, or the compiler would keep every address in registers.
+        done += opaque(late) % 2 == 0 ? Depth : 0;
+      } else {
+        done += Depth;
+      }
+      // Last first: in load order, the compiler would start adding, and so waiting, before it has issued every load.
+#pragma unroll
+      for (int i = (Used * Depth) - 1; i >= 0; --i) {
+        if (late % 2 == 0) sums_[i / Depth] += loaded[i / Depth][i % Depth];
+      }
+      if constexpr (Persistent) {
+        if (late % 2 != 0) deadline.check();
+      }
+    }
+  }
+
+  __device__ Vector operator[](int i) const { return sums_[i]; }
+
+ private:
+  Terms terms_[Count] = {};
+  Vector sums_[Count] = {};
+  int longest_ = 0;
+};
+
+}  // namespace halfweight::gpu

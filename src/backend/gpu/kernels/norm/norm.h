@@ -1,0 +1,62 @@
+// The small kernels between matrix products. Each sums the `PartialSums` that it is given on the way.
+// Activations are [token][pitch], and vectors are padded with zeros to the pitch.
+#pragma once
+
+#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "backend/gpu/runtime/cuda.h"
+
+namespace halfweight::gpu {
+
+inline constexpr int kMaxHiddenSize = 16384;
+
+/// Brings the residual stream up to date, and normalizes it.
+struct NormArguments {
+  float* residual = nullptr;
+  int hidden_size = 0;
+  DType dtype = DType::kBFloat16;
+
+  /// If set, the residual starts anew, as the sum of the rows' entries in those of the two tables that are set.
+  const TokenRow* rows = nullptr;
+  const Half* embeddings = nullptr;
+  const Half* positions = nullptr;
+  const Token* last_drawn = nullptr;
+  /// If it has data, it is added to the residual.
+  PartialSums addend;
+
+  /// See `Norm`.
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool replaces_residual = false;
+  /// If set, it receives the result.
+  Half* out = nullptr;
+  /// If set, row i of out belongs to this sample's token, and the residual is left as it was.
+  const SampleRequest* samples = nullptr;
+};
+
+void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
+
+/// Writes the activation of the product.
+void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
+                       cudaStream_t stream);
+
+/// Writes the product out as [token][pitch].
+void launch_sum(const PartialSums& partials, int tokens, float* out, cudaStream_t stream);
+
+/// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.
+struct GatherArguments {
+  const Half* table = nullptr;
+  int columns = 0;
+  const SampleRequest* samples = nullptr;
+  const TokenRow* rows = nullptr;
+  const Token* last_drawn = nullptr;
+  Half* out = nullptr;
+};
+
+void launch_gather(const GatherArguments& args, int count, cudaStream_t stream);
+
+/// Notes the GPU's clock, in nanoseconds, when the kernels before it have ended.
+void launch_stamp(std::uint64_t* to, cudaStream_t stream);
+
+}  // namespace halfweight::gpu

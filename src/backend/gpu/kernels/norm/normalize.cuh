@@ -1,0 +1,118 @@
+// Brings a thread's channels of one token's residual stream up to date, and normalizes them.
+//
+// The residual stream has no flag and no fence. Within a chain, each of its values must therefore belong to one thread,
+// the only one that reads or writes it: every norm has to give the same token and channels to the same thread. The
+// head's norm takes its tokens from the samples, so a chain takes only steps whose samples are its rows, in order.
+#pragma once
+
+#include "backend/gpu/kernels/gemm/reduce.cuh"
+#include "backend/gpu/kernels/norm/norm.h"
+
+namespace halfweight::gpu {
+
+// A 4096-row matrix on 132 SMs has up to ten partial sums.
+inline constexpr int kAddendDepth = 10;
+
+__device__ inline float4 splat(float value) { return {value, value, value, value}; }
+
+__device__ inline float4 table_row(const NormArguments& args, const Half* table, int row, int channel) {
+  const auto values = *reinterpret_cast<const ushort4*>(row_at(table, row, pitch_of(args.hidden_size)) + channel);
+  return {widen_half(values.x, args.dtype), widen_half(values.y, args.dtype), widen_half(values.z, args.dtype),
+          widen_half(values.w, args.dtype)};
+}
+
+__device__ inline float4 embed(const NormArguments& args, int token, int channel) {
+  const TokenRow row = args.rows[token];
+  float4 value{};
+  if (args.embeddings != nullptr) value += table_row(args, args.embeddings, token_id(row, args.last_drawn), channel);
+  if (args.positions != nullptr) value += table_row(args, args.positions, row.position, channel);
+  return value;
+}
+
+__device__ inline float channel_share(const NormArguments& args) { return 1 / static_cast<float>(args.hidden_size); }
+
+/// An overflowed sum would give a scale of zero, and hide the overflow from the logits.
+__device__ inline float norm_scale(const NormArguments& args, float mean_square) {
+  return isinf(mean_square) ? mean_square : rsqrtf(mean_square + args.epsilon);
+}
+
+/// A thread takes `Quads` runs of four channels, a block's width apart. `await` returns once the addend is there, or in
+/// a chain nearly so. `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for
+/// the values and 1 for their squares. A chain's `sums` may defer the scale, and then only `post` the squares.
+template <bool Persistent, int Quads = 1, typename Sums, typename Await>
+__device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
+                                          const Await& await) {
+  const int pitch = pitch_of(args.hidden_size);
+  const auto for_each_quad = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < Quads; ++i) {
+      const int channel = first_channel + (4 * i * static_cast<int>(blockDim.x));
+      if (channel < pitch) visit(i, channel);
+    }
+  };
+  const int token = args.samples == nullptr ? row : args.samples[row].row;
+  const auto residual = [&](int channel) {
+    return reinterpret_cast<float4*>(row_at(args.residual, token, pitch) + channel);
+  };
+  Reduction<float4, Quads, kAddendDepth / Quads, Persistent> addend;
+  float4 weight[Quads] = {};
+  float4 bias[Quads] = {};
+  const auto load_factors = [&](int i, int channel) {
+    if (args.weight != nullptr) weight[i] = *reinterpret_cast<const float4*>(args.weight + channel);
+    if (args.bias != nullptr) bias[i] = *reinterpret_cast<const float4*>(args.bias + channel);
+  };
+  for_each_quad([&](int i, int channel) {
+    if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
+    if (Quads == 1) load_factors(i, channel);  // Several leave no registers for that yet.
+  });
+  const float share = channel_share(args);
+
+  await();
+  float4 value[Quads] = {};
+  for_each_quad([&](int i, int channel) {
+    value[i] = args.rows != nullptr ? embed(args, token, channel) : load_result(residual(channel));
+  });
+  addend.add_up(args.addend);
+  sync_warp();
+  float4 normed[Quads];
+#pragma unroll
+  for (int i = 0; i < Quads; ++i) value[i] += addend[i], normed[i] = value[i];
+
+  const auto part = [&](int which) {
+    float4 terms{};
+#pragma unroll
+    for (const float4& quad : normed) terms += which == 0 ? quad : quad * quad;
+    return warp_total(terms.x + terms.y + terms.z + terms.w);
+  };
+  const auto scale_for = [&](float squares) {
+    if constexpr (Persistent) {
+      if (sums.defers_scale) return sums.post(1, squares), 1.0F;
+    }
+    return norm_scale(args, sums.total(1, squares) * share);
+  };
+  if (args.bias != nullptr) {
+    const float mean = sums.total(0, part(0)) * share;
+    for_each_quad([&](int i, int channel) {
+      const auto shift = [&](int j) { return channel + j < args.hidden_size ? -mean : 0; };
+      normed[i] += float4{shift(0), shift(1), shift(2), shift(3)};
+    });
+  }
+  if (args.weight != nullptr) {
+    if (Quads > 1) for_each_quad(load_factors);
+    const float4 scale = splat(scale_for(part(1)));
+#pragma unroll
+    for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
+  }
+  for_each_quad([&](int i, int channel) {
+    if (args.samples == nullptr) *residual(channel) = args.replaces_residual ? normed[i] : value[i];
+    if (args.out == nullptr) return;
+    auto* const out = reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel);
+    if constexpr (Persistent) {
+      send(out, pack_halves(normed[i], args.dtype));
+    } else {
+      *out = pack_halves(normed[i], args.dtype);
+    }
+  });
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,283 @@
+// The persistent kernel of a step with few tokens. Its ring of tiles runs on from one product into the next, so that a
+// product starts with a full ring and its first tile decoded, and no block starts or ends in between. The build
+// compiles this once for each type.
+//
+// - Warps. A block on each SM has a service warpgroup, which runs the norms and attention; the flat kernel's four
+//   consumer warpgroups; a warp that fetches tiles, which depend on nothing; and three that take turns to fetch x.
+// - Between blocks. There is no barrier and no fence, each of which would cost a trip through a saturated L2: the data
+//   is its own flag (kernels/sync/mailbox.cuh). Each link has an x of its own that starts empty, and a product's sums
+//   carry a tag. Every output depends on the whole of its x, so a link's readers have finished before the link after
+//   the next one writes anything. Each value of the residual stream stays with one thread (kernels/norm/normalize.cuh).
+// - Norms. In bfloat16, an RMSNorm writes x without its scale, and each block scales its sums of the product instead.
+// - Attention's mailboxes serve every layer. Their receiver empties them after it has written its output, and each
+//   sender waits to see that before it sends again.
+// - Deadlines. Every wait has one, but for the consumers' waits for the ring, which the tiles' warp watches.
+// - Launch. Blocks wait for each other in both directions, so it is cooperative: all start together, whatever else
+//   uses the GPU.
+#include "backend/gpu/kernels/attention/decode.cuh"
+#include "backend/gpu/kernels/common/clock.cuh"
+#include "backend/gpu/kernels/gemm/flat_consumer.cuh"
+#include "backend/gpu/kernels/gemm/flat_producer_hopper.cuh"
+#include "backend/gpu/kernels/persistent/norm_sums.cuh"
+#include "backend/gpu/kernels/persistent/persistent.h"
+
+namespace halfweight::gpu::persistent {
+namespace {
+
+template <format::Mask M, format::ValueCode V, DType T>
+using Config = flat::Config<Decoding<M, V, T>, kPersistentTile, true>;
+/// For what is the same with every codec.
+using Any = Config<format::Mask::kDense, format::ValueCode::kBits16, DType::kBFloat16>;
+
+constexpr int kFirstConsumer = kHeadWarps;
+constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
+constexpr int kThreads = (kPersistentTile.groups + 2) * kWarpgroupSize;
+constexpr int kInputWarps = 3;
+static_assert(kSliceChannels == 4 * kHeadThreads);
+
+struct Split {
+  int first = 0;
+  int last = 0;
+
+  __device__ explicit Split(const StreamK& schedule) {
+    if (flat::own_split() < schedule.splits)
+      first = schedule.first_item(flat::own_split()), last = schedule.first_item(flat::own_split() + 1);
+  }
+  __device__ bool empty() const { return first == last; }
+};
+
+/// A role's place in the ring.
+struct Walker {
+  u32 memory;
+  u32 control;
+  flat::Place place;
+
+  template <typename K>
+  __device__ flat::Ring<K> ring(const Task& task) const {
+    return {task.gemm, memory, control, place};
+  }
+};
+
+/// Waits until the boxes that this block filled for a link's attention are empty.
+template <DType T, int D>
+__device__ __forceinline__ void await_receipts(const Task& task) {
+#pragma unroll 1
+  for (auto i = static_cast<int>(blockIdx.y); i < task.across * task.down; i += static_cast<int>(gridDim.y)) {
+    const DecodeWork piece{.team = i % task.across, .item = i / task.across, .items = task.down};
+    DecodeBlock<T, D, true>(task.attention, piece, task.attention.tables.decode_items[piece.item], 0).await_receipt();
+    sync_heads();  // Or the compiler takes all of `serve` for divergent, and spills.
+  }
+}
+
+template <DType T, int D>
+__device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied,
+                      DeferredScales& scales) {
+#pragma unroll 1
+  for (int i = 1; i < args.count; ++i) {
+    const Task& task = args.tasks[i];
+    const int pieces = task.across * task.down;
+    bool first = true;
+    const auto await = [&] {
+      if (threadIdx.x == 0) {
+        // A block with no part in the product would otherwise begin to poll its sums long before it starts.
+        float word = 0;
+        for (Deadline deadline; !try_receive(word, args.tasks[i - 1].x); deadline.check()) __nanosleep(500);
+        // All blocks end it at about the same time, so its sums are not worth a look before this one has.
+        await_phase<true>(multiplied + ((i - 1) * kBarrierBytes), 0);
+        if (blockIdx.y == 0 && first) stamp(task.prologue_stamp);
+      }
+      first = false;
+      sync_heads();
+    };
+#pragma unroll 1
+    for (auto piece = static_cast<int>(blockIdx.y); piece < pieces; piece += static_cast<int>(gridDim.y)) {
+      const int across = piece % task.across;
+      const int down = piece / task.across;
+      if (task.prologue == Prologue::kAttention) {
+        attend_item<T, D, true, true>(task.attention, {.team = across, .item = down, .items = task.down}, true, memory,
+                                      rings, await);
+      } else {
+        GridSums sums(task, down, across);
+        normalize<true>(task.norm, down, (across * kSliceChannels) + (4 * static_cast<int>(threadIdx.x)), sums, await);
+      }
+      sync_heads();
+    }
+    if (T == DType::kBFloat16 && task.defers_scale) {
+      await_phase<true>(multiplied + ((i - 1) * kBarrierBytes), 0);
+      scales.gather(task, i);
+      sync_heads();
+    }
+    // This warpgroup now idles through the longest product.
+    if (args.tasks[i - 1].prologue == Prologue::kAttention) await_receipts<T, D>(args.tasks[i - 1]);
+  }
+}
+
+template <DType T>
+__device__ void consume(const Arguments& args, Walker walker, int warp, u32 multiplied, const DeferredScales& scales) {
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const Task& task = args.tasks[i];
+    const Split split(task.gemm.schedule);
+    const auto scale = [&](float (&values)[4]) {
+      if (T == DType::kBFloat16 && task.defers_scale) scales.apply(i, values);
+    };
+    format::for_each_codec([&]<format::Codec C>() {
+      if constexpr (decodes(C) && supports(C, T)) {
+        using K = Config<C.mask, C.values, T>;
+        constexpr std::size_t kIndex = index_of(C);
+        if (task.codec == kIndex && !split.empty())
+          walker.place = flat::consume<K>(task.gemm, walker.ring<K>(task), split.first, split.last, warp, scale);
+      }
+    });
+    if (warp == 0 && lane_index() == 0) arrive(multiplied + (i * kBarrierBytes));
+  }
+}
+
+__device__ void fetch_tiles(const Arguments& args, Walker walker) {
+  flat::Pool<Any> pool;
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const flat::Work& gemm = args.tasks[i].gemm;
+    const Split split(gemm.schedule);
+    flat::Ring<Any> ring = walker.ring<Any>(args.tasks[i]);
+    const auto request = [&](const flat::Fetch<Any>& fetch, int turn) {
+      if (fetch.turn() == turn) flat::request_tile(gemm, ring, pool, fetch);
+    };
+    flat::keep_full(gemm, ring, pool, split.first, split.last, request);
+    walker.place = ring.place();
+  }
+  walker.ring<Any>(args.tasks[0]).await_drained();
+}
+
+/// Waits for an item's columns of x, and puts them in the stage as two swizzled boxes.
+template <int Tokens>
+__device__ __forceinline__ void fetch_input(const Task& task, const flat::Ring<Any>& ring, int tile_column) {
+  using flat::kRowPieces;
+  constexpr int kTokensAtOnce = kWarpSize / kRowPieces;
+  const int lane = fresh_lane_index();
+  const int piece = lane % kRowPieces;
+  const int column = (tile_column * format::kTileColumns) + (8 * piece);
+  const int tokens = column < task.columns ? task.gemm.tokens : 0;
+  const auto token = [&](int i) { return (i * kTokensAtOnce) + (lane / kRowPieces); };
+  const auto look = [&](uint4& to, int i) {
+    peek(to, reinterpret_cast<const uint4*>(task.x + (token(i) * task.columns) + column), token(i) < tokens);
+  };
+  // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
+  flat::Ring<Any> next = ring;
+  next.advance();
+  await_phase<true>(next.empty(), next.parity() ^ 1U);
+  uint4 pieces[Tokens / kTokensAtOnce] = {};
+  for (Deadline deadline;; deadline.check()) {
+#pragma unroll
+    for (int i = 0; i < Tokens / kTokensAtOnce; ++i) look(pieces[i], i);
+    if (all_arrived(pieces)) break;
+    // Watching the first tokens alone leaves L2 to those who are still at work.
+    for (uint4 first[] = {pieces[0]}; Tokens > kTokensAtOnce && !all_arrived(first); deadline.check())
+      look(first[0], 0);
+  }
+#pragma unroll
+  for (int i = 0; i < Tokens / kTokensAtOnce; ++i) {
+    shared_at<uint4>(ring.x() + flat::piece_of_x<Any>(token(i), piece)) = pieces[i];
+  }
+  fence_bulk_copies();
+  __syncwarp();
+  if (lane == 0) arrive(ring.full(1));
+}
+
+__device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
+  walker.place.stage = turn;
+#pragma unroll 1
+  for (int i = 0; i < args.count; ++i) {
+    const Task& task = args.tasks[i];
+    const Split split(task.gemm.schedule);
+    const int columns = task.gemm.schedule.items_per_band;
+    flat::Ring<Any> ring = walker.ring<Any>(task);
+    int item = split.first + turn;
+#pragma unroll 1
+    for (int column = item % columns; item < split.last; item += kInputWarps, column += kInputWarps) {
+      while (column >= columns) column -= columns;
+      if (task.gemm.tokens <= 2) {
+        fetch_input<2>(task, ring, column);
+      } else {
+        fetch_input<kPersistentTile.tokens>(task, ring, column);
+      }
+      if (item == 0 && lane_index() == 0) stamp(task.gemm_stamp);
+      ring.advance(kInputWarps);
+    }
+    turn = item - split.last;
+    walker.place = ring.place();
+  }
+}
+
+template <int D>
+constexpr int kAttentionBytes = kHeadWarps * PageRing<D>::kBytes;
+
+template <DType T, int D>
+__global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(kBankBytes) uint4 memory[];
+  __shared__ DecodeMemory<D> decode_memory;
+  __shared__ flat::RingControl control;
+  /// For each link, that this block has done its part of the product.
+  __shared__ u64 multiplied[kMaxTasks];
+  __shared__ DeferredScales scales;
+  scales.init();
+  if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&multiplied[threadIdx.x]), 1);
+  flat::init_ring<Any>(args.tasks[0].gemm, control);
+  const u32 rings = shared_address(memory);
+  const Walker walker{uniform(round_up<u32>(rings + kAttentionBytes<D>, kSwizzleGroupBytes)),
+                      uniform(shared_address(&control))};
+  const int warp = warp_index();
+  __syncthreads();
+
+  if (warp < kFirstConsumer) {
+    grow_registers<152>();
+    serve<T, D>(args, decode_memory, rings, shared_address(multiplied), scales);
+  } else if (warp < kTileWarp) {
+    shrink_registers<72>();
+    consume<T>(args, walker, warp - kFirstConsumer, shared_address(multiplied), scales);
+  } else {
+    shrink_registers<40>();
+    if (warp == kTileWarp) return fetch_tiles(args, walker);
+    fetch_inputs(args, walker, warp - kTileWarp - 1);
+  }
+}
+
+/// Beside the ring.
+template <int D>
+constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kTileOverread;
+
+template <int D>
+int ring_bytes() {
+  constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) +
+                               (kMaxTasks * kBarrierBytes) + sizeof(DeferredScales);
+  return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
+}
+
+}  // namespace
+
+template <DType T, int D>
+bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
+  if (!decodes(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
+  const int tiles =
+      flat::fewest_tiles(kPersistentTile.groups, 1, flat::looks_ahead(matrix.codec, kPersistentTile, true));
+  return tiles * flat::most_room(matrix.largest_tile) <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
+}
+
+template <DType T, int D>
+void Kernel<T, D>::launch(Arguments& args, int mean_tile, cudaStream_t stream) {
+  // With more warps for x than stages, one could be two laps ahead, which a barrier's parity does not tell.
+  const int stages = std::clamp(ceil_div(ring_bytes<D>(), Any::kXBytes + (kPersistentTile.groups * mean_tile)),
+                                kInputWarps, flat::kMaxStages);
+  for (Task& task : args.tasks)
+    task.gemm.stages = stages, task.gemm.pool_bytes = ring_bytes<D>() - (stages * Any::kXBytes);
+  gpu::launch<run_tasks<T, D>>({.blocks = dim3(1, device_info().multiprocessors),
+                                .threads = kThreads,
+                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring_bytes<D>()),
+                                .cooperative = true},
+                               stream, args);
+}
+
+template struct Kernel<DType::HALFWEIGHT_DTYPE, 64>;
+template struct Kernel<DType::HALFWEIGHT_DTYPE, 128>;
+
+}  // namespace halfweight::gpu::persistent

@@ -1,0 +1,68 @@
+// A chain is a run of products, with the norms and the attention between them, in one persistent kernel.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/gemm/flat_arguments.h"
+#include "backend/gpu/kernels/norm/norm.h"
+
+namespace halfweight::gpu::persistent {
+
+/// A norm is shared out in slices of this many channels, four for each thread of a warpgroup.
+inline constexpr int kSliceWarps = 4;
+inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
+
+/// The codecs that the persistent kernel decodes. Slots need more shared memory than attention leaves.
+constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
+
+/// What makes a product's input. With none, it is the finished product before, or it precedes the chain.
+enum class Prologue : std::uint8_t { kNone, kNorm, kAttention };
+
+struct Task {
+  Task() : norm() {}
+
+  flat::Work gemm{};
+  /// An index into `format::kCodecs`.
+  std::uint8_t codec = 0;
+  Prologue prologue = Prologue::kNone;
+  /// The norm leaves out each token's scale, which takes a trip through L2 to agree on, and the product's sums get it.
+  bool defers_scale = false;
+  /// The service's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
+  int across = 0;
+  int down = 0;
+  /// [token][column]. After the first link it starts empty, and is the output of the service or of the last product.
+  /// It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
+  const Half* x = nullptr;
+  int columns = 0;
+  /// Null, or where to note the time at which each of the two can begin.
+  std::uint64_t* prologue_stamp = nullptr;
+  std::uint64_t* gemm_stamp = nullptr;
+  /// For a norm, empty mailboxes: [token][values, squares][warp].
+  float* sums = nullptr;
+  union {
+    NormArguments norm;
+    AttentionArguments attention;
+  };
+
+  [[nodiscard]] HALFWEIGHT_SHARED int sum_floats(int tokens) const { return 2 * tokens * across * kSliceWarps; }
+};
+
+/// A kernel's parameters hold up to 32 KB.
+inline constexpr int kMaxTasks = 32000 / sizeof(Task) / 4 * 4;
+
+struct Arguments {
+  std::array<Task, kMaxTasks> tasks;
+  int count = 0;
+};
+
+/// `D` is a padded head size, 64 or 128.
+template <DType T, int D>
+struct Kernel {
+  static bool takes(const PackedMatrix& matrix);
+  /// Gives all products the ring that suits tiles of this size.
+  static void launch(Arguments& args, int mean_tile, cudaStream_t stream);
+};
+
+}  // namespace halfweight::gpu::persistent

@@ -1,0 +1,58 @@
+#include "backend/gpu/measure/linear_rig.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "backend/gpu/kernels/norm/norm.h"
+#include "backend/gpu/measure/stopwatch.h"
+#include "backend/gpu/measure/workload.h"
+
+namespace halfweight::gpu {
+
+Tuning only(Path path, const MatrixShape& matrix) {
+  const Crossovers crossovers{.gemv_tokens = path == Path::kGemv ? kMaxGemvTokens : 0,
+                              .flat_tokens = path == Path::kExpand ? 0 : std::numeric_limits<int>::max()};
+  return {.matrices = {{matrix, crossovers}}};
+}
+
+int timed_calls(int copies, int tokens) {
+  constexpr int kMinCalls = 20;
+  // From here on arithmetic bounds a product, and a small matrix's hundreds of copies would only take time.
+  constexpr int kManyTokens = 512;
+  constexpr int kMaxLongCalls = 32;
+  return tokens < kManyTokens ? round_up(kMinCalls, copies) : std::min(copies, kMaxLongCalls);
+}
+
+LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens,
+                     bool has_epilogue, cudaStream_t stream)
+    : has_epilogue_(has_epilogue),
+      stream_(stream),
+      x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
+      out_(static_cast<std::size_t>(max_tokens) * padded_rows(planned)) {
+  const int rows = padded_rows(planned);
+  const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * planned.columns);
+  Uploader(tensors, dtype, stream).matrix(planned, dense.data(), planned.columns);
+  while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
+    copies_.push_back(pack(dense.data(), rows, planned.columns, dtype, planned.storage, stream));
+  }
+  fill_randomly(x_, dtype, stream);
+}
+
+GemmRunner LinearRig::runner(const Tuning& tuning, int max_tokens) const {
+  return GemmRunner(
+      std::array{GemmRunner::Use{.matrix = &matrix(), .max_tokens = max_tokens, .has_epilogue = has_epilogue_}},
+      tuning);
+}
+
+double LinearRig::time(const GemmRunner& runner, int tokens) const {
+  const auto copies = static_cast<int>(copies_.size());
+  return time_calls(timed_calls(copies, tokens), stream_, [&](int i) {
+    const PackedMatrix& copy = copies_[i % copies];
+    if (has_epilogue_) return runner.multiply(copy, x(), tokens, {.out = out()}, stream_);
+    launch_activation(runner.multiply(copy, x(), tokens, stream_), Activation::kNone, tokens, copy.dtype, out(),
+                      stream_);
+  });
+}
+
+}  // namespace halfweight::gpu

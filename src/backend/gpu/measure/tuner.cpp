@@ -1,0 +1,129 @@
+// Finds a model's crossovers and its attention wave by timing them.
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+
+#include "backend/gpu/exec/executor.h"
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/measure/attention_rig.h"
+#include "backend/gpu/measure/choice.h"
+#include "backend/gpu/measure/linear_rig.h"
+#include "backend/gpu/tuning/table.h"
+#include "backend/timing.h"
+#include "format/host_packer.h"
+
+namespace halfweight::gpu {
+namespace {
+
+constexpr std::array kGemvTokens{1, 2, 3, 4};
+static_assert(kGemvTokens.back() == kMaxGemvTokens);
+constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192};
+/// A head multiplies only the rows that a step asks about.
+constexpr int kMostHeadTokens = 256;
+
+/// Batch and context.
+constexpr std::array<std::array<int, 2>, 8> kSplitCases{
+    {{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}, {20, 1024}}};
+constexpr std::array kSplitMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
+
+/// The first matrix of each shape and codec that has a choice of paths. The codec is that of its first tiles.
+std::vector<const PlannedMatrix*> distinct_matrices(const Model& model) {
+  std::set<MatrixShape> seen;
+  std::vector<const PlannedMatrix*> distinct;
+  const DType dtype = model.plan.dtype;
+  for (const PlannedMatrix& planned : model.plan.matrices) {
+    if (planned.is_table()) continue;
+    std::vector<Half> sample(static_cast<std::size_t>(std::min(planned.rows(), format::kTileRows)) * planned.columns);
+    planned.read_rows(*model.tensors, 0, dtype, sample);
+    const format::Codec codec =
+        format::choose_codec(format::summarize_rows(sample, planned.columns), planned.columns, dtype, planned.storage);
+    if (is_always_flat(codec)) continue;
+    if (seen.insert({padded_rows(planned), planned.columns, codec, dtype}).second) distinct.push_back(&planned);
+  }
+  return distinct;
+}
+
+/// Among `least` and `counts`, the most tokens that should take the lower path.
+TuneReport::Choice find_crossover(const LinearRig& rig, Path lower, Path upper, std::span<const int> counts, int least,
+                                  int built_in) {
+  const std::array runners{rig.runner(only(lower, rig.key()), counts.back()),
+                           rig.runner(only(upper, rig.key()), counts.back())};
+  std::vector<std::array<double, 2>> times;
+  for (const int tokens : counts) {
+    // A lower path that has fallen this far behind does not catch up, and takes long to time.
+    const bool decided = !times.empty() && times.back()[0] > 2 * times.back()[1];
+    times.push_back(decided ? times.back() : std::array{rig.time(runners[0], tokens), rig.time(runners[1], tokens)});
+  }
+  std::vector<int> candidates(counts.begin(), counts.end());
+  candidates.push_back(least);
+  return choose(built_in, candidates, static_cast<int>(counts.size()),
+                [&](int crossover, int i) { return times[i][counts[i] <= crossover ? 0 : 1]; });
+}
+
+TuneReport::Choice find_attention_splits(const HeadShape& shape, DType dtype, int max_positions, cudaStream_t stream) {
+  const int built_in = Tuning{}.attention_splits(shape);
+  std::array<int, kSplitMultiples.size()> candidates{};
+  std::ranges::transform(kSplitMultiples, candidates.begin(), [&](double multiple) {
+    return std::clamp(static_cast<int>(multiple * built_in), 1, kMaxAttentionSplits);
+  });
+  std::optional<AttentionRig> rig;
+  int rigged = -1;
+  return choose(built_in, candidates, kSplitCases.size(), [&](int attention_splits, int i) {
+    if (std::exchange(rigged, i) != i) {
+      const auto [batch, context] = kSplitCases[i];
+      rig.reset();
+      rig = AttentionRig::for_timing(
+          AttentionProblem::uniform(shape, dtype, batch, std::min(context, max_positions), false), attention_splits,
+          stream);
+    }
+    rig->set_splits(attention_splits);
+    return rig->time(true);
+  });
+}
+
+}  // namespace
+
+TuneReport tune(const Model& model, const Progress& progress) {
+  const Plan& plan = model.plan;
+  check_limits(plan);
+  const DeviceScope device;
+  const Stream stream = make_stream();
+  TuneReport report{.device_name = device_info().name, .table = table_path(device_info())};
+  const auto note = [&](const auto& subject, const char* setting, TuneReport::Choice choice) {
+    choice.subject = label(subject);
+    choice.setting = setting;
+    return report.choices.emplace_back(std::move(choice)).tuned;
+  };
+  const std::vector<const PlannedMatrix*> matrices = distinct_matrices(model);
+  int done = 0;
+  const auto advance = [&] {
+    if (progress) progress("Tuning", done++, std::ssize(matrices) + 1);
+  };
+
+  Tuning tuning;
+  advance();
+  const HeadShape heads = head_shape(plan);
+  tuning.attention[heads] =
+      note(heads, "wave_items", find_attention_splits(heads, plan.dtype, model.max_positions, stream.get()));
+  advance();
+  for (const PlannedMatrix* planned : matrices) {
+    const int most = planned->role == MatrixRole::kHead ? kMostHeadTokens : kFlatTokens.back();
+    const LinearRig rig(*planned, *model.tensors, plan.dtype, most, has_epilogue(planned->role), stream.get());
+    Crossovers& found = tuning.matrices[rig.key()] = rig.crossovers({});
+    if (has_gemv(rig.matrix().codec)) {
+      found.gemv_tokens = note(rig.key(), "gemv_tokens",
+                               find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
+    }
+    if (Blas::available()) {
+      const std::span counts(kFlatTokens.begin(), std::ranges::upper_bound(kFlatTokens, most));
+      found.flat_tokens = note(rig.key(), "flat_tokens",
+                               find_crossover(rig, Path::kFlat, Path::kExpand, counts, counts[0], found.flat_tokens));
+    }
+    advance();
+  }
+  save_tuning(device_info(), std::move(tuning));
+  return report;
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,300 @@
+// The GPU's packer, decoders and products, against the host's encoder and float64.
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "backend/gpu/exec/gemm_runner.h"
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/kernels/gemm/expand.h"
+#include "backend/gpu/kernels/norm/norm.h"
+#include "base/parallel.h"
+#include "format/reference.h"
+#include "format/samples.h"
+#include "format/survey.h"
+
+namespace halfweight::test {
+namespace {
+
+using gpu::Crossovers;
+using gpu::DeviceBuffer;
+using gpu::pitch_of;
+
+class GpuGemm : public testing::TestWithParam<Coding> {
+ protected:
+  void SetUp() override {
+    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
+    stream_ = gpu::make_stream();
+  }
+
+  static DType dtype() { return GetParam().dtype; }
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+
+  static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
+
+  static Density usual_density() {
+    return uniform(is_bitmap(GetParam().codec) || has_slots(GetParam().codec) ? 0.5 : 1);
+  }
+
+  /// Makes a tall sample sooner than drawing all of its weights would.
+  static Sample doubled(Sample sample, int times) {
+    for (int copy = 0; copy < times; ++copy) {
+      const std::vector<Half> rows = sample.weights;
+      sample.weights.insert(sample.weights.end(), rows.rbegin(), rows.rend());
+      sample.rows *= 2;
+    }
+    return sample;
+  }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, gpu::CodecChoice choice) const {
+    const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
+    return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), choice, stream());
+  }
+
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample) const {
+    gpu::PackedMatrix matrix = pack(sample, GetParam().codec);
+    EXPECT_TRUE(is_12_bit(GetParam().codec) || matrix.codec == GetParam().codec) << sample.name;
+    return matrix;
+  }
+
+  /// [token][pitch]. The padding is NaN, which no product may read.
+  static std::vector<Half> random_input(int tokens, int columns) {
+    std::mt19937 random(tokens);
+    std::normal_distribution<float> normal;
+    std::vector<Half> x(static_cast<std::size_t>(tokens) * pitch_of(columns));
+    for (int i = 0; i < std::ssize(x); ++i)
+      x[i] = to_half(i % pitch_of(columns) < columns ? normal(random) : NAN, dtype());
+    return x;
+  }
+
+  /// Device memory for a matrix's products. Tests that share a GPU lose most of their time in allocations and waits.
+  struct Bench {
+    const gpu::PackedMatrix& matrix;
+    gpu::GemmRunner runner;
+    DeviceBuffer<Half> x;
+    DeviceBuffer<float> out;
+    std::vector<float> bias;
+    DeviceBuffer<float> device_bias;
+  };
+
+  [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, const gpu::Tuning& tuning = {}) const {
+    std::vector<float> bias(pitch_of(matrix.rows));
+    for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
+    return {matrix,
+            gpu::GemmRunner(std::array{gpu::GemmRunner::Use{.matrix = &matrix, .max_tokens = tokens}}, tuning),
+            DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
+            DeviceBuffer<float>((tokens + 1) * bias.size()),
+            bias,
+            gpu::upload(bias, stream())};
+  }
+
+  /// Every bit set is a NaN in each type.
+  void spoil_output(const Bench& bench) const {
+    gpu::check(cudaMemsetAsync(bench.out.data(), 0xFF, bench.out.bytes(), stream()), "testing");
+  }
+
+  /// Leaves x on the device.
+  [[nodiscard]] std::vector<float> multiply(const Bench& bench, const std::vector<Half>& x) const {
+    const int tokens = static_cast<int>(x.size()) / pitch_of(bench.matrix.columns);
+    gpu::copy(bench.x.data(), x.data(), x.size(), stream());
+    spoil_output(bench);
+    gpu::launch_sum(bench.runner.multiply(bench.matrix, bench.x.data(), tokens, stream()), tokens, bench.out.data(),
+                    stream());
+    return gpu::download(bench.out.data(), tokens * bench.bias.size(), stream());
+  }
+
+  void check_gemms(const Sample& given, std::initializer_list<int> batches,
+                   Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
+    const Sample sample = suited(given);
+    const gpu::PackedMatrix matrix = pack(sample);
+    const Bench bench =
+        bench_for(matrix, std::max(batches), {.matrices = {{gpu::MatrixShape::of(matrix), crossovers}}});
+    const std::vector<float> weights = sample.multiplied(GetParam());
+    for (const int tokens : batches) {
+      const std::vector<Half> x = random_input(tokens, sample.columns);
+      const std::vector<float> inputs = widen(x);
+      const std::vector<float> y = multiply(bench, x);
+      // Of a large product, each row is checked for one token.
+      const int stride = sample.weights.size() > 1 << 20 ? tokens : 1;
+      std::vector<int> wrong(tokens);
+      parallel_for(tokens, [&](std::int64_t token) {
+        for (std::int64_t row = token % stride; row < pitch_of(sample.rows); row += stride) {
+          double sum = 0;
+          double size = 0;
+          for (int column = 0; row < sample.rows && column < sample.columns; ++column) {
+            const double term =
+                double{weights[(row * sample.columns) + column]} * inputs[(token * pitch_of(sample.columns)) + column];
+            sum += term;
+            size += std::abs(term);
+          }
+          // Tensor cores truncate, so each step of 16 can lose two fp32 roundings of the running sum.
+          const double tolerance = size * 0x1p-22 * (2 + (sample.columns / 16.0));
+          if (!(std::abs(y[(token * pitch_of(sample.rows)) + row] - sum) <= tolerance)) ++wrong[token];
+        }
+      });
+      EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
+      EXPECT_TRUE(y == multiply(bench, x)) << sample.name << ", " << tokens << " tokens, repeated";
+      for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu}) {
+        EXPECT_EQ(wrong_after_epilogue(bench, y, activation), 0)
+            << sample.name << ", " << tokens << " tokens, activation " << static_cast<int>(activation);
+      }
+    }
+  }
+
+ private:
+  /// Counts the outputs that differ from the activation of `sums` and a bias, and any that is written past the end.
+  [[nodiscard]] int wrong_after_epilogue(const Bench& bench, const std::vector<float>& sums,
+                                         Activation activation) const {
+    const int pitch = pitch_of(bench.matrix.rows);
+    const bool gated = activation == Activation::kSwiGlu;
+    if (gated && pitch % (2 * gpu::kGatedRows) != 0) return 0;
+    const int outputs = static_cast<int>(sums.size()) / (gated ? 2 : 1);
+    auto* const out = reinterpret_cast<Half*>(bench.out.data());
+    spoil_output(bench);
+    bench.runner.multiply(bench.matrix, bench.x.data(), static_cast<int>(sums.size()) / pitch,
+                          {.bias = bench.device_bias.data(), .activation = activation, .out = out}, stream());
+    const std::vector<float> found = widen(gpu::download(out, outputs + pitch, stream()));
+
+    const auto biased = [&](int i) { return sums[i] + bench.bias[i % pitch]; };
+    auto wrong = std::count_if(found.begin() + outputs, found.end(), [](float value) { return !std::isnan(value); });
+    for (int i = 0; i < outputs; ++i) {
+      const float first = biased(gated ? gpu::gate_row(i) : i);
+      const float second = gated ? biased(gpu::gate_row(i) + gpu::kGatedRows) : 1;
+      float expected = activation == Activation::kRelu ? std::max(first, 0.0F) : first;
+      if (gated) expected = first / (1 + std::exp(-first)) * second;
+      // The rounding of the output, and of partial sums that are added in another order.
+      const float tolerance = (std::abs(expected) * 0x1p-7F) + ((1 + std::abs(first) + std::abs(second)) * 0x1p-14F);
+      const bool overflows = found[i] == to_float(to_half(expected, dtype()), dtype());
+      if (!overflows && !(std::abs(found[i] - expected) <= tolerance)) ++wrong;
+    }
+    return static_cast<int>(wrong);
+  }
+
+  static std::vector<float> widen(const std::vector<Half>& values) {
+    std::vector<float> result(values.size());
+    std::ranges::transform(values, result.begin(), [](Half value) { return to_float(value, dtype()); });
+    return result;
+  }
+
+  gpu::Stream stream_;
+};
+
+TEST_P(GpuGemm, PacksLikeTheHostAndExpandsBitForBit) {
+  std::vector<Sample> samples = ordinary_samples(dtype());
+  std::ranges::copy(extreme_samples(dtype()), std::back_inserter(samples));
+  for (const Sample& given : samples) {
+    const Sample sample = suited(given);
+    const gpu::PackedMatrix matrix = pack(sample);
+    const format::HostMatrix expected = format::pack(sample.weights, sample.columns, GetParam().codec, dtype());
+    EXPECT_EQ(matrix.bytes(), expected.packing.bytes()) << sample.name;
+    EXPECT_TRUE(gpu::download(matrix.tiles.data(), matrix.tiles.size(), stream()) == expected.tiles) << sample.name;
+
+    const DeviceBuffer<Half> out(static_cast<std::size_t>(sample.rows) * pitch_of(sample.columns));
+    gpu::launch_expand(matrix, 0, sample.rows, out.data(), stream());
+    const std::vector<Half> padded = gpu::download(out.data(), out.size(), stream());
+    std::vector<Half> weights;
+    for (int i = 0; i < std::ssize(padded); ++i) {
+      if (i % pitch_of(sample.columns) < sample.columns) weights.push_back(padded[i]);
+    }
+    EXPECT_TRUE(weights == sample.unpacked(GetParam())) << sample.name;
+  }
+}
+
+TEST_P(GpuGemm, ChoosesTheCodecThatASurveyPredicts) {
+  const format::Codec codec = GetParam().codec;
+  const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
+  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense,
+                       is_quantized(codec) ? Values::kInt8 : Values::kExact);
+  for (const auto& [name, density] : every_mask()) {
+    const Sample sample = random_sample(136, 302, dtype(), density);
+    const gpu::PackedMatrix matrix = pack(sample, family);
+    const format::Survey survey = format::survey(sample.weights, sample.rows, sample.columns, dtype(), family);
+    EXPECT_EQ(name_of(matrix.codec), survey.codec) << name;
+    EXPECT_EQ(matrix.bytes(), survey.bytes) << name;
+    EXPECT_LE(matrix.largest_tile, format::kMaxTileBytes) << name;
+  }
+}
+
+TEST_P(GpuGemm, MultipliesEveryMaskAndShape) {
+  for (const Sample& sample : ordinary_samples(dtype()))
+    check_gemms(sample, {1, 5, 13, 70}, {.gemv_tokens = 1, .flat_tokens = 69});
+}
+
+// Large enough that every block's ring wraps, and that runs cross panels.
+TEST_P(GpuGemm, MultipliesEveryBatchSize) {
+  const Density density = usual_density();
+  // Its last columns are dense, so that the stages are as large as they get.
+  const Sample wide = random_sample(67, 12000, dtype(),
+                                    [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
+  check_gemms(doubled(wide, 6), {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
+  check_gemms(random_sample(520, 700, dtype(), density),
+              {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 193, 256, 257, 600});
+  check_gemms(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});
+}
+
+// Only a matrix with about as many bands as the GPU has SMs sends sums through mailboxes. Its last band is ragged.
+TEST_P(GpuGemm, FusesTheEpilogueOfATallGemmThroughMailboxes) {
+  if (gpu::current_kernel_set() == gpu::KernelSet::kPortable) GTEST_SKIP() << "the portable kernels have no mailboxes";
+  const Sample tall = doubled(random_sample(1601, 1300, dtype(), usual_density()), 4);
+  const gpu::PackedMatrix shape{.rows = tall.rows, .columns = tall.columns, .codec = GetParam().codec};
+  const std::initializer_list<int> batches{9, 17, 33, 65, 97, 129, 193};
+  std::size_t sending = 0;
+  for (const int tokens : batches) {
+    const gpu::StreamK schedule = gpu::schedule_flat(shape, tokens, gpu::choose_tile(shape, tokens, 8));
+    sending += gpu::fuses_epilogue(schedule) && schedule.first_item(1) % schedule.items_per_band != 0 ? 1 : 0;
+  }
+  EXPECT_GE(sending, gpu::current_kernel_set() == gpu::KernelSet::kHopper ? batches.size() : 1);
+  check_gemms(tall, batches);
+}
+
+// The even split has 11 runs over 16 or 32 bands, no two of which would read the same part of this long input together.
+TEST_P(GpuGemm, KeepsTheSplitsOfALongGemmInStep) {
+  if (gpu::current_kernel_set() != gpu::KernelSet::kHopper)
+    GTEST_SKIP() << "only Hopper's flat kernel takes long products";
+  constexpr int kTokens = 3000;
+  const Sample sample = doubled(random_sample(64, 8200, dtype(), usual_density()), 6);
+  const gpu::PackedMatrix shape{.rows = sample.rows, .columns = sample.columns, .codec = GetParam().codec};
+  const gpu::StreamK schedule = gpu::schedule_flat(shape, kTokens, gpu::choose_tile(shape, kTokens, 8));
+  EXPECT_GE(std::gcd(schedule.splits, schedule.bands()), 4);
+  check_gemms(sample, {kTokens}, {.gemv_tokens = 0, .flat_tokens = kTokens});
+}
+
+// Tiles of very different sizes go around the ring's pool many times.
+TEST_P(GpuGemm, MultipliesTilesOfEverySize) {
+  if (!is_bitmap(GetParam().codec)) GTEST_SKIP() << "only a bitmap's tiles vary so";
+  const Sample patchy = random_sample(256, 4096, dtype(), [](auto row, auto column) {
+    return std::array{0.0, 1.0, 0.5, 1.0, 1.0, 0.1, 0.5}[((row / 64 * 3) + (column / 128 * (column / 512))) % 7];
+  });
+  check_gemms(doubled(patchy, 6), {8, 32, 128, 256});
+}
+
+TEST_P(GpuGemm, TakesMoreChunksThanSms) {
+  constexpr int kTokens = (133 * 256) + 1;
+  // With one column of tiles the chunks stay wide. With two, a band has several runs, or narrower chunks.
+  for (const int columns : {120, 130}) {
+    check_gemms(random_sample(80, columns, dtype(), usual_density()), {kTokens},
+                {.gemv_tokens = 0, .flat_tokens = kTokens});
+  }
+}
+
+// A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
+TEST_P(GpuGemm, MultipliesExtremeValuesExactly) {
+  for (const Sample& given : extreme_samples(dtype())) {
+    const Sample sample = suited(given);
+    const gpu::PackedMatrix matrix = pack(sample);
+    const Bench bench = bench_for(matrix, sample.columns);
+    std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
+    for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
+    const std::vector<float> y = multiply(bench, x);
+    const std::vector<float> weights = sample.multiplied(GetParam());
+    for (int i = 0; i < std::ssize(weights); ++i) {
+      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], weights[i])
+          << sample.name << ", weight " << i;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Codecs, GpuGemm, testing::ValuesIn(every_coding()),
+                         [](auto info) { return label(info.param); });
+
+}  // namespace
+}  // namespace halfweight::test
