@@ -1,4 +1,4 @@
-// The tiles of the three-layer format (Lu et al., arXiv 2607.08786). docs/formats.md explains them with a picture.
+// The tiles of the three-layer format (Lu et al., arXiv 2607.08786). docs/kernels.md has an example.
 //
 // A group is four consecutive weights of a row. It has two slots, whose positions the metadata names: that is the 2:4
 // operand of a sparse tensor core. The group's two other positions are the slots of a second such operand, for its

@@ -1,4 +1,4 @@
-// The GPU's layout of packed weights, shared by host and device code. docs/formats.md explains it with a picture.
+// The GPU's layout of packed weights, shared by host and device code. docs/kernels.md gives an overview.
 //
 // A matrix is a row-major grid of tiles of 64 x 128 weights, one for each `wgmma` warpgroup and pipeline stage.
 // A tile has four strips of 16 rows, one for each warp; a strip has two words of 64 columns; a word has four steps.

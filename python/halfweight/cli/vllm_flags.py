@@ -1,4 +1,4 @@
-"""Lets `serve` take the command line of `vllm serve`. docs/server.md lists what is translated."""
+"""Lets `serve` take the command line of `vllm serve`. docs/reference/cli.md lists what is translated."""
 
 import re
 from collections import deque

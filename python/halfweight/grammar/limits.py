@@ -1,4 +1,4 @@
-"""What a grammar may cost. docs/structured-outputs.md states each of these. Times are the worker's processor time."""
+"""What a grammar may cost. docs/reference/limits.md states the main limits. Times are the worker's processor time."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the server refuses. docs/server.md states each of these."""
+"""What the server refuses. docs/reference/limits.md states the main limits."""
 
 BODY_BYTES = 8 << 20
 ALL_BODY_BYTES = 256 << 20
