@@ -14,7 +14,7 @@ class LinearLayer;
 
 /// A view of the caller's dense linear layer.
 struct DenseLinear {
-  /// `kCpu`, or `kCuda` for the first visible GPU.
+  /// `kCpu`, or `kCuda` for the GPU that `gpu` names.
   Device device = Device::kCpu;
   DType dtype = DType::kBFloat16;
   /// The numbers of outputs and of inputs, each up to `PackedLinear::kMaxFeatures`.
@@ -24,6 +24,8 @@ struct DenseLinear {
   const void* weights = nullptr;
   /// The bias lies on the host, and has a value for each row. It may be empty.
   std::span<const float> bias;
+  /// With `kCuda`, the GPU's index among the visible ones.
+  int gpu = 0;
 };
 
 /// Computes out = x W^T + bias, with fp32 sums. A layer never changes, its copies share it, and any thread may use it.

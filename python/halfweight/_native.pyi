@@ -505,6 +505,7 @@ class PackedLinear:
         columns: int,
         bias: Sequence[float],
         device: Device,
+        gpu: int,
         dtype: DType,
         format: Format,
         values: Values,

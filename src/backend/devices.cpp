@@ -28,8 +28,8 @@ Device resolve_device(Device device) {
   throw Error(text("cannot run on the GPU: ", obstacle, ", or use --device cpu"));
 }
 
-void require_gpu(Device device, std::string_view refusal) {
-  const std::string obstacle = gpu::obstacle();
+void require_gpu(Device device, std::string_view refusal, int ordinal) {
+  const std::string obstacle = gpu::obstacle(ordinal);
   if (!obstacle.empty()) throw InvalidArgument(text(refusal, ", and no GPU can be used: ", obstacle));
   if (device == Device::kCpu) throw InvalidArgument(text(refusal, "; use --device cuda"));
 }

@@ -13,7 +13,7 @@ namespace halfweight {
 Device resolve_device(Device device);
 
 /// For work that only the GPU can do. Throws `InvalidArgument`, starting with `refusal`, unless `device` leads to one.
-void require_gpu(Device device, std::string_view refusal);
+void require_gpu(Device device, std::string_view refusal, int ordinal = 0);
 
 /// The sizes that suit a device, where the options leave them open.
 struct DeviceDefaults {

@@ -22,7 +22,7 @@ void check_layer(const DenseLinear& dense) {
   if (!dense.bias.empty() && std::ssize(dense.bias) != dense.rows) {
     throw InvalidArgument(text("the bias has ", dense.bias.size(), " values; give ", dense.rows, ", one for each row"));
   }
-  if (dense.device == Device::kCuda) require_gpu(dense.device, "the weights are on a GPU");
+  if (dense.device == Device::kCuda) require_gpu(dense.device, "the weights are on a GPU", dense.gpu);
 }
 
 void check_array(const void* array, const char* name) {

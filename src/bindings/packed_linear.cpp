@@ -15,11 +15,16 @@ using Address = std::uintptr_t;
 void* pointer(Address address) { return std::bit_cast<void*>(address); }
 
 void pack_layer(PackedLinear* layer, Address weights, int rows, int columns, const std::vector<float>& bias,
-                Device device, DType dtype, Format format, Values values, Address stream) {
+                Device device, int gpu, DType dtype, Format format, Values values, Address stream) {
   const nb::gil_scoped_release released;
-  new (layer) PackedLinear(
-      {.device = device, .dtype = dtype, .rows = rows, .columns = columns, .weights = pointer(weights), .bias = bias},
-      format, values, pointer(stream));
+  new (layer) PackedLinear({.device = device,
+                            .dtype = dtype,
+                            .rows = rows,
+                            .columns = columns,
+                            .weights = pointer(weights),
+                            .bias = bias,
+                            .gpu = gpu},
+                           format, values, pointer(stream));
 }
 
 }  // namespace

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from halfweight import InvalidArgument
 from halfweight.torch import pack_linears
 from torch_layers import Case, sparse
 
@@ -138,9 +137,11 @@ def test_memory_is_released_by_packing_and_with_the_last_graph():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_second_gpu_is_refused_but_may_be_current(case):
-    with pytest.raises(InvalidArgument, match="is on cuda:1"):
-        pack_linears(sparse(8, 8, "cuda:1"))
+def test_layers_run_on_their_own_gpus_whichever_is_current(case):
+    second = Case(sparse(4096, 1000, "cuda:1"))
+    for tokens in (3, 3000):
+        second.check(second.input(tokens))
+    assert torch.cuda.current_device() == 0
     with torch.cuda.device(1):
         case.check(case.input(3))
         assert torch.cuda.current_device() == 1

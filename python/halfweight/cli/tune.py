@@ -21,7 +21,7 @@ def tune(*, source: SourceFlags, engine: EngineFlags, json: Json = False) -> Non
     rows = [
         [
             row.subject,
-            row.setting,
+            "attention_splits" if row.setting == "wave_items" else row.setting,  # JSON keeps its documented name.
             _value(row.built_in),
             _value(row.tuned),
             f"{row.built_in_loss:.1%}",

@@ -11,7 +11,7 @@ from halfweight import _native
 from halfweight.errors import Error, InvalidArgument
 
 _DTYPES = {torch.bfloat16: _native.DType.bfloat16, torch.float16: _native.DType.float16}
-_DEVICES = {torch.device("cpu"): _native.Device.cpu, torch.device("cuda", 0): _native.Device.cuda}
+_DEVICES = {"cpu": _native.Device.cpu, "cuda": _native.Device.cuda}
 _ALIGNMENT = _native.PackedLinear.alignment
 
 _by_handle: "weakref.WeakValueDictionary[int, PackedWeights]" = weakref.WeakValueDictionary()
@@ -23,8 +23,8 @@ def obstacle(weight: Tensor) -> str | None:
     """Why a matrix cannot be packed, with a remedy. It completes "the weight ..."."""
     if weight.is_meta:
         return "is on the meta device; load it first"
-    if weight.device not in _DEVICES:
-        return f"is on {weight.device}; move it to the CPU or to cuda:0, which CUDA_VISIBLE_DEVICES selects"
+    if weight.device.type not in _DEVICES:
+        return f"is on {weight.device}; move it to the CPU or to a CUDA device"
     if weight.dtype not in _DTYPES:
         return f"is {weight.dtype}; convert it to torch.bfloat16 or torch.float16"
     if max(weight.shape) > _native.PackedLinear.max_features:
@@ -42,7 +42,7 @@ class PackedWeights:
         self.rows, self.columns = weight.shape
         self.dtype, self.device, self.format, self.values = weight.dtype, weight.device, format, values
         self.bias = None if bias is None else bias.detach().clone()
-        self._on_gpu = weight.is_cuda
+        self._gpu = weight.device.index if weight.is_cuda else None
         self._row_pitch, self._column_pitch = map(_native.PackedLinear.pitch, weight.shape)
         weight = weight.detach().contiguous()
         self.native = _native.PackedLinear(
@@ -50,7 +50,8 @@ class PackedWeights:
             self.rows,
             self.columns,
             [] if bias is None else bias.tolist(),
-            _DEVICES[self.device],
+            _DEVICES[self.device.type],
+            self._gpu or 0,
             _DTYPES[self.dtype],
             format,
             values,
@@ -104,7 +105,7 @@ class PackedWeights:
 
     def _stream(self) -> int:
         # The public `current_stream` builds an object, which takes longer than the launch.
-        return torch._C._cuda_getCurrentRawStream(0) if self._on_gpu else 0
+        return 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -57,7 +57,7 @@ halfweight_kernels(portable kernels/gemm/packer.cu pruning/kernels.cu kernels/sa
 halfweight_instance(portable kernels/sampling/kernel.cu)
 halfweight_kernels(all kernels/gemm/expand.cu kernels/elementwise/elementwise.cu kernels/norm/block_norm.cu)
 
-# See HALFWEIGHT_BUILT_KERNEL_SETS in runtime/target.h.
+# See HALFWEIGHT_BUILT_KERNEL_SETS in runtime/device_info.h.
 set(built_sets 0)
 if(portable IN_LIST HALFWEIGHT_KERNEL_SETS)
   string(APPEND built_sets +4)
@@ -71,7 +71,8 @@ if(ampere IN_LIST HALFWEIGHT_KERNEL_SETS)
 endif()
 if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   string(APPEND built_sets +1)
-  halfweight_kernels(hopper kernels/attention/decode.cu kernels/attention/prefill.cu kernels/norm/cluster_norm.cu kernels/sampling/kernel.cu)
+  halfweight_kernels(hopper kernels/attention/decode.cu kernels/attention/prefill.cu kernels/norm/cluster_norm.cu 
+                            kernels/sampling/kernel.cu)
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kBFloat16")
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kFloat16")
   halfweight_flat_kernels(hopper ${codecs})
@@ -80,12 +81,12 @@ math(EXPR built_sets ${built_sets})
 
 if(HALFWEIGHT_HIP)
   halfweight_hip_kernels(halfweight_amd_kernels ${kernels})
-  set(vendor_sources pruning/algebra_amd.cpp runtime/amd/blas.cpp runtime/amd/memory.cpp runtime/amd/rocblas.cpp)
+  set(vendor_sources pruning/algebra_amd.cpp runtime/amd/blas.cpp  runtime/amd/rocblas.cpp)
   set(vendor_libraries halfweight_amd_kernels halfweight_hip)
   cmake_path(GET HALFWEIGHT_HIP_LIBRARY PARENT_PATH vendor_folder)
 else()
-  set(vendor_sources ${kernels} pruning/algebra_nvidia.cpp runtime/nvidia/blas.cpp runtime/nvidia/driver.cpp runtime/nvidia/pool_allocator.cpp
-                     runtime/tensor_map.cpp)
+  set(vendor_sources ${kernels} pruning/algebra_nvidia.cpp runtime/nvidia/blas.cpp runtime/nvidia/driver.cpp 
+                     runtime/nvidia/pool_allocator.cpp runtime/tensor_map.cpp)
   set(vendor_libraries CUDA::cudart_static)
   set(vendor_folder ${CUDAToolkit_LIBRARY_DIR})
 endif()
@@ -93,16 +94,14 @@ endif()
 halfweight_layer(gpu
   SOURCES
     ${vendor_sources}
-    exec/fuse.cpp
-    layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp
-    kernels/gemm/flat_schedule.cpp exec/gemm_runner.cpp
-    pruning/solvers.cpp pruning/workbench.cpp
-    runtime/cuda.cpp runtime/context.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
-    runtime/allocator.cpp
-    kernels/sampling/device_sampler.cpp
-    measure/attention.cpp measure/attention_rig.cpp measure/linear.cpp measure/linear_rig.cpp measure/stopwatch.cpp
-    measure/choice.cpp measure/tuner.cpp tuning/table.cpp tuning/tuning.cpp
-    exec/backend.cpp exec/calibration.cpp exec/executor.cpp kernels/dispatch.cpp exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
+    runtime/allocator.cpp runtime/context.cpp runtime/cuda.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
+    kernels/dispatch.cpp kernels/gemm/flat_schedule.cpp kernels/persistent/model_kernel.cpp
+    kernels/sampling/device_sampler.cpp tuning/table.cpp tuning/tuning.cpp
+    exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
+    exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
+    layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
+    measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp
+    measure/tuner.cpp measure/workload.cpp
   USES format model sampling
   PRIVATE ${vendor_libraries} ${CMAKE_DL_LIBS})
 target_compile_definitions(halfweight_gpu PRIVATE $<$<COMPILE_LANGUAGE:CXX>:HALFWEIGHT_BUILT_KERNEL_SETS=${built_sets}>)

@@ -5,7 +5,7 @@
 
 namespace halfweight::gpu {
 
-std::string obstacle() {
+std::string obstacle(int /*ordinal*/) {
   return "this build of halfweight has no GPU support; run `make install` or `pip install .` again on this machine, "
          "with nvcc on the PATH (AMD: the CMake option HALFWEIGHT_HIP=ON)";
 }

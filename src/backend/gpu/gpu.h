@@ -8,8 +8,8 @@
 
 namespace halfweight::gpu {
 
-/// Why the back end cannot run on this machine, or nothing if it can.
-std::string obstacle();
+/// Why the back end cannot run on the visible GPU of this index, or nothing if it can.
+std::string obstacle(int ordinal = 0);
 
 /// Refuses a plan that the kernels are too small for.
 void check_limits(const Plan& plan);

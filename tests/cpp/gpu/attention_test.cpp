@@ -1,21 +1,18 @@
 // The GPU's decode and prefill attention, against float64.
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
 
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/measure/attention_rig.h"
-#include "backend/gpu/runtime/device_info.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "gpu/fixture.h"
 
 namespace halfweight::test {
 namespace {
 
-bool has_unified_softmax() { return gpu::current_kernel_set() != gpu::KernelSet::kPortable; }
+bool has_unified_softmax() { return !runs(gpu::KernelSet::kPortable); }
 
 using gpu::AttentionProblem;
 using gpu::AttentionRig;
@@ -108,7 +105,7 @@ struct Expected {
 /// One case in one type, on the GPU and in float64.
 class Trial {
  public:
-  Trial(const Case& test, DType dtype, cudaStream_t stream)
+  Trial(const Case& test, DType dtype, gpu::Stream stream)
       : case_(test),
         dtype_(dtype),
         stream_(stream),
@@ -144,9 +141,9 @@ class Trial {
  private:
   [[nodiscard]] int width() const { return case_.shape.heads * case_.shape.head_dim; }
 
-  [[nodiscard]] std::int64_t cached_at(Kind kind, Row row, int kv_head) const {
-    const int distance = kind == kValue ? kPageTokens * pitch_of(case_.shape.head_dim) : 0;
-    return rig_.key_offset(row.request, row.position, kv_head) + distance;
+  [[nodiscard]] Half* cached(std::vector<Half>& cache, Kind kind, Row row, int kv_head) const {
+    const int distance = kind == kValue ? case_.shape.cache_layout().key_to_value() : 0;
+    return rig_.key(cache.data(), row.request, row.position, kv_head) + distance;
   }
 
   void upload_qkv() const {
@@ -172,7 +169,7 @@ class Trial {
       for (Row row{.request = static_cast<int>(request)}; row.position < case_.requests[request].position;
            ++row.position) {
         for (int head = 0; head < case_.shape.kv_heads; ++head) {
-          for (const Kind kind : {kKey, kValue}) vectors_.write(kind, row, head, &cache_[cached_at(kind, row, head)]);
+          for (const Kind kind : {kKey, kValue}) vectors_.write(kind, row, head, cached(cache_, kind, row, head));
         }
       }
     });
@@ -233,7 +230,7 @@ class Trial {
   }
 
   [[nodiscard]] int wrongly_cached() const {
-    const std::vector<Half> cache = gpu::download(rig_.cache().data(), cache_.size(), stream_);
+    std::vector<Half> cache = gpu::download(rig_.cache().data(), cache_.size(), stream_);
     std::vector<Half> expected(case_.shape.head_dim);
     const auto same = [&](Half a, Half b) { return a == b || to_float(a, dtype_) == to_float(b, dtype_); };  // +-0
     int wrong = 0;
@@ -241,7 +238,7 @@ class Trial {
       for (int head = 0; head < case_.shape.kv_heads; ++head) {
         for (const Kind kind : {kKey, kValue}) {
           vectors_.write(kind, row, head, expected.data());
-          if (!std::equal(expected.begin(), expected.end(), &cache[cached_at(kind, row, head)], same)) ++wrong;
+          if (!std::equal(expected.begin(), expected.end(), cached(cache, kind, row, head), same)) ++wrong;
         }
       }
     }
@@ -250,7 +247,7 @@ class Trial {
 
   Case case_;
   DType dtype_;
-  cudaStream_t stream_;
+  gpu::Stream stream_;
   Vectors vectors_;
   AttentionRig rig_;
   std::vector<Row> rows_;
@@ -258,28 +255,20 @@ class Trial {
   std::vector<Expected> expected_;
 };
 
-class GpuAttention : public testing::Test {
+class GpuAttention : public GpuTest {
  protected:
-  void SetUp() override {
-    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
-    stream_ = gpu::make_stream();
-  }
-
   /// In both types and with both kinds of softmax. Returns all fallbacks.
   std::int64_t check(const Case& test) {
     std::int64_t fallbacks = 0;
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       SCOPED_TRACE(text(test.shape.heads, "/", test.shape.kv_heads, " heads of ", test.shape.head_dim, ", ",
-                        dtype == DType::kBFloat16 ? "bfloat16" : "float16", ", window ", test.window, ", wave ",
+                        dtype == DType::kBFloat16 ? "bfloat16" : "float16", ", window ", test.window, ", splits ",
                         test.attention_splits, ", shift ", test.shift, ", outlier ", test.outlier));
-      const Trial trial(test, dtype, stream_.get());
+      const Trial trial(test, dtype, stream());
       for (const bool unified : {true, false}) fallbacks += trial.check(unified);
     }
     return fallbacks;
   }
-
- private:
-  gpu::Stream stream_;
 };
 
 /// Decoding at the edges of pages; prompts from the start, and in chunks that cross items and tiles.

@@ -11,12 +11,12 @@
 namespace halfweight::test {
 namespace {
 
-using Wait = std::function<void(cudaStream_t)>;
+using Wait = std::function<void(gpu::Stream)>;
 
 /// Exits with status 1 and the error's message, if there is an error.
 [[noreturn]] void run_and_exit(const Wait& wait) {
   try {
-    wait(gpu::make_stream().get());
+    wait(gpu::OwnedStream(context()).get());
   } catch (const Error& error) {
     std::cerr << error.what() << '\n';
     std::exit(1);
@@ -27,15 +27,14 @@ using Wait = std::function<void(cudaStream_t)>;
 class GpuDeadlineDeathTest : public GpuTest {
  protected:
   static void expect_timeout(const Wait& wait) {
-    if (gpu::current_kernel_set() != gpu::KernelSet::kHopper)
-      GTEST_SKIP() << "only Hopper's kernels have a copy for tests";
+    if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper's kernels have a copy for tests";
     GTEST_FLAG_SET(death_test_style, "threadsafe");  // CUDA does not survive a bare fork.
     EXPECT_EXIT(run_and_exit(wait), testing::ExitedWithCode(1), "a kernel waited too long");
   }
 };
 
 TEST_F(GpuDeadlineDeathTest, EndsAWaitForAMailbox) {
-  expect_timeout([](cudaStream_t stream) {
+  expect_timeout([](gpu::Stream stream) {
     const gpu::DeviceBuffer<float> box = gpu::make_mailboxes(1);
     launch_stuck_on_mailbox(box.data(), stream);
     gpu::synchronize(stream);
@@ -43,25 +42,24 @@ TEST_F(GpuDeadlineDeathTest, EndsAWaitForAMailbox) {
 }
 
 TEST_F(GpuDeadlineDeathTest, EndsAWaitForABarrier) {
-  expect_timeout([](cudaStream_t stream) {
+  expect_timeout([](gpu::Stream stream) {
     launch_stuck_on_barrier(stream);
     gpu::synchronize(stream);
   });
 }
 
 TEST_F(GpuDeadlineDeathTest, EndsAPersistentKernelWhoseInputNeverArrives) {
-  expect_timeout([](cudaStream_t stream) {
+  expect_timeout([](gpu::Stream stream) {
     constexpr int kSide = 256;
     const gpu::DeviceBuffer<Half> zeros(std::size_t{kSide} * kSide);
     const gpu::PackedMatrix matrix = gpu::pack(zeros.data(), kSide, kSide, DType::kBFloat16, format::Codec{}, stream);
-    const gpu::GemmRunner runner(std::array{gpu::GemmRunner::Use{.matrix = &matrix, .max_tokens = 1}});
+    const gpu::GemmPlanner planner(stream.device(), std::array{gpu::GemmUse{matrix.shape(), 1}});
     const gpu::DeviceBuffer<float> empty_input = gpu::make_mailboxes(kSide);
-    const gpu::DeviceBuffer<std::byte> arena(gpu::Sequencer::kArenaBytes);
-    gpu::Sequencer sequencer({.heads = {.heads = 1, .kv_heads = 1, .head_dim = 64}, .hidden_size = kSide},
-                             {.persistent = true}, runner, arena.data(), stream);
-    sequencer.multiply(matrix, reinterpret_cast<const Half*>(empty_input.data()), 1, {},
-                       gpu::persistent::Prologue::kNone, nullptr);
-    sequencer.flush();
+    const gpu::DeviceBuffer<std::byte> arena(gpu::kArenaBytes);
+    const gpu::persistent::ModelKernel kernel{.heads = {1, 1, 64}, .hidden_size = kSide};
+    const gpu::Gemm gemm{&matrix, reinterpret_cast<Half*>(empty_input.data()), 1, planner.schedule(matrix.shape(), 1)};
+    const auto fused = gpu::fuse({gpu::Launch{gemm}}, kernel, stream.device(), arena.data());
+    kernel.launch(*std::get<gpu::PersistentLaunch>(fused.front()).args, matrix.mean_tile(), stream);
     gpu::synchronize(stream);
   });
 }

@@ -1,16 +1,14 @@
 // The GPU's packer, decoders and products, against the host's encoder and float64.
-#include <gtest/gtest.h>
-
 #include <numeric>
 
 #include "backend/gpu/exec/gemm_runner.h"
-#include "backend/gpu/gpu.h"
-#include "backend/gpu/kernels/gemm/expand.h"
-#include "backend/gpu/kernels/norm/norm.h"
+
+#include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "base/parallel.h"
 #include "format/reference.h"
 #include "format/samples.h"
 #include "format/survey.h"
+#include "gpu/fixture.h"
 
 namespace halfweight::test {
 namespace {
@@ -19,15 +17,13 @@ using gpu::Crossovers;
 using gpu::DeviceBuffer;
 using gpu::pitch_of;
 
-class GpuGemm : public testing::TestWithParam<Coding> {
- protected:
-  void SetUp() override {
-    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
-    stream_ = gpu::make_stream();
-  }
+gpu::StreamK flat_schedule(const gpu::DeviceInfo& device, const gpu::MatrixShape& shape, int tokens) {
+  return gpu::schedule_flat(device, shape, tokens, gpu::choose_tile(device, shape, tokens, 8));
+}
 
+class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
+ protected:
   static DType dtype() { return GetParam().dtype; }
-  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
   static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
 
@@ -45,7 +41,7 @@ class GpuGemm : public testing::TestWithParam<Coding> {
     return sample;
   }
 
-  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, gpu::CodecChoice choice) const {
+  [[nodiscard]] gpu::PackedMatrix pack(const Sample& sample, format::CodecChoice choice) const {
     const DeviceBuffer<Half> weights = gpu::upload(sample.weights, stream());
     return gpu::pack(weights.data(), sample.rows, sample.columns, dtype(), choice, stream());
   }
@@ -80,7 +76,7 @@ class GpuGemm : public testing::TestWithParam<Coding> {
     std::vector<float> bias(pitch_of(matrix.rows));
     for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
     return {matrix,
-            gpu::GemmRunner(std::array{gpu::GemmRunner::Use{.matrix = &matrix, .max_tokens = tokens}}, tuning),
+            gpu::GemmRunner(context(), std::array{gpu::GemmUse{matrix.shape(), tokens}}, tuning),
             DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
             DeviceBuffer<float>((tokens + 1) * bias.size()),
             bias,
@@ -97,7 +93,7 @@ class GpuGemm : public testing::TestWithParam<Coding> {
     const int tokens = static_cast<int>(x.size()) / pitch_of(bench.matrix.columns);
     gpu::copy(bench.x.data(), x.data(), x.size(), stream());
     spoil_output(bench);
-    gpu::launch_sum(bench.runner.multiply(bench.matrix, bench.x.data(), tokens, stream()), tokens, bench.out.data(),
+    gpu::launch_sum(bench.runner.multiply(bench.matrix, bench.x.data(), tokens, {}, stream()), tokens, bench.out.data(),
                     stream());
     return gpu::download(bench.out.data(), tokens * bench.bias.size(), stream());
   }
@@ -106,8 +102,7 @@ class GpuGemm : public testing::TestWithParam<Coding> {
                    Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
-    const Bench bench =
-        bench_for(matrix, std::max(batches), {.matrices = {{gpu::MatrixShape::of(matrix), crossovers}}});
+    const Bench bench = bench_for(matrix, std::max(batches), {.matrices = {{matrix.shape(), crossovers}}});
     const std::vector<float> weights = sample.multiplied(GetParam());
     for (const int tokens : batches) {
       const std::vector<Half> x = random_input(tokens, sample.columns);
@@ -174,8 +169,6 @@ class GpuGemm : public testing::TestWithParam<Coding> {
     std::ranges::transform(values, result.begin(), [](Half value) { return to_float(value, dtype()); });
     return result;
   }
-
-  gpu::Stream stream_;
 };
 
 TEST_P(GpuGemm, PacksLikeTheHostAndExpandsBitForBit) {
@@ -233,27 +226,26 @@ TEST_P(GpuGemm, MultipliesEveryBatchSize) {
 
 // Only a matrix with about as many bands as the GPU has SMs sends sums through mailboxes. Its last band is ragged.
 TEST_P(GpuGemm, FusesTheEpilogueOfATallGemmThroughMailboxes) {
-  if (gpu::current_kernel_set() == gpu::KernelSet::kPortable) GTEST_SKIP() << "the portable kernels have no mailboxes";
+  if (runs(gpu::KernelSet::kPortable)) GTEST_SKIP() << "the portable kernels have no mailboxes";
   const Sample tall = doubled(random_sample(1601, 1300, dtype(), usual_density()), 4);
-  const gpu::PackedMatrix shape{.rows = tall.rows, .columns = tall.columns, .codec = GetParam().codec};
+  const gpu::MatrixShape shape{.rows = tall.rows, .columns = tall.columns, .codec = GetParam().codec};
   const std::initializer_list<int> batches{9, 17, 33, 65, 97, 129, 193};
   std::size_t sending = 0;
   for (const int tokens : batches) {
-    const gpu::StreamK schedule = gpu::schedule_flat(shape, tokens, gpu::choose_tile(shape, tokens, 8));
+    const gpu::StreamK schedule = flat_schedule(context().device(), shape, tokens);
     sending += gpu::fuses_epilogue(schedule) && schedule.first_item(1) % schedule.items_per_band != 0 ? 1 : 0;
   }
-  EXPECT_GE(sending, gpu::current_kernel_set() == gpu::KernelSet::kHopper ? batches.size() : 1);
+  EXPECT_GE(sending, runs(gpu::KernelSet::kHopper) ? batches.size() : 1);
   check_gemms(tall, batches);
 }
 
 // The even split has 11 runs over 16 or 32 bands, no two of which would read the same part of this long input together.
 TEST_P(GpuGemm, KeepsTheSplitsOfALongGemmInStep) {
-  if (gpu::current_kernel_set() != gpu::KernelSet::kHopper)
-    GTEST_SKIP() << "only Hopper's flat kernel takes long products";
+  if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper's flat kernel takes long GEMMs";
   constexpr int kTokens = 3000;
   const Sample sample = doubled(random_sample(64, 8200, dtype(), usual_density()), 6);
-  const gpu::PackedMatrix shape{.rows = sample.rows, .columns = sample.columns, .codec = GetParam().codec};
-  const gpu::StreamK schedule = gpu::schedule_flat(shape, kTokens, gpu::choose_tile(shape, kTokens, 8));
+  const gpu::MatrixShape shape{.rows = sample.rows, .columns = sample.columns, .codec = GetParam().codec};
+  const gpu::StreamK schedule = flat_schedule(context().device(), shape, kTokens);
   EXPECT_GE(std::gcd(schedule.splits, schedule.bands()), 4);
   check_gemms(sample, {kTokens}, {.gemv_tokens = 0, .flat_tokens = kTokens});
 }
@@ -289,6 +281,25 @@ TEST_P(GpuGemm, MultipliesExtremeValuesExactly) {
     for (int i = 0; i < std::ssize(weights); ++i) {
       ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], weights[i])
           << sample.name << ", weight " << i;
+    }
+  }
+}
+
+TEST(TileChoice, NamesAKernelThatIsBuiltAndCoversTheGemmOnAnyGpu) {
+  using enum gpu::KernelSet;
+  for (const gpu::DeviceInfo& device :
+       {gpu::DeviceInfo{"H100", kHopper, 132}, {"MIG slice", kHopper, 16}, {"A100", kAmpere, 108}}) {
+    for (const auto& [name, codec] : format::kCodecs) {
+      for (int tokens = 1; tokens < 9000; tokens += 1 + (tokens / 16)) {
+        const gpu::StreamK schedule = flat_schedule(device, {6144, 4096, codec}, tokens);
+        const auto runs_it = [&](gpu::FlatTile tile) {
+          return tile.makes(schedule) && tile.suits(codec, device.kernel_set);
+        };
+        ASSERT_TRUE(std::ranges::any_of(gpu::kFlatTiles, runs_it)) << device.name << ", " << name << ", " << tokens;
+        ASSERT_GE(schedule.chunks * schedule.chunk_tokens, tokens);
+        ASSERT_TRUE(schedule.splits >= 1 && schedule.splits <= schedule.items);
+        ASSERT_TRUE(tokens > 16 || schedule.splits == device.multiprocessors) << "a decoding step leaves SMs idle";
+      }
     }
   }
 }

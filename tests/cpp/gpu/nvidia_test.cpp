@@ -43,11 +43,11 @@ void run_without_a_pool() {
   const TinySpec spec{.vocab_size = kVocabSize, .max_positions = kPositions};
   Player player(spec, *tiny_tensors(spec));
   for (const std::vector<double>& row : joined(player.play({.contexts = {150}}))) require(!row.empty(), "it decodes");
-  require(gpu::DeviceMemory::retain() == nullptr, "there is no pool");
+  require(context().allocator().retain() == nullptr, "there is no pool");
 
   // PyTorch's layers allocate and free their scratch memory while a graph is being captured.
   constexpr std::size_t kValues = 1 << 20;
-  const gpu::Stream stream = gpu::make_stream();
+  const gpu::OwnedStream stream(context());
   const gpu::DeviceBuffer<int> from = gpu::upload(std::vector(kValues, 7), stream.get());
   gpu::DeviceBuffer<int> to(1);
   gpu::reset_peak_bytes();

@@ -6,9 +6,6 @@
 
 #include <future>
 
-#include "backend/gpu/exec/fuse.h"
-#include "backend/gpu/gpu.h"
-#include "backend/gpu/runtime/context.h"
 #include "backend/harness.h"
 #include "base/parallel.h"
 #include "gpu/player.h"
@@ -158,7 +155,7 @@ TEST_F(GpuPersistent, RecomputesASoftmaxThatOverflows) {
       set_channel("model.layers.0.self_attn.q_proj", head, 0, head < 5 ? 0 : 32);
     Script script = kWithContexts;
     script.marked_request = 0, script.marked_position = 77;
-    const bool unified = gpu::current_kernel_set() != gpu::KernelSet::kPortable;
+    const bool unified = !runs(gpu::KernelSet::kPortable);
     EXPECT_EQ(check(spec, *tensors, script), unified ? spec.heads * script.steps_of(0) : 0);
   }
 }
@@ -190,24 +187,23 @@ TEST_F(GpuPersistent, AnOverflowFailsItsRequestAloneAndLeavesNoTrace) {
 }
 
 TEST_F(GpuPersistent, SaysWhyItCannotStart) {
-  if (gpu::current_kernel_set() != gpu::KernelSet::kHopper) GTEST_SKIP() << "only Hopper has a persistent kernel";
+  if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper has a persistent kernel";
   const TinySpec spec = small(DType::kBFloat16);
   EXPECT_THAT(Player(spec, *tiny_tensors(spec)).notices(), testing::IsEmpty());
 
-  const gpu::Stream stream = gpu::make_stream();
-  gpu::Sequencer::Model model{.heads = {.heads = 2, .kv_heads = 1, .head_dim = 64}, .hidden_size = 128};
-  EXPECT_EQ(gpu::Sequencer::obstacle(model, stream.get()), "");
+  gpu::persistent::ModelKernel model{.heads = {.heads = 2, .kv_heads = 1, .head_dim = 64}, .hidden_size = 128};
+  EXPECT_EQ(model.obstacle(stream()), "");
 
   // Waiting for a stream ruins its capture, and CUDA then refuses every launch on it.
-  ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), cudaSuccess);
-  EXPECT_NE(cudaStreamSynchronize(stream.get()), cudaSuccess);
-  EXPECT_THAT(gpu::Sequencer::obstacle(model, stream.get()), testing::HasSubstr("launching a kernel"));
+  ASSERT_EQ(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), cudaSuccess);
+  EXPECT_NE(cudaStreamSynchronize(stream()), cudaSuccess);
+  EXPECT_THAT(model.obstacle(stream()), testing::HasSubstr("launching a kernel"));
   cudaGraph_t graph = nullptr;
-  EXPECT_NE(cudaStreamEndCapture(stream.get(), &graph), cudaSuccess);
+  EXPECT_NE(cudaStreamEndCapture(stream(), &graph), cudaSuccess);
   cudaGetLastError();
 
-  model.hidden_size = (gpu::device_info().multiprocessors + 1) * gpu::persistent::kSliceChannels;
-  EXPECT_THAT(gpu::Sequencer::obstacle(model, stream.get()), testing::HasSubstr("multiprocessors"));
+  model.hidden_size = (context().device().multiprocessors + 1) * gpu::persistent::kSliceChannels;
+  EXPECT_THAT(model.obstacle(stream()), testing::HasSubstr("multiprocessors"));
 }
 
 TEST_F(GpuPersistent, TwoBackEndsDecodeAtOnce) {

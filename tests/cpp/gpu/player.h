@@ -4,20 +4,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/common/step_tables.h"
-#include "backend/gpu/runtime/device_info.h"
 #include "backend/harness.h"
+#include "gpu/fixture.h"
 #include "support/tiny_model.h"
 
 namespace halfweight::test {
-
-class GpuTest : public testing::Test {
- protected:
-  void SetUp() override {
-    if (!gpu::obstacle().empty()) GTEST_SKIP() << gpu::obstacle();
-  }
-};
 
 inline constexpr Techniques kSeparate{.persistent = false};
 
@@ -66,7 +58,7 @@ class Player {
       : Player(tiny_plan(spec), tensors, techniques, storage) {}
 
   Player(const Plan& plan, const TensorSource& tensors, Techniques techniques = {}, Storage storage = {})
-      : is_persistent_(techniques.persistent && gpu::current_kernel_set() == gpu::KernelSet::kHopper),
+      : is_persistent_(techniques.persistent && runs(gpu::KernelSet::kHopper)),
         backend_(gpu::make_backend(with_storage(plan, storage), tensors,
                                    {.max_slots = kRequests,
                                     .max_tokens = 256,

@@ -1,12 +1,11 @@
 #include "backend/gpu/kernels/sampling/device_sampler.h"
 
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cmath>
 #include <optional>
 
-#include "backend/gpu/gpu.h"
+#include "backend/gpu/runtime/graph.h"
+#include "gpu/fixture.h"
 #include "sampling/random_samples.h"
 #include "sampling/sampler.h"
 
@@ -22,11 +21,11 @@ void expect_same(const Logprob& ours, const Logprob& host) {
 }
 
 /// Both samplers, given the same work. The parameter is the vocabulary's size.
-class DeviceSampler : public testing::TestWithParam<int> {
+class DeviceSampler : public test::GpuTest, public testing::WithParamInterface<int> {
  protected:
   void SetUp() override {
-    if (const std::string reason = obstacle(); !reason.empty()) GTEST_SKIP() << reason;
-    stream_ = make_stream();
+    GpuTest::SetUp();
+    if (IsSkipped()) return;
     logits_ = DeviceBuffer<float>(kSlots * stride());
     samples_ = DeviceBuffer<SampleRequest>(kSlots);
     results_ = PinnedBuffer<DeviceResult>(kSlots);
@@ -39,13 +38,13 @@ class DeviceSampler : public testing::TestWithParam<int> {
   }
 
   void set_history(const History& history) {
-    device_->set_history(history, stream_.get());
+    device_->set_history(history, stream());
     host_->set_history(history);
   }
 
   void set_masks(std::vector<std::uint32_t> masks) {
     masks_ = std::move(masks);
-    device_masks_ = upload(masks_, stream_.get());
+    device_masks_ = upload(masks_, stream());
   }
 
   /// Rows are unaligned, with NaN between them.
@@ -64,36 +63,28 @@ class DeviceSampler : public testing::TestWithParam<int> {
   }
 
   void launch(int count) {
-    device_->launch(logits_.data(), stride(), samples_.data(), count, results_.data(), stream_.get(),
-                    device_masks_.data());
+    device_->launch(logits_.data(), stride(), samples_.data(), count, results_.data(), stream(), device_masks_.data());
   }
 
   /// Later comparisons replay this graph.
   void capture() {
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "capturing");
-    launch(kSlots);
-    check(cudaStreamEndCapture(stream_.get(), &graph), "capturing");
-    const Owned<cudaGraph_t, cudaGraphDestroy> owner(graph);
-    cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph, 0), "capturing");
-    graph_.reset(executable);
+    graph_.emplace(stream(), [&] { launch(kSlots); });
   }
 
   void compare(const std::vector<float>& rows, const std::vector<SampleRequest>& samples) {
     constexpr Token kUntouched = -7;
     std::fill_n(results_.data(), kSlots, DeviceResult{.token = kUntouched});
-    copy(logits_.data(), rows.data(), rows.size(), stream_.get());
-    copy(samples_.data(), samples.data(), samples.size(), stream_.get());
+    copy(logits_.data(), rows.data(), rows.size(), stream());
+    copy(samples_.data(), samples.data(), samples.size(), stream());
     if (graph_) {
-      check(cudaGraphLaunch(graph_.get(), stream_.get()), "replaying");
+      graph_->launch(stream());
     } else {
       launch(static_cast<int>(samples.size()));
     }
-    const std::vector<Token> last_drawn = download(device_->last_drawn(), kSlots, stream_.get());
+    const std::vector<Token> last_drawn = download(device_->last_drawn(), kSlots, stream());
 
     for (std::size_t i = 0; i < samples.size(); ++i) {
-      SCOPED_TRACE(testing::Message() << "query " << i << ", top-k " << samples[i].top_k << ", top-p "
+      SCOPED_TRACE(testing::Message() << "sample " << i << ", top-k " << samples[i].top_k << ", top-p "
                                       << samples[i].top_p << ", temperature " << samples[i].temperature);
       if (samples[i].slot < 0) {
         EXPECT_EQ(results_.data()[i].token, kUntouched);
@@ -113,7 +104,6 @@ class DeviceSampler : public testing::TestWithParam<int> {
   }
 
  private:
-  Stream stream_;
   DeviceBuffer<float> logits_;
   DeviceBuffer<SampleRequest> samples_;
   PinnedBuffer<DeviceResult> results_;
@@ -121,7 +111,7 @@ class DeviceSampler : public testing::TestWithParam<int> {
   DeviceBuffer<std::uint32_t> device_masks_;
   std::optional<Sampler> device_;
   std::optional<sampling::Sampler> host_;
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+  std::optional<Graph> graph_;
 };
 
 TEST_P(DeviceSampler, DrawsWhatTheHostDraws) {

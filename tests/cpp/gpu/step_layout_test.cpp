@@ -1,5 +1,5 @@
 // How a step's contexts are split among blocks. It needs no GPU.
-#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/exec/step_layout.h"
 
 #include <gmock/gmock.h>
 

@@ -17,10 +17,10 @@ constexpr gpu::Grid kOneThread{.threads = 1};
 
 }  // namespace
 
-void launch_stuck_on_mailbox(float* empty_box, cudaStream_t stream) {
+void launch_stuck_on_mailbox(float* empty_box, gpu::Stream stream) {
   gpu::launch<await_message>(kOneThread, stream, empty_box);
 }
 
-void launch_stuck_on_barrier(cudaStream_t stream) { gpu::launch<await_arrivals>(kOneThread, stream, 1); }
+void launch_stuck_on_barrier(gpu::Stream stream) { gpu::launch<await_arrivals>(kOneThread, stream, 1); }
 
 }  // namespace halfweight::test

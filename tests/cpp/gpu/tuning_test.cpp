@@ -36,15 +36,38 @@ TEST_F(TuningTable, LiesInTheCacheAndGivesBackItsChoices) {
   EXPECT_THAT(std::vector(fs::directory_iterator(path().parent_path()), {}), ElementsAre(path()));
   const Tuning tuning = gpu::load_tuning(kDevice);
   for (const bool has_epilogue : {false, true})
-    EXPECT_THAT(tuning.crossovers(kMatrix, has_epilogue), testing::FieldsAre(2, 384));
-  EXPECT_EQ(tuning.attention_splits(kHeads), 33);
+    EXPECT_THAT(tuning.crossovers(kDevice, kMatrix, has_epilogue), testing::FieldsAre(2, 384));
+  EXPECT_EQ(tuning.attention_splits(kDevice, kHeads), 33);
+}
+
+// This is how the first release wrote a table, but for its version, which must be the current one for any to be used.
+TEST_F(TuningTable, LoadsWithTheOldNameOfAttentionSplits) {
+  const std::string current = read_file(path());
+  write_file(path(), current.substr(0, current.find(R"("matrices")")) + R"("matrices": {
+    "6144x4096 bitmap12 bfloat16": {"rows": 6144, "columns": 4096, "format": "bitmap12", "dtype": "bfloat16", )"
+                                                                        R"("gemv_tokens": 1, "flat_tokens": 768}
+  },
+  "attention": {
+    "32/8 heads of 128": {"heads": 32, "kv_heads": 8, "head_dim": 128, "wave_items": 24}
+  }
+})");
+  EXPECT_THAT(gpu::load_tuning(kDevice).matrices, ElementsAre(Pair(kMatrix, testing::FieldsAre(1, 768))));
+  EXPECT_THAT(gpu::load_tuning(kDevice).attention, ElementsAre(Pair(kHeads, 24)));
+}
+
+TEST(BuiltInTuning, FollowsTheGpu) {
+  const gpu::DeviceInfo portable{.kernel_set = gpu::KernelSet::kPortable, .multiprocessors = 60};
+  EXPECT_EQ(Tuning{}.attention_splits(kDevice, kHeads), 16);
+  EXPECT_EQ(Tuning{}.attention_splits(portable, kHeads), 30);
+  EXPECT_EQ(Tuning{}.crossovers(kDevice, kMatrix, false).path(1024), gpu::Path::kFlat);
+  EXPECT_EQ(Tuning{}.crossovers(portable, kMatrix, false).path(1024), gpu::Path::kExpand);
 }
 
 TEST_F(TuningTable, KeepsOtherModelsEntriesAndReplacesItsOwn) {
   gpu::save_tuning(kDevice, {.matrices = {{kOtherMatrix, {0, 1024}}}, .attention = {{kHeads, 16}}});
   const Tuning tuning = gpu::load_tuning(kDevice);
-  EXPECT_THAT(tuning.matrices,
-              ElementsAre(Pair(kMatrix, testing::FieldsAre(2, 384)), Pair(kOtherMatrix, testing::FieldsAre(0, 1024))));
+  EXPECT_THAT(tuning.matrices, testing::UnorderedElementsAre(Pair(kMatrix, testing::FieldsAre(2, 384)),
+                                                             Pair(kOtherMatrix, testing::FieldsAre(0, 1024))));
   EXPECT_THAT(tuning.attention, ElementsAre(Pair(kHeads, 16)));
 }
 
@@ -69,7 +92,7 @@ TEST_F(TuningTable, IsIgnoredIfStaleOrOutOfRange) {
       {": 384", R"(: "384")"},
       {": 33", ": 0"},
       {": 33", ": 100000"},
-      {R"("bitmap12")", R"("bitmap8")"},
+      {R"("bitmap12")", R"("bitmap3")"},
       {"{", "{" + std::string(gpu::kMaxTableBytes, ' ')},
       {": 33", ": " + std::string(100000, '[') + std::string(100000, ']')}};
   for (const auto& [from, to] : edits) {

@@ -7,7 +7,6 @@
 #include "backend/gpu/exec/executor.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
-#include "backend/gpu/runtime/context.h"
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/tuning/table.h"
 #include "base/text.h"
@@ -23,7 +22,7 @@ constexpr std::size_t kMaxGraphs = 64;
 
 /// A step's graph with the marks of its phases, and where they land.
 struct ProfiledGraph {
-  ProfiledGraph(std::size_t matrices, cudaStream_t stream, const std::function<void(Timeline*)>& enqueue)
+  ProfiledGraph(std::size_t matrices, Stream stream, const std::function<void(Timeline*)>& enqueue)
       : timeline(matrices), graph(stream, [&] { enqueue(&timeline); }) {}
 
   Timeline timeline;
@@ -63,10 +62,10 @@ struct Flight {
 };
 
 /// Whether steps can take the persistent kernel. Adds a notice if they should, and it cannot start.
-bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, cudaStream_t stream,
+bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, Stream stream,
                                std::vector<std::string>& notices) {
-  if (!techniques.persistent || !Sequencer::has_kernel(model_of(plan))) return false;
-  const std::string obstacle = Sequencer::obstacle(model_of(plan), stream);
+  if (!techniques.persistent || !kernel_for(plan).exists(stream.device())) return false;
+  const std::string obstacle = kernel_for(plan).obstacle(stream);
   if (obstacle.empty()) return true;
   notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ",
                          kMaxPersistentRows,
@@ -74,20 +73,24 @@ bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, c
   return false;
 }
 
-StepLayout::SplitTargets split_targets(const Plan& plan, const Tuning& tuning, bool persistent) {
+StepLayout::SplitTargets split_targets(const DeviceInfo& device, const Plan& plan, const Tuning& tuning,
+                                       bool persistent) {
   const HeadShape heads = head_shape(plan);
-  return {.items = tuning.attention_splits(heads),
-          .persistent_items = persistent ? Tuning{}.attention_splits(heads) : 0};
+  return {.items = tuning.attention_splits(device, heads),
+          .persistent_items = persistent ? Tuning{}.attention_splits(device, heads) : 0};
 }
 
 class GpuBackend final : public ProfilingBackend {
  public:
-  GpuBackend(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Tuning& tuning,
-             const Progress& progress)
-      : layout_(options,
-                split_targets(plan, tuning, can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_)),
+  GpuBackend(Context& context, const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
+             const Tuning& tuning, const Progress& progress)
+      : stream_(context),
+        upload_stream_(context),
+        layout_(options,
+                split_targets(context.device(), plan, tuning,
+                              can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_)),
                 widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, progress, stream()), layout_.largest(), tuning),
+        executor_(plan, load_weights(plan, tensors, progress, stream()), layout_.largest(), tuning, stream()),
         sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
         flights_{Flight(layout_, options), Flight(layout_, options)} {
     if (executor_.misses_blas()) {
@@ -98,23 +101,22 @@ class GpuBackend final : public ProfilingBackend {
   }
   ~GpuBackend() override { cudaStreamSynchronize(stream()); }
 
-  [[nodiscard]] std::string device_name() const override { return device_info().name; }
+  [[nodiscard]] std::string device_name() const override { return context().device().name; }
   [[nodiscard]] std::vector<std::string> notices() const override { return notices_; }
   [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
   [[nodiscard]] std::int64_t free_bytes() const override {
-    const DeviceScope device;
-    return std::max<std::int64_t>(0, free_device_bytes() - kReservedBytes);
+    return std::max<std::int64_t>(0, context().free_bytes() - kReservedBytes);
   }
   void allocate_cache(int pages) override {
-    const DeviceScope device;
+    const DeviceScope scope(context());
     executor_.allocate_cache(pages);
   }
   [[nodiscard]] int pipeline_depth() const override { return static_cast<int>(flights_.size()); }
 
   void submit(const Step& step) override {
-    const DeviceScope device;
+    const DeviceScope scope(context());
     Flight& flight = flights_[submitted_ % flights_.size()];
-    Executor::Pass pass = upload_tables(step, flight);
+    Pass pass = upload_tables(step, flight);
     pass.last_drawn = sampler_.last_drawn();
     for (const History& history : step.histories) sampler_.set_history(history, stream());
     launch_step(pass, flight);
@@ -133,7 +135,7 @@ class GpuBackend final : public ProfilingBackend {
     check(cudaEventSynchronize(flight.done.get()), "running a step");
     marks_.clear();
     if (flight.timeline != nullptr) {
-      const DeviceScope device;
+      const DeviceScope scope(context());
       marks_ = flight.timeline->read(upload_stream_.get());  // The next step keeps the other stream busy.
     }
     std::vector<SampleResult> results;
@@ -153,7 +155,7 @@ class GpuBackend final : public ProfilingBackend {
   [[nodiscard]] std::span<const float> logits() const override { return kept_logits_; }
 
   [[nodiscard]] EngineStats stats() const override {
-    const DeviceScope device;
+    const DeviceScope scope(context());
     return {.attention_heads = decoded_rows_ * executor_.plan().heads * std::ssize(executor_.plan().blocks),
             .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front()),
             .persistent_steps = persistent_steps_};
@@ -163,10 +165,11 @@ class GpuBackend final : public ProfilingBackend {
   [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
 
  private:
-  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] Stream stream() const { return stream_.get(); }
+  [[nodiscard]] Context& context() const { return *stream().context; }
   [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
 
-  void launch_step(Executor::Pass pass, Flight& flight) {
+  void launch_step(Pass pass, Flight& flight) {
     const std::size_t matrices = executor_.plan().matrices.size();
     const auto enqueue = [&](Timeline* timeline) {
       const auto mark = [&](Phase phase) {
@@ -195,7 +198,7 @@ class GpuBackend final : public ProfilingBackend {
   }
 
   /// The copy has a stream of its own, so that it overlaps the step before.
-  Executor::Pass upload_tables(const Step& step, Flight& flight) {
+  Pass upload_tables(const Step& step, Flight& flight) {
     const StepShape shape = layout_.shape_of(step);
     const std::size_t bytes = layout_.write(step, shape, flight.host_tables.data());
     copy(flight.device_tables.data(), flight.host_tables.data(), bytes, upload_stream_.get());
@@ -203,7 +206,7 @@ class GpuBackend final : public ProfilingBackend {
     copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
     check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
     check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
-    return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data()), .stream = stream()};
+    return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data())};
   }
 
   void download_logits(Flight& flight) {
@@ -218,8 +221,8 @@ class GpuBackend final : public ProfilingBackend {
     }
   }
 
-  Stream stream_ = make_stream();
-  Stream upload_stream_ = make_stream();
+  OwnedStream stream_;
+  OwnedStream upload_stream_;
   std::vector<std::string> notices_;
   StepLayout layout_;
   Executor executor_;
@@ -249,10 +252,11 @@ std::unique_ptr<ProfilingBackend> make_backend(const Plan& plan, const TensorSou
                                                const BackendOptions& options, const Progress& progress,
                                                const Techniques& techniques) {
   check_limits(plan);
-  const DeviceScope device;
-  Tuning tuning = load_tuning(device_info());
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  Tuning tuning = load_tuning(context.device());
   tuning.techniques = techniques;
-  return std::make_unique<GpuBackend>(plan, tensors, options, tuning, progress);
+  return std::make_unique<GpuBackend>(context, plan, tensors, options, tuning, progress);
 }
 
 }  // namespace halfweight::gpu

@@ -8,21 +8,21 @@ namespace {
 
 class GpuRunner final : public CalibrationRunner {
  public:
-  GpuRunner(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, int pages,
+  GpuRunner(Context& context, const Plan& plan, const TensorSource& tensors, const BackendOptions& options, int pages,
             const Tuning& tuning)
-      : layout_(options, {.items = tuning.attention_splits(head_shape(plan))}, widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, {}, stream_.get()), layout_.largest(), tuning) {
+      : stream_(context),
+        layout_(options, {.items = tuning.attention_splits(context.device(), head_shape(plan))}, widest_window(plan)),
+        executor_(plan, load_weights(plan, tensors, {}, stream_.get()), layout_.largest(), tuning, stream_.get()) {
     executor_.allocate_cache(pages);
   }
   ~GpuRunner() override { cudaStreamSynchronize(stream_.get()); }
 
   void run(const Step& step, std::span<float> residual, std::span<Tap* const> taps) override {
-    const DeviceScope device;
-    cudaStream_t stream = stream_.get();
+    const Stream stream = stream_.get();
+    const DeviceScope scope(*stream.context);
     const StepShape shape = layout_.shape_of(step);
     copy(tables_.data(), host_tables_.data(), layout_.write(step, shape, host_tables_.data()), stream);
-    Executor::Pass pass{
-        .shape = shape, .tables = StepLayout::locate(shape, tables_.data()), .taps = taps, .stream = stream};
+    Pass pass{.shape = shape, .tables = StepLayout::locate(shape, tables_.data()), .taps = taps};
     const int hidden_size = executor_.plan().hidden_size;
     pass.shape.rows = static_cast<int>(residual.size() / hidden_size);  // Padding rows would count towards the taps.
 
@@ -38,7 +38,7 @@ class GpuRunner final : public CalibrationRunner {
   }
 
  private:
-  Stream stream_ = make_stream();
+  OwnedStream stream_;
   StepLayout layout_;
   Executor executor_;
   PinnedBuffer<std::byte> host_tables_{layout_.max_bytes()};
@@ -50,8 +50,9 @@ class GpuRunner final : public CalibrationRunner {
 std::unique_ptr<CalibrationRunner> make_runner(const Plan& plan, const TensorSource& tensors,
                                                const BackendOptions& options, int pages) {
   check_limits(plan);
-  const DeviceScope device;
-  return std::make_unique<GpuRunner>(plan, tensors, options, pages, load_tuning(device_info()));
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  return std::make_unique<GpuRunner>(context, plan, tensors, options, pages, load_tuning(context.device()));
 }
 
 }  // namespace halfweight::gpu

@@ -1,183 +1,178 @@
 #include "backend/gpu/exec/fuse.h"
 
-#include <algorithm>
 #include <utility>
-
-#include "backend/gpu/runtime/context.h"
-#include "base/text.h"
 
 namespace halfweight::gpu {
 namespace {
 
-int slices_of(int hidden_size) { return ceil_div(pitch_of(hidden_size), persistent::kSliceChannels); }
+using persistent::Prologue;
+using persistent::Task;
+
+/// The prologue that a launch can become, if any.
+Prologue prologue_of(const Launch* launch) {
+  if (launch == nullptr) return Prologue::kNone;
+  if (std::holds_alternative<NormLaunch>(launch->work)) return Prologue::kNorm;
+  return std::holds_alternative<AttentionLaunch>(launch->work) ? Prologue::kAttention : Prologue::kNone;
+}
+
+/// The partial sums that a norm or attention reads.
+PartialSums& input_of(Launch& launch) {
+  auto* const norm = std::get_if<NormLaunch>(&launch.work);
+  return norm != nullptr ? norm->args.addend : std::get<AttentionLaunch>(launch.work).args.qkv;
+}
 
 /// Only bfloat16 has the range for values that have not been scaled.
 bool can_defer_scale(const NormArguments& norm) {
   return norm.dtype == DType::kBFloat16 && norm.weight != nullptr && norm.bias == nullptr && !norm.replaces_residual;
 }
 
-/// Calls `body(persistent::Kernel<T, D>{})`.
-template <typename Body>
-void with_kernel(const Sequencer::Model& model, const Body& body) {
-  if constexpr (is_built(KernelSet::kHopper)) {
-    const auto with_size = [&]<DType T>() {
-      model.heads.padded_dim() == 64 ? body(persistent::Kernel<T, 64>{}) : body(persistent::Kernel<T, 128>{});
-    };
-    model.dtype == DType::kBFloat16 ? with_size.template operator()<DType::kBFloat16>()
-                                    : with_size.template operator()<DType::kFloat16>();
+class Fusion {
+ public:
+  Fusion(const persistent::ModelKernel& kernel, const DeviceInfo& device, std::byte* arena)
+      : kernel_(kernel), device_(device), arena_(arena) {}
+
+  std::vector<FusedLaunch> run(std::vector<Launch>& launches) && {
+    for (std::size_t i = 0; i < launches.size(); ++i) {
+      if (try_add_task(launches[i], i + 1 < launches.size() ? &launches[i + 1] : nullptr)) continue;
+      const bool is_prologue = prologue_of(&launches[i]) != Prologue::kNone;
+      if (!is_prologue || held_ != nullptr) close();
+      if (is_prologue) {
+        held_ = &launches[i];
+      } else {
+        fused_.emplace_back(launches[i]);
+      }
+    }
+    close();
+    return std::move(fused_);
   }
-}
+
+ private:
+  [[nodiscard]] Task& task(int index) const { return open_.args->tasks[index]; }
+
+  /// Ends the open kernel. A held launch follows it as a kernel of its own.
+  void close() {
+    if (open_.args) fused_.emplace_back(std::exchange(open_, {}));
+    if (held_ != nullptr) fused_.emplace_back(*std::exchange(held_, nullptr));
+  }
+
+  /// A task that has only its prologue so far: the held launch, or none.
+  [[nodiscard]] Task start_task() const {
+    Task started;
+    if (held_ == nullptr) return started;
+    started.prologue = prologue_of(held_);
+    started.prologue_stamp = held_->stamp;
+    if (const auto* norm = std::get_if<NormLaunch>(&held_->work)) {
+      started.norm = norm->args;
+      started.across = kernel_.norm_slices();
+      started.down = norm->tokens;
+    } else {
+      const auto& [args, step] = std::get<AttentionLaunch>(held_->work);
+      std::construct_at(&started.attention, args);
+      started.across = args.shape.teams();
+      started.down = step.decode_items;
+    }
+    return started;
+  }
+
+  /// If the launch is a GEMM that suits the kernel, makes it a task, and points `next` to its partial sums.
+  bool try_add_task(const Launch& launch, Launch* next) {
+    const auto* const gemm = std::get_if<Gemm>(&launch.work);
+    if (gemm == nullptr || !kPersistentTile.makes(gemm->schedule) || !kernel_.takes(device_, *gemm->matrix))
+      return false;
+    const auto& [matrix, x, tokens, schedule, epilogue] = *gemm;
+    // A GEMM whose partial sums go to any other kernel, as the head's do, is launched by itself.
+    const Prologue reader = epilogue.out == nullptr ? prologue_of(next) : Prologue::kNone;
+    if (epilogue.out == nullptr && next != nullptr && reader == Prologue::kNone) return false;
+
+    // This bounds what the task takes from the arena: an epilogue's mailboxes are smaller than partial sums.
+    const Task started = start_task();
+    const std::size_t bytes = (sizeof(float) * (schedule.floats() + started.sum_floats(started.down))) +
+                              (sizeof(Half) * tokens * matrix->columns) + (std::size_t{3} * kLineBytes);
+    if (bytes > kArenaBytes) return false;
+    if (!open_.args || open_.args->count == persistent::kMaxTasks || open_.arena_bytes + bytes > kArenaBytes) {
+      close();  // A kernel's first task has no prologue.
+      open_ = {.args = std::make_unique<persistent::Arguments>(), .mean_tile = matrix->mean_tile()};
+    }
+
+    const int index = open_.args->count++;
+    Task& added = task(index) = start_task();
+    held_ = nullptr;
+    added.gemm = flat::work_for(*matrix, {.tokens = tokens, .schedule = schedule, .epilogue = epilogue});
+    added.codec = index_of(matrix->codec);
+    added.x = x;
+    added.columns = matrix->columns;
+    added.gemm_stamp = launch.stamp;
+    if (index > 0) place_input(index);
+    if (epilogue.out == nullptr) added.gemm.schedule.chunk_tokens = tokens;  // That leaves less of the arena to clear.
+    place_sums(index, reader);
+    if (reader != Prologue::kNone) {
+      PartialSums& sums = input_of(*next);
+      sums.data = added.gemm.partials, sums.schedule = added.gemm.schedule, sums.tag = added.gemm.tag;
+    }
+    return true;
+  }
+
+  /// Gives the task an x of its own, which starts empty, and has its prologue or the last epilogue write there.
+  void place_input(int index) {
+    Task& added = task(index);
+    Half* const x = take<Half>(static_cast<std::size_t>(added.gemm.tokens) * added.columns);
+    added.x = x;
+    if (added.prologue == Prologue::kNorm) {
+      added.norm.out = x;
+      added.sums = take<float>(added.sum_floats(added.down));
+      added.defers_scale = can_defer_scale(added.norm);
+    }
+    if (added.prologue == Prologue::kAttention) added.attention.out = x;
+    if (added.prologue == Prologue::kNone) task(index - 1).gemm.epilogue.out = x;
+  }
+
+  /// Finds memory and a tag for the task's partial sums. They reuse an earlier task's memory, with the other tag, under
+  /// the two conditions of sync/mailbox.cuh. The same threads must write and read each word. And a whole GEMM must lie
+  /// between the two, since only its results depend on everything that the earlier task's readers have read.
+  void place_sums(int index, Prologue reader) {
+    flat::Work& work = task(index).gemm;
+    const bool has_epilogue = work.epilogue.out != nullptr;
+    const auto is_alike = [&](int earlier) {
+      const flat::Work& other = task(earlier).gemm;
+      return (other.epilogue.out != nullptr) == has_epilogue && other.schedule == work.schedule &&
+             other.pitch == work.pitch && task(earlier + 1).prologue == reader;
+    };
+    int lender = index - 1;
+    while (lender >= 0 && !is_alike(lender)) --lender;
+    if (lender >= 0 && lender < index - 1) {
+      const flat::Work& other = task(lender).gemm;
+      work.partials = other.partials;
+      work.mailboxes = other.mailboxes;
+      work.tag = other.tag ^ 1U;
+    } else if (has_epilogue) {
+      work.mailboxes = take<float>(work.schedule.mailbox_floats());
+    } else {
+      work.partials = take<float>(work.schedule.floats());
+    }
+  }
+
+  template <typename T>
+  T* take(std::size_t count) {
+    T* const taken = reinterpret_cast<T*>(arena_ + open_.arena_bytes);
+    open_.arena_bytes += round_up<std::size_t>(count * sizeof(T), kLineBytes);
+    return taken;
+  }
+
+  const persistent::ModelKernel& kernel_;
+  const DeviceInfo& device_;
+  std::byte* arena_;
+  std::vector<FusedLaunch> fused_;
+  /// The kernel to which tasks are being added, if it has arguments.
+  PersistentLaunch open_;
+  /// A norm or attention that is held back, since it becomes a prologue if the next launch becomes a task.
+  const Launch* held_ = nullptr;
+};
 
 }  // namespace
 
-bool Sequencer::has_kernel(const Model& model) {
-  return current_kernel_set() == KernelSet::kHopper && model.heads.padded_dim() <= 128;
-}
-
-std::string Sequencer::obstacle(const Model& model, cudaStream_t stream) {
-  // The slices of a norm wait for each other, so each needs a block of its own.
-  if (slices_of(model.hidden_size) > device_info().multiprocessors) {
-    return text("a hidden size of ", model.hidden_size, " needs ", slices_of(model.hidden_size),
-                " multiprocessors, and the GPU has ", device_info().multiprocessors);
-  }
-  // A context may have fewer SMs than its device reports. It then refuses even a chain without links.
-  try {
-    with_kernel(model, [&](auto kernel) { kernel.launch(*std::make_unique<persistent::Arguments>(), 0, stream); });
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return {};
-}
-
-Sequencer::Sequencer(const Model& model, const StepShape& shape, const GemmRunner& runner, std::byte* arena,
-                     cudaStream_t stream)
-    : model_(model), shape_(shape), runner_(&runner), arena_(arena), stream_(stream) {
-  if (arena != nullptr && shape.persistent) chain_ = std::make_unique<persistent::Arguments>();
-}
-
-void Sequencer::norm(const NormArguments& args, int tokens, std::uint64_t* stamp) {
-  next_.prologue = persistent::Prologue::kNorm;
-  next_.norm = args;
-  next_.across = slices_of(args.hidden_size);
-  next_.down = tokens;
-  next_.prologue_stamp = stamp;
-}
-
-void Sequencer::attention(const AttentionArguments& args, std::uint64_t* stamp) {
-  next_.prologue = persistent::Prologue::kAttention;
-  std::construct_at(&next_.attention, args);
-  next_.across = args.shape.teams();
-  next_.down = shape_.decode_items;
-  next_.prologue_stamp = stamp;
-}
-
-PartialSums Sequencer::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
-                                persistent::Prologue reader, std::uint64_t* stamp) {
-  bool suits = false;
-  if (chain_) with_kernel(model_, [&](auto kernel) { suits = kernel.takes(matrix); });
-  if (const auto problem = suits ? runner_->for_chain(matrix, x, tokens, epilogue) : std::nullopt) {
-    const flat::Work work = flat::work_for(matrix, *problem);
-    // Mailboxes take less than the partial sums would.
-    const std::size_t bytes = (sizeof(float) * (work.schedule.floats() + next_.sum_floats(next_.down))) +
-                              (sizeof(Half) * tokens * matrix.columns) + (std::size_t{3} * kLineBytes);
-    if (bytes <= kArenaBytes) {
-      if (chain_->count == 0 || chain_->count == persistent::kMaxTasks || taken_ + bytes > kArenaBytes) flush();
-      return join(matrix, x, work, reader, stamp);
-    }
-  }
-  flush();
-  mark(stamp);
-  if (epilogue.out == nullptr) return runner_->multiply(matrix, x, tokens, stream_);
-  runner_->multiply(matrix, x, tokens, epilogue, stream_);
-  return {};
-}
-
-PartialSums Sequencer::join(const PackedMatrix& matrix, const Half* x, const flat::Work& work,
-                            persistent::Prologue reader, std::uint64_t* stamp) {
-  const int index = chain_->count++;
-  persistent::Task& task = chain_->tasks[index] = std::exchange(next_, {});
-  task.gemm = work;
-  task.codec = index_of(matrix.codec);
-  task.x = x;
-  task.columns = matrix.columns;
-  task.gemm_stamp = stamp;
-  if (index == 0) mean_tile_ = matrix.mean_tile();
-  if (index > 0) {
-    Half* const own = take<Half>(static_cast<std::size_t>(work.tokens) * matrix.columns);
-    task.x = own;
-    if (task.prologue == persistent::Prologue::kNorm) {
-      task.norm.out = own;
-      task.sums = take<float>(task.sum_floats(task.down));
-      task.defers_scale = can_defer_scale(task.norm);
-    }
-    if (task.prologue == persistent::Prologue::kAttention) task.attention.out = own;
-    if (task.prologue == persistent::Prologue::kNone) chain_->tasks[index - 1].gemm.epilogue.out = own;
-  }
-  if (work.epilogue.out == nullptr) task.gemm.schedule.chunk_tokens = work.tokens;  // Less to clear.
-  place_sums(index, reader);
-  if (work.epilogue.out != nullptr) return {};
-  return {.data = task.gemm.partials, .schedule = task.gemm.schedule, .pitch = work.pitch, .tag = task.gemm.tag};
-}
-
-// A link takes over the place of an earlier one, with the other tag, under the two conditions of ptx/mailbox.cuh. The
-// same threads must write and read each word. And a whole product must lie between them, since only its results depend
-// on everything that the earlier link's readers have read.
-void Sequencer::place_sums(int index, persistent::Prologue reader) {
-  flat::Work& work = chain_->tasks[index].gemm;
-  const bool has_epilogue = work.epilogue.out != nullptr;
-  const auto is_alike = [&](int earlier) {
-    const flat::Work& other = chain_->tasks[earlier].gemm;
-    return (other.epilogue.out != nullptr) == has_epilogue && other.schedule == work.schedule &&
-           other.pitch == work.pitch && chain_->tasks[earlier + 1].prologue == reader;
-  };
-  int lender = index - 1;
-  while (lender >= 0 && !is_alike(lender)) --lender;
-  if (lender >= 0 && lender < index - 1) {
-    const flat::Work& other = chain_->tasks[lender].gemm;
-    work.partials = other.partials;
-    work.mailboxes = other.mailboxes;
-    work.tag = other.tag ^ 1U;
-  } else if (has_epilogue) {
-    work.mailboxes = take<float>(work.schedule.mailbox_floats());
-  } else {
-    work.partials = take<float>(work.schedule.floats());
-  }
-}
-
-template <typename T>
-T* Sequencer::take(std::size_t count) {
-  return reinterpret_cast<T*>(arena_ +
-                              std::exchange(taken_, taken_ + round_up<std::size_t>(count * sizeof(T), kLineBytes)));
-}
-
-void Sequencer::flush() {
-  if (chain_ && chain_->count > 0) {
-    if (taken_ > 0) check(cudaMemsetAsync(arena_, 0xFF, std::exchange(taken_, 0), stream_), "starting a step");
-    with_kernel(model_, [&](auto kernel) { kernel.launch(*chain_, mean_tile_, stream_); });
-    chain_->count = 0;
-    has_chained_ = true;
-  }
-  launch_service(std::exchange(next_, {}));
-}
-
-void Sequencer::end_chains() {
-  flush();
-  chain_.reset();
-}
-
-void Sequencer::launch_service(const persistent::Task& task) const {
-  mark(task.prologue_stamp);
-  if (task.prologue == persistent::Prologue::kNorm) launch_norm(task.norm, task.down, stream_);
-  if (task.prologue == persistent::Prologue::kAttention) {
-    launch_decode_attention(task.attention, shape_, stream_);
-    launch_prefill_attention(task.attention, shape_, stream_);
-  }
-}
-
-void Sequencer::mark(std::uint64_t* stamp) const {
-  if (stamp != nullptr) launch_stamp(stamp, stream_);
+std::vector<FusedLaunch> fuse(std::vector<Launch> launches, const persistent::ModelKernel& kernel,
+                              const DeviceInfo& device, std::byte* arena) {
+  return Fusion(kernel, device, arena).run(launches);
 }
 
 }  // namespace halfweight::gpu

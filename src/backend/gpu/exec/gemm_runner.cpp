@@ -2,98 +2,97 @@
 
 #include <algorithm>
 #include <set>
-#include <tuple>
 
-#include "backend/gpu/kernels/gemm/expand.h"
-#include "backend/gpu/kernels/norm/norm.h"
+#include "backend/gpu/kernels/elementwise/elementwise.h"
 
 namespace halfweight::gpu {
 namespace {
 
 constexpr std::int64_t kMaxSlabValues = std::int64_t{1} << 27U;
 
-int slab_rows(const PackedMatrix& matrix) {
+int slab_rows(const MatrixShape& matrix) {
   const auto slabs = ceil_div(std::int64_t{matrix.rows} * pitch_of(matrix.columns), kMaxSlabValues);
   return round_up(ceil_div(matrix.rows, static_cast<int>(slabs)), format::kTileRows);
 }
 
 }  // namespace
 
-GemmRunner::GemmRunner(std::span<const Use> uses, const Tuning& tuning)
-    : padding_(tuning.techniques.flat_gemm ? 8 : 64) {
+GemmPlanner::GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const Tuning& tuning)
+    : device_(std::move(device)), least_tile_tokens_(tuning.techniques.flat_gemm ? 8 : 64) {
+  for (const auto& [matrix, max_tokens, has_epilogue] : uses) {
+    crossovers_.try_emplace(matrix, tuning.crossovers(device_, matrix, has_epilogue));
+    if (crossovers_.at(matrix).path(max_tokens) == Path::kExpand && !Blas::available()) misses_blas_ = true;
+  }
+}
+
+StreamK GemmPlanner::schedule(const MatrixShape& matrix, int tokens) const {
+  const Path path = crossovers_.at(matrix).path(tokens);
+  if (path == Path::kExpand && Blas::available()) return {};
+  const FlatTile tile = choose_tile(device_, matrix, tokens, path == Path::kGemv ? 1 : least_tile_tokens_);
+  return schedule_flat(device_, matrix, tokens, tile);
+}
+
+GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tuning& tuning)
+    : planner_(context.device(), uses, tuning) {
   std::size_t partials = 0;
   std::size_t mailboxes = 0;
   std::size_t slab = 0;
   std::set<std::tuple<MatrixShape, int, bool>> seen;
   for (const auto& [matrix, max_tokens, has_epilogue] : uses) {
-    const MatrixShape key = MatrixShape::of(*matrix);
-    if (!seen.emplace(key, max_tokens, has_epilogue).second) continue;
-    crossovers_.try_emplace(key, tuning.crossovers(key, has_epilogue));
-    if (crossovers_.at(key).path(max_tokens) == Path::kExpand && !Blas::available()) misses_blas_ = true;
+    if (!seen.emplace(matrix, max_tokens, has_epilogue).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
-      const StreamK work = schedule(*matrix, tokens);
-      if (fuses_epilogue(work)) mailboxes = std::max(mailboxes, work.mailbox_floats());
-      if (fuses_epilogue(work) && has_epilogue) continue;
-      partials = std::max(partials,
-                          work.splits > 0 ? work.floats() : static_cast<std::size_t>(tokens) * pitch_of(matrix->rows));
-      if (work.splits == 0)
-        slab = std::max(slab, static_cast<std::size_t>(slab_rows(*matrix)) * pitch_of(matrix->columns));
+      const StreamK schedule = planner_.schedule(matrix, tokens);
+      if (fuses_epilogue(schedule)) mailboxes = std::max(mailboxes, schedule.mailbox_floats());
+      if (fuses_epilogue(schedule) && has_epilogue) continue;
+      const bool expands = schedule.splits == 0;
+      partials =
+          std::max(partials, expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats());
+      if (expands) slab = std::max(slab, static_cast<std::size_t>(slab_rows(matrix)) * pitch_of(matrix.columns));
     }
   }
   partials_ = DeviceBuffer<float>(partials);
   mailboxes_ = make_mailboxes(mailboxes);
   slab_ = DeviceBuffer<Half>(slab);
-  if (slab > 0) blas_ = std::make_unique<Blas>();
+  if (slab > 0) blas_ = std::make_unique<Blas>(context);
 }
 
-StreamK GemmRunner::schedule(const PackedMatrix& matrix, int tokens) const {
-  const Path path = crossovers_.at(MatrixShape::of(matrix)).path(tokens);
-  if (path == Path::kExpand && Blas::available()) return {};
-  return schedule_flat(matrix, tokens, choose_tile(matrix, tokens, path == Path::kGemv ? 1 : padding_));
-}
-
-PartialSums GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const {
-  const PartialSums partials{
-      .data = partials_.data(), .schedule = schedule(matrix, tokens), .pitch = pitch_of(matrix.rows)};
-  if (partials.schedule.splits > 0) {
-    launch_flat(matrix, {.x = x, .tokens = tokens, .schedule = partials.schedule, .partials = partials_.data()},
-                stream);
-    return partials;
+void GemmRunner::launch(const Gemm& gemm, Stream stream) const {
+  const auto& [matrix, x, tokens, schedule, epilogue] = gemm;
+  FlatProblem problem{.x = x, .tokens = tokens, .schedule = schedule};
+  if (epilogue.out != nullptr && fuses_epilogue(schedule)) {
+    problem.epilogue = epilogue;
+    problem.mailboxes = mailboxes_.data();
+    return launch_flat(*matrix, problem, stream);
   }
-  for (int first = 0; first < partials.pitch; first += slab_rows(matrix)) {
-    const int rows = std::min(slab_rows(matrix), partials.pitch - first);
-    launch_expand(matrix, first, rows, slab_.data(), stream);
+  problem.partials = partials();
+  schedule.splits > 0 ? launch_flat(*matrix, problem, stream) : expand_and_multiply(gemm, stream);
+  if (epilogue.out == nullptr) return;
+  launch_activation(sums_of(gemm, partials()), epilogue.activation, tokens, matrix->dtype, epilogue.out, stream);
+}
+
+PartialSums GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
+                                 Stream stream) const {
+  const Gemm gemm{&matrix, x, tokens, planner_.schedule(matrix.shape(), tokens), epilogue};
+  launch(gemm, stream);
+  return sums_of(gemm, partials());
+}
+
+void GemmRunner::expand_and_multiply(const Gemm& gemm, Stream stream) const {
+  const MatrixShape shape = gemm.matrix->shape();
+  const int pitch = pitch_of(shape.rows);
+  for (int first = 0; first < pitch; first += slab_rows(shape)) {
+    const int rows = std::min(slab_rows(shape), pitch - first);
+    launch_expand(*gemm.matrix, first, rows, slab_.data(), stream);
     blas_->multiply({.weights = slab_.data(),
-                     .x = x,
-                     .out = partials_.data() + first,
+                     .x = gemm.x,
+                     .out = partials() + first,
                      .rows = rows,
-                     .columns = matrix.columns,
-                     .tokens = tokens,
-                     .out_pitch = partials.pitch,
-                     .dtype = matrix.dtype},
+                     .columns = shape.columns,
+                     .tokens = gemm.tokens,
+                     .out_pitch = pitch,
+                     .dtype = shape.dtype},
                     stream);
   }
-  return partials;
-}
-
-void GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
-                          cudaStream_t stream) const {
-  if (const StreamK work = schedule(matrix, tokens); fuses_epilogue(work)) {
-    launch_flat(matrix,
-                {.x = x, .tokens = tokens, .schedule = work, .epilogue = epilogue, .mailboxes = mailboxes_.data()},
-                stream);
-    return;
-  }
-  PartialSums partials = multiply(matrix, x, tokens, stream);
-  partials.bias = epilogue.bias;
-  launch_activation(partials, epilogue.activation, tokens, matrix.dtype, epilogue.out, stream);
-}
-
-std::optional<FlatProblem> GemmRunner::for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
-                                                 const Epilogue& epilogue) const {
-  const StreamK work = schedule(matrix, tokens);
-  if (!kPersistentTile.makes(work)) return std::nullopt;
-  return FlatProblem{.x = x, .tokens = tokens, .schedule = work, .epilogue = epilogue};
 }
 
 }  // namespace halfweight::gpu

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <span>
 
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
@@ -10,44 +9,70 @@
 
 namespace halfweight::gpu {
 
-/// Multiplies by packed matrices, on the `Path` that the tuning names. It owns the scratch memory of all paths.
-/// Without `Blas` the flat kernel takes every count of tokens.
-class GemmRunner {
+/// A matrix that is to be multiplied, with up to `max_tokens` tokens.
+struct GemmUse {
+  MatrixShape matrix;
+  int max_tokens = 0;
+  /// Whether all its GEMMs have an epilogue. Fusing that takes less scratch memory and time than leaving partial sums.
+  bool has_epilogue = false;
+};
+
+/// x W^T, for x as [token][pitch]. Unless the epilogue has an output, the result is left as `PartialSums`.
+struct Gemm {
+  const PackedMatrix* matrix = nullptr;
+  const Half* x = nullptr;
+  int tokens = 0;
+  StreamK schedule;
+  Epilogue epilogue;
+};
+
+/// Chooses each GEMM's `Path`, tile and splits. It needs no GPU. Without `Blas`, the flat kernel takes every GEMM.
+class GemmPlanner {
  public:
-  struct Use {
-    const PackedMatrix* matrix = nullptr;
-    int max_tokens = 0;
-    /// Its products are only ever asked for finished, which takes less scratch memory and time.
-    bool has_epilogue = false;
-  };
+  GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const Tuning& tuning = {});
 
-  explicit GemmRunner(std::span<const Use> uses, const Tuning& tuning = {});
-
-  /// Queues x W^T, for x as [token][pitch]. The product lasts until the next call.
-  PartialSums multiply(const PackedMatrix& matrix, const Half* x, int tokens, cudaStream_t stream) const;
-  /// Queues the same product, and writes it out finished.
-  void multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
-                cudaStream_t stream) const;
-
-  /// The same for a chain, if the product would take its tile. The chain has to find room for its sums.
-  [[nodiscard]] std::optional<FlatProblem> for_chain(const PackedMatrix& matrix, const Half* x, int tokens,
-                                                     const Epilogue& epilogue) const;
-
-  /// Whether some product would have been expanded, had `Blas` been there.
+  /// The result has no splits if the GEMM is to be expanded for `Blas`.
+  [[nodiscard]] StreamK schedule(const MatrixShape& matrix, int tokens) const;
+  /// Whether some GEMM would have been expanded, had `Blas` been there.
   [[nodiscard]] bool misses_blas() const { return misses_blas_; }
 
  private:
-  /// Has no runs if the product is expanded.
-  [[nodiscard]] StreamK schedule(const PackedMatrix& matrix, int tokens) const;
-
-  /// Of matrices with one key, the first use decides.
+  DeviceInfo device_;
+  /// Where several uses have one shape, the first decides.
   std::map<MatrixShape, Crossovers> crossovers_;
-  int padding_;
+  int least_tile_tokens_;
   bool misses_blas_ = false;
+};
+
+/// Launches GEMMs, and owns the scratch memory that they need.
+class GemmRunner {
+ public:
+  GemmRunner(Context& context, std::span<const GemmUse> uses, const Tuning& tuning = {});
+
+  [[nodiscard]] const GemmPlanner& planner() const { return planner_; }
+  /// Where a GEMM leaves its partial sums. The next one overwrites them.
+  [[nodiscard]] float* partials() const { return partials_.data(); }
+
+  void launch(const Gemm& gemm, Stream stream) const;
+  /// Plans and launches a GEMM. The result has a meaning only if the epilogue has no output.
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  PartialSums multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
+                       Stream stream) const;
+
+ private:
+  void expand_and_multiply(const Gemm& gemm, Stream stream) const;
+
+  GemmPlanner planner_;
   DeviceBuffer<float> partials_;
   DeviceBuffer<float> mailboxes_;
+  /// A slab is as many rows of a matrix as are expanded at once.
   DeviceBuffer<Half> slab_;
   std::unique_ptr<Blas> blas_;
 };
+
+/// The result of a GEMM that leaves its partial sums at `data`. Whoever adds them up also adds the bias.
+inline PartialSums sums_of(const Gemm& gemm, const float* data) {
+  return {.data = data, .bias = gemm.epilogue.bias, .schedule = gemm.schedule, .pitch = pitch_of(gemm.matrix->rows)};
+}
 
 }  // namespace halfweight::gpu

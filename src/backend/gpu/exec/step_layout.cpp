@@ -1,11 +1,9 @@
-#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/exec/step_layout.h"
 
 #include <algorithm>
 #include <bit>
 #include <numeric>
 #include <ranges>
-
-#include "base/portable.h"
 
 namespace halfweight::gpu {
 namespace {

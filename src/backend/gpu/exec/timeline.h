@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "backend/profiling.h"
 
 namespace halfweight::gpu {
@@ -21,7 +21,7 @@ class Timeline {
   }
 
   /// The step must have ended. Copies on `stream`, and waits for it.
-  [[nodiscard]] std::vector<PhaseMark> read(cudaStream_t stream) const {
+  [[nodiscard]] std::vector<PhaseMark> read(Stream stream) const {
     const std::vector<std::uint64_t> stamps = download(stamps_.data(), marks_.size(), stream);
     std::vector<PhaseMark> marks = marks_;
     for (std::size_t i = 0; i < marks.size(); ++i) marks[i].nanoseconds = static_cast<std::int64_t>(stamps[i]);

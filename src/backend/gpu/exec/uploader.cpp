@@ -24,7 +24,7 @@ int padded_rows(const PlannedMatrix& planned) {
   return rows;
 }
 
-Uploader::Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream)
+Uploader::Uploader(const TensorSource& tensors, DType dtype, Stream stream)
     : tensors_(tensors), dtype_(dtype), stream_(stream) {}
 
 // A read can throw while a copy is under way.

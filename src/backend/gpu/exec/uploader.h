@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "model/plan.h"
 
 namespace halfweight::gpu {
@@ -20,7 +20,7 @@ enum class RowOrder : std::uint8_t {
 /// Streams tensors to the GPU through two pinned buffers: all threads fill one while the other is copied.
 class Uploader : Immovable {
  public:
-  Uploader(const TensorSource& tensors, DType dtype, cudaStream_t stream);
+  Uploader(const TensorSource& tensors, DType dtype, Stream stream);
   ~Uploader();
 
   /// Fills `padded_rows(planned)` rows that lie `pitch` values apart, and waits for them to arrive.
@@ -40,7 +40,7 @@ class Uploader : Immovable {
 
   const TensorSource& tensors_;
   DType dtype_;
-  cudaStream_t stream_;
+  Stream stream_;
   std::array<Staging, 2> staging_;
   std::size_t turn_ = 0;
 };

@@ -14,7 +14,7 @@ namespace {
 std::int64_t values_of(const PlannedMatrix& planned) { return std::int64_t{padded_rows(planned)} * planned.columns; }
 
 LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
-                         cudaStream_t stream) {
+                         Stream stream) {
   if (planned.is_table()) return {.table = uploader.table(planned)};
   if (std::cmp_less(unpacked.size(), values_of(planned))) {
     unpacked = {};
@@ -51,10 +51,10 @@ OutOfMemory too_large(const Plan& plan, const std::vector<LoadedMatrix>& loaded,
 
 }  // namespace
 
-Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, cudaStream_t stream) {
+Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, Stream stream) {
   std::int64_t total = 0;
   for (const PlannedMatrix& planned : plan.matrices) total += values_of(planned);
-  const std::int64_t free_bytes = free_device_bytes();
+  const std::int64_t free_bytes = stream.context->free_bytes();
   Weights weights;
   DeviceBuffer<Half> unpacked;
   Uploader uploader(tensors, plan.dtype, stream);

@@ -31,6 +31,6 @@ struct Weights {
 };
 
 /// Only one matrix at a time lies on the GPU unpacked.
-Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, cudaStream_t stream);
+Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progress& progress, Stream stream);
 
 }  // namespace halfweight::gpu

@@ -1,39 +1,51 @@
-#include "backend/gpu/kernels/dispatch.h"
+// Sends each launch to the kernel set of the stream's GPU.
+#include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/gemm/flat_gemm.h"
+#include "backend/gpu/kernels/norm/norm.h"
+#include "backend/gpu/kernels/sampling/device_sampler.h"
 
 namespace halfweight::gpu {
 namespace {
 
-template <KernelSet T>
-using ClusterKernels = Kernels<T == KernelSet::kHopper ? T : KernelSet::kPortable>;
+/// Calls `body.template operator()<KernelSet>()` for the set that the stream's GPU uses.
+template <KernelSet S = KernelSet::kHopper, typename Body>
+void with_kernel_set(Stream stream, const Body& body) {
+  if constexpr (is_built(S)) {
+    if (stream.device().kernel_set == S) return body.template operator()<S>();
+  }
+  constexpr auto kNext = static_cast<KernelSet>(static_cast<int>(S) + 1);
+  if constexpr (S != KernelSet::kPortable) with_kernel_set<kNext>(stream, body);
+}
+
+/// Hopper's norm and sampler are made of clusters, which Ampere lacks, so Ampere takes the portable ones.
+constexpr KernelSet hopper_or_portable(KernelSet set) { return set == KernelSet::kHopper ? set : KernelSet::kPortable; }
 
 }  // namespace
 
-void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
-  with_kernel_set([&]<KernelSet G>() {
-    if constexpr (G == KernelSet::kPortable) {
+void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
+  with_kernel_set(stream, [&]<KernelSet S>() {
+    if constexpr (S == KernelSet::kPortable) {
       launch_portable_flat(matrix, problem, stream);
     } else {
-      with_codec(matrix, [&]<format::Codec C, DType>() { launch_tensor_flat<G, C>(matrix, problem, stream); });
+      with_codec(matrix, [&]<format::Codec C, DType>() { launch_flat<S, C>(matrix, problem, stream); });
     }
   });
 }
 
-void launch_decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
-  if (step.decode_rows > 0) with_kernel_set([&]<KernelSet T>() { Kernels<T>::decode_attention(args, step, stream); });
+void launch_attention(const AttentionArguments& args, const StepShape& step, Stream stream) {
+  with_kernel_set(stream, [&]<KernelSet S>() {
+    if (step.decode_rows > 0) launch_decode_attention<S>(args, step, stream);
+    if (step.prefill_items > 0) launch_prefill_attention<S>(args, step, stream);
+  });
 }
 
-void launch_prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
-  if (step.prefill_items > 0)
-    with_kernel_set([&]<KernelSet T>() { Kernels<T>::prefill_attention(args, step, stream); });
+void launch_norm(const NormArguments& args, int tokens, Stream stream) {
+  if (has_many_rows(stream.device(), tokens)) return launch_norm<KernelSet::kPortable>(args, tokens, stream);
+  with_kernel_set(stream, [&]<KernelSet S>() { launch_norm<hopper_or_portable(S)>(args, tokens, stream); });
 }
 
-void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream) {
-  if (has_many_rows(tokens)) return Kernels<KernelSet::kPortable>::norm(args, tokens, stream);
-  with_kernel_set([&]<KernelSet T>() { ClusterKernels<T>::norm(args, tokens, stream); });
-}
-
-void launch_sample(const SampleArguments& args, int count, cudaStream_t stream) {
-  with_kernel_set([&]<KernelSet T>() { ClusterKernels<T>::sample(args, count, stream); });
+void launch_sample(const SampleArguments& args, int count, Stream stream) {
+  with_kernel_set(stream, [&]<KernelSet S>() { launch_sample<hopper_or_portable(S)>(args, count, stream); });
 }
 
 }  // namespace halfweight::gpu

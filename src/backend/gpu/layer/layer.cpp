@@ -7,7 +7,7 @@
 #include <functional>
 
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/kernels/gemm/expand.h"
+
 #include "backend/gpu/layer/scratch_pool.h"
 
 namespace halfweight::gpu {
@@ -16,7 +16,7 @@ namespace {
 static_assert(LinearLayer::pitch(1) == pitch_of(1));
 
 /// Adds rows of zeros up to the pitch, as a model's matrices have.
-PackedMatrix pack_padded(const DenseLinear& dense, Storage storage, cudaStream_t stream) {
+PackedMatrix pack_padded(const DenseLinear& dense, Storage storage, Stream stream) {
   const auto* weights = static_cast<const Half*>(dense.weights);
   const int rows = pitch_of(dense.rows);
   if (rows == dense.rows) return pack(weights, rows, dense.columns, dense.dtype, storage, stream);
@@ -33,8 +33,18 @@ DeviceBuffer<float> upload_bias(const DenseLinear& dense, cudaStream_t stream) {
 
 class Layer final : public LinearLayer, public std::enable_shared_from_this<Layer> {
  public:
-  Layer(const DenseLinear& dense, Storage storage, cudaStream_t stream)
-      : rows_(dense.rows), matrix_(pack_padded(dense, storage, stream)), bias_(upload_bias(dense, stream)) {}
+  Layer(const DenseLinear& dense, Storage storage, Stream stream)
+      : context_(*stream.context),
+        rows_(dense.rows),
+        matrix_(pack_padded(dense, storage, stream)),
+        bias_(upload_bias(dense, stream)) {}
+
+  ~Layer() override {
+    const DeviceScope scope(context_);
+    const RelaxedScope relaxed;
+    context_.shared<ScratchPool>().remove(matrix_);
+    matrix_ = {}, bias_ = {};  // Freeing needs the relaxed scope too.
+  }
 
   [[nodiscard]] const PackedMatrix& matrix() const { return matrix_; }
   [[nodiscard]] std::string_view layout() const override { return name_of(matrix_.codec); }
@@ -42,52 +52,46 @@ class Layer final : public LinearLayer, public std::enable_shared_from_this<Laye
 
   void multiply(const Half* x, std::int64_t tokens, Half* out, void* stream) const override {
     const std::int64_t slice = std::min<std::int64_t>(tokens, ScratchPool::max_tokens(matrix_));
-    run(static_cast<int>(slice), stream, [&](const GemmRunner& runner) {
+    run(static_cast<int>(slice), stream, [&](const GemmRunner& runner, Stream own) {
       for (std::int64_t first = 0; first < tokens; first += slice) {
-        runner.multiply(
-            matrix_, row_at(x, first, pitch_of(matrix_.columns)), static_cast<int>(std::min(slice, tokens - first)),
-            Epilogue{.bias = bias_.data(), .out = row_at(out, first, matrix_.rows)}, static_cast<cudaStream_t>(stream));
+        runner.multiply(matrix_, row_at(x, first, pitch_of(matrix_.columns)),
+                        static_cast<int>(std::min(slice, tokens - first)),
+                        Epilogue{.bias = bias_.data(), .out = row_at(out, first, matrix_.rows)}, own);
       }
     });
   }
 
   void unpack(Half* out, void* stream) const override {
-    run(0, stream,
-        [&](const GemmRunner&) { launch_expand(matrix_, 0, rows_, out, static_cast<cudaStream_t>(stream)); });
+    run(0, stream, [&](const GemmRunner&, Stream own) { launch_expand(matrix_, 0, rows_, out, own); });
   }
 
  private:
   template <typename Enqueue>
   void run(int tokens, void* stream, const Enqueue& enqueue) const {
-    const DeviceScope device;
+    const DeviceScope scope(context_);
     const RelaxedScope relaxed;
-    ScratchPool::instance().run({shared_from_this(), &matrix_}, tokens, static_cast<cudaStream_t>(stream),
-                                std::cref(enqueue));
+    context_.shared<ScratchPool>().run({shared_from_this(), &matrix_}, tokens, static_cast<cudaStream_t>(stream),
+                                       std::cref(enqueue));
   }
 
-  /// Without the padding.
+  Context& context_;
+  /// The layer's own rows, without the matrix's padding.
   int rows_;
   PackedMatrix matrix_;
   DeviceBuffer<float> bias_;
 };
 
-void destroy(const Layer* layer) {
-  const DeviceScope device;
-  const RelaxedScope relaxed;
-  ScratchPool::instance().remove(layer->matrix());
-  delete layer;
-}
-
 }  // namespace
 
 std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage, void* stream) {
-  const DeviceScope device;
+  const Stream own{&Context::of(dense.gpu), static_cast<cudaStream_t>(stream)};
+  const DeviceScope scope(*own.context);
   const RelaxedScope relaxed;
-  if (Capture::of(static_cast<cudaStream_t>(stream))) {
+  if (Capture::of(own)) {
     throw InvalidArgument("cannot pack a layer while a graph is being captured; pack it first");
   }
-  const std::shared_ptr<Layer> layer(new Layer(dense, storage, static_cast<cudaStream_t>(stream)), destroy);
-  ScratchPool::instance().add(layer->matrix());
+  const auto layer = std::make_shared<Layer>(dense, storage, own);
+  own.context->shared<ScratchPool>().add(layer->matrix());
   return layer;
 }
 

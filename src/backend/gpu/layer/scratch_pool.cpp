@@ -22,21 +22,16 @@ int power_for(int tokens) { return static_cast<int>(std::bit_ceil<unsigned>(std:
 
 }  // namespace
 
-ScratchPool& ScratchPool::instance() {
-  static ScratchPool& pool = *new ScratchPool;  // Never destroyed, since a layer may be static too.
-  return pool;
-}
-
 int ScratchPool::max_tokens(const PackedMatrix& matrix) {
   return std::clamp(static_cast<int>(std::bit_floor(kSliceOutputs / matrix.rows)), kShortestSlice, kLongestSlice);
 }
 
 void ScratchPool::add(const PackedMatrix& matrix) {
   const std::scoped_lock lock(mutex_);
-  if (matrices_.empty()) tuning_ = load_tuning(device_info());
-  // Its first use could come while a graph is recorded.
-  if (tuning_.crossovers(MatrixShape::of(matrix), /*has_epilogue=*/true).path(max_tokens(matrix)) == Path::kExpand)
-    Blas::preload();
+  if (matrices_.empty()) tuning_ = load_tuning(context_.device());
+  const Crossovers crossovers = tuning_.crossovers(context_.device(), matrix.shape(), /*has_epilogue=*/true);
+  // The library's first use could otherwise come while a graph is captured.
+  if (crossovers.path(max_tokens(matrix)) == Path::kExpand && Blas::available()) Blas::preload(context_);
   matrices_.insert(&matrix);
   ++added_;
   prepare_spare(kLeastTokens);
@@ -53,18 +48,18 @@ void ScratchPool::remove(const PackedMatrix& matrix) noexcept {
 }
 
 void ScratchPool::run(const std::shared_ptr<const PackedMatrix>& matrix, int tokens, cudaStream_t stream,
-                      const std::function<void(const GemmRunner&)>& enqueue) {
+                      const std::function<void(const GemmRunner&, Stream)>& enqueue) {
   std::shared_ptr<Recording> recording;  // Outlives the lock, because dropping it can remove matrices.
   const std::scoped_lock lock(mutex_);
   if (const std::optional<Capture> capture = Capture::of(stream)) {
     recording = recording_of(*capture);
     recording->matrices.insert(matrix);
-    return enqueue(*scratch_for(*recording, stream, power_for(tokens)).runner);
+    return enqueue(*scratch_for(*recording, stream, power_for(tokens)).runner, {&context_, stream});
   }
   prepare_spare(power_for(tokens));
   const StreamScratch& own = scratch_of(stream, power_for(tokens));
-  enqueue(*own.scratch.runner);
-  check(cudaEventRecord(own.idle.get(), stream), "queuing a product");
+  enqueue(*own.scratch.runner, {&context_, stream});
+  check(cudaEventRecord(own.idle.get(), stream), "queuing a GEMM");
 }
 
 bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
@@ -72,11 +67,12 @@ bool ScratchPool::serves(const Scratch& scratch, int tokens) const {
 }
 
 ScratchPool::Scratch ScratchPool::make_scratch(int tokens) const {
-  std::vector<GemmRunner::Use> uses;
+  std::vector<GemmUse> uses;
   uses.reserve(matrices_.size());
   for (const PackedMatrix* matrix : matrices_)
-    uses.push_back({.matrix = matrix, .max_tokens = std::min(tokens, max_tokens(*matrix)), .has_epilogue = true});
-  return {.runner = std::make_unique<GemmRunner>(uses, tuning_), .matrices = added_, .tokens = tokens};
+    uses.push_back(
+        {.matrix = matrix->shape(), .max_tokens = std::min(tokens, max_tokens(*matrix)), .has_epilogue = true});
+  return {.runner = std::make_unique<GemmRunner>(context_, uses, tuning_), .matrices = added_, .tokens = tokens};
 }
 
 void ScratchPool::prepare_spare(int tokens) {
@@ -86,7 +82,7 @@ void ScratchPool::prepare_spare(int tokens) {
 ScratchPool::StreamScratch& ScratchPool::scratch_of(cudaStream_t stream, int tokens) {
 #ifdef HALFWEIGHT_HIP  // Streams have no ids before ROCm 7.1. Those that share a handle take turns.
   StreamScratch& own = streams_[reinterpret_cast<std::uintptr_t>(stream)];
-  check(cudaStreamWaitEvent(stream, own.idle.get()), "queuing a product");
+  check(cudaStreamWaitEvent(stream, own.idle.get()), "queuing a GEMM");
 #else
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "looking at a stream");

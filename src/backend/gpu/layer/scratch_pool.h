@@ -22,7 +22,8 @@ namespace halfweight::gpu {
 /// Thread-safe. Callers hold a `DeviceScope` and a `RelaxedScope`.
 class ScratchPool {
  public:
-  static ScratchPool& instance();
+  /// Get it as `context.shared<ScratchPool>()`: there is one for each GPU.
+  explicit ScratchPool(Context& context) : context_(context) {}
   /// The most tokens that the matrix takes in one call, which bounds the scratch memory.
   static int max_tokens(const PackedMatrix& matrix);
 
@@ -33,7 +34,7 @@ class ScratchPool {
   /// Calls `enqueue`, which queues work on `stream` for an added matrix and at most `tokens` tokens. The pointer owns
   /// all else that the work reads.
   void run(const std::shared_ptr<const PackedMatrix>& matrix, int tokens, cudaStream_t stream,
-           const std::function<void(const GemmRunner&)>& enqueue);
+           const std::function<void(const GemmRunner&, Stream)>& enqueue);
 
  private:
   /// Serves the first `matrices` that were ever added, up to `tokens` each.
@@ -59,6 +60,7 @@ class ScratchPool {
   std::shared_ptr<Recording> recording_of(const Capture& capture);
   const Scratch& scratch_for(Recording& recording, cudaStream_t stream, int tokens);
 
+  Context& context_;
   /// Held while work is queued, too: two threads must not interleave the kernels of their products on one stream.
   std::mutex mutex_;
   Tuning tuning_;

@@ -8,10 +8,11 @@ namespace halfweight::gpu {
 
 AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,
                                const Progress& progress) {
-  const DeviceScope device;
-  const Stream stream = make_stream();
-  const Tuning tuning = load_tuning(device_info());
-  AttentionReport report{.device_name = device_info().name, .dtype = dtype, .bytes_per_second = measure_bandwidth()};
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  const OwnedStream stream{context};
+  const Tuning tuning = load_tuning(context.device());
+  AttentionReport report{.device_name = context.device().name, .dtype = dtype, .bytes_per_second = measure_bandwidth()};
   for (const AttentionCase& size : cases) {
     if (progress) progress("Timing", std::ssize(report.cases), std::ssize(cases));
     if (size.head_dim > kMaxHeadDim) {
@@ -20,7 +21,7 @@ AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype
     const HeadShape shape{.heads = size.heads, .kv_heads = size.kv_heads, .head_dim = size.head_dim};
     const AttentionRig rig =
         AttentionRig::for_timing(AttentionProblem::uniform(shape, dtype, size.batch, size.context, prefill),
-                                 tuning.attention_splits(shape), stream.get());
+                                 tuning.attention_splits(context.device(), shape), stream.get());
     // Each key and each value is read once, and meets each query that sees it in a multiplication and an addition.
     const double channels = 2.0 * size.batch * size.context * size.head_dim;
     const double operations = 2 * channels * size.heads * (prefill ? (size.context + 1) / 2.0 : 1);
@@ -28,8 +29,9 @@ AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype
     report.cases.push_back(
         {.size = size,
          .microseconds = microseconds,
-         .synchronized_microseconds =
-             prefill || current_kernel_set() == KernelSet::kPortable ? std::nullopt : std::optional(rig.time(false)),
+         .synchronized_microseconds = prefill || context.device().kernel_set == KernelSet::kPortable
+                                          ? std::nullopt
+                                          : std::optional(rig.time(false)),
          .floor_microseconds = 1e6 * channels * size.kv_heads * sizeof(Half) / report.bytes_per_second,
          .operations = operations});
   }

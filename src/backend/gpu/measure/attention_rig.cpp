@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/gpu/measure/stopwatch.h"
 #include "backend/gpu/measure/workload.h"
 
 namespace halfweight::gpu {
@@ -25,7 +24,7 @@ int AttentionProblem::pages() const {
   return std::transform_reduce(requests.begin(), requests.end(), 0, std::plus{}, pages_of<Request>);
 }
 
-AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int cache_copies, cudaStream_t stream)
+AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int cache_copies, Stream stream)
     : problem_(std::move(problem)),
       cache_copies_(cache_copies),
       stream_(stream),
@@ -50,7 +49,7 @@ AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int c
   out_ = DeviceBuffer<Half>(rows * pitch_of(shape.heads * shape.head_dim));
 }
 
-AttentionRig AttentionRig::for_timing(const AttentionProblem& problem, int attention_splits, cudaStream_t stream) {
+AttentionRig AttentionRig::for_timing(const AttentionProblem& problem, int attention_splits, Stream stream) {
   AttentionRig rig(problem, attention_splits, copies_of(problem.cache_values() * std::int64_t{sizeof(Half)}), stream);
   fill_randomly(rig.qkv_, problem.dtype, stream);
   fill_randomly(rig.cache_, problem.dtype, stream);
@@ -79,7 +78,7 @@ void AttentionRig::set_splits(int attention_splits) {
   }
 
   synchronize(stream_);  // Earlier launches may still use what is replaced.
-  partials_ = make_mailboxes(problem_.shape.mailbox_floats(layout.largest().decode_items));
+  mailboxes_ = make_mailboxes(problem_.shape.mailbox_floats(layout.largest().decode_items));
   tables_ = upload(tables, stream_);
 }
 
@@ -88,10 +87,9 @@ int AttentionRig::qkv_pitch() const {
   return pitch_of(shape.heads * shape.head_dim) + (2 * pitch_of(shape.kv_heads * shape.head_dim));
 }
 
-std::int64_t AttentionRig::key_offset(int request, int position, int kv_head) const {
-  const HeadShape& shape = problem_.shape;
-  return (step_.segments[request].pages[position / kPageTokens] * shape.page_values()) +
-         (kv_head * shape.head_page_values()) + (position % kPageTokens * pitch_of(shape.head_dim));
+Half* AttentionRig::key(Half* cache, int request, int position, int kv_head) const {
+  const CacheLayout layout = problem_.shape.cache_layout();
+  return layout.key(cache, layout.head_page(step_.segments[request].pages[position / kPageTokens], kv_head), position);
 }
 
 std::int64_t AttentionRig::fallbacks() const {
@@ -111,11 +109,10 @@ void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
                                 .cache_pages = static_cast<int>(pages_.size()),
                                 .scale_dim = static_cast<float>(problem_.shape.head_dim),
                                 .queries = queries_.data(),
-                                .partials = partials_.data(),
+                                .mailboxes = mailboxes_.data(),
                                 .fallbacks = fallbacks_.data(),
                                 .out = out_.data()};
-  launch_decode_attention(args, step_shape_, stream_);
-  launch_prefill_attention(args, step_shape_, stream_);
+  launch_attention(args, step_shape_, stream_);
 }
 
 double AttentionRig::time(bool unified_softmax) const {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "backend/gpu/exec/step_layout.h"
 #include "backend/gpu/kernels/attention/attention.h"
 
 namespace halfweight::gpu {
@@ -22,16 +23,16 @@ struct AttentionProblem {
   /// Equal requests. Of the `context` tokens of each, the last is new, or with `prefill` all are.
   static AttentionProblem uniform(const HeadShape& shape, DType dtype, int batch, int context, bool prefill);
   [[nodiscard]] int pages() const;
-  [[nodiscard]] std::int64_t cache_values() const { return shape.page_values() * pages(); }
+  [[nodiscard]] std::int64_t cache_values() const { return shape.cache_layout().page_values() * pages(); }
 };
 
 /// Owns all that the kernels need: a plain qkv product, copies of a cache whose pages are shuffled, and the step's
 /// tables. There are no head norms. All values start as zeros, and there is no RoPE.
 class AttentionRig {
  public:
-  AttentionRig(AttentionProblem problem, int attention_splits, int cache_copies, cudaStream_t stream);
+  AttentionRig(AttentionProblem problem, int attention_splits, int cache_copies, Stream stream);
   /// With random values, RoPE, and enough copies that none stays in the L2 cache.
-  static AttentionRig for_timing(const AttentionProblem& problem, int attention_splits, cudaStream_t stream);
+  static AttentionRig for_timing(const AttentionProblem& problem, int attention_splits, Stream stream);
 
   /// Splits the contexts anew; see `StepLayout`.
   void set_splits(int attention_splits);
@@ -42,8 +43,8 @@ class AttentionRig {
   [[nodiscard]] int qkv_pitch() const;
   /// The copies follow each other.
   [[nodiscard]] const DeviceBuffer<Half>& cache() const { return cache_; }
-  /// Where a key lies in a copy. Its value is `kPageTokens` rows further on.
-  [[nodiscard]] std::int64_t key_offset(int request, int position, int kv_head) const;
+  /// Where a key lies in `cache`, which is laid out as one copy is.
+  [[nodiscard]] Half* key(Half* cache, int request, int position, int kv_head) const;
   /// [token][pitch].
   [[nodiscard]] const DeviceBuffer<Half>& out() const { return out_; }
   /// Waits, and returns the heads that were recomputed so far.
@@ -56,14 +57,14 @@ class AttentionRig {
  private:
   AttentionProblem problem_;
   int cache_copies_;
-  cudaStream_t stream_;
+  Stream stream_;
   std::vector<int> pages_;
   /// Its segments point into `pages_`.
   Step step_;
   StepShape step_shape_;
   std::vector<int> splits_;
   DeviceBuffer<std::byte> tables_;
-  DeviceBuffer<float> partials_;
+  DeviceBuffer<float> mailboxes_;
   DeviceBuffer<float> rope_frequencies_;
   DeviceBuffer<float> qkv_;
   DeviceBuffer<Half> cache_;

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/gpu/measure/stopwatch.h"
-#include "backend/gpu/runtime/context.h"
+#include "backend/gpu/measure/workload.h"
+
 #include "backend/timing.h"
 #include "base/clock.h"
 
@@ -29,23 +29,24 @@ __global__ void read_all(uint4* data, std::size_t count) {
   if (bits != 0) data->x = bits;  // Never true of the zeroed buffer, but it keeps the loads.
 }
 
-double nominal_bandwidth() {
+double nominal_bandwidth(int ordinal) {
   int kilohertz = 0;
   int bits = 0;
-  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "reading its properties");
-  check(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, 0), "reading its properties");
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal), "reading its properties");
+  check(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, ordinal), "reading its properties");
   return 2e3 * kilohertz * bits / 8;  // Two transfers a cycle.
 }
 
 }  // namespace
 
 double measure_bandwidth() {
-  const DeviceScope device;
-  const Stream stream = make_stream();
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  const OwnedStream stream{context};
   const DeviceBuffer<uint4> data(kBytes / sizeof(uint4));
-  const int blocks = device_info().multiprocessors * kBlocksPerSm;
+  const int blocks = context.device().multiprocessors * kBlocksPerSm;
   const auto read = [&](int) { read_all<<<blocks, kThreads, 0, stream.get()>>>(data.data(), data.size()); };
-  const double plausible = kLeastShareOfNominal * nominal_bandwidth();
+  const double plausible = kLeastShareOfNominal * nominal_bandwidth(context.ordinal());
   const auto start = Clock::now();
   double best = 0;
   for (bool settled = false; !settled && seconds_since(start) < kMostSeconds;) {

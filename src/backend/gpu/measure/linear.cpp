@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "backend/gpu/measure/linear_rig.h"
-#include "backend/gpu/measure/stopwatch.h"
 #include "backend/gpu/measure/workload.h"
 #include "backend/gpu/tuning/table.h"
 #include "backend/timing.h"
@@ -18,13 +17,13 @@ std::string path_name(Path path) {
   return kNames[static_cast<std::size_t>(path)];
 }
 
-std::vector<LinearReport::PathTime> time_paths(const LinearRig& rig, int tokens) {
+std::vector<LinearReport::PathTime> time_paths(const DeviceInfo& device, const LinearRig& rig, int tokens) {
   std::vector<LinearReport::PathTime> times;
   for (const Path path : {Path::kGemv, Path::kFlat, Path::kExpand}) {
-    if (path == Path::kGemv && (tokens > kMaxGemvTokens || !has_gemv(rig.matrix().codec))) continue;
-    if (path != Path::kFlat && is_always_flat(rig.key().codec)) continue;
+    if (path == Path::kGemv && (tokens > kMaxGemvTokens || !has_gemv(device, rig.matrix().codec))) continue;
+    if (path != Path::kFlat && is_always_flat(rig.shape().codec)) continue;
     times.push_back(
-        {.path = path_name(path), .microseconds = rig.time(rig.runner(only(path, rig.key()), tokens), tokens)});
+        {.path = path_name(path), .microseconds = rig.time(rig.runner(only(path, rig.shape()), tokens), tokens)});
   }
   return times;
 }
@@ -44,9 +43,10 @@ double relative_error(const std::vector<Half>& values, const std::vector<Half>& 
 
 LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype,
                          std::span<const int> batches, bool each_path) {
-  const DeviceScope device;
-  const Stream owned_stream = make_stream();
-  cudaStream_t stream = owned_stream.get();
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  const OwnedStream owned_stream{context};
+  const Stream stream = owned_stream.get();
   const LinearRig rig(planned, tensors, dtype, std::ranges::max(batches), /*has_epilogue=*/true, stream);
 
   const int rows = padded_rows(planned);
@@ -58,14 +58,14 @@ LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tenso
 
   const PackedMatrix& matrix = rig.matrix();
   const double weights = static_cast<double>(planned.rows()) * planned.columns;
-  LinearReport timing{.device_name = device_info().name,
+  LinearReport timing{.device_name = context.device().name,
                       .baseline = Blas::name(),
                       .format = std::string(name_of(matrix.codec)),
                       .bits_per_weight = 8 * static_cast<double>(matrix.bytes()) / weights,
-                      .residual_share = static_cast<double>(matrix.residuals) / weights,
+                      .residual_share = static_cast<double>(matrix.outliers) / weights,
                       .bytes_per_second = measure_bandwidth()};
-  const Tuning tuning = load_tuning(device_info());
-  const Blas blas;
+  const Tuning tuning = load_tuning(context.device());
+  const Blas blas(context);
   for (const int batch : batches) {
     LinearReport::Batch result{
         .batch = batch,
@@ -74,7 +74,7 @@ LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tenso
         .floor_microseconds = 1e6 * static_cast<double>(matrix.bytes()) / timing.bytes_per_second,
         .path = path_name(rig.crossovers(tuning).path(batch))};
     const std::vector<Half> ours = download(rig.out(), static_cast<std::size_t>(batch) * rows, stream);
-    if (each_path) result.paths = time_paths(rig, batch);
+    if (each_path) result.paths = time_paths(context.device(), rig, batch);
 
     DenseProblem problem{.x = rig.x(),
                          .out = rig.out(),

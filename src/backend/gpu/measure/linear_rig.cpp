@@ -4,8 +4,7 @@
 #include <array>
 #include <limits>
 
-#include "backend/gpu/kernels/norm/norm.h"
-#include "backend/gpu/measure/stopwatch.h"
+#include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/measure/workload.h"
 
 namespace halfweight::gpu {
@@ -25,7 +24,7 @@ int timed_calls(int copies, int tokens) {
 }
 
 LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens,
-                     bool has_epilogue, cudaStream_t stream)
+                     bool has_epilogue, Stream stream)
     : has_epilogue_(has_epilogue),
       stream_(stream),
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
@@ -40,18 +39,15 @@ LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, 
 }
 
 GemmRunner LinearRig::runner(const Tuning& tuning, int max_tokens) const {
-  return GemmRunner(
-      std::array{GemmRunner::Use{.matrix = &matrix(), .max_tokens = max_tokens, .has_epilogue = has_epilogue_}},
-      tuning);
+  return {*stream_.context, std::array{GemmUse{shape(), max_tokens, has_epilogue_}}, tuning};
 }
 
 double LinearRig::time(const GemmRunner& runner, int tokens) const {
   const auto copies = static_cast<int>(copies_.size());
   return time_calls(timed_calls(copies, tokens), stream_, [&](int i) {
     const PackedMatrix& copy = copies_[i % copies];
-    if (has_epilogue_) return runner.multiply(copy, x(), tokens, {.out = out()}, stream_);
-    launch_activation(runner.multiply(copy, x(), tokens, stream_), Activation::kNone, tokens, copy.dtype, out(),
-                      stream_);
+    const PartialSums sums = runner.multiply(copy, x(), tokens, {.out = has_epilogue_ ? out() : nullptr}, stream_);
+    if (!has_epilogue_) launch_activation(sums, Activation::kNone, tokens, copy.dtype, out(), stream_);
   });
 }
 

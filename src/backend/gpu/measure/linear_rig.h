@@ -17,11 +17,13 @@ class LinearRig {
   /// Unless `has_epilogue`, a second kernel always makes the output, in place of the one that reads a model's partial
   /// sums.
   LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens, bool has_epilogue,
-            cudaStream_t stream);
+            Stream stream);
 
   [[nodiscard]] const PackedMatrix& matrix() const { return copies_.front(); }
-  [[nodiscard]] MatrixShape key() const { return MatrixShape::of(matrix()); }
-  [[nodiscard]] Crossovers crossovers(const Tuning& tuning) const { return tuning.crossovers(key(), has_epilogue_); }
+  [[nodiscard]] MatrixShape shape() const { return matrix().shape(); }
+  [[nodiscard]] Crossovers crossovers(const Tuning& tuning) const {
+    return tuning.crossovers(stream_.device(), shape(), has_epilogue_);
+  }
   /// Random values: [token][pitch].
   [[nodiscard]] const Half* x() const { return x_.data(); }
   /// [token][row].
@@ -33,7 +35,7 @@ class LinearRig {
 
  private:
   bool has_epilogue_;
-  cudaStream_t stream_;
+  Stream stream_;
   std::vector<PackedMatrix> copies_;
   DeviceBuffer<Half> x_;
   DeviceBuffer<Half> out_;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "backend/gpu/exec/executor.h"
+#include "backend/gpu/exec/lower.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/measure/attention_rig.h"
 #include "backend/gpu/measure/choice.h"
@@ -47,8 +47,8 @@ std::vector<const PlannedMatrix*> distinct_matrices(const Model& model) {
 /// Among `least` and `counts`, the most tokens that should take the lower path.
 TuneReport::Choice find_crossover(const LinearRig& rig, Path lower, Path upper, std::span<const int> counts, int least,
                                   int built_in) {
-  const std::array runners{rig.runner(only(lower, rig.key()), counts.back()),
-                           rig.runner(only(upper, rig.key()), counts.back())};
+  const std::array runners{rig.runner(only(lower, rig.shape()), counts.back()),
+                           rig.runner(only(upper, rig.shape()), counts.back())};
   std::vector<std::array<double, 2>> times;
   for (const int tokens : counts) {
     // A lower path that has fallen this far behind does not catch up, and takes long to time.
@@ -61,8 +61,8 @@ TuneReport::Choice find_crossover(const LinearRig& rig, Path lower, Path upper, 
                 [&](int crossover, int i) { return times[i][counts[i] <= crossover ? 0 : 1]; });
 }
 
-TuneReport::Choice find_attention_splits(const HeadShape& shape, DType dtype, int max_positions, cudaStream_t stream) {
-  const int built_in = Tuning{}.attention_splits(shape);
+TuneReport::Choice find_attention_splits(const HeadShape& shape, DType dtype, int max_positions, Stream stream) {
+  const int built_in = Tuning{}.attention_splits(stream.device(), shape);
   std::array<int, kSplitMultiples.size()> candidates{};
   std::ranges::transform(kSplitMultiples, candidates.begin(), [&](double multiple) {
     return std::clamp(static_cast<int>(multiple * built_in), 1, kMaxAttentionSplits);
@@ -87,9 +87,10 @@ TuneReport::Choice find_attention_splits(const HeadShape& shape, DType dtype, in
 TuneReport tune(const Model& model, const Progress& progress) {
   const Plan& plan = model.plan;
   check_limits(plan);
-  const DeviceScope device;
-  const Stream stream = make_stream();
-  TuneReport report{.device_name = device_info().name, .table = table_path(device_info())};
+  Context& context = Context::of(kDefaultGpu);
+  const DeviceScope scope(context);
+  const OwnedStream stream{context};
+  TuneReport report{.device_name = context.device().name, .table = table_path(context.device())};
   const auto note = [&](const auto& subject, const char* setting, TuneReport::Choice choice) {
     choice.subject = label(subject);
     choice.setting = setting;
@@ -104,25 +105,26 @@ TuneReport tune(const Model& model, const Progress& progress) {
   Tuning tuning;
   advance();
   const HeadShape heads = head_shape(plan);
+  // The report calls this setting "wave_items", as programs that read it expect.
   tuning.attention[heads] =
       note(heads, "wave_items", find_attention_splits(heads, plan.dtype, model.max_positions, stream.get()));
   advance();
   for (const PlannedMatrix* planned : matrices) {
     const int most = planned->role == MatrixRole::kHead ? kMostHeadTokens : kFlatTokens.back();
     const LinearRig rig(*planned, *model.tensors, plan.dtype, most, has_epilogue(planned->role), stream.get());
-    Crossovers& found = tuning.matrices[rig.key()] = rig.crossovers({});
-    if (has_gemv(rig.matrix().codec)) {
-      found.gemv_tokens = note(rig.key(), "gemv_tokens",
+    Crossovers& found = tuning.matrices[rig.shape()] = rig.crossovers({});
+    if (has_gemv(context.device(), rig.matrix().codec)) {
+      found.gemv_tokens = note(rig.shape(), "gemv_tokens",
                                find_crossover(rig, Path::kGemv, Path::kFlat, kGemvTokens, 0, found.gemv_tokens));
     }
     if (Blas::available()) {
       const std::span counts(kFlatTokens.begin(), std::ranges::upper_bound(kFlatTokens, most));
-      found.flat_tokens = note(rig.key(), "flat_tokens",
+      found.flat_tokens = note(rig.shape(), "flat_tokens",
                                find_crossover(rig, Path::kFlat, Path::kExpand, counts, counts[0], found.flat_tokens));
     }
     advance();
   }
-  save_tuning(device_info(), std::move(tuning));
+  save_tuning(context.device(), std::move(tuning));
   return report;
 }
 

@@ -1,16 +1,18 @@
-// The data that kernels are timed on.
+// How kernels are timed, and on what data.
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
+#include <functional>
 #include <random>
 #include <type_traits>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "base/half.h"
-#include "base/portable.h"
 
 namespace halfweight::gpu {
+
+/// Captures `call(0)` to `call(calls - 1)` as one graph, and returns the median microseconds per call over its replays.
+double time_calls(int calls, Stream stream, const std::function<void(int)>& call);
 
 /// Calls rotate through this many copies of what they read, which add up to several times the L2 cache.
 inline int copies_of(std::int64_t bytes) {
@@ -21,7 +23,7 @@ inline int copies_of(std::int64_t bytes) {
 
 /// Fills a buffer of `float` or `Half` with normal values, and waits. Zeros would draw less power, and so run faster.
 template <typename T>
-void fill_randomly(const DeviceBuffer<T>& buffer, DType dtype, cudaStream_t stream) {
+void fill_randomly(const DeviceBuffer<T>& buffer, DType dtype, Stream stream) {
   constexpr std::size_t kPeriod = 65521;  // A prime, so that rows of any width differ.
   std::minstd_rand random(1);
   std::normal_distribution<float> normal;

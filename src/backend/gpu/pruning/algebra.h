@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "backend/calibration.h"
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 

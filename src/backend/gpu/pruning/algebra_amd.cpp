@@ -1,6 +1,5 @@
 #include "backend/gpu/pruning/algebra.h"
 
-#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/runtime/amd/rocblas.h"
 
 namespace halfweight::gpu {

@@ -5,7 +5,6 @@
 
 #include <vector>
 
-#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/runtime/library.h"
 
 namespace halfweight::gpu {

@@ -3,7 +3,6 @@
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/common/values.cuh"
-#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/pruning/kernels.h"
 
 namespace halfweight::gpu {

@@ -12,7 +12,7 @@ using pruning::kBandColumns;
 /// A solver's memory: a copy of the caller's weights, more floats that start as zeros, and keys.
 class Arrays : Immovable {
  public:
-  Arrays(std::span<float> weights, std::size_t scratch, std::size_t keys, cudaStream_t stream)
+  Arrays(std::span<float> weights, std::size_t scratch, std::size_t keys, Stream stream)
       : host_weights_(weights), floats_(weights.size() + scratch), keys_(keys), stream_(stream) {
     copy(floats_.data(), weights.data(), weights.size(), stream);
   }
@@ -21,11 +21,12 @@ class Arrays : Immovable {
   [[nodiscard]] float* weights() const { return floats_.data(); }
   [[nodiscard]] float* scratch() const { return floats_.data() + host_weights_.size(); }
   [[nodiscard]] pruning::Key* keys() const { return keys_.data(); }
-  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] Context& context() const { return *stream_.context; }
 
   /// Of the first `size` keys.
   [[nodiscard]] Histogram count_buckets(std::int64_t size, pruning::RankRange range) const {
-    const DeviceScope device;
+    const DeviceScope scope(context());
     check(cudaMemsetAsync(counts_.data(), 0, counts_.bytes(), stream_), "clearing memory");
     launch_count(keys_.data(), size, range, counts_.data(), stream_);
     Histogram histogram{};
@@ -35,7 +36,7 @@ class Arrays : Immovable {
   }
 
   void download_weights() const {
-    const DeviceScope device;
+    const DeviceScope scope(context());
     copy(host_weights_.data(), floats_.data(), host_weights_.size(), stream_);
     synchronize(stream_);
   }
@@ -45,13 +46,13 @@ class Arrays : Immovable {
   DeviceBuffer<float> floats_;
   DeviceBuffer<pruning::Key> keys_;
   DeviceBuffer<unsigned long long> counts_{pruning::kBuckets};
-  cudaStream_t stream_;
+  Stream stream_;
 };
 
 class SweepSolver final : public pruning::SweepSolver {
  public:
   SweepSolver(std::span<float> weights, const float* factor, std::int64_t rows, std::int64_t columns,
-              const Algebra& algebra, cudaStream_t stream)
+              const Algebra& algebra, Stream stream)
       : arrays_(weights, rows * (columns + kBandColumns), rows * kBandColumns, stream),
         band_{.weights = arrays_.weights(),
               .updates = arrays_.scratch(),
@@ -62,7 +63,7 @@ class SweepSolver final : public pruning::SweepSolver {
         algebra_(algebra) {}
 
   void move_to(int first, int width) override {
-    const DeviceScope device;
+    const DeviceScope scope(arrays_.context());
     band_.first = first;
     band_.width = width;
     launch_score(band_, arrays_.keys(), arrays_.stream());
@@ -73,7 +74,7 @@ class SweepSolver final : public pruning::SweepSolver {
   }
 
   void sweep(const pruning::Choice& choice) override {
-    const DeviceScope device;
+    const DeviceScope scope(arrays_.context());
     launch_sweep(band_, choice, arrays_.stream());
     if (band_.end() == band_.columns) return;
     algebra_.multiply({.m = band_.columns - band_.end(),
@@ -97,7 +98,7 @@ class SweepSolver final : public pruning::SweepSolver {
 class AdmmSolver final : public pruning::AdmmSolver {
  public:
   AdmmSolver(std::span<float> weights, std::span<const float> norms, const float* inverse, const Algebra& algebra,
-             cudaStream_t stream)
+             Stream stream)
       : arrays_(weights, (2 * weights.size()) + norms.size(), weights.size(), stream),
         state_{.weights = arrays_.weights(),
                .updates = arrays_.scratch(),
@@ -112,7 +113,7 @@ class AdmmSolver final : public pruning::AdmmSolver {
   }
 
   void apply(pruning::AdmmPass pass, const pruning::Choice& choice) override {
-    const DeviceScope device;
+    const DeviceScope scope(arrays_.context());
     launch_admm(state_, pass, choice, arrays_.stream());
   }
 
@@ -122,7 +123,7 @@ class AdmmSolver final : public pruning::AdmmSolver {
 
   // The inverse is symmetric. Calling it transposed gives the layout that Hopper's TF32 instructions read directly.
   void multiply() override {
-    const DeviceScope device;
+    const DeviceScope scope(arrays_.context());
     algebra_.multiply({.m = state_.columns,
                        .n = state_.rows,
                        .k = state_.columns,
@@ -145,16 +146,14 @@ class AdmmSolver final : public pruning::AdmmSolver {
 }  // namespace
 
 std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights, const float* factor,
-                                                        std::int64_t columns, const Algebra& algebra,
-                                                        cudaStream_t stream) {
-  const DeviceScope device;
+                                                        std::int64_t columns, const Algebra& algebra, Stream stream) {
+  const DeviceScope scope(*stream.context);
   return std::make_unique<SweepSolver>(weights, factor, std::ssize(weights) / columns, columns, algebra, stream);
 }
 
 std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights, std::span<const float> norms,
-                                                      const float* inverse, const Algebra& algebra,
-                                                      cudaStream_t stream) {
-  const DeviceScope device;
+                                                      const float* inverse, const Algebra& algebra, Stream stream) {
+  const DeviceScope scope(*stream.context);
   return std::make_unique<AdmmSolver>(weights, norms, inverse, algebra, stream);
 }
 

@@ -12,10 +12,8 @@ namespace halfweight::gpu {
 
 /// `stream` is the one on which `algebra` queues its work.
 std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights, const float* factor,
-                                                        std::int64_t columns, const Algebra& algebra,
-                                                        cudaStream_t stream);
+                                                        std::int64_t columns, const Algebra& algebra, Stream stream);
 std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights, std::span<const float> norms,
-                                                      const float* inverse, const Algebra& algebra,
-                                                      cudaStream_t stream);
+                                                      const float* inverse, const Algebra& algebra, Stream stream);
 
 }  // namespace halfweight::gpu

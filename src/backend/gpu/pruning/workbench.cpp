@@ -7,8 +7,6 @@
 #include "backend/gpu/pruning/algebra.h"
 #include "backend/gpu/pruning/kernels.h"
 #include "backend/gpu/pruning/solvers.h"
-#include "backend/gpu/runtime/context.h"
-#include "backend/pruning.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -18,7 +16,7 @@ constexpr std::int64_t kResidualShare = 4;
 
 /// Copies `count` floats that lie the given numbers of floats apart, and waits for them.
 void copy_strided(float* to, std::size_t to_stride, const float* from, std::size_t from_stride, std::size_t count,
-                  cudaStream_t stream) {
+                  Stream stream) {
   check(cudaMemcpy2DAsync(to, to_stride * sizeof(float), from, from_stride * sizeof(float), sizeof(float), count,
                           cudaMemcpyDefault, stream),
         "copying memory");
@@ -27,24 +25,24 @@ void copy_strided(float* to, std::size_t to_stride, const float* from, std::size
 
 class Squares final : public Tap {
  public:
-  Squares(int columns, cudaStream_t stream) : sums_(columns), stream_(stream) {}
+  Squares(int columns, Stream stream) : sums_(columns), stream_(stream) {}
 
   void add(const TapInput& input) override {
     launch_squares(std::get<GpuTapInput>(input), static_cast<int>(sums_.size()), sums_.data());
   }
   [[nodiscard]] std::vector<double> squares() const override {
-    const DeviceScope device;
+    const DeviceScope scope(*stream_.context);
     return download(sums_.data(), sums_.size(), stream_);
   }
 
  private:
   DeviceBuffer<double> sums_;
-  cudaStream_t stream_;
+  Stream stream_;
 };
 
 class Hessian final : public pruning::Hessian {
  public:
-  Hessian(int columns, const Algebra& algebra, cudaStream_t stream)
+  Hessian(int columns, const Algebra& algebra, Stream stream)
       : size_(columns), values_(size_ * size_), algebra_(algebra), stream_(stream) {}
 
   void add(const TapInput& input) override {
@@ -52,14 +50,14 @@ class Hessian final : public pruning::Hessian {
   }
 
   [[nodiscard]] std::vector<double> squares() const override {
-    const DeviceScope device;
+    const DeviceScope scope(*stream_.context);
     std::vector<float> diagonal(size_);
     copy_strided(diagonal.data(), 1, values_.data(), size_ + 1, size_, stream_);
     return {diagonal.begin(), diagonal.end()};
   }
 
   bool factorize(float scale, std::span<const float> diagonal) override {
-    const DeviceScope device;
+    const DeviceScope scope(*stream_.context);
     DeviceBuffer<float> other(values_.size());
     launch_reverse(values_.data(), size_ * size_, scale, other.data(), stream_);
     set_diagonal(other, {diagonal.rbegin(), diagonal.rend()});
@@ -78,7 +76,7 @@ class Hessian final : public pruning::Hessian {
   }
 
   void invert() override {
-    const DeviceScope device;
+    const DeviceScope scope(*stream_.context);
     DeviceBuffer<float> inverse(values_.size());
     // Read by columns, the upper factor is the lower one, and the inverse is that times its transpose.
     algebra_.multiply({.m = size_,
@@ -106,42 +104,42 @@ class Hessian final : public pruning::Hessian {
   std::int64_t size_;
   DeviceBuffer<float> values_;
   const Algebra& algebra_;
-  cudaStream_t stream_;
+  Stream stream_;
 };
 
 class Workbench final : public pruning::Workbench {
  public:
+  explicit Workbench(Context& context) : context_(context) {}
+
   std::span<float> allocate_residual(std::int64_t count) override {
-    const DeviceScope device;
-    if (count * std::int64_t{sizeof(float)} > free_device_bytes() / kResidualShare) return {};
+    const DeviceScope scope(context_);
+    if (count * std::int64_t{sizeof(float)} > context_.free_bytes() / kResidualShare) return {};
     residual_ = DeviceBuffer<float>(count);
     return {residual_.data(), residual_.size()};
   }
 
   std::unique_ptr<Tap> make_tap(int columns) override {
-    const DeviceScope device;
+    const DeviceScope scope(context_);
     return std::make_unique<Squares>(columns, stream_.get());
   }
 
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override {
-    const DeviceScope device;
+    const DeviceScope scope(context_);
     if (!algebra_) algebra_.emplace(stream_.get());
     return std::make_unique<Hessian>(columns, *algebra_, stream_.get());
   }
 
  private:
-  Stream stream_ = make_stream();
+  Context& context_;
+  OwnedStream stream_{context_};
   /// Each block asks for what the one before it gave back, and mapping that anew is slow.
-  std::shared_ptr<void> retention_ = DeviceMemory::retain();
+  std::shared_ptr<void> retention_ = context_.allocator().retain();
   DeviceBuffer<float> residual_;
   std::optional<Algebra> algebra_;
 };
 
 }  // namespace
 
-std::unique_ptr<pruning::Workbench> make_workbench() {
-  const DeviceScope device;
-  return std::make_unique<Workbench>();
-}
+std::unique_ptr<pruning::Workbench> make_workbench() { return std::make_unique<Workbench>(Context::of(kDefaultGpu)); }
 
 }  // namespace halfweight::gpu

@@ -1,56 +1,51 @@
 #include "backend/gpu/runtime/allocator.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 
 #include "backend/gpu/runtime/cuda.h"
 
-namespace halfweight::gpu::unpooled {
+namespace halfweight::gpu {
 namespace {
 
-struct Ledger {
-  std::mutex mutex;
-  std::unordered_map<void*, std::int64_t> sizes;
-  std::int64_t held = 0;
-  std::int64_t peak = 0;
-};
+/// Takes each allocation straight from the driver. Its peak leaves out the driver's rounding.
+class DriverAllocator final : public Allocator {
+ public:
+  void* reserve(std::size_t bytes) override {
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes), "allocating");
+    const std::scoped_lock lock(mutex_);
+    held_ += sizes_[data] = static_cast<std::int64_t>(bytes);
+    peak_ = std::max(peak_.load(), held_.load());
+    return data;
+  }
+  void release(void* data) override {
+    {
+      const std::scoped_lock lock(mutex_);
+      held_ -= sizes_.extract(data).mapped();
+    }
+    cudaFree(data);
+  }
+  std::int64_t peak_bytes() override { return peak_; }
+  void reset_peak_bytes() override { peak_ = held_.load(); }
 
-Ledger& ledger() {
-  static Ledger& instance = *new Ledger;  // Never destroyed, since a buffer may be static too.
-  return instance;
-}
+ private:
+  std::mutex mutex_;
+  std::unordered_map<void*, std::int64_t> sizes_;
+  std::atomic<std::int64_t> held_ = 0;
+  std::atomic<std::int64_t> peak_ = 0;
+};
 
 }  // namespace
 
-void* reserve(std::size_t bytes) {
-  void* data = nullptr;
-  check(cudaMalloc(&data, bytes), "allocating");
-  Ledger& book = ledger();
-  const std::scoped_lock lock(book.mutex);
-  book.held += book.sizes[data] = static_cast<std::int64_t>(bytes);
-  book.peak = std::max(book.peak, book.held);
-  return data;
+// HIP's pools are known to hand out memory that is later overwritten: https://github.com/ROCm/rocm-systems/issues/10943
+std::unique_ptr<Allocator> make_allocator([[maybe_unused]] int ordinal) {
+#ifndef HALFWEIGHT_HIP
+  if (auto pool = make_pool_allocator(ordinal)) return pool;
+#endif
+  return std::make_unique<DriverAllocator>();
 }
 
-void release(void* data) {
-  {
-    Ledger& book = ledger();
-    const std::scoped_lock lock(book.mutex);
-    book.held -= book.sizes.extract(data).mapped();
-  }
-  const DeviceScope device;
-  cudaFree(data);
-}
-
-std::int64_t peak_bytes() {
-  const std::scoped_lock lock(ledger().mutex);
-  return ledger().peak;
-}
-
-void reset_peak_bytes() {
-  const std::scoped_lock lock(ledger().mutex);
-  ledger().peak = ledger().held;
-}
-
-}  // namespace halfweight::gpu::unpooled
+}  // namespace halfweight::gpu

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "base/half.h"
 
 namespace halfweight::gpu {
@@ -27,12 +26,12 @@ class Blas : Immovable {
  public:
   [[nodiscard]] static const char* name();
   [[nodiscard]] static bool available();
-  /// Loads it now, if it is there.
-  static void preload() { static_cast<void>(available()); }
+  /// Does the slow set-up for a GPU now, which must not happen while a graph is captured. It must be `available`.
+  static void preload(Context& context);
   /// The most kernels that it offers for a problem.
   [[nodiscard]] static int candidates();
 
-  Blas();
+  explicit Blas(Context& context);
   ~Blas();
 
   /// Uses the heuristic's candidate of this rank, or its last if it has fewer.

@@ -4,10 +4,11 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
-#include <string_view>
+#include <map>
+#include <mutex>
+#include <typeindex>
 
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/runtime/cuda.h"
 #include "base/text.h"
 #ifndef HALFWEIGHT_HIP
 #include "backend/gpu/runtime/nvidia/driver.h"
@@ -16,16 +17,16 @@
 namespace halfweight::gpu {
 namespace {
 
-struct TargetInfo {
+struct KernelSetInfo {
   std::string_view name;
   int shared_bytes;
 };
 
 /// In the order of `KernelSet`.
-constexpr std::array<TargetInfo, 3> kTargets{
+constexpr std::array<KernelSetInfo, 3> kKernelSets{
     {{"hopper", std::numeric_limits<int>::max()}, {"ampere", 99 * 1024}, {"portable", 64 * 1024}}};
 
-KernelSet own_target([[maybe_unused]] const cudaDeviceProp& properties) {
+KernelSet own_set([[maybe_unused]] const cudaDeviceProp& properties) {
 #ifdef HALFWEIGHT_HIP
   return KernelSet::kPortable;
 #else
@@ -33,23 +34,34 @@ KernelSet own_target([[maybe_unused]] const cudaDeviceProp& properties) {
 #endif
 }
 
-KernelSet chosen_target(const cudaDeviceProp& properties) {
-  const KernelSet own = own_target(properties);
+KernelSet chosen_set(const cudaDeviceProp& properties) {
+  const KernelSet own = own_set(properties);
   const char* const name = std::getenv("HALFWEIGHT_GPU_KERNELS");
   if (name == nullptr || *name == '\0') return own;
   std::string choices;
-  for (auto i = static_cast<std::size_t>(own); i < kTargets.size(); ++i) {
-    if (kTargets[i].name == name) return static_cast<KernelSet>(i);
-    choices += text(choices.empty() ? "" : " or ", kTargets[i].name);
+  for (auto i = static_cast<std::size_t>(own); i < kKernelSets.size(); ++i) {
+    if (kKernelSets[i].name == name) return static_cast<KernelSet>(i);
+    choices += text(choices.empty() ? "" : " or ", kKernelSets[i].name);
   }
   throw InvalidArgument(text("HALFWEIGHT_GPU_KERNELS is '", name, "', but ", properties.name, " runs ", choices));
 }
 
+DeviceInfo describe(int ordinal) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "starting up");
+  const KernelSet set = chosen_set(properties);
+  const auto& [name, shared_bytes] = kKernelSets[static_cast<std::size_t>(set)];
+  return {.name = text(properties.name, set == own_set(properties) ? "" : text(" (", name, " kernels)")),
+          .kernel_set = set,
+          .multiprocessors = properties.multiProcessorCount,
+          .shared_bytes = std::min(static_cast<int>(properties.sharedMemPerBlockOptin), shared_bytes)};
+}
+
 }  // namespace
 
-std::string obstacle() {
+std::string obstacle(int ordinal) {
   cudaDeviceProp properties{};
-  const cudaError_t status = cudaGetDeviceProperties(&properties, 0);
+  const cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
   if (status != cudaSuccess) cudaGetLastError();
 #ifdef HALFWEIGHT_HIP
   if (status != cudaSuccess)
@@ -65,35 +77,66 @@ std::string obstacle() {
   DriverReport report{.status = status, .major = properties.major, .minor = properties.minor, .name = properties.name};
   cudaDriverGetVersion(&report.driver_version);
   if (std::string problem = obstacle_in(report); !problem.empty()) return problem;
-  const KernelSet target = chosen_target(properties);
-  if (is_built(target)) return {};
-  return text("this build of halfweight lacks the ", kTargets[static_cast<std::size_t>(target)].name, " kernels for ",
+  const KernelSet set = chosen_set(properties);
+  if (is_built(set)) return {};
+  return text("this build of halfweight lacks the ", kKernelSets[static_cast<std::size_t>(set)].name, " kernels for ",
               properties.name, "; rebuild it with `make install KERNELS=all` or `pip install .`");
 #endif
 }
 
-const DeviceInfo& device_info() {
-  static const DeviceInfo info = [] {
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, 0), "starting up");
-    const KernelSet target = chosen_target(properties);
-    const auto& [name, shared_bytes] = kTargets[static_cast<std::size_t>(target)];
-    return DeviceInfo{
-        .name = text(properties.name, target == own_target(properties) ? "" : text(" (", name, " kernels)")),
-        .target = target,
-        .multiprocessors = properties.multiProcessorCount,
-        .shared_bytes = std::min(static_cast<int>(properties.sharedMemPerBlockOptin), shared_bytes)};
-  }();
-  return info;
+struct Context::SharedObjects {
+  std::mutex mutex;
+  std::map<std::type_index, void*> by_type;
+};
+
+Context::Context(int ordinal)
+    : ordinal_(ordinal), device_(describe(ordinal)), allocator_(make_allocator(ordinal)), shared_(new SharedObjects) {}
+
+Context& Context::of(int ordinal) {
+  static std::mutex mutex;
+  static auto& contexts =
+      *new std::map<int, Context*>;  // Never destroyed, since a buffer or a layer may be static too.
+  const std::scoped_lock lock(mutex);
+  Context*& context = contexts[ordinal];
+  if (context == nullptr) context = new Context(ordinal);
+  return *context;
 }
 
-KernelSet current_kernel_set() { return device_info().target; }
+void* Context::find_or_make(const std::type_info& type, void* (*make)(Context&)) {
+  const std::scoped_lock lock(shared_->mutex);
+  void*& object = shared_->by_type[type];
+  if (object == nullptr) object = make(*this);
+  return object;
+}
 
-std::int64_t free_device_bytes() {
+std::int64_t Context::free_bytes() const {
+  const DeviceScope scope(*this);
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "starting up");
   return static_cast<std::int64_t>(free);
+}
+
+OwnedStream::OwnedStream(Context& context) : context_(&context) {
+  const DeviceScope scope(context);
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
+  handle_.reset(stream);
+}
+
+void* DeviceMemory::allocate(std::size_t bytes) {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "allocating");
+  context = &Context::of(ordinal);
+  void* const data = context->allocator().reserve(bytes);
+  check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "clearing memory");
+  synchronize(cudaStreamPerThread);
+  return data;
+}
+
+void DeviceMemory::operator()(void* data) const {
+  const DeviceScope scope(*context);
+  context->allocator().release(data);
 }
 
 }  // namespace halfweight::gpu

@@ -1,23 +1,78 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <typeinfo>
 
+#include "backend/gpu/runtime/allocator.h"
+#include "backend/gpu/runtime/cuda.h"
 #include "backend/gpu/runtime/device_info.h"
 
 namespace halfweight::gpu {
 
-/// The first visible GPU; `CUDA_VISIBLE_DEVICES` selects it.
-struct DeviceInfo {
-  /// With the target, if that is not the GPU's own.
-  std::string name;
-  KernelSet target = KernelSet::kHopper;
-  int multiprocessors = 0;
-  /// The most that one block can have, on any GPU of the target if that is less.
-  int shared_bytes = 0;
+/// The GPU on which engines, pruning and benchmarks run. `CUDA_VISIBLE_DEVICES` decides which card that is.
+inline constexpr int kDefaultGpu = 0;
+
+/// All that the back end keeps for one GPU. It is thread-safe, and lasts as long as the process, as CUDA's state does.
+class Context : Immovable {
+ public:
+  /// `ordinal` is the GPU's index among the visible ones.
+  static Context& of(int ordinal);
+
+  [[nodiscard]] int ordinal() const { return ordinal_; }
+  [[nodiscard]] const DeviceInfo& device() const { return device_; }
+  [[nodiscard]] Allocator& allocator() const { return *allocator_; }
+  [[nodiscard]] std::int64_t free_bytes() const;
+
+  /// This GPU's only `T`, such as its BLAS handle. The first call makes it with `T(*this)`, which must not call this.
+  template <typename T>
+  T& shared() {
+    return *static_cast<T*>(find_or_make(typeid(T), [](Context& context) -> void* { return new T(context); }));
+  }
+
+ private:
+  struct SharedObjects;
+  explicit Context(int ordinal);
+  void* find_or_make(const std::type_info& type, void* (*make)(Context&));
+
+  int ordinal_;
+  DeviceInfo device_;
+  std::unique_ptr<Allocator> allocator_;
+  SharedObjects* shared_;
 };
 
-const DeviceInfo& device_info();
-std::int64_t free_device_bytes();
+/// Makes a GPU the thread's current one for as long as it lives, since CUDA allocates and launches on the current GPU.
+/// The caller, or a library such as PyTorch, may have chosen another, so every entry into the back end holds one.
+class DeviceScope : Immovable {
+ public:
+  explicit DeviceScope(const Context& context) : own_(context.ordinal()), previous_(own_) {
+    if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != own_) cudaSetDevice(own_);
+  }
+  ~DeviceScope() {
+    if (previous_ != own_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int own_;
+  int previous_;
+};
+
+/// A CUDA stream together with its GPU, which every launch takes. It owns neither.
+struct Stream {
+  Context* context = nullptr;
+  cudaStream_t handle = nullptr;
+
+  [[nodiscard]] const DeviceInfo& device() const { return context->device(); }
+  operator cudaStream_t() const { return handle; }  // NOLINT(google-explicit-constructor): CUDA's calls take it.
+};
+
+class OwnedStream {
+ public:
+  OwnedStream() = default;
+  explicit OwnedStream(Context& context);
+  [[nodiscard]] Stream get() const { return {context_, handle_.get()}; }
+
+ private:
+  Context* context_ = nullptr;
+  Owned<cudaStream_t, cudaStreamDestroy> handle_;
+};
 
 }  // namespace halfweight::gpu

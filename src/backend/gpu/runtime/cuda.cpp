@@ -14,17 +14,11 @@ void check(cudaError_t status, const char* action) {
   // A trap arrives as one of these, by GPU and driver, and the kernels' only traps are those of ptx/deadline.cuh.
   if (status == cudaErrorLaunchFailure || status == cudaErrorIllegalInstruction) {
     throw Error(text("the GPU failed while ", action,
-                     ": a kernel waited too long for data and stopped itself, or else ", "the device faulted (",
+                     ": a kernel waited too long for data and stopped itself, or else the device faulted (",
                      cudaGetErrorString(status), "); restart the process, which CUDA requires"));
   }
 #endif
   throw Error(text("the GPU failed while ", action, ": ", cudaGetErrorString(status)));
-}
-
-Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
-  return Stream(stream);
 }
 
 Event make_event(unsigned flags) {
@@ -42,20 +36,11 @@ DeviceBuffer<float> make_mailboxes(std::size_t floats) {
   return boxes;
 }
 
-void* DeviceMemory::allocate(std::size_t bytes) {
-  void* const data = reserve(bytes);
-  check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "clearing memory");
-  synchronize(cudaStreamPerThread);
-  return data;
-}
-
 void* PinnedMemory::allocate(std::size_t bytes) {
   void* data = nullptr;
   if (cudaMallocHost(&data, bytes) == cudaSuccess) return data;
   throw OutOfMemory(text("cannot pin ", size_text(static_cast<std::int64_t>(bytes)), " of host memory for the GPU (",
                          cudaGetErrorString(cudaGetLastError()), "); free some host memory"));
 }
-
-void PinnedMemory::release(void* data) { cudaFreeHost(data); }
 
 }  // namespace halfweight::gpu

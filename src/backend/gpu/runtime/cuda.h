@@ -9,32 +9,26 @@
 
 #include <cstddef>
 #include <memory>
-#include <span>
 #include <type_traits>
 #include <vector>
 
 #include "base/interface.h"
+#include "base/portable.h"
 #include "halfweight/error.h"
 
 namespace halfweight::gpu {
 
+/// Rows of activations and of unpacked matrices are padded to a multiple of this many values: their pitch.
+inline constexpr int kPitchMultiple = 8;
+HALFWEIGHT_SHARED constexpr int pitch_of(int columns) { return round_up(columns, kPitchMultiple); }
+
+template <typename T>
+HALFWEIGHT_SHARED constexpr T* row_at(T* matrix, std::int64_t row, int pitch) {
+  return matrix + (row * pitch);
+}
+
 /// Throws unless `status` is success. `action` completes "the GPU failed while ...".
 void check(cudaError_t status, const char* action);
-
-/// Makes the first visible GPU the thread's current one for as long as it lives: the caller, or a library such as
-/// PyTorch, may have chosen another. Every entry into the back end holds one.
-class DeviceScope : Immovable {
- public:
-  DeviceScope() {
-    if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
-  }
-  ~DeviceScope() {
-    if (previous_ != 0) cudaSetDevice(previous_);
-  }
-
- private:
-  int previous_ = 0;
-};
 
 template <auto Destroy>
 struct Destroyer {
@@ -47,37 +41,34 @@ struct Destroyer {
 template <typename Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
 
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
-Stream make_stream();
 Event make_event(unsigned flags = cudaEventDisableTiming);
 void synchronize(cudaStream_t stream);
 
-struct DeviceMemory {
-  /// Zeroed, and visible to every stream.
-  static void* allocate(std::size_t bytes);
-  /// No queued work may use the memory any more.
-  static void release(void* data);
-  /// While the result lives, released memory is kept for later allocations, if the vendor's allocator can do that.
-  static std::shared_ptr<void> retain();
+class Context;
 
- private:
-  /// Ready for work on `cudaStreamPerThread`.
-  static void* reserve(std::size_t bytes);
+/// Memory on the GPU that is current when it is allocated; see `DeviceScope`. It starts as zeros, for every stream.
+struct DeviceMemory {
+  Context* context = nullptr;
+
+  void* allocate(std::size_t bytes);
+  /// Frees the memory, whichever GPU is current. No queued work may use it any more.
+  void operator()(void* data) const;
 };
 
 struct PinnedMemory {
   static void* allocate(std::size_t bytes);
-  static void release(void* data);
+  void operator()(void* data) const { cudaFreeHost(data); }
 };
 
 template <typename T, typename Memory>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(std::size_t size)
-      : data_(size == 0 ? nullptr : static_cast<T*>(Memory::allocate(size * sizeof(T)))), size_(size) {}
+  explicit Buffer(std::size_t size) : size_(size) {
+    if (size > 0) data_.reset(static_cast<T*>(data_.get_deleter().allocate(bytes())));
+  }
 
   /// Null if the buffer is empty.
   [[nodiscard]] T* data() const { return data_.get(); }
@@ -85,7 +76,7 @@ class Buffer {
   [[nodiscard]] std::size_t bytes() const { return size_ * sizeof(T); }
 
  private:
-  Owned<T*, Memory::release> data_;
+  std::unique_ptr<T, Memory> data_;
   std::size_t size_ = 0;
 };
 

@@ -1,40 +1,36 @@
-// The kernels come in three sets, of which a process uses one. docs/hardware.md says what each holds.
+// A GPU as plain data, from which tiles and splits are chosen. Tests of those choices make one up.
 #pragma once
 
 #include <cstdint>
+#include <string>
 
-// A bit for each `KernelSet`.
+// A bit for each `KernelSet` that is built.
 #ifndef HALFWEIGHT_BUILT_KERNEL_SETS
 #define HALFWEIGHT_BUILT_KERNEL_SETS 0b111
 #endif
 
 namespace halfweight::gpu {
 
-/// Whatever can run one of them can run those after it.
+/// The kernels come in three sets, which docs/hardware.md describes. A GPU that runs one also runs those after it.
 enum class KernelSet : std::uint8_t {
-  /// `wgmma`, bulk copies, clusters and dependent launch.
+  /// Uses `wgmma`, bulk copies, clusters and dependent launch.
   kHopper,
-  /// `mma.sync` and `cp.async`.
+  /// Uses `mma.sync` and `cp.async`.
   kAmpere,
-  /// Neither tensor cores nor PTX, so that HIP compiles them too.
+  /// Uses neither tensor cores nor PTX, so that HIP compiles it too.
   kPortable,
 };
 
-/// Whether the build has the target's kernels. The CMake option HALFWEIGHT_KERNELS can leave some out.
-constexpr bool is_built(KernelSet target) {
-  return ((HALFWEIGHT_BUILT_KERNEL_SETS >> static_cast<int>(target)) & 1) != 0;
-}
+struct DeviceInfo {
+  /// The GPU's name, followed by the kernel set if `HALFWEIGHT_GPU_KERNELS` chose another than the GPU's own.
+  std::string name;
+  KernelSet kernel_set = KernelSet::kHopper;
+  int multiprocessors = 0;
+  /// The most shared memory that a block may use: what this GPU offers, or less if the kernel set is for smaller ones.
+  int shared_bytes = 0;
+};
 
-/// That of the first visible GPU, unless `HALFWEIGHT_GPU_KERNELS` names a later one.
-KernelSet current_kernel_set();
-
-/// Calls `body.template operator()<current_kernel_set()>()`.
-template <KernelSet T = KernelSet::kHopper, typename Body>
-void with_kernel_set(const Body& body) {
-  if constexpr (is_built(T)) {
-    if (current_kernel_set() == T) return body.template operator()<T>();
-  }
-  if constexpr (T != KernelSet::kPortable) with_kernel_set<static_cast<KernelSet>(static_cast<int>(T) + 1)>(body);
-}
+/// Whether the build has the set. The CMake option HALFWEIGHT_KERNELS can leave some out.
+constexpr bool is_built(KernelSet set) { return ((HALFWEIGHT_BUILT_KERNEL_SETS >> static_cast<int>(set)) & 1) != 0; }
 
 }  // namespace halfweight::gpu

@@ -1,29 +1,54 @@
 #include "backend/gpu/runtime/kernel.h"
 
 #include <array>
-
-#include "backend/gpu/runtime/device_info.h"
+#include <map>
+#include <mutex>
 
 namespace halfweight::gpu {
+namespace {
 
-Kernel::Kernel(const void* function) : function_(function) {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
-#ifndef HALFWEIGHT_HIP  // On AMD a kernel has all shared memory without asking.
-  const int dynamic_bytes = device_info().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
-  // Code for an earlier GPU does not await its inputs.
-  overlaps_ = current_kernel_set() == KernelSet::kHopper && attributes.ptxVersion >= 90;
-  if (current_kernel_set() == KernelSet::kPortable) return;  // Its loads go through L1.
-  // With one carve-out for all, kernels can share an SM.
-  check(cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), "loading a kernel");
+/// The kernels that have been set up on one GPU. CUDA keeps a kernel's attributes for each GPU separately.
+class LoadedKernels {
+ public:
+  explicit LoadedKernels(const Context& context) : device_(context.device()) {}
+
+  /// Sets the kernel up if it is new, and returns whether it takes part in dependent launch.
+  bool overlaps(const void* function) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = overlaps_.find(function);
+    return (found != overlaps_.end() ? found : overlaps_.emplace(function, set_up(function)).first)->second;
+  }
+
+ private:
+  bool set_up(const void* function) const {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
+#ifdef HALFWEIGHT_HIP
+    return false;  // On AMD a kernel has all shared memory without asking.
+#else
+    const auto set = [&](cudaFuncAttribute attribute, int value) {
+      check(cudaFuncSetAttribute(function, attribute, value), "loading a kernel");
+    };
+    const auto static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+    set(cudaFuncAttributeMaxDynamicSharedMemorySize, device_.shared_bytes - static_bytes);
+    // Kernels can share an SM only if they divide its memory alike. The portable ones need some of it as L1 cache.
+    if (device_.kernel_set != KernelSet::kPortable) set(cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+    // Code that was compiled for an earlier GPU does not await its inputs.
+    return device_.kernel_set == KernelSet::kHopper && attributes.ptxVersion >= 90;
 #endif
-}
+  }
 
-void Kernel::launch(const Grid& grid, cudaStream_t stream, const void* parameter) const {
+  const DeviceInfo& device_;
+  std::mutex mutex_;
+  std::map<const void*, bool> overlaps_;
+};
+
+}  // namespace
+
+void launch_kernel(const void* function, const Grid& grid, Stream stream, const void* parameter) {
   void* parameters = const_cast<void*>(parameter);
-  if (!overlaps_) {
-    return check(cudaLaunchKernel(function_, grid.blocks, dim3(grid.threads), &parameters, grid.shared_bytes, stream),
+  if (!stream.context->shared<LoadedKernels>().overlaps(function)) {
+    return check(cudaLaunchKernel(function, grid.blocks, dim3(grid.threads), &parameters, grid.shared_bytes, stream),
                  "launching a kernel");
   }
 #ifndef HALFWEIGHT_HIP
@@ -39,7 +64,7 @@ void Kernel::launch(const Grid& grid, cudaStream_t stream, const void* parameter
                                   .stream = stream,
                                   .attrs = attributes.data(),
                                   .numAttrs = grid.cluster > 1 ? 2U : 1U};
-  check(cudaLaunchKernelExC(&config, function_, &parameters), "launching a kernel");
+  check(cudaLaunchKernelExC(&config, function, &parameters), "launching a kernel");
 #endif
 }
 

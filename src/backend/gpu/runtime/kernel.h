@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstddef>
-
 #include "backend/gpu/runtime/context.h"
 #include "backend/gpu/runtime/cuda.h"
 
@@ -17,17 +15,8 @@ struct Grid {
   bool cooperative = false;
 };
 
-/// A loaded kernel with one parameter. It may have all the shared memory that `DeviceInfo` names.
-class Kernel {
- public:
-  explicit Kernel(const void* function);
-  void launch(const Grid& grid, cudaStream_t stream, const void* parameter) const;
-
- private:
-  const void* function_;
-  /// Whether it takes part in dependent launch.
-  bool overlaps_ = false;
-};
+/// Launches a kernel that has one parameter. It may use all the shared memory that the stream's `DeviceInfo` names.
+void launch_kernel(const void* function, const Grid& grid, Stream stream, const void* parameter);
 
 /// For `decltype`.
 template <typename Parameter>

@@ -13,7 +13,6 @@
 // before its first load. On a GPU that broke the order, results would still be right, or a `Deadline` would run out.
 #pragma once
 
-#include "backend/gpu/runtime/device_info.h"
 #include "backend/gpu/runtime/kernel.h"
 
 namespace halfweight::gpu {
@@ -41,10 +40,9 @@ __device__ inline void await_inputs() {
 }
 
 template <auto Function, typename Arguments>
-void launch(const Grid& grid, cudaStream_t stream, const Arguments& arguments) {
-  static const Kernel kernel(reinterpret_cast<const void*>(Function));
+void launch(const Grid& grid, Stream stream, const Arguments& arguments) {
   const decltype(parameter_of(Function))& parameter = arguments;
-  kernel.launch(grid, stream, static_cast<const void*>(&parameter));
+  launch_kernel(reinterpret_cast<const void*>(Function), grid, stream, static_cast<const void*>(&parameter));
 }
 
 }  // namespace halfweight::gpu

@@ -63,7 +63,9 @@ Tuning parse(const JsonObject& table) {
     const HeadShape shape{.heads = entry.integer("heads", 1, kMaxInt),
                           .kv_heads = entry.integer("kv_heads", 1, kMaxInt),
                           .head_dim = entry.integer("head_dim", 1, kMaxHeadDim)};
-    tuning.attention[shape] = entry.integer("wave_items", 1, kMaxAttentionSplits);
+    // Tables of earlier builds have the same setting under the name "wave_items".
+    tuning.attention[shape] =
+        entry.integer(entry.contains("wave_items") ? "wave_items" : "attention_splits", 1, kMaxAttentionSplits);
   }
   return tuning;
 }

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <string>
 
-#include "backend/gpu/runtime/context.h"
 #include "backend/gpu/tuning/tuning.h"
 
 namespace halfweight::gpu {

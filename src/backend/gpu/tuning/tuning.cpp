@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/gpu/runtime/context.h"
-
 namespace halfweight::gpu {
 namespace {
 
@@ -12,9 +10,9 @@ constexpr int kAlways = std::numeric_limits<int>::max();
 
 /// From profiles of the presets' shapes. Tensor cores are as fast as CUDA cores even for one token. Expansion pays when
 /// decoding again for each chunk of tokens costs more, and never for a 2:4 matrix, whose zeros it would multiply.
-Crossovers built_in(const MatrixShape& matrix, bool has_epilogue) {
-  if (current_kernel_set() != KernelSet::kHopper)
-    return {.flat_tokens = current_kernel_set() == KernelSet::kAmpere ? 128 : 16};
+Crossovers built_in(const DeviceInfo& device, const MatrixShape& matrix, bool has_epilogue) {
+  if (device.kernel_set != KernelSet::kHopper)
+    return {.flat_tokens = device.kernel_set == KernelSet::kAmpere ? 128 : 16};
   if (matrix.codec.mask == format::Mask::kTwoFour) return {.flat_tokens = kAlways};
   if (matrix.codec.mask == format::Mask::kThreeLayer) return {.flat_tokens = 1024};
   if (!has_epilogue) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
@@ -24,19 +22,19 @@ Crossovers built_in(const MatrixShape& matrix, bool has_epilogue) {
 
 }  // namespace
 
-Crossovers Tuning::crossovers(const MatrixShape& matrix, bool has_epilogue) const {
+Crossovers Tuning::crossovers(const DeviceInfo& device, const MatrixShape& matrix, bool has_epilogue) const {
   if (!techniques.dispatch || is_always_flat(matrix.codec)) return {.flat_tokens = kAlways};
   const auto found = matrices.find(matrix);
-  Crossovers result = found == matrices.end() ? built_in(matrix, has_epilogue) : found->second;
+  Crossovers result = found == matrices.end() ? built_in(device, matrix, has_epilogue) : found->second;
   if (!techniques.flat_gemm) result.gemv_tokens = 0;
   return result;
 }
 
-int Tuning::attention_splits(const HeadShape& shape) const {
+int Tuning::attention_splits(const DeviceInfo& device, const HeadShape& shape) const {
   const auto found = attention.find(shape);
   if (found != attention.end()) return found->second;
   // Without asynchronous copies, only other blocks hide a block's loads.
-  const int blocks = device_info().multiprocessors * (current_kernel_set() == KernelSet::kPortable ? 4 : 1);
+  const int blocks = device.multiprocessors * (device.kernel_set == KernelSet::kPortable ? 4 : 1);
   return std::max(1, blocks / shape.teams());
 }
 

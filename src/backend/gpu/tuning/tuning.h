@@ -36,18 +36,6 @@ struct Crossovers {
 /// A quantized codec has no GEMV, and expansion would round its weights a second time.
 constexpr bool is_always_flat(format::Codec codec) { return is_quantized(codec); }
 
-struct MatrixShape {
-  int rows = 0;
-  int columns = 0;
-  format::Codec codec;
-  DType dtype = DType::kBFloat16;
-
-  static MatrixShape of(const PackedMatrix& matrix) {
-    return {matrix.rows, matrix.columns, matrix.codec, matrix.dtype};
-  }
-  auto operator<=>(const MatrixShape&) const = default;
-};
-
 /// What the tables lack gets the built-in choice.
 struct Tuning {
   std::map<MatrixShape, Crossovers> matrices;
@@ -56,8 +44,8 @@ struct Tuning {
   Techniques techniques;
 
   /// `has_epilogue` is that of `GemmRunner::Use`. Only the built-in choice depends on it.
-  [[nodiscard]] Crossovers crossovers(const MatrixShape& matrix, bool has_epilogue) const;
-  [[nodiscard]] int attention_splits(const HeadShape& shape) const;
+  [[nodiscard]] Crossovers crossovers(const DeviceInfo& device, const MatrixShape& matrix, bool has_epilogue) const;
+  [[nodiscard]] int attention_splits(const DeviceInfo& device, const HeadShape& shape) const;
 };
 
 }  // namespace halfweight::gpu

@@ -5,7 +5,7 @@
 
 #include "backend/gpu/kernels/common/step_tables.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 
@@ -13,7 +13,23 @@ inline constexpr int kMaxHeadDim = 256;
 /// The query heads that one block takes together: the narrow side of a tensor-core instruction.
 inline constexpr int kTeamHeads = 8;
 
-/// One layer's cache is [page][kv head][key, value][token][pitch_of(head_dim)].
+/// Where keys and values lie in one layer's cache, which is [page][kv head][key, value][token][pitch]. A head page is
+/// one KV head's part of a page. Kernels go through `KvCache`, which adds storing and loading.
+struct CacheLayout {
+  int kv_heads = 0;
+  int head_dim = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int pitch() const { return pitch_of(head_dim); }
+  [[nodiscard]] HALFWEIGHT_SHARED int key_to_value() const { return kPageTokens * pitch(); }
+  [[nodiscard]] HALFWEIGHT_SHARED int head_page_values() const { return 2 * kPageTokens * pitch(); }
+  [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
+  [[nodiscard]] HALFWEIGHT_SHARED int head_page(int page, int kv_head) const { return (page * kv_heads) + kv_head; }
+  template <typename T>
+  [[nodiscard]] HALFWEIGHT_SHARED T* key(T* cache, int head_page, int position) const {
+    return row_at(row_at(cache, head_page, head_page_values()), position % kPageTokens, pitch());
+  }
+};
+
 struct HeadShape {
   int heads = 0;
   int kv_heads = 0;
@@ -25,8 +41,7 @@ struct HeadShape {
   [[nodiscard]] HALFWEIGHT_SHARED int teams() const { return kv_heads * teams_per_group(); }
   /// The head size that the kernels are compiled for.
   [[nodiscard]] constexpr int padded_dim() const { return head_dim <= 64 ? 64 : round_up(head_dim, 128); }
-  [[nodiscard]] HALFWEIGHT_SHARED int head_page_values() const { return 2 * kPageTokens * pitch_of(head_dim); }
-  [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
+  [[nodiscard]] HALFWEIGHT_SHARED CacheLayout cache_layout() const { return {kv_heads, head_dim}; }
   /// What one split of one team sends: for each head, the sums of the values, their level and their weight.
   [[nodiscard]] constexpr int partial_floats() const { return kTeamHeads * (padded_dim() + 4); }
   [[nodiscard]] std::size_t mailbox_floats(int decode_items) const {
@@ -63,18 +78,22 @@ struct AttentionArguments {
   float scale_dim = 0;
   /// Scratch: [token][head][pitch_of(head_dim)].
   Half* queries = nullptr;
-  /// The splits' mailboxes.
-  float* partials = nullptr;
+  /// Through these the splits of a context send their results to the block that merges them.
+  float* mailboxes = nullptr;
   /// Counts the heads that had to be recomputed with a running maximum.
   unsigned long long* fallbacks = nullptr;
   /// [token][pitch_of(heads * head_dim)].
   Half* out = nullptr;
 };
 
-/// The rows before `decode_rows`.
-void launch_decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
-/// The others.
-void launch_prefill_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream);
+/// Launches decode attention for the step's `decode_rows`, and prefill attention for its other rows.
+void launch_attention(const AttentionArguments& args, const StepShape& step, Stream stream);
+
+// Each kernel set defines these two beside its kernels.
+template <KernelSet>
+void launch_decode_attention(const AttentionArguments& args, const StepShape& step, Stream stream);
+template <KernelSet>
+void launch_prefill_attention(const AttentionArguments& args, const StepShape& step, Stream stream);
 
 /// Calls `body.template operator()<DType, padded_dim>()`.
 template <typename Body>

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kHeadThreads) build_decode_heads(const __grid_
   const DecodeItem item = args.tables.decode_items[blockIdx.y];
   if (item.split + 1 != item.splits) return;
   const Team team(args.shape, static_cast<int>(blockIdx.x));
-  Half* const key = cached_key(args, item.token, item.token.position, team.kv_head);
+  auto* const key = KvCache(args).key(item.token, item.token.position, team.kv_head);
   HeadBuilder<T, D, kQkvDepth<D>> builder(args, vectors, team, item.row, item.token.position,
                                           team.leads ? key : nullptr);
   await_inputs();
@@ -49,27 +49,24 @@ __global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4)
   const int row = args.first_row + static_cast<int>(blockIdx.x);
   const TokenRow token = args.tables.rows[row];
   const Team team(args.shape, static_cast<int>(blockIdx.y));
-  Half* const key = cached_key(args, token, token.position, team.kv_head);
+  auto* const key = KvCache(args).key(token, token.position, team.kv_head);
   HeadBuilder<T, D, 2> builder(args, vectors, team, row, token.position, team.leads ? key : nullptr);
   await_inputs();
   builder.build();
   store_queries(args, vectors, row, team);
   // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
   if (!team.leads || (blockIdx.x + 1 < gridDim.x && args.tables.rows[row + 1].pages == token.pages)) return;
-  const int pieces = pitch_of(args.shape.head_dim) / 8;
-  auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
-  const int count = (kPageTokens - 1 - (token.position % kPageTokens)) * pieces;
-  for (auto i = static_cast<int>(threadIdx.x); i < count; i += kHeadThreads) rest[i] = uint4{};
+  KvCache(args).clear_later_values(key, token.position, kHeadThreads);
 }
 
 template <DType T, int D>
-void launch_decode_heads(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
+void launch_decode_heads(const AttentionArguments& args, const StepShape& step, Stream stream) {
   launch<build_decode_heads<T, D>>({.blocks = dim3(args.shape.teams(), step.decode_items), .threads = kHeadThreads},
                                    stream, args);
 }
 
 template <DType T, int D>
-void launch_prefill_heads(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
+void launch_prefill_heads(const AttentionArguments& args, const StepShape& step, Stream stream) {
   launch<build_prefill_heads<T, D>>(
       {.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream,
       PrefillRows{args, step.decode_rows});

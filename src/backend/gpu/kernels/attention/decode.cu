@@ -3,7 +3,6 @@
 // tensor cores.
 #include "backend/gpu/kernels/attention/build_heads.cuh"
 #include "backend/gpu/kernels/attention/decode.cuh"
-#include "backend/gpu/kernels/dispatch.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -21,23 +20,23 @@ __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__
   extern __shared__ __align__(kBankBytes) uint4 rings[];
   __shared__ DecodeMemory<D> memory;
   release_next_kernel();
-  const DecodeWork piece{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)};
-  attend_item<T, D, Unified, false>(args, piece, args.writes_cache, memory, shared_address(rings),
+  const DecodeWork work{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)};
+  attend_item<T, D, Unified, false>(args, work, args.writes_cache, memory, shared_address(rings),
                                     [] { await_inputs(); });
 }
 
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
+void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
     static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
     std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
     // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that
     // out.
-    const int turns = ceil_div(args.shape.teams() * step.decode_items, device_info().multiprocessors);
+    const int turns = ceil_div(args.shape.teams() * step.decode_items, stream.device().multiprocessors);
     if (kKernelSet == KernelSet::kHopper && D == 128 && turns > 1 && turns <= kFewTurns) {
-      shared_bytes = std::max(shared_bytes, (device_info().shared_bytes / 3) - sizeof(DecodeMemory<D>));
+      shared_bytes = std::max(shared_bytes, (stream.device().shared_bytes / 3) - sizeof(DecodeMemory<D>));
     }
     const Grid grid{
         .blocks = dim3(args.shape.teams(), step.decode_items), .threads = kHeadThreads, .shared_bytes = shared_bytes};

@@ -33,12 +33,12 @@ struct DecodeMemory {
 template <DType T, int D, bool Unified>
 class DecodeBlock {
  public:
-  __device__ DecodeBlock(const AttentionArguments& args, const DecodeWork& piece, const DecodeItem& item, u32 rings)
+  __device__ DecodeBlock(const AttentionArguments& args, const DecodeWork& work, const DecodeItem& item, u32 rings)
       : args_(args),
         item_(item),
-        team_(args.shape, piece.team),
+        team_(args.shape, work.team),
         rings_(rings),
-        first_box_((piece.team * piece.items) + piece.item - item.split) {}
+        first_box_((work.team * work.items) + work.item - item.split) {}
 
   __device__ const Team& team() const { return team_; }
   __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D>::kBytes); }
@@ -119,7 +119,7 @@ class DecodeBlock {
   static __device__ int first_head() { return static_cast<int>(threadIdx.x / kQuads); }
 
   __device__ Partial<D>* box_of(int split) const {
-    return reinterpret_cast<Partial<D>*>(args_.partials) + first_box_ + split;
+    return reinterpret_cast<Partial<D>*>(args_.mailboxes) + first_box_ + split;
   }
 
   __device__ __forceinline__ void write_out(int head, const Part& total) const {
@@ -140,10 +140,10 @@ class DecodeBlock {
 
 /// The synchronized softmax over the whole context. Not inlined, so that it takes no registers from the usual path.
 template <DType T, int D>
-__device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWork piece, int from,
+__device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWork work, int from,
                                        const HeadVectors<D>& vectors, u32 rings) {
-  const DecodeItem item = args.tables.decode_items[piece.item];
-  const DecodeBlock<T, D, false> block(args, piece, item, rings);
+  const DecodeItem item = args.tables.decode_items[work.item];
+  const DecodeBlock<T, D, false> block(args, work, item, rings);
   if (threadIdx.x == 0) atomicAdd(args.fallbacks, block.team().heads);
   PageWalk<D> walk(args, item.token, block.team().kv_head, 0, 1, block.ring());
   block.attend(walk, vectors, 0);
@@ -152,24 +152,23 @@ __device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWor
 
 /// The block's first `kHeadThreads` run it. `await` returns once the qkv product is there, or in a chain nearly so.
 template <DType T, int D, bool Unified, bool Persistent, typename Await>
-__device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& piece, bool writes_cache,
+__device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& work, bool writes_cache,
                                             DecodeMemory<D>& memory, u32 rings, const Await& await) {
   static_assert(sizeof(Partial<D>) <= PageRing<D>::kBytes);
   auto& [vectors, first_key] = memory;
-  const DecodeItem item = args.tables.decode_items[piece.item];
+  const DecodeItem item = args.tables.decode_items[work.item];
   if (item.splits == 0) return;
   const TokenRow token = item.token;
-  const DecodeBlock<T, D, Unified> block(args, piece, item, rings);
+  const DecodeBlock<T, D, Unified> block(args, work, item, rings);
   const Team& team = block.team();
   const bool last = item.split + 1 == item.splits;
 
   const int first_position = first_visible(args, token);
   const bool first_is_cached = first_position < token.position;
-  const Half* const oldest = cached_key(args, token, first_position, team.kv_head);
-  Half* const newest = cached_key(args, token, token.position, team.kv_head);
+  const auto* const oldest = KvCache(args).key(token, first_position, team.kv_head);
+  auto* const newest = KvCache(args).key(token, token.position, team.kv_head);
   if (Unified && threadIdx.x < PageRing<D>::kRowPieces) {
-    const bool present = threadIdx.x * 8 < pitch_of(args.shape.head_dim);
-    copy_16(shared_address(&first_key[threadIdx.x]), oldest + (present ? threadIdx.x * 8 : 0), present ? 16 : 0);
+    KvCache(args).copy_key_piece(shared_address(&first_key[threadIdx.x]), oldest, threadIdx.x);
   }
   commit_copies();
   PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
@@ -184,7 +183,7 @@ __device__ __forceinline__ void attend_item(const AttentionArguments& args, cons
   if (item.splits == 1) return block.write_alone();
   if (!last) return block.send_split();
   const int written = block.gather_splits();
-  if (Unified && written < team.heads) recompute<T, D>(args, piece, written, vectors, rings);
+  if (Unified && written < team.heads) recompute<T, D>(args, work, written, vectors, rings);
 }
 
 }  // namespace halfweight::gpu

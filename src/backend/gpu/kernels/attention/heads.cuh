@@ -1,7 +1,7 @@
 // From the qkv product to one token's finished heads: partial sums, bias, head norms and RoPE; k and v join the cache.
 #pragma once
 
-#include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/attention/kv_cache.cuh"
 #include "backend/gpu/kernels/gemm/reduce.cuh"
 
 namespace halfweight::gpu {
@@ -27,17 +27,6 @@ struct Team {
     leads = within == 0;
   }
 };
-
-/// A KV head's part of a page.
-__device__ inline Half* head_page(const AttentionArguments& args, int page, int kv_head) {
-  return row_at(args.cache, (page * args.shape.kv_heads) + kv_head, args.shape.head_page_values());
-}
-
-/// Where a request keeps the key of a position. The value lies `kPageTokens` rows further on.
-__device__ inline Half* cached_key(const AttentionArguments& args, const TokenRow& token, int position, int kv_head) {
-  const int page = args.tables.pages[token.pages + (position / kPageTokens)];
-  return row_at(head_page(args, page, kv_head), position % kPageTokens, pitch_of(args.shape.head_dim));
-}
 
 __device__ inline int first_visible(const AttentionArguments& args, const TokenRow& token) {
   return args.window > 0 ? max(0, token.position + 1 - args.window) : 0;
@@ -115,7 +104,7 @@ class HeadBuilder {
  public:
   /// If `cached_key` is set, the key and the value are written there.
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, int position, Half* cached_key)
+                                         int row, int position, KvCache::Element* cached_key)
       : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads), rotation_(args, position) {
     const HeadShape& shape = args.shape;
     if (channel() >= shape.head_dim) return;
@@ -157,9 +146,7 @@ class HeadBuilder {
       u32 pair = 0;
       if (vector < end_) pair = build_pair(vector, reduction_[i]);
       *reinterpret_cast<u32*>(&vectors_.built[vector][channel()]) = pair;
-      if (vector < kFirstQueryVector && cached_ != nullptr) {
-        *reinterpret_cast<u32*>(row_at(cached_, vector * kPageTokens, pitch_of(args_.shape.head_dim))) = pair;
-      }
+      if (vector < kFirstQueryVector && cached_ != nullptr) KvCache(args_).store_pair(cached_, vector, pair);
     }
     sync_heads();
   }
@@ -193,7 +180,7 @@ class HeadBuilder {
   HeadVectors<D>& vectors_;
   int end_;
   Rotation<D> rotation_;
-  Half* cached_ = nullptr;
+  KvCache::Element* cached_ = nullptr;
   Reduction<float2, kVectors, Depth, Persistent> reduction_;
 };
 

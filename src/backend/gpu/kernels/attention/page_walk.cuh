@@ -177,16 +177,15 @@ class PageWalk {
       // Each lane looks up one of the warp's next 32 pages.
       if (turn % kWarpSize == 0)
         page_ids_ = args_.tables.pages[token_.pages + min(page + (lane * kHeadWarps), end_ - 1)];
-      const int pitch = pitch_of(args_.shape.head_dim);
+      const KvCache cache(args_);
       const int piece = lane % Ring::kRowPieces;
-      const int tokens = piece * 8 < pitch ? token_.position - (page * kPageTokens) : 0;
-      const Half* from =
-          head_page(args_, __shfl_sync(kAllLanes, page_ids_, turn), kv_head_) + min(piece * 8, pitch - 8);
+      const int tokens = cache.has_piece(piece) ? token_.position - (page * kPageTokens) : 0;
+      const auto* from = cache.first_piece(__shfl_sync(kAllLanes, page_ids_, turn), kv_head_, piece);
       const u32 to = opaque(Ring::piece_at(stage(turn), lane / Ring::kRowPieces, piece));
 #pragma unroll
       for (int i = 0; i < 2 * kPageTokens; i += kWarpSize / Ring::kRowPieces) {
         const int row = i + (lane / Ring::kRowPieces);
-        stream_16(Ring::in_row(to, i), from + (row * pitch), row % kPageTokens < tokens ? 16 : 0);
+        cache.copy_piece<true>(Ring::in_row(to, i), from, row, row % kPageTokens < tokens);
       }
     }
     commit_copies();

@@ -8,7 +8,6 @@
 
 #include "backend/gpu/kernels/attention/build_heads.cuh"
 #include "backend/gpu/kernels/attention/softmax.cuh"
-#include "backend/gpu/kernels/dispatch.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -32,7 +31,7 @@ struct Memory {
 
   alignas(16) float queries[kTeamHeads][D];
   alignas(16) float weights[kTileKeys][kTeamHeads];
-  const Half* keys[kTileKeys];
+  const KvCache::Element* keys[kTileKeys];
   float shift[kTeamHeads];
   float weight[kTeamHeads];
   /// What the last tile's higher level does to earlier weights.
@@ -59,7 +58,7 @@ class Walk {
   __device__ __forceinline__ void run(const TokenRow& token, int first, int end) {
     for (; first < end; first += kTileKeys) {
       const int count = min(kTileKeys, end - first);
-      score(thread() < count ? cached_key(args_, token, first + thread(), team_.kv_head) : nullptr);
+      score(thread() < count ? KvCache(args_).key(token, first + thread(), team_.kv_head) : nullptr);
       __syncthreads();
       for (int head = warp_index(); head < kTeamHeads; head += kHeadWarps) weigh(head);
       __syncthreads();
@@ -83,11 +82,11 @@ class Walk {
  private:
   static __device__ int thread() { return static_cast<int>(threadIdx.x); }
 
-  __device__ __forceinline__ void score(const Half* key) const {
+  __device__ __forceinline__ void score(const KvCache::Element* key) const {
     float scores[kTeamHeads] = {};
 #pragma unroll 8
     for (int channel = 0; channel < (key == nullptr ? 0 : pitch_); channel += 8) {
-      const uint4 piece = *reinterpret_cast<const uint4*>(key + channel);
+      const uint4 piece = KvCache(args_).load_key(key, channel);
       const float2 pairs[] = {widen_pair<T>(piece.x), widen_pair<T>(piece.y), widen_pair<T>(piece.z),
                               widen_pair<T>(piece.w)};
 #pragma unroll
@@ -133,8 +132,7 @@ class Walk {
     }
 #pragma unroll 8
     for (int key = thread() / (D / 2); key < count; key += Memory<D>::kShares) {
-      const float2 value =
-          widen_pair<T>(*reinterpret_cast<const u32*>(memory_.keys[key] + (kPageTokens * pitch_) + channel));
+      const float2 value = widen_pair<T>(KvCache(args_).load_value(memory_.keys[key], channel));
 #pragma unroll
       for (int head = 0; head < kTeamHeads; ++head) {
         const float weight = memory_.weights[key][head];
@@ -160,7 +158,7 @@ __device__ void write_out(const AttentionArguments& args, int row, int head, int
 template <int D>
 __device__ SplitSums<D>* split_sums(const AttentionArguments& args, int team, int item) {
   static_assert(kTeamHeads * sizeof(SplitSums<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
-  return row_at(reinterpret_cast<SplitSums<D>*>(args.partials), (item * args.shape.teams()) + team, kTeamHeads);
+  return row_at(reinterpret_cast<SplitSums<D>*>(args.mailboxes), (item * args.shape.teams()) + team, kTeamHeads);
 }
 
 struct Arguments : PrefillRows {
@@ -225,7 +223,7 @@ __global__ void __launch_bounds__(D) merge_splits(const __grid_constant__ Attent
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::decode_attention(const AttentionArguments& args, const StepShape& step, cudaStream_t stream) {
+void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
     launch_decode_heads<T, D>(args, step, stream);
     launch<attend<T, D>>({.blocks = dim3(step.decode_items, args.shape.teams()), .threads = kHeadThreads}, stream,
@@ -236,8 +234,7 @@ void Kernels<kKernelSet>::decode_attention(const AttentionArguments& args, const
 }
 
 template <>
-void Kernels<kKernelSet>::prefill_attention(const AttentionArguments& args, const StepShape& step,
-                                            cudaStream_t stream) {
+void launch_prefill_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
     launch_prefill_heads<T, D>(args, step, stream);
     launch<attend<T, D>>({.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads},

@@ -10,7 +10,6 @@
 #include "backend/gpu/kernels/attention/build_heads.cuh"
 #include "backend/gpu/kernels/attention/prefill_tiles.cuh"
 #include "backend/gpu/kernels/attention/softmax.cuh"
-#include "backend/gpu/kernels/dispatch.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -181,8 +180,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ A
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::prefill_attention(const AttentionArguments& args, const StepShape& step,
-                                            cudaStream_t stream) {
+void launch_prefill_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
     launch_prefill_heads<T, D>(args, step, stream);
     launch<prefill<T, D>>({.blocks = dim3(args.shape.heads, step.prefill_items),

@@ -1,10 +1,10 @@
 // The ring of prefill attention, and each target's producer for it.
 #pragma once
 
-#include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/attention/kv_cache.cuh"
 #include "backend/gpu/kernels/common/ptx/bulk.cuh"
 #include "backend/gpu/kernels/common/ptx/warpgroup.cuh"
-#include "backend/gpu/runtime/tensor_map.h"
+#include "backend/gpu/kernels/sync/barrier.cuh"
 
 namespace halfweight::gpu {
 namespace {
@@ -42,8 +42,7 @@ struct Work {
   /// The KV head's part of a tile's page. Past the segment's end it repeats the last page, which is masked.
   __device__ int head_page(const AttentionArguments& args, int turn, int page) const {
     const int position = min(key(turn) + (page * kPageTokens), end_key - 1);
-    return (args.tables.pages[token.pages + (position / kPageTokens)] * args.shape.kv_heads) +
-           (static_cast<int>(blockIdx.x) / args.shape.group());
+    return KvCache(args).head_page(token, position, static_cast<int>(blockIdx.x) / args.shape.group());
   }
   static __device__ u32 parity(int turn) { return turn / kStages % 2; }
 };
@@ -61,18 +60,17 @@ __device__ void produce(const Arguments& args, const Work<D>& work, int producer
   using Layout = Tile<D>;
   static_assert(Layout::kPages <= kWarpgroupSize / kWarpSize);
   constexpr int kRowPieces = D / 8;
-  const int pitch = pitch_of(args.shape.head_dim);
+  const KvCache cache(args);
   const int piece = lane_index() % kRowPieces;
   for (int turn = 0; turn < work.turns(); ++turn) {
-    const Half* from = row_at(args.cache, work.head_page(args, turn, producer), args.shape.head_page_values()) +
-                       min(8 * piece, pitch - 8);
+    const auto* from = cache.first_piece(work.head_page(args, turn, producer), piece);
     await_phase(work.empty(turn), work.parity(turn) ^ 1U);
     const u32 to = work.tile(turn) + (piece / 8 * Layout::kBoxBytes) + (producer * kPageTokens * kSwizzleBytes);
 #pragma unroll 4
     for (int row = lane_index() / kRowPieces; producer < Layout::kPages && row < 2 * kPageTokens;
          row += kWarpSize / kRowPieces) {
-      copy_16(to + (row / kPageTokens * Layout::kValuesAt) + swizzled(row % kPageTokens, piece % 8),
-              from + (row * pitch), 8 * piece < pitch ? 16 : 0);
+      cache.copy_piece<false>(to + (row / kPageTokens * Layout::kValuesAt) + swizzled(row % kPageTokens, piece % 8),
+                              from, row, cache.has_piece(piece));
     }
     arrive_after_copies(work.full(turn));
   }
@@ -84,9 +82,7 @@ constexpr int kFullArrivals = 1;
 
 struct Arguments : AttentionArguments {
   explicit Arguments(const AttentionArguments& args)
-      : AttentionArguments(args),
-        cache_map(map_boxes(cache, {pitch_of(shape.head_dim), 2 * kPageTokens, cache_pages * shape.kv_heads},
-                            pitch_of(shape.head_dim), kPageTokens)) {}
+      : AttentionArguments(args), cache_map(KvCache(args).tensor_map()) {}
 
   CUtensorMap cache_map;
 };

@@ -2,9 +2,9 @@
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/common/clock.cuh"
+#include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/kernels/gemm/activation.cuh"
 #include "backend/gpu/kernels/gemm/reduce.cuh"
-#include "backend/gpu/kernels/norm/norm.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 1) sum_partials(const Arguments args
 }
 
 template <bool Gated>
-void launch_sum_partials(const Arguments& args, int tokens, cudaStream_t stream) {
+void launch_sum_partials(const Arguments& args, int tokens, Stream stream) {
   launch<sum_partials<Gated>>({.blocks = dim3(ceil_div(args.pitch, 4 * kThreads), tokens), .threads = kThreads}, stream,
                               args);
 }
@@ -72,7 +72,7 @@ __global__ void note_time(u64* to) {
 }  // namespace
 
 void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
-                       cudaStream_t stream) {
+                       Stream stream) {
   static_assert(kActivations == 3, "apply the new activation in this kernel");
   const bool gated = activation == Activation::kSwiGlu;
   const Arguments args{.partials = partials,
@@ -83,16 +83,14 @@ void launch_activation(const PartialSums& partials, Activation activation, int t
   (gated ? launch_sum_partials<true> : launch_sum_partials<false>)(args, tokens, stream);
 }
 
-void launch_sum(const PartialSums& partials, int tokens, float* out, cudaStream_t stream) {
+void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream) {
   launch_sum_partials<false>({.partials = partials, .pitch = partials.pitch, .floats = out}, tokens, stream);
 }
 
-void launch_gather(const GatherArguments& args, int count, cudaStream_t stream) {
+void launch_gather(const GatherArguments& args, int count, Stream stream) {
   launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
 }
 
-void launch_stamp(std::uint64_t* to, cudaStream_t stream) {
-  launch<note_time>({.blocks = 1, .threads = 1}, stream, to);
-}
+void launch_stamp(std::uint64_t* to, Stream stream) { launch<note_time>({.blocks = 1, .threads = 1}, stream, to); }
 
 }  // namespace halfweight::gpu

@@ -3,8 +3,7 @@
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/gemm/decoder.cuh"
-#include "backend/gpu/kernels/gemm/expand.h"
-#include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "backend/gpu/kernels/gemm/flat_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -96,7 +95,7 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
 
 }  // namespace
 
-void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* out, cudaStream_t stream) {
+void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* out, Stream stream) {
   const Arguments args{.matrix = matrix.view(),
                        .first_tile_row = first_row / format::kTileRows,
                        .rows = rows,

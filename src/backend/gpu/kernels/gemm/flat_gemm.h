@@ -5,7 +5,7 @@
 #include "backend/gpu/kernels/common/step_tables.h"
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
-#include "backend/gpu/runtime/device_info.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 
@@ -29,9 +29,9 @@ struct FlatTile {
 
   /// Whether a codec has this kernel on a target with tensor cores. Slots are for tensor cores, and a surplus needs
   /// room in shared memory. Quantized codecs do without the kernels that gain least, which keeps the build short.
-  [[nodiscard]] constexpr bool suits(format::Codec codec, KernelSet target) const {
+  [[nodiscard]] constexpr bool suits(format::Codec codec, KernelSet set) const {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
-    if (target == KernelSet::kAmpere)
+    if (set == KernelSet::kAmpere)
       return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
     if (groups == 2 && tokens < 32) return false;
     if (is_quantized(codec)) {
@@ -58,11 +58,11 @@ inline constexpr FlatTile kPortableTile{.tokens = 8, .groups = 1};
 inline constexpr int kPortableBlocks = 6;
 
 /// Whether the codec has a GEMV beside the flat GEMM.
-bool has_gemv(format::Codec codec);
+bool has_gemv(const DeviceInfo& device, format::Codec codec);
 
 /// The tile for a product, with at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the flat GEMM's padding.
-FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens);
-StreamK schedule_flat(const PackedMatrix& matrix, int tokens, FlatTile tile);
+FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int tokens, int least_tokens);
+StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile);
 /// Whether the flat kernel finishes such a product sooner than a second kernel would.
 bool fuses_epilogue(const StreamK& schedule);
 
@@ -79,6 +79,40 @@ struct FlatProblem {
 };
 
 /// Multiplies by the matrix, decoding it on the way.
-void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream);
+void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
+template <KernelSet, format::Codec>
+void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
+void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
+
+/// Unpacks `rows` rows of the matrix into `out`, as [row][pitch] with arbitrary padding. `first_row` starts a tile.
+void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* out, Stream stream);
+
+namespace flat {
+
+/// A box of x has a whole group of swizzled rows.
+constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
+
+/// A product, but for x.
+struct Work {
+  TileView matrix;
+  StreamK schedule;
+  /// If it has no output, the result is left in `partials`.
+  Epilogue epilogue;
+  float* partials;
+  float* mailboxes;
+  /// Of the matrix's rows.
+  int pitch;
+  int tokens;
+  /// The ring.
+  int stages;
+  int pool_bytes;
+  /// In a chain, the lowest bit of each sum that goes to `partials` or `mailboxes`.
+  std::uint32_t tag;
+};
+
+/// Leaves the ring to the kernel's launch.
+Work work_for(const PackedMatrix& matrix, const FlatProblem& problem);
+
+}  // namespace flat
 
 }  // namespace halfweight::gpu

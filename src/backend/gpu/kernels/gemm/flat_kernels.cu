@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "backend/gpu/kernels/dispatch.h"
 #include "backend/gpu/kernels/gemm/flat_gemm.cuh"
 
 namespace halfweight::gpu {
@@ -16,12 +15,12 @@ constexpr int kNarrowRingBytes = 144 * 1024;
 constexpr int kSpareBytes = 4 * 1024;
 
 template <typename K>
-void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
   const int item_bytes = K::kGroups * most_room(matrix.mean_tile());
   const int least_pool = K::kFewestTiles * most_room(matrix.largest_tile);
   const auto needed = [&](int stages) { return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes); };
-  int available = device_info().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
+  int available = stream.device().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
   if (K::kOnHopper && needed(kEarlyStages) <= available - kSpareBytes) available -= kSpareBytes;
   if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
 
@@ -39,7 +38,7 @@ void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, cudaStrea
 }
 
 template <format::Codec C, DType T, std::size_t Index = 0>
-void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   if constexpr (Index < kFlatTiles.size()) {
     constexpr FlatTile kTile = kFlatTiles[Index];
     if constexpr (kTile.suits(C, kKernelSet)) {
@@ -58,8 +57,7 @@ void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, cudaStr
 constexpr format::Codec kCodec = format::find_codec(HALFWEIGHT_CODEC).value();
 
 template <>
-void launch_tensor_flat<kKernelSet, kCodec>(const PackedMatrix& matrix, const FlatProblem& problem,
-                                            cudaStream_t stream) {
+void launch_flat<kKernelSet, kCodec>(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   with_dtype<kCodec>(matrix, [&]<format::Codec C, DType T>() { flat::launch_from<C, T>(matrix, problem, stream); });
 }
 

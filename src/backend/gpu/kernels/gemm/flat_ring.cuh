@@ -7,7 +7,8 @@
 
 #include "backend/gpu/kernels/common/ptx/bulk.cuh"
 #include "backend/gpu/kernels/gemm/accumulators.cuh"
-#include "backend/gpu/kernels/gemm/flat_arguments.h"
+#include "backend/gpu/kernels/gemm/flat_gemm.h"
+#include "backend/gpu/kernels/sync/barrier.cuh"
 
 namespace halfweight::gpu::flat {
 

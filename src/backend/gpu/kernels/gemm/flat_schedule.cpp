@@ -4,9 +4,6 @@
 #include <numeric>
 #include <ranges>
 
-#include "backend/gpu/kernels/gemm/flat_arguments.h"
-#include "backend/gpu/runtime/context.h"
-
 namespace halfweight::gpu {
 namespace {
 
@@ -14,38 +11,37 @@ constexpr int kShortSplit = 8;
 constexpr int kShortestSplit = 4;
 
 /// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
-int count_splits(int chunks) {
+int count_splits(const DeviceInfo& device, int chunks) {
   constexpr int kMaxTurns = 4;
-  const int blocks =
-      device_info().multiprocessors * (current_kernel_set() == KernelSet::kPortable ? kPortableBlocks : 1);
+  const int blocks = device.multiprocessors * (device.kernel_set == KernelSet::kPortable ? kPortableBlocks : 1);
   int turns = 1;
   while (turns < kMaxTurns && turns * blocks % chunks > turns * blocks / 20) ++turns;
   return std::max(1, turns * blocks / chunks);
 }
 
 /// Keeps as many SMs busy as it can.
-StreamK schedule_evenly(const PackedMatrix& matrix, int tokens, FlatTile tile) {
+StreamK schedule_evenly(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
   StreamK schedule{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
   schedule.chunks = ceil_div(tokens, schedule.chunk_tokens);
   if (schedule.chunks > 1 && tile.pairs(matrix.codec)) schedule.chunks = round_up(schedule.chunks, 2);
-  schedule.items_per_band = matrix.view().tiles_per_row;
+  schedule.items_per_band = ceil_div(matrix.columns, format::kTileColumns);
   schedule.items = ceil_div(matrix.rows, schedule.band_rows) * schedule.items_per_band;
-  schedule.splits = std::min(count_splits(schedule.chunks), schedule.items);
+  schedule.splits = std::min(count_splits(device, schedule.chunks), schedule.items);
   // Runs that end with their bands write fewer partial sums, which can be worth a few idle SMs.
-  const int split = ceil_div(schedule.items, schedule.splits);
-  const bool aligned = schedule.items_per_band % split == 0 || split % schedule.items_per_band == 0;
-  if (tile.tokens >= 32 && aligned && schedule.items % split == 0) schedule.splits = schedule.items / split;
+  const int length = ceil_div(schedule.items, schedule.splits);
+  const bool aligned = schedule.items_per_band % length == 0 || length % schedule.items_per_band == 0;
+  if (tile.tokens >= 32 && aligned && schedule.items % length == 0) schedule.splits = schedule.items / length;
   return schedule;
 }
 
 /// A long product's time, in items, as fitted to an H100. Only runs that are at the same column of their bands share
 /// their reads of the input, which matters as that outgrows L2.
-double estimate(const StreamK& schedule, double input_bytes) {
+double estimate(const DeviceInfo& device, const StreamK& schedule, double input_bytes) {
   constexpr double kStartItems = 8;
   constexpr double kSumItems = 3;
   constexpr double kCachedBytes = 16 << 20;
   constexpr double kUncachedBytes = 80 << 20;
-  const double turns = ceil_div(schedule.splits * schedule.chunks, device_info().multiprocessors);
+  const double turns = ceil_div(schedule.splits * schedule.chunks, device.multiprocessors);
   const double in_step = std::gcd(schedule.splits, schedule.bands());
   const double sums = (schedule.splits + schedule.bands() - in_step) / schedule.splits;
   const double missed = std::clamp((input_bytes - kCachedBytes) / (kUncachedBytes - kCachedBytes), 0.0, 1.0);
@@ -55,14 +51,13 @@ double estimate(const StreamK& schedule, double input_bytes) {
 
 }  // namespace
 
-bool has_gemv(format::Codec codec) {
-  return current_kernel_set() == KernelSet::kHopper && kFlatTiles.front().suits(codec, KernelSet::kHopper);
+bool has_gemv(const DeviceInfo& device, format::Codec codec) {
+  return device.kernel_set == KernelSet::kHopper && kFlatTiles.front().suits(codec, KernelSet::kHopper);
 }
 
-FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
-  const KernelSet target = current_kernel_set();
-  if (target == KernelSet::kPortable) return kPortableTile;
-  const auto suits = [&](FlatTile tile) { return tile.suits(matrix.codec, target); };
+FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int tokens, int least_tokens) {
+  if (device.kernel_set == KernelSet::kPortable) return kPortableTile;
+  const auto suits = [&](FlatTile tile) { return tile.suits(matrix.codec, device.kernel_set); };
   const auto find = [&](int chunks) {
     const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
     return *std::ranges::find_if(kFlatTiles, [&](FlatTile tile) { return tile.tokens >= chunk && suits(tile); });
@@ -70,8 +65,8 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
   const int widest = std::ranges::find_if(std::views::reverse(kFlatTiles), suits)->tokens;
   int chunks = ceil_div(tokens, widest);
   // A small matrix's time goes to its partial sums. More chunks mean fewer runs, and so fewer of those.
-  for (; find(chunks).tokens > 64 && count_splits(2 * chunks) < count_splits(chunks); chunks *= 2) {
-    const StreamK schedule = schedule_evenly(matrix, tokens, {.tokens = find(chunks).tokens, .groups = 2});
+  for (; find(chunks).tokens > 64 && count_splits(device, 2 * chunks) < count_splits(device, chunks); chunks *= 2) {
+    const StreamK schedule = schedule_evenly(device, matrix, tokens, {.tokens = find(chunks).tokens, .groups = 2});
     if (schedule.items / schedule.splits >= std::min(kShortestSplit, schedule.items_per_band)) break;
   }
   if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
@@ -79,21 +74,21 @@ FlatTile choose_tile(const PackedMatrix& matrix, int tokens, int least_tokens) {
   if (tile.tokens < 32 || tile.groups == 2) return tile;
   // A lower band halves the partial sums, which weigh more the fewer items a block has. But it leaves half the warps
   // to decode.
-  const StreamK schedule = schedule_evenly(matrix, tokens, tile);
+  const StreamK schedule = schedule_evenly(device, matrix, tokens, tile);
   const bool decodes = is_bitmap(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
   if (!decodes || schedule.items / schedule.splits < kShortSplit) tile.groups = 2;
   return tile;
 }
 
-StreamK schedule_flat(const PackedMatrix& matrix, int tokens, FlatTile tile) {
-  StreamK best = schedule_evenly(matrix, tokens, tile);
-  if (current_kernel_set() != KernelSet::kHopper || tokens <= kFlatTiles.back().tokens) return best;
+StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
+  StreamK best = schedule_evenly(device, matrix, tokens, tile);
+  if (device.kernel_set != KernelSet::kHopper || tokens <= kFlatTiles.back().tokens) return best;
   const double input_bytes = static_cast<double>(tokens) * matrix.columns * sizeof(Half);
   StreamK other = best;
   for (const int turns : {1, 2, 3}) {
     for (const int multiple : {1, 4, 8, best.bands()}) {
-      other.splits = std::min(turns * device_info().multiprocessors / other.chunks / multiple * multiple, other.items);
-      if (other.splits > 0 && estimate(other, input_bytes) < estimate(best, input_bytes)) best = other;
+      other.splits = std::min(turns * device.multiprocessors / other.chunks / multiple * multiple, other.items);
+      if (other.splits > 0 && estimate(device, other, input_bytes) < estimate(device, best, input_bytes)) best = other;
     }
   }
   return best;

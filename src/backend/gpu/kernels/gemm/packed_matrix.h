@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "base/half.h"
 #include "format/packing.h"
 
@@ -27,17 +27,28 @@ struct TileView {
   }
 };
 
+/// All that the choice of a GEMM's kernel depends on, besides the GPU and the count of tokens.
+struct MatrixShape {
+  int rows = 0;
+  int columns = 0;
+  format::Codec codec;
+  DType dtype = DType::kBFloat16;
+
+  auto operator<=>(const MatrixShape&) const = default;
+};
+
 struct PackedMatrix {
   int rows = 0;
   int columns = 0;
   DType dtype = DType::kBFloat16;
   format::Codec codec;
   int largest_tile = 0;
-  std::int64_t residuals = 0;
+  std::int64_t outliers = 0;
   DeviceBuffer<std::uint8_t> tiles;
   DeviceBuffer<std::uint32_t> starts;
   DeviceBuffer<float> scales;
 
+  [[nodiscard]] MatrixShape shape() const { return {rows, columns, codec, dtype}; }
   [[nodiscard]] std::int64_t bytes() const {
     return static_cast<std::int64_t>(tiles.bytes() + starts.bytes() + scales.bytes());
   }
@@ -53,10 +64,8 @@ struct PackedMatrix {
   }
 };
 
-using format::CodecChoice;
-
 /// Packs a row-major matrix that lies on the GPU, and waits for the result.
-PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, CodecChoice choice, cudaStream_t stream);
+PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, format::CodecChoice choice, Stream stream);
 
 /// Calls `body.template operator()<C, DType>()` for the type of a matrix whose codec is `C`.
 template <format::Codec C, typename Body>

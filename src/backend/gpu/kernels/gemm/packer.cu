@@ -46,7 +46,7 @@ __global__ void encode_strips(const format::Source source, int half, const forma
 
 }  // namespace
 
-PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, CodecChoice choice, cudaStream_t stream) {
+PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, format::CodecChoice choice, Stream stream) {
   const DeviceBuffer<format::RowSummary> device_summaries(rows);
   summarize_rows<<<rows, kRowThreads, 0, stream>>>(weights, columns, device_summaries.data());
   check(cudaGetLastError(), "packing weights");
@@ -68,7 +68,7 @@ PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, Codec
                       .dtype = dtype,
                       .codec = packing.codec,
                       .largest_tile = packing.largest_tile,
-                      .residuals = packing.residuals,
+                      .outliers = packing.residuals,
                       .tiles = DeviceBuffer<std::uint8_t>(packing.tile_bytes()),
                       .starts = upload(packing.starts, stream),
                       .scales = upload(packing.scales, stream)};

@@ -2,23 +2,11 @@
 // reduction is deterministic and takes no launch of its own.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
+#include "backend/gpu/runtime/cuda.h"
 #include "base/half.h"
-#include "base/portable.h"
 #include "model/activation.h"
 
 namespace halfweight::gpu {
-
-/// Rows of activations and of plain products are padded to a multiple of this many values.
-inline constexpr int kPitchMultiple = 8;
-HALFWEIGHT_SHARED constexpr int pitch_of(int columns) { return round_up(columns, kPitchMultiple); }
-
-template <typename T>
-HALFWEIGHT_SHARED constexpr T* row_at(T* matrix, std::int64_t row, int pitch) {
-  return matrix + (row * pitch);
-}
 
 /// How the flat kernel divides a product. A band is some rows of the matrix, and an item is one column of a band's
 /// tiles. A block takes one of some equal runs of items, for one chunk of the tokens. The chunks of a run thus read the

@@ -4,9 +4,8 @@
 // x into shared memory, and multiplies them, with a barrier after each. An SM's other blocks hide the copy.
 #define HALFWEIGHT_PORTABLE
 
-#include "backend/gpu/kernels/dispatch.h"
 #include "backend/gpu/kernels/gemm/decoder.cuh"
-#include "backend/gpu/kernels/gemm/flat_arguments.h"
+#include "backend/gpu/kernels/gemm/flat_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -123,7 +122,7 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
 
 }  // namespace
 
-void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, cudaStream_t stream) {
+void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   const Grid grid{.blocks = dim3(problem.schedule.chunks, problem.schedule.splits),
                   .threads = kTileThreads,
                   .shared_bytes = static_cast<std::size_t>(matrix.largest_tile) + format::kTileOverread};

@@ -3,8 +3,6 @@
 
 #include "backend/gpu/kernels/norm/normalize.cuh"
 
-#include "backend/gpu/kernels/dispatch.h"
-
 namespace halfweight::gpu {
 namespace {
 
@@ -32,7 +30,7 @@ __global__ void __launch_bounds__(kMaxThreads<Quads>, 1) norm_in_block(const Nor
 
 /// Returns false if a block cannot have that many threads.
 template <int Quads>
-bool try_launch(const NormArguments& args, int tokens, cudaStream_t stream) {
+bool try_launch(const NormArguments& args, int tokens, Stream stream) {
   const int threads = round_up(ceil_div(pitch_of(args.hidden_size), 4 * Quads), kWarpSize);
   if (threads > kMaxThreads<Quads>) return false;
   launch<norm_in_block<Quads>>({.blocks = dim3(tokens), .threads = threads}, stream, args);
@@ -42,8 +40,8 @@ bool try_launch(const NormArguments& args, int tokens, cudaStream_t stream) {
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::norm(const NormArguments& args, int tokens, cudaStream_t stream) {
-  if (!has_many_rows(tokens) && try_launch<1>(args, tokens, stream)) return;
+void launch_norm<kKernelSet>(const NormArguments& args, int tokens, Stream stream) {
+  if (!has_many_rows(stream.device(), tokens) && try_launch<1>(args, tokens, stream)) return;
   if (!try_launch<4>(args, tokens, stream)) try_launch<8>(args, tokens, stream);
 }
 

@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "backend/gpu/kernels/common/ptx/bulk.cuh"
-#include "backend/gpu/kernels/dispatch.h"
 #include "backend/gpu/kernels/norm/normalize.cuh"
+#include "backend/gpu/kernels/sync/barrier.cuh"
 
 namespace halfweight::gpu {
 namespace {
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) norm_in_cluster(const NormArgu
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::norm(const NormArguments& args, int tokens, cudaStream_t stream) {
+void launch_norm<kKernelSet>(const NormArguments& args, int tokens, Stream stream) {
   const int threads = pitch_of(args.hidden_size) / 4;
   const int wanted = ceil_div(threads, tokens <= 32 ? 128 : 512);
   const int blocks = std::min(static_cast<int>(std::bit_ceil<unsigned>(wanted)), kMaxCluster);

@@ -4,7 +4,7 @@
 
 #include "backend/gpu/kernels/common/step_tables.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 
@@ -35,28 +35,11 @@ struct NormArguments {
   const SampleRequest* samples = nullptr;
 };
 
-void launch_norm(const NormArguments& args, int tokens, cudaStream_t stream);
+void launch_norm(const NormArguments& args, int tokens, Stream stream);
+template <KernelSet>
+void launch_norm(const NormArguments& args, int tokens, Stream stream);
 
-/// Writes the activation of the product.
-void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
-                       cudaStream_t stream);
-
-/// Writes the product out as [token][pitch].
-void launch_sum(const PartialSums& partials, int tokens, float* out, cudaStream_t stream);
-
-/// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.
-struct GatherArguments {
-  const Half* table = nullptr;
-  int columns = 0;
-  const SampleRequest* samples = nullptr;
-  const TokenRow* rows = nullptr;
-  const Token* last_drawn = nullptr;
-  Half* out = nullptr;
-};
-
-void launch_gather(const GatherArguments& args, int count, cudaStream_t stream);
-
-/// Notes the GPU's clock, in nanoseconds, when the kernels before it have ended.
-void launch_stamp(std::uint64_t* to, cudaStream_t stream);
+/// Whether a norm has more tokens than the GPU has SMs, so that no token needs more than one block.
+inline bool has_many_rows(const DeviceInfo& device, int tokens) { return tokens > device.multiprocessors; }
 
 }  // namespace halfweight::gpu

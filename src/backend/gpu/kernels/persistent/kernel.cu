@@ -63,8 +63,8 @@ template <DType T, int D>
 __device__ __forceinline__ void await_receipts(const Task& task) {
 #pragma unroll 1
   for (auto i = static_cast<int>(blockIdx.y); i < task.across * task.down; i += static_cast<int>(gridDim.y)) {
-    const DecodeWork piece{.team = i % task.across, .item = i / task.across, .items = task.down};
-    DecodeBlock<T, D, true>(task.attention, piece, task.attention.tables.decode_items[piece.item], 0).await_receipt();
+    const DecodeWork work{.team = i % task.across, .item = i / task.across, .items = task.down};
+    DecodeBlock<T, D, true>(task.attention, work, task.attention.tables.decode_items[work.item], 0).await_receipt();
     sync_heads();  // Or the compiler takes all of `serve` for divergent, and spills.
   }
 }
@@ -247,32 +247,32 @@ template <int D>
 constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kTileOverread;
 
 template <int D>
-int ring_bytes() {
+int ring_bytes(const DeviceInfo& device) {
   constexpr int kStaticBytes = kBankBytes + sizeof(DecodeMemory<D>) + sizeof(flat::RingControl) +
                                (kMaxTasks * kBarrierBytes) + sizeof(DeferredScales);
-  return device_info().shared_bytes - kStaticBytes - kOtherBytes<D>;
+  return device.shared_bytes - kStaticBytes - kOtherBytes<D>;
 }
 
 }  // namespace
 
 template <DType T, int D>
-bool Kernel<T, D>::takes(const PackedMatrix& matrix) {
+bool Kernel<T, D>::takes(const DeviceInfo& device, const PackedMatrix& matrix) {
   if (!decodes(matrix.codec) || matrix.columns % kPitchMultiple != 0) return false;
   const int tiles =
       flat::fewest_tiles(kPersistentTile.groups, 1, flat::looks_ahead(matrix.codec, kPersistentTile, true));
-  return tiles * flat::most_room(matrix.largest_tile) <= ring_bytes<D>() - (flat::kMaxStages * Any::kXBytes);
+  return tiles * flat::most_room(matrix.largest_tile) <= ring_bytes<D>(device) - (flat::kMaxStages * Any::kXBytes);
 }
 
 template <DType T, int D>
-void Kernel<T, D>::launch(Arguments& args, int mean_tile, cudaStream_t stream) {
+void Kernel<T, D>::launch(Arguments& args, int mean_tile, Stream stream) {
+  const int ring = ring_bytes<D>(stream.device());
   // With more warps for x than stages, one could be two laps ahead, which a barrier's parity does not tell.
-  const int stages = std::clamp(ceil_div(ring_bytes<D>(), Any::kXBytes + (kPersistentTile.groups * mean_tile)),
-                                kInputWarps, flat::kMaxStages);
-  for (Task& task : args.tasks)
-    task.gemm.stages = stages, task.gemm.pool_bytes = ring_bytes<D>() - (stages * Any::kXBytes);
-  gpu::launch<run_tasks<T, D>>({.blocks = dim3(1, device_info().multiprocessors),
+  const int stages =
+      std::clamp(ceil_div(ring, Any::kXBytes + (kPersistentTile.groups * mean_tile)), kInputWarps, flat::kMaxStages);
+  for (Task& task : args.tasks) task.gemm.stages = stages, task.gemm.pool_bytes = ring - (stages * Any::kXBytes);
+  gpu::launch<run_tasks<T, D>>({.blocks = dim3(1, stream.device().multiprocessors),
                                 .threads = kThreads,
-                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring_bytes<D>()),
+                                .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring),
                                 .cooperative = true},
                                stream, args);
 }

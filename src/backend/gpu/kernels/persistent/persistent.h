@@ -2,10 +2,8 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
-
 #include "backend/gpu/kernels/attention/attention.h"
-#include "backend/gpu/kernels/gemm/flat_arguments.h"
+#include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/kernels/norm/norm.h"
 
 namespace halfweight::gpu::persistent {
@@ -60,9 +58,25 @@ struct Arguments {
 /// `D` is a padded head size, 64 or 128.
 template <DType T, int D>
 struct Kernel {
-  static bool takes(const PackedMatrix& matrix);
-  /// Gives all products the ring that suits tiles of this size.
-  static void launch(Arguments& args, int mean_tile, cudaStream_t stream);
+  static bool takes(const DeviceInfo& device, const PackedMatrix& matrix);
+  static void launch(Arguments& args, int mean_tile, Stream stream);
+};
+
+/// The instance of `Kernel` that suits one model.
+struct ModelKernel {
+  HeadShape heads;
+  DType dtype = DType::kBFloat16;
+  int hidden_size = 0;
+
+  [[nodiscard]] int norm_slices() const { return ceil_div(pitch_of(hidden_size), kSliceChannels); }
+  /// Whether the build has such a kernel for the GPU. Call the functions below only if so.
+  [[nodiscard]] bool exists(const DeviceInfo& device) const;
+  /// Why the kernel cannot start on the SMs that the stream may use, or nothing if it can.
+  [[nodiscard]] std::string obstacle(Stream stream) const;
+  /// Whether the kernel decodes the matrix's codec, and has room for its largest tiles.
+  [[nodiscard]] bool takes(const DeviceInfo& device, const PackedMatrix& matrix) const;
+  /// All tasks share one ring, which this sizes for tiles of `mean_tile` bytes.
+  void launch(Arguments& args, int mean_tile, Stream stream) const;
 };
 
 }  // namespace halfweight::gpu::persistent

@@ -24,7 +24,7 @@ Sampler::Sampler(int vocab_size, int token_count, int max_slots, int max_samples
       tallies_(static_cast<std::size_t>(max_slots) * vocab_size),
       biases_(tallies_.size()) {}
 
-void Sampler::set_history(const History& history, cudaStream_t stream) {
+void Sampler::set_history(const History& history, Stream stream) {
   const std::size_t row = static_cast<std::size_t>(history.slot) * vocab_size_;
   TallyUpdate update{.tally_row = tallies_.data() + row, .bias_row = biases_.data() + row};
   check(cudaMemsetAsync(update.tally_row, 0, vocab_size_ * sizeof(sampling::Tally), stream),
@@ -42,7 +42,7 @@ void Sampler::set_history(const History& history, cudaStream_t stream) {
 }
 
 void Sampler::launch(const float* logits, std::size_t logits_stride, const SampleRequest* device_samples, int count,
-                     DeviceResult* out, cudaStream_t stream, const std::uint32_t* masks) {
+                     DeviceResult* out, Stream stream, const std::uint32_t* masks) {
   if (count > max_samples_) throw Error(text("a step has ", count, " samples, but the limit is ", max_samples_));
   if (count == 0) return;
   launch_sample({.logits = logits,

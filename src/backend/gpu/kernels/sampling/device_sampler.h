@@ -3,7 +3,7 @@
 #include <array>
 #include <cstddef>
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/context.h"
 #include "sampling/rules.h"
 #include "sampling/sample.h"
 
@@ -42,7 +42,9 @@ struct SampleArguments {
   int token_count;
 };
 
-void launch_sample(const SampleArguments& args, int count, cudaStream_t stream);
+void launch_sample(const SampleArguments& args, int count, Stream stream);
+template <KernelSet>
+void launch_sample(const SampleArguments& args, int count, Stream stream);
 
 /// Part of a history. It travels as a kernel's argument, so no host buffer has to outlive the call.
 struct TallyUpdate {
@@ -57,7 +59,7 @@ struct TallyUpdate {
 };
 
 /// Writes the first `count` entries, once everything before has ended.
-void launch_tally_update(const TallyUpdate& update, int count, cudaStream_t stream);
+void launch_tally_update(const TallyUpdate& update, int count, Stream stream);
 
 /// Samples on the GPU, with the tokens that `sampling::Sampler` would draw. It keeps each slot's history and
 /// the token that the slot drew last.
@@ -68,7 +70,7 @@ class Sampler {
   Sampler(int vocab_size, int token_count, int max_slots, int max_samples);
 
   /// Queues the change without waiting for the stream. Not for use in a graph.
-  void set_history(const History& history, cudaStream_t stream);
+  void set_history(const History& history, Stream stream);
 
   /// Queues one dependent launch, whose shape follows from `count` alone. Sample i is about the logits at
   /// `logits + i * logits_stride`, whatever its `row`, and has its result in `out[i]`, which may be pinned host memory.
@@ -77,7 +79,7 @@ class Sampler {
   ///
   /// The samples are read before `await_inputs`, so no kernel of the step may write them.
   void launch(const float* logits, std::size_t logits_stride, const SampleRequest* device_samples, int count,
-              DeviceResult* out, cudaStream_t stream, const std::uint32_t* masks = nullptr);
+              DeviceResult* out, Stream stream, const std::uint32_t* masks = nullptr);
 
   /// On the device, by slot. Always a valid id.
   [[nodiscard]] const Token* last_drawn() const { return last_drawn_.data(); }

@@ -12,7 +12,7 @@ __global__ void write_tallies(const __grid_constant__ TallyUpdate update) {
 
 }  // namespace
 
-void launch_tally_update(const TallyUpdate& update, int count, cudaStream_t stream) {
+void launch_tally_update(const TallyUpdate& update, int count, Stream stream) {
   write_tallies<<<1, count, 0, stream>>>(update);
   check(cudaGetLastError(), "writing a request's history");
 }

@@ -10,7 +10,7 @@
 //
 // Every branch around a barrier depends on the sample and on reduced values alone, so a team never diverges there.
 // The build compiles this for Hopper and for the portable target.
-#include "backend/gpu/kernels/dispatch.h"
+#include "backend/gpu/kernels/sampling/device_sampler.h"
 #include "backend/gpu/kernels/sampling/sample_threads.cuh"
 
 namespace halfweight::gpu {
@@ -267,7 +267,7 @@ __global__ void __launch_bounds__(SampleThreads::kBlockThreads, SampleThreads::k
 }  // namespace
 
 template <>
-void Kernels<kKernelSet>::sample(const SampleArguments& args, int count, cudaStream_t stream) {
+void launch_sample<kKernelSet>(const SampleArguments& args, int count, Stream stream) {
   launch<sample_rows>({.blocks = dim3(count * SampleThreads::kBlocks),
                        .threads = SampleThreads::kBlockThreads,
                        .shared_bytes = sizeof(SampleThreads::Shared),

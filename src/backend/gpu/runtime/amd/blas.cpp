@@ -1,6 +1,5 @@
 #include "backend/gpu/runtime/blas.h"
 
-#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/runtime/amd/rocblas.h"
 
 namespace halfweight::gpu {
@@ -13,9 +12,10 @@ struct Blas::State {
 
 const char* Blas::name() { return "rocBLAS"; }
 bool Blas::available() { return roc::blas().available(); }
+void Blas::preload(Context& /*context*/) {}
 int Blas::candidates() { return 1; }
 
-Blas::Blas() : state_(std::make_unique<State>()) {
+Blas::Blas(Context& /*context*/) : state_(std::make_unique<State>()) {
   using roc::rocblas_set_workspace;
   HALFWEIGHT_CALL(roc::blas(), rocblas_set_workspace, state_->handle.get(), state_->workspace.data(),
                   state_->workspace.bytes());

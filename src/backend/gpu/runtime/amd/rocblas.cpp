@@ -26,13 +26,13 @@ const Library& solver() {
   return library;
 }
 
-void destroy(Context* handle) { HALFWEIGHT_FIND(blas(), rocblas_destroy_handle)(handle); }
+void destroy(Opaque* handle) { HALFWEIGHT_FIND(blas(), rocblas_destroy_handle)(handle); }
 
 Handle make_handle() {
-  Context* context = nullptr;
-  HALFWEIGHT_CALL(blas(), rocblas_create_handle, &context);
-  Handle handle(context);
-  HALFWEIGHT_CALL(blas(), rocblas_set_atomics_mode, context, Atomics::kNotAllowed);
+  Opaque* created = nullptr;
+  HALFWEIGHT_CALL(blas(), rocblas_create_handle, &created);
+  Handle handle(created);
+  HALFWEIGHT_CALL(blas(), rocblas_set_atomics_mode, created, Atomics::kNotAllowed);
   return handle;
 }
 

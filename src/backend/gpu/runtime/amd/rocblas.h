@@ -20,27 +20,27 @@ enum class Atomics : int { kNotAllowed = 0 };
 enum class Algorithm : int { kStandard = 0 };
 // NOLINTEND(performance-enum-size)
 
-struct Context;
+struct Opaque;
 
 // These are never linked to: `HALFWEIGHT_CALL` takes their names and types.
-int rocblas_create_handle(Context** handle);
-int rocblas_destroy_handle(Context* handle);
-int rocblas_set_stream(Context* handle, cudaStream_t stream);
-int rocblas_set_workspace(Context* handle, void* memory, std::size_t bytes);
-int rocblas_set_atomics_mode(Context* handle, Atomics mode);
-int rocblas_gemm_ex(Context* handle, Operation on_a, Operation on_b, int m, int n, int k, const void* alpha,
+int rocblas_create_handle(Opaque** handle);
+int rocblas_destroy_handle(Opaque* handle);
+int rocblas_set_stream(Opaque* handle, cudaStream_t stream);
+int rocblas_set_workspace(Opaque* handle, void* memory, std::size_t bytes);
+int rocblas_set_atomics_mode(Opaque* handle, Atomics mode);
+int rocblas_gemm_ex(Opaque* handle, Operation on_a, Operation on_b, int m, int n, int k, const void* alpha,
                     const void* a, Type a_type, int a_pitch, const void* b, Type b_type, int b_pitch, const void* beta,
                     const void* c, Type c_type, int c_pitch, void* d, Type d_type, int d_pitch, Type compute_type,
                     Algorithm algorithm, std::int32_t solution, std::uint32_t flags);
-int rocblas_strsm(Context* handle, Side side, Fill fill, Operation on_a, Diagonal diagonal, int m, int n,
+int rocblas_strsm(Opaque* handle, Side side, Fill fill, Operation on_a, Diagonal diagonal, int m, int n,
                   const float* alpha, const float* a, int a_pitch, float* b, int b_pitch);
-int rocsolver_spotrf(Context* handle, Fill fill, int n, float* a, int a_pitch, int* failed_at);
+int rocsolver_spotrf(Opaque* handle, Fill fill, int n, float* a, int a_pitch, int* failed_at);
 
 const Library& blas();
 const Library& solver();
 
-void destroy(Context* handle);
-using Handle = Owned<Context*, destroy>;
+void destroy(Opaque* handle);
+using Handle = Owned<Opaque*, destroy>;
 /// Its results repeat from run to run.
 Handle make_handle();
 

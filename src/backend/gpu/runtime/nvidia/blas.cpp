@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "backend/gpu/runtime/library.h"
 #include "base/text.h"
 
@@ -29,27 +28,27 @@ cublasLtMatrixLayoutOpaque_t layout(cudaDataType type, int rows, int columns, in
   return result;
 }
 
-/// One for the process. Destroying it would synchronize the device, and so break a graph that another thread records.
-cublasLtHandle_t handle() {
-  static auto* const created = [] {
-    cublasLtHandle_t result = nullptr;
-    HALFWEIGHT_CUBLAS(cublasLtCreate, &result);
-    return result;
-  }();
-  return created;
-}
+/// A GPU's one handle. Destroying it would synchronize the device, and so break a graph that another thread captures.
+struct SharedHandle {
+  explicit SharedHandle(Context& /*context*/) { HALFWEIGHT_CUBLAS(cublasLtCreate, &handle); }
+  cublasLtHandle_t handle = nullptr;
+};
 
 }  // namespace
 
 struct Blas::State {
+  cublasLtHandle_t handle = nullptr;
   DeviceBuffer<std::byte> workspace{kWorkspaceBytes};
 };
 
 const char* Blas::name() { return "cuBLASLt"; }
-bool Blas::available() { return library().available() && handle() != nullptr; }
+bool Blas::available() { return library().available(); }
+void Blas::preload(Context& context) { context.shared<SharedHandle>(); }
 int Blas::candidates() { return kCandidates; }
 
-Blas::Blas() : state_(std::make_unique<State>()) { handle(); }
+Blas::Blas(Context& context) : state_(std::make_unique<State>()) {
+  state_->handle = context.shared<SharedHandle>().handle;
+}
 
 Blas::~Blas() = default;
 
@@ -71,12 +70,12 @@ void Blas::multiply(const DenseProblem& problem, cudaStream_t stream, int candid
 
   std::array<cublasLtMatmulHeuristicResult_t, kCandidates> found{};
   int count = 0;
-  HALFWEIGHT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, handle(), &operation, &weights, &x, &out, &out, &preference,
+  HALFWEIGHT_CUBLAS(cublasLtMatmulAlgoGetHeuristic, state_->handle, &operation, &weights, &x, &out, &out, &preference,
                     candidate + 1, found.data(), &count);
   if (count == 0) throw Error(text("cuBLASLt has no kernel for a ", problem.rows, " x ", problem.columns, " matrix"));
   const float one = 1;
   const float zero = 0;
-  HALFWEIGHT_CUBLAS(cublasLtMatmul, handle(), &operation, &one, problem.weights, &weights, problem.x, &x, &zero,
+  HALFWEIGHT_CUBLAS(cublasLtMatmul, state_->handle, &operation, &one, problem.weights, &weights, problem.x, &x, &zero,
                     problem.out, &out, problem.out, &out, &found[count - 1].algo, state_->workspace.data(),
                     kWorkspaceBytes, stream);
 }

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "backend/gpu/kernels/sync/barrier.cuh"
+#include "backend/gpu/kernels/common/ptx/shared.cuh"
 
 namespace halfweight::gpu {
 

@@ -1,13 +1,14 @@
-#include "backend/gpu/measure/stopwatch.h"
+#include "backend/gpu/measure/workload.h"
 
 #include <algorithm>
 #include <array>
 
 #include "backend/gpu/runtime/graph.h"
+#include "backend/timing.h"
 
 namespace halfweight::gpu {
 
-double time_calls(int calls, cudaStream_t stream, const std::function<void(int)>& call) {
+double time_calls(int calls, Stream stream, const std::function<void(int)>& call) {
   const Graph graph(stream, [&] {
     for (int i = 0; i < calls; ++i) call(i);
   });
@@ -25,5 +26,8 @@ double time_calls(int calls, cudaStream_t stream, const std::function<void(int)>
   std::ranges::sort(milliseconds);
   return 1000.0 * milliseconds[milliseconds.size() / 2] / calls;
 }
+
+std::int64_t peak_bytes() { return Context::of(kDefaultGpu).allocator().peak_bytes(); }
+void reset_peak_bytes() { Context::of(kDefaultGpu).allocator().reset_peak_bytes(); }
 
 }  // namespace halfweight::gpu

@@ -1,0 +1,172 @@
+#include "backend/gpu/exec/lower.h"
+
+#include <utility>
+
+namespace halfweight::gpu {
+namespace {
+
+/// No kernel is launched just to update the residual: the embedding and the GEMMs that add to it only note their terms
+/// in `pending_`, and the next norm adds them on its way.
+class Lowering {
+ public:
+  Lowering(const Plan& plan, const Weights& weights, const GemmPlanner& gemms, const Workspace& workspace,
+           const Pass& pass)
+      : plan_(plan), weights_(weights), gemms_(gemms), workspace_(workspace), pass_(pass) {}
+
+  std::vector<Launch> run() && {
+    if (plan_.embedding) embed(*plan_.embedding);
+    for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
+      attend(layer, plan_.blocks[layer].attention);
+      feed_forward(plan_.blocks[layer].mlp);
+    }
+    if (!plan_.head) update_residual(rows(), nullptr);
+    if (plan_.head && pass_.shape.samples > 0) predict(*plan_.head, pass_.shape.samples);
+    return std::move(launches_);
+  }
+
+ private:
+  [[nodiscard]] int rows() const { return pass_.shape.rows; }
+
+  void embed(const Embedding& embedding) {
+    const Half* const table = weights_.matrices[embedding.table].table.data();
+    pending_.rows = pass_.tables.rows;
+    pending_.last_drawn = pass_.last_drawn;
+    if (embedding.positions) pending_.positions = weights_.matrices[*embedding.positions].table.data();
+    if (!embedding.projection) {
+      pending_.embeddings = table;
+      return;
+    }
+    const GatherArguments args{.table = table,
+                               .columns = plan_.matrices[embedding.table].columns,
+                               .rows = pass_.tables.rows,
+                               .last_drawn = pass_.last_drawn,
+                               .out = workspace_.intermediate};
+    launches_.push_back({GatherLaunch{args, rows()}});
+    add_to_residual(*embedding.projection);
+  }
+
+  void attend(std::size_t layer, const Attention& attention) {
+    normalize(attention.norm, attention.qkv, rows());
+    const PartialSums qkv = multiply(attention.qkv, workspace_.normed, rows());
+    const Rope& rope = plan_.ropes[attention.rope];
+    const AttentionArguments args{.shape = head_shape(plan_),
+                                  .dtype = plan_.dtype,
+                                  .window = attention.window,
+                                  .unified_softmax = workspace_.unified_softmax,
+                                  .tables = pass_.tables,
+                                  .qkv = qkv,
+                                  .query_norm = weights_.norms[attention.query_norm].weight.data(),
+                                  .key_norm = weights_.norms[attention.key_norm].weight.data(),
+                                  .query_epsilon = plan_.norms[attention.query_norm].epsilon,
+                                  .key_epsilon = plan_.norms[attention.key_norm].epsilon,
+                                  .rope_frequencies = weights_.rope_frequencies[attention.rope].data(),
+                                  .rope_pairs = static_cast<int>(rope.frequencies.size()),
+                                  .rope_adjacent = rope.adjacent,
+                                  .rope_scale = rope.scale,
+                                  .cache = cache_of(layer),
+                                  .cache_pages = workspace_.cache_pages,
+                                  .scale_dim = attention.scale_dim,
+                                  .queries = workspace_.queries,
+                                  .mailboxes = workspace_.attention_mailboxes,
+                                  .fallbacks = workspace_.fallbacks,
+                                  .out = workspace_.intermediate};
+    launches_.push_back({AttentionLaunch{args, pass_.shape}, stamp(Phase::kAttention, attention.qkv)});
+    add_to_residual(attention.out);
+  }
+
+  void feed_forward(const Mlp& mlp) {
+    normalize(mlp.norm, mlp.up, rows());
+    multiply(mlp.up, workspace_.normed, rows(), mlp.activation, workspace_.intermediate);
+    add_to_residual(mlp.down);
+  }
+
+  void predict(const Head& head, int samples) {
+    if (head.projection) {
+      normalize(head.norm, *head.projection, rows());
+      multiply(*head.projection, workspace_.normed, rows(), Activation::kNone, workspace_.intermediate);
+      const GatherArguments args{.table = workspace_.intermediate,
+                                 .columns = plan_.matrices[head.matrix].columns,
+                                 .samples = pass_.tables.samples,
+                                 .out = workspace_.normed};
+      launches_.push_back({GatherLaunch{args, samples}});
+    } else {
+      pending_.samples = pass_.tables.samples;
+      normalize(head.norm, head.matrix, samples);
+    }
+    const PartialSums logits = multiply(head.matrix, workspace_.normed, samples);
+    launches_.push_back({SumLaunch{logits, samples, workspace_.logits}});
+  }
+
+  [[nodiscard]] Half* cache_of(std::size_t layer) const {
+    switch (plan_.blocks[layer].attention.cache) {
+      case CacheType::kHalf:
+        break;
+    }
+    return workspace_.cache + (layer * head_shape(plan_).cache_layout().page_values() * workspace_.cache_pages);
+  }
+
+  [[nodiscard]] std::uint64_t* stamp(Phase phase, MatrixId matrix) const {
+    return pass_.timeline == nullptr ? nullptr : pass_.timeline->begin(phase, matrix);
+  }
+
+  /// With an `out`, the GEMM has an epilogue that writes there, and the partial sums that are returned are not to be
+  /// used.
+  PartialSums multiply(MatrixId id, const Half* x, int tokens, Activation activation = Activation::kNone,
+                       Half* out = nullptr) {
+    const LoadedMatrix& matrix = weights_.matrices[id];
+    if (!pass_.taps.empty()) launches_.push_back({TapLaunch{pass_.taps[id], {x, tokens, plan_.dtype}}});
+    const Epilogue epilogue{.bias = matrix.bias.data(), .activation = activation, .out = out};
+    const Gemm gemm{&matrix.packed, x, tokens, gemms_.schedule(matrix.packed.shape(), tokens), epilogue};
+    launches_.push_back({gemm, stamp(Phase::kGemm, id)});
+    return sums_of(gemm, workspace_.partials);
+  }
+
+  /// residual += matrix(intermediate).
+  void add_to_residual(MatrixId id) { pending_.addend = multiply(id, workspace_.intermediate, rows()); }
+
+  void update_residual(int tokens, std::uint64_t* stamp) {
+    pending_.residual = workspace_.residual;
+    pending_.hidden_size = plan_.hidden_size;
+    pending_.dtype = plan_.dtype;
+    launches_.push_back({NormLaunch{std::exchange(pending_, {}), tokens}, stamp});
+  }
+
+  /// normed = norm(residual), which is the input of the matrix `reader`.
+  void normalize(NormId id, MatrixId reader, int tokens) {
+    pending_.weight = weights_.norms[id].weight.data();
+    pending_.bias = weights_.norms[id].bias.data();
+    pending_.epsilon = plan_.norms[id].epsilon;
+    pending_.replaces_residual = plan_.norms[id].replaces_residual;
+    pending_.out = workspace_.normed;
+    update_residual(tokens, stamp(Phase::kNorm, reader));
+  }
+
+  const Plan& plan_;
+  const Weights& weights_;
+  const GemmPlanner& gemms_;
+  const Workspace& workspace_;
+  const Pass& pass_;
+  NormArguments pending_;
+  std::vector<Launch> launches_;
+};
+
+}  // namespace
+
+std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest) {
+  std::vector<GemmUse> uses;
+  for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
+    if (plan.matrices[id].is_table()) continue;
+    const MatrixRole role = plan.matrices[id].role;
+    uses.push_back({.matrix = weights.matrices[id].packed.shape(),
+                    .max_tokens = role == MatrixRole::kHead ? largest.samples : largest.rows,
+                    .has_epilogue = has_epilogue(role)});
+  }
+  return uses;
+}
+
+std::vector<Launch> lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms,
+                          const Workspace& workspace, const Pass& pass) {
+  return Lowering(plan, weights, gemms, workspace, pass).run();
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,51 @@
+// Turns a plan into a list of launches. It only computes addresses and sizes, and so needs no GPU.
+#pragma once
+
+#include "backend/gpu/exec/launches.h"
+#include "backend/gpu/exec/timeline.h"
+#include "backend/gpu/exec/weights.h"
+
+namespace halfweight::gpu {
+
+/// What differs from one run of a plan to the next.
+struct Pass {
+  StepShape shape;
+  StepTables tables;
+  /// On the device: the token that each slot drew last.
+  const Token* last_drawn = nullptr;
+  /// For calibration, one for each matrix. Otherwise empty.
+  std::span<Tap* const> taps;
+  /// Null unless the step is profiled.
+  Timeline* timeline = nullptr;
+};
+
+/// The device memory that a plan's launches work in. `Executor` owns it, and describes each part.
+struct Workspace {
+  float* residual = nullptr;
+  Half* normed = nullptr;
+  Half* intermediate = nullptr;
+  float* partials = nullptr;
+  Half* queries = nullptr;
+  float* attention_mailboxes = nullptr;
+  unsigned long long* fallbacks = nullptr;
+  float* logits = nullptr;
+  Half* cache = nullptr;
+  int cache_pages = 0;
+  /// See `Techniques`.
+  bool unified_softmax = true;
+};
+
+inline HeadShape head_shape(const Plan& plan) { return {plan.heads, plan.kv_heads, plan.head_dim}; }
+
+/// Whether the matrix's GEMM has an epilogue. Otherwise the next kernel adds up its partial sums.
+inline bool has_epilogue(MatrixRole role) {
+  return role == MatrixRole::kGateUp || role == MatrixRole::kUp || role == MatrixRole::kProjectOut;
+}
+
+/// The GEMMs of the plan, for steps up to the `largest`.
+std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest);
+
+std::vector<Launch> lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms,
+                          const Workspace& workspace, const Pass& pass);
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "backend/gpu/runtime/context.h"
+
+namespace halfweight::gpu {
+
+/// Writes the activation of the product.
+void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
+                       Stream stream);
+
+/// Writes the product out as [token][pitch].
+void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream);
+
+/// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.
+struct GatherArguments {
+  const Half* table = nullptr;
+  int columns = 0;
+  const SampleRequest* samples = nullptr;
+  const TokenRow* rows = nullptr;
+  const Token* last_drawn = nullptr;
+  Half* out = nullptr;
+};
+
+void launch_gather(const GatherArguments& args, int count, Stream stream);
+
+/// Notes the GPU's clock, in nanoseconds, when the kernels before it have ended.
+void launch_stamp(std::uint64_t* to, Stream stream);
+
+}  // namespace halfweight::gpu
