@@ -306,7 +306,7 @@ TEST_F(GpuAttention, TakesEveryHeadSizeAndGroupOnRaggedBatches) {
 
 TEST_F(GpuAttention, TakesEveryWindowAndCountOfSplits) {
   for (const int window : {1, 16, 37, 200}) check({.shape = {4, 2, 128}, .requests = kRagged, .window = window});
-  // One split makes a warp look up its pages twice; the largest wave makes the last split gather in several rounds.
+  // One split makes a warp look up its pages twice; the most splits make the last one gather in several rounds.
   for (const int splits : {1, 2, 17, 18, 132})
     check({.shape = {4, 2, 64}, .requests = {{18000}}, .attention_splits = splits});
   check({.shape = {4, 2, 64}, .requests = {{700}, {5}, {2000}, {1}, {2}, {3}, {4}, {6}, {300}}});  // Padded to 16 rows.

@@ -1,4 +1,4 @@
-// The GPU's packer, decoders and products, against the host's encoder and float64.
+// The GPU's packer, decoders and GEMMs, against the host's encoder and float64.
 #include <numeric>
 
 #include "backend/gpu/exec/gemm_runner.h"
@@ -52,7 +52,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
     return matrix;
   }
 
-  /// [token][pitch]. The padding is NaN, which no product may read.
+  /// [token][pitch]. The padding is NaN, which no GEMM may read.
   static std::vector<Half> random_input(int tokens, int columns) {
     std::mt19937 random(tokens);
     std::normal_distribution<float> normal;
@@ -62,7 +62,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
     return x;
   }
 
-  /// Device memory for a matrix's products. Tests that share a GPU lose most of their time in allocations and waits.
+  /// Device memory for a matrix's GEMMs. Tests that share a GPU lose most of their time in allocations and waits.
   struct Bench {
     const gpu::PackedMatrix& matrix;
     gpu::GemmRunner runner;
@@ -108,7 +108,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
       const std::vector<float> y = multiply(bench, x);
-      // Of a large product, each row is checked for one token.
+      // Of a large GEMM, each row is checked for one token.
       const int stride = sample.weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
       parallel_for(tokens, [&](std::int64_t token) {
@@ -212,7 +212,7 @@ TEST_P(GpuGemm, MultipliesEveryMaskAndShape) {
     check_gemms(sample, {1, 5, 13, 70}, {.gemv_tokens = 1, .flat_tokens = 69});
 }
 
-// Large enough that every block's ring wraps, and that runs cross panels.
+// The matrix is large enough that every block's ring wraps, and that splits cross bands.
 TEST_P(GpuGemm, MultipliesEveryBatchSize) {
   const Density density = usual_density();
   // Its last columns are dense, so that the stages are as large as they get.
@@ -239,7 +239,7 @@ TEST_P(GpuGemm, FusesTheEpilogueOfATallGemmThroughMailboxes) {
   check_gemms(tall, batches);
 }
 
-// The even split has 11 runs over 16 or 32 bands, no two of which would read the same part of this long input together.
+// The even schedule has 11 splits over 16 or 32 bands, no two of which would read the same part of x together.
 TEST_P(GpuGemm, KeepsTheSplitsOfALongGemmInStep) {
   if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper's flat kernel takes long GEMMs";
   constexpr int kTokens = 3000;
@@ -261,7 +261,7 @@ TEST_P(GpuGemm, MultipliesTilesOfEverySize) {
 
 TEST_P(GpuGemm, TakesMoreChunksThanSms) {
   constexpr int kTokens = (133 * 256) + 1;
-  // With one column of tiles the chunks stay wide. With two, a band has several runs, or narrower chunks.
+  // With one column of tiles the chunks stay wide. With two, a band has several splits, or narrower chunks.
   for (const int columns : {120, 130}) {
     check_gemms(random_sample(80, columns, dtype(), usual_density()), {kTokens},
                 {.gemv_tokens = 0, .flat_tokens = kTokens});

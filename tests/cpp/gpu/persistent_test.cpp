@@ -63,7 +63,7 @@ TinySpec small(DType dtype, int head_dim = 64) {
           .max_positions = kPositions};
 }
 
-/// Returns the chain's fallbacks.
+/// Returns the heads that the persistent kernel recomputed.
 std::int64_t check(const TinySpec& spec, const TensorSource& tensors, const Script& script) {
   SCOPED_TRACE(text(spec.family, spec.dtype == DType::kBFloat16 ? ", bfloat16" : ", float16", ", hidden size ",
                     spec.hidden_size, ", heads of ", spec.head_dim));
@@ -93,7 +93,7 @@ void mark_token_zero(const TinySpec& spec, MemoryTensors& tensors) {
 
 using GpuPersistent = GpuTest;
 
-// Each of 132 SMs has three items of the gate and up product, and more in a step than its ring has stages.
+// Each of 132 SMs has three items of the gate and up GEMM, and more in a step than its ring has stages.
 TEST_F(GpuPersistent, FillsEverySmWithExactAndInt8Values) {
   for (const auto& [dtype, head_dim] : {std::pair{DType::kBFloat16, 64}, {DType::kFloat16, 128}}) {
     SCOPED_TRACE(text("heads of ", head_dim));
@@ -129,7 +129,7 @@ TEST_F(GpuPersistent, TakesMorePiecesThanSms) {
   wide.hidden_size = gpu::kMaxHiddenSize, wide.layers = 1, wide.ffn_size = 32;
   check(wide, *tiny_tensors(wide), {});
 
-  // Also LayerNorm after the blocks, and products before the first block and after the last.
+  // Also LayerNorm after the blocks, and GEMMs before the first block and after the last.
   TinySpec many_heads = small(DType::kFloat16);
   many_heads.family = "opt", many_heads.extra_config = kLikeOpt350m;
   many_heads.hidden_size = 576, many_heads.heads = 36;

@@ -129,7 +129,7 @@ class Player {
   std::array<int, kRequests * kPagesEach> pages_{};
 };
 
-/// With up to 12 requests, steps go back and forth between chains and separate kernels.
+/// With up to 12 requests, steps go back and forth between the persistent kernel and separate kernels.
 inline Script changing_batches(int steps) {
   Script script{.batches = std::vector<int>(steps), .lists_all = false};
   std::mt19937 random(5);

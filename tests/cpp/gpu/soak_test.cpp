@@ -1,4 +1,4 @@
-// The hand-overs between blocks, on shapes that give every SM of an H100 a part of every product. `gpu_test` runs these
+// The hand-overs between blocks, on shapes that give every SM of an H100 a part of every GEMM. `gpu_test` runs these
 // tests on the library's kernels, and `gpu_delay_test` on copies that make random warps and blocks late.
 #include "gpu/player.h"
 #include "halfweight/synthetic.h"
@@ -12,7 +12,7 @@ constexpr int kRepeats = 3;
 constexpr int kRepeats = 30;
 #endif
 
-// In both shapes the output and down products have sums of about 15 terms, and the gate's last band has warps without
+// In both shapes the output and down GEMMs have sums of about 15 terms, and the gate's last band has warps without
 // rows. The first gate is tall enough to use mailboxes in a kernel of its own too, from 9 tokens on.
 constexpr const char* kTallGate = "llama-3.1-8b:layers=6,hidden=2304,heads=18,kv_heads=6,ffn=12808,vocab=64";
 // Here a band of the gate has a dozen senders, and blocks agree on each LayerNorm's mean and scale.

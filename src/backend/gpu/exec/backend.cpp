@@ -15,12 +15,12 @@
 namespace halfweight::gpu {
 namespace {
 
-// For what arrives at first use: graphs, and the kernels that CUDA loads lazily.
+// Memory left free for what is allocated at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
 // The most graphs kept for each of the steps that can be in flight. Contexts give a batch size several shapes.
 constexpr std::size_t kMaxGraphs = 64;
 
-/// A step's graph with the marks of its phases, and where they land.
+/// A step's graph that notes when each phase begins, and the timeline that it writes to.
 struct ProfiledGraph {
   ProfiledGraph(std::size_t matrices, Stream stream, const std::function<void(Timeline*)>& enqueue)
       : timeline(matrices), graph(stream, [&] { enqueue(&timeline); }) {}
@@ -31,7 +31,7 @@ struct ProfiledGraph {
 
 bool listed_on_host(const SampleRequest& sample) { return sample.top > kMaxDeviceTop; }
 
-/// One step on its way. There are two, so that the host prepares the next while the GPU runs this one.
+/// The buffers and graphs of a step in flight. There are two, so that the host prepares a step while the GPU runs one.
 struct Flight {
   Flight(const StepLayout& layout, const BackendOptions& options)
       : host_tables(layout.max_bytes()),
@@ -47,9 +47,9 @@ struct Flight {
   DeviceBuffer<std::byte> device_tables;
   PinnedBuffer<std::uint32_t> host_masks;
   DeviceBuffer<std::uint32_t> device_masks;
-  /// The sampler writes them straight into host memory.
+  /// The sampler writes its results straight into host memory.
   PinnedBuffer<DeviceResult> results;
-  /// The rows of the samples that it `downloads`.
+  /// A row of logits for each sample for which `downloads` holds.
   PinnedBuffer<float> logits;
   bool keeps_logits = false;
   std::vector<SampleRequest> samples;
@@ -131,7 +131,7 @@ class GpuBackend final : public ProfilingBackend {
 
   std::vector<SampleResult> collect() override {
     const Flight& flight = flights_[collected_++ % flights_.size()];
-    // It returns: every wait inside a kernel has a deadline (kernels/sync/deadline.cuh).
+    // This cannot hang: every wait inside a kernel has a deadline (kernels/sync/deadline.cuh).
     check(cudaEventSynchronize(flight.done.get()), "running a step");
     marks_.clear();
     if (flight.timeline != nullptr) {
@@ -185,7 +185,7 @@ class GpuBackend final : public ProfilingBackend {
       mark(Phase::kEnd);
     };
     flight.timeline = nullptr;
-    if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes to record.
+    if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes for graphs.
       enqueue(nullptr);
     } else if (profiling_) {
       const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;

@@ -7,7 +7,7 @@
 
 namespace halfweight::gpu {
 
-/// What differs from one run of a plan to the next.
+/// What differs from one split of a plan to the next.
 struct Pass {
   StepShape shape;
   StepTables tables;

@@ -8,12 +8,12 @@
 namespace halfweight::gpu {
 namespace {
 
-// The fewest pages of a split that pay: for a block, for a second block on an SM, and for a second round of merging.
+// The fewest pages in a split that are worth a block, a second block on an SM, and a second round of merging.
 constexpr int kMinSplitPages = 8;
 constexpr int kSharedSmPages = 16;
 constexpr int kLongSplitPages = 32;
 
-/// Even an empty item takes time, but each count of them needs a graph.
+/// Each count of items needs a graph of its own, so counts are rounded up a little. Empty items take time too.
 int padded_items(int items) {
   return round_up(items, std::max(8, static_cast<int>(std::bit_floor<unsigned>(items)) / 4));
 }
@@ -21,12 +21,12 @@ int padded_items(int items) {
 std::int64_t sum(const std::vector<int>& pages) { return std::accumulate(pages.begin(), pages.end(), std::int64_t{0}); }
 
 int padded_batch(int rows) {
-  if (rows <= kMaxPersistentRows) return rows;  // A chain would wait for the results of padding.
+  if (rows <= kMaxPersistentRows) return rows;  // The persistent kernel would wait for ever on padding.
   return round_up(rows, rows <= 64 ? 8 : 32);
 }
 
-/// Whether sample i is for row i, for every row, or there are no samples. kernels/norm/normalize.cuh says why a chain
-/// needs that.
+/// Whether sample i is for row i, or there are no samples. norm/normalize.cuh says why the persistent kernel needs
+/// that.
 bool samples_are_rows(const Step& step) {
   return step.samples.empty() ||
          std::ranges::equal(step.samples, std::views::iota(0, static_cast<int>(step.segments.size())), {},
@@ -116,7 +116,7 @@ int StepLayout::splits_of(int pages, std::int64_t total_pages, bool persistent) 
   };
   const int single = share(persistent ? targets_.persistent_items : targets_.items, ceil_div(pages, kMinSplitPages));
   int doubled = share(2 * targets_.items, pages / kSharedSmPages);
-  // A few more whole contexts than SMs would leave most SMs idle at the end.
+  // With a few more contexts than SMs, most SMs would idle at the end unless the contexts are split further.
   if (doubled == 1 && share(5 * targets_.items / 2, pages) > 1) doubled = share(most_items(), pages / kSharedSmPages);
   return !persistent && 2 * doubled >= 3 * single ? doubled : single;
 }

@@ -16,9 +16,9 @@ int pages_of(const Tokens& tokens) {
 class StepLayout {
  public:
   struct SplitTargets {
-    /// The decode items that keep the GPU busy. A step with much context gets more.
+    /// How many decode items keep the GPU busy. A step with much context gets more.
     int items = 0;
-    /// Those that give each block of a chain one, or 0 if no step is to be brief.
+    /// How many give each block of the persistent kernel one, or 0 if no step is to use that kernel.
     int persistent_items = 0;
   };
 
@@ -31,14 +31,14 @@ class StepLayout {
 
   /// A step that only decodes is padded to one of a few sizes.
   [[nodiscard]] StepShape shape_of(const Step& step) const;
-  /// Where the tables of such a step lie in a block.
+  /// Where the tables of a step of this shape lie in a block of memory.
   [[nodiscard]] static StepTables locate(const StepShape& shape, std::byte* block);
-  /// Returns the bytes used. Without tokens, the step's rows get token 0.
+  /// Fills the tables, and returns the bytes used. If the step has no tokens, its rows get token 0.
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:
   [[nodiscard]] int visible_pages(int position) const;
-  /// The pages that each decode row sees.
+  /// For each decode row, how many pages it attends to.
   [[nodiscard]] std::vector<int> decoded_pages(const Step& step) const;
   [[nodiscard]] int most_items() const { return 4 * targets_.items; }
   [[nodiscard]] int splits_of(int pages, std::int64_t total_pages, bool persistent) const;

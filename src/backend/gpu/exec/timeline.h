@@ -20,7 +20,7 @@ class Timeline {
     return stamps_.data() + marks_.size() - 1;
   }
 
-  /// The step must have ended. Copies on `stream`, and waits for it.
+  /// Downloads the times on `stream`, and waits for them. The step must have ended.
   [[nodiscard]] std::vector<PhaseMark> read(Stream stream) const {
     const std::vector<std::uint64_t> stamps = download(stamps_.data(), marks_.size(), stream);
     std::vector<PhaseMark> marks = marks_;

@@ -27,7 +27,7 @@ int padded_rows(const PlannedMatrix& planned) {
 Uploader::Uploader(const TensorSource& tensors, DType dtype, Stream stream)
     : tensors_(tensors), dtype_(dtype), stream_(stream) {}
 
-// A read can throw while a copy is under way.
+// Reading a tensor can throw while a copy from the pinned buffers is still under way.
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
 void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order) {
@@ -44,7 +44,7 @@ void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrde
       Half* const values = staging.values.data();
       planned.read_rows(tensors_, first_row + done, dtype_, {values, rows * columns});
       std::fill(values + (rows * columns), values + (padded * columns), Half{0});
-      // A gated matrix goes a group of rows at a time, past those of the other part.
+      // A gated matrix is copied a group of rows at a time, leaving a gap after each for the other part's group.
       const std::size_t group = order == RowOrder::kGated ? kGatedRows : 1;
       const std::size_t width = group * columns * sizeof(Half);
       check(cudaMemcpy2DAsync(row_at(to, place_row(planned, order, part, done), pitch),

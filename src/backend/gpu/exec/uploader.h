@@ -13,7 +13,7 @@ int padded_rows(const PlannedMatrix& planned);
 
 enum class RowOrder : std::uint8_t {
   kStacked,
-  /// See `kGatedRows`. The rows must have no gap between them.
+  /// Gate and up rows alternate as `kGatedRows` describes. The rows must have no padding between them.
   kGated,
 };
 
@@ -25,11 +25,11 @@ class Uploader : Immovable {
 
   /// Fills `padded_rows(planned)` rows that lie `pitch` values apart, and waits for them to arrive.
   void matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
-  /// [row][pitch].
+  /// Uploads a table as [row][pitch].
   [[nodiscard]] DeviceBuffer<Half> table(const PlannedMatrix& planned);
-  /// A value for each padded row, or none.
+  /// Uploads a bias with a value for each padded row. The result is empty if the matrix has none.
   [[nodiscard]] DeviceBuffer<float> bias(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked) const;
-  /// Padded to its pitch; empty if the name is.
+  /// Uploads a tensor of one dimension, padded to its pitch. The result is empty if the name is.
   [[nodiscard]] DeviceBuffer<float> vector(const std::string& name) const;
 
  private:

@@ -26,7 +26,7 @@ LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& up
           .bias = uploader.bias(planned, order)};
 }
 
-/// Estimates the whole from the matrices packed so far.
+/// The error for a model that does not fit. It estimates the model's size from the matrices packed so far.
 OutOfMemory too_large(const Plan& plan, const std::vector<LoadedMatrix>& loaded, std::int64_t free_bytes) {
   std::int64_t packed_values = 0;
   std::int64_t packed_bytes = 0;

@@ -28,7 +28,7 @@ std::optional<Capture> Capture::of(cudaStream_t stream) {
   Capture capture;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph), "looking at a stream");
-  if (status == cudaStreamCaptureStatusInvalidated) check(cudaErrorStreamCaptureInvalidated, "recording a graph");
+  if (status == cudaStreamCaptureStatusInvalidated) check(cudaErrorStreamCaptureInvalidated, "capturing a graph");
   return status == cudaStreamCaptureStatusActive ? std::optional(capture) : std::nullopt;
 }
 
@@ -36,8 +36,8 @@ void Capture::keep(std::shared_ptr<void> object) const {
   [[maybe_unused]] static const int registered = std::atexit([] { exit_gate.lock(); });
   cudaUserObject_t owner = nullptr;
   check(cudaUserObjectCreate(&owner, new Kept(std::move(object)), drop, 1, cudaUserObjectNoDestructorSync),
-        "recording a graph");
-  check(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove), "recording a graph");
+        "capturing a graph");
+  check(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove), "capturing a graph");
 }
 
 }  // namespace halfweight::gpu

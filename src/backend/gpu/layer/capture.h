@@ -20,11 +20,11 @@ class RelaxedScope : Immovable {
 };
 
 struct Capture {
-  /// Unique in the process.
+  /// No other capture in the process has this id.
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
 
-  /// Nothing if the stream runs its work.
+  /// The capture that the stream is part of, or nothing if the stream runs its work.
   static std::optional<Capture> of(cudaStream_t stream);
 
   /// Holds `object` until the graph and its executables are destroyed and their launches have ended. It is then

@@ -1,4 +1,4 @@
-// A packed matrix between other people's kernels.
+// A packed matrix that is multiplied between the kernels of another framework, such as PyTorch.
 //
 // Dependent launch (runtime/launch.cuh) is sound there. Before our kernels await the one ahead of them, they read only
 // the weights and the bias: copies of our own, complete before the constructor returns and never written again. They

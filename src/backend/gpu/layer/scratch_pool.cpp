@@ -9,11 +9,11 @@
 namespace halfweight::gpu {
 namespace {
 
-/// Scratch is sized for a power of two of tokens, from this on.
+/// Scratch memory is sized for a power of two of tokens, and for at least this many.
 constexpr int kLeastTokens = 16;
-/// Larger spares would cost too much where nothing is ever captured.
+/// No spare is made for more tokens: it would waste too much memory in a program that never captures a graph.
 constexpr int kMaxSpareTokens = 128;
-/// Arithmetic bounds a product from the first of these on, so that slices of such lengths cost little speed.
+/// A long input is multiplied in slices. At these lengths arithmetic bounds a GEMM, so that slicing costs little speed.
 constexpr int kShortestSlice = 128;
 constexpr int kLongestSlice = 1024;
 constexpr unsigned kSliceOutputs = 1U << 24U;
@@ -39,7 +39,7 @@ void ScratchPool::add(const PackedMatrix& matrix) {
 
 void ScratchPool::remove(const PackedMatrix& matrix) noexcept {
   const std::scoped_lock lock(mutex_);
-  // Not the streams or the device: a garbage collector can get here while one of them is being captured.
+  // Waits on events, not on streams or the device: a garbage collector can get here while a stream is being captured.
   for (const auto& [id, own] : streams_) cudaEventSynchronize(own.idle.get());
   matrices_.erase(&matrix);
   if (!matrices_.empty()) return;

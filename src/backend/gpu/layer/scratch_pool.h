@@ -48,7 +48,7 @@ class ScratchPool {
     Event idle = make_event();
   };
   struct Recording {
-    /// The last of each is in use. Earlier kernels refer to the others.
+    /// For each stream, the last entry is in use. Kernels that were captured earlier refer to the others.
     std::map<cudaStream_t, std::vector<Scratch>> scratch;
     std::set<std::shared_ptr<const PackedMatrix>> matrices;
   };
@@ -61,15 +61,15 @@ class ScratchPool {
   const Scratch& scratch_for(Recording& recording, cudaStream_t stream, int tokens);
 
   Context& context_;
-  /// Held while work is queued, too: two threads must not interleave the kernels of their products on one stream.
+  /// Held while work is queued, too: two threads must not interleave the kernels of their GEMMs on one stream.
   std::mutex mutex_;
   Tuning tuning_;
   std::set<const PackedMatrix*> matrices_;
   std::uint64_t added_ = 0;
-  /// By the ids of streams and of captures. Unlike a handle, an id is never used again.
+  /// These are found by the ids of streams and of captures. Unlike a handle, an id is never used again.
   std::map<unsigned long long, StreamScratch> streams_;
   std::map<unsigned long long, std::weak_ptr<Recording>> recordings_;
-  /// By their tokens.
+  /// Scratch memory that waits for a capture, by the tokens that it serves.
   std::map<int, Scratch> spares_;
 };
 

@@ -1,4 +1,4 @@
-// Times attention beside its synchronized control and the memory floor.
+// Times attention, beside the same with a running maximum and beside the time that reading the cache must take.
 #include "backend/gpu/measure/attention_rig.h"
 #include "backend/gpu/tuning/table.h"
 #include "backend/timing.h"

@@ -10,7 +10,7 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr int kMinDecodeCalls = 20;
-// From one pair's frequency to the next, as in Llama 2.
+// The ratio of one RoPE frequency to the one before it, as in Llama 2.
 constexpr float kRopeRatio = 0.866F;
 
 }  // namespace

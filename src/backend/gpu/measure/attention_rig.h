@@ -17,21 +17,21 @@ struct AttentionProblem {
   HeadShape shape;
   DType dtype = DType::kBFloat16;
   int window = 0;
-  /// Those of one token come first.
+  /// The requests with one new token come first.
   std::vector<Request> requests;
 
-  /// Equal requests. Of the `context` tokens of each, the last is new, or with `prefill` all are.
+  /// A batch of equal requests. Of the `context` tokens of each, the last is new, or with `prefill` all are.
   static AttentionProblem uniform(const HeadShape& shape, DType dtype, int batch, int context, bool prefill);
   [[nodiscard]] int pages() const;
   [[nodiscard]] std::int64_t cache_values() const { return shape.cache_layout().page_values() * pages(); }
 };
 
-/// Owns all that the kernels need: a plain qkv product, copies of a cache whose pages are shuffled, and the step's
+/// Owns all that the kernels need: a plain qkv GEMM, copies of a cache whose pages are shuffled, and the step's
 /// tables. There are no head norms. All values start as zeros, and there is no RoPE.
 class AttentionRig {
  public:
   AttentionRig(AttentionProblem problem, int attention_splits, int cache_copies, Stream stream);
-  /// With random values, RoPE, and enough copies that none stays in the L2 cache.
+  /// A rig with random values, RoPE, and enough copies of the cache that none stays in L2.
   static AttentionRig for_timing(const AttentionProblem& problem, int attention_splits, Stream stream);
 
   /// Splits the contexts anew; see `StepLayout`.
@@ -41,7 +41,7 @@ class AttentionRig {
   /// [token][q, k, v, each padded to its pitch].
   [[nodiscard]] const DeviceBuffer<float>& qkv() const { return qkv_; }
   [[nodiscard]] int qkv_pitch() const;
-  /// The copies follow each other.
+  /// All copies of the cache, one after another.
   [[nodiscard]] const DeviceBuffer<Half>& cache() const { return cache_; }
   /// Where a key lies in `cache`, which is laid out as one copy is.
   [[nodiscard]] Half* key(Half* cache, int request, int position, int kv_head) const;
@@ -51,7 +51,7 @@ class AttentionRig {
   [[nodiscard]] std::int64_t fallbacks() const;
 
   void launch(bool unified_softmax, int cache_copy = 0) const;
-  /// Microseconds a call, in a chain of dependent calls that rotate through the copies.
+  /// Returns the microseconds per call, over a series of dependent calls that rotate through the copies.
   [[nodiscard]] double time(bool unified_softmax) const;
 
  private:

@@ -1,4 +1,4 @@
-// The memory floor: a kernel that only reads.
+// Measures the memory's bandwidth, with a kernel that only reads.
 #include <algorithm>
 #include <cmath>
 

@@ -17,7 +17,7 @@ Tuning only(Path path, const MatrixShape& matrix) {
 
 int timed_calls(int copies, int tokens) {
   constexpr int kMinCalls = 20;
-  // From here on arithmetic bounds a product, and a small matrix's hundreds of copies would only take time.
+  // From here on arithmetic bounds a GEMM, and a small matrix's hundreds of copies would only take time.
   constexpr int kManyTokens = 512;
   constexpr int kMaxLongCalls = 32;
   return tokens < kManyTokens ? round_up(kMinCalls, copies) : std::min(copies, kMaxLongCalls);

@@ -1,5 +1,5 @@
-// One matrix outside a model, for benchmarks and tuning. It is timed as a layer of a chain: its weights are never in
-// the L2 cache, and each call waits for the whole result of the last, and includes the reduction and the 16-bit output.
+// One matrix outside a model, for benchmarks and tuning. It is timed as in a model: its weights are never in the L2
+// cache, and each call waits for the whole result of the last, and includes the reduction and the 16-bit output.
 #pragma once
 
 #include <vector>
@@ -9,13 +9,12 @@
 
 namespace halfweight::gpu {
 
-/// A tuning that sends all of a matrix's products down one path, as far as that path goes.
+/// A tuning that sends all of a matrix's GEMMs down one path, as far as that path goes.
 Tuning only(Path path, const MatrixShape& matrix);
 
 class LinearRig {
  public:
-  /// Unless `has_epilogue`, a second kernel always makes the output, in place of the one that reads a model's partial
-  /// sums.
+  /// Without `has_epilogue`, a second kernel always adds up the partial sums, as the next kernel of a model would.
   LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens, bool has_epilogue,
             Stream stream);
 
@@ -30,7 +29,7 @@ class LinearRig {
   [[nodiscard]] Half* out() const { return out_.data(); }
 
   [[nodiscard]] GemmRunner runner(const Tuning& tuning, int max_tokens) const;
-  /// Microseconds a call. The product is left in `out`.
+  /// Returns the microseconds per call. The GEMM's result is left in `out`.
   [[nodiscard]] double time(const GemmRunner& runner, int tokens) const;
 
  private:
@@ -41,7 +40,7 @@ class LinearRig {
   DeviceBuffer<Half> out_;
 };
 
-/// The length of a timed chain: enough calls to leave the L2 cache, and to hide the graph's start.
+/// How many calls to time together: enough to leave the L2 cache, and to hide the graph's start.
 int timed_calls(int copies, int tokens);
 
 }  // namespace halfweight::gpu

@@ -1,4 +1,4 @@
-// Finds a model's crossovers and its attention wave by timing them.
+// Finds a model's crossovers and its attention splits by timing them.
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -19,10 +19,10 @@ namespace {
 constexpr std::array kGemvTokens{1, 2, 3, 4};
 static_assert(kGemvTokens.back() == kMaxGemvTokens);
 constexpr std::array kFlatTokens{16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192};
-/// A head multiplies only the rows that a step asks about.
+/// The head multiplies only the rows that a step samples.
 constexpr int kMostHeadTokens = 256;
 
-/// Batch and context.
+/// The batch sizes and contexts on which attention is timed.
 constexpr std::array<std::array<int, 2>, 8> kSplitCases{
     {{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}, {20, 1024}}};
 constexpr std::array kSplitMultiples{0.5, 1.5, 2.0, 3.0, 4.0};

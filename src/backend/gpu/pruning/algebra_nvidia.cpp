@@ -51,8 +51,7 @@ Algebra::Algebra(cudaStream_t stream) : stream_(stream), handles_(std::make_uniq
 
 Algebra::~Algebra() = default;
 
-// cuBLAS has no symmetric update for 16-bit inputs, and the whole product on tensor cores beats half of it without
-// them.
+// cuBLAS has no symmetric update for 16-bit inputs, and a whole GEMM on tensor cores beats half of one without them.
 void Algebra::add_gram_matrix(const GpuTapInput& input, int columns, float* sums) const {
   cublasHandle_t handle = handles_->blas.get();
   const cudaDataType type = input.dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;

@@ -24,7 +24,7 @@ class Arrays : Immovable {
   [[nodiscard]] Stream stream() const { return stream_; }
   [[nodiscard]] Context& context() const { return *stream_.context; }
 
-  /// Of the first `size` keys.
+  /// Counts the ranks of the first `size` keys.
   [[nodiscard]] Histogram count_buckets(std::int64_t size, pruning::RankRange range) const {
     const DeviceScope scope(context());
     check(cudaMemsetAsync(counts_.data(), 0, counts_.bytes(), stream_), "clearing memory");

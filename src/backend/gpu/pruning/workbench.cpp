@@ -11,7 +11,7 @@
 namespace halfweight::gpu {
 namespace {
 
-// The stream stays on the GPU if it takes at most this part of the free memory. The rest is for the block.
+// The residual stays on the GPU if it takes at most a quarter of the free memory. The rest is for a block's matrices.
 constexpr std::int64_t kResidualShare = 4;
 
 /// Copies `count` floats that lie the given numbers of floats apart, and waits for them.

@@ -17,7 +17,7 @@ struct DenseProblem {
   int tokens = 0;
   int out_pitch = 0;
   DType dtype = DType::kBFloat16;
-  /// Else out has the type of the inputs.
+  /// Whether out is fp32. Otherwise it has the type of the inputs.
   bool float_out = true;
 };
 

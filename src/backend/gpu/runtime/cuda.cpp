@@ -11,7 +11,7 @@ void check(cudaError_t status, const char* action) {
     throw OutOfMemory(text("the GPU ran out of memory while ", action, "; free some, or use --device cpu"));
   }
 #ifndef HALFWEIGHT_HIP
-  // A trap arrives as one of these, by GPU and driver, and the kernels' only traps are those of ptx/deadline.cuh.
+  // A trap arrives as either of these, by GPU and driver. The kernels' only traps are in kernels/sync/deadline.cuh.
   if (status == cudaErrorLaunchFailure || status == cudaErrorIllegalInstruction) {
     throw Error(text("the GPU failed while ", action,
                      ": a kernel waited too long for data and stopped itself, or else the device faulted (",

@@ -11,7 +11,7 @@
 
 namespace halfweight::gpu {
 
-/// The kernels come in three sets, which docs/hardware.md describes. A GPU that runs one also runs those after it.
+/// The kernels come in three sets, which docs/kernels.md describes. A GPU that runs one also runs those after it.
 enum class KernelSet : std::uint8_t {
   /// Uses `wgmma`, bulk copies, clusters and dependent launch.
   kHopper,

@@ -3,8 +3,8 @@
 namespace halfweight::gpu {
 
 Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
-  // Relaxed, because a kernel's first launch loads and configures it.
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a graph");
+  // The capture is relaxed, because a kernel's first launch loads and configures it.
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
   std::exception_ptr failure;
   try {
     enqueue();
@@ -15,7 +15,7 @@ Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
   const cudaError_t status = cudaStreamEndCapture(stream, &recorded);
   const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
   if (failure) std::rethrow_exception(failure);
-  check(status, "recording a graph");
+  check(status, "capturing a graph");
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph.get(), 0), "building a graph");
   executable_.reset(executable);

@@ -6,10 +6,10 @@
 
 namespace halfweight::gpu {
 
-/// Kernel launches, recorded once and replayed with one call.
+/// Kernel launches, captured once and replayed with one call.
 class Graph {
  public:
-  /// Records what `enqueue` puts on the stream, without running it.
+  /// Captures what `enqueue` puts on the stream, without running it.
   Graph(cudaStream_t stream, const std::function<void()>& enqueue);
   void launch(cudaStream_t stream) const;
 

@@ -18,7 +18,7 @@ struct Grid {
 /// Launches a kernel that has one parameter. It may use all the shared memory that the stream's `DeviceInfo` names.
 void launch_kernel(const void* function, const Grid& grid, Stream stream, const void* parameter);
 
-/// For `decltype`.
+/// Names the type of a kernel's parameter, inside `decltype`.
 template <typename Parameter>
 Parameter parameter_of(void (*function)(Parameter));
 

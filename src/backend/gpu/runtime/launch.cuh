@@ -1,9 +1,9 @@
 // Launches the kernels of a source file, which is for Hopper unless it defines HALFWEIGHT_AMPERE or HALFWEIGHT_PORTABLE
-// before its includes. Device code is never linked across files, so an inline function may differ between targets.
+// before its includes. Device code is never linked across files, so an inline function may differ between kernel sets.
 //
 // Dependent launch: on Hopper, a kernel may start while the ones before it in the stream still run.
-// Each of them, but for a chain, calls `await_inputs` in at least one thread of each block that has work, before it
-// touches anything that an earlier kernel of the step reads or writes. Weights and the step's uploaded tables may be
+// Each of them, but the persistent one, calls `await_inputs` in at least one thread of each block that has work, before
+// it touches anything that an earlier kernel of the step reads or writes. Weights and the step's uploaded tables may be
 // read before that, and so may the cache entries of earlier steps: a step's last kernel releases only after it has
 // awaited, and prefill attention never releases.
 //

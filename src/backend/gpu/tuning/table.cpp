@@ -115,7 +115,7 @@ Tuning load_tuning(const DeviceInfo& device) {
                          table.get<std::int64_t>("multiprocessors") == device.multiprocessors &&
                          table.get<std::string>("version") == HALFWEIGHT_VERSION;
     return current ? parse(table) : Tuning{};
-  } catch (const std::runtime_error&) {  // Ours and the file system's.
+  } catch (const std::runtime_error&) {  // That covers our errors and the file system's.
     return {};
   }
 }

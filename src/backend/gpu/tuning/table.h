@@ -8,21 +8,21 @@
 
 namespace halfweight::gpu {
 
-/// Room for thousands of matrices.
+/// That is room for thousands of matrices.
 inline constexpr std::uintmax_t kMaxTableBytes = 1'000'000;
 inline constexpr int kMaxAttentionSplits = 4096;
 
-/// Under `XDG_CACHE_HOME`, or else `~/.cache`.
+/// The table lies under `XDG_CACHE_HOME`, or else `~/.cache`.
 std::filesystem::path table_path(const DeviceInfo& device);
 
-/// Empty if the table is missing, stale, damaged or too large, or if any value is out of range.
+/// The result is empty if the table is missing, stale, damaged or too large, or if any value is out of range.
 Tuning load_tuning(const DeviceInfo& device);
 
 /// Adds the entries of `tuning` to the table, in place of any with the same keys. A reader sees the old table or the
 /// new one, never a part.
 void save_tuning(const DeviceInfo& device, Tuning tuning);
 
-/// The names of entries.
+/// The names of the table's entries.
 std::string label(const MatrixShape& matrix);
 std::string label(const HeadShape& shape);
 

@@ -16,7 +16,7 @@ Crossovers built_in(const DeviceInfo& device, const MatrixShape& matrix, bool ha
   if (matrix.codec.mask == format::Mask::kTwoFour) return {.flat_tokens = kAlways};
   if (matrix.codec.mask == format::Mask::kThreeLayer) return {.flat_tokens = 1024};
   if (!has_epilogue) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
-  // A flat kernel that finishes spares each output a trip through memory, which weighs more the fewer the columns.
+  // A fused epilogue spares each output a trip through memory, which matters more the fewer columns there are.
   return {.flat_tokens = is_bitmap(matrix.codec) ? std::max(2048, 6144 * 4096 / matrix.columns) : kAlways};
 }
 

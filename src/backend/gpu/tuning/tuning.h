@@ -1,4 +1,4 @@
-// The choices that depend on the GPU: which kernel takes a product, and how finely attention is split.
+// The choices that depend on the GPU: which kernel takes a GEMM, and how finely attention is split.
 #pragma once
 
 #include <compare>
@@ -12,11 +12,11 @@
 namespace halfweight::gpu {
 
 enum class Path : std::uint8_t {
-  /// The flat kernel's pipeline, multiplying on CUDA cores. At most `kMaxGemvTokens`.
+  /// The flat kernel's pipeline, multiplying on CUDA cores. It takes up to `kMaxGemvTokens`.
   kGemv,
-  /// Tiles decoded straight into tensor cores.
+  /// The flat GEMM, for few tokens beside a large matrix: it decodes tiles straight into tensor cores.
   kFlat,
-  /// Expansion into scratch memory, then `Blas`.
+  /// The matrix is expanded into scratch memory, and multiplied by `Blas`.
   kExpand,
 };
 
@@ -36,14 +36,14 @@ struct Crossovers {
 /// A quantized codec has no GEMV, and expansion would round its weights a second time.
 constexpr bool is_always_flat(format::Codec codec) { return is_quantized(codec); }
 
-/// What the tables lack gets the built-in choice.
+/// The choices that `tune` has measured. A shape that is missing here gets the built-in choice.
 struct Tuning {
   std::map<MatrixShape, Crossovers> matrices;
-  /// For `StepLayout`: the decode items that keep the whole GPU busy.
+  /// For each shape of heads, how many splits of a step's contexts keep the whole GPU busy in decode attention.
   std::map<HeadShape, int> attention;
   Techniques techniques;
 
-  /// `has_epilogue` is that of `GemmRunner::Use`. Only the built-in choice depends on it.
+  /// `has_epilogue` is as in `GemmUse`. Only the built-in choice depends on it.
   [[nodiscard]] Crossovers crossovers(const DeviceInfo& device, const MatrixShape& matrix, bool has_epilogue) const;
   [[nodiscard]] int attention_splits(const DeviceInfo& device, const HeadShape& shape) const;
 };

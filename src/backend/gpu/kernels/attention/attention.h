@@ -1,4 +1,4 @@
-// Attention over the paged cache, from the qkv product to the input of the output projection.
+// Attention over the paged cache, from the partial sums of the qkv GEMM to the input of the output projection.
 #pragma once
 
 #include <compare>
@@ -10,7 +10,7 @@
 namespace halfweight::gpu {
 
 inline constexpr int kMaxHeadDim = 256;
-/// The query heads that one block takes together: the narrow side of a tensor-core instruction.
+/// A team is the query heads, all of one KV head, that a block takes together. Tensor cores take eight at once.
 inline constexpr int kTeamHeads = 8;
 
 /// Where keys and values lie in one layer's cache, which is [page][kv head][key, value][token][pitch]. A head page is
@@ -36,13 +36,12 @@ struct HeadShape {
   int head_dim = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED int group() const { return heads / kv_heads; }
-  /// A team is up to `kTeamHeads` query heads that share a KV head.
   [[nodiscard]] HALFWEIGHT_SHARED int teams_per_group() const { return ceil_div(group(), +kTeamHeads); }
   [[nodiscard]] HALFWEIGHT_SHARED int teams() const { return kv_heads * teams_per_group(); }
   /// The head size that the kernels are compiled for.
   [[nodiscard]] constexpr int padded_dim() const { return head_dim <= 64 ? 64 : round_up(head_dim, 128); }
   [[nodiscard]] HALFWEIGHT_SHARED CacheLayout cache_layout() const { return {kv_heads, head_dim}; }
-  /// What one split of one team sends: for each head, the sums of the values, their level and their weight.
+  /// The size of one split's result for one team: for each head, the weighted sum of values, its shift and its weight.
   [[nodiscard]] constexpr int partial_floats() const { return kTeamHeads * (padded_dim() + 4); }
   [[nodiscard]] std::size_t mailbox_floats(int decode_items) const {
     return static_cast<std::size_t>(decode_items) * teams() * partial_floats();
@@ -59,9 +58,9 @@ struct AttentionArguments {
   bool unified_softmax = true;
   StepTables tables;
 
-  /// q, k and v, each padded to its pitch.
+  /// The sums of q, k and v, each padded to its pitch.
   PartialSums qkv;
-  /// RMSNorm weights for each head, or null.
+  /// The weights of the RMSNorms that are applied to each head, or null.
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
   float query_epsilon = 0;

@@ -1,4 +1,4 @@
-// Kernels that finish tokens' heads for a later kernel: keys and values join the cache, and queries go to scratch.
+// Kernels that build tokens' heads for a later kernel: keys and values join the cache, and queries go to scratch.
 #pragma once
 
 #include "backend/gpu/kernels/attention/heads.cuh"
@@ -20,7 +20,7 @@ __device__ __forceinline__ void store_queries(const AttentionArguments& args, co
   }
 }
 
-/// A block takes a team and a decode item. It never releases, since decode attention reads the cache before it awaits.
+/// A block takes a team and a decode item. The next kernel may not start early: it reads the cache before it waits.
 template <DType T, int D>
 __global__ void __launch_bounds__(kHeadThreads) build_decode_heads(const __grid_constant__ AttentionArguments args) {
   __shared__ HeadVectors<D> vectors;

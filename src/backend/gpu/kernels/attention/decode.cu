@@ -1,6 +1,5 @@
-// Decode attention as a kernel of its own. The tokens of a draft are decoded like those of as many requests, once a
-// kernel before has cached their keys and values for each other. The build compiles this for each target with
-// tensor cores.
+// Decode attention as a kernel of its own, compiled for Hopper and for Ampere. The tokens of a draft are decoded like
+// those of as many requests, once an earlier kernel has cached their keys and values for each other.
 #include "backend/gpu/kernels/attention/build_heads.cuh"
 #include "backend/gpu/kernels/attention/decode.cuh"
 
@@ -10,11 +9,11 @@ namespace {
 constexpr int kFewTurns = 8;
 
 struct Arguments : AttentionArguments {
-  /// Off once `build_decode_heads` has done it: other blocks are reading those entries.
+  /// False if `build_decode_heads` has written the new keys and values, which other blocks may then be reading.
   bool writes_cache;
 };
 
-// The registers are those that the flat GEMM leaves free on an SM.
+// It takes no more registers than the flat GEMM leaves free, so that the two can share an SM.
 template <DType T, int D, bool Unified>
 __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(kBankBytes) uint4 rings[];
@@ -32,8 +31,8 @@ void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const S
   with_head_type(args, [&]<DType T, int D>() {
     static_assert(sizeof(Partial<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
     std::size_t shared_bytes = std::size_t{kHeadWarps} * PageRing<D>::kBytes;
-    // Where three blocks fit, dependent launch gives some SMs three of one grid and others one. Many turns even that
-    // out.
+    // Where three blocks fit an SM, dependent launch gives some SMs three and others one. Unless the grid is large
+    // enough to even that out, ask for so much shared memory that only two fit.
     const int turns = ceil_div(args.shape.teams() * step.decode_items, stream.device().multiprocessors);
     if (kKernelSet == KernelSet::kHopper && D == 128 && turns > 1 && turns <= kFewTurns) {
       shared_bytes = std::max(shared_bytes, (stream.device().shared_bytes / 3) - sizeof(DecodeMemory<D>));

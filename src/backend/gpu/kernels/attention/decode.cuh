@@ -16,14 +16,14 @@ namespace halfweight::gpu {
 
 __device__ inline bool any_of_heads(bool value) { return any_of_named(kHeadBarrier, kHeadThreads, value); }
 
-/// Which piece of a step's decode attention a block does: of the teams, and of all the decode items.
+/// What a block does of a step's decode attention: one team, for one of the step's `items` decode items.
 struct DecodeWork {
   int team;
   int item;
   int items;
 };
 
-/// Shared memory, besides the warps' rings.
+/// A block's shared memory, besides its warps' rings.
 template <int D>
 struct DecodeMemory {
   HeadVectors<D> vectors;
@@ -43,8 +43,8 @@ class DecodeBlock {
   __device__ const Team& team() const { return team_; }
   __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D>::kBytes); }
 
-  /// `first_key` is its shared address, or 0 for a running maximum.
-  /// Leaves the warps' partials in their rings. Ends with a block barrier.
+  /// `first_key` is the shared address of the first visible key, or 0 to use a running maximum. Each warp leaves its
+  /// result in its ring, and a block barrier follows.
   __device__ __forceinline__ void attend(PageWalk<D>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
     RunningAttention<T, D> attention(vectors, args_.scale_dim);
     float reference[2] = {};
@@ -57,7 +57,7 @@ class DecodeBlock {
     sync_heads();
   }
 
-  /// For a block that has seen the whole context. Writes the heads from `from` on.
+  /// Writes the heads from `from` on, for a block that has seen the whole context.
   __device__ __forceinline__ void write_alone(int from = 0) const {
 #pragma unroll 1
     for (int head = from + first_head(); head < team_.heads; head += kHeadsAtOnce) {
@@ -85,7 +85,7 @@ class DecodeBlock {
     }
   }
 
-  /// Writes heads until a sum overflows, and returns how many that was. In a chain, what is written is read at once.
+  /// Merges the splits and writes heads until one overflows. Returns how many; others may already be reading them.
   __device__ __forceinline__ int gather_splits() const {
     int written = team_.heads;
 #pragma unroll 1
@@ -138,7 +138,7 @@ class DecodeBlock {
   int first_box_;
 };
 
-/// The synchronized softmax over the whole context. Not inlined, so that it takes no registers from the usual path.
+/// Does the whole context again with a running maximum. It is not inlined, to take no registers from the usual path.
 template <DType T, int D>
 __device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWork work, int from,
                                        const HeadVectors<D>& vectors, u32 rings) {
@@ -150,7 +150,7 @@ __device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWor
   block.write_alone(from);
 }
 
-/// The block's first `kHeadThreads` run it. `await` returns once the qkv product is there, or in a chain nearly so.
+/// The block's first `kHeadThreads` run it. `await` waits for the qkv GEMM; if `Persistent`, only for most of it.
 template <DType T, int D, bool Unified, bool Persistent, typename Await>
 __device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& work, bool writes_cache,
                                             DecodeMemory<D>& memory, u32 rings, const Await& await) {

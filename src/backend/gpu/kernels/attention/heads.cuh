@@ -1,4 +1,4 @@
-// From the qkv product to one token's finished heads: partial sums, bias, head norms and RoPE; k and v join the cache.
+// Builds one token's heads from the qkv GEMM: adds the partial sums and bias, applies norms and RoPE, caches k and v.
 #pragma once
 
 #include "backend/gpu/kernels/attention/kv_cache.cuh"
@@ -9,7 +9,7 @@ namespace halfweight::gpu {
 inline constexpr int kHeadWarps = 4;
 inline constexpr int kHeadThreads = kHeadWarps * kWarpSize;
 
-/// A barrier of the block's first `kHeadThreads`.
+/// The number of the barrier at which the block's first `kHeadThreads` meet.
 inline constexpr int kHeadBarrier = 1;
 __device__ inline void sync_heads() { sync_named(kHeadBarrier, kHeadThreads); }
 
@@ -17,7 +17,7 @@ struct Team {
   int kv_head;
   int first_head;
   int heads;
-  /// One team of a group writes the cache.
+  /// Whether this is the one team of its KV head that writes the cache.
   bool leads;
 
   __device__ Team(const HeadShape& shape, int index) : kv_head(index / shape.teams_per_group()) {
@@ -37,13 +37,13 @@ inline constexpr int kValueVector = 1;
 inline constexpr int kFirstQueryVector = 2;
 inline constexpr int kHeadVectors = kFirstQueryVector + kTeamHeads;
 
-/// Shared memory.
+/// A team's key, value and queries, in shared memory.
 template <int D>
 struct HeadVectors {
-  /// Zero past the head size and the team's heads. The extra values spread the rows over the banks.
+  /// They are zero past the head size and the team's heads. The extra values spread the rows over the banks.
   alignas(kBankBytes) Half built[kHeadVectors][D + 8];
   alignas(16) float sums[kHeadVectors][D];
-  /// Of each warp's part of a vector.
+  /// For the head norms: the sum of squares of each warp's part of a vector.
   float squares[kHeadVectors][D / 2 / kWarpSize];
 };
 

@@ -6,14 +6,14 @@
 
 namespace halfweight::gpu {
 
-/// For each head, the weighted sums of the values, and in one more quad the level and the total weight.
+/// A warp's or split's result: for each head, the weighted sum of values, and one more quad with the shift and weight.
 template <int D>
 struct Partial {
   static constexpr int kQuads = D / 4;
   float4 quads[kTeamHeads][kQuads + 1];
 };
 
-/// Four channels of one head.
+/// Four channels of one head's result.
 struct Part {
   float4 sum{};
   float shift = kNoScore;
@@ -25,7 +25,7 @@ struct Part {
   }
 };
 
-/// Brings the parts to the highest of their levels, and adds them.
+/// Brings the parts to the highest of their shifts, and adds them.
 template <int Count>
 __device__ __forceinline__ Part rescale_and_add(const Part (&parts)[Count]) {
   Part total;
@@ -36,7 +36,7 @@ __device__ __forceinline__ Part rescale_and_add(const Part (&parts)[Count]) {
   return total;
 }
 
-/// The level is stored relative to `reference`.
+/// The shift is stored relative to `reference`.
 template <DType T, int D>
 __device__ __forceinline__ void store_partial(const RunningAttention<T, D>& attention, const float (&reference)[2],
                                               Partial<D>& partial) {
@@ -65,7 +65,7 @@ __device__ __forceinline__ Part merge_warps(u32 rings, int head, int quad) {
   return rescale_and_add(parts);
 }
 
-/// What a split contributes. Under a unified maximum its level is the reference, 0.
+/// What a split sends. Under a unified maximum it is first brought to the common reference, so its shift is 0.
 template <bool Unified>
 __device__ __forceinline__ Part as_message(const Part& part) {
   const float share = Unified ? fast_exp2(part.shift) : 1;
@@ -92,7 +92,7 @@ __device__ __forceinline__ Part receive(Part total, const Partial<D>* boxes, int
         peek(parts[i].weight, &quads[Partial<D>::kQuads].y, i < count);
         if constexpr (!Unified) peek(parts[i].shift, &quads[Partial<D>::kQuads].x, i < count);
       }
-      deadline.check();  // While the loads are on their way. After them, it would cost the loop over pages registers.
+      deadline.check();  // Here the loads hide it. After them, it would take registers from the loop over pages.
       total = {};
       bool shifts_arrived = true;
 #pragma unroll

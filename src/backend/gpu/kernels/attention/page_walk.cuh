@@ -1,6 +1,6 @@
 // One warp's attention of a team's queries over its share of a request's pages.
 //
-// Both products are transposed, scores = K Q^T and out = V^T P^T, so that the queries are the tensor core's narrow
+// Both GEMMs are transposed, scores = K Q^T and out = V^T P^T, so that the queries are the tensor core's narrow
 // side. A lane holds queries 2 * (lane % 4) and the next: their scores for keys lane / 4 and lane / 4 + 8 of a page,
 // and their outputs for channels lane / 4 and lane / 4 + 8 of each 16.
 #pragma once
@@ -27,9 +27,9 @@ struct PageRing {
   static __device__ u32 piece_at(u32 stage, int row, int piece) {
     return (stage + (row * kRowBytes) + (piece / 8 * kBankBytes)) ^ ((piece ^ row) % 8 * 16);
   }
-  /// To the same piece `rows` further on, where that sum has no carry.
+  /// From a piece's address to that of the same piece `rows` further on. Adding the rows must not carry.
   static __device__ u32 in_row(u32 piece, int rows) { return (piece ^ (rows % 8 * 16)) + (rows * kRowBytes); }
-  /// From a row's piece 0 or 1 to the same one of a later 16 channels.
+  /// From the address of a row's piece 0 or 1 to that of the same piece in a later slice of 16 channels.
   static __device__ u32 in_slice(u32 piece, int slice) {
     return (piece ^ (slice * 32 % kBankBytes)) + (slice * 32 / kBankBytes * kBankBytes);
   }
@@ -40,11 +40,11 @@ struct RunningAttention {
   using Ring = PageRing<D>;
   static constexpr int kSlices = D / 16;
 
-  /// B fragments: channels 2 * (lane % 4) and the next of each eight, of query lane / 4.
+  /// The tensor core's B operand: channels 2 * (lane % 4) and the next of each eight, of query lane / 4.
   u32 queries[2 * kSlices];
   float out[kSlices][4] = {};
   float shift[2] = {kNoScore, kNoScore};
-  /// Of this lane's keys.
+  /// The total weight of the keys that this lane has seen.
   float weight[2] = {};
   float scale;
   float headroom = 0;
@@ -58,7 +58,7 @@ struct RunningAttention {
 
   /// Lane i gives the shared address of piece i / 16 of key i % 16.
   __device__ __forceinline__ void score(u32 key, float (&scores)[4]) const {
-    float halves[2][4] = {};  // Two, so that an instruction need not wait for the one before it.
+    float halves[2][4] = {};  // Two sums, so that an instruction need not wait for the one before it.
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       Fragment a;

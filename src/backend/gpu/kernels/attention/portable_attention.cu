@@ -1,4 +1,4 @@
-// Attention on CUDA cores, with a running maximum, for decoded and for prompt tokens alike. A kernel before finishes
+// Attention on CUDA cores, with a running maximum, for decoded and for prompt tokens alike. A kernel before builds
 // their heads, and one after merges the splits of a decoded token.
 //
 // A block takes one token's team of heads, and walks a range of keys 128 at a time. For each such tile, with a barrier
@@ -23,10 +23,10 @@ struct SplitSums {
   float padding[2];
 };
 
-/// Shared memory.
+/// A block's shared memory.
 template <int D>
 struct Memory {
-  /// The threads that have the same channels.
+  /// This many threads have the same two channels, and share out the keys.
   static constexpr int kShares = 2 * kHeadThreads / D;
 
   alignas(16) float queries[kTeamHeads][D];
@@ -34,7 +34,7 @@ struct Memory {
   const KvCache::Element* keys[kTileKeys];
   float shift[kTeamHeads];
   float weight[kTeamHeads];
-  /// What the last tile's higher level does to earlier weights.
+  /// The factor for earlier weights, after the last tile has raised the shift.
   float shrink[kTeamHeads];
   float2 sums[kTeamHeads][kHeadThreads];
 };
@@ -54,7 +54,7 @@ class Walk {
     __syncthreads();
   }
 
-  /// Afterwards `total` has the result.
+  /// Attends to the keys from `first` up to `end`. Afterwards `total` gives the result.
   __device__ __forceinline__ void run(const TokenRow& token, int first, int end) {
     for (; first < end; first += kTileKeys) {
       const int count = min(kTileKeys, end - first);
@@ -154,7 +154,7 @@ __device__ void write_out(const AttentionArguments& args, int row, int head, int
   row_at(args.out, row, pitch_of(args.shape.heads * dim))[(head * dim) + channel] = narrow(value, T);
 }
 
-/// A team's heads, of one decode item.
+/// Where a team's results for one decode item lie.
 template <int D>
 __device__ SplitSums<D>* split_sums(const AttentionArguments& args, int team, int item) {
   static_assert(kTeamHeads * sizeof(SplitSums<D>) == HeadShape{.head_dim = D}.partial_floats() * sizeof(float));
@@ -162,14 +162,14 @@ __device__ SplitSums<D>* split_sums(const AttentionArguments& args, int team, in
 }
 
 struct Arguments : PrefillRows {
-  /// Else the blocks take decode items.
+  /// Whether a block takes a row of a prompt, and not a decode item.
   bool prefills;
 };
 
 template <DType T, int D>
 __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ Arguments args) {
   __shared__ Memory<D> memory;
-  const int row = args.first_row + static_cast<int>(gridDim.x - 1 - blockIdx.x);  // The longest first.
+  const int row = args.first_row + static_cast<int>(gridDim.x - 1 - blockIdx.x);  // The longest rows start first.
   const DecodeItem item = args.prefills ? DecodeItem{.row = row, .splits = 1, .token = args.tables.rows[row]}
                                         : args.tables.decode_items[blockIdx.x];
   if (item.splits == 0) return;
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ A
   }
 }
 
-/// A block takes a decode item and a head, if that is a token's first split of several, and a thread a channel.
+/// Merges a token's splits. The block of its first split does that for one head, with a thread for each channel.
 template <DType T, int D>
 __global__ void __launch_bounds__(D) merge_splits(const __grid_constant__ AttentionArguments args) {
   const DecodeItem item = args.tables.decode_items[blockIdx.x];

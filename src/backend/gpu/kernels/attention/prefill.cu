@@ -1,10 +1,10 @@
-// Causal attention for segments of several tokens, in two kernels: one finishes every token's heads and fills the
-// cache; the other is FlashAttention over the cache's pages. The build compiles this for each target with tensor
+// Causal attention for segments of several tokens, in two kernels: one builds every token's heads and fills the
+// cache; the other is FlashAttention over the cache's pages. The build compiles this for each kernel set with tensor
 // cores.
 //
 // In the second, a block takes one head and up to 128 tokens.
 // Warps. Two consumer warpgroups take 64 tokens each, and drift apart, so that one's softmax hides behind the other's
-// products. A producer warpgroup follows the page table.
+// GEMMs. A producer warpgroup follows the page table.
 // Shared memory. A ring of tiles: keys, then values, each as swizzled boxes of 64 channels with a row for each key.
 // Barriers. A stage's `full` counts the producers and their copies; its `empty` counts the consumer warps.
 #include "backend/gpu/kernels/attention/build_heads.cuh"
@@ -109,7 +109,7 @@ class Queries {
     }
   }
 
-  /// After the first tile a level rarely has to rise, so the warp votes before it pays for that.
+  /// After the first tile a shift rarely has to rise, so the warp votes before it pays for that.
   __device__ __forceinline__ void raise_shifts(const float (&scores)[kScores]) {
     float seen[2] = {-INFINITY, -INFINITY};
 #pragma unroll
@@ -135,7 +135,7 @@ class Queries {
   Fragment queries_[D / 16];
   float out_[D / 2] = {};
   float shift_[2] = {kNoScore, kNoScore};
-  /// Of this lane's keys.
+  /// The total weight of the keys that this lane has seen.
   float weight_[2] = {};
 };
 

@@ -1,4 +1,4 @@
-// The ring of prefill attention, and each target's producer for it.
+// The ring of key and value tiles in prefill attention, and the producers that fill it on Ampere and on Hopper.
 #pragma once
 
 #include "backend/gpu/kernels/attention/kv_cache.cuh"
@@ -22,7 +22,6 @@ struct Tile {
   static constexpr int kBytes = 2 * kValuesAt;
 };
 
-/// What a block works on.
 template <int D>
 struct Work {
   PrefillItem item;
@@ -39,7 +38,7 @@ struct Work {
   __device__ u32 full(int turn) const { return barriers + (turn % kStages * kBarrierBytes); }
   __device__ u32 empty(int turn) const { return full(turn) + (kStages * kBarrierBytes); }
 
-  /// The KV head's part of a tile's page. Past the segment's end it repeats the last page, which is masked.
+  /// The head page for one of a tile's pages. Past the segment's end it repeats the last page, whose scores are masked.
   __device__ int head_page(const AttentionArguments& args, int turn, int page) const {
     const int position = min(key(turn) + (page * kPageTokens), end_key - 1);
     return KvCache(args).head_page(token, position, static_cast<int>(blockIdx.x) / args.shape.group());

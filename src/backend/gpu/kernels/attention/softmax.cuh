@@ -8,11 +8,11 @@
 
 namespace halfweight::gpu {
 
-/// The level of a query that has seen no key. It is finite, so that the difference of two is a number.
+/// The shift of a query that has seen no key. It is finite, so that the difference of two is a number.
 inline constexpr float kNoScore = -FLT_MAX;
 
-/// A key's weight is 2^(score - level). The level need not be the maximum: it is raised only when a weight would pass
-/// 2^headroom, near the top of the 16-bit type in which weights meet the values.
+/// A key's weight is 2^(score - shift). The shift need not be the maximum score: it is raised only when a weight would
+/// pass 2^headroom, near the top of the 16-bit type in which weights are multiplied by values.
 __device__ constexpr float headroom_of(DType dtype) { return dtype == DType::kFloat16 ? 15 : 60; }
 
 __device__ inline float score_scale(float scale_dim) { return std::numbers::log2e_v<float> * rsqrtf(scale_dim); }

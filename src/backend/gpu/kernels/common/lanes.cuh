@@ -36,13 +36,13 @@ __device__ inline T from_lane(T value, int lane) {
   return HALFWEIGHT_SHUFFLE(, value, lane);
 }
 
-/// From the lane whose index differs in `bit`.
+/// Returns the value of the lane whose index differs from this one's in `bit`.
 template <typename T>
 __device__ inline T from_partner(T value, int bit) {
   return HALFWEIGHT_SHUFFLE(_xor, value, bit);
 }
 
-/// The first `distance` lanes get their own.
+/// Returns the value of the lane `distance` below. The first `distance` lanes get their own.
 template <typename T>
 __device__ inline T from_below(T value, int distance) {
   return HALFWEIGHT_SHUFFLE(_up, value, distance);

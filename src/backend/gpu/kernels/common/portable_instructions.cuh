@@ -1,5 +1,5 @@
-// Plain C++ for those functions of kernels/common/ptx/bits.cuh, mma.cuh and shared.cuh that all targets use. Their
-// contracts are there.
+// Plain C++ for the functions of ptx/bits.cuh, mma.cuh and shared.cuh that every kernel set uses. They are described
+// there.
 #pragma once
 
 #ifdef HALFWEIGHT_HIP
@@ -92,7 +92,7 @@ __device__ inline u32 take_half_if(u32 address, u32 condition) {
   return value;
 }
 
-/// `threads` must be the whole block.
+/// Here `threads` must be the whole block.
 __device__ inline void sync_named(int /*barrier*/, int /*threads*/) { __syncthreads(); }
 __device__ inline void fence_bulk_copies() {}
 

@@ -1,4 +1,4 @@
-// What the code of all targets is written in: single instructions as PTX, or their equivalents in plain C++.
+// The instructions that code for all kernel sets is written in: as PTX, or as their equivalents in plain C++.
 #pragma once
 
 #ifdef HALFWEIGHT_PORTABLE

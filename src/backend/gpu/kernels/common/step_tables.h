@@ -7,7 +7,7 @@
 namespace halfweight::gpu {
 
 struct TokenRow {
-  /// Or `kLastDrawn`.
+  /// The token's id, or `kLastDrawn`.
   Token token = 0;
   int slot = 0;
   int position = 0;
@@ -19,7 +19,7 @@ HALFWEIGHT_SHARED inline Token token_id(const TokenRow& row, const Token* last_d
   return row.token == kLastDrawn ? last_drawn[row.slot] : row.token;
 }
 
-/// One share of the context of a decoded token. A token's splits are consecutive; padding has none.
+/// One split of a decoded token's context. A token's splits are consecutive, and an item that pads has no `splits`.
 struct DecodeItem {
   int row = 0;
   int split = 0;
@@ -34,7 +34,7 @@ inline constexpr int kSplitsAtOnce = 17;
 inline constexpr int kMaxPersistentRows = 8;
 inline constexpr int kPrefillItemTokens = 128;
 
-/// Consecutive tokens of a longer segment.
+/// Up to `kPrefillItemTokens` consecutive tokens of a prompt, which one block attends for.
 struct PrefillItem {
   int row = 0;
   int count = 0;
@@ -42,15 +42,15 @@ struct PrefillItem {
 
 /// All that kernel launches depend on: steps of one shape can replay one graph.
 struct StepShape {
-  /// They come first: the rows of one-token segments, or all of a step that verifies.
+  /// The rows that take decode attention come first: those of one-token segments, or all of a step that verifies.
   int decode_rows = 0;
   int rows = 0;
   int samples = 0;
   int decode_items = 0;
   int prefill_items = 0;
-  /// Whether decode rows attend to each other.
+  /// Whether the step verifies drafts, so that decode rows attend to each other.
   bool verifies = false;
-  /// A few tokens decode over little context, so the hand-overs between kernels weigh, and a chain can take the step.
+  /// Whether it takes the persistent kernel, which pays when a few tokens decode over little context.
   bool persistent = false;
 
   auto operator<=>(const StepShape&) const = default;

@@ -25,7 +25,7 @@ __device__ inline float2 widen_pair(u32 pair) {
   return {widen_half(pair & 0xFFFFU, T), widen_half(pair >> 16U, T)};
 }
 
-/// One row of all the banks.
+/// The width of shared memory: one word in each of its banks.
 inline constexpr int kBankBytes = 128;
 
 #ifdef HALFWEIGHT_HIP

@@ -10,7 +10,7 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-// Tall matrices, which are the ones that end here, have up to three partial sums.
+// The loads in flight for an output. The tall matrices whose GEMMs end here have up to three partial sums.
 constexpr int kDepth = 3;
 
 struct Arguments {

@@ -6,11 +6,11 @@
 
 namespace halfweight::gpu {
 
-/// Writes the activation of the product.
+/// A GEMM's epilogue as a kernel of its own; see `Epilogue`.
 void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
                        Stream stream);
 
-/// Writes the product out as [token][pitch].
+/// Adds up a GEMM's partial sums into `out`, as [token][pitch].
 void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream);
 
 /// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.

@@ -19,7 +19,7 @@ struct Arguments {
   Half* out;
 };
 
-/// Exact for a 12-bit code; levels are rounded.
+/// Applies a row's scale. That is exact for a 12-bit code, but rounds quantized levels.
 template <DType T>
 __device__ u32 scale_pair(u32 pair, float scale) {
   const float2 values = widen_pair<T>(pair);
@@ -28,7 +28,7 @@ __device__ u32 scale_pair(u32 pair, float scale) {
 
 using PlainRow = uint4[kRowPieces + 1];  // The extra piece spreads rows over the banks.
 
-/// `rows` are the strip's.
+/// Writes a decoded word into the strip's `rows`.
 __device__ __forceinline__ void store_word(const DenseWord& a, int word, PlainRow* rows) {
 #pragma unroll
   for (int i = 0; i < 4 * format::kStepsPerWord; ++i) {
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   }
   sync_warp();
 
-  await_inputs();  // The previous product may still be reading `out`.
+  await_inputs();  // The previous GEMM may still be reading `out`.
   const int column = (static_cast<int>(blockIdx.x) * format::kTileColumns) + (lane % kRowPieces * kPieceValues);
 #pragma unroll
   for (int i = 0; i < format::kStepSize; i += kWarpSize / kRowPieces) {

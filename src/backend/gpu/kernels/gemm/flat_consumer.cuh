@@ -6,7 +6,7 @@
 
 namespace halfweight::gpu::flat {
 
-/// One consumer warp's way through its block's items.
+/// Takes one consumer warp through its block's items.
 template <typename K>
 class Consumer {
  public:
@@ -41,11 +41,11 @@ class Consumer {
         await_phase_watched<true>(stage.full(1), stage.parity());
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
-        ring_.release(stage.empty());  // Its tiles; the next release speaks for its x.
+        ring_.release(stage.empty());  // This frees the tiles. Its x is in use until the next release.
         if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
       } else if constexpr (K::kLooksAhead && K::kTokens == 64 && K::kGroups == 4) {
-        // The warpgroup meets once an item, not twice. With fewer tokens or groups that gains nothing.
+        // Decoding both words first lets the warpgroup meet once per item. That helps only this tile.
         decoder_ = await_tile();
         current.decode(1, second);
         sums.add(first, stage.x());
@@ -87,7 +87,7 @@ class Consumer {
   Decoder decoder_;
 };
 
-/// `adjust` may change the sums of each band before they are delivered.
+/// Multiplies the items from `first` up to `last`. `adjust` may change each band's sums before they are delivered.
 template <typename K, typename Adjust>
 __device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, int first, int last, int warp,
                                          const Adjust& adjust) {

@@ -1,11 +1,10 @@
 // What a consumer warp of the flat kernel does with its sums for one band: it leaves them as partial sums for the next
-// kernel, or it takes part in finishing the product.
+// kernel, or it takes part in the fused epilogue.
 //
-// To finish, the run that starts a band collects the sums of the band's other runs, each of which starts with that band
-// and sends them through its own mailbox. A kernel of its own uses each mailbox once, and leaves it empty. A chain uses
-// it in every layer, and tags the sums instead.
-//
-// A block thus waits only for blocks of a lower index; runtime/launch.cuh says why those have started.
+// For the epilogue, the split that starts a band collects the sums of the band's other splits, each of which sends them
+// through its own mailbox. A separate kernel uses each mailbox once, and leaves it empty. The persistent kernel uses it
+// in every layer, and tags the sums instead. A block waits only for blocks of a lower index; runtime/launch.cuh says
+// why those have started.
 #pragma once
 
 #include "backend/gpu/kernels/gemm/activation.cuh"
@@ -60,7 +59,7 @@ class BandEpilogue {
   static constexpr int kBandRows = K::kGroups * format::kTileRows;
   static constexpr int kQuads = K::Sums::kValues / 4;
   static constexpr int kConsumers = K::kConsumerWarps * kWarpSize;
-  /// A thread has this many quads of a sender in flight.
+  /// A thread has loads in flight for this many of a sender's quads, which are groups of four sums.
   static constexpr int kBatch = K::kGroups == 2 && kQuads % 8 == 0 ? 8 : std::min(kQuads, 4);
   static constexpr int kSenders = kQuads <= 4 ? 2 : 1;
 
@@ -140,7 +139,7 @@ class BandEpilogue {
     __syncwarp();
   }
 
-  /// `row` is the warp's first. A transposition gives each lane two consecutive outputs of one token.
+  /// Writes the activations from `row` on. A transposition gives each lane two consecutive outputs of one token.
   __device__ __forceinline__ void write_activated(const Values& values, int row) const {
     static_assert(kActivations == 3, "apply the new activation here");
     const bool gates = args_.epilogue.activation == Activation::kSwiGlu;

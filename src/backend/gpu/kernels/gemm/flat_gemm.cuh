@@ -3,7 +3,7 @@
 // The weights are the tensor core's A operand and go from shared memory through the decoder straight into registers.
 // The tokens are its N dimension, so they pad to 8, not 64. Work is divided as `StreamK` describes, one block an SM.
 //
-// - Warps. Each consumer warpgroup owns one tile of every item. The target's producer warps follow them.
+// - Warps. Each consumer warpgroup owns one tile of every item. The kernel set's producer warps follow them.
 // - Shared memory. The decoders' scratch; for each stage of a ring, an item's columns of x as two swizzled boxes; and a
 //   pool for the stages' tiles.
 // - Barriers. A stage's `full` counts the producers and their copies; its `empty` counts consumer warps.

@@ -12,13 +12,13 @@ namespace halfweight::gpu {
 /// What one block of the flat kernel accumulates at once.
 struct FlatTile {
   int tokens = 0;
-  /// Warpgroups, of 64 matrix rows each.
+  /// The consumer warpgroups, each of which takes 64 rows of the matrix.
   int groups = 0;
 
-  /// Too few tokens for a tensor core's narrow side: the tile is multiplied on CUDA cores.
+  /// Whether the tile has too few tokens for tensor cores, and so is multiplied on CUDA cores.
   [[nodiscard]] constexpr bool is_gemv() const { return tokens < 8; }
 
-  /// Sparse tensor cores outrun L2, unless the blocks of two chunks share each copy of a tile.
+  /// Whether two chunks' blocks pair up to share each copy of a tile. Sparse tensor cores would otherwise outrun L2.
   [[nodiscard]] constexpr bool pairs(format::Codec codec) const {
     return codec.mask == format::Mask::kTwoFour && groups == 4 && tokens > 64;
   }
@@ -27,8 +27,8 @@ struct FlatTile {
     return schedule.chunk_tokens == tokens && schedule.band_rows == groups * format::kTileRows;
   }
 
-  /// Whether a codec has this kernel on a target with tensor cores. Slots are for tensor cores, and a surplus needs
-  /// room in shared memory. Quantized codecs do without the kernels that gain least, which keeps the build short.
+  /// Whether Hopper's or Ampere's set has this kernel for the codec. 2:4 operands need tensor cores, and a three-layer
+  /// tile room in shared memory. Quantized codecs do without the kernels that gain least, to keep the build short.
   [[nodiscard]] constexpr bool suits(format::Codec codec, KernelSet set) const {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
     if (set == KernelSet::kAmpere)
@@ -51,19 +51,18 @@ inline constexpr auto kFlatTiles = std::to_array<FlatTile>({
     {96, 4}, {96, 2}, {128, 4}, {128, 2}, {192, 2}, {256, 2}});
 // clang-format on
 
-/// The persistent kernel has this one.
 inline constexpr FlatTile kPersistentTile{.tokens = kMaxPersistentRows, .groups = 4};
-/// The portable kernel has this one, and so many blocks on an SM.
+/// The portable kernel has one tile, and runs this many blocks on an SM.
 inline constexpr FlatTile kPortableTile{.tokens = 8, .groups = 1};
 inline constexpr int kPortableBlocks = 6;
 
 /// Whether the codec has a GEMV beside the flat GEMM.
 bool has_gemv(const DeviceInfo& device, format::Codec codec);
 
-/// The tile for a product, with at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the flat GEMM's padding.
+/// Chooses a GEMM's tile, of at least `least_tokens` tokens: 1 allows a GEMV, and 8 is the narrowest on tensor cores.
 FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int tokens, int least_tokens);
 StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile);
-/// Whether the flat kernel finishes such a product sooner than a second kernel would.
+/// Whether the epilogue is faster fused into the flat kernel than as a second kernel.
 bool fuses_epilogue(const StreamK& schedule);
 
 struct FlatProblem {
@@ -71,9 +70,9 @@ struct FlatProblem {
   const Half* x = nullptr;
   int tokens = 0;
   StreamK schedule;
-  /// Either `schedule.floats()` for the partial sums,
+  /// Without an epilogue, room for `schedule.floats()` partial sums.
   float* partials = nullptr;
-  /// or the finished product, and `schedule.mailbox_floats()` from `make_mailboxes`.
+  /// With one, `mailboxes` must have `schedule.mailbox_floats()` floats from `make_mailboxes`.
   Epilogue epilogue;
   float* mailboxes = nullptr;
 };
@@ -89,10 +88,10 @@ void launch_expand(const PackedMatrix& matrix, int first_row, int rows, Half* ou
 
 namespace flat {
 
-/// A box of x has a whole group of swizzled rows.
+/// A box is what one bulk copy brings of x: 64 columns, for a whole number of groups of eight swizzled rows.
 constexpr int box_rows(int tokens) { return round_up(tokens, 8); }
 
-/// A product, but for x.
+/// The flat kernel's arguments, except for x.
 struct Work {
   TileView matrix;
   StreamK schedule;
@@ -100,17 +99,17 @@ struct Work {
   Epilogue epilogue;
   float* partials;
   float* mailboxes;
-  /// Of the matrix's rows.
+  /// The pitch of the result, which has a value for each row of the matrix.
   int pitch;
   int tokens;
-  /// The ring.
+  /// The ring's stages, and the shared memory for their tiles.
   int stages;
   int pool_bytes;
-  /// In a chain, the lowest bit of each sum that goes to `partials` or `mailboxes`.
+  /// In the persistent kernel, the lowest bit of each sum that goes to `partials` or `mailboxes`.
   std::uint32_t tag;
 };
 
-/// Leaves the ring to the kernel's launch.
+/// Fills in all but the ring, which the kernel's launch sizes.
 Work work_for(const PackedMatrix& matrix, const FlatProblem& problem);
 
 }  // namespace flat

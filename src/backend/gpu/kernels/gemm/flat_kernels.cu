@@ -1,4 +1,4 @@
-// From a tile to its kernel. The build compiles this once for each target and codec.
+// From a tile to its kernel. The build compiles this once for each kernel set and codec.
 
 #include <algorithm>
 #include <stdexcept>
@@ -9,9 +9,9 @@ namespace halfweight::gpu {
 namespace flat {
 namespace {
 
-// Leaves an SM's other shared memory to decode attention.
+// With few tokens the ring takes no more than this, which leaves room on the SM for decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
-// For the blocks of the next kernel, each of which needs 1 KB to wait beside this one.
+// Left free for the blocks of the next kernel, each of which needs 1 KB to wait beside this one.
 constexpr int kSpareBytes = 4 * 1024;
 
 template <typename K>
@@ -29,7 +29,7 @@ void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream st
   while (args.stages > kEarlyStages && needed(args.stages) > available) --args.stages;
   args.pool_bytes = available - (args.stages * K::kXBytes);
   if (args.pool_bytes < least_pool) throw Error("this GPU has too little shared memory for the matrix's tiles");
-  // That is over half an SM's: where two blocks fit, dependent launch gives some SMs two of one grid and others none.
+  // This takes over half of an SM's shared memory. If two blocks fitted, some SMs would get two and others none.
   launch<multiply<K>>({.blocks = dim3(args.schedule.chunks, args.schedule.splits),
                        .threads = K::kThreads,
                        .shared_bytes = static_cast<std::size_t>(available + kOtherBytes),

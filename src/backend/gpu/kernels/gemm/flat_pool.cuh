@@ -5,7 +5,7 @@
 
 namespace halfweight::gpu::flat {
 
-/// One lane's part of a round of items: one tile.
+/// The tile that one lane fetches. The warp's lanes together hold a round of `kRound` items.
 template <typename K>
 struct Fetch {
   static constexpr int kRound = kWarpSize / K::kGroups;
@@ -22,7 +22,7 @@ struct Fetch {
     const int tile_row = tile_row_of<K>(args, item / args.schedule.items_per_band, group());
     if (item >= last) return;
     const u32 index = (tile_row * args.matrix.tiles_per_row) + tile_column;
-    if (args.matrix.stride != 0) {  // That saves a trip to memory.
+    if (args.matrix.stride != 0) {  // Tiles of one size need no look-up in the index.
       start = index * args.matrix.stride, end = start + args.matrix.stride;
     } else {
       start = args.matrix.starts[index], end = args.matrix.starts[index + 1];
@@ -83,7 +83,7 @@ class Pool {
     return from_lane(lap_ + end_ - fetch.room(), turn * K::kGroups);
   }
 
-  /// Where this lane's tile ends: the start of its lap, and the rest.
+  /// Where this lane's tile ends: the start of its lap around the pool, and the offset from there.
   u32 lap_ = 0;
   u32 end_ = 0;
   /// Lane s remembers the item that stage s had last.
@@ -91,8 +91,8 @@ class Pool {
   u32 stage_parity_ = 1;
 };
 
-/// In place of a `Pool`, for tiles of one size: each has a slot in its stage. Paired blocks keep shared memory so busy
-/// that a pool's shuffles would make their few stages late.
+/// Replaces the `Pool` for tiles of one size, which each have a fixed place in their stage. Paired blocks keep shared
+/// memory so busy that a pool's shuffles would delay their few stages.
 template <typename K>
 struct FixedPlaces {
   static constexpr int kPlaceBytes = most_room(format::kRunsAt);

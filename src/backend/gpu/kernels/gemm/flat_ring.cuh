@@ -1,4 +1,4 @@
-// What the flat kernel's producer and consumers share: its configuration and the ring.
+// What the flat kernel's producer and consumers share: its configuration, and the ring of stages in shared memory.
 #pragma once
 
 #include <algorithm>
@@ -24,15 +24,15 @@ constexpr int most_room(int tile_bytes) {
   return round_up(tile_bytes + kLineBytes - format::kTileAlignment, kLineBytes);
 }
 
-/// In shared memory.
+/// The ring's barriers and the addresses of its tiles, in shared memory.
 struct RingControl {
   /// [word][full, empty][stage].
   u64 barriers[2 * format::kWords * kMaxStages];
   u32 tiles[kMaxStages][kMaxGroups];
 };
 
-/// Where decoding takes longest, a warp on Hopper finds the next tile's pivots beside its work on this one. A chain has
-/// no room for two items of a 16-bit bitmap's largest tiles.
+/// Whether a warp prepares the next tile's decoder beside its work on this one, which pays where decoding takes
+/// longest. The persistent kernel has no room for two items of a 16-bit bitmap's largest tiles.
 constexpr bool looks_ahead(format::Codec codec, FlatTile tile, bool persistent) {
   return is_bitmap(codec) && tile.tokens <= 64 && !(persistent && codec.values == format::ValueCode::kBits16);
 }
@@ -50,14 +50,14 @@ struct Config : D {
   static constexpr int kTokens = Tile.tokens;
   static constexpr int kGroups = Tile.groups;
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
-  /// The accumulators need registers that only a whole producer warpgroup can give up.
+  /// Whether the accumulators need more registers than a warp starts with, which a whole producer warpgroup gives up.
   static constexpr bool kWide = kTokens * kGroups > 256;
   static constexpr bool kLooksAhead = kOnHopper && looks_ahead(D::kCodec, Tile, Persistent);
-  /// Where the products take longest, a warp decodes the next word while they run. The ring then has few stages, so
-  /// a stage's second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
+  /// Whether a warp decodes the next word while the tensor cores multiply. The ring then has few stages, so a stage's
+  /// second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
   static constexpr int kFewestTiles = kOnHopper ? fewest_tiles(kGroups, kEarlyStages, kLooksAhead) : kGroups;
-  /// In a chain, tiles arrive long before x, which has barriers of its own. A warp decodes a whole item without it.
+  /// In the persistent kernel, tiles arrive long before x, which therefore has barriers of its own.
   static constexpr bool kPersistent = Persistent;
   static constexpr bool kPairs = Tile.pairs(D::kCodec);
   static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
@@ -74,7 +74,7 @@ struct Config : D {
 };
 
 __device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }
-/// Later runs start first; see flat_epilogue.cuh.
+/// Later splits get lower block indices, so that they start first; flat_epilogue.cuh says why.
 __device__ inline int own_split() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
 
 /// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
@@ -94,7 +94,7 @@ struct Place {
   u32 parity = 0;
 };
 
-/// Walks the ring.
+/// One warp's position in the ring, and the addresses of the stage there.
 template <typename K>
 class Ring {
  public:

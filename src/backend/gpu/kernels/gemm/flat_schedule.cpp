@@ -10,7 +10,7 @@ namespace {
 constexpr int kShortSplit = 8;
 constexpr int kShortestSplit = 4;
 
-/// Where the chunks do not divide the SMs well, the blocks take a few turns on them.
+/// The splits that fill the GPU. Where the chunks do not divide the SMs well, the blocks take a few turns on them.
 int count_splits(const DeviceInfo& device, int chunks) {
   constexpr int kMaxTurns = 4;
   const int blocks = device.multiprocessors * (device.kernel_set == KernelSet::kPortable ? kPortableBlocks : 1);
@@ -19,7 +19,7 @@ int count_splits(const DeviceInfo& device, int chunks) {
   return std::max(1, turns * blocks / chunks);
 }
 
-/// Keeps as many SMs busy as it can.
+/// The schedule that keeps the most SMs busy.
 StreamK schedule_evenly(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
   StreamK schedule{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
   schedule.chunks = ceil_div(tokens, schedule.chunk_tokens);
@@ -27,15 +27,15 @@ StreamK schedule_evenly(const DeviceInfo& device, const MatrixShape& matrix, int
   schedule.items_per_band = ceil_div(matrix.columns, format::kTileColumns);
   schedule.items = ceil_div(matrix.rows, schedule.band_rows) * schedule.items_per_band;
   schedule.splits = std::min(count_splits(device, schedule.chunks), schedule.items);
-  // Runs that end with their bands write fewer partial sums, which can be worth a few idle SMs.
+  // Splits that end where bands do write fewer partial sums, which can be worth a few idle SMs.
   const int length = ceil_div(schedule.items, schedule.splits);
   const bool aligned = schedule.items_per_band % length == 0 || length % schedule.items_per_band == 0;
   if (tile.tokens >= 32 && aligned && schedule.items % length == 0) schedule.splits = schedule.items / length;
   return schedule;
 }
 
-/// A long product's time, in items, as fitted to an H100. Only runs that are at the same column of their bands share
-/// their reads of the input, which matters as that outgrows L2.
+/// Estimates the time of a GEMM with many tokens, in items, as fitted to an H100. Only splits that are at the same
+/// column of their bands share their reads of x, which matters as x outgrows L2.
 double estimate(const DeviceInfo& device, const StreamK& schedule, double input_bytes) {
   constexpr double kStartItems = 8;
   constexpr double kSumItems = 3;
@@ -64,7 +64,7 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
   };
   const int widest = std::ranges::find_if(std::views::reverse(kFlatTiles), suits)->tokens;
   int chunks = ceil_div(tokens, widest);
-  // A small matrix's time goes to its partial sums. More chunks mean fewer runs, and so fewer of those.
+  // A small matrix spends its time on partial sums. More chunks mean fewer splits, and so fewer partial sums.
   for (; find(chunks).tokens > 64 && count_splits(device, 2 * chunks) < count_splits(device, chunks); chunks *= 2) {
     const StreamK schedule = schedule_evenly(device, matrix, tokens, {.tokens = find(chunks).tokens, .groups = 2});
     if (schedule.items / schedule.splits >= std::min(kShortestSplit, schedule.items_per_band)) break;
@@ -72,8 +72,7 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
   if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
   FlatTile tile = find(chunks);
   if (tile.tokens < 32 || tile.groups == 2) return tile;
-  // A lower band halves the partial sums, which weigh more the fewer items a block has. But it leaves half the warps
-  // to decode.
+  // Half as many warpgroups write half the partial sums, which matters when a block has few items, but decode slower.
   const StreamK schedule = schedule_evenly(device, matrix, tokens, tile);
   const bool decodes = is_bitmap(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
   if (!decodes || schedule.items / schedule.splits < kShortSplit) tile.groups = 2;
@@ -95,8 +94,7 @@ StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int t
 }
 
 bool fuses_epilogue(const StreamK& schedule) {
-  // One SM collects a band's sums, so they should be few. With few tokens, the second kernel hides behind the next
-  // product's start.
+  // One SM collects a band's sums, so there should be few. With few tokens, a second kernel hides behind the next GEMM.
   return schedule.splits > 0 && 4 * schedule.items >= 3 * schedule.splits * schedule.items_per_band &&
          schedule.chunk_tokens >= 16;
 }

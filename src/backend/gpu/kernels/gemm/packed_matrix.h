@@ -19,7 +19,7 @@ struct TileView {
   /// The size of the tile grid.
   int tile_rows = 0;
   int tiles_per_row = 0;
-  /// From each start to the next, if all tiles have one size; else 0.
+  /// The distance from each start to the next, if all tiles have one size. Otherwise 0.
   std::uint32_t stride = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED const std::uint8_t* tile(std::uint32_t start) const {

@@ -1,4 +1,4 @@
-// The result of a matrix product, as fp32 partial sums. The kernel that consumes it adds them in a fixed order, so the
+// The result of a GEMM, as fp32 partial sums. The kernel that consumes it adds them in a fixed order, so the
 // reduction is deterministic and takes no launch of its own.
 #pragma once
 
@@ -8,10 +8,10 @@
 
 namespace halfweight::gpu {
 
-/// How the flat kernel divides a product. A band is some rows of the matrix, and an item is one column of a band's
-/// tiles. A block takes one of some equal runs of items, for one chunk of the tokens. The chunks of a run thus read the
-/// same tiles at the same time, and all but the first find them in L2. For each band that it touches, a block writes a
-/// partial sum, [token][row], into a slot.
+/// The stream-K schedule of a flat GEMM. A band is the rows of the matrix that a block multiplies at once, and an item
+/// is one column of a band's tiles. The items, band after band, are cut into equal splits, and the tokens into chunks.
+/// A block takes one split for one chunk, and writes a [token][row] partial sum for each band that it touches. A
+/// split's chunks read the same tiles at the same time, so all but the first find them in L2.
 struct StreamK {
   int band_rows = 0;
   int chunk_tokens = 0;
@@ -35,10 +35,10 @@ struct StreamK {
     return ((split + band) * chunks) + chunk;
   }
   [[nodiscard]] HALFWEIGHT_SHARED int partial_floats() const { return band_rows * chunk_tokens; }
-  /// From one partial sum of an output to the next.
+  /// The distance from one partial sum of an output to the next.
   [[nodiscard]] HALFWEIGHT_SHARED int term_stride() const { return chunks * partial_floats(); }
   [[nodiscard]] std::size_t floats() const { return static_cast<std::size_t>(splits + bands()) * term_stride(); }
-  /// A box for each block holds all its accumulators, which have room for eight tokens or more.
+  /// A fused epilogue has a mailbox for each block, as large as its accumulators, which hold eight tokens or more.
   [[nodiscard]] std::size_t mailbox_floats() const {
     return static_cast<std::size_t>(splits) * chunks * band_rows * round_up(chunk_tokens, 8);
   }
@@ -49,7 +49,7 @@ struct StreamK {
 inline constexpr int kGatedRows = 8;
 HALFWEIGHT_SHARED constexpr int gate_row(int output) { return output + (output / kGatedRows * kGatedRows); }
 
-/// out = activation(product + bias), in the matrix's 16-bit type, as [token][pitch].
+/// What follows a GEMM: out = activation(sums + bias), in the matrix's 16-bit type, as [token][pitch].
 struct Epilogue {
   /// One for each row, padded to the pitch; or null.
   const float* bias = nullptr;
@@ -67,10 +67,10 @@ struct PartialSums {
   const float* data = nullptr;
   /// One for each row, padded to the pitch; or null.
   const float* bias = nullptr;
-  /// With no runs, the product is a plain [token][pitch] array.
+  /// If it has no splits, `data` is a plain [token][pitch] array.
   StreamK schedule;
   int pitch = 0;
-  /// Within a chain, a partial sum has arrived once this is its lowest bit.
+  /// Within the persistent kernel, a partial sum has arrived once this is its lowest bit.
   std::uint32_t tag = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED Terms terms(int token, int row) const {

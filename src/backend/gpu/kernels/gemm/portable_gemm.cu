@@ -1,7 +1,7 @@
-// The flat GEMM on CUDA cores: up to eight tokens times a packed matrix, through the decoders of the other targets.
+// The flat GEMM on CUDA cores: up to eight tokens times a packed matrix, through the decoders of the other kernel sets.
 //
-// A block takes one run of `StreamK`, and each of its warps a strip of every tile. It copies a tile and its columns of
-// x into shared memory, and multiplies them, with a barrier after each. An SM's other blocks hide the copy.
+// A block takes one split of `StreamK`, and each of its warps a strip of every tile. It copies a tile and its columns
+// of x into shared memory, and multiplies them, with a barrier after each. An SM's other blocks hide the copy.
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/gemm/decoder.cuh"

@@ -10,18 +10,18 @@
 
 namespace halfweight::gpu {
 
-/// Only named, by the portable kernels: they never wait for each other.
+/// The portable kernels never wait for each other, and need only this declaration.
 class Deadline;
 
-#ifndef HALFWEIGHT_HIP  // Its vectors have these.
+#ifndef HALFWEIGHT_HIP  // HIP's vectors have these operators already.
 __device__ inline void operator+=(float2& a, float2 b) { a.x += b.x, a.y += b.y; }
 __device__ inline void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
 __device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 #endif
 
-/// Sums `Count` vectors of consecutive outputs of a product. `locate` does the index arithmetic, and belongs before
-/// `await_inputs`; `add_up` then has `Depth` loads in flight for each, so that it usually takes one trip to L2.
-/// If `Persistent`, it repeats them until every partial sum has the product's tag.
+/// Adds up `Count` vectors of a GEMM's consecutive outputs. `locate` does the index arithmetic, and belongs before
+/// `await_inputs`. `add_up` then has `Depth` loads in flight for each, so that it usually takes one trip to L2. If
+/// `Persistent`, it repeats the loads until every partial sum has the expected tag.
 template <typename Vector, int Count, int Depth, bool Persistent = false>
 class Reduction {
  public:
@@ -56,12 +56,12 @@ class Reduction {
       if constexpr (Persistent) {
 #pragma unroll
         for (int i = (Used * Depth) - 1; i >= 0; --i) late |= untagged(loaded[i / Depth][i % Depth], partials.tag);
-        // A repeat takes the same way round as a further batch, or the compiler would keep every address in registers.
+        // A retry goes round the same loop as the next batch does, or every address would stay in registers.
         done += opaque(late) % 2 == 0 ? Depth : 0;
       } else {
         done += Depth;
       }
-      // Last first: in load order, the compiler would start adding, and so waiting, before it has issued every load.
+      // Adds the last load first. Otherwise the compiler would start adding, and so waiting, before all are issued.
 #pragma unroll
       for (int i = (Used * Depth) - 1; i >= 0; --i) {
         if (late % 2 == 0) sums_[i / Depth] += loaded[i / Depth][i % Depth];

@@ -43,7 +43,7 @@ class SlotDecoder {
   static_assert(V == format::ValueCode::kBits16, "slots hold only 16-bit values");
   static constexpr bool kHasSurplus = M == format::Mask::kThreeLayer;
   using Word = SparseWord<kHasSurplus ? 2 : 1>;
-  /// For each warp.
+  /// The scratch memory that each warp needs.
   static constexpr int kScratchBytes = kHasSurplus ? format::kOperandBytes : 0;
 
   /// Makes scratch memory ready for the first tile, and returns it.
@@ -130,7 +130,7 @@ class SlotDecoder {
     sync_warp();
   }
 
-  /// Each lane takes a run. One scan of both lengths tells it where that starts.
+  /// Each lane takes one `MoveRun`. A prefix sum of the runs' two lengths tells it where its own starts.
   __device__ __forceinline__ void make_moves(u32 first, u32 end) const {
     const auto start = shared_at<short2>(tile_ + format::kMoveStartsAt + (strip_ * sizeof(format::MoveStart)));
     u32 covered = 0;

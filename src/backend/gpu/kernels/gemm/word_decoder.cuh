@@ -22,8 +22,8 @@ class WordDecoder {
   static constexpr int kScratchBytes = 0;
   static __device__ u32 prepare(u32 scratch) { return scratch; }
 
-  /// Finds where the lane's values lie. That is a long chain of few instructions, so a caller does well to construct
-  /// the next tile's decoder beside the work on this one.
+  /// Finds where the lane's values lie. That takes few instructions, but each waits for the last, so a caller does well
+  /// to construct the next tile's decoder beside the work on this one.
   __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/)
       : tile_(tile), strip_(strip), lane_(lane_index()) {
     if constexpr (V == format::ValueCode::kBits12 || (kBitmap && V == format::ValueCode::kBits16)) {
@@ -90,7 +90,7 @@ class WordDecoder {
     return and_or(codes, format::kCodeBits * kEachByte, format::kCodeBase * kEachByte);
   }
 
-  /// From the pivot of the lane before to this one's, a byte for each of a word's steps. Between them, the stream has
+  /// The distances from the previous lane's pivot to this one's, a byte for each of a word's steps. Between the two lie
   /// that lane's elements 0 to 3 and this one's 7 to 4.
   static __device__ u32 pivot_distances(u32 mask, u32 mask_before) {
     const u32 between = permute(mask_before, mask, 0x7610);
@@ -169,7 +169,7 @@ class WordDecoder {
     }
   }
 
-  /// Patches the fragments in their registers, so that a residual costs the same at every batch size. Most words have
+  /// Patches the fragments in their registers, so that an outlier costs the same at every batch size. Most words have
   /// none, and the branch is the same for the whole warp.
   __device__ __forceinline__ void apply_outliers(int word, Word& a) const {
     const u32 middle = header_.y & 0xFFFFU;

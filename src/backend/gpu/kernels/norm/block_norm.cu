@@ -1,4 +1,4 @@
-// A block takes a token. With many tokens each thread takes several quads, so that an SM has more loads in flight.
+// The portable norm: a block takes a token. With many tokens each thread takes more channels, for more loads in flight.
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/norm/normalize.cuh"

@@ -1,5 +1,5 @@
-// A cluster takes a token, and each thread four channels. With few tokens the cluster is wide, so that many SMs share
-// the partial sums.
+// Hopper's norm: a cluster takes a token, and each thread four channels. With few tokens the cluster is wide, so that
+// many SMs share the work of adding up the partial sums.
 #include <algorithm>
 #include <bit>
 

@@ -1,4 +1,3 @@
-// The small kernels between matrix products. Each sums the `PartialSums` that it is given on the way.
 // Activations are [token][pitch], and vectors are padded with zeros to the pitch.
 #pragma once
 
@@ -10,13 +9,13 @@ namespace halfweight::gpu {
 
 inline constexpr int kMaxHiddenSize = 16384;
 
-/// Brings the residual stream up to date, and normalizes it.
+/// A norm brings the residual up to date, and then normalizes it.
 struct NormArguments {
   float* residual = nullptr;
   int hidden_size = 0;
   DType dtype = DType::kBFloat16;
 
-  /// If set, the residual starts anew, as the sum of the rows' entries in those of the two tables that are set.
+  /// If `rows` is set, the residual starts anew, as each row's token embedding plus its position embedding, if any.
   const TokenRow* rows = nullptr;
   const Half* embeddings = nullptr;
   const Half* positions = nullptr;
@@ -29,7 +28,7 @@ struct NormArguments {
   const float* bias = nullptr;
   float epsilon = 0;
   bool replaces_residual = false;
-  /// If set, it receives the result.
+  /// Where the normalized values go, or null.
   Half* out = nullptr;
   /// If set, row i of out belongs to this sample's token, and the residual is left as it was.
   const SampleRequest* samples = nullptr;

@@ -1,8 +1,8 @@
-// Brings a thread's channels of one token's residual stream up to date, and normalizes them.
+// Brings a thread's channels of one token's residual up to date, and normalizes them.
 //
-// The residual stream has no flag and no fence. Within a chain, each of its values must therefore belong to one thread,
-// the only one that reads or writes it: every norm has to give the same token and channels to the same thread. The
-// head's norm takes its tokens from the samples, so a chain takes only steps whose samples are its rows, in order.
+// The residual has no flag and no fence. Within the persistent kernel, each of its values must therefore belong to one
+// thread, the only one that reads or writes it: every norm has to give the same token and channels to the same thread.
+// The head's norm takes its tokens from the samples, so a persistent step's samples must be its rows, in order.
 #pragma once
 
 #include "backend/gpu/kernels/gemm/reduce.cuh"
@@ -36,9 +36,9 @@ __device__ inline float norm_scale(const NormArguments& args, float mean_square)
   return isinf(mean_square) ? mean_square : rsqrtf(mean_square + args.epsilon);
 }
 
-/// A thread takes `Quads` runs of four channels, a block's width apart. `await` returns once the addend is there, or in
-/// a chain nearly so. `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for
-/// the values and 1 for their squares. A chain's `sums` may defer the scale, and then only `post` the squares.
+/// A thread takes `Quads` groups of four channels, a block's width apart. `await` waits for the addend's GEMM.
+/// `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for the values and 1 for
+/// their squares. The persistent kernel's `sums` may defer the scale, and then only `post` the squares.
 template <bool Persistent, int Quads = 1, typename Sums, typename Await>
 __device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
                                           const Await& await) {
@@ -63,7 +63,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   };
   for_each_quad([&](int i, int channel) {
     if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
-    if (Quads == 1) load_factors(i, channel);  // Several leave no registers for that yet.
+    if (Quads == 1) load_factors(i, channel);  // With several quads, no registers are free for that yet.
   });
   const float share = channel_share(args);
 

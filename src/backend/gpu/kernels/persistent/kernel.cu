@@ -1,19 +1,17 @@
-// The persistent kernel of a step with few tokens. Its ring of tiles runs on from one product into the next, so that a
-// product starts with a full ring and its first tile decoded, and no block starts or ends in between. The build
-// compiles this once for each type.
+// The persistent kernel, which the build compiles once for each 16-bit type. Its ring of tiles runs on from one task
+// into the next, so that a GEMM starts with a full ring and its first tile decoded, and no block starts in between.
 //
-// - Warps. A block on each SM has a service warpgroup, which runs the norms and attention; the flat kernel's four
-//   consumer warpgroups; a warp that fetches tiles, which depend on nothing; and three that take turns to fetch x.
+// - Warps. A block on each SM has a warpgroup for the prologues; the flat kernel's four consumer warpgroups; a warp
+//   that fetches tiles, which depend on nothing; and three warps that take turns to fetch x.
 // - Between blocks. There is no barrier and no fence, each of which would cost a trip through a saturated L2: the data
-//   is its own flag (kernels/sync/mailbox.cuh). Each link has an x of its own that starts empty, and a product's sums
-//   carry a tag. Every output depends on the whole of its x, so a link's readers have finished before the link after
-//   the next one writes anything. Each value of the residual stream stays with one thread (kernels/norm/normalize.cuh).
-// - Norms. In bfloat16, an RMSNorm writes x without its scale, and each block scales its sums of the product instead.
+//   is its own flag (sync/mailbox.cuh). Each task has an x of its own that starts empty, and partial sums carry a tag.
+//   Every output depends on the whole of its x, so a task's readers are done before the task after the next one writes
+//   anything. Each value of the residual stays with one thread (norm/normalize.cuh).
+// - Norms. In bfloat16, an RMSNorm writes x without its scale, and each block scales its sums of the GEMM instead.
 // - Attention's mailboxes serve every layer. Their receiver empties them after it has written its output, and each
 //   sender waits to see that before it sends again.
-// - Deadlines. Every wait has one, but for the consumers' waits for the ring, which the tiles' warp watches.
-// - Launch. Blocks wait for each other in both directions, so it is cooperative: all start together, whatever else
-//   uses the GPU.
+// - Deadlines. Every wait has one, except the consumers' waits for the ring, which the warp that fetches tiles watches.
+// - Launch. Blocks wait for each other in both directions, so the launch is cooperative: all start together.
 #include "backend/gpu/kernels/attention/decode.cuh"
 #include "backend/gpu/kernels/common/clock.cuh"
 #include "backend/gpu/kernels/gemm/flat_consumer.cuh"
@@ -26,7 +24,7 @@ namespace {
 
 template <format::Mask M, format::ValueCode V, DType T>
 using Config = flat::Config<Decoding<M, V, T>, kPersistentTile, true>;
-/// For what is the same with every codec.
+/// Stands for any configuration, where the codec makes no difference.
 using Any = Config<format::Mask::kDense, format::ValueCode::kBits16, DType::kBFloat16>;
 
 constexpr int kFirstConsumer = kHeadWarps;
@@ -46,7 +44,7 @@ struct Split {
   __device__ bool empty() const { return first == last; }
 };
 
-/// A role's place in the ring.
+/// A warp's place in the ring, which it keeps from one task to the next.
 struct Walker {
   u32 memory;
   u32 control;
@@ -58,20 +56,20 @@ struct Walker {
   }
 };
 
-/// Waits until the boxes that this block filled for a link's attention are empty.
+/// Waits until the boxes that this block filled for a task's attention are empty.
 template <DType T, int D>
 __device__ __forceinline__ void await_receipts(const Task& task) {
 #pragma unroll 1
   for (auto i = static_cast<int>(blockIdx.y); i < task.across * task.down; i += static_cast<int>(gridDim.y)) {
     const DecodeWork work{.team = i % task.across, .item = i / task.across, .items = task.down};
     DecodeBlock<T, D, true>(task.attention, work, task.attention.tables.decode_items[work.item], 0).await_receipt();
-    sync_heads();  // Or the compiler takes all of `serve` for divergent, and spills.
+    sync_heads();  // Without it the compiler treats all of `run_prologues` as divergent, and spills.
   }
 }
 
 template <DType T, int D>
-__device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied,
-                      DeferredScales& scales) {
+__device__ void run_prologues(const Arguments& args, DecodeMemory<D>& memory, u32 rings, u32 multiplied,
+                              DeferredScales& scales) {
 #pragma unroll 1
   for (int i = 1; i < args.count; ++i) {
     const Task& task = args.tasks[i];
@@ -79,10 +77,10 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
     bool first = true;
     const auto await = [&] {
       if (threadIdx.x == 0) {
-        // A block with no part in the product would otherwise begin to poll its sums long before it starts.
+        // Wait for the last GEMM's input, or a block with no part in it would poll its sums long before it starts.
         float word = 0;
         for (Deadline deadline; !try_receive(word, args.tasks[i - 1].x); deadline.check()) __nanosleep(500);
-        // All blocks end it at about the same time, so its sums are not worth a look before this one has.
+        // All blocks end that GEMM at about the same time, so its sums are not worth a look before this one has.
         await_phase<true>(multiplied + ((i - 1) * kBarrierBytes), 0);
         if (blockIdx.y == 0 && first) stamp(task.prologue_stamp);
       }
@@ -107,7 +105,7 @@ __device__ void serve(const Arguments& args, DecodeMemory<D>& memory, u32 rings,
       scales.gather(task, i);
       sync_heads();
     }
-    // This warpgroup now idles through the longest product.
+    // This warpgroup now idles through the longest GEMM.
     if (args.tasks[i - 1].prologue == Prologue::kAttention) await_receipts<T, D>(args.tasks[i - 1]);
   }
 }
@@ -171,7 +169,7 @@ __device__ __forceinline__ void fetch_input(const Task& task, const flat::Ring<A
 #pragma unroll
     for (int i = 0; i < Tokens / kTokensAtOnce; ++i) look(pieces[i], i);
     if (all_arrived(pieces)) break;
-    // Watching the first tokens alone leaves L2 to those who are still at work.
+    // Polling only the first tokens leaves L2's bandwidth to the blocks that are still at work.
     for (uint4 first[] = {pieces[0]}; Tokens > kTokensAtOnce && !all_arrived(first); deadline.check())
       look(first[0], 0);
   }
@@ -217,7 +215,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
   extern __shared__ __align__(kBankBytes) uint4 memory[];
   __shared__ DecodeMemory<D> decode_memory;
   __shared__ flat::RingControl control;
-  /// For each link, that this block has done its part of the product.
+  /// For each task, a barrier that tells when this block has done its part of the GEMM.
   __shared__ u64 multiplied[kMaxTasks];
   __shared__ DeferredScales scales;
   scales.init();
@@ -231,7 +229,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
 
   if (warp < kFirstConsumer) {
     grow_registers<152>();
-    serve<T, D>(args, decode_memory, rings, shared_address(multiplied), scales);
+    run_prologues<T, D>(args, decode_memory, rings, shared_address(multiplied), scales);
   } else if (warp < kTileWarp) {
     shrink_registers<72>();
     consume<T>(args, walker, warp - kFirstConsumer, shared_address(multiplied), scales);
@@ -242,7 +240,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
   }
 }
 
-/// Beside the ring.
+/// The dynamic shared memory that is not the ring's.
 template <int D>
 constexpr int kOtherBytes = kAttentionBytes<D> + kSwizzleGroupBytes + format::kTileOverread;
 
@@ -266,7 +264,7 @@ bool Kernel<T, D>::takes(const DeviceInfo& device, const PackedMatrix& matrix) {
 template <DType T, int D>
 void Kernel<T, D>::launch(Arguments& args, int mean_tile, Stream stream) {
   const int ring = ring_bytes<D>(stream.device());
-  // With more warps for x than stages, one could be two laps ahead, which a barrier's parity does not tell.
+  // With fewer stages than warps for x, a warp could get two laps ahead, which a barrier's parity cannot show.
   const int stages =
       std::clamp(ceil_div(ring, Any::kXBytes + (kPersistentTile.groups * mean_tile)), kInputWarps, flat::kMaxStages);
   for (Task& task : args.tasks) task.gemm.stages = stages, task.gemm.pool_bytes = ring - (stages * Any::kXBytes);

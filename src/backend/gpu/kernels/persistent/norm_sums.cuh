@@ -1,4 +1,4 @@
-// How the blocks of a chain agree on the sums of a norm.
+// How the blocks of the persistent kernel agree on the sums of a norm.
 #pragma once
 
 #include "backend/gpu/kernels/norm/normalize.cuh"
@@ -35,7 +35,7 @@ struct GridSums {
   }
 };
 
-/// In each block's shared memory: the scales that a norm has deferred. One set serves every link, since the next norm's
+/// In each block's shared memory: the scales that a norm has deferred. One set serves every task, since the next norm's
 /// sums depend on all that was scaled by the last. No barrier orders that reuse, so the accesses are relaxed ones.
 class DeferredScales {
  public:
@@ -44,7 +44,7 @@ class DeferredScales {
     if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&known_[threadIdx.x]), kSliceWarps);
   }
 
-  /// The service warpgroup calls it. The squares arrive when x does.
+  /// The prologues' warpgroup calls it to add up the sums of squares, which arrive when x does.
   __device__ __forceinline__ void gather(const Task& task, int index) {
     static_assert(kSliceWarps * sizeof(float) == sizeof(uint4), "a lane loads a slice's parts at once");
     constexpr int kLanes = kSliceWarps * kWarpSize / kPersistentTile.tokens;
@@ -70,7 +70,7 @@ class DeferredScales {
     if (lane_index() == 0) arrive(shared_address(&known_[index]));
   }
 
-  /// Scales a lane's part of `TensorSums`.
+  /// Applies a task's scales to a lane's part of `TensorSums`.
   __device__ __forceinline__ void apply(int index, float (&values)[4]) const {
     await_phase(shared_address(&known_[index]), 0);
     const float2 pair = load_relaxed(shared_address(scales_) + (fresh_lane_index() % 4 * sizeof(float2)));

@@ -1,4 +1,4 @@
-// A chain is a run of products, with the norms and the attention between them, in one persistent kernel.
+// One Hopper kernel runs a list of tasks, each a GEMM with the norm or attention before it. exec/fuse.h makes the list.
 #pragma once
 
 #include <array>
@@ -12,10 +12,10 @@ namespace halfweight::gpu::persistent {
 inline constexpr int kSliceWarps = 4;
 inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
 
-/// The codecs that the persistent kernel decodes. Slots need more shared memory than attention leaves.
+/// Whether the persistent kernel decodes the codec. 2:4 operands need more shared memory than attention leaves.
 constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
 
-/// What makes a product's input. With none, it is the finished product before, or it precedes the chain.
+/// What makes a task's input. With no prologue, the previous task's epilogue does, or a kernel before this one.
 enum class Prologue : std::uint8_t { kNone, kNorm, kAttention };
 
 struct Task {
@@ -25,16 +25,16 @@ struct Task {
   /// An index into `format::kCodecs`.
   std::uint8_t codec = 0;
   Prologue prologue = Prologue::kNone;
-  /// The norm leaves out each token's scale, which takes a trip through L2 to agree on, and the product's sums get it.
+  /// If set, the norm leaves out each token's scale, which is slow to agree on, and the GEMM's sums get it instead.
   bool defers_scale = false;
-  /// The service's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
+  /// The prologue's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
   int across = 0;
   int down = 0;
-  /// [token][column]. After the first link it starts empty, and is the output of the service or of the last product.
-  /// It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
+  /// [token][column]. In all but the first task it starts as empty mailboxes, which the prologue or the last epilogue
+  /// fills. It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
   const Half* x = nullptr;
   int columns = 0;
-  /// Null, or where to note the time at which each of the two can begin.
+  /// Null, or where to note the times at which the prologue and the GEMM can begin.
   std::uint64_t* prologue_stamp = nullptr;
   std::uint64_t* gemm_stamp = nullptr;
   /// For a norm, empty mailboxes: [token][values, squares][warp].
@@ -55,7 +55,7 @@ struct Arguments {
   int count = 0;
 };
 
-/// `D` is a padded head size, 64 or 128.
+/// The kernel for a 16-bit type and a padded head size `D`, which is 64 or 128.
 template <DType T, int D>
 struct Kernel {
   static bool takes(const DeviceInfo& device, const PackedMatrix& matrix);

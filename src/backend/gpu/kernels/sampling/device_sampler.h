@@ -81,7 +81,7 @@ class Sampler {
   void launch(const float* logits, std::size_t logits_stride, const SampleRequest* device_samples, int count,
               DeviceResult* out, Stream stream, const std::uint32_t* masks = nullptr);
 
-  /// On the device, by slot. Always a valid id.
+  /// On the device, the token that each slot drew last. It is always a valid id.
   [[nodiscard]] const Token* last_drawn() const { return last_drawn_.data(); }
 
  private:
@@ -89,7 +89,7 @@ class Sampler {
   int token_count_;
   int max_samples_;
   DeviceBuffer<Token> last_drawn_;
-  /// Both `vocab_size_` for each slot. A bias means something only where its tally says so.
+  /// Both have `vocab_size_` entries for each slot. A bias means something only where its tally says so.
   DeviceBuffer<sampling::Tally> tallies_;
   DeviceBuffer<float> biases_;
 };

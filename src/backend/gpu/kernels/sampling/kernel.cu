@@ -1,5 +1,5 @@
-// One kernel takes all of a step's samples, with a `SampleThreads` for each. Thread t of a team takes the tokens t,
-// t + Team::kThreads, ... in every pass over the row, which stays in L2:
+// One kernel takes all of a step's samples, with a `SampleThreads` for each. Thread t of those takes the tokens t,
+// t + kThreads, ... in every pass over the row, which stays in L2:
 //
 //   every sample        1 pass    the peak, and whether all logits are finite; a greedy draw ends here
 //   mask, history       1         the peak after them
@@ -8,8 +8,8 @@
 //   top-p               1         the mass above the winner; if that is too much, the race and this pass again
 //   log-probabilities   1         the sum and the rank; then, for each alternative, one thread's tokens again
 //
-// Every branch around a barrier depends on the sample and on reduced values alone, so a team never diverges there.
-// The build compiles this for Hopper and for the portable target.
+// Every branch around a barrier depends on the sample and on reduced values alone, so a sample's threads never diverge
+// there. The build compiles this for Hopper and for the portable kernel set.
 #include "backend/gpu/kernels/sampling/device_sampler.h"
 #include "backend/gpu/kernels/sampling/sample_threads.cuh"
 
@@ -147,7 +147,7 @@ __device__ Masses weigh(SampleThreads& threads, const Row& row, const Scale& sca
   return masses;
 }
 
-/// `peak` is that of the row as it came. If the row has tallies, the last barrier follows the last read of them.
+/// Draws a token. `peak` is that of the unadjusted row. A barrier follows the last read of any tallies.
 __device__ Token draw(SampleThreads& threads, const Row& row, Standing peak, const SampleRequest& sample) {
   if (row.mask != nullptr || row.tallies != nullptr) peak = peak_of(threads, row);
   if (sampling::is_greedy(sample)) return token_of(peak);

@@ -21,7 +21,7 @@
 namespace halfweight::gpu {
 
 #ifdef HALFWEIGHT_PORTABLE
-/// Of one block.
+/// Without clusters, a single block stands in for one.
 struct Cluster {
   static __device__ void sync() { __syncthreads(); }
   static __device__ unsigned block_rank() { return 0; }
@@ -38,7 +38,7 @@ class SampleThreads {
  public:
   /// The largest cluster that every Hopper GPU can run.
   static constexpr int kBlocks = kKernelSet == KernelSet::kHopper ? 8 : 1;
-  /// There, half of an SM's registers at most, so that the blocks can start while the head's kernel runs.
+  /// On Hopper a block takes half of an SM's registers at most, so that it can start while the head's kernel runs.
   static constexpr int kBlocksPerSm = kKernelSet == KernelSet::kHopper ? 2 : 1;
   static constexpr int kBlockThreads = 1024 / kBlocksPerSm;
   static constexpr int kThreads = kBlocks * kBlockThreads;
@@ -65,7 +65,7 @@ class SampleThreads {
   /// Waits until every block runs, since only then does its shared memory exist.
   __device__ explicit SampleThreads(Shared& shared) : shared_(shared) { Cluster::sync(); }
 
-  /// In [0, kThreads).
+  /// This thread's index among the `kThreads`.
   [[nodiscard]] __device__ static int thread() {
     return static_cast<int>((Cluster::block_rank() * kBlockThreads) + threadIdx.x);
   }

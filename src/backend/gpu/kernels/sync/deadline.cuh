@@ -5,11 +5,10 @@
 
 namespace halfweight::gpu {
 
-/// One for each wait. When it runs out, the kernel traps, and `check` in runtime/cuda.h explains that on the host.
+/// Each wait has one. When it runs out, the kernel traps, and `check` in runtime/cuda.h explains that on the host.
 ///
 /// It counts the ticks of the SM's clock that the waiting thread sees go by, and not the time since the wait began. A
-/// pause of any length, for another process's time slice or at a debugger's breakpoint, thus counts as one tick at
-/// most.
+/// pause of any length, for another process's time slice or at a breakpoint, thus counts as one tick at most.
 class Deadline {
  public:
   __device__ Deadline() { inject_delay(); }

@@ -1,10 +1,9 @@
-// Hands results from one running block to another with no fence: the data is its own flag.
+// A mailbox, or box, hands a result from one running block to another with no fence: the data is its own flag. Every
+// bit of an empty box is set, which is a NaN. This file has three protocols for messages, and one for reusing a box.
 //
 // Every access to a box is a relaxed one at the GPU's scope, to 32-bit words. In PTX's memory model such accesses do
 // not race, and all threads agree on the order of the stores to each word. Nothing is promised between different words,
 // so no protocol here concludes from one word that another has arrived.
-//
-// Every bit of an empty box is set, which is a NaN. Each 32-bit word arrives whole, but not in any order.
 #pragma once
 
 #include "backend/gpu/kernels/common/ptx/bits.cuh"

@@ -5,7 +5,7 @@
 namespace halfweight::gpu {
 
 struct Blas::State {
-  /// With one of ours, rocBLAS allocates nothing while a graph is recorded.
+  /// Given a workspace, rocBLAS allocates nothing while a graph is captured.
   DeviceBuffer<std::byte> workspace{std::size_t{32} << 20U};
   roc::Handle handle = roc::make_handle();
 };

@@ -5,8 +5,8 @@ namespace {
 
 constexpr int kMemoryError = 5;
 
-/// That of the process's HIP runtime: 3 in ROCm 5.7, 4 in ROCm 6 and 5 in ROCm 7. Earlier ones are not looked for,
-/// since not all of them can be recorded in a graph.
+/// The rocBLAS that goes with the process's HIP runtime: 3 in ROCm 5.7, 4 in ROCm 6 and 5 in ROCm 7. Earlier ones are
+/// not looked for, since not all of them can be captured in a graph.
 int blas_version() {
   constexpr int kMajorUnit = 10'000'000;
   int version = 0;

@@ -41,12 +41,12 @@ const Library& solver();
 
 void destroy(Opaque* handle);
 using Handle = Owned<Opaque*, destroy>;
-/// Its results repeat from run to run.
+/// Makes a handle whose results repeat from run to run.
 Handle make_handle();
 
 constexpr Type type_of(DType dtype) { return dtype == DType::kBFloat16 ? Type::kBFloat16 : Type::kFloat16; }
 
-/// Column-major.
+/// A column-major matrix.
 struct Operand {
   const void* values = nullptr;
   int pitch = 0;

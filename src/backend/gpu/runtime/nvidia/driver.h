@@ -6,9 +6,9 @@
 
 namespace halfweight::gpu {
 
-/// What CUDA says about the first visible GPU. A version is 1000 x major + 10 x minor.
+/// What CUDA says about a GPU. A version is 1000 x major + 10 x minor.
 struct DriverReport {
-  /// Of asking for the GPU's properties.
+  /// The result of asking for the GPU's properties.
   cudaError_t status = cudaSuccess;
   /// The newest CUDA that the driver supports, or 0 without a driver.
   int driver_version = 0;

@@ -40,7 +40,7 @@ __device__ inline u32 dot_halves(u32 halves, u32 bytes, int pair, u32 c) {
   return pair == 0 ? __dp2a_lo(halves, bytes, c) : __dp2a_hi(halves, bytes, c);
 }
 
-/// One predicated instruction, where the compiler would select and then combine.
+/// Flips bits unless `condition` is 0, in one predicated instruction, where the compiler would select and combine.
 __device__ inline void xor_if(u32& value, u32 bits, u32 condition) {
   asm("{.reg .pred p; setp.ne.u32 p,%2,0; @p xor.b32 %0,%0,%1;}" : "+r"(value) : "r"(bits), "r"(condition));
 }
@@ -70,7 +70,7 @@ __device__ inline u32 inclusive_scan(u32 value) {
   return value;
 }
 
-/// Two side by side, which the compiler would run one after the other.
+/// Two scans side by side, which the compiler would run one after the other.
 __device__ inline uint2 inclusive_scan(uint2 values) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -82,7 +82,7 @@ __device__ inline uint2 inclusive_scan(uint2 values) {
   return values;
 }
 
-/// One instruction; results below 2^-126 become zero.
+/// 2^value in one instruction. Results below 2^-126 become zero.
 __device__ inline float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(value));
   return value;

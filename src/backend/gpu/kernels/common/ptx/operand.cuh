@@ -1,4 +1,4 @@
-// The operands of a warpgroup's product: a in the registers of its four warps, and b in shared memory.
+// The operands of a warpgroup's multiplication: a in the registers of its four warps, and b in shared memory.
 #pragma once
 
 #include "backend/gpu/kernels/common/ptx/mma.cuh"
@@ -10,7 +10,7 @@ inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kSwizzleBytes = 128;
 inline constexpr int kSwizzleGroupBytes = 8 * kSwizzleBytes;
 
-/// From a multiple of `kSwizzleGroupBytes` to one of a row's eight pieces of 16 bytes.
+/// The offset of one of a row's eight pieces of 16 bytes, from a multiple of `kSwizzleGroupBytes`.
 __device__ inline u32 swizzled(int row, int piece) { return (row * kSwizzleBytes) + ((piece ^ (row & 7)) * 16); }
 
 enum class Operand : std::uint8_t {

@@ -1,4 +1,4 @@
-// A warpgroup's product. Before Hopper, each warp does its 16 rows of a `wgmma` by itself, at once, on `mma.sync`.
+// A warpgroup's multiplication. On Ampere, each warp does its 16 rows of a `wgmma` by itself, at once, on `mma.sync`.
 #pragma once
 
 #ifndef HALFWEIGHT_AMPERE
@@ -46,7 +46,7 @@ __device__ inline void wgmma(float* d, const Fragment& a, SwizzledOperand b, u32
   }
 }
 
-// Nothing is asynchronous, and registers cannot move between warps.
+// On Ampere these do nothing: no multiplication is asynchronous, and registers cannot move between warps.
 __device__ inline void begin_wgmmas() {}
 __device__ inline void commit_wgmmas() {}
 template <int Pending>
