@@ -46,7 +46,7 @@ endfunction()
 # halfweight_flat_kernels(KIND CODECS...) adds the flat kernels of the named codecs.
 function(halfweight_flat_kernels kind)
   foreach(codec ${ARGN})
-    halfweight_instance(${kind} kernels/gemm/flat_kernels.cu "CODEC \"${codec}\"")
+    halfweight_instance(${kind} kernels/gemm/flat_gemm.cu "CODEC \"${codec}\"")
   endforeach()
   set(kernels ${kernels} PARENT_SCOPE)
 endfunction()
@@ -99,7 +99,7 @@ halfweight_layer(gpu
     kernels/sampling/device_sampler.cpp tuning/table.cpp tuning/tuning.cpp
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
-    layer/capture.cpp layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
+    layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
     measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp
     measure/tuner.cpp measure/workload.cpp
   USES format model sampling

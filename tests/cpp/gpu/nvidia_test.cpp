@@ -3,7 +3,6 @@
 
 #include <cstdlib>
 
-#include "backend/gpu/layer/capture.h"
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/runtime/nvidia/driver.h"
 #include "backend/timing.h"

@@ -22,13 +22,18 @@ class Executor {
   bool enqueue(const Pass& pass) const;  // NOLINT(modernize-use-nodiscard): most callers only want the launches.
 
   /// [token][pitch]: the input and the output of a block's plan.
-  [[nodiscard]] float* residual() const { return residual_.data(); }
+  [[nodiscard]] float* residual() const { return workspace_.residual; }
   /// [sample][pitch].
-  [[nodiscard]] const float* logits() const { return logits_.data(); }
+  [[nodiscard]] const float* logits() const { return workspace_.logits; }
   /// On the device: how many heads decode attention has recomputed so far.
-  [[nodiscard]] const unsigned long long* fallbacks() const { return fallbacks_.data(); }
+  [[nodiscard]] const unsigned long long* fallbacks() const { return workspace_.fallbacks; }
 
  private:
+  /// The memory lasts as long as the executor.
+  template <typename T>
+  T* allocate(std::size_t count) {
+    return reinterpret_cast<T*>(buffers_.emplace_back(count * sizeof(T)).data());
+  }
   void launch(const Launch& launch) const;
   void launch(const PersistentLaunch& launch) const;
   void run(const Gemm& gemm) const { runner_.launch(gemm, stream_); }
@@ -41,21 +46,14 @@ class Executor {
   Stream stream_;
   Plan plan_;
   CacheLayout cache_layout_;
-  bool unified_softmax_;
+
   Weights weights_;
   GemmRunner runner_;
-  DeviceBuffer<float> residual_;
-  /// The inputs of the GEMMs that read the residual, and of those that add to it.
-  DeviceBuffer<Half> normed_;
-  DeviceBuffer<Half> intermediate_;
-  DeviceBuffer<Half> queries_;
+  std::vector<DeviceBuffer<std::byte>> buffers_;
   DeviceBuffer<float> attention_mailboxes_;
-  DeviceBuffer<unsigned long long> fallbacks_{1};
-  DeviceBuffer<float> logits_;
-  /// See `kArenaBytes`. It is empty if no step is persistent.
-  DeviceBuffer<std::byte> arena_;
-  DeviceBuffer<Half> cache_;
-  int cache_pages_ = 0;
+  Workspace workspace_;
+  /// See `kArenaBytes`. It is null if no step is persistent.
+  std::byte* arena_ = nullptr;
 };
 
 /// The most tokens that any layer sees, or 0 if one sees them all.

@@ -19,9 +19,10 @@ struct Pass {
   Timeline* timeline = nullptr;
 };
 
-/// The device memory that a plan's launches work in. `Executor` owns it, and describes each part.
+/// The device memory that a plan's launches work in. `Executor` owns it.
 struct Workspace {
   float* residual = nullptr;
+  /// The inputs of the GEMMs that read the residual, and of those that add to it.
   Half* normed = nullptr;
   Half* intermediate = nullptr;
   float* partials = nullptr;

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "backend/gpu/exec/gemm_runner.h"
-#include "backend/gpu/layer/capture.h"
+#include "backend/gpu/runtime/graph.h"
 
 namespace halfweight::gpu {
 

@@ -1,6 +1,5 @@
 #include "backend/gpu/measure/workload.h"
 
-#include <algorithm>
 #include <array>
 
 #include "backend/gpu/runtime/graph.h"

@@ -1,5 +1,4 @@
 // The GPU's share of pruning; backend/pruning.h states the contracts.
-#include <algorithm>
 #include <optional>
 #include <utility>
 

@@ -1,8 +1,9 @@
-#include "backend/gpu/runtime/kernel.h"
-
+// Sets kernels up and launches them.
 #include <array>
 #include <map>
 #include <mutex>
+
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 namespace {

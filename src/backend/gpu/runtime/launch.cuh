@@ -13,7 +13,7 @@
 // before its first load. On a GPU that broke the order, results would still be right, or a `Deadline` would run out.
 #pragma once
 
-#include "backend/gpu/runtime/kernel.h"
+#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 
@@ -38,6 +38,10 @@ __device__ inline void await_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+/// Names the type of a kernel's parameter, inside `decltype`.
+template <typename Parameter>
+Parameter parameter_of(void (*function)(Parameter));
 
 template <auto Function, typename Arguments>
 void launch(const Grid& grid, Stream stream, const Arguments& arguments) {

@@ -1,7 +1,6 @@
 // The choices that depend on the GPU: which kernel takes a GEMM, and how finely attention is split.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <map>
 

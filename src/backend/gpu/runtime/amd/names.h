@@ -79,7 +79,6 @@ __device__ inline uint4 __ldcs(const uint4* from) { return *from; }
 #define cudaStreamBeginCapture hipStreamBeginCapture
 #define cudaStreamCaptureMode hipStreamCaptureMode
 #define cudaStreamCaptureModeRelaxed hipStreamCaptureModeRelaxed
-#define cudaStreamCaptureModeThreadLocal hipStreamCaptureModeThreadLocal
 #define cudaStreamCaptureStatus hipStreamCaptureStatus
 #define cudaStreamCaptureStatusActive hipStreamCaptureStatusActive
 #define cudaStreamCaptureStatusInvalidated hipStreamCaptureStatusInvalidated

@@ -1,13 +1,58 @@
-// From a tile to its kernel. The build compiles this once for each kernel set and codec.
-
-#include <algorithm>
+// The flat GEMM on tensor cores, and Hopper's GEMV on the same pipeline: tokens times a packed matrix. The build
+// compiles this once for each kernel set and codec.
+//
+// The weights are the tensor core's A operand and go from shared memory through the decoder straight into registers.
+// The tokens are its N dimension, so they pad to 8, not 64. Work is divided as `StreamK` describes, one block an SM.
+//
+// - Warps. Each consumer warpgroup owns one tile of every item. The kernel set's producer warps follow them.
+// - Shared memory. The decoders' scratch; for each stage of a ring, an item's columns of x as two swizzled boxes; and a
+//   pool for the stages' tiles.
+// - Barriers. A stage's `full` counts the producers and their copies; its `empty` counts consumer warps.
+// - Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
 #include <stdexcept>
 
-#include "backend/gpu/kernels/gemm/flat_gemm.cuh"
+#include "backend/gpu/kernels/gemm/flat_consumer.cuh"
+#ifdef HALFWEIGHT_AMPERE
+#include "backend/gpu/kernels/gemm/flat_producer_ampere.cuh"
+#else
+#include "backend/gpu/kernels/gemm/flat_producer_hopper.cuh"
+#endif
 
 namespace halfweight::gpu {
 namespace flat {
 namespace {
+
+struct Arguments : Work {
+  Input x;
+};
+
+template <typename K>
+__global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Arguments args) {
+  extern __shared__ std::uint8_t ring_memory[];
+  __shared__ RingControl control;
+  release_next_kernel();
+  init_ring<K>(args, control);
+  const int first = args.schedule.first_item(own_split());
+  const int last = args.schedule.first_item(own_split() + 1);
+  const int warp = warp_index();
+  const Ring<K> ring(args, uniform(round_up<u32>(shared_address(ring_memory), kSwizzleGroupBytes)),
+                     uniform(shared_address(&control)));
+  __syncthreads();
+  if constexpr (K::kPairs) {
+    if (is_paired<K>(args)) meet_cluster();
+  }
+
+  if (warp >= K::kConsumerWarps) {
+    if constexpr (K::kWide) shrink_registers<K::kGroups == 4 ? 32 : 40>();
+    produce<K>(args, args.x, ring, first, last, warp - K::kConsumerWarps);
+  } else {
+    if constexpr (K::kWide) grow_registers<K::kGroups == 4 ? 112 : 232>();
+    consume<K>(args, ring, first, last, warp, [](auto& /*values*/) {});
+  }
+  if constexpr (K::kPairs) {
+    if (is_paired<K>(args)) sync_warp(), meet_cluster();  // The other block still signals this one's barriers.
+  }
+}
 
 // With few tokens the ring takes no more than this, which leaves room on the SM for decode attention.
 constexpr int kNarrowRingBytes = 144 * 1024;
