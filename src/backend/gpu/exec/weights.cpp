@@ -5,7 +5,6 @@
 
 #include "backend/gpu/exec/uploader.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
-#include "backend/gpu/runtime/context.h"
 #include "base/text.h"
 
 namespace halfweight::gpu {

@@ -88,8 +88,9 @@ int AttentionRig::qkv_pitch() const {
 }
 
 Half* AttentionRig::key(Half* cache, int request, int position, int kv_head) const {
+  const int page = step_.segments[request].pages[position / kPageTokens];
   const CacheLayout layout = problem_.shape.cache_layout();
-  return layout.key(cache, layout.head_page(step_.segments[request].pages[position / kPageTokens], kv_head), position);
+  return cache + layout.start(layout.head_page(page, kv_head)) + layout.key_offset(position);
 }
 
 std::int64_t AttentionRig::fallbacks() const {

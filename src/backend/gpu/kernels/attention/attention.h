@@ -24,9 +24,12 @@ struct CacheLayout {
   [[nodiscard]] HALFWEIGHT_SHARED int head_page_values() const { return 2 * kPageTokens * pitch(); }
   [[nodiscard]] std::int64_t page_values() const { return std::int64_t{kv_heads} * head_page_values(); }
   [[nodiscard]] HALFWEIGHT_SHARED int head_page(int page, int kv_head) const { return (page * kv_heads) + kv_head; }
-  template <typename T>
-  [[nodiscard]] HALFWEIGHT_SHARED T* key(T* cache, int head_page, int position) const {
-    return row_at(row_at(cache, head_page, head_page_values()), position % kPageTokens, pitch());
+  [[nodiscard]] HALFWEIGHT_SHARED std::int64_t start(int head_page) const {
+    return std::int64_t{head_page} * head_page_values();
+  }
+  /// From the start of a head page to the key of a position.
+  [[nodiscard]] HALFWEIGHT_SHARED std::int64_t key_offset(int position) const {
+    return std::int64_t{position % kPageTokens} * pitch();
   }
 };
 

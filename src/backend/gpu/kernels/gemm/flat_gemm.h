@@ -5,7 +5,6 @@
 #include "backend/gpu/kernels/common/step_tables.h"
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
-#include "backend/gpu/runtime/context.h"
 
 namespace halfweight::gpu {
 
