@@ -20,8 +20,8 @@ struct Coded {
   std::uint16_t residual = 0;
 };
 
-/// What a position of the 12-bit code holds if it has no weight to hold: 0 in a bitmap. A dense tile has no code for
-/// zero, but its padding meets a scale of zero or an input of zero.
+/// What a position of the 12-bit code holds if it has no weight to hold: 0 in a bitmap. A dense tile's padding need
+/// not be zero, since it meets a scale of zero or an input of zero.
 HALFWEIGHT_SHARED constexpr std::uint16_t blank_of(Codec codec) {
   return is_12_bit(codec) && !is_bitmap(codec) ? kCodeBase << 8U : 0;
 }
@@ -30,7 +30,9 @@ HALFWEIGHT_SHARED inline Coded code_12_bits(std::uint16_t value, float scale, st
   if (scale == 0) return {.code = blank};
   constexpr std::uint32_t kInverse = 0x7F000000;  // Less the bits of a power of two, it gives those of its inverse.
   value = rescale(value, std::bit_cast<float>(kInverse - std::bit_cast<std::uint32_t>(scale)));
-  if (((value >> 8U) & ~kCodeBits) == kCodeBase) return {.code = value};
+  const std::uint16_t zero = blank == 0 ? 0 : kZeroCode;
+  if (value == 0) return {.code = zero};
+  if (((value >> 8U) & ~kCodeBits) == kCodeBase && value != zero) return {.code = value};
   return {.code = blank, .residual = static_cast<std::uint16_t>(value ^ blank)};
 }
 
@@ -85,7 +87,10 @@ class StripWriter {
       if (weights[element].residual == 0) continue;
       out_.add_residual(weights[element].residual, lane, (step % kStepsPerWord * kElements) + element);
     }
-    if (lane == kLanes - 1) out_.end_word(step / kStepsPerWord);
+    if (lane < kLanes - 1) return;
+    const int word = step / kStepsPerWord;
+    out_.end_word(word);
+    if (((zero_words_ >> word) & 1U) != 0) out_.header().residuals[word * kWords] |= kHasZeros;
   }
 
  private:
@@ -113,7 +118,7 @@ class StripWriter {
     out_.at<std::uint32_t>(mask_at(strip_, step / kStepsPerWord, lane)) |= mask;
   }
 
-  HALFWEIGHT_SHARED void write_dense(int step, int lane, const LaneWeights& weights) const {
+  HALFWEIGHT_SHARED void write_dense(int step, int lane, const LaneWeights& weights) {
     switch (codec_.values) {
       case ValueCode::kBits12:
         return write_dense12(step, lane, weights);
@@ -127,11 +132,12 @@ class StripWriter {
     }
   }
 
-  HALFWEIGHT_SHARED void write_dense12(int step, int lane, const LaneWeights& weights) const {
+  HALFWEIGHT_SHARED void write_dense12(int step, int lane, const LaneWeights& weights) {
     std::uint64_t low = 0;
     std::uint32_t codes = 0;
     for (int element = 0; element < kElements; ++element) {
       const unsigned code = weights[element].code;
+      if (code == kZeroCode) zero_words_ |= 1U << (step / kStepsPerWord);
       low |= std::uint64_t{code & 0xFFU} << (8 * element);
       codes |= std::rotl((code >> 8U) & kCodeBits, (element % 4 * 8) + (element / 4 * 4));
     }
@@ -144,6 +150,8 @@ class StripWriter {
   StripOutput out_;
   int high_origin_;
   int position_ = kStreamStart;
+  /// A bit for each word that holds a `kZeroCode`.
+  unsigned zero_words_ = 0;
 };
 
 }  // namespace encoding

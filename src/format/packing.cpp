@@ -57,7 +57,9 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
     return is_bitmap(codec) ? (kBitmapOverhead * weights) + (value_bits * nonzeros) : value_bits * weights;
   };
   const auto cost = [&](Codec codec) {
-    const double residuals = is_12_bit(codec) ? outside + (is_bitmap(codec) ? 0 : scattered_zeros) : 0;
+    // `Format::kDense` is the baseline that sparse formats are measured against, so it keeps a pruned matrix in 16
+    // bits.
+    const double residuals = is_12_bit(codec) ? outside + (format == Format::kDense ? scattered_zeros : 0) : 0;
     return bits(codec) + ((is_bitmap(codec) ? kBitmapResidualCost : kDenseResidualCost) * residuals);
   };
   // If weights like these would take 12 bits unpruned, their zeros must not push them into a larger 16-bit codec.

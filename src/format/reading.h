@@ -21,7 +21,8 @@ inline StripHeader header_of(const std::uint8_t* tile, int strip) {
 
 template <typename Visit>
 void for_each_residual(const std::uint8_t* tile, const StripHeader& header, int word, const Visit& visit) {
-  for (int at = header.residuals[word]; at < header.residuals[word + 1]; at += sizeof(Residual)) {
+  const auto offset = [&](int entry) { return static_cast<int>(header.residuals[entry] & ~kHasZeros); };
+  for (int at = offset(word); at < offset(word + 1); at += sizeof(Residual)) {
     visit(read<Residual>(tile, at));
   }
 }

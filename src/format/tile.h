@@ -57,6 +57,8 @@ inline constexpr unsigned kCodeBits = 0x87;
 inline constexpr unsigned kCodeBase = 0x38;
 inline constexpr int kWindowExponent = 2 * kCodeBase;
 inline constexpr int kWindowBinades = 16;
+/// In a dense tile, the code of -2^-15 stands for a zero, and a weight of that value is an outlier.
+inline constexpr unsigned kZeroCode = 0x8000U | (kCodeBase << 8U);
 
 /// The code bits of a high byte leave exactly the bits free that they take when shifted left by four. So the first two
 /// strips keep their codes in a plane of bytes, and the other two keep theirs in the same plane, four bits further on.
@@ -74,9 +76,12 @@ struct Residual {
 struct StripHeader {
   /// With a bitmap, where the high byte of position 0 would lie for this strip. With slots, where its moves start.
   std::uint16_t origin;
-  /// Word w's outliers lie from entry w to entry w + 1.
+  /// Word w's outliers lie from entry w to entry w + 1. In a dense12 tile, `kHasZeros` is added to the first entry if
+  /// word 0 holds a `kZeroCode`, and to the last if word 1 does. So a word with neither takes the decoder one test.
   std::uint16_t residuals[kWords + 1];
 };
+
+inline constexpr unsigned kHasZeros = 1;
 
 inline constexpr int kBodyAt = kStrips * sizeof(StripHeader);
 inline constexpr int kMasksAt = kBodyAt + (kStrips * kSteps * 2);

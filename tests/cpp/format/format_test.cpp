@@ -126,7 +126,7 @@ TEST(Choice, EmptyRowsCostNoResiduals) {
   EXPECT_LT(survey.residuals, 100);
 }
 
-TEST(Size, ZerosCostAtMostTheMaskAndNothingFromATenthOn) {
+TEST(Size, ZerosNeverMakeAMatrixLarger) {
   constexpr int kRows = 128;
   constexpr int kColumns = 1024;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
@@ -140,10 +140,20 @@ TEST(Size, ZerosCostAtMostTheMaskAndNothingFromATenthOn) {
       for (std::size_t i = 0; i < weights.size(); ++i) {
         if (std::cmp_less(i * 37 % 100, percent)) weights[i] = 0;
       }
-      const std::int64_t mask = percent < 10 ? kRows * kColumns / 8 : 0;
-      EXPECT_LE(format::survey(weights, kRows, kColumns, dtype, Format::kAuto).bytes, unpruned + mask)
-          << percent << "%";
+      EXPECT_LE(format::survey(weights, kRows, kColumns, dtype, Format::kAuto).bytes, unpruned) << percent << "%";
     }
+  }
+}
+
+TEST(Dense12, TellsAZeroFromTheWeightWithItsCode) {
+  // Sixteen binades fix the row's scale at 1.
+  std::vector<Half> row(128, 0x3F80);
+  row[1] = row[70] = format::kZeroCode;
+  for (const int zero : {2, 71}) {
+    row[zero] = 0;
+    const format::HostMatrix packed = format::pack(row, 128, named("dense12"));
+    EXPECT_EQ(packed.packing.residuals, 2);
+    EXPECT_EQ(format::unpack(packed), row);
   }
 }
 

@@ -24,6 +24,10 @@ __device__ inline u32 byte_window(u32 a, u32 b, u32 at) { return __funnelshift_r
 __device__ inline u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
 __device__ inline u32 multiply_add(u32 a, u32 b, u32 c) { return (a * b) + c; }
 __device__ inline void xor_if(u32& value, u32 bits, u32 condition) { value ^= condition != 0 ? bits : 0; }
+__device__ inline u32 clear_equal_halves(u32 pair, u32 unwanted) {
+  const u32 differences = pair ^ unwanted;
+  return pair & (((differences & 0xFFFFU) != 0 ? 0xFFFFU : 0) | (differences > 0xFFFFU ? 0xFFFF0000U : 0));
+}
 __device__ inline u32 opaque(u32 value) { return value; }
 __device__ inline u32 inclusive_scan(u32 value) { return running_total(value); }
 __device__ inline uint2 inclusive_scan(uint2 values) { return {running_total(values.x), running_total(values.y)}; }

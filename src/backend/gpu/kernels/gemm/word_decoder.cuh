@@ -173,9 +173,19 @@ class WordDecoder {
   /// none, and the branch is the same for the whole warp.
   __device__ __forceinline__ void apply_outliers(int word, Word& a) const {
     const u32 middle = header_.y & 0xFFFFU;
-    const u32 end = word == 0 ? middle : header_.y >> 16U;
+    u32 end = word == 0 ? middle : header_.y >> 16U;
+    u32 at = word == 0 ? header_.x >> 16U : middle;
+    if constexpr (!kBitmap) {
+      if (at == end) return;
+      if (u32& flagged = word == 0 ? at : end; (flagged & format::kHasZeros) != 0) {
+        flagged -= format::kHasZeros;
+#pragma unroll
+        for (int i = 0; i < kSteps * 4; ++i)
+          a[i / 4][i % 4] = clear_equal_halves(a[i / 4][i % 4], format::kZeroCode * 0x10001);
+      }
+    }
 #pragma unroll 1
-    for (u32 at = word == 0 ? header_.x >> 16U : middle; at != end; at += sizeof(format::Residual)) {
+    for (; at != end; at += sizeof(format::Residual)) {
       const u32 outlier = shared_at<u32>(tile_ + at);
       const u32 place = outlier >> 24U;
       const u32 bits = ((outlier >> 16U) & 0xFFU) == lane_ ? (outlier & 0xFFFFU) << (place % 2 * 16) : 0;

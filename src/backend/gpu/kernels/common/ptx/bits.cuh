@@ -45,6 +45,13 @@ __device__ inline void xor_if(u32& value, u32 bits, u32 condition) {
   asm("{.reg .pred p; setp.ne.u32 p,%2,0; @p xor.b32 %0,%0,%1;}" : "+r"(value) : "r"(bits), "r"(condition));
 }
 
+/// Clears each half of `pair` that equals that half of `unwanted`. As float16, all four are numbers other than 0.
+__device__ inline u32 clear_equal_halves(u32 pair, u32 unwanted) {
+  u32 kept = 0;
+  asm("set.ne.u32.f16x2 %0,%1,%2;" : "=r"(kept) : "r"(pair), "r"(unwanted));
+  return pair & kept;
+}
+
 /// Hides where a value came from, so that the compiler neither recomputes it nor merges the operations around it.
 __device__ inline u32 opaque(u32 value) {
   asm("" : "+r"(value));
