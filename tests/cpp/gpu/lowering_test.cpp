@@ -24,7 +24,9 @@ class Lowering : public testing::Test {
     }
     const gpu::StepShape shape{.decode_rows = 2, .rows = 2, .samples = 2, .decode_items = 2};
     const gpu::GemmPlanner planner(kH100, gpu::gemm_uses(plan, weights_, shape));
-    auto launches = gpu::lower(plan, weights_, planner, {.intermediate = &intermediate_}, {.shape = shape});
+    std::vector<gpu::Launch> launches;
+    gpu::lower(plan, weights_, planner, {.intermediate = &intermediate_}, {.shape = shape},
+               [&](const gpu::Launch& launch) { launches.push_back(launch); });
     fused_ = fuses ? gpu::fuse(launches, gpu::kernel_for(plan), kH100, arena_.data())
                    : std::vector<gpu::FusedLaunch>(launches.begin(), launches.end());
     std::string letters;

@@ -9,7 +9,6 @@ Executor::Executor(Plan plan, Weights weights, const StepShape& largest, const T
     : stream_(stream),
       plan_(std::move(plan)),
       cache_layout_(head_shape(plan_).cache_layout()),
-
       weights_(std::move(weights)),
       runner_(*stream.context, gemm_uses(plan_, weights_, largest), tuning) {
   const auto area = [](std::size_t rows, int columns) { return rows * pitch_of(columns); };
@@ -44,11 +43,12 @@ void Executor::allocate_cache(int pages) {
 }
 
 bool Executor::enqueue(const Pass& pass) const {
-  std::vector<Launch> launches = lower(plan_, weights_, runner_.planner(), workspace_, pass);
   if (!pass.shape.persistent) {
-    for (const Launch& each : launches) launch(each);
+    lower(plan_, weights_, runner_.planner(), workspace_, pass, [this](const Launch& each) { launch(each); });
     return false;
   }
+  std::vector<Launch> launches;
+  lower(plan_, weights_, runner_.planner(), workspace_, pass, [&](const Launch& each) { launches.push_back(each); });
   bool fused = false;
   for (const FusedLaunch& each : fuse(std::move(launches), kernel_for(plan_), stream_.device(), arena_)) {
     std::visit([this](const auto& either) { launch(either); }, each);

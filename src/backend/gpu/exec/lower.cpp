@@ -10,10 +10,10 @@ namespace {
 class Lowering {
  public:
   Lowering(const Plan& plan, const Weights& weights, const GemmPlanner& gemms, const Workspace& workspace,
-           const Pass& pass)
-      : plan_(plan), weights_(weights), gemms_(gemms), workspace_(workspace), pass_(pass) {}
+           const Pass& pass, const EmitLaunch& emit)
+      : plan_(plan), weights_(weights), gemms_(gemms), workspace_(workspace), pass_(pass), emit_(emit) {}
 
-  std::vector<Launch> run() && {
+  void run() && {
     if (plan_.embedding) embed(*plan_.embedding);
     for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
       attend(layer, plan_.blocks[layer].attention);
@@ -21,7 +21,6 @@ class Lowering {
     }
     if (!plan_.head) update_residual(rows(), nullptr);
     if (plan_.head && pass_.shape.samples > 0) predict(*plan_.head, pass_.shape.samples);
-    return std::move(launches_);
   }
 
  private:
@@ -41,7 +40,7 @@ class Lowering {
                                .rows = pass_.tables.rows,
                                .last_drawn = pass_.last_drawn,
                                .out = workspace_.intermediate};
-    launches_.push_back({GatherLaunch{args, rows()}});
+    emit_({GatherLaunch{args, rows()}});
     add_to_residual(*embedding.projection);
   }
 
@@ -70,7 +69,7 @@ class Lowering {
                                   .mailboxes = workspace_.attention_mailboxes,
                                   .fallbacks = workspace_.fallbacks,
                                   .out = workspace_.intermediate};
-    launches_.push_back({AttentionLaunch{args, pass_.shape}, stamp(Phase::kAttention, attention.qkv)});
+    emit_({AttentionLaunch{args, pass_.shape}, stamp(Phase::kAttention, attention.qkv)});
     add_to_residual(attention.out);
   }
 
@@ -88,13 +87,13 @@ class Lowering {
                                  .columns = plan_.matrices[head.matrix].columns,
                                  .samples = pass_.tables.samples,
                                  .out = workspace_.normed};
-      launches_.push_back({GatherLaunch{args, samples}});
+      emit_({GatherLaunch{args, samples}});
     } else {
       pending_.samples = pass_.tables.samples;
       normalize(head.norm, head.matrix, samples);
     }
     const PartialSums logits = multiply(head.matrix, workspace_.normed, samples);
-    launches_.push_back({SumLaunch{logits, samples, workspace_.logits}});
+    emit_({SumLaunch{logits, samples, workspace_.logits}});
   }
 
   [[nodiscard]] Half* cache_of(std::size_t layer) const {
@@ -114,10 +113,10 @@ class Lowering {
   PartialSums multiply(MatrixId id, const Half* x, int tokens, Activation activation = Activation::kNone,
                        Half* out = nullptr) {
     const LoadedMatrix& matrix = weights_.matrices[id];
-    if (!pass_.taps.empty()) launches_.push_back({TapLaunch{pass_.taps[id], {x, tokens, plan_.dtype}}});
+    if (!pass_.taps.empty()) emit_({TapLaunch{pass_.taps[id], {x, tokens, plan_.dtype}}});
     const Epilogue epilogue{.bias = matrix.bias.data(), .activation = activation, .out = out};
     const Gemm gemm{&matrix.packed, x, tokens, gemms_.schedule(matrix.packed.shape(), tokens), epilogue};
-    launches_.push_back({gemm, stamp(Phase::kGemm, id)});
+    emit_({gemm, stamp(Phase::kGemm, id)});
     return sums_of(gemm, workspace_.partials);
   }
 
@@ -128,7 +127,7 @@ class Lowering {
     pending_.residual = workspace_.residual;
     pending_.hidden_size = plan_.hidden_size;
     pending_.dtype = plan_.dtype;
-    launches_.push_back({NormLaunch{std::exchange(pending_, {}), tokens}, stamp});
+    emit_({NormLaunch{std::exchange(pending_, {}), tokens}, stamp});
   }
 
   /// normed = norm(residual), which is the input of the matrix `reader`.
@@ -146,8 +145,8 @@ class Lowering {
   const GemmPlanner& gemms_;
   const Workspace& workspace_;
   const Pass& pass_;
+  const EmitLaunch& emit_;
   NormArguments pending_;
-  std::vector<Launch> launches_;
 };
 
 }  // namespace
@@ -164,9 +163,9 @@ std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const S
   return uses;
 }
 
-std::vector<Launch> lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms,
-                          const Workspace& workspace, const Pass& pass) {
-  return Lowering(plan, weights, gemms, workspace, pass).run();
+void lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms, const Workspace& workspace,
+           const Pass& pass, const EmitLaunch& emit) {
+  Lowering(plan, weights, gemms, workspace, pass, emit).run();
 }
 
 }  // namespace halfweight::gpu

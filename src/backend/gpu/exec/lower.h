@@ -1,13 +1,15 @@
 // Turns a plan into a list of launches. It only computes addresses and sizes, and so needs no GPU.
 #pragma once
 
+#include <functional>
+
 #include "backend/gpu/exec/launches.h"
 #include "backend/gpu/exec/timeline.h"
 #include "backend/gpu/exec/weights.h"
 
 namespace halfweight::gpu {
 
-/// What differs from one split of a plan to the next.
+/// What differs from one step to the next.
 struct Pass {
   StepShape shape;
   StepTables tables;
@@ -46,7 +48,9 @@ inline bool has_epilogue(MatrixRole role) {
 /// The GEMMs of the plan, for steps up to the `largest`.
 std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest);
 
-std::vector<Launch> lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms,
-                          const Workspace& workspace, const Pass& pass);
+/// Hands each launch to `emit` as soon as it is known, so that the GPU can start while the rest is lowered.
+using EmitLaunch = std::function<void(const Launch&)>;
+void lower(const Plan& plan, const Weights& weights, const GemmPlanner& gemms, const Workspace& workspace,
+           const Pass& pass, const EmitLaunch& emit);
 
 }  // namespace halfweight::gpu
