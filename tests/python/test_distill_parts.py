@@ -1,5 +1,6 @@
 """The rules inside `distill`: masks, the schedule, the optimizer and the guard."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -66,15 +67,17 @@ def test_progress_follows_the_budget_but_never_leaps():
     assert advanced(0.99, used=1, left=0) == 1
 
 
-def with_optimizer(values, recipe):
+def with_optimizer(values, recipe, compiled=lambda function, **_: function):
     holder = torch.nn.Module()
     holder.weight = torch.nn.Parameter(values)
-    matrices, ranks = [Matrix(holder, "weight", transposed=False)], Ranks(torch.device("cpu"))
-    return holder.weight, PruningOptimizer(matrices, recipe, None, ranks, lambda function, **_: function)
+    matrices, ranks = [Matrix(holder, "weight", transposed=False)], Ranks(values.device)
+    return holder.weight, PruningOptimizer(matrices, recipe, None, ranks, compiled)
 
 
-def test_steps_smaller_than_the_rounding_of_bfloat16_add_up():
-    weight, optimizer = with_optimizer(torch.ones(4, 4, dtype=torch.bfloat16), Recipe(momentum=0))
+@pytest.mark.parametrize("compiles", [False, True])
+def test_steps_smaller_than_the_rounding_of_bfloat16_add_up(device, compiles):
+    ones = torch.ones(4, 4, dtype=torch.bfloat16, device=device)
+    weight, optimizer = with_optimizer(ones, Recipe(momentum=0), functools.partial(torch.compile, disable=not compiles))
     for _ in range(250):
         weight.sum().backward()
         optimizer.step(rate=2e-4)  # A twentieth of the gap between bfloat16's numbers below 1.

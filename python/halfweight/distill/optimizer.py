@@ -23,6 +23,7 @@ from halfweight.distill import step_size
 from halfweight.distill.anatomy import Matrix
 from halfweight.distill.masking import kept_weights
 from halfweight.distill.ranks import Ranks
+from halfweight.distill.rounding import rounded_to
 from halfweight.distill.settings import Pattern, Recipe
 from halfweight.distill.step_size import TINY, Scale
 
@@ -64,8 +65,8 @@ def _update(
         visible = torch.where(kept_weights(scores, threshold, pattern, transposed), latent, 0)
     else:
         visible = latent = torch.where(weights == 0, 0, latent)
-    rounded = visible.to(weights.dtype)
-    remainder.copy_(latent - rounded.float())
+    rounded = rounded_to(visible, weights.dtype)
+    remainder.copy_(latent - rounded)
     weights.copy_(rounded)
     momentum.copy_(direction * momentum_decay / (scale.rows * scale.columns))  # Stores the clipped momentum.
 
