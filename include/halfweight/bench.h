@@ -24,7 +24,7 @@ struct DecodeWorkload {
   /// If either is set, each batch is timed a second time with it. `top_p` samples at temperature 1.
   std::optional<float> top_p;
   std::optional<int> logprobs;
-  /// Also runs a few untimed steps, with `top_p` and `logprobs` if set, and reports where their time goes.
+  /// Runs each batch once more, with `top_p` and `logprobs` if set, and reports where the time of its steps goes.
   bool profile = false;
 };
 

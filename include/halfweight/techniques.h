@@ -11,7 +11,8 @@ struct Techniques {
   bool flat_gemm = true;
   /// Off: every GEMM takes the flat kernel, whatever its count of tokens.
   bool dispatch = true;
-  /// Off: a step of a few tokens launches each of its kernels by itself. So it does without either of the first two.
+  /// Off: a step of a few tokens launches each of its kernels by itself. The persistent kernel also needs the first
+  /// two.
   bool persistent = true;
 
   bool operator==(const Techniques&) const = default;

@@ -80,7 +80,7 @@ void Matrix::pack(const RowReader& read, Codec codec) {
 }
 
 void Matrix::pack_tiles(const RowReader& read) {
-  // The largest tile is one with no zeros, which stores half of its weights as residuals.
+  // The largest tile is one with no zeros, which stores half of its weights as outliers.
   constexpr std::int64_t kMostTileValues =
       (format::kRunsAt + (sizeof(format::Residual) * format::kStrips * format::kSlots)) / sizeof(Half);
   constexpr std::int64_t kAlignmentValues = format::kTileAlignment / sizeof(Half);

@@ -5,7 +5,7 @@
 //   column   | 32 low bytes | 32 codes: byte i has code i in its low half, and code i + 16 in its high half |
 //
 // A column with a weight outside that window has an escape, whose high bytes replace its codes. Unlike the GPU's code,
-// this one scales no row and adds no residual, so a GEMM does exactly the arithmetic of `dense16`.
+// this one scales no row and lists no outliers, so a GEMM does exactly the arithmetic of `dense16`.
 //
 // The code 0 with the low byte 0 stands for a zero, so pruning never makes a panel larger; the window's least value,
 // which it would otherwise mean, escapes. Finding zeros slows decoding, so in a panel with hardly any they escape too,

@@ -12,7 +12,7 @@
 namespace halfweight {
 
 /// The share of a matrix's positions that hold a value about 2^-24 of the typical one. Real matrices have such values,
-/// and they fall outside the 12-bit code's window of 16 binades, so benchmarks pay for a residual as real models do.
+/// and they fall outside the 12-bit code's window of 16 binades, so benchmarks pay for outliers as real models do.
 /// Under a 2:4 mask they replace only non-zeros, so that half as many remain.
 inline constexpr double kTinyShareOfPruned = 5e-5;
 inline constexpr double kTinyShareOfDense = 3e-4;
