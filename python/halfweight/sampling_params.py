@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -115,8 +115,8 @@ class SamplingParams:
         for name in ("n", "seed", "max_tokens", "min_tokens", "truncate_prompt_tokens"):
             if hasattr(value := getattr(self, name), "__index__"):  # Such as NumPy's integers.
                 setattr(self, name, operator.index(value))
-        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
-        self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+        for name in ("stop_token_ids", "allowed_token_ids"):
+            setattr(self, name, None if (ids := getattr(self, name)) is None else integers(name, ids))
         if not isinstance(self.n, int) or not 1 <= self.n <= MAX_N:
             raise InvalidArgument(f"n is {self.n!r}: ask for 1 to {MAX_N} completions")
         if not isinstance(self.seed, int | None):
@@ -150,9 +150,9 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-def _token_ids(name: str, values: Iterable[int] | None) -> list[int] | None:
+def integers(name: str, values: Any) -> list[int]:
     try:
-        return None if values is None else list(map(operator.index, values))
+        return list(map(operator.index, values))
     except TypeError:
         raise InvalidArgument(f"{name} is {values!r:.60}: give a list of integers") from None
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import aiohttp
 
 from halfweight.base.progress import Progress, no_progress
-from halfweight.errors import Error
+from halfweight.errors import Error, first_line
 
 _TOKEN_IDS = range(10, 256)  # Ids that every vocabulary has.
 
@@ -89,7 +89,7 @@ class Client:
                 self.model = (await response.json())["data"][0]["id"]
         except (aiohttp.ClientError, Error, LookupError, TimeoutError, TypeError, ValueError) as error:
             await self._session.close()
-            raise Error(f"{self._url}/models names no model ({_cause(error)}): check the URL and the key") from None
+            raise Error(f"{self._url}/models names no model ({first_line(error)}): check the URL and the key") from None
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -119,7 +119,7 @@ class Client:
             if not trace.chunks or not trace.output_tokens:
                 raise Error("the stream ended without its tokens or its usage")
         except (aiohttp.ClientError, Error, LookupError, TimeoutError, ValueError) as error:
-            trace.error = _cause(error)
+            trace.error = first_line(error)
         return trace
 
     async def measure(
@@ -174,7 +174,3 @@ def _note(chunk: dict[str, Any], trace: Trace) -> None:
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         raise Error(f"status {response.status}, {(await response.content.read(300)).decode(errors='replace')!r}")
-
-
-def _cause(error: Exception) -> str:
-    return str(error) or type(error).__name__

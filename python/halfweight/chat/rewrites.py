@@ -31,10 +31,6 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _without_calls(message: _Message) -> _Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
-
-
 def short_call_ids(conversation: Conversation, _: Dialect) -> Conversation:
     """Mistral's templates want nine letters or digits. A result without an id answers the first call still open."""
 
@@ -126,9 +122,10 @@ def calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
     """Writes past calls into the content, as the model wrote them."""
 
     def rewritten(message: _Message) -> _Message:
-        functions = (call["function"] for call in message["tool_calls"])
+        message = dict(message)
+        functions = (call["function"] for call in message.pop("tool_calls"))
         calls = dialect.style.write((function["name"], to_json(function["arguments"])) for function in functions)
-        return {**_without_calls(message), "content": _joined(message["content"], calls)}
+        return {**message, "content": _joined(message["content"], calls)}
 
     return replace(conversation, messages=[rewritten(m) if "tool_calls" in m else m for m in conversation.messages])
 

@@ -6,7 +6,7 @@ collector would stop the event loop for as long as it takes to visit them.
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any
 
 from halfweight import _native
 from halfweight.outputs import Logprob
@@ -57,10 +57,6 @@ class Logprobs(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._positions)
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Logprobs": ...
     def __getitem__(self, index: int | slice) -> Any:
         chosen = self._positions[index]
         return Logprobs(self._table, chosen) if isinstance(chosen, range) else self._table.position(chosen)

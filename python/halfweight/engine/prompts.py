@@ -1,11 +1,11 @@
 """The forms that a prompt can have."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from halfweight.errors import InvalidArgument
+from halfweight.sampling_params import integers
 
 if TYPE_CHECKING:
     from halfweight.chat import ChatPrompt
@@ -56,10 +56,7 @@ def _as_mapping(prompt: object) -> Mapping[str, Any]:
 
 def checked_token_ids(values: Any) -> list[int]:
     """The values as integers that fit the engine's type. The engine checks them against the vocabulary."""
-    try:
-        token_ids = [operator.index(value) for value in values]
-    except TypeError:
-        raise InvalidArgument(f"prompt_token_ids is {values!r:.60}: give a list of integers") from None
+    token_ids = integers("prompt_token_ids", values)
     if abs(largest := max(max(token_ids, default=0), min(token_ids, default=0), key=abs)) >= 2**31:
         raise InvalidArgument(f"token id {largest} is outside the vocabulary: use the model's own tokenizer")
     return token_ids

@@ -43,19 +43,9 @@ _Rewrite = Callable[[Any, bool], Any]
 """`enforceable` or `outlined`: takes a schema and whether it is strict, and returns the schema to compile."""
 
 
-class _TooManyRulesError(Exception):
-    pass
-
-
-def compile_matcher(spec: bytes, vocabulary: GrammarVocabulary) -> LLMatcher:
+def compile_matcher(spec: bytes, vocabulary: GrammarVocabulary, rewrite: _Rewrite = enforceable) -> LLMatcher:
     """A matcher at the start of the grammar. `spec` is a `GrammarSpec`'s data."""
-    try:
-        return _compile(json.loads(spec), vocabulary, enforceable)
-    except _TooManyRulesError:
-        return _compile(json.loads(spec), vocabulary, outlined)
-
-
-def _compile(fields: dict[str, Any], vocabulary: GrammarVocabulary, rewrite: _Rewrite) -> LLMatcher:
+    fields = json.loads(spec)
     form, value, label = fields["form"], fields["value"], fields["label"]
     embedded: list[tuple[str, Any]] = []
     try:
@@ -71,7 +61,7 @@ def _compile(fields: dict[str, Any], vocabulary: GrammarVocabulary, rewrite: _Re
     if not matcher.is_error():
         return matcher
     if rewrite is enforceable and re.search(_TOO_MANY_RULES, matcher.get_error()):
-        raise _TooManyRulesError
+        return compile_matcher(spec, vocabulary, outlined)
     for name, schema in embedded:
         alone = json.dumps({"grammars": [{"json_schema": schema}]})
         if error_text := LLMatcher.validate_grammar(alone, limits=_PARSER_LIMITS):

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from halfweight.base.fair_semaphore import FairSemaphore
 from halfweight.server.errors import ApiError
@@ -16,18 +16,8 @@ T = TypeVar("T")
 
 _RESERVE_DIVISOR = 16
 _SLICE_SECONDS = 0.001
-
-
-class _SizeClass(NamedTuple):
-    most_bytes: float
-    threads: int
-
-
-_SIZE_CLASSES = (
-    _SizeClass(8 << 10, 2),
-    _SizeClass(256 << 10, 2),
-    _SizeClass(math.inf, 1),
-)  # More threads would only compete for the GIL.
+_READERS = {8 << 10: 2, 256 << 10: 2, math.inf: 1}
+"""For each size of body, in bytes at most, the threads that read it. More would only compete for the GIL."""
 
 
 class Budget:
@@ -95,10 +85,8 @@ class Readers:
     """
 
     def __init__(self) -> None:
-        self._pools = {
-            size_class: ThreadPoolExecutor(size_class.threads, "halfweight-reader") for size_class in _SIZE_CLASSES
-        }
-        self._queues = {size_class: FairSemaphore(size_class.threads) for size_class in _SIZE_CLASSES}
+        self._pools = {size: ThreadPoolExecutor(threads, "halfweight-reader") for size, threads in _READERS.items()}
+        self._queues = {size: FairSemaphore(threads) for size, threads in _READERS.items()}
         self._closed = False
 
     def close(self) -> None:
@@ -113,7 +101,7 @@ class Readers:
                 raise ApiError.shutting_down()
             return work()
 
-        size_class = next(size_class for size_class in _SIZE_CLASSES if body_bytes <= size_class.most_bytes)
+        size_class = next(size for size in _READERS if body_bytes <= size)
         async with self._queues[size_class].slot(client):
             return await asyncio.get_running_loop().run_in_executor(self._pools[size_class], unless_closed)
 

@@ -56,14 +56,14 @@ def pack_linears(
         twins[_identity(layer.weight), _identity(layer.bias)].append(layer)
     dense_bytes = packed_bytes = 0
     for group in twins.values():
-        _release_cache(group[0].weight.device)
+        # Packed weights are not in PyTorch's memory, so it must hand back what the dense ones took.
+        torch.cuda.empty_cache()
         dense_bytes += group[0].weight.nbytes
         packed = PackedWeights(group[0].weight, group[0].bias, options.format, options.values)
         packed_bytes += packed.native.bytes
         for layer in group:
             become_packed(layer, packed)
-    if twins:
-        _release_cache(packed.device)
+    torch.cuda.empty_cache()
     return PackReport(
         packed=[names[layer][0] for layer in layers],
         skipped={names[layer][0]: skipped[layer] for layer in names if layer in skipped} | _other_matrices(model),
@@ -135,9 +135,3 @@ def _tied(model: nn.Module, layers: set[nn.Linear]) -> list[nn.Linear]:
 
 def _identity(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride())
-
-
-def _release_cache(device: torch.device) -> None:
-    """Packed weights are not in PyTorch's memory, so it must hand back what the dense ones took."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()

@@ -9,7 +9,6 @@ from halfweight.base.native_options import fields_of, fill
 from halfweight.base.packages import require_packages
 from halfweight.base.progress import progress_bars
 from halfweight.base.units import size_text
-from halfweight.bench.ablation import TECHNIQUES, techniques_without
 from halfweight.cli import charts
 from halfweight.cli.bench import chart
 from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from halfweight.bench.peer_decode import Timing
 
 _WORKLOAD = _native.DecodeWorkload()
+_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 _PEERS = ["transformers-eager", "transformers-compiled"]
 
 
@@ -33,7 +33,7 @@ def decode(
     logprobs: Annotated[int | None, Option(help="Also time with this many log-probabilities a token.")] = None,
     profile: Annotated[bool, Option("--profile", help="Show a step's phases, each beside its floor.")] = False,
     without: Annotated[
-        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(TECHNIQUES)}.")
+        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(_TECHNIQUES)}.")
     ] = None,
     against: Annotated[list[str] | None, Option(metavar="NAME,...", help=f"Also time: {', '.join(_PEERS)}.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")] = None,
@@ -46,7 +46,7 @@ def decode(
     )
     fill(workload, top_p=top_p, logprobs=logprobs, profile=profile)
     options = engine.native()
-    without, against = names("--without", without, TECHNIQUES), names("--against", against, _PEERS)
+    without, against = names("--without", without, _TECHNIQUES), names("--against", against, _PEERS)
     if against:
         require_packages("--against", "torch", "transformers")
     if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
@@ -54,10 +54,11 @@ def decode(
     if plot:
         charts.check(plot)
 
+    techniques = fill(_native.Techniques(), **{name.replace("-", "_"): False for name in without})
     weights = source.resolve()
     others: list[Timing] = []
     with progress_bars() as progress:
-        report = _native.bench_decode(weights, workload, options, progress, techniques_without(without))
+        report = _native.bench_decode(weights, workload, options, progress, techniques)
         if against:
             from halfweight.bench.peer_decode import time_transformers
 
