@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "base/control_groups.h"
 #include "base/portable.h"
@@ -14,48 +13,26 @@
 namespace halfweight {
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr std::int64_t kUnlimited = std::numeric_limits<std::int64_t>::max();
-
-/// The names of files and keys in one version of control groups.
-struct Hierarchy {
-  std::string_view limit;
-  std::string_view usage;
-  std::string_view stat_prefix;
-};
-constexpr Hierarchy kVersion1{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"};
-constexpr Hierarchy kVersion2{"memory.max", "memory.current", ""};
-
-std::int64_t room_in_group(const fs::path& group, const Hierarchy& hierarchy) {
-  const auto limit = read_number(group / hierarchy.limit);
-  if (!limit) return kUnlimited;
-  std::int64_t used = read_number(group / hierarchy.usage).value_or(0);
-  // The usage includes the page cache, the checkpoint's too, which the kernel gives up on demand.
-  for (const char* list : {"active_file ", "inactive_file "}) {
-    used -= read_number(group / "memory.stat", text(hierarchy.stat_prefix, list)).value_or(0);
-  }
-  return *limit - std::clamp<std::int64_t>(used, 0, *limit);
-}
-
-std::int64_t room_in_groups(const fs::path& root) {
-  std::int64_t room = kUnlimited;
-  for (const auto& [folder, version] : control_groups("memory", root)) {
-    room = std::min(room, room_in_group(folder, version == 1 ? kVersion1 : kVersion2));
-  }
-  return room;
-}
-
 std::size_t whole_pages(std::size_t bytes) {
   return round_up<std::size_t>(std::max<std::size_t>(bytes, 1), sysconf(_SC_PAGESIZE));
 }
 
 }  // namespace
 
-std::int64_t free_memory(const fs::path& root) {
+std::int64_t free_memory(const std::filesystem::path& root) {
   const auto kilobytes = read_number(root / "proc/meminfo", "MemAvailable:");
-  return std::min<std::int64_t>(kilobytes ? *kilobytes * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-                                room_in_groups(root));
+  std::int64_t room = kilobytes ? *kilobytes * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const auto& [folder, version] : control_groups("memory", root)) {
+    const auto limit = read_number(folder / (version == 1 ? "memory.limit_in_bytes" : "memory.max"));
+    if (!limit) continue;
+    std::int64_t used = read_number(folder / (version == 1 ? "memory.usage_in_bytes" : "memory.current")).value_or(0);
+    // The usage includes the page cache, the checkpoint's too, which the kernel gives up on demand.
+    for (const char* list : {"active_file ", "inactive_file "}) {
+      used -= read_number(folder / "memory.stat", text(version == 1 ? "total_" : "", list)).value_or(0);
+    }
+    room = std::min(room, *limit - std::clamp<std::int64_t>(used, 0, *limit));
+  }
+  return room;
 }
 
 void require_memory(std::int64_t bytes, std::string_view what, std::string_view remedy) {

@@ -6,12 +6,12 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 #include <sstream>
 #include <thread>
 
 #include "base/control_groups.h"
+#include "base/text.h"
 #include "base/thread_pool.h"
 
 namespace halfweight {
@@ -26,16 +26,12 @@ struct CallerState {
   int program_scopes = 0;
   bool is_forked = false;
 };
-
-CallerState& caller_state() {
-  thread_local CallerState state;
-  return state;
-}
+thread_local CallerState caller;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 /// A forked child inherits no threads. It cannot join the workers, so it abandons their pool, and starts another.
 void forget_threads() {
-  [[maybe_unused]] const ThreadPool* abandoned = caller_state().pool.release();
-  caller_state().is_forked = true;
+  [[maybe_unused]] const ThreadPool* abandoned = caller.pool.release();
+  caller.is_forked = true;
 }
 [[gnu::constructor]] void forget_threads_in_children() { pthread_atfork(nullptr, nullptr, forget_threads); }
 
@@ -48,14 +44,9 @@ struct OpenMp {
 /// The runtime whose threads this thread's loops borrow now, or null. See `ProgramThreads`.
 const OpenMp* borrowed_runtime() {
   // In a forked child, GNU OpenMP would wait for ever for the parent's threads.
-  if (caller_state().program_scopes == 0 || caller_state().is_forked) return nullptr;
+  if (caller.program_scopes == 0 || caller.is_forked) return nullptr;
   static const OpenMp runtime;
   return runtime.start_team != nullptr && runtime.team_size != nullptr ? &runtime : nullptr;
-}
-
-const char* environment(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? "" : value;
 }
 
 int usable_processors() {
@@ -84,15 +75,15 @@ void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& b
     return;
   }
   if (const OpenMp* runtime = borrowed_runtime()) return ThreadPool(0, false).run(count, body, runtime->start_team);
-  std::unique_ptr<ThreadPool>& pool = caller_state().pool;
+  std::unique_ptr<ThreadPool>& pool = caller.pool;
   if (!pool) {
-    const bool spins = strcasecmp(environment("OMP_WAIT_POLICY"), "passive") != 0;
+    const bool spins = strcasecmp(environment("OMP_WAIT_POLICY").c_str(), "passive") != 0;
     pool = std::make_unique<ThreadPool>(thread_count() - 1, spins);
   }
   pool->run(count, body);
 }
 
-ProgramThreads::ProgramThreads() { ++caller_state().program_scopes; }
-ProgramThreads::~ProgramThreads() { --caller_state().program_scopes; }
+ProgramThreads::ProgramThreads() { ++caller.program_scopes; }
+ProgramThreads::~ProgramThreads() { --caller.program_scopes; }
 
 }  // namespace halfweight

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <iomanip>
 #include <sstream>
 #include <string>
@@ -20,6 +21,12 @@ inline std::string size_text(std::int64_t bytes) {
   const bool large = bytes >= 1'000'000'000;
   return text(std::fixed, std::setprecision(1), static_cast<double>(bytes) / (large ? 1e9 : 1e6),
               large ? " GB" : " MB");
+}
+
+/// The value of an environment variable, or an empty string if it is not set.
+inline std::string environment(const char* name) {
+  const char* const value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 }  // namespace halfweight

@@ -1,11 +1,11 @@
 #include <algorithm>
+#include <random>
 
 #include "backend/timing.h"
 #include "base/clock.h"
 #include "base/portable.h"
 #include "bench/batches.h"
 #include "bench/profile.h"
-#include "bench/run.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
 #include "engine/validation.h"
@@ -19,6 +19,86 @@ constexpr int kLargestBatch = 4096;
 constexpr int kLongestText = 1 << 24;
 /// The warm-up decodes for long enough to capture the step's graph and replay it.
 constexpr int kWarmUpTokens = 4;
+
+struct DecodeTiming {
+  double first_token_seconds = 0;
+  int steps = 0;
+  double seconds = 0;
+  /// The cached tokens that attention read, summed over the timed steps.
+  std::int64_t cache_tokens_read = 0;
+  /// The phase marks of each timed step, if the run was profiled.
+  std::vector<std::vector<PhaseMark>> marks;
+};
+
+/// Adds a batch of random prompts, and returns the first of their consecutive ids. A prompt depends only on its place
+/// in the batch, and a longer one continues a shorter one.
+RequestId add_random_prompts(Engine& engine, int batch, int prompt_tokens, SamplingParams params) {
+  // The requests have no length of their own: the first ones decode while the prompts of the last are processed.
+  params.max_tokens.reset();
+  params.ignore_eos = true;
+  std::uniform_int_distribution<Token> any_token(0, engine.info().vocab_size - 1);
+  std::vector<Token> prompt(prompt_tokens);
+  RequestId last = 0;
+  for (int i = 0; i < batch; ++i) {
+    std::mt19937 random(i);
+    std::ranges::generate(prompt, [&] { return any_token(random); });
+    params.seed = i;
+    last = engine.add(prompt, params);
+  }
+  return last + 1 - batch;
+}
+
+/// Times one batch, until its last request has `new_tokens` or its first fills the context. The engine must be idle,
+/// and is left idle, even if the batch is refused. `profiled` is the engine's back end, or null for a run without
+/// marks.
+DecodeTiming time_run(Engine& engine, const ProfilingBackend* profiled, int batch, int prompt_tokens, int new_tokens,
+                      const SamplingParams& params) {
+  const std::int64_t earlier_preemptions = engine.metrics().preemptions;
+  const RequestId first = add_random_prompts(engine, batch, prompt_tokens, params);
+  std::vector<int> lengths(batch, prompt_tokens);
+  bool ended = false;
+  const auto stop = [&] {
+    for (int i = 0; i < batch; ++i) engine.abort(first + i);
+    engine.step();  // Waits for the step that was submitted ahead.
+  };
+  const auto step = [&] {
+    std::vector<Output> outputs = engine.step();
+    for (const Output& output : outputs) {
+      if (output.finish_reason == FinishReason::kError) {
+        stop();
+        throw Error(output.error);
+      }
+      ended = ended || output.finish_reason != FinishReason::kNone;
+      ++lengths[output.request - first];
+    }
+    return outputs;
+  };
+  const auto refuse = [&] {
+    stop();
+    throw InvalidArgument(text("a batch of ", batch, " cannot decode together in a context of ",
+                               engine.info().max_model_len, " tokens and a KV cache of ", engine.info().kv_cache_tokens,
+                               "; use a smaller batch or shorter prompts"));
+  };
+
+  DecodeTiming timing;
+  auto start = Clock::now();
+  for (int started = 0; started < batch;) {
+    for (const Output& output : step()) {
+      if (lengths[output.request - first] != prompt_tokens + 1) continue;
+      ++started;
+      timing.first_token_seconds += seconds_since(start) / batch;
+    }
+    if (ended || engine.metrics().preemptions > earlier_preemptions) refuse();
+  }
+  for (start = Clock::now(); timing.steps < new_tokens - 1 && !ended; ++timing.steps) {
+    for (const int length : lengths) timing.cache_tokens_read += length;
+    if (std::ssize(step()) != batch) refuse();
+    if (profiled != nullptr) timing.marks.push_back(profiled->marks());
+  }
+  timing.seconds = seconds_since(start);
+  stop();
+  return timing;
+}
 
 double cache_bytes_a_step(const DecodeTiming& timing, const EngineInfo& info) {
   return static_cast<double>(timing.cache_tokens_read * info.kv_bytes_per_token) / timing.steps;
@@ -112,12 +192,9 @@ DecodeReport DecodeBench::run(const DecodeWorkload& workload, const Progress& pr
 
 DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& workload) {
   const auto time = [&](int most_tokens, const SamplingParams& params, bool profiled = false) {
-    return time_run(*engine_, *backend_,
-                    {.batch = batch,
-                     .prompt_tokens = workload.prompt_tokens,
-                     .new_tokens = std::min(most_tokens, workload.new_tokens),
-                     .params = params,
-                     .profiled = profiled});
+    backend_->set_profiling(profiled);
+    return time_run(*engine_, profiled ? backend_ : nullptr, batch, workload.prompt_tokens,
+                    std::min(most_tokens, workload.new_tokens), params);
   };
   const EngineInfo& info = loaded_.engine;
   const SamplingParams greedy = sampling_of({});

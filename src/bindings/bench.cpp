@@ -117,9 +117,8 @@ void bind_bench_linear(nb::module_& module) {
              ReleaseGil());
   module.def(
       "bench_block",
-      [](const ModelSource& source, const std::vector<int>& batches, const EngineOptions& options,
-         const Progress& progress,
-         bool each_path) { return bench_linear(source, batches, options, progress, each_path); },
+      nb::overload_cast<const ModelSource&, const std::vector<int>&, const EngineOptions&, const Progress&, bool>(
+          &bench_linear),
       ReleaseGil());
 }
 

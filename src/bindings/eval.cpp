@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/map.h>
 
-#include <utility>
 #include <vector>
 
 #include "bindings/bindings.h"

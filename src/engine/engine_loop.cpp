@@ -51,81 +51,12 @@ class EngineLoop::Impl {
   explicit Impl(LoadedModel model)
       : model_(std::move(model)), scheduler_(*model_.backend, model_.scheduling), metrics_(scheduler_.metrics()) {}
 
-  /// The loop's thread shares the ownership of `impl`, since a stuck thread outlives its `EngineLoop`.
-  static void start(const std::shared_ptr<Impl>& impl) {
-    impl->thread_ = std::thread([impl] { impl->run(); });
-    try {
-      impl->watchdog_ = std::thread(&Impl::watch, impl.get(), impl->thread_.native_handle());
-    } catch (const std::system_error&) {
-      impl->stop("the engine could not start its threads");
-      impl->thread_.join();
-      throw;
-    }
-  }
+ private:
+  friend class EngineLoop;
+  using Command = std::function<void()>;
 
   /// Whether this process is a fork of the one that has the threads. The mutex may then be locked for ever.
   [[nodiscard]] bool is_forked() const { return getpid() != process_; }
-
-  [[nodiscard]] const EngineInfo& info() const { return model_.info; }
-  [[nodiscard]] int descriptor() const { return outbox_.descriptor(); }
-
-  [[nodiscard]] EngineMetrics metrics() const {
-    const std::scoped_lock lock(mutex_);
-    return metrics_;
-  }
-
-  [[nodiscard]] std::optional<std::string> failure() const {
-    const std::scoped_lock lock(mutex_);
-    return failure_;
-  }
-
-  RequestId add(std::span<const Request> requests) {
-    CheckedRequests checked = checked_requests(requests, info());
-    const std::int64_t count = count_completions(checked);
-    const std::scoped_lock lock(mutex_);
-    if (failure_) throw EngineDead(*failure_);
-    const RequestId first = std::exchange(next_id_, next_id_ + count);
-    send([this, first, count, group = std::move(checked)] {
-      scheduler_.add(first, group);
-      received_ += count;
-    });
-    for (RequestId id = first; id < first + count; ++id) unfinished_.emplace(id, first);
-    metrics_.waiting += static_cast<int>(count);
-    return first;
-  }
-
-  void abort(RequestId request) {
-    const std::scoped_lock lock(mutex_);
-    if (unfinished_.erase(request) > 0) send([this, request] { scheduler_.remove(request); });
-  }
-
-  void allow(RequestId request, std::span<const std::uint32_t> mask) {
-    Command command = [this, request, words = checked_mask(mask, info())]() mutable {
-      scheduler_.allow(request, std::move(words));
-    };
-    const std::scoped_lock lock(mutex_);
-    if (unfinished_.contains(request)) send(std::move(command));
-  }
-
-  std::vector<Output> take(std::size_t limit) {
-    const std::scoped_lock lock(mutex_);
-    return outbox_.take(limit);
-  }
-
-  void close() {
-    std::call_once(closed_, [this] {
-      stop("the engine was shut down");
-      watchdog_.join();
-      if (has_ended()) {
-        thread_.join();
-      } else {
-        thread_.detach();
-      }
-    });
-  }
-
- private:
-  using Command = std::function<void()>;
 
   /// Call it with the mutex held.
   void send(Command command) {
@@ -157,21 +88,16 @@ class EngineLoop::Impl {
   void watch(pthread_t loop_thread) {
     StallDetector detector(model_.stall_limits);
     std::unique_lock lock(mutex_);
-    while (!ending_.wait_for(lock, detector.interval(), [this] { return ended_; })) {
+    while (!ending_.wait_for(lock, detector.interval(), [this] { return ended_.load(); })) {
       if (detector.is_stuck({.step = watched_step_,
                              .awaits_device = scheduler_.awaits_device(),
                              .cpu_time = cpu_time(loop_thread)})) {
         lock.unlock();
-        return stop(text("a step on ", info().device_name, " has been stuck for ",
+        return stop(text("a step on ", model_.info.device_name, " has been stuck for ",
                          std::chrono::round<std::chrono::seconds>(detector.age()).count(),
                          " s; restart the process, and check the device and its driver"));
       }
     }
-  }
-
-  [[nodiscard]] bool has_ended() const {
-    const std::scoped_lock lock(mutex_);
-    return ended_;
   }
 
   /// Runs commands until a step is due, waiting for masks until `deadline` at most. Returns false to stop the loop.
@@ -228,7 +154,7 @@ class EngineLoop::Impl {
   std::atomic<std::uint64_t> watched_step_ = 0;
   pid_t process_ = getpid();
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::condition_variable news_;
   std::vector<Command> commands_;
   RequestId next_id_ = 0;
@@ -238,7 +164,7 @@ class EngineLoop::Impl {
   EngineMetrics metrics_;
   std::optional<std::string> failure_;
   /// Whether the loop's thread has freed the device.
-  bool ended_ = false;
+  std::atomic<bool> ended_ = false;
   std::condition_variable ending_;
 
   std::once_flag closed_;
@@ -246,7 +172,17 @@ class EngineLoop::Impl {
   std::thread watchdog_;
 };
 
-EngineLoop::EngineLoop(LoadedModel&& model) : impl_(std::make_shared<Impl>(std::move(model))) { Impl::start(impl_); }
+EngineLoop::EngineLoop(LoadedModel&& model) : impl_(std::make_shared<Impl>(std::move(model))) {
+  // The loop's thread shares the ownership of `impl_`, since a stuck thread outlives its `EngineLoop`.
+  impl_->thread_ = std::thread(&Impl::run, impl_);
+  try {
+    impl_->watchdog_ = std::thread(&Impl::watch, impl_.get(), impl_->thread_.native_handle());
+  } catch (const std::system_error&) {
+    impl_->stop("the engine could not start its threads");
+    impl_->thread_.join();
+    throw;
+  }
+}
 
 EngineLoop::~EngineLoop() {
   // A forked child must leave the parent's threads and device alone, so it leaks a reference to its copy of them.
@@ -254,30 +190,67 @@ EngineLoop::~EngineLoop() {
   close();
 }
 
-const EngineInfo& EngineLoop::info() const { return impl_->info(); }
-int EngineLoop::descriptor() const { return impl_->descriptor(); }
-EngineMetrics EngineLoop::metrics() const { return impl_->is_forked() ? EngineMetrics{} : impl_->metrics(); }
-std::optional<std::string> EngineLoop::failure() const { return impl_->is_forked() ? kForked : impl_->failure(); }
+const EngineInfo& EngineLoop::info() const { return impl_->model_.info; }
+int EngineLoop::descriptor() const { return impl_->outbox_.descriptor(); }
+
+EngineMetrics EngineLoop::metrics() const {
+  if (impl_->is_forked()) return {};
+  const std::scoped_lock lock(impl_->mutex_);
+  return impl_->metrics_;
+}
+
+std::optional<std::string> EngineLoop::failure() const {
+  if (impl_->is_forked()) return kForked;
+  const std::scoped_lock lock(impl_->mutex_);
+  return impl_->failure_;
+}
 
 RequestId EngineLoop::add(std::span<const Request> requests) {
-  if (impl_->is_forked()) throw EngineDead(kForked);
-  return impl_->add(requests);
+  Impl& loop = *impl_;
+  if (loop.is_forked()) throw EngineDead(kForked);
+  CheckedRequests checked = checked_requests(requests, info());
+  const std::int64_t count = count_completions(checked);
+  const std::scoped_lock lock(loop.mutex_);
+  if (loop.failure_) throw EngineDead(*loop.failure_);
+  const RequestId first = std::exchange(loop.next_id_, loop.next_id_ + count);
+  loop.send([&loop, first, count, group = std::move(checked)] {
+    loop.scheduler_.add(first, group);
+    loop.received_ += count;
+  });
+  for (RequestId id = first; id < first + count; ++id) loop.unfinished_.emplace(id, first);
+  loop.metrics_.waiting += static_cast<int>(count);
+  return first;
 }
 
 void EngineLoop::abort(RequestId request) {
-  if (!impl_->is_forked()) impl_->abort(request);
+  if (impl_->is_forked()) return;
+  const std::scoped_lock lock(impl_->mutex_);
+  if (impl_->unfinished_.erase(request) > 0)
+    impl_->send(std::bind_front(&Scheduler::remove, &impl_->scheduler_, request));
 }
 
 void EngineLoop::allow(RequestId request, std::span<const std::uint32_t> mask) {
-  if (!impl_->is_forked()) impl_->allow(request, mask);
+  if (impl_->is_forked()) return;
+  Impl::Command command = [&scheduler = impl_->scheduler_, request, words = checked_mask(mask, info())]() mutable {
+    scheduler.allow(request, std::move(words));
+  };
+  const std::scoped_lock lock(impl_->mutex_);
+  if (impl_->unfinished_.contains(request)) impl_->send(std::move(command));
 }
 
 std::vector<Output> EngineLoop::take(std::size_t limit) {
-  return impl_->is_forked() ? std::vector<Output>{} : impl_->take(limit);
+  if (impl_->is_forked()) return {};
+  const std::scoped_lock lock(impl_->mutex_);
+  return impl_->outbox_.take(limit);
 }
 
 void EngineLoop::close() {
-  if (!impl_->is_forked()) impl_->close();
+  if (impl_->is_forked()) return;
+  std::call_once(impl_->closed_, [&loop = *impl_] {
+    loop.stop("the engine was shut down");
+    loop.watchdog_.join();
+    loop.ended_ ? loop.thread_.join() : loop.thread_.detach();
+  });
 }
 
 }  // namespace halfweight

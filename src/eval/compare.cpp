@@ -48,7 +48,9 @@ class Comparer {
     report_.source_weight_bytes = source->info().weight_bytes;
     const std::vector<std::string> source_notices = source->info().notices;
     if (std::optional<Predictor> model = turn_bytes == 0 ? load_model_if_it_fits() : std::nullopt) {
-      run_together(*model, *source);
+      while (const std::optional<Window> window = windows_->take()) {
+        score(*model, *window, [&](Chunk chunk) { return source->predict(*window, chunk); });
+      }
     } else {
       run_in_turns(source, turn_bytes != 0 ? turn_bytes : std::min(free_memory() / kTurnShare, kMostTurnBytes));
       report_.notices.emplace_back("the two models took turns on the device, which is slower than loading both");
@@ -57,7 +59,7 @@ class Comparer {
       if (std::ranges::count(report_.notices, notice) == 0) report_.notices.push_back("for the source, " + notice);
     }
     windows_->add_notices(report_);
-    return finish();
+    return summarize();
   }
 
  private:
@@ -84,13 +86,6 @@ class Comparer {
     }
   }
 
-  void run_together(Predictor& model, Predictor& source) {
-    while (!windows_->empty()) {
-      const Window window = windows_->take();
-      score(model, window, [&](Chunk chunk) { return source.predict(window, chunk); });
-    }
-  }
-
   void run_in_turns(std::optional<Predictor>& source, std::int64_t turn_bytes) {
     while (!windows_->empty()) {
       if (!source) source = load(source_);
@@ -109,7 +104,7 @@ class Comparer {
   std::vector<HeldWindow> hold(Predictor& source, std::int64_t turn_bytes) {
     std::vector<HeldWindow> turn;
     for (std::int64_t bytes = 0; !windows_->empty() && (turn.empty() || bytes < turn_bytes);) {
-      HeldWindow& held = turn.emplace_back(HeldWindow{.window = windows_->take()});
+      HeldWindow& held = turn.emplace_back(HeldWindow{.window = *windows_->take()});
       const auto size = std::int64_t{sizeof(float)} * held.window.scored() * source.info().vocab_size;
       require_memory(size, "the source's logits for one window", "lower --window");
       bytes += size;
@@ -136,7 +131,7 @@ class Comparer {
 
   void report_progress() const { report_scoring(*progress_, scored_, windows_->expected_tokens()); }
 
-  Comparison finish() {
+  Comparison summarize() {
     DivergenceSums all;
     for (const auto& [kind, sums] : sums_) {
       all.add(sums);

@@ -11,68 +11,51 @@
 namespace halfweight {
 namespace {
 
-// Sums the log-probabilities of windows, one after the other, on an idle engine.
-class Scorer {
- public:
-  Scorer(Engine& engine, std::int64_t expected_tokens, const Progress& progress)
-      : engine_(&engine),
-        expected_tokens_(expected_tokens),
-        progress_(&progress),
-        report_{.device = engine.info().device, .notices = engine.info().notices} {}
+// Asks the engine for the log-probability of each of the window's tokens.
+RequestId submit(Engine& engine, const eval::Window& window) {
+  check_tokens(window.tokens, "the text", engine.info().vocab_size);
+  std::vector<Token> prompt = window.tokens;
+  SamplingParams params{.max_tokens = 1, .temperature = 0, .prompt_logprobs = 0};
+  // A prompt must leave room for one output, so the context's last token is looked up among that output's alternatives.
+  if (window.length() == engine.info().max_model_len) {
+    prompt.pop_back();
+    params.logprobs = kAllLogprobs;
+  }
+  return engine.add(std::move(prompt), params);
+}
 
-  void score(const eval::Window& window) {
-    check_tokens(window.tokens, "the text", engine_->info().vocab_size);
-    std::vector<Token> prompt = window.tokens;
-    SamplingParams params{.max_tokens = 1, .temperature = 0, .prompt_logprobs = 0};
-    // A prompt must leave room for one output, so the context's last token is looked up among that output's
-    // alternatives.
-    if (window.length() == engine_->info().max_model_len) {
-      prompt.pop_back();
-      params.logprobs = kAllLogprobs;
-    }
-
-    position_ = 0;
-    const RequestId request = engine_->add(std::move(prompt), params);
+// Scores one window after the other on an idle engine, until `next` gives none.
+EvalReport score(Engine& engine, const std::function<std::optional<eval::Window>()>& next, std::int64_t expected_tokens,
+                 const Progress& progress) {
+  const auto start = Clock::now();
+  EvalReport report{.device = engine.info().device, .notices = engine.info().notices};
+  double sum = 0;
+  while (const std::optional<eval::Window> window = next()) {
+    int position = 0;  // That of the last token whose log-probability has arrived.
+    const auto add = [&](const Logprob& entry) { sum += ++position >= window->first_scored ? entry.logprob : 0; };
+    const RequestId request = submit(engine, *window);
     try {
-      while (engine_->busy()) {
-        for (const Output& output : engine_->step()) receive(output, window);
+      while (engine.busy()) {
+        for (const Output& output : engine.step()) {
+          if (output.finish_reason == FinishReason::kError) throw Error(output.error);
+          for (const PositionLogprobs& each : output.prompt_logprobs) add(each.chosen);
+          for (const PositionLogprobs& each : output.logprobs) {
+            add(*std::ranges::find(each.top, window->tokens.back(), &Logprob::token));
+          }
+          const int scored = std::max(0, position + 1 - window->first_scored);
+          eval::report_scoring(progress, report.tokens + scored, expected_tokens);
+        }
       }
     } catch (...) {
-      engine_->abort(request);
+      engine.abort(request);
       throw;
     }
-    eval::count_window(window, report_);
+    eval::count_window(*window, report);
   }
-
-  EvalReport finish() {
-    report_.perplexity = std::exp(-sum_ / static_cast<double>(report_.tokens));
-    report_.seconds = seconds_since(start_);
-    return report_;
-  }
-
- private:
-  void receive(const Output& output, const eval::Window& window) {
-    if (output.finish_reason == FinishReason::kError) throw Error(output.error);
-    const auto add = [&](float logprob) {
-      if (++position_ >= window.first_scored) sum_ += logprob;
-    };
-    for (const PositionLogprobs& position : output.prompt_logprobs) add(position.chosen.logprob);
-    for (const PositionLogprobs& position : output.logprobs) {
-      add(std::ranges::find(position.top, window.tokens.back(), &Logprob::token)->logprob);
-    }
-    eval::report_scoring(*progress_, report_.tokens + std::max(0, position_ + 1 - window.first_scored),
-                         expected_tokens_);
-  }
-
-  Engine* engine_;
-  std::int64_t expected_tokens_;
-  const Progress* progress_;
-  Clock::time_point start_ = Clock::now();
-  EvalReport report_;
-  double sum_ = 0;
-  /// The position, in the current window, of the last token whose log-probability has arrived.
-  int position_ = 0;
-};
+  report.perplexity = std::exp(-sum / static_cast<double>(report.tokens));
+  report.seconds = seconds_since(start);
+  return report;
+}
 
 }  // namespace
 
@@ -86,9 +69,9 @@ EvalReport evaluate(Engine& engine, std::span<const std::vector<Token>> windows,
             "from 2 to the context of ", context, " tokens");
     tokens += std::ssize(window) - 1;
   }
-  Scorer scorer(engine, tokens, progress);
-  for (const std::vector<Token>& window : windows) scorer.score({.tokens = window});
-  return scorer.finish();
+  auto window = windows.begin();
+  const auto next = [&] { return window == windows.end() ? std::nullopt : std::optional(eval::Window{*window++}); };
+  return score(engine, next, tokens, progress);
 }
 
 EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalOptions& options,
@@ -104,22 +87,14 @@ EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalO
         std::clamp<std::int64_t>(one_window.kv_cache_tokens, windows.longest(), one_window.max_model_len));
   }
   Engine engine(source, one_window, 0, progress);
-  Scorer scorer(engine, windows.expected_tokens(), progress);
-  while (!windows.empty()) scorer.score(windows.take());
-  EvalReport report = scorer.finish();
+  EvalReport report = score(engine, [&] { return windows.take(); }, windows.expected_tokens(), progress);
   windows.add_notices(report);
   return report;
 }
 
 EvalReport evaluate(const ModelSource& source, std::span<const Token> tokens, const EvalOptions& options,
                     const EngineOptions& engine_options, const Progress& progress) {
-  const auto next = [rest = tokens]() mutable -> std::optional<Passage> {
-    if (rest.empty()) return std::nullopt;
-    const std::span<const Token> piece = rest.first(std::min<std::size_t>(rest.size(), kEvalWindow));
-    rest = rest.subspan(piece.size());
-    return Passage{.tokens = {piece.begin(), piece.end()}};
-  };
-  return evaluate(source, {.next = next, .expected_tokens = std::ssize(tokens)}, options, engine_options, progress);
+  return evaluate(source, text_of({{.tokens = {tokens.begin(), tokens.end()}}}), options, engine_options, progress);
 }
 
 }  // namespace halfweight

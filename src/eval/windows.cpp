@@ -57,9 +57,9 @@ std::int64_t Windows::expected_tokens() const {
   return std::min(limit, text_.expected_tokens);
 }
 
-Window Windows::take() {
-  const bool is_last = ++taken_ == options_.max_windows;
-  return std::exchange(ahead_, is_last ? std::nullopt : read()).value();
+std::optional<Window> Windows::take() {
+  const bool is_last = empty() || ++taken_ == options_.max_windows;
+  return std::exchange(ahead_, is_last ? std::nullopt : read());
 }
 
 void Windows::add_notices(EvalReport& report) const {

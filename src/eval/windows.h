@@ -34,7 +34,8 @@ class Windows {
   /// The total for a progress report, or 0 if it is not known.
   [[nodiscard]] std::int64_t expected_tokens() const;
   [[nodiscard]] bool empty() const { return !ahead_.has_value(); }
-  Window take();
+  /// Returns nothing after the last window.
+  std::optional<Window> take();
   /// Adds what the user should be told about the windows that were taken.
   void add_notices(EvalReport& report) const;
 

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <string>
 
 #include "backend/cpu/kernels/kernels.h"
@@ -19,8 +18,7 @@ const Kernels* find_kernels(std::string_view instruction_set) {
 }
 
 std::string_view chosen_instruction_set() {
-  const char* variable = std::getenv("HALFWEIGHT_CPU_ISA");
-  const std::string_view wanted = variable == nullptr ? "" : variable;
+  const std::string wanted = environment("HALFWEIGHT_CPU_ISA");
   std::string present;
   for (const std::string_view name : kInstructionSets) {
     if (find_kernels(name) == nullptr) continue;

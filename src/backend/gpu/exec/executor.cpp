@@ -8,7 +8,6 @@ namespace halfweight::gpu {
 Executor::Executor(Plan plan, Weights weights, const StepShape& largest, const Tuning& tuning, Stream stream)
     : stream_(stream),
       plan_(std::move(plan)),
-      cache_layout_(head_shape(plan_).cache_layout()),
       weights_(std::move(weights)),
       runner_(*stream.context, gemm_uses(plan_, weights_, largest), tuning) {
   const auto area = [](std::size_t rows, int columns) { return rows * pitch_of(columns); };
@@ -27,7 +26,7 @@ Executor::Executor(Plan plan, Weights weights, const StepShape& largest, const T
 }
 
 Footprint Executor::footprint() const {
-  Footprint footprint{.page_bytes = cache_layout_.page_values() * plan_.cache_channel_bytes()};
+  Footprint footprint{.page_bytes = head_shape(plan_).cache_layout().page_values() * plan_.cache_channel_bytes()};
   for (const LoadedNorm& norm : weights_.norms) footprint.weight_bytes += norm.weight.bytes() + norm.bias.bytes();
   footprint.step_weight_bytes = footprint.weight_bytes;
   for (const LoadedMatrix& matrix : weights_.matrices) {
@@ -39,7 +38,7 @@ Footprint Executor::footprint() const {
 
 void Executor::allocate_cache(int pages) {
   workspace_.cache_pages = pages;
-  workspace_.cache = allocate<Half>(cache_layout_.page_values() * pages * plan_.blocks.size());
+  workspace_.cache = allocate<Half>(head_shape(plan_).cache_layout().page_values() * pages * plan_.blocks.size());
 }
 
 bool Executor::enqueue(const Pass& pass) const {

@@ -45,8 +45,6 @@ class Executor {
 
   Stream stream_;
   Plan plan_;
-  CacheLayout cache_layout_;
-
   Weights weights_;
   GemmRunner runner_;
   std::vector<DeviceBuffer<std::byte>> buffers_;

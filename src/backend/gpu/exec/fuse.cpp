@@ -26,47 +26,36 @@ bool can_defer_scale(const NormArguments& norm) {
   return norm.dtype == DType::kBFloat16 && norm.weight != nullptr && norm.bias == nullptr && !norm.replaces_residual;
 }
 
-class Fusion {
- public:
-  Fusion(const persistent::ModelKernel& kernel, const DeviceInfo& device, std::byte* arena)
-      : kernel_(kernel), device_(device), arena_(arena) {}
+struct Fusion {
+  const persistent::ModelKernel& kernel;
+  const DeviceInfo& device;
+  std::byte* arena;
+  std::vector<FusedLaunch> fused;
+  /// The kernel to which tasks are being added, if it has arguments.
+  PersistentLaunch open;
+  /// A norm or attention that is held back, since it becomes a prologue if the next launch becomes a task.
+  const Launch* held = nullptr;
 
-  std::vector<FusedLaunch> run(std::vector<Launch>& launches) && {
-    for (std::size_t i = 0; i < launches.size(); ++i) {
-      if (try_add_task(launches[i], i + 1 < launches.size() ? &launches[i + 1] : nullptr)) continue;
-      const bool is_prologue = prologue_of(&launches[i]) != Prologue::kNone;
-      if (!is_prologue || held_ != nullptr) close();
-      if (is_prologue) {
-        held_ = &launches[i];
-      } else {
-        fused_.emplace_back(launches[i]);
-      }
-    }
-    close();
-    return std::move(fused_);
-  }
-
- private:
-  [[nodiscard]] Task& task(int index) const { return open_.args->tasks[index]; }
+  [[nodiscard]] Task& task(int index) const { return open.args->tasks[index]; }
 
   /// Ends the open kernel. A held launch follows it as a kernel of its own.
   void close() {
-    if (open_.args) fused_.emplace_back(std::exchange(open_, {}));
-    if (held_ != nullptr) fused_.emplace_back(*std::exchange(held_, nullptr));
+    if (open.args) fused.emplace_back(std::exchange(open, {}));
+    if (held != nullptr) fused.emplace_back(*std::exchange(held, nullptr));
   }
 
   /// A task that has only its prologue so far: the held launch, or none.
   [[nodiscard]] Task start_task() const {
     Task started;
-    if (held_ == nullptr) return started;
-    started.prologue = prologue_of(held_);
-    started.prologue_stamp = held_->stamp;
-    if (const auto* norm = std::get_if<NormLaunch>(&held_->work)) {
+    if (held == nullptr) return started;
+    started.prologue = prologue_of(held);
+    started.prologue_stamp = held->stamp;
+    if (const auto* norm = std::get_if<NormLaunch>(&held->work)) {
       started.norm = norm->args;
-      started.across = kernel_.norm_slices();
+      started.across = kernel.norm_slices();
       started.down = norm->tokens;
     } else {
-      const auto& [args, step] = std::get<AttentionLaunch>(held_->work);
+      const auto& [args, step] = std::get<AttentionLaunch>(held->work);
       std::construct_at(&started.attention, args);
       started.across = args.shape.teams();
       started.down = step.decode_items;
@@ -77,8 +66,7 @@ class Fusion {
   /// If the launch is a GEMM that suits the kernel, makes it a task, and points `next` to its partial sums.
   bool try_add_task(const Launch& launch, Launch* next) {
     const auto* const gemm = std::get_if<Gemm>(&launch.work);
-    if (gemm == nullptr || !kPersistentTile.makes(gemm->schedule) || !kernel_.takes(device_, *gemm->matrix))
-      return false;
+    if (gemm == nullptr || !kPersistentTile.makes(gemm->schedule) || !kernel.takes(device, *gemm->matrix)) return false;
     const auto& [matrix, x, tokens, schedule, epilogue] = *gemm;
     // A GEMM whose partial sums go to any other kernel, as the head's do, is launched by itself.
     const Prologue reader = epilogue.out == nullptr ? prologue_of(next) : Prologue::kNone;
@@ -89,14 +77,14 @@ class Fusion {
     const std::size_t bytes = (sizeof(float) * (schedule.floats() + started.sum_floats(started.down))) +
                               (sizeof(Half) * tokens * matrix->columns) + (std::size_t{3} * kLineBytes);
     if (bytes > kArenaBytes) return false;
-    if (!open_.args || open_.args->count == persistent::kMaxTasks || open_.arena_bytes + bytes > kArenaBytes) {
+    if (!open.args || open.args->count == persistent::kMaxTasks || open.arena_bytes + bytes > kArenaBytes) {
       close();  // A kernel's first task has no prologue.
-      open_ = {.args = std::make_unique<persistent::Arguments>(), .mean_tile = matrix->mean_tile()};
+      open = {.args = std::make_unique<persistent::Arguments>(), .mean_tile = matrix->mean_tile()};
     }
 
-    const int index = open_.args->count++;
+    const int index = open.args->count++;
     Task& added = task(index) = start_task();
-    held_ = nullptr;
+    held = nullptr;
     added.gemm = flat::work_for(*matrix, {.tokens = tokens, .schedule = schedule, .epilogue = epilogue});
     added.codec = index_of(matrix->codec);
     added.x = x;
@@ -153,26 +141,29 @@ class Fusion {
 
   template <typename T>
   T* take(std::size_t count) {
-    T* const taken = reinterpret_cast<T*>(arena_ + open_.arena_bytes);
-    open_.arena_bytes += round_up<std::size_t>(count * sizeof(T), kLineBytes);
+    T* const taken = reinterpret_cast<T*>(arena + open.arena_bytes);
+    open.arena_bytes += round_up<std::size_t>(count * sizeof(T), kLineBytes);
     return taken;
   }
-
-  const persistent::ModelKernel& kernel_;
-  const DeviceInfo& device_;
-  std::byte* arena_;
-  std::vector<FusedLaunch> fused_;
-  /// The kernel to which tasks are being added, if it has arguments.
-  PersistentLaunch open_;
-  /// A norm or attention that is held back, since it becomes a prologue if the next launch becomes a task.
-  const Launch* held_ = nullptr;
 };
 
 }  // namespace
 
 std::vector<FusedLaunch> fuse(std::vector<Launch> launches, const persistent::ModelKernel& kernel,
                               const DeviceInfo& device, std::byte* arena) {
-  return Fusion(kernel, device, arena).run(launches);
+  Fusion fusion{kernel, device, arena};
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    if (fusion.try_add_task(launches[i], i + 1 < launches.size() ? &launches[i + 1] : nullptr)) continue;
+    const bool is_prologue = prologue_of(&launches[i]) != Prologue::kNone;
+    if (!is_prologue || fusion.held != nullptr) fusion.close();
+    if (is_prologue) {
+      fusion.held = &launches[i];
+    } else {
+      fusion.fused.emplace_back(launches[i]);
+    }
+  }
+  fusion.close();
+  return std::move(fusion.fused);
 }
 
 }  // namespace halfweight::gpu

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -36,8 +35,8 @@ KernelSet own_set([[maybe_unused]] const cudaDeviceProp& properties) {
 
 KernelSet chosen_set(const cudaDeviceProp& properties) {
   const KernelSet own = own_set(properties);
-  const char* const name = std::getenv("HALFWEIGHT_GPU_KERNELS");
-  if (name == nullptr || *name == '\0') return own;
+  const std::string name = environment("HALFWEIGHT_GPU_KERNELS");
+  if (name.empty()) return own;
   std::string choices;
   for (auto i = static_cast<std::size_t>(own); i < kKernelSets.size(); ++i) {
     if (kKernelSets[i].name == name) return static_cast<KernelSet>(i);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
 #include <limits>
 #include <random>
 
@@ -18,18 +17,14 @@ namespace fs = std::filesystem;
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 constexpr std::string_view kChooseAnother = "; set XDG_CACHE_HOME to a folder that is writable";
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 /// The Python package keeps converted checkpoints under the same root.
 fs::path cache_root() {
-  std::string root = variable("XDG_CACHE_HOME");
+  std::string root = environment("XDG_CACHE_HOME");
   if (root.empty()) root = "~/.cache";
   if (root == "~" || root.starts_with("~/")) {
-    if (variable("HOME").empty()) throw Error(text("there is no cache folder, since HOME is not set", kChooseAnother));
-    root.replace(0, 1, variable("HOME"));
+    if (environment("HOME").empty())
+      throw Error(text("there is no cache folder, since HOME is not set", kChooseAnother));
+    root.replace(0, 1, environment("HOME"));
   }
   return fs::absolute(root) / "halfweight";
 }

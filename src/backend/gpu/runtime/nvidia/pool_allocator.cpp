@@ -1,5 +1,4 @@
 // CUDA's memory pool packs allocations tightly, where cudaMalloc would round each matrix up to 2 MiB.
-#include <cstdlib>
 #include <limits>
 
 #include "backend/gpu/runtime/allocator.h"
@@ -57,8 +56,7 @@ class PoolAllocator final : public Allocator {
 }  // namespace
 
 std::unique_ptr<Allocator> make_pool_allocator(int ordinal) {
-  const char* const variable = std::getenv("HALFWEIGHT_GPU_MEMORY_POOL");
-  const std::string_view setting = variable == nullptr ? "" : variable;
+  const std::string setting = environment("HALFWEIGHT_GPU_MEMORY_POOL");
   if (setting == "0") return nullptr;
   if (!setting.empty() && setting != "1") {
     throw InvalidArgument(text("HALFWEIGHT_GPU_MEMORY_POOL is '", setting, "'; set it to 0 or 1"));
