@@ -20,7 +20,7 @@ enum class Format : std::uint8_t { kAuto, kBitmap, kDense, kThreeLayer };
 
 /// How the weights of the blocks and the head are stored. `kInt8` is lossy: it rounds each weight to one of 255 levels,
 /// evenly spaced up to its row's largest magnitude. Zeros stay zeros. It does not go with `Format::kThreeLayer`.
-enum class Values : std::uint8_t { kExact, kInt8 };
+enum class Values : std::uint8_t { kExact, kInt8, kInt4, kFp8 };
 
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };

@@ -1,1 +1,1 @@
-halfweight_layer(format SOURCES host_packer.cpp packing.cpp survey.cpp USES base)
+halfweight_layer(format SOURCES host_packer.cpp packing.cpp quantized.cpp survey.cpp USES base)

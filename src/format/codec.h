@@ -35,8 +35,12 @@ enum class ValueCode : std::uint8_t {
   kBits16,
   /// A bfloat16 without the four exponent bits that nearly all weights share. The few others are stored apart.
   kBits12,
-  /// See format/int8.h.
+  /// Levels with a scale for each row; see format/int8.h.
   kInt8,
+  /// Levels with a scale, and perhaps a zero point, for each group of columns; see format/quantized.h.
+  kInt4,
+  kFp8,
+  kGroupedInt8,
 };
 
 struct ValueTraits {
@@ -46,6 +50,7 @@ struct ValueTraits {
   /// Whether what the GPU decodes is still to be multiplied by its row's scale.
   bool has_row_scales = false;
   bool needs_bfloat16 = false;
+  bool is_grouped = false;
 };
 
 HALFWEIGHT_SHARED constexpr ValueTraits traits_of(ValueCode code) {
@@ -54,6 +59,12 @@ HALFWEIGHT_SHARED constexpr ValueTraits traits_of(ValueCode code) {
       return {.bits = 12, .has_row_scales = true, .needs_bfloat16 = true};
     case ValueCode::kInt8:
       return {.bits = 8, .option = Values::kInt8, .has_row_scales = true};
+    case ValueCode::kInt4:
+      return {.bits = 4, .option = Values::kInt4, .has_row_scales = true, .is_grouped = true};
+    case ValueCode::kFp8:
+      return {.bits = 8, .option = Values::kFp8, .has_row_scales = true, .is_grouped = true};
+    case ValueCode::kGroupedInt8:
+      return {.bits = 8, .option = Values::kInt8, .has_row_scales = true, .is_grouped = true};
     case ValueCode::kBits16:
       break;
   }
@@ -80,6 +91,9 @@ inline constexpr auto kCodecs = std::to_array<NamedCodec>({
     {"dense12", {Mask::kDense, ValueCode::kBits12}},
     {"dense16", {Mask::kDense, ValueCode::kBits16}},
     {"dense8", {Mask::kDense, ValueCode::kInt8}},
+    {"fp8", {Mask::kDense, ValueCode::kFp8}},
+    {"grouped-int8", {Mask::kDense, ValueCode::kGroupedInt8}},
+    {"int4", {Mask::kDense, ValueCode::kInt4}},
     {"three-layer", {Mask::kThreeLayer, ValueCode::kBits16}},
     {"two-four", {Mask::kTwoFour, ValueCode::kBits16}},
 });
@@ -107,6 +121,7 @@ HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
 }
 HALFWEIGHT_SHARED constexpr bool is_12_bit(Codec codec) { return codec.values == ValueCode::kBits12; }
 HALFWEIGHT_SHARED constexpr bool is_quantized(Codec codec) { return traits_of(codec.values).option != Values::kExact; }
+HALFWEIGHT_SHARED constexpr bool is_grouped(Codec codec) { return traits_of(codec.values).is_grouped; }
 HALFWEIGHT_SHARED constexpr bool has_row_scales(Codec codec) { return traits_of(codec.values).has_row_scales; }
 HALFWEIGHT_SHARED constexpr bool supports(Codec codec, DType dtype) {
   return dtype == DType::kBFloat16 || !traits_of(codec.values).needs_bfloat16;

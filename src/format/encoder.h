@@ -38,7 +38,9 @@ HALFWEIGHT_SHARED inline Coded code_12_bits(std::uint16_t value, float scale, st
 
 HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int column) {
   if (row >= source.rows || column >= source.columns) return {.code = blank_of(source.codec)};
-  std::uint16_t value = source.weights[(static_cast<std::size_t>(row) * source.columns) + column];
+  const std::size_t index = (static_cast<std::size_t>(row) * source.columns) + column;
+  if (source.levels != nullptr) return {.code = static_cast<std::uint8_t>(source.levels[index] - kLevelBias)};
+  std::uint16_t value = source.weights[index];
   if (is_zero(value)) value = 0;
   const auto scale = [&] { return row_scale(source.codec.values, source.summaries[row], source.dtype); };
   switch (source.codec.values) {
@@ -47,6 +49,9 @@ HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int co
     case ValueCode::kInt8:
       return {.code = static_cast<std::uint8_t>(quantize(value, source.dtype, scale()))};
     case ValueCode::kBits16:
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
       break;
   }
   return {.code = value};
@@ -129,6 +134,11 @@ class StripWriter {
       case ValueCode::kInt8:
         for (int e = 0; e < kElements; ++e)
           out_.at<std::uint8_t>(dense8_at(strip_, step, lane) + e) = low_byte(weights[e].code);
+        return;
+      case ValueCode::kInt4:
+      case ValueCode::kFp8:
+      case ValueCode::kGroupedInt8:
+        return;  // format/grouped_tile.h encodes these.
     }
   }
 

@@ -6,6 +6,18 @@
 #include "base/parallel.h"
 
 namespace halfweight::format {
+namespace {
+
+void encode_strips(const Source& source, const std::vector<StripCounts>& counts, HostMatrix& matrix) {
+  matrix.tiles.resize(matrix.packing.tile_bytes());
+  for (const int half : {0, 1}) {
+    parallel_for(source.strips() / 2, [&](std::int64_t i) {
+      encode_strip(source, half, static_cast<int>(i), counts.data(), matrix.packing.starts.data(), matrix.tiles.data());
+    });
+  }
+}
+
+}  // namespace
 
 std::vector<RowSummary> summarize_rows(std::span<const Half> weights, int columns) {
   std::vector<RowSummary> rows(weights.size() / columns);
@@ -33,6 +45,9 @@ std::vector<StripCounts> count_strips(const Source& source) {
 }
 
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype) {
+  if (const std::optional<Quantization> rounding = rounding_of(codec, columns)) {
+    return pack(*rounding, quantize(*rounding, weights, columns, dtype), columns, dtype);
+  }
   const std::vector<RowSummary> rows = summarize_rows(weights, columns);
   Source source{.weights = weights.data(),
                 .summaries = rows.data(),
@@ -45,12 +60,32 @@ HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType d
     source.codec = tried;
     return counts = count_strips(source);
   });
-  matrix.tiles.resize(matrix.packing.tile_bytes());
-  for (const int half : {0, 1}) {
-    parallel_for(source.strips() / 2, [&](std::int64_t i) {
-      encode_strip(source, half, static_cast<int>(i), counts.data(), matrix.packing.starts.data(), matrix.tiles.data());
-    });
+  encode_strips(source, counts, matrix);
+  return matrix;
+}
+
+Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, Format format) {
+  return plan_quantized_packing(quantization, matrix, dtype, format,
+                                [&](Codec codec) { return count_strips(source_of(matrix, codec)); });
+}
+
+HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype) {
+  const QuantizedView view = view_of(quantization, rows, columns);
+  HostMatrix matrix{.rows = view.rows,
+                    .columns = columns,
+                    .dtype = dtype,
+                    .packing = plan_on_host(quantization, view, dtype, Format::kAuto)};
+  const Source source = source_of(view, matrix.packing.codec);
+  if (!is_grouped(source.codec)) {
+    encode_strips(source, count_strips(source), matrix);
+    return matrix;
   }
+  matrix.tiles.resize(matrix.packing.tile_bytes());
+  const GroupedSource grouped{view, matrix.packing.references.data(), dtype, matrix.packing.groups};
+  parallel_for(source.strips(), [&](std::int64_t i) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      encode_grouped_lane(grouped, static_cast<int>(i), lane, matrix.tiles.data());
+  });
   return matrix;
 }
 

@@ -23,5 +23,10 @@ struct HostMatrix {
 
 /// Only the quantized codecs depend on `dtype`.
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype = DType::kBFloat16);
+/// The tiles have the columns in stored order.
+HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype);
+
+/// `plan_quantized_packing`, for a matrix in the host's memory.
+Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, Format format);
 
 }  // namespace halfweight::format

@@ -1,7 +1,13 @@
 #include "format/packing.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <numeric>
 #include <utility>
+
+#include "base/parallel.h"
+#include "base/text.h"
 
 namespace halfweight::format {
 namespace {
@@ -30,6 +36,57 @@ Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
     packing.moves += strip.moves;
     packing.dummies += strip.dummies;
   }
+  return packing;
+}
+
+/// The scale that a row stores as `top_scale`: its only one, or the power of two at or below its largest.
+float reference_of(std::span<const float> scales) {
+  constexpr float kLimit = 0x1p120F;  // From here on, the row's float32 scale could overflow.
+  const float largest = std::abs(std::ranges::max(scales, {}, [](float scale) { return std::abs(scale); }));
+  if (largest >= kLimit) {
+    throw InvalidArgument(text("a scale of ", largest, " is too large for the GPU's kernels; use --device cpu"));
+  }
+  if (scales.size() == 1) return scales[0];
+  return std::ldexp(1.0F, std::ilogb(std::max(largest, std::numeric_limits<float>::min())));
+}
+
+Packing plan_groups(Codec codec, const QuantizedView& matrix, DType dtype) {
+  Packing packing{.codec = codec,
+                  .scales = std::vector<float>(round_up(matrix.rows, kTileRows)),
+                  .references = std::vector<float>(matrix.rows)};
+  const int groups = matrix.groups();
+  std::atomic<bool> has_low_parts = false;
+  parallel_for(matrix.rows, [&](std::int64_t row) {
+    const std::span scales(matrix.scales + (row * groups), groups);
+    const float reference = packing.references[row] = reference_of(scales);
+    packing.scales[row] =
+        std::ldexp(reference, -top_exponent(dtype) - level_unit(matrix.type, dtype, static_cast<int>(row)));
+    const auto is_wide = [&](float scale) { return StoredScale(scale, reference, dtype).low != 0; };
+    if (!has_low_parts && std::ranges::any_of(scales, is_wide)) has_low_parts = true;
+  });
+
+  if (groups > 1 || matrix.type != LevelType::kFp8) {
+    packing.groups.fields = matrix.zero_points == nullptr ? GroupFields::kScales : GroupFields::kZeroPoints;
+    if (has_low_parts) packing.groups.fields = GroupFields::kLowParts;
+    packing.groups.records = groups == 1 ? 1 : kTileColumns / std::gcd(matrix.group_columns, kTileColumns);
+  }
+  packing.largest_tile = grouped_tile_bytes(matrix.type, packing.groups);
+  const int tiles = ceil_div(matrix.rows, kTileRows) * ceil_div(matrix.columns, kTileColumns);
+  for (std::uint32_t tile = 0; std::cmp_less_equal(tile, tiles); ++tile) {
+    packing.starts.push_back(tile * (packing.largest_tile / kTileAlignment));
+  }
+  return packing;
+}
+
+Packing plan_int8_rows(const QuantizedView& matrix, DType dtype, Format format, const StripCounter& count_strips) {
+  std::vector<RowSummary> rows(matrix.rows);
+  parallel_for(matrix.rows, [&](std::int64_t row) {
+    const std::span levels(matrix.levels + (row * matrix.columns), matrix.columns);
+    rows[row].nonzeros = matrix.columns - static_cast<int>(std::ranges::count(levels, kLevelBias));
+  });
+  const Storage storage(format == Format::kThreeLayer ? Format::kAuto : format, Values::kInt8);
+  Packing packing = plan_gpu_packing(storage, rows, matrix.columns, dtype, count_strips);
+  for (int row = 0; row < matrix.rows; ++row) packing.scales[row] = matrix.scales[row] / kLevelUnit;
   return packing;
 }
 
@@ -66,7 +123,8 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
   const bool fits_12_bits = dtype == DType::kBFloat16 && kDenseResidualCost * outside < (16 - 12) * nonzeros;
   std::vector<std::pair<double, Codec>> candidates;
   for (const auto& [name, codec] : kCodecs) {
-    if (has_slots(codec) || !supports(codec, dtype) || traits_of(codec.values).option != storage.values()) continue;
+    if (has_slots(codec) || is_grouped(codec)) continue;
+    if (!supports(codec, dtype) || traits_of(codec.values).option != storage.values()) continue;
     const bool grows = fits_12_bits && !is_12_bit(codec) && bits(codec) > 12 * weights;
     const bool wanted = format == Format::kAuto ? !grows : is_bitmap(codec) == (format == Format::kBitmap);
     if (wanted) candidates.emplace_back(cost(codec), codec);
@@ -99,6 +157,17 @@ Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, i
                         : plan_packing(std::get<Codec>(choice), rows, dtype, count_strips);
   if (packing.largest_tile > kMaxTileBytes) return plan(Format::kAuto);
   return packing;
+}
+
+std::optional<Quantization> rounding_of_choice(CodecChoice choice, int columns) {
+  if (const auto* storage = std::get_if<Storage>(&choice)) return rounding_of(storage->values(), columns);
+  return rounding_of(std::get<Codec>(choice), columns);
+}
+
+Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
+                               Format format, const StripCounter& count_strips) {
+  const Codec codec{.values = value_code_of(quantization, matrix.columns)};
+  return is_grouped(codec) ? plan_groups(codec, matrix, dtype) : plan_int8_rows(matrix, dtype, format, count_strips);
 }
 
 }  // namespace halfweight::format

@@ -9,6 +9,7 @@
 
 #include "base/storage.h"
 #include "format/encoder.h"
+#include "format/grouped_tile.h"
 #include "halfweight/options.h"
 
 namespace halfweight::format {
@@ -29,6 +30,9 @@ struct Packing {
   std::vector<std::uint32_t> starts;
   /// One for each row of the tile grid if the codec has row scales, else none.
   std::vector<float> scales;
+  /// For a grouped codec: its tiles' records, and `GroupedSource::references`.
+  GroupLayout groups;
+  std::vector<float> references;
   int largest_tile = 0;
   std::int64_t residuals = 0;
   /// See `StripCounts`.
@@ -49,5 +53,14 @@ Packing plan_packing(Codec codec, std::span<const RowSummary> rows, DType dtype,
 /// A packing whose tiles all fit the GPU's kernels: the choice, or else that of `Format::kAuto`.
 Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, int columns, DType dtype,
                          const StripCounter& count_strips);
+
+/// How 16-bit weights are rounded, if the choice is of a grouped codec. They are then packed as a quantized matrix.
+std::optional<Quantization> rounding_of_choice(CodecChoice choice, int columns);
+
+/// A packing that keeps a quantized matrix's levels, whose groups are whole rows or multiples of `kGroupMultiple`.
+/// Only `ValueCode::kInt8` reads the levels here, calls `count_strips`, and has a choice of masks for `format` to make.
+/// Throws `InvalidArgument` if a scale is so large that sums would overflow.
+Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
+                               Format format, const StripCounter& count_strips);
 
 }  // namespace halfweight::format

@@ -71,6 +71,9 @@ HALFWEIGHT_SHARED inline float row_scale(ValueCode code, const RowSummary& row, 
     case ValueCode::kInt8:
       return int8_scale(row.largest, dtype);
     case ValueCode::kBits16:
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
       break;
   }
   return 1;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "format/quantized.h"
 #include "format/row_scale.h"
 #include "format/three_layer.h"
 #include "format/tile.h"
@@ -14,6 +15,8 @@ namespace halfweight::format {
 struct Source {
   const std::uint16_t* weights = nullptr;
   const RowSummary* summaries = nullptr;
+  /// In place of those two, an int8 codec may get unsigned levels, which it stores as they are.
+  const std::uint8_t* levels = nullptr;
   int rows = 0;
   int columns = 0;
   DType dtype = DType::kBFloat16;
@@ -28,6 +31,10 @@ struct Source {
     return index / kStrips % tiles_per_row() * kTileColumns;
   }
 };
+
+inline Source source_of(const QuantizedView& matrix, Codec codec) {
+  return {.levels = matrix.levels, .rows = matrix.rows, .columns = matrix.columns, .codec = codec};
+}
 
 struct StripCounts {
   /// The stream positions that the strip takes in a bitmap.
@@ -59,6 +66,9 @@ HALFWEIGHT_SHARED inline int high_plane_bytes(ValueCode code, int first_half, in
     case ValueCode::kBits12:
       return std::max(first_half, second_half);
     case ValueCode::kInt8:
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
       break;
   }
   return 0;

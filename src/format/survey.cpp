@@ -9,6 +9,11 @@ std::int64_t count_nonzeros(std::span<const Half> values) {
 }
 
 Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage) {
+  if (const std::optional<Quantization> rounding = rounding_of(storage.values(), columns)) {
+    Survey result = survey(*rounding, quantize(*rounding, weights, columns, dtype), columns, dtype, storage.format());
+    result.nonzeros = count_nonzeros(weights);
+    return result;
+  }
   const std::vector<RowSummary> summaries = summarize_rows(weights, columns);
   const Packing packing = plan_gpu_packing(storage, summaries, columns, dtype, [&](Codec codec) {
     return count_strips({.weights = weights.data(),
@@ -26,6 +31,14 @@ Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype,
                 .bytes = packing.bytes()};
   for (const RowSummary& row : summaries) result.nonzeros += row.nonzeros;
   return result;
+}
+
+Survey survey(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype, Format format) {
+  const Packing packing = plan_on_host(quantization, view_of(quantization, rows, columns), dtype, format);
+  const std::vector<float> weights = dequantize(quantization, rows, columns);
+  return {.codec = name_of(packing.codec),
+          .nonzeros = std::ssize(weights) - std::ranges::count(weights, 0.0F),
+          .bytes = packing.bytes() + (std::ssize(quantization.column_order) * std::int64_t{sizeof(std::int32_t)})};
 }
 
 }  // namespace halfweight::format

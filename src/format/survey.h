@@ -6,6 +6,7 @@
 
 #include "base/half.h"
 #include "base/storage.h"
+#include "format/quantized.h"
 
 namespace halfweight::format {
 
@@ -28,5 +29,6 @@ std::int64_t count_nonzeros(std::span<const Half> values);
 
 /// Works on the host, on all threads. `weights` is row-major.
 Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype, Storage storage);
+Survey survey(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype, Format format);
 
 }  // namespace halfweight::format

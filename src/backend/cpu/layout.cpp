@@ -16,6 +16,9 @@ Codec choose_codec(std::int64_t rows, std::int64_t columns, std::int64_t nonzero
   switch (storage.values()) {
     case Values::kInt8:
       return {wants_bitmap(3 * nonzeros <= 2 * weights) ? Mask::kBitmap : Mask::kDense, ValueCode::kInt8};
+    case Values::kInt4:
+    case Values::kFp8:
+      throw InvalidArgument("the CPU has no kernels for these values; use --values exact or int8");
     case Values::kExact:
       break;
   }

@@ -158,6 +158,9 @@ void Matrix::pack_panels(const RowReader& read) {
       Half* values = values_.data() + offsets_[first + i];
       std::uint32_t* masks = bitmap ? masks_.data() + ((first + i) * columns) : nullptr;
       switch (view_.codec.values) {
+        case ValueCode::kInt4:
+        case ValueCode::kFp8:
+        case ValueCode::kGroupedInt8:
         case ValueCode::kBits16:
           return copy_panel(rows, columns, values, masks);
         case ValueCode::kInt8:

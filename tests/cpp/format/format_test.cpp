@@ -11,7 +11,7 @@ class RoundTrip : public testing::TestWithParam<Coding> {
  protected:
   static format::Packing check(const Sample& sample) {
     const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec, GetParam().dtype);
-    EXPECT_TRUE(format::unpack(packed) == sample.unpacked(GetParam())) << sample.name;
+    EXPECT_TRUE(without_negative_zeros(format::unpack(packed)) == sample.unpacked(GetParam())) << sample.name;
     EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == named("three-layer"))
         << sample.name;
     return packed.packing;
@@ -29,11 +29,11 @@ TEST_P(RoundTrip, EveryMaskAndShape) {
 }
 
 TEST_P(RoundTrip, ExtremeValues) {
-  const std::vector<Sample> samples = extreme_samples(GetParam().dtype);
-  const format::Packing scattered = check(samples[0]);
+  const std::vector<Sample> samples = extreme_samples(GetParam());
+  const format::Packing scattered = check(samples.front());
   EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? named("three-layer") : GetParam().codec);
   EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
-  EXPECT_FALSE(is_12_bit(check(samples[1]).codec));
+  EXPECT_FALSE(is_12_bit(check(samples.back()).codec));
 }
 
 TEST_P(RoundTrip, RandomShapesAndDensities) {

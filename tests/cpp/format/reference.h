@@ -2,8 +2,10 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <utility>
 
+#include "format/grouped_decoding.h"
 #include "format/host_packer.h"
 #include "format/reading.h"
 
@@ -27,6 +29,9 @@ inline Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHe
     case ValueCode::kInt8:
       return level_of(low);
     case ValueCode::kBits16:
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
       break;
   }
   return join(low, tile[at]);
@@ -41,6 +46,9 @@ inline Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int
     case ValueCode::kInt8:
       return level_of(tile[dense8_at(strip, step, lane) + element]);
     case ValueCode::kBits16:
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
       break;
   }
   return read<Half>(tile, dense16_at(strip, step, lane) + (2 * element));
@@ -114,6 +122,70 @@ inline Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, 
   return weights;
 }
 
+/// The GPU's instructions, for `GroupedDecoding`. An address is an offset within `tile`.
+template <DType T>
+struct HostMachine {
+  static inline thread_local const std::uint8_t* tile = nullptr;
+
+  template <typename Value>
+  static Value load(std::uint32_t address) {
+    return read<Value>(tile, static_cast<int>(address));
+  }
+  static std::uint32_t and_or(std::uint32_t a, std::uint32_t b, std::uint32_t c) { return (a & b) | c; }
+  static std::uint32_t permute(std::uint32_t a, std::uint32_t b, std::uint32_t selector) {
+    const std::uint64_t bytes = a | (std::uint64_t{b} << 32U);
+    std::uint32_t result = 0;
+    for (int i = 0; i < 4; ++i) result |= ((bytes >> ((selector >> (4 * i)) % 8 * 8)) & 0xFFU) << (8 * i);
+    return result;
+  }
+  static std::uint32_t both(std::uint32_t pair, int half) { return permute(pair, 0, half == 0 ? 0x1010 : 0x3232); }
+  static std::uint32_t fma(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+    const auto on = [&](unsigned shift) {
+      return std::uint32_t{
+          to_half(std::fma(to_float(a >> shift, T), to_float(b >> shift, T), to_float(c >> shift, T)), T)};
+    };
+    return on(0) | (on(16) << 16U);
+  }
+};
+
+/// Runs the very decoder of the GPU's kernels.
+template <LevelType L, DType T>
+Strip decode_groups(const std::uint8_t* tile, GroupLayout layout, int strip) {
+  using Decoding = GroupedDecoding<L, T, HostMachine<T>>;
+  HostMachine<T>::tile = tile;
+  Strip weights{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int word = 0; word < kWords; ++word) {
+      typename Decoding::Word pairs;
+      Decoding(0, strip, lane, layout).decode(word, pairs);
+      for (int place = 0; place < kPlaces; ++place) {
+        const int step = place / kElements;
+        const int element = place % kElements;
+        weights[element_row(lane, element)]
+               [(((word * kStepsPerWord) + step) * kStepSize) + element_column(lane, element)] =
+                   pairs[step][element / 2] >> (element % 2 * 16);
+      }
+    }
+  }
+  return weights;
+}
+
+inline Strip decode_strip(const HostMatrix& matrix, const std::uint8_t* tile, int strip) {
+  const Codec codec = matrix.packing.codec;
+  if (has_slots(codec)) return decode_layers(tile, header_of(tile, strip), strip);
+  if (!is_grouped(codec)) return decode_words(codec, tile, header_of(tile, strip), strip);
+  Strip weights{};
+  for_each_codec([&]<Codec C>() {
+    if constexpr (is_grouped(C)) {
+      constexpr LevelType kType = level_type_of(C.values);
+      const auto decode = matrix.dtype == DType::kBFloat16 ? decode_groups<kType, DType::kBFloat16>
+                                                           : decode_groups<kType, DType::kFloat16>;
+      if (codec == C) weights = decode(tile, matrix.packing.groups, strip);
+    }
+  });
+  return weights;
+}
+
 inline Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
   const Packing& packing = matrix.packing;
   switch (packing.codec.values) {
@@ -121,6 +193,10 @@ inline Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
       return rescale(decoded, packing.scales[row]);
     case ValueCode::kInt8:
       return to_half(dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]), matrix.dtype);
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
+      return to_half(to_float(decoded, matrix.dtype) * packing.scales[row], matrix.dtype);
     case ValueCode::kBits16:
       break;
   }
@@ -134,10 +210,7 @@ inline std::vector<Half> unpack(const HostMatrix& matrix) {
   const Source shape{.rows = matrix.rows, .columns = matrix.columns};
   for (int index = 0; index < shape.strips(); ++index) {
     const std::uint8_t* tile = &matrix.tiles[std::size_t{packing.starts[index / kStrips]} * kTileAlignment];
-    const int strip = index % kStrips;
-    const StripHeader header = header_of(tile, strip);
-    const Strip values = has_slots(packing.codec) ? decode_layers(tile, header, strip)
-                                                  : decode_words(packing.codec, tile, header, strip);
+    const Strip values = decode_strip(matrix, tile, index % kStrips);
     for (int i = 0, row = shape.first_row(index); i < kStepSize && row < matrix.rows; ++i, ++row) {
       for (int j = 0, column = shape.first_column(index); j < kTileColumns && column < matrix.columns; ++j, ++column) {
         weights[(static_cast<std::size_t>(row) * matrix.columns) + column] = weight_of(matrix, row, values[i][j]);

@@ -10,6 +10,7 @@
 
 #include "base/half.h"
 #include "base/text.h"
+#include "format/quantized.h"
 #include "format/row_scale.h"
 #include "support/codecs.h"
 #include "support/masks.h"
@@ -38,33 +39,40 @@ inline std::string label(const Coding& coding) {
   return text(name, coding.dtype == DType::kBFloat16 ? "_bf16" : "_fp16");
 }
 
+inline std::vector<Half> without_negative_zeros(std::vector<Half> values) {
+  for (Half& value : values) value = format::is_zero(value) ? 0 : value;
+  return values;
+}
+
 struct Sample {
   std::string name;
   int rows = 0;
   int columns = 0;
   std::vector<Half> weights;
 
-  [[nodiscard]] std::vector<Half> without_negative_zeros() const {
-    std::vector<Half> result = weights;
-    for (Half& value : result) value = format::is_zero(value) ? 0 : value;
-    return result;
-  }
-
   /// What a product must use.
   [[nodiscard]] std::vector<float> multiplied(Coding coding) const {
+    if (const std::optional<format::Quantization> rounding = format::rounding_of(coding.codec, columns)) {
+      std::vector<float> result = dequantize(*rounding, quantize(*rounding, weights, columns, coding.dtype), columns);
+      // The decoder applies a group's scale in the 16-bit type. A row's only scale is applied in float32.
+      for (float& weight : result) {
+        if (rounding->groups(columns) > 1) weight = format::float_format(coding.dtype).round(weight);
+      }
+      return result;
+    }
     if (is_quantized(coding.codec)) return quantized(weights, columns, coding.dtype);
     std::vector<float> result(weights.size());
-    std::ranges::transform(without_negative_zeros(), result.begin(),
+    std::ranges::transform(without_negative_zeros(weights), result.begin(),
                            [&](Half value) { return to_float(value, coding.dtype); });
     return result;
   }
 
   /// What unpacking must return.
   [[nodiscard]] std::vector<Half> unpacked(Coding coding) const {
-    if (!is_quantized(coding.codec)) return without_negative_zeros();
+    if (!is_quantized(coding.codec)) return without_negative_zeros(weights);
     std::vector<Half> result(weights.size());
     std::ranges::transform(multiplied(coding), result.begin(),
-                           [&](float value) { return to_half(value, coding.dtype); });
+                           [&](float value) { return format::float_format(coding.dtype).encode(value); });
     return result;
   }
 };
@@ -136,6 +144,24 @@ inline std::vector<Sample> extreme_samples(DType dtype) {
   any.name = "any finite bits";
   for (Half& value : any.weights) value = signed_below(largest, largest + 1);
   return {scattered, any};
+}
+
+/// A grouped codec's scales have a limit, and those of one row have less range than the weights' type. So each of these
+/// rows lies at one place in that range, from the subnormals up to the largest values that the codec takes.
+inline Sample extreme_rows(DType dtype) {
+  constexpr int kRows = 70;
+  const int largest = dtype == DType::kBFloat16 ? 0x7C7F : 0x7BFF;
+  std::mt19937 random(3);
+  Sample sample{.name = "extreme rows", .rows = kRows, .columns = 200};
+  for (int i = 0; i < kRows * sample.columns; ++i) {
+    const int top = 0x7F + ((largest - 0x7F) * (i / sample.columns) / (kRows - 1));
+    sample.weights.push_back((top - (random() % std::min(top, 0x400))) | (random() & 0x8000U));
+  }
+  return sample;
+}
+
+inline std::vector<Sample> extreme_samples(Coding coding) {
+  return is_grouped(coding.codec) ? std::vector{extreme_rows(coding.dtype)} : extreme_samples(coding.dtype);
 }
 
 }  // namespace halfweight::test

@@ -184,6 +184,10 @@ void multiply(const LinearTask& task) {
       return multiply_panels<Isa, PlanesSource<Isa, false>>(task);
     case ValueCode::kInt8:
       return multiply_coded<Isa, LevelCode<Isa>>(task);
+    case ValueCode::kInt4:
+    case ValueCode::kFp8:
+    case ValueCode::kGroupedInt8:
+      return;
   }
 }
 
