@@ -20,12 +20,6 @@ namespace fs = std::filesystem;
 constexpr std::size_t kMaxShards = 4096;
 constexpr std::int64_t kElementsPerPiece = 1 << 18;
 
-// Whether the path exists. A dangling link counts, so that the error on opening it names the missing file.
-bool is_listed(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 // The name of a file in the folder with this extension, or nothing.
 std::string any_file(const fs::path& folder, std::string_view extension) {
   std::error_code error;
@@ -33,6 +27,15 @@ std::string any_file(const fs::path& folder, std::string_view extension) {
     if (entry->path().extension() == extension) return entry->path().filename();
   }
   return {};
+}
+
+// AutoGPTQ names its one file after its settings, as in "gptq_model-4bit-128g.safetensors". Empty if there is none.
+fs::path autogptq_weights(const fs::path& folder) {
+  if (!is_listed(folder / kGptqConfigName)) return {};
+  const JsonObject settings = JsonObject::read(folder / kGptqConfigName);
+  const fs::path path = folder / text("gptq_model-", settings.find<std::int64_t>("bits").value_or(0), "bit-",
+                                      settings.find<std::int64_t>("group_size").value_or(-1), "g.safetensors");
+  return is_listed(path) ? path : fs::path();
 }
 
 void refuse_gguf(const fs::path& folder) {
@@ -95,13 +98,17 @@ JsonObject read_config(const fs::path& folder) {
     throw Error(text(folder, " is not a model folder; give the folder that holds ", kConfigName, " and the weights"));
   }
   JsonObject config = JsonObject::read(folder / kConfigName);
-  for (const char* key : kCompressionKeys) check_encoding(config, key);
+  read_quantization(config);
   return config;
 }
 
-bool declares_bitmasks(const JsonObject& config) {
+bool declares_encodings(const JsonObject& config) {
   return std::ranges::any_of(kCompressionKeys, [&](const char* key) {
-    return config.is_set(key) && sparsity_format(config.object(key).object("sparsity_config")) != "dense";
+    if (!config.is_set(key)) return false;
+    // compressed-tensors also labels a sparse checkpoint whose tensors are plain.
+    const JsonObject section = config.object(key);
+    return !section.is_set("sparsity_config") || sparsity_format(section.object("sparsity_config")) != "dense" ||
+           section.is_set("config_groups") || section.is_set("kv_cache_scheme");
   });
 }
 
@@ -116,6 +123,9 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
     list_tensors();
   } else if (is_listed(folder_ / kIndexName)) {
     open_shards();
+  } else if (const fs::path weights = autogptq_weights(folder_); !weights.empty()) {
+    files_.emplace_back(weights);
+    list_tensors();
   } else {
     refuse_missing_weights(folder_);
   }
@@ -123,6 +133,7 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
 }
 
 void Checkpoint::open_shards() {
+  is_sharded_ = true;
   const JsonObject index = JsonObject::read(folder_ / kIndexName);
   if (!index.is_set("weight_map")) index.refuse("weight_map", text("so the index names no shard", kDownloadAgain));
   const JsonObject shard_of = index.object("weight_map");
@@ -167,8 +178,13 @@ void Checkpoint::list_tensors() {
 void Checkpoint::join_parts() {
   Parts parts;
   for (const auto& [name, place] : places_) parts[name] = {place.tensor->info, place.file, place.tensor->offset};
-  encoded_ = take_encoded_tensors(parts);
-  if (encoded_.empty()) return;
+  encoded_ = take_sparse_tensors(parts);
+  std::vector<const QuantizedTensor*> quantized;
+  for (std::unique_ptr<QuantizedTensor>& tensor : take_quantized_tensors(parts, folder_)) {
+    quantized.push_back(tensor.get());
+    encoded_.push_back(std::move(tensor));
+  }
+  if (encoded_.empty() && parts.size() == places_.size()) return;
 
   for (const auto& [name, place] : places_) encoded_bytes_ += parts.contains(name) ? 0 : place.tensor->info.bytes();
   std::set<std::string> joined;
@@ -186,6 +202,18 @@ void Checkpoint::join_parts() {
   places_.clear();
   list_tensors();
   for (const auto& tensor : encoded_) places_[tensor->info().name].encoded = tensor.get();
+  for (const QuantizedTensor* tensor : quantized) places_[tensor->info().name].quantized = tensor;
+}
+
+bool Checkpoint::is_quantized() const {
+  return std::ranges::any_of(places_, [](const auto& entry) { return entry.second.quantized != nullptr; });
+}
+
+void Checkpoint::require_unquantized(std::string_view command) const {
+  if (!is_quantized()) return;
+  throw Error(text(folder_, " is quantized, and ", command,
+                   " needs plain weights; use the model's unquantized release, ",
+                   "or the dequantized copy that `halfweight unpack MODEL OUT` writes"));
 }
 
 std::vector<const TensorInfo*> Checkpoint::tensors() const {
@@ -207,20 +235,24 @@ std::int64_t Checkpoint::Place::piece() const {
   return encoded == nullptr ? kElementsPerPiece : round_up(kElementsPerPiece, encoded->columns());
 }
 
-void Checkpoint::Place::read(std::int64_t first, std::span<std::byte> out) const {
-  const std::int64_t width = tensor->info.type.bytes;
+void Checkpoint::Place::read(std::int64_t first, ElementType type, std::span<std::byte> out) const {
+  const std::int64_t width = type.bytes;
   if (encoded == nullptr) {
     file->read(tensor->offset + (first * width), out);
     return;
   }
+  const auto expand = [&](std::span<std::byte> rows) {
+    const std::int64_t first_row = first / encoded->columns();
+    return quantized != nullptr ? quantized->dequantize(first_row, type, rows) : encoded->expand(first_row, rows);
+  };
   const std::int64_t row_bytes = encoded->columns() * width;
   const std::int64_t skipped = first * width % row_bytes;
   if (skipped == 0 && std::ssize(out) % row_bytes == 0) {
-    encoded->expand(first / encoded->columns(), out);
+    expand(out);
     return;
   }
   std::vector<std::byte> rows(round_up<std::int64_t>(skipped + std::ssize(out), row_bytes));
-  encoded->expand(first / encoded->columns(), rows);
+  expand(rows);
   std::ranges::copy(std::span(rows).subspan(skipped, out.size()), out.begin());
 }
 
@@ -231,7 +263,8 @@ void Checkpoint::read_stored(const std::string& name, std::int64_t first, std::s
   const std::int64_t piece = found.piece();
   check_range(found.tensor->info, first, count);
   parallel_for(ceil_div(count, piece), [&](std::int64_t i) {
-    found.read(first + (i * piece), out.subspan(i * piece * width, std::min(piece, count - (i * piece)) * width));
+    found.read(first + (i * piece), found.tensor->info.type,
+               out.subspan(i * piece * width, std::min(piece, count - (i * piece)) * width));
   });
 }
 
@@ -249,22 +282,30 @@ void Checkpoint::read_rows(const std::string& name, std::int64_t first_row, DTyp
   std::vector<std::byte> stored;
   for (std::int64_t done = 0; done < std::ssize(out); done += found.piece()) {
     const std::span<Half> piece = out.subspan(done, std::min(found.piece(), std::ssize(out) - done));
-    if (tensor.type == element_type(dtype)) {
-      found.read(first + done, std::as_writable_bytes(piece));
+    if (found.yields(element_type(dtype))) {
+      found.read(first + done, element_type(dtype), std::as_writable_bytes(piece));
       require_finite(tensor, piece, dtype);
     } else {
       stored.resize(piece.size() * tensor.type.bytes);
-      found.read(first + done, stored);
+      found.read(first + done, tensor.type, stored);
       convert(tensor, stored, dtype, piece);
     }
   }
 }
 
+QuantizedRows Checkpoint::read_quantized(const std::string& name, std::int64_t first_row, std::int64_t rows) const {
+  const QuantizedTensor* tensor = place(name).quantized;
+  if (tensor == nullptr) return TensorSource::read_quantized(name, first_row, rows);
+  check_range(tensor->info(), first_row * tensor->columns(), rows * tensor->columns());
+  return tensor->read(first_row, rows);
+}
+
 std::vector<float> Checkpoint::read_vector(const std::string& name) const {
   const Place& found = place(name);
-  const TensorInfo& tensor = found.tensor->info;
+  TensorInfo tensor = found.tensor->info;
+  if (found.yields(kStoredFloat32)) tensor.type = kStoredFloat32;
   std::vector<std::byte> stored(tensor.bytes());
-  found.read(0, stored);
+  found.read(0, tensor.type, stored);
   std::vector<float> values(tensor.elements());
   convert(tensor, stored, values);
   return values;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -8,28 +7,27 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/encodings/encodings.h"
 #include "checkpoint/json.h"
+#include "checkpoint/quantized/forms.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/tensor_source.h"
 
 namespace halfweight {
 
-inline constexpr const char* kConfigName = "config.json";
 inline constexpr const char* kGenerationConfigName = "generation_config.json";
 inline constexpr const char* kWeightsName = "model.safetensors";
 inline constexpr const char* kIndexName = "model.safetensors.index.json";
 inline constexpr const char* kCardName = "README.md";
-/// The keys of a config that can say how its weights are stored. The first is the one in use today.
-inline constexpr std::array kCompressionKeys = {"quantization_config", "compression_config", "quantization"};
 
 /// Reads a model folder's config. Refuses a config that describes weights in an encoding that has no reader. Also
 /// refuses a folder with a LoRA adapter, since running the base weights without it would be the wrong model.
 JsonObject read_config(const std::filesystem::path& folder);
-/// Whether a config from `read_config` says that tensors are stored with bitmasks.
-bool declares_bitmasks(const JsonObject& config);
+/// Whether a config from `read_config` says that the model is quantized, or that tensors are stored with bitmasks.
+bool declares_encodings(const JsonObject& config);
 /// The folder's generation config, or an empty object if it has none.
 JsonObject read_generation_config(const std::filesystem::path& folder);
 
@@ -42,20 +40,28 @@ class Checkpoint : public TensorSource {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   /// An encoded tensor is listed at the end of the file that holds its values, and its parts are not listed.
   [[nodiscard]] const std::vector<SafetensorsFile>& files() const { return files_; }
+  /// Whether an index names the files.
+  [[nodiscard]] bool is_sharded() const { return is_sharded_; }
   /// Every tensor, file by file.
   [[nodiscard]] std::vector<const TensorInfo*> tensors() const;
   /// The bytes that all encoded tensors take in the files.
   [[nodiscard]] std::int64_t encoded_bytes() const { return encoded_bytes_; }
+  /// Whether any matrix is quantized.
+  [[nodiscard]] bool is_quantized() const;
+  /// Refuses a quantized checkpoint on behalf of a `command` that needs plain weights.
+  void require_unquantized(std::string_view command) const;
 
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
   [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return place(name).tensor->info; }
   [[nodiscard]] bool is_encoded(const std::string& name) const { return place(name).encoded != nullptr; }
-  /// Fills `out` with a tensor's elements from `first` on, in its stored type. Runs on all threads.
+  /// Fills `out` with a tensor's elements from `first` on, in the type that `info` gives. Runs on all threads.
   void read_stored(const std::string& name, std::int64_t first, std::span<std::byte> out) const;
-  /// A whole tensor, in its stored type.
+  /// A whole tensor, in the type that `info` gives.
   [[nodiscard]] std::vector<std::byte> read_stored(const std::string& name) const;
 
   void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const override;
+  [[nodiscard]] QuantizedRows read_quantized(const std::string& name, std::int64_t first_row,
+                                             std::int64_t rows) const override;
   [[nodiscard]] std::vector<float> read_vector(const std::string& name) const override;
 
  private:
@@ -63,9 +69,13 @@ class Checkpoint : public TensorSource {
     const InputFile* file = nullptr;
     const StoredTensor* tensor = nullptr;
     const EncodedTensor* encoded = nullptr;
+    /// The same object as `encoded`, if that is quantized.
+    const QuantizedTensor* quantized = nullptr;
 
-    /// Like `read_stored`, but on the calling thread alone.
-    void read(std::int64_t first, std::span<std::byte> out) const;
+    /// Whether `read` can give elements of this type. A quantized tensor can give any type of weights.
+    [[nodiscard]] bool yields(ElementType type) const { return quantized != nullptr || type == tensor->info.type; }
+    /// Fills `out` with the elements from `first` on, on the calling thread alone.
+    void read(std::int64_t first, ElementType type, std::span<std::byte> out) const;
     /// How many elements to read at once: few enough to stay in the L2 cache, and whole rows of an encoded tensor.
     [[nodiscard]] std::int64_t piece() const;
   };
@@ -79,6 +89,7 @@ class Checkpoint : public TensorSource {
   std::map<std::string, Place> places_;
   std::vector<std::unique_ptr<EncodedTensor>> encoded_;
   std::int64_t encoded_bytes_ = 0;
+  bool is_sharded_ = false;
 };
 
 }  // namespace halfweight

@@ -90,13 +90,14 @@ std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
 
 std::string changed_config(const Checkpoint& source, const Packing& packing) {
   const JsonObject config = read_config(source.folder());
-  if (packing.parts.empty() && !declares_bitmasks(config)) return {};
+  if (packing.parts.empty() && !declares_encodings(config)) return {};
   std::string removals = text("{", json_string(kWeightsFileKey), ":null");
   for (const char* key : kCompressionKeys) removals += text(",", json_string(key), ":null");
   std::string plain = config.patched(JsonObject::parse(removals + "}", kConfigName));
   if (packing.parts.empty()) return plain;
-  const std::string addition = text("{", json_string(kCompressionKeys.front()), ":", packing.config, ",",
-                                    json_string(kWeightsFileKey), ":", json_string(kNotForTransformers), "}");
+  const std::string addition =
+      text("{", json_string(kCompressionKeys.front()), ":", packing.config, ",", json_string(kWeightsFileKey), ":",
+           packing.stops_transformers ? json_string(kNotForTransformers) : "null", "}");
   return JsonObject::parse(plain, kConfigName).patched(JsonObject::parse(addition, kConfigName));
 }
 
@@ -129,8 +130,7 @@ void copy_companions(const fs::path& model, const fs::path& tokenizer, const fs:
 }
 
 void refuse_existing(const fs::path& target) {
-  std::error_code ignored;
-  if (fs::exists(fs::symlink_status(target, ignored))) {
+  if (is_listed(target)) {
     // It may be the model itself, so removing it is not suggested.
     throw InvalidArgument(text("the output ", target, " already exists, and is never overwritten; name a new folder"));
   }
@@ -181,7 +181,8 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
   for (const SafetensorsFile& shard : source.files()) {
     const std::vector<TensorInfo> tensors = output_tensors(shard, packing);
     if (tensors.empty() && source.files().size() > 1) continue;  // It held only parts of other shards' tensors.
-    SafetensorsWriter& writer = shards_.emplace_back(folder_.path() / shard.file.path().filename(), tensors);
+    const fs::path name = source.is_sharded() ? shard.file.path().filename() : kWeightsName;
+    SafetensorsWriter& writer = shards_.emplace_back(folder_.path() / name, tensors);
     for (const TensorInfo& tensor : tensors) shard_of_[tensor.name] = &writer;
   }
 }
@@ -204,9 +205,7 @@ void CheckpointWriter::copy_card() const {
 std::int64_t CheckpointWriter::publish() {
   std::int64_t bytes = 0;
   for (const SafetensorsWriter& shard : shards_) bytes += shard.finish();
-  if (source_->files().front().file.path().filename() != kWeightsName) {
-    write_or_copy(source_->folder(), folder_.path(), kIndexName, index_);
-  }
+  if (source_->is_sharded()) write_or_copy(source_->folder(), folder_.path(), kIndexName, index_);
   // The config comes last: without it, nothing loads the folder that a killed process leaves behind.
   write_or_copy(source_->folder(), folder_.path(), kConfigName, config_);
   folder_.publish();

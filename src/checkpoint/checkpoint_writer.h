@@ -45,6 +45,8 @@ struct Packing {
   std::map<std::string, std::vector<TensorInfo>> parts;
   /// The JSON of the `quantization_config` that describes them.
   std::string config;
+  /// Marks the config so that transformers refuses the output. It is for an encoding that transformers would skip.
+  bool stops_transformers = false;
 };
 
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat

@@ -27,6 +27,11 @@ std::pair<std::int64_t, std::int64_t> modified(const struct stat& status) {
 
 }  // namespace
 
+bool is_listed(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }

@@ -11,8 +11,14 @@
 
 namespace halfweight {
 
-/// The remedy for a damaged file, as the end of a message.
+inline constexpr const char* kConfigName = "config.json";
+
+/// The remedies for a damaged file, and for tensors that disagree with the config, as the ends of messages.
 inline constexpr std::string_view kDownloadAgain = "; download or copy the model again";
+inline constexpr std::string_view kCheckConfig = "; check that config.json belongs to these weights";
+
+/// Whether the path exists. A dangling link counts, so that the error on opening it names the missing file.
+bool is_listed(const std::filesystem::path& path);
 
 /// Owns a file descriptor, or the -1 of an `open` that failed.
 class Descriptor {

@@ -113,6 +113,11 @@ bool JsonObject::is_set(const std::string& key) const {
   return value != nullptr && !value->empty() && !(value->is_boolean() && !value->get<bool>());
 }
 
+bool JsonObject::is_string(const std::string& key) const {
+  const Json* value = node_->member(key);
+  return value != nullptr && value->is_string();
+}
+
 std::vector<std::string> JsonObject::keys() const {
   std::vector<std::string> keys;
   for (const auto& item : node_->value->items()) keys.push_back(item.key());

@@ -26,6 +26,7 @@ class JsonObject {
   [[nodiscard]] bool contains(const std::string& key) const;
   /// Whether the key holds something other than null, false, {} or [].
   [[nodiscard]] bool is_set(const std::string& key) const;
+  [[nodiscard]] bool is_string(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
   /// A member that is an object. It is empty if the key is absent or null.
   [[nodiscard]] JsonObject object(const std::string& key) const;

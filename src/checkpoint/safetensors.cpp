@@ -40,7 +40,7 @@ bool is_possible(const TensorInfo& info) {
 StoredTensor read_entry(const JsonObject& header, const std::string& name, std::int64_t data_start) {
   const JsonObject entry = header.object(name);
   const std::optional<ElementType> type = find_element_type(entry.get<std::string>("dtype"));
-  if (!type) entry.refuse("dtype", "which halfweight cannot read; use a checkpoint with unquantized weights");
+  if (!type) entry.refuse("dtype", "which halfweight cannot read; use another release of the model");
   TensorInfo info{.name = name, .type = *type, .shape = entry.get<std::vector<std::int64_t>>("shape")};
   if (!is_possible(info)) entry.refuse("shape", text("which no tensor can have", kDownloadAgain));
   const auto range = entry.get<std::vector<std::int64_t>>("data_offsets");

@@ -21,17 +21,17 @@ constexpr auto kElementTypes = std::to_array<ElementType>({
     kStoredFloat16,
     kStoredFloat32,
     {"F64", 8},
-    {"F8_E4M3", 1},
+    kStoredFp8,
     {"F8_E5M2", 1},
     {"F8_E8M0", 1},
     {"BOOL", 1},
-    {"I8", 1},
-    {"U8", 1},
+    kStoredInt8,
+    kStoredByte,
     {"I16", 2},
     {"U16", 2},
-    {"I32", 4},
+    kStoredInt32,
     {"U32", 4},
-    {"I64", 8},
+    kStoredInt64,
     {"U64", 8},
 });
 
@@ -96,10 +96,6 @@ void widen(const std::byte* stored, std::span<float> out, Widen widen_one) {
   }
 }
 
-[[noreturn]] void refuse_non_finite(const TensorInfo& tensor) {
-  throw Error(text("tensor ", shown(tensor.name), " holds a NaN or an infinity; use a checkpoint with finite weights"));
-}
-
 void convert_piece(const TensorInfo& tensor, std::span<const std::byte> stored, DType dtype, std::span<Half> out) {
   if (tensor.type == element_type(dtype)) {
     std::memcpy(out.data(), stored.data(), out.size_bytes());
@@ -140,10 +136,14 @@ std::int64_t TensorInfo::elements() const {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
 }
 
+bool TensorInfo::is_float() const {
+  return type == kStoredBFloat16 || type == kStoredFloat16 || type == kStoredFloat32;
+}
+
 void TensorInfo::require_float() const {
-  if (type == kStoredBFloat16 || type == kStoredFloat16 || type == kStoredFloat32) return;
+  if (is_float()) return;
   throw Error(text("tensor ", shown(name), " is of type ", type.name,
-                   "; use a checkpoint with unquantized bfloat16, float16 or float32 weights"));
+                   ", where bfloat16, float16 or float32 belongs; use another release of the model"));
 }
 
 std::string shape_text(std::span<const std::int64_t> shape) {
@@ -169,6 +169,10 @@ void convert(const TensorInfo& tensor, std::span<const std::byte> stored, std::s
     std::ranges::copy(stored.first(out.size_bytes()), std::as_writable_bytes(out).begin());
   }
   if (!all_finite(out)) refuse_non_finite(tensor);
+}
+
+void refuse_non_finite(const TensorInfo& tensor) {
+  throw Error(text("tensor ", shown(tensor.name), " holds a NaN or an infinity; use a checkpoint with finite weights"));
 }
 
 void require_finite(const TensorInfo& tensor, std::span<const Half> values, DType dtype) {

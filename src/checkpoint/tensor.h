@@ -10,10 +10,15 @@
 #include <vector>
 
 #include "base/half.h"
+#include "format/quantized.h"
 
 namespace halfweight {
 
-/// An element type of the safetensors format. Plain weights have one of the three below.
+using format::LevelType;
+using format::Quantization;
+using format::QuantizedRows;
+
+/// An element type of the safetensors format. Plain weights are bfloat16, float16 or float32.
 struct ElementType {
   std::string_view name;
   int bytes = 0;
@@ -24,6 +29,11 @@ struct ElementType {
 inline constexpr ElementType kStoredBFloat16{"BF16", 2};
 inline constexpr ElementType kStoredFloat16{"F16", 2};
 inline constexpr ElementType kStoredFloat32{"F32", 4};
+inline constexpr ElementType kStoredFp8{"F8_E4M3", 1};
+inline constexpr ElementType kStoredInt8{"I8", 1};
+inline constexpr ElementType kStoredByte{"U8", 1};
+inline constexpr ElementType kStoredInt32{"I32", 4};
+inline constexpr ElementType kStoredInt64{"I64", 8};
 
 std::optional<ElementType> find_element_type(std::string_view name);
 /// The element type that stores `dtype`, which must not be `kAuto`.
@@ -35,10 +45,13 @@ struct TensorInfo {
   std::string name;
   ElementType type;
   std::vector<std::int64_t> shape;
+  /// Set for a matrix that is stored quantized. Its `type` is then that of the checkpoint's unquantized tensors.
+  std::optional<Quantization> quantization;
 
   [[nodiscard]] std::int64_t elements() const;
   [[nodiscard]] std::int64_t bytes() const { return elements() * type.bytes; }
-  /// Refuses a type that weights cannot have.
+  /// Whether it has a type that plain weights can have.
+  [[nodiscard]] bool is_float() const;
   void require_float() const;
 };
 
@@ -51,5 +64,6 @@ void convert(const TensorInfo& tensor, std::span<const std::byte> stored, DType 
 void convert(const TensorInfo& tensor, std::span<const std::byte> stored, std::span<float> out);
 /// Refuses by tensor name a value that is not finite.
 void require_finite(const TensorInfo& tensor, std::span<const Half> values, DType dtype);
+[[noreturn]] void refuse_non_finite(const TensorInfo& tensor);
 
 }  // namespace halfweight

@@ -16,4 +16,9 @@ void TensorSource::read_region(const std::string& name, const Region& region, DT
   }
 }
 
+QuantizedRows TensorSource::read_quantized(const std::string& name, std::int64_t /*first_row*/,
+                                           std::int64_t /*rows*/) const {
+  throw std::logic_error(name + " is not quantized");
+}
+
 }  // namespace halfweight

@@ -15,7 +15,6 @@
 namespace halfweight {
 namespace {
 
-constexpr std::string_view kCheckConfig = "; check that config.json belongs to these weights";
 constexpr std::int64_t kElementsPerComparison = 1 << 17;
 
 bool same_values(const Checkpoint& checkpoint, const std::string& first, const std::string& second) {
@@ -61,6 +60,7 @@ void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vecto
   }
 }
 
+// A quantized matrix has the type of the checkpoint's unquantized tensors, whatever the type of its scales.
 DType native_dtype(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
   const auto matrix = std::ranges::find(planned, TensorRole::kBlockMatrix, &PlannedTensor::role);
   return checkpoint.info(matrix->name).type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
@@ -77,6 +77,12 @@ void check_planned(const Checkpoint& checkpoint, const std::vector<PlannedTensor
   }
 }
 
+// AutoGPTQ saves a bias of zeros for each quantized module that has no bias.
+bool is_zero_bias(const Checkpoint& checkpoint, const TensorInfo& tensor, const std::set<std::string>& used) {
+  return tensor.name.ends_with(".bias") && used.contains(module_of(tensor.name) + ".weight") && tensor.is_float() &&
+         std::ranges::count(checkpoint.read_vector(tensor.name), 0.0F) == tensor.elements();
+}
+
 // An unused tensor inside the decoder is refused, since the config then describes a different model. A tensor outside
 // it, such as a value head from fine-tuning, cannot change the logits.
 void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned, const Decoder& decoder,
@@ -91,6 +97,7 @@ void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTens
     for (const StoredTensor& tensor : shard.tensors) {
       const std::string& name = tensor.info.name;
       if (used.contains(name) || name.find(names.ignored) != std::string::npos) continue;
+      if (is_zero_bias(checkpoint, tensor.info, used)) continue;
       if (name.starts_with(root) || name.starts_with(names.head + ".")) {
         throw Error(text("the checkpoint has tensor ", shown(name), ", but the config describes a ", decoder.family,
                          " model of ", decoder.windows.size(), " layers without it", kCheckConfig));
@@ -143,6 +150,7 @@ CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype
   const std::vector<PlannedTensor> planned = tensors_of(model.plan);
   check_planned(*checkpoint, planned);
   check_unplanned(*checkpoint, planned, decoder, model.notices);
+  assign_quantization(model.plan, *checkpoint, model.notices);
   // The tensors decide, not the config's `dtype` or `torch_dtype`, which converters often leave stale.
   model.plan.dtype = dtype == DType::kAuto ? native_dtype(*checkpoint, planned) : dtype;
   note_rounding(*checkpoint, planned, model.plan.dtype, model.notices);

@@ -3,14 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "base/parallel.h"
-#include "base/portable.h"
-
 namespace halfweight {
 namespace {
-
-// Small enough to spread a staging buffer over many threads, large enough to hide the cost of a read.
-constexpr std::int64_t kValuesPerRead = 1 << 18;
 
 Plan without_weights(Plan plan) {
   plan.matrices.clear();
@@ -34,39 +28,6 @@ int PlannedMatrix::rows() const {
   int total = 0;
   for (const MatrixPart& part : parts) total += part.rows;
   return total;
-}
-
-void PlannedMatrix::read_rows(const TensorSource& source, std::int64_t first_row, DType dtype,
-                              std::span<Half> out) const {
-  const std::int64_t end_row = first_row + (std::ssize(out) / columns);
-  const std::int64_t rows_per_read = ceil_div<std::int64_t>(kValuesPerRead, columns);
-  std::int64_t part_start = 0;
-  for (const MatrixPart& part : parts) {
-    const std::int64_t from = std::max(first_row, part_start);
-    const std::int64_t to = std::clamp(part_start + part.rows, from, std::max(from, end_row));
-    parallel_for(ceil_div(to - from, rows_per_read), [&](std::int64_t i) {
-      const std::int64_t row = from + (i * rows_per_read);
-      const Region region{.first_row = part.first_row + row - part_start,
-                          .rows = std::min(rows_per_read, to - row),
-                          .columns = columns};
-      source.read_region(part.weight, region, dtype, &out[(row - first_row) * columns]);
-    });
-    part_start += part.rows;
-  }
-}
-
-std::vector<float> PlannedMatrix::read_bias(const TensorSource& source) const {
-  std::vector<float> bias;
-  int part_start = 0;
-  for (const MatrixPart& part : parts) {
-    if (!part.bias.empty()) {
-      bias.resize(rows());
-      const std::vector<float> stored = source.read_vector(part.bias);
-      std::copy_n(stored.begin() + part.first_row, part.rows, bias.begin() + part_start);
-    }
-    part_start += part.rows;
-  }
-  return bias;
 }
 
 int Plan::max_columns() const { return std::ranges::max_element(matrices, {}, &PlannedMatrix::columns)->columns; }

@@ -58,12 +58,19 @@ struct PlannedMatrix {
   Storage storage;
   /// An earlier matrix with the same weights, as the embedding is for a tied head.
   std::optional<MatrixId> tied_to;
+  /// Set if the checkpoint has the matrix quantized in a way that back ends can run. It is never set for a table.
+  std::optional<Quantization> quantization;
 
   [[nodiscard]] bool is_table() const { return role == MatrixRole::kEmbedding || role == MatrixRole::kPositions; }
   [[nodiscard]] int rows() const;
   [[nodiscard]] std::int64_t weights() const { return std::int64_t{rows()} * columns; }
-  /// Fills `out` with whole rows of the stack, on all threads.
+  /// Fills `out` with whole rows of the stack, on all threads. Quantized parts are dequantized.
   void read_rows(const TensorSource& source, std::int64_t first_row, DType dtype, std::span<Half> out) const;
+  /// Gives whole rows of a stack that has a `quantization`, in that quantization, on all threads. The second form
+  /// reuses the memory of `out`.
+  [[nodiscard]] QuantizedRows read_quantized(const TensorSource& source, std::int64_t first_row,
+                                             std::int64_t rows) const;
+  void read_quantized(const TensorSource& source, std::int64_t first_row, std::int64_t rows, QuantizedRows& out) const;
   /// Returns one bias for each row, or an empty vector if no part has a bias.
   [[nodiscard]] std::vector<float> read_bias(const TensorSource& source) const;
 };
@@ -161,12 +168,17 @@ struct Plan {
   [[nodiscard]] std::int64_t cache_channel_bytes() const;
   /// Whether the matrix is tied to one that is stored alike, so that a back end may hold the two as one.
   [[nodiscard]] bool can_share(const PlannedMatrix& matrix) const {
-    return matrix.tied_to && matrices[*matrix.tied_to].storage == matrix.storage;
+    return matrix.tied_to && !matrix.quantization && matrices[*matrix.tied_to].storage == matrix.storage;
   }
 };
 
 /// Gives each matrix its storage, from the options that were asked for. Tables keep their exact values.
 void assign_storage(Plan& plan, Storage asked);
+
+/// Gives a `quantization` to each matrix whose parts `source` has quantized. The parts of a stack may differ in their
+/// group size, zero points and integer width. A matrix that back ends cannot run as it is stored gets none, so that it
+/// loads dequantized, and `notices` says why.
+void assign_quantization(Plan& plan, const TensorSource& source, std::vector<std::string>& notices);
 
 /// Calibration runs the embedding and then each block in turn. These give each a plan with only its own weights.
 Plan embedding_plan(const Plan& plan);

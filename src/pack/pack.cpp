@@ -33,7 +33,7 @@ std::string packing_config(const std::set<std::string>& dense_modules, double sp
 // A file's header gives the size of each tensor, so the zeros are counted before anything is written.
 Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackOptions& options, PackReport& report,
                      const Progress& progress) {
-  Packing packing;
+  Packing packing{.stops_transformers = true};
   std::set<std::string> dense_modules = {"lm_head"};  // A tied head has no tensor of its own.
   std::int64_t weights = 0;
   std::int64_t zeros = 0;
@@ -114,6 +114,7 @@ PackReport pack(const std::filesystem::path& model, const std::filesystem::path&
                 const Progress& progress) {
   const Clock::time_point start = Clock::now();
   const auto [source, checkpoint] = open_checkpoint(model, DType::kAuto);
+  checkpoint->require_unquantized("pack");
   refuse_existing(output);
   PackReport report;
   const Packing packing = plan_packing(source.plan, *checkpoint, options, report, progress);
@@ -134,6 +135,11 @@ PackReport unpack(const std::filesystem::path& model, const std::filesystem::pat
   }
   if (report.matrices == 0)
     report.notices.emplace_back("the model has no packed tensor, so the output is a plain copy");
+  if (checkpoint.is_quantized()) {
+    report.notices.emplace_back(
+        "the model is quantized, so the output holds its dequantized weights, which are "
+        "larger but no more accurate");
+  }
   report.bytes = write_folder(checkpoint, output, {}, {}, progress);
   report.seconds = seconds_since(start);
   return report;

@@ -106,7 +106,7 @@ void read_checkpoint(const std::filesystem::path& folder) {
 void read_model(const std::filesystem::path& folder) {
   is_accepted([&] {
     const JsonObject config = read_config(folder);
-    declares_bitmasks(config);
+    declares_encodings(config);
     check_decoder(describe_decoder(config));
 
     const Model model = open_model(folder, DType::kAuto);

@@ -61,7 +61,7 @@ def test_a_weight_that_is_not_finite(folder, refusal):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_a_config_that_does_not_fit_or_is_not_supported(folder, refusal, settings, cause):

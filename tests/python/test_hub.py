@@ -110,6 +110,19 @@ def test_bin_weights_are_downloaded_where_there_are_no_safetensors(server, weigh
     assert names_in(hub.checkpoint_folder(NAME)) == {*TOKENIZER, *weights}
 
 
+@pytest.mark.parametrize("settings", ["quantize_config.json", "quant_config.json", "hf_quant_config.json"])
+def test_a_quantizers_own_config_is_downloaded(server, settings):
+    server.commits[MAIN] = stand_ins([*TOKENIZER, *MODEL, settings])
+    assert settings in names_in(hub.model_folder(NAME))
+
+
+def test_the_file_that_autogptq_names_after_its_settings_is_downloaded(server):
+    ours, other = "gptq_model-4bit-128g.safetensors", "gptq_model-4bit-32g.safetensors"
+    settings = {"quantize_config.json": b'{"bits": 4, "group_size": 128}'}
+    server.commits[MAIN] = stand_ins([*TOKENIZER, ours, other]) | settings
+    assert names_in(hub.model_folder(NAME)) == {*TOKENIZER, *settings, ours}
+
+
 def test_cached_bin_weights_serve_offline_where_the_hub_has_safetensors_too(server, monkeypatch):
     server.commits[MAIN] = stand_ins([*TOKENIZER, *MODEL, "pytorch_model.bin"])
     folder = huggingface_hub.snapshot_download(NAME, ignore_patterns=["*safetensors*"])

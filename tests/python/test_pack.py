@@ -54,11 +54,6 @@ def source(plain, tmp_path):
 
 
 @pytest.fixture
-def library():
-    return pytest.importorskip("compressed_tensors")
-
-
-@pytest.fixture
 def assert_acts_like_plain(plain, command, tmp_path):
     def check(folder):
         torch.testing.assert_close(run(folder, "cpu", new_tokens=2), run(plain, "cpu", new_tokens=2), rtol=0, atol=0)
@@ -135,42 +130,25 @@ def test_a_folder_that_the_first_release_packed_still_opens(command, tmp_path):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_compressed_tensors_reads_what_pack_writes(source, library, command, tmp_path):
-    with edit_tensors(source) as tensors:
-        tensors[f"{UP}.weight"] += 1  # It stays dense.
-    command.output("pack", source, tmp_path / "packed")
-    compressor = library.ModelCompressor.from_pretrained(str(tmp_path / "packed"))
-    model = load(write_model(tmp_path / "other"))
-    compressor.decompress(str(tmp_path / "packed"), model)
-    assert bits(model.state_dict()) == bits(read_tensors(source))
-    assert bits(compressor.compress(model)) == bits(read_tensors(tmp_path / "packed"))
+def test_pack_writes_what_compressed_tensors_wrote(command, tmp_path):
+    theirs = Path(__file__).with_name("data") / "library_checkpoints" / "ct-bitmask"
+    command.output("unpack", theirs, tmp_path / "plain")
+    command.output("pack", tmp_path / "plain", tmp_path / "ours")
+    assert bits(read_tensors(tmp_path / "ours")) == bits(safetensors.torch.load_file(theirs / "model.safetensors"))
+    sections = [config_of(folder)["quantization_config"]["sparsity_config"] for folder in (theirs, tmp_path / "ours")]
+    for key in ("format", "sparsity_structure", "targets", "ignore"):
+        assert sections[0][key] == sections[1][key]
 
 
-@pytest.mark.parametrize(
-    ("form", "early"), [("sparse-bitmask", False), ("sparse-bitmask", True), ("sparse-24-bitmask", False)]
-)
-def test_what_compressed_tensors_writes_loads(source, library, assert_acts_like_plain, form, early):
-    structure = "2:4" if "24" in form else "unstructured"
-    config = library.SparsityCompressionConfig.load_from_registry(
-        form, targets=["Linear"], ignore=["lm_head"], sparsity_structure=structure
-    )
-    compressor = library.ModelCompressor(sparsity_config=config)
-    if early:  # Every tensor is compressed, under its full name.
-        tensors = {
-            key: part
-            for name, tensor in read_tensors(source).items()
-            for key, part in compressor.sparsity_compressor.compress_weight(name, tensor).items()
-        }
-    else:
-        tensors = compressor.compress(load(source))
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    assert any(name.startswith(UP) and name.endswith(".bitmask") for name in tensors)
-    safetensors.torch.save_file(tensors, source / "model.safetensors")
-    compressor.update_config(str(source))
-    if early:
-        with edit_json(source / "config.json") as settings:
-            settings["compression_config"] = {"sparsity_config": settings.pop("quantization_config")["sparsity_config"]}
-    assert_acts_like_plain(source)
+def test_the_names_and_config_of_early_compressed_tensors_load(plain, command, tmp_path, assert_acts_like_plain):
+    early = tmp_path / "early"
+    command.output("pack", plain, early)
+    with edit_tensors(early) as tensors:
+        for name in [name for name in tensors if not name.endswith(".weight")]:
+            tensors[".weight.".join(name.rsplit(".", 1))] = tensors.pop(name)
+    with edit_json(early / "config.json") as settings:
+        settings["compression_config"] = {"sparsity_config": settings.pop("quantization_config")["sparsity_config"]}
+    assert_acts_like_plain(early)
 
 
 @pytest.mark.parametrize("storage", ["safetensors", "shards", "bin"])

@@ -47,7 +47,10 @@ _LEGAL_FILES = [
 ]
 _CARD = "README.md"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_MODEL_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json"]
+# Older releases of AutoGPTQ, AutoAWQ and ModelOpt describe their quantization in a file of their own.
+_GPTQ_SETTINGS = "quantize_config.json"
+_QUANTIZATION_SETTINGS = [_GPTQ_SETTINGS, "quant_config.json", "hf_quant_config.json"]
+_MODEL_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json", *_QUANTIZATION_SETTINGS]
 # If the repository has these files, the cache must have them too, or text would silently be tokenized wrongly.
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -153,12 +156,20 @@ def _download_model(repository: str, revision: str | None) -> Path:
     _download(repository, commit, [] if has_bin else names, optional=names)
     if not has_safetensors(folder):
         index = BIN_INDEX
-        _download(repository, commit, [BIN, BIN_INDEX])
+        _download(repository, commit, [BIN, BIN_INDEX, *_autogptq_weights(folder)])
     # The index picks the shards, since some repositories hold a second copy of the weights under other names.
     shards = read_json_object(folder / index).get("weight_map")
     if isinstance(shards, dict) and shards:
         _download(repository, commit, sorted({glob.escape(str(name)) for name in shards.values()}))
     return folder
+
+
+def _autogptq_weights(folder: Path) -> list[str]:
+    """AutoGPTQ names its one file of weights after its settings. The list is empty for any other model."""
+    if not (folder / _GPTQ_SETTINGS).exists():
+        return []
+    settings = read_json_object(folder / _GPTQ_SETTINGS)
+    return [glob.escape(f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size', -1)}g.safetensors")]
 
 
 def _local_folder(location: Location, revision: str | None) -> Path | None:

@@ -20,6 +20,7 @@ _TYPES = {
     "torch.float16": "F16",
     "torch.float32": "F32",
     "torch.float64": "F64",
+    "torch.float8_e4m3fn": "F8_E4M3",
     "torch.bool": "BOOL",
     "torch.uint8": "U8",
     "torch.int8": "I8",

@@ -1,6 +1,7 @@
 #include "checkpoint/encodings/bitmask.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -11,8 +12,6 @@
 namespace halfweight {
 namespace {
 
-constexpr ElementType kStoredInt64{"I64", 8};
-constexpr ElementType kStoredByte{"U8", 1};
 constexpr std::int64_t kWordBits = 64;
 
 std::int64_t mask_bytes(std::int64_t columns) { return ceil_div<std::int64_t>(columns, 8); }
@@ -58,7 +57,7 @@ class BitmaskTensor final : public EncodedTensor {
     const std::span<const std::int64_t> starts = std::span(starts_).subspan(first_row, rows + 1);
     const std::vector<std::byte> mask = mask_.elements(first_row * stride, rows * stride);
     const std::vector<std::byte> values = values_.elements(starts.front(), starts.back() - starts.front());
-    const auto scatter_row = width == 2 ? scatter<2> : scatter<4>;
+    const auto scatter_row = std::array{scatter<1>, scatter<2>, scatter<4>}[width / 2];
     for (std::int64_t row = 0; row < rows; ++row) {
       const std::int64_t count = starts[row + 1] - starts[row];
       if (!scatter_row(std::span(mask).subspan(row * stride, stride),
@@ -76,23 +75,11 @@ class BitmaskTensor final : public EncodedTensor {
   std::vector<std::int64_t> starts_;
 };
 
-void require(const Part& part, ElementType type, const std::vector<std::int64_t>& shape) {
-  if (part.info.type == type && part.info.shape == shape) return;
-  throw Error(text("tensor ", shown(part.info.name), " is ", part.info.type.name, " ", shape_text(part.info.shape),
-                   ", but the other parts of its weight call for ", type.name, " ", shape_text(shape), kDownloadAgain));
-}
-
-std::vector<std::int64_t> integers_of(const Part& part) {
-  std::vector<std::int64_t> numbers(part.info.elements());
-  std::ranges::copy(part.elements(0, std::ssize(numbers)), std::as_writable_bytes(std::span(numbers)).begin());
-  return numbers;
-}
-
 std::vector<std::int64_t> read_shape(const Part& part) {
   if (part.info.type != kStoredInt64 || part.info.elements() < 1 || part.info.elements() > 2) {
-    require(part, kStoredInt64, {2});
+    part.require(kStoredInt64, {2});
   }
-  std::vector<std::int64_t> shape = integers_of(part);
+  std::vector<std::int64_t> shape = part.integers();
   if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 1 || size > INT32_MAX; })) {
     throw Error(text("tensor ", shown(part.info.name), " holds ", shape_text(shape), ", which is no weight's shape",
                      kDownloadAgain));
@@ -101,8 +88,8 @@ std::vector<std::int64_t> read_shape(const Part& part) {
 }
 
 std::vector<std::int64_t> read_starts(const Part& offsets, std::int64_t rows, std::int64_t values) {
-  if (offsets.info.type != kStoredInt64 || offsets.info.elements() != rows) require(offsets, kStoredInt64, {rows});
-  std::vector<std::int64_t> starts = integers_of(offsets);
+  if (offsets.info.type != kStoredInt64 || offsets.info.elements() != rows) offsets.require(kStoredInt64, {rows});
+  std::vector<std::int64_t> starts = offsets.integers();
   starts.push_back(values);
   if (starts.front() != 0 || !std::ranges::is_sorted(starts)) {
     throw Error(text("the offsets in tensor ", shown(offsets.info.name), " do not rise from 0 to at most the ", values,
@@ -117,7 +104,7 @@ std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::stri
   const auto take = [&](const char* suffix) { return take_part(parts, stem + suffix, stem + ".compressed"); };
   Part values = take(".compressed");
   Part mask = take(".bitmask");
-  values.info.require_float();
+  if (values.info.type != kStoredInt8 && values.info.type != kStoredFp8) values.info.require_float();
   const bool names_parameter = stem.ends_with(".weight") || stem.ends_with(".bias");
   TensorInfo info{names_parameter ? stem : stem + ".weight", values.info.type, read_shape(take(".shape"))};
   const std::int64_t columns = info.shape.back();
@@ -126,11 +113,11 @@ std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::stri
   // Checking the mask's shape also bounds the rows and columns by the size of the file.
   std::vector<std::int64_t> mask_shape = info.shape;
   mask_shape.back() = mask_bytes(columns);
-  require(mask, kStoredByte, mask_shape);
+  mask.require(kStoredByte, mask_shape);
 
   std::vector<std::int64_t> starts;
   if (values.info.shape.size() == 2) {
-    require(values, info.type, {rows, columns / 2});
+    values.require(info.type, {rows, columns / 2});
     for (std::int64_t row = 0; row <= rows; ++row) starts.push_back(row * (columns / 2));
   } else {
     starts = read_starts(take(".row_offsets"), rows, values.info.elements());
@@ -143,7 +130,12 @@ std::string sparsity_format(const JsonObject& sparsity) {
   return format == "dense-sparsity" ? "dense" : format;  // Its name in compressed-tensors 0.3.
 }
 
-std::string module_of(const std::string& weight) { return weight.substr(0, weight.rfind('.')); }
+void check_sparsity_format(const JsonObject& sparsity) {
+  const std::string format = sparsity_format(sparsity);
+  if (format == "dense" || format == kBitmaskFormat || format == kBitmask24Format) return;
+  sparsity.refuse("format",
+                  "a compressed-tensors format that halfweight cannot read; save the model with save_compressed=False");
+}
 
 std::vector<TensorInfo> bitmask_parts(const TensorInfo& matrix, std::int64_t kept) {
   const std::string stem = module_of(matrix.name);

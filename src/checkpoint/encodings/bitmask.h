@@ -29,9 +29,8 @@ std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::stri
 
 /// The format that a `sparsity_config` names, or "dense".
 std::string sparsity_format(const JsonObject& sparsity);
-
-/// The module that a tensor named `MODULE.weight` belongs to.
-std::string module_of(const std::string& weight);
+/// Refuses a `sparsity_config` whose format has no reader.
+void check_sparsity_format(const JsonObject& sparsity);
 
 /// Describes the `sparse-bitmask` parts of `matrix` with `kept` values kept, in the order of the table above.
 std::vector<TensorInfo> bitmask_parts(const TensorInfo& matrix, std::int64_t kept);

@@ -19,32 +19,49 @@ std::vector<std::string> stems(const Parts& parts, std::string_view suffix) {
 
 }  // namespace
 
-// compressed-tensors also labels checkpoints whose tensors are plain, and those can be read.
-void check_encoding(const JsonObject& config, const std::string& key) {
-  if (!config.is_set(key)) return;
-  constexpr std::string_view kQuantized = "so the weights are quantized; use the model's unquantized release";
-  const JsonObject compression = config.object(key);
-  const std::string method = compression.find<std::string>("quant_method").value_or("");
-  if (!method.empty() && method != "compressed-tensors" && method != "sparseml") {
-    compression.refuse("quant_method", kQuantized);
-  }
-  if (compression.is_set("config_groups") || compression.is_set("kv_cache_scheme") ||
-      compression.is_set("transform_config") || !compression.is_set("sparsity_config")) {
-    if (method.empty()) config.refuse(key, kQuantized);
-    compression.refuse("quant_method", kQuantized);
-  }
-  const JsonObject sparsity = compression.object("sparsity_config");
-  if (const std::string format = sparsity_format(sparsity);
-      format != "dense" && format != kBitmaskFormat && format != kBitmask24Format) {
-    sparsity.refuse("format",
-                    "a compressed-tensors format that halfweight cannot read; save the model with "
-                    "save_compressed=False");
+void Part::read(std::int64_t first, std::span<std::byte> out) const {
+  if (encoded) {
+    encoded->expand(first / encoded->columns(), out);
+  } else {
+    file->read(offset + (first * info.type.bytes), out);
   }
 }
 
-std::vector<std::unique_ptr<EncodedTensor>> take_encoded_tensors(Parts& parts) {
+std::vector<std::byte> Part::elements(std::int64_t first, std::int64_t count) const {
+  std::vector<std::byte> bytes(count * info.type.bytes);
+  read(first, bytes);
+  return bytes;
+}
+
+std::vector<std::int64_t> Part::integers() const {
+  const auto read_as = [&]<typename Integer>(std::vector<Integer> numbers) {
+    read(0, std::as_writable_bytes(std::span(numbers)));
+    return std::vector<std::int64_t>(numbers.begin(), numbers.end());
+  };
+  return info.type == kStoredInt32 ? read_as(std::vector<std::int32_t>(info.elements()))
+                                   : read_as(std::vector<std::int64_t>(info.elements()));
+}
+
+void Part::require(ElementType type, const std::vector<std::int64_t>& shape) const {
+  if (info.type == type && info.shape == shape) return;
+  throw Error(text("tensor ", shown(info.name), " is ", info.type.name, " ", shape_text(info.shape),
+                   ", but the other parts of its weight call for ", type.name, " ", shape_text(shape), kDownloadAgain));
+}
+
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
+
+std::vector<std::unique_ptr<EncodedTensor>> take_sparse_tensors(Parts& parts) {
   std::vector<std::unique_ptr<EncodedTensor>> tensors;
-  for (const std::string& stem : stems(parts, ".compressed")) tensors.push_back(take_bitmask_tensor(parts, stem));
+  for (const std::string& stem : stems(parts, ".compressed")) {
+    std::unique_ptr<EncodedTensor> tensor = take_bitmask_tensor(parts, stem);
+    const TensorInfo info = tensor->info();
+    if (parts.contains(info.name + "_scale") && !parts.contains(info.name)) {
+      parts[info.name] = {.info = info, .file = tensor->file(), .encoded = std::move(tensor)};
+    } else {
+      info.require_float();
+      tensors.push_back(std::move(tensor));
+    }
+  }
   restore_tied_original(parts);
   for (const std::string parameter : {"weight", "bias"}) {
     for (const std::string& stem : stems(parts, parameter + "_orig")) {

@@ -1,5 +1,5 @@
 // An encoding is a way in which checkpoints store one tensor as several others, its parts. Each has a reader in this
-// folder, which `take_encoded_tensors` calls, and which gives an `EncodedTensor` for each set of parts that it finds.
+// folder or in ../quantized, which gives an `EncodedTensor` for each set of parts that it finds.
 #pragma once
 
 #include <cstddef>
@@ -18,17 +18,23 @@
 
 namespace halfweight {
 
+class EncodedTensor;
+
 /// A tensor as it is stored in a file. The file must outlive this object.
 struct Part {
   TensorInfo info;
   const InputFile* file = nullptr;
   std::int64_t offset = 0;
+  /// Set if the part is itself encoded, as quantized levels with a bitmask are. Only whole rows can then be read.
+  std::shared_ptr<const EncodedTensor> encoded;
 
-  [[nodiscard]] std::vector<std::byte> elements(std::int64_t first, std::int64_t count) const {
-    std::vector<std::byte> bytes(count * info.type.bytes);
-    file->read(offset + (first * info.type.bytes), bytes);
-    return bytes;
-  }
+  /// Fills `out` with the elements from `first` on.
+  void read(std::int64_t first, std::span<std::byte> out) const;
+  [[nodiscard]] std::vector<std::byte> elements(std::int64_t first, std::int64_t count) const;
+  /// All elements of a part whose type is I32 or I64.
+  [[nodiscard]] std::vector<std::int64_t> integers() const;
+  /// Refuses the part by name unless it has the type and shape that the other parts of its tensor call for.
+  void require(ElementType type, const std::vector<std::int64_t>& shape) const;
 };
 using Parts = std::map<std::string, Part>;
 
@@ -52,11 +58,12 @@ class EncodedTensor : public Interface {
   const InputFile* file_;
 };
 
-/// Refuses a config whose member `key` describes weights in an encoding that has no reader.
-void check_encoding(const JsonObject& config, const std::string& key);
+/// Takes the parts of every tensor that is stored with a mask out of `parts`. One that holds quantized levels is put
+/// back as a single part, for the reader of its quantized matrix.
+std::vector<std::unique_ptr<EncodedTensor>> take_sparse_tensors(Parts& parts);
 
-/// Takes the parts of every encoded tensor out of `parts`, which leaves the plain tensors.
-std::vector<std::unique_ptr<EncodedTensor>> take_encoded_tensors(Parts& parts);
+/// The module that a tensor named `MODULE.PARAMETER` belongs to.
+std::string module_of(const std::string& tensor);
 
 /// Removes and returns the part `name`. If it is missing, the error says that the part `companion` needs it.
 Part take_part(Parts& parts, const std::string& name, const std::string& companion);

@@ -115,18 +115,17 @@ TEST_F(CheckpointTest, NamesWeightsThatItCannotRead) {
   EXPECT_THAT(error_of([&] { read_config(root.path()); }), HasSubstr("not a model folder"));
 }
 
-TEST_F(CheckpointTest, RefusesQuantizedAndCompressedWeightsByName) {
-  EXPECT_THAT(config_error(R"({"quantization_config": {"quant_method": "awq"}})"), HasSubstr("awq"));
+TEST_F(CheckpointTest, RefusesAnUnknownFormOfWeightsByName) {
+  EXPECT_THAT(config_error(R"({"quantization_config": {"quant_method": "hqq"}})"), HasSubstr("hqq"));
   EXPECT_THAT(config_error(R"({"quantization_config": {"load_in_4bit": true}})"), HasSubstr("load_in_4bit"));
   EXPECT_THAT(config_error(R"({"compression_config": {"sparsity_config": {"format": "marlin-24"}}})"),
               HasSubstr("marlin-24"));
   const std::string dense =
       R"({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"})";
-  EXPECT_THAT(config_error(dense + R"(, "config_groups": {"group_0": {}}}})"), HasSubstr("quantized"));
   EXPECT_EQ(config_error(dense + "}}"), "");
   EXPECT_EQ(config_error(R"({"quantization_config": null})"), "");
   EXPECT_EQ(config_error(R"({"compression_config": {"sparsity_config": {"format": "dense-sparsity"}}})"), "");
-  EXPECT_FALSE(declares_bitmasks(read_config(model)));
+  EXPECT_FALSE(declares_encodings(read_config(model)));
 }
 
 TEST_F(CheckpointTest, RefusesAnAdapterBesideTheWeightsOrAlone) {
