@@ -135,7 +135,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--greedy", action="store_true", help="leave out top-p 0.9 with 5 log-probabilities")
     parser.add_argument("--profile", action="store_true", help="name each case's phase with the largest gap")
     parser.add_argument("--seconds", type=float, default=480, help="start nothing after this long")
-    parser.add_argument("--values", default="exact", choices=["exact", "int8"])
+    parser.add_argument("--values", default="exact", choices=["exact", "int8", "int4", "fp8"])
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

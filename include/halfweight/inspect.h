@@ -44,8 +44,8 @@ struct MatrixReport {
   std::string name;
   int rows = 0;
   int columns = 0;
-  /// "bitmap12", "bitmap16", "bitmap8", "dense12", "dense16", "dense8", "three-layer", "two-four", or "table16" for
-  /// the tables that are looked up.
+  /// "bitmap12", "bitmap16", "bitmap8", "dense12", "dense16", "dense8", "int4", "fp8", "grouped-int8", "three-layer",
+  /// "two-four", or "table16" for the tables that are looked up.
   std::string format;
   WeightSummary summary;
 };

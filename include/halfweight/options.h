@@ -18,9 +18,21 @@ enum class Device : std::uint8_t { kAuto, kCpu, kCuda };
 /// The family of weight layouts. `kAuto` chooses for each matrix.
 enum class Format : std::uint8_t { kAuto, kBitmap, kDense, kThreeLayer };
 
-/// How the weights of the blocks and the head are stored. `kInt8` is lossy: it rounds each weight to one of 255 levels,
-/// evenly spaced up to its row's largest magnitude. Zeros stay zeros. It does not go with `Format::kThreeLayer`.
-enum class Values : std::uint8_t { kExact, kInt8, kInt4, kFp8 };
+/// Whether weights are rounded as they are loaded. All but `kExact` are lossy; zeros stay zeros. The matrices of a
+/// quantized checkpoint are never rounded again: there `kInt8` rounds only a plain head, and `kInt4` and `kFp8` are
+/// refused unless the checkpoint has those values already.
+enum class Values : std::uint8_t {
+  /// The checkpoint's own values, also when it is quantized.
+  kExact,
+  /// The blocks and the head get 255 levels, evenly spaced up to a row's largest magnitude. It does not go with
+  /// `Format::kThreeLayer`.
+  kInt8,
+  /// The blocks get 16 levels, with a scale for each 128 columns of a row, or for 64 or 32 if the width needs it. This
+  /// and `kFp8` go with `Format::kAuto` and `Format::kDense`.
+  kInt4,
+  /// The blocks get e4m3 values, with a scale for each row.
+  kFp8,
+};
 
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };

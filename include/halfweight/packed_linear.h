@@ -47,7 +47,7 @@ class PackedLinear {
 
   /// `x` and `out` have a row for each token.
   void multiply(const void* x, std::int64_t tokens, void* out, void* stream = nullptr) const;
-  /// Writes the dense weights bit for bit, except that -0.0 may become 0.0. With `Values::kInt8` it writes the
+  /// Writes the dense weights bit for bit, except that -0.0 may become 0.0. With lossy `Values` it writes the
   /// quantized weights, rounded to the layer's type.
   void unpack(void* out, void* stream = nullptr) const;
 

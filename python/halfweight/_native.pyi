@@ -26,6 +26,8 @@ class Format(enum.Enum):
 class Values(enum.Enum):
     exact = 0
     int8 = 1
+    int4 = 2
+    fp8 = 3
 
 class DType(enum.Enum):
     auto = 0

@@ -1,7 +1,7 @@
 #include "backend/devices.h"
 
 #include "backend/cpu/cpu.h"
-#include "backend/cpu/layout.h"
+#include "backend/cpu/matrix.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu_presence.h"
 #include "base/text.h"
@@ -64,7 +64,7 @@ std::unique_ptr<pruning::Workbench> pruning::make_workbench(Device device) {
 }
 
 std::int64_t bytes_on_cpu(const PlannedMatrix& matrix, std::int64_t nonzeros, DType dtype) {
-  return cpu::packed_bytes(matrix.rows(), matrix.columns, nonzeros, dtype, matrix.storage);
+  return cpu::packed_bytes(matrix, nonzeros, dtype);
 }
 
 }  // namespace halfweight

@@ -39,7 +39,11 @@ void bind_options(nb::module_& module) {
       .value("bitmap", Format::kBitmap)
       .value("dense", Format::kDense)
       .value("three_layer", Format::kThreeLayer);
-  nb::enum_<Values>(module, "Values").value("exact", Values::kExact).value("int8", Values::kInt8);
+  nb::enum_<Values>(module, "Values")
+      .value("exact", Values::kExact)
+      .value("int8", Values::kInt8)
+      .value("int4", Values::kInt4)
+      .value("fp8", Values::kFp8);
   nb::enum_<DType>(module, "DType")
       .value("auto", DType::kAuto)
       .value("bfloat16", DType::kBFloat16)

@@ -42,20 +42,31 @@ std::int64_t cpu_bytes_of(const PlannedMatrix& planned, const WeightSummary& sum
   return same_tiles ? summary.bytes : bytes_on_cpu(planned, summary.nonzeros, dtype);
 }
 
-MatrixReport survey_matrix(const Model& model, const PlannedMatrix& planned, Half* buffer) {
-  const std::span<Half> weights(buffer, planned.weights());
+/// The memory that `survey_of` needs. Quantized weights are also held as levels and as float32.
+std::int64_t survey_bytes(const PlannedMatrix& planned) {
+  const bool has_levels = planned.quantization || format::rounding_of(planned.storage.values(), planned.columns);
+  return planned.weights() * (kHalfBytes + (has_levels ? 1 + std::int64_t{sizeof(float)} : 0));
+}
+
+format::Survey survey_of(const Model& model, const PlannedMatrix& planned, Half* buffer) {
   const DType dtype = model.plan.dtype;
+  if (planned.quantization) {
+    return format::survey(*planned.quantization, planned.read_quantized(*model.tensors, 0, planned.rows()),
+                          planned.columns, dtype, planned.storage.format());
+  }
+  const std::span<Half> weights(buffer, planned.weights());
   planned.read_rows(*model.tensors, 0, dtype, weights);
-  const format::Survey survey = planned.is_table()
-                                    ? format::Survey{.codec = "table16",
-                                                     .nonzeros = format::count_nonzeros(weights),
-                                                     .bytes = std::ssize(weights) * kHalfBytes}
-                                    : format::survey(weights, planned.rows(), planned.columns, dtype, planned.storage);
+  if (!planned.is_table()) return format::survey(weights, planned.rows(), planned.columns, dtype, planned.storage);
+  return {.codec = "table16", .nonzeros = format::count_nonzeros(weights), .bytes = std::ssize(weights) * kHalfBytes};
+}
+
+MatrixReport survey_matrix(const Model& model, const PlannedMatrix& planned, Half* buffer) {
+  const format::Survey survey = survey_of(model, planned, buffer);
   return {.name = planned.name,
           .rows = planned.rows(),
           .columns = planned.columns,
           .format = std::string(survey.codec),
-          .summary = {std::ssize(weights), survey.nonzeros, survey.residuals, survey.bytes, layers_of(survey)}};
+          .summary = {planned.weights(), survey.nonzeros, survey.residuals, survey.bytes, layers_of(survey)}};
 }
 
 }  // namespace
@@ -79,7 +90,8 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
                      .notices = model.notices};
 
   const std::int64_t largest = std::ranges::max_element(plan.matrices, {}, &PlannedMatrix::weights)->weights();
-  require_memory(largest * kHalfBytes, "the model's largest matrix", "free some memory");
+  require_memory(survey_bytes(*std::ranges::max_element(plan.matrices, {}, survey_bytes)), "the model's largest matrix",
+                 "free some memory");
   Buffer<Half> buffer(largest, Paging::kHuge);
   for (const PlannedMatrix& planned : plan.matrices) {
     const WeightSummary& summary = report.matrices.emplace_back(survey_matrix(model, planned, buffer.data())).summary;

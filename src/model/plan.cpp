@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
+
 namespace halfweight {
 namespace {
 
@@ -43,8 +45,24 @@ std::int64_t Plan::cache_channel_bytes() const {
   return bytes;
 }
 
+bool Plan::is_quantized() const {
+  return std::ranges::any_of(matrices, [](const PlannedMatrix& matrix) { return matrix.quantization.has_value(); });
+}
+
 void assign_storage(Plan& plan, Storage asked) {
-  for (PlannedMatrix& matrix : plan.matrices) matrix.storage = matrix.is_table() ? asked.format() : asked;
+  const bool quantized = plan.is_quantized();
+  const std::optional<Quantization> rounding = format::rounding_of(asked.values(), plan.hidden_size);
+  const auto has_those_values = [&](const PlannedMatrix& matrix) {
+    return matrix.quantization && matrix.quantization->type == rounding->type;
+  };
+  if (quantized && rounding && std::ranges::none_of(plan.matrices, has_those_values)) {
+    throw InvalidArgument(text("the checkpoint is quantized already, and is not rounded again to ",
+                               name_of(asked.values()), "; use --values exact, or the model that it was made from"));
+  }
+  for (PlannedMatrix& matrix : plan.matrices) {
+    const bool rounds = matrix.in_block ? !quantized : !rounding && !matrix.is_table() && !matrix.quantization;
+    matrix.storage = rounds ? asked : asked.format();
+  }
 }
 
 Plan embedding_plan(const Plan& plan) {

@@ -166,13 +166,15 @@ struct Plan {
   [[nodiscard]] int max_columns() const;
   /// The bytes of one cached key or value element, summed over the layers.
   [[nodiscard]] std::int64_t cache_channel_bytes() const;
+  /// Whether any matrix has a `quantization`.
+  [[nodiscard]] bool is_quantized() const;
   /// Whether the matrix is tied to one that is stored alike, so that a back end may hold the two as one.
   [[nodiscard]] bool can_share(const PlannedMatrix& matrix) const {
     return matrix.tied_to && !matrix.quantization && matrices[*matrix.tied_to].storage == matrix.storage;
   }
 };
 
-/// Gives each matrix its storage, from the options that were asked for. Tables keep their exact values.
+/// Gives each matrix its storage, from the options that were asked for. `Values` says which matrices are rounded.
 void assign_storage(Plan& plan, Storage asked);
 
 /// Gives a `quantization` to each matrix whose parts `source` has quantized. The parts of a stack may differ in their

@@ -37,6 +37,6 @@ def test_options_without_effect_are_named(command):
     assert "no folder" in error
 
 
-@pytest.mark.parametrize("option", ["--tensor-parallel-size=2", "--kv-cache-dtype=fp8", "--quantization=awq"])
+@pytest.mark.parametrize("option", ["--tensor-parallel-size=2", "--kv-cache-dtype=fp8", "--quantization=gguf"])
 def test_an_option_that_cannot_be_honoured_is_refused(command, option):
     assert option.partition("=")[0] in command.error("serve", "./missing", "--port", 0, option)

@@ -34,6 +34,8 @@ def tokens(llm, params=None, prompt="Hi"):
     [
         ({"dtype": "half", "quantization": None, "swap_space": 4, "served_model_name": "m"}, {"dtype": "float16"}),
         ({"dtype": torch.bfloat16, "cpu_offload_gb": 0, "enable_lora": False}, {"dtype": "bfloat16"}),
+        ({"quantization": "fp8"}, {"values": "fp8"}),
+        ({"quantization": "awq_marlin", "values": "int8"}, {"values": "int8"}),
         ({"max_model_len": "2K", "gpu_memory_utilization": None}, {"max_model_len": 2048}),
         ({"max_lora_rank": 16, "tokenizer_revision": None, "hf_overrides": {}, "limit_mm_per_prompt": {}}, {}),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}, {"num_speculative_tokens": 3}),
@@ -48,7 +50,8 @@ def test_vllms_spellings_are_translated(theirs, ours):
     [
         ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2, but a model runs on one GPU"),
         ({"hf_token": "secret"}, "hf_token is given, but the variable HF_TOKEN"),
-        ({"quantization": "awq"}, "quantization is awq"),
+        ({"quantization": "bitsandbytes"}, "quantization is bitsandbytes.*choose one of fp8, awq"),
+        ({"quantization": "fp8", "values": "int4"}, "quantization is fp8, but values is int4"),
         ({"speculative_config": {"model": "draft"}}, "ngram"),
         ({"max_model_length": 5}, "did you mean max_model_len"),
         ({"generation_config": "folder"}, "auto, vllm"),

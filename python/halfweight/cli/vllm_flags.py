@@ -10,7 +10,12 @@ from typer.core import TyperCommand
 from halfweight.cli.display import say
 from halfweight.engine.options import IGNORED_OPTIONS, IGNORED_SWITCHES, VLLM_NAMES, from_vllm
 
-_SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-dp": "data_parallel_size"}
+_SHORT = {
+    "-tp": "tensor_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-dp": "data_parallel_size",
+    "-q": "quantization",
+}
 _LISTS = ("served_model_name", "api_key")
 """vLLM takes several values after one of these, and typer takes the option once for each value."""
 

@@ -34,7 +34,10 @@ class ModelOptions:
     revision: Revision = None
     device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto: the GPU if there is one.")] = "auto"
     format: Annotated[Literal["auto", "bitmap", "three-layer", "dense"], Help("auto: chosen for each matrix.")] = "auto"
-    values: Annotated[Literal["exact", "int8"], Help("int8: smaller and faster weights, but lossy.")] = "exact"
+    values: Annotated[
+        Literal["exact", "int8", "int4", "fp8"],
+        Help("exact: the checkpoint's. The others round its weights: smaller and faster, but lossy."),
+    ] = "exact"
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], Help("auto: the checkpoint's.")] = "auto"
     tokenizer: Annotated[str | None, Help("A folder or Hub id with another tokenizer.", "PATH")] = None
     max_model_len: Annotated[int | None, Help("The longest prompt plus output, in tokens.")] = None
@@ -100,6 +103,8 @@ class Options(ModelOptions, BatchingOptions, ReplyOptions):
                 raise InvalidArgument(f"halfweight has no option {keyword}: {remedy}")
             if value is not None and keyword != "served_model_name":
                 own |= from_vllm(keyword, value, spelled=keyword)
+        if keywords.get("quantization") == "fp8" and keywords.get("values") not in (None, "fp8"):
+            raise InvalidArgument(f"quantization is fp8, but values is {keywords['values']}: leave one of them out")
         options = cls(**own)
         options.native()
         if options.generation_config not in ("auto", "vllm"):
@@ -153,7 +158,6 @@ _FIXED = {
     **dict.fromkeys(("kv_cache_dtype", "load_format", "tokenizer_mode"), (("auto",), "halfweight has no other")),
     **dict.fromkeys(("task", "runner"), (("auto", "generate"), "halfweight only generates")),
     "cpu_offload_gb": (("0", "0.0"), "all weights stay on the device"),
-    "quantization": (("None",), "halfweight's only quantization is the option values, with int8"),
     "download_dir": (("None",), "the variable HF_HUB_CACHE says where downloads go"),
     "hf_token": (("None",), "the variable HF_TOKEN holds the token for the Hub"),
     "hf_overrides": (("{}",), "a checkpoint's config.json is read as it is"),
@@ -162,10 +166,15 @@ _FIXED = {
 }
 """vLLM's options that are accepted only with certain values. Each has those values, as text, and the reason."""
 
+_CHECKPOINT_METHODS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+"""The values of vLLM's `quantization` that only repeat what a checkpoint's config says."""
+
 _COUNTS = ("max_model_len", "max_num_batched_tokens")
 _UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
-VLLM_NAMES = frozenset({*IGNORED_SWITCHES, *IGNORED_OPTIONS, *_FIXED, *_COUNTS, "dtype", "speculative_config"})
+VLLM_NAMES = frozenset(
+    {*IGNORED_SWITCHES, *IGNORED_OPTIONS, *_FIXED, *_COUNTS, "dtype", "speculative_config", "quantization"}
+)
 """The options for which `from_vllm` has something to do."""
 
 
@@ -181,11 +190,24 @@ def from_vllm(name: str, value: Any, *, spelled: str) -> dict[str, Any]:
         return {}
     if name == "speculative_config":
         return {"num_speculative_tokens": _speculative_tokens(value, spelled)}
+    if name == "quantization":
+        return _values(str(value), spelled)
     if name == "dtype":
         value = "float16" if value == "half" else str(value).removeprefix("torch.")
     elif name in _COUNTS and (count := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(value))):
         value = round(float(count[1]) * _UNITS[count[2]])
     return {name: value}
+
+
+def _values(method: str, spelled: str) -> dict[str, str]:
+    if method == "fp8":
+        return {"values": method}
+    if method not in ("None", *_CHECKPOINT_METHODS):
+        raise InvalidArgument(
+            f"{spelled} is {method:.100}, which halfweight does not have: choose one of fp8, "
+            f"{', '.join(_CHECKPOINT_METHODS)}, or round the weights with the option values"
+        )
+    return {}
 
 
 def _speculative_tokens(config: Any, spelled: str) -> Any:

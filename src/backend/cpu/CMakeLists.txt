@@ -1,6 +1,7 @@
 halfweight_layer(
   cpu
-  SOURCES interpreter.cpp
+  SOURCES groups.cpp
+          interpreter.cpp
           layer.cpp
           layout.cpp
           matrix.cpp

@@ -49,7 +49,7 @@ class Interpreter {
     projected_ = scratch(rows * widest_output);
     intermediate_ = scratch(rows * plan.max_columns());
     logits_ = scratch(plan.head ? std::int64_t{options.max_samples} * plan.vocab_size : 0);
-    scratch_bytes_ += rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's input.
+    scratch_bytes_ += 2 * rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's two buffers.
     require_memory(scratch_bytes_, "a step's activations", "lower max_num_batched_tokens or max_num_seqs");
     weights_.footprint.page_bytes = attention_.page_bytes();
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/groups.h"
 #include "backend/cpu/planes.h"
 #include "base/portable.h"
 #include "format/packing.h"
@@ -17,8 +18,9 @@ Codec choose_codec(std::int64_t rows, std::int64_t columns, std::int64_t nonzero
     case Values::kInt8:
       return {wants_bitmap(3 * nonzeros <= 2 * weights) ? Mask::kBitmap : Mask::kDense, ValueCode::kInt8};
     case Values::kInt4:
+      return {Mask::kDense, ValueCode::kInt4};
     case Values::kFp8:
-      throw InvalidArgument("the CPU has no kernels for these values; use --values exact or int8");
+      return {Mask::kDense, ValueCode::kFp8};
     case Values::kExact:
       break;
   }
@@ -38,6 +40,8 @@ std::int64_t tile_count(std::int64_t rows, std::int64_t columns) {
 
 std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype,
                           Storage storage) {
+  if (const auto rounding = format::rounding_of(storage.values(), static_cast<int>(columns)))
+    return packed_bytes(rows, columns, nonzeros, dtype, storage.format(), *rounding);
   const Codec codec = choose_codec(rows, columns, nonzeros, dtype, storage);
   if (has_slots(codec)) {
     // A move takes a byte, and about a fifth of the non-zeros move. Those past half of the weights find no slot.
@@ -52,6 +56,22 @@ std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t 
   const std::int64_t mask_bytes = is_bitmap(codec) ? panels * columns * std::int64_t{sizeof(std::uint32_t)} : 0;
   const std::int64_t scale_bytes = is_quantized(codec) ? panels * kPanelRows * std::int64_t{sizeof(float)} : 0;
   return (values * traits_of(codec.values).bits / 8) + mask_bytes + scale_bytes + offset_bytes;
+}
+
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Format format,
+                          const format::Quantization& quantization) {
+  if (value_code_of(quantization, static_cast<int>(columns)) == ValueCode::kInt8)
+    return packed_bytes(rows, columns, nonzeros, dtype, storage_of_int8(format));
+  // Checkpoints nearly always have 16-bit scales for integer levels, and often float32 ones for blocks of FP8.
+  const bool wide_scales = quantization.type == format::LevelType::kFp8 && quantization.group_size != 0;
+  const GroupedSizes sizes(quantization, rows, columns);
+  return ((sizes.scales_at + (sizes.scale_count * (wide_scales ? 2 : 1))) * std::int64_t{sizeof(Half)}) +
+         (ceil_div(rows, kPanelRows) * std::int64_t{sizeof(std::int64_t)}) +
+         static_cast<std::int64_t>(std::span(quantization.column_order).size_bytes());
+}
+
+Storage storage_of_int8(Format format) {
+  return {format == Format::kThreeLayer ? Format::kAuto : format, Values::kInt8};
 }
 
 }  // namespace halfweight::cpu

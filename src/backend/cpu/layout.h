@@ -4,14 +4,16 @@
 //   bitmap   a 32-bit mask of the column's non-zeros, lowest row in the lowest bit, and apart from it their values.
 // Their values have 16 bits, or are 8-bit levels (format/int8.h) with a scale for each row. Dense bfloat16 values
 // can have 12 bits (planes.h).
+// Levels with a scale for each group of columns are described in groups.h.
 // The three-layer and 2:4 codecs keep the GPU's tiles (format/three_layer.h); each has 128 columns of two panels.
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "base/half.h"
 #include "base/storage.h"
-#include "format/codec.h"
+#include "format/quantized.h"
 
 namespace halfweight::cpu {
 
@@ -20,6 +22,26 @@ using format::Mask;
 using format::ValueCode;
 
 inline constexpr std::int64_t kPanelRows = 32;
+
+/// Where a matrix's group scales and zero points lie (groups.h).
+struct GroupsView {
+  /// The columns in a group, and the groups in a row. A matrix without groups has 0 for both.
+  std::int64_t size = 0;
+  std::int64_t count = 0;
+  bool has_zero_points = false;
+  /// A 16-bit type if it holds every scale exactly, or else `DType::kAuto` for float32.
+  DType scale_type = DType::kAuto;
+  /// Offsets into `MatrixView::values`.
+  std::int64_t zero_points_at = 0;
+  std::int64_t scales_at = 0;
+  /// Stored column i multiplies input `column_order[i]`. Null is the natural order.
+  const std::int32_t* column_order = nullptr;
+
+  /// The most columns, a divisor of `most`, that a row can be cut into with no piece in two groups.
+  [[nodiscard]] std::int64_t columns_within_group(std::int64_t most) const {
+    return count == 1 ? most : std::gcd(size, most);
+  }
+};
 
 /// A packed matrix. Kernels may read `kPanelRows` values past its last one, and as many before a bitmap's first.
 struct MatrixView {
@@ -37,6 +59,7 @@ struct MatrixView {
   const float* scales = nullptr;
   /// For the 12-bit code: whether any panel has a code for zeros, which decoding must then look for (see planes.h).
   bool codes_zeros = false;
+  GroupsView groups;
 
   template <typename Value>
   [[nodiscard]] const Value* panel_values(std::int64_t panel) const {
@@ -56,5 +79,11 @@ std::int64_t tile_count(std::int64_t rows, std::int64_t columns);
 /// The memory that a matrix occupies in the codec that `storage` gives it. For three-layer tiles, whose size
 /// depends on the mask, and for `dense12`, this is an estimate.
 std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage);
+/// The same for a matrix that is quantized already. The size of its scales is an estimate.
+std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Format format,
+                          const format::Quantization& quantization);
+
+/// What decides the codec of a checkpoint's int8 levels with row scales: they are held as if rounded at load.
+Storage storage_of_int8(Format format);
 
 }  // namespace halfweight::cpu

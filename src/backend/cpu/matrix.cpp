@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 
+#include "backend/cpu/groups.h"
 #include "backend/cpu/panels.h"
 #include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
@@ -42,9 +44,47 @@ void require_weight_memory(std::int64_t bytes) {
 
 Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage storage, const RowReader& read)
     : view_{.dtype = dtype, .rows = rows, .columns = columns} {
-  const auto codec_for = [&](std::int64_t nonzeros) { return choose_codec(rows, columns, nonzeros, dtype, storage); };
+  const std::optional<format::Quantization> rounding = format::rounding_of(storage.values(), static_cast<int>(columns));
+  if (!rounding) {
+    choose_and_pack(read, storage);
+    return;
+  }
+  std::vector<Half> weights;
+  pack_groups(*rounding, [&](std::int64_t first_row, std::int64_t count, format::QuantizedRows& out) {
+    weights.resize(count * columns);
+    read(first_row, weights);
+    out = format::quantize(*rounding, weights, static_cast<int>(columns), dtype);
+  });
+}
+
+Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Format format,
+               const format::Quantization& quantization, const LevelReader& read)
+    : view_{.dtype = dtype, .rows = rows, .columns = columns} {
+  if (value_code_of(quantization, static_cast<int>(columns)) != ValueCode::kInt8) {
+    pack_groups(quantization, read);
+    return;
+  }
+  reads_levels_ = true;
+  scales_.resize(round_up(rows, kPanelRows));
+  const std::vector<std::int32_t>& order = quantization.column_order;
+  const auto read_levels = [&](std::int64_t first_row, std::span<Half> out) {
+    format::QuantizedRows part;
+    read(first_row, std::ssize(out) / columns, part);
+    for (std::int64_t r = 0; r < std::ssize(part.scales); ++r) {
+      scales_[first_row + r] = part.scales[r] / format::kLevelUnit;
+      for (std::int64_t c = 0; c < columns; ++c)
+        out[(r * columns) + (order.empty() ? c : order[c])] = part.levels[(r * columns) + c] ^ format::kLevelBias;
+    }
+  };
+  choose_and_pack(read_levels, storage_of_int8(format));
+}
+
+void Matrix::choose_and_pack(const RowReader& read, Storage storage) {
+  const auto codec_for = [&](std::int64_t nonzeros) {
+    return choose_codec(view_.rows, view_.columns, nonzeros, view_.dtype, storage);
+  };
   // Packing counts the non-zeros, so the source is read twice only if the estimate falls on the wrong side.
-  const Codec expected = codec_for(estimate_nonzeros(rows, columns, read));
+  const Codec expected = codec_for(estimate_nonzeros(view_.rows, view_.columns, read));
   pack(read, expected);
   if (codec_for(nonzeros_) != expected) pack(read, codec_for(nonzeros_));
   // The 12-bit code's escapes cost time as well as bytes, so a matrix with many of them is faster in 16 bits.
@@ -56,7 +96,8 @@ Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage sto
 std::int64_t Matrix::bytes() const {
   const std::size_t masks = is_bitmap(view_.codec) ? offsets_.size() * view_.columns : 0;
   return static_cast<std::int64_t>((value_count_ * sizeof(Half)) + (masks * sizeof(std::uint32_t)) +
-                                   std::span(offsets_).size_bytes() + std::span(scales_).size_bytes());
+                                   std::span(offsets_).size_bytes() + std::span(scales_).size_bytes() +
+                                   std::span(column_order_).size_bytes());
 }
 
 void Matrix::pack(const RowReader& read, Codec codec) {
@@ -158,12 +199,14 @@ void Matrix::pack_panels(const RowReader& read) {
       Half* values = values_.data() + offsets_[first + i];
       std::uint32_t* masks = bitmap ? masks_.data() + ((first + i) * columns) : nullptr;
       switch (view_.codec.values) {
+        case ValueCode::kBits16:
+          return copy_panel(rows, columns, values, masks);
         case ValueCode::kInt4:
         case ValueCode::kFp8:
         case ValueCode::kGroupedInt8:
-        case ValueCode::kBits16:
-          return copy_panel(rows, columns, values, masks);
+          throw std::logic_error("a grouped codec is packed from levels");
         case ValueCode::kInt8:
+          if (reads_levels_) return copy_level_panel(rows, columns, reinterpret_cast<std::int8_t*>(values), masks);
           return quantize_panel(rows, columns, view_.dtype, reinterpret_cast<std::int8_t*>(values), masks,
                                 &scales_[(first + i) * kPanelRows]);
         case ValueCode::kBits12:
@@ -175,6 +218,41 @@ void Matrix::pack_panels(const RowReader& read) {
   }
 }
 
+void Matrix::pack_groups(const format::Quantization& quantization, const LevelReader& read) {
+  // Checkpoints that store their matrices transposed are read fastest in ranges of this many rows.
+  constexpr std::int64_t kRowMultiple = 128;
+  const auto columns = static_cast<int>(view_.columns);
+  const GroupedSizes sizes(quantization, view_.rows, columns);
+  column_order_ = quantization.column_order;
+  offsets_.resize(ceil_div(view_.rows, kPanelRows));
+  for (std::int64_t panel = 0; panel < std::ssize(offsets_); ++panel) offsets_[panel] = panel * sizes.panel;
+  values_ = Buffer<Half>(sizes.scales_at + (2 * sizes.scale_count) + kPanelRows, Paging::kHuge);
+  view_.codec = {.values = value_code_of(quantization, columns)};
+  view_.values = values_.data();
+  view_.offsets = offsets_.data();
+  view_.groups = {.size = quantization.group_columns(columns),
+                  .count = quantization.groups(columns),
+                  .has_zero_points = quantization.has_zero_points,
+                  .zero_points_at = sizes.zero_points_at,
+                  .scales_at = sizes.scales_at,
+                  .column_order = column_order_.empty() ? nullptr : column_order_.data()};
+
+  const std::int64_t slice_rows = round_up(ceil_div(kSliceValues, view_.columns), kRowMultiple);
+  format::QuantizedRows slice;
+  for (std::int64_t first = 0; first < view_.rows; first += slice_rows) {
+    const std::int64_t count = std::min(slice_rows, view_.rows - first);
+    read(first, count, slice);
+    require_slice_memory(count * columns);
+    const format::QuantizedView rows = view_of(quantization, slice, columns);
+    parallel_for(ceil_div(count, kPanelRows), [&](std::int64_t i) {
+      pack_grouped_panel(rows, static_cast<int>(i * kPanelRows), view_, (first / kPanelRows) + i, values_.data());
+    });
+  }
+  view_.groups.scale_type = narrow_scales(values_.data() + sizes.scales_at, sizes.scale_count);
+  value_count_ = sizes.scales_at + (sizes.scale_count * (view_.groups.scale_type == DType::kAuto ? 2 : 1));
+  values_.shrink(value_count_ + kPanelRows);
+}
+
 void Matrix::read_row(std::int64_t row, float* out) const {
   if (!has_slots(view_.codec)) return read_panel_row(view_, row, out);
   PanelBlock block{};
@@ -182,6 +260,22 @@ void Matrix::read_row(std::int64_t row, float* out) const {
     if (c % format::kTileColumns == 0) expand_slots(view_, row / kPanelRows, c, block);
     out[c] = to_float(block[(c % format::kTileColumns * kPanelRows) + (row % kPanelRows)], view_.dtype);
   }
+}
+
+std::int64_t packed_bytes(const PlannedMatrix& planned, std::int64_t nonzeros, DType dtype) {
+  return planned.quantization ? packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage.format(),
+                                             *planned.quantization)
+                              : packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage);
+}
+
+Matrix load_matrix(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype) {
+  if (planned.quantization) {
+    const auto read = [&](std::int64_t first_row, std::int64_t rows, QuantizedRows& out) {
+      planned.read_quantized(tensors, first_row, rows, out);
+    };
+    return {planned.rows(), planned.columns, dtype, planned.storage.format(), *planned.quantization, read};
+  }
+  return {planned.rows(), planned.columns, dtype, planned.storage, reader_of(planned, tensors, dtype)};
 }
 
 }  // namespace halfweight::cpu

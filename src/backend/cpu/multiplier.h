@@ -22,11 +22,16 @@ class Multiplier {
   /// Column c of token t is at [c / kDepth * tokens * kDepth + t * kDepth + c % kDepth].
   [[nodiscard]] const float* input() const { return input_.data(); }
   /// y = input W^T + bias, row-major. `bias` may be empty.
-  void multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write) const;
+  void multiply(const MatrixView& matrix, std::span<const float> bias, float* y, Write write);
 
  private:
+  /// Writes the input to `arranged_` as a matrix needs it: in its column order, and as digits for 4-bit levels.
+  void arrange_input(const MatrixView& matrix);
+
   const Kernels* kernels_;
   Buffer<float> input_;
+  /// As large as `input_`. It takes memory only once a matrix needs it.
+  Buffer<float> arranged_;
   std::int64_t tokens_ = 0;
 };
 

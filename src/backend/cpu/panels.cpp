@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/cpu/groups.h"
 #include "backend/cpu/planes.h"
 #include "format/row_scale.h"
 
@@ -74,6 +75,11 @@ void quantize_panel(const Half* rows, std::int64_t columns, DType dtype, std::in
              [=](std::int64_t r, Half weight) { return format::quantize(weight, dtype, scales[r]); });
 }
 
+void copy_level_panel(const Half* rows, std::int64_t columns, std::int8_t* levels, std::uint32_t* masks) {
+  pack_panel(rows, columns, levels, masks,
+             [](std::int64_t /*row*/, Half level) { return static_cast<std::int8_t>(level); });
+}
+
 void read_panel_row(const MatrixView& matrix, std::int64_t row, float* out) {
   switch (matrix.codec.values) {
     case ValueCode::kBits16:
@@ -86,7 +92,7 @@ void read_panel_row(const MatrixView& matrix, std::int64_t row, float* out) {
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
-      return;
+      return read_grouped_row(matrix, row, out);
   }
 }
 

@@ -91,7 +91,7 @@ LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tenso
   const std::int64_t columns = planned.columns;
   // There are two packed matrices, and at least one copy of each to rotate through.
   require_memory(4 * rows * columns * std::int64_t{sizeof(Half)}, "the benchmark's weights", "use a smaller matrix");
-  const Matrix ours(rows, columns, dtype, planned.storage, reader_of(planned, tensors, dtype));
+  const Matrix ours = load_matrix(planned, tensors, dtype);
   const Matrix dense(rows, columns, dtype, Format::kDense, reader_of(planned, tensors, dtype));
   const auto bytes = static_cast<double>(ours.bytes());
   LinearReport timing{.device_name = describe_processor(instruction_set),

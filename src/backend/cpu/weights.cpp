@@ -8,9 +8,11 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
   for (const PlannedMatrix& planned : plan.matrices) {
     if (plan.can_share(planned)) continue;
     total += planned.weights();
-    const std::int64_t nonzeros =
-        estimate_nonzeros(planned.rows(), planned.columns, reader_of(planned, tensors, plan.dtype));
-    expected_bytes += packed_bytes(planned.rows(), planned.columns, nonzeros, plan.dtype, planned.storage);
+    // A quantized matrix counts as dense: some checkpoints store it transposed, where a few rows cost as much as all.
+    const std::int64_t nonzeros = planned.quantization ? planned.weights()
+                                                       : estimate_nonzeros(planned.rows(), planned.columns,
+                                                                           reader_of(planned, tensors, plan.dtype));
+    expected_bytes += packed_bytes(planned, nonzeros, plan.dtype);
   }
   require_weight_memory(expected_bytes);
 
@@ -23,8 +25,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
     const bool shared = plan.can_share(planned);
     LoadedMatrix& loaded = weights.matrices.emplace_back(LoadedMatrix{.bias = planned.read_bias(tensors)});
     loaded.packed = shared ? weights.matrices[*planned.tied_to].packed
-                           : std::make_shared<Matrix>(planned.rows(), planned.columns, plan.dtype, planned.storage,
-                                                      reader_of(planned, tensors, plan.dtype));
+                           : std::make_shared<Matrix>(load_matrix(planned, tensors, plan.dtype));
     const std::int64_t bytes = loaded.packed->bytes() + (std::ssize(loaded.bias) * std::int64_t{sizeof(float)});
     footprint.step_weight_bytes += footprint.matrix_bytes.emplace_back(planned.is_table() ? 0 : bytes);
     if (shared) continue;

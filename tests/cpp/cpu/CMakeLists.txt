@@ -1,2 +1,2 @@
 halfweight_test(cpu SOURCES attention_test.cpp elementwise_test.cpp interpreter_test.cpp linear_test.cpp
-                memory_test.cpp thread_pool_test.cpp USES cpu)
+                memory_test.cpp quantized_test.cpp thread_pool_test.cpp USES cpu)

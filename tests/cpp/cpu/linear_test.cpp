@@ -4,9 +4,8 @@
 #include <random>
 
 #include "backend/cpu/matrix.h"
-#include "backend/cpu/multiplier.h"
 #include "base/text.h"
-#include "cpu/instruction_sets.h"
+#include "cpu/gemm.h"
 #include "support/codecs.h"
 #include "support/masks.h"
 
@@ -53,33 +52,8 @@ Sample random_sample(std::int64_t rows, std::int64_t columns, DType dtype, const
   return sample;
 }
 
-void expect_rows(const Matrix& matrix, const Sample& sample) {
-  std::vector<float> unpacked(sample.weights.size());
-  for (std::int64_t r = 0; r < sample.rows; ++r) matrix.read_row(r, &unpacked[r * sample.columns]);
-  EXPECT_TRUE(unpacked == sample.weights);
-}
-
-class CpuGemm : public InstructionSetTest {
+class CpuGemm : public GemmTest {
  protected:
-  static std::vector<float> multiply(const Matrix& matrix, std::span<const float> x, std::span<const float> bias = {},
-                                     cpu::Write write = cpu::Write::kSet) {
-    const cpu::MatrixView& view = matrix.view();
-    const std::int64_t tokens = std::ssize(x) / view.columns;
-    cpu::Multiplier multiplier(kernels(), tokens, view.columns);
-    std::vector<float> y(tokens * view.rows, 1);
-    multiplier.set_input(x.data(), tokens, view.columns);
-    multiplier.multiply(view, bias, y.data(), write);
-    return y;
-  }
-
-  static std::vector<float> random_values(std::int64_t count) {
-    std::mt19937 random(2);
-    std::normal_distribution<float> normal;
-    std::vector<float> values(count);
-    std::ranges::generate(values, [&] { return normal(random); });
-    return values;
-  }
-
   static void check(const Sample& given, std::initializer_list<std::int64_t> batches) {
     std::vector<Storage> storages(kFormats.begin(), kFormats.end());
     storages.insert(storages.end(), {int8(Format::kBitmap), int8(Format::kDense)});
@@ -87,24 +61,7 @@ class CpuGemm : public InstructionSetTest {
       const Matrix matrix = given.pack(storage);
       const Sample sample = given.held_in(storage);
       SCOPED_TRACE(text(sample.rows, " x ", sample.columns, " ", name_of(matrix.view().codec)));
-      expect_rows(matrix, sample);
-      for (const std::int64_t tokens : batches) {
-        const std::vector<float> x = random_values(tokens * sample.columns);
-        const std::vector<float> y = multiply(matrix, x);
-        for (std::int64_t i = 0; i < std::ssize(y); ++i) {
-          double sum = 0;
-          double size = 0;
-          for (std::int64_t c = 0; c < sample.columns; ++c) {
-            const double term = static_cast<double>(sample.weights[(i % sample.rows * sample.columns) + c]) *
-                                x[(i / sample.rows * sample.columns) + c];
-            sum += term;
-            size += std::abs(term);
-          }
-          // The roundings of a block's sum add up like a random walk.
-          const double tolerance = std::sqrt(cpu::kDepth) * std::numeric_limits<float>::epsilon() * size;
-          ASSERT_NEAR(y[i], sum, tolerance) << "output " << i << " of " << tokens << " tokens";
-        }
-      }
+      expect_weights(matrix, sample.weights, batches);
     }
   }
 };
@@ -161,7 +118,7 @@ TEST_P(CpuGemm, EveryFiniteValueIsExact) {
     }
     for (const Format format : kFormats) {
       const Matrix matrix = sample.pack(format);
-      expect_rows(matrix, sample);
+      expect_rows(matrix, sample.weights);
       EXPECT_TRUE(multiply(matrix, identity) == transposed);
     }
   }
@@ -181,7 +138,7 @@ TEST_P(CpuGemm, TwelveBitsGiveTheResultsOfSixteen) {
 
   const Matrix matrix = sample.pack(Format::kAuto);
   ASSERT_EQ(matrix.view().codec, named("dense12"));
-  expect_rows(matrix, sample);
+  expect_rows(matrix, sample.weights);
   const Matrix bitmap = sample.pack(Format::kBitmap);
   for (const std::int64_t tokens : {1, 2, 3, 4, 5, 8, 14}) {
     const std::vector<float> x = random_values(tokens * sample.columns);
@@ -201,7 +158,7 @@ TEST_P(CpuGemm, TwelveBitsTellZerosFromTheValuesBesideTheirCode) {
   }
   const Matrix matrix = sample.pack(Format::kAuto);
   ASSERT_EQ(matrix.view().codec, named("dense12"));
-  expect_rows(matrix, sample);
+  expect_rows(matrix, sample.weights);
   const Matrix plain = sample.pack(Format::kDense);
   for (const std::int64_t tokens : {1, 3, 14}) {
     const std::vector<float> x = random_values(tokens * sample.columns);
@@ -239,7 +196,7 @@ TEST(CpuMatrix, AutoFollowsTheWholeMatrixWhenSampledRowsMislead) {
     const Sample sample = random_sample(64, 200, DType::kBFloat16, every_fourth(sampled));
     const Matrix matrix = sample.pack(Format::kAuto);
     EXPECT_EQ(matrix.view().codec, layout);
-    expect_rows(matrix, sample);
+    expect_rows(matrix, sample.weights);
   }
 }
 
@@ -260,7 +217,7 @@ TEST(CpuMatrix, TwelveBitsAreTakenOnlyWhereTheyPay) {
   for (std::size_t i = 0; i < sample.weights.size(); i += 3) sample.weights[i] *= 0x1p30F;
   const Matrix spread = sample.pack(Format::kAuto);
   EXPECT_EQ(spread.view().codec, named("dense16"));
-  expect_rows(spread, sample);
+  expect_rows(spread, sample.weights);
   EXPECT_EQ(random_sample(40, 1000, DType::kFloat16, uniform(1)).pack(Format::kAuto).view().codec, named("dense16"));
 }
 
@@ -283,8 +240,8 @@ TEST(CpuMatrix, ZerosNeverMakeAMatrixLarger) {
 
 TEST(CpuMatrix, PacksAcrossSlices) {
   const Sample sample = random_sample(4400, 1001, DType::kBFloat16, uniform(0.1));
-  for (const Format format : kFormats) expect_rows(sample.pack(format), sample);
-  expect_rows(sample.pack(int8(Format::kAuto)), sample.held_in(int8(Format::kAuto)));
+  for (const Format format : kFormats) expect_rows(sample.pack(format), sample.weights);
+  expect_rows(sample.pack(int8(Format::kAuto)), sample.held_in(int8(Format::kAuto)).weights);
 }
 
 TEST(CpuMatrix, HalfSparseTakesNineBitsAWeightOrFiveInInt8) {

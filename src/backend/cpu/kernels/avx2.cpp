@@ -43,8 +43,13 @@ namespace {
 struct Avx2 : X86Planes<Avx2> {
   using Floats = float __attribute__((vector_size(32)));
   using Bits = std::uint32_t __attribute__((vector_size(32)));
+  /// Each lane is two sums of 16 bits, which saves widening every product.
+  using Dots = std::int16_t __attribute__((vector_size(32)));
   static constexpr std::int64_t kLanes = 8;
   static constexpr int kTileRows = 3;
+  static constexpr std::int64_t kSpanColumns = kChunkColumns;
+  static constexpr int kDotTokens = 2;
+  static constexpr int kDotVectors = 2;
   static constexpr float kExpandedLevel = 0x1p24F;
 
   static Floats broadcast(float value) { return _mm256_set1_ps(value); }
@@ -96,6 +101,21 @@ struct Avx2 : X86Planes<Avx2> {
     std::memcpy(&packed, window(mask, vector, levels, at), sizeof packed);
     return _mm256_cvtepi32_ps(
         _mm256_shuffle_epi8(_mm256_set1_epi64x(packed), load_plane(shuffle<std::int8_t, 4>(mask, vector))));
+  }
+
+  static Floats widen_fp8(const std::int8_t* levels) {
+    const __m128i words = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(levels)));
+    return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(words, 7), _mm_set1_epi16(kFp8InHalf)));
+  }
+
+  static Dots dot(Dots sums, Bits levels, Bits digits) {
+    sums += reinterpret_cast<Dots>(
+        _mm256_maddubs_epi16(reinterpret_cast<__m256i>(levels), reinterpret_cast<__m256i>(digits)));
+    asm("" : "+x"(sums));  // Otherwise GCC puts off the additions, and spills the products.
+    return sums;
+  }
+  static Floats widen_dots(Dots sums) {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
   }
 
   static Floats join_planes(Plane lows, Plane highs, int vector) { return join_quarter(lows, highs, vector); }

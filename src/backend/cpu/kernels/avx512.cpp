@@ -5,7 +5,7 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/target.h"
 
-HALFWEIGHT_BEGIN_TARGET("avx512f,avx512bw,avx512vbmi2,avx2,fma,f16c,bmi,bmi2,popcnt")
+HALFWEIGHT_BEGIN_TARGET("avx512f,avx512bw,avx512vbmi2,avx512vnni,avx2,fma,f16c,bmi,bmi2,popcnt")
 
 #include "backend/cpu/kernels/planes_x86.h"
 #include "backend/cpu/kernels/table.h"
@@ -16,8 +16,12 @@ namespace {
 struct Avx512 : X86Planes<Avx512> {
   using Floats = float __attribute__((vector_size(64)));
   using Bits = std::uint32_t __attribute__((vector_size(64)));
+  using Dots = std::int32_t __attribute__((vector_size(64)));
   static constexpr std::int64_t kLanes = 16;
   static constexpr int kTileRows = 12;
+  static constexpr std::int64_t kSpanColumns = kDepth;
+  static constexpr int kDotTokens = 4;
+  static constexpr int kDotVectors = 2;
   static constexpr float kExpandedLevel = 1;
   /// Unmasked intrinsics compile to the same instructions, but draw false warnings from GCC 12.
   static constexpr __mmask16 kAll = 0xFFFF;
@@ -62,6 +66,18 @@ struct Avx512 : X86Planes<Avx512> {
     return convert_levels(vector == 0 ? _mm512_maskz_extracti32x4_epi32(0xF, column, 0)
                                       : _mm512_maskz_extracti32x4_epi32(0xF, column, 1));
   }
+
+  static Floats widen_fp8(const std::int8_t* levels) {
+    const __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
+    return _mm512_maskz_cvtph_ps(kAll, _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16(kFp8InHalf)));
+  }
+
+  static Dots dot(Dots sums, Bits levels, Bits digits) {
+    // With the intrinsic, GCC 12 copies the sums from register to register, which costs an eighth of the speed.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(digits));
+    return sums;
+  }
+  static Floats widen_dots(Dots sums) { return __builtin_convertvector(sums, Floats); }
 
   static Floats join_planes(Plane lows, Plane highs, int vector) {
     const __m256d first = _mm256_castps_pd(join_quarter(lows, highs, 2 * vector));

@@ -11,7 +11,8 @@ const Kernels* find_kernels(std::string_view instruction_set) {
   // Every processor that has these has F16C and POPCNT too.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   if (instruction_set == "avx2" && avx2) return &kAvx2Kernels;
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2") &&
+                      __builtin_cpu_supports("avx512vnni");
   if (instruction_set == "avx512" && avx512) return &kAvx512Kernels;
 #endif
   return instruction_set == "portable" ? &kPortableKernels : nullptr;

@@ -1,9 +1,9 @@
 // The single-threaded kernels, and their choice at run time.
 //
-// Their logic is written once, in tile.h, linear.h, attention.h and elementwise.h, as templates over a small layer that
+// Their logic is written once, in the other headers of this folder, as templates over a small layer that
 // each instruction set's source file supplies. That file includes this header first and turns its instructions on
 // afterwards, with a pragma in place of a compiler flag, and its layer has internal linkage. So no inline function that
-// other files share is ever compiled with instructions that the machine may lack. For the same reason those four
+// other files share is ever compiled with instructions that the machine may lack. For the same reason those
 // headers include nothing from outside this folder: what they need is included here.
 #pragma once
 
@@ -19,6 +19,7 @@
 #include <string_view>
 
 #include "backend/backend.h"
+#include "backend/cpu/groups.h"
 #include "backend/cpu/layout.h"
 #include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
@@ -36,6 +37,25 @@ inline constexpr std::int64_t kTaskTokens = 192;
 inline constexpr std::int64_t kTaskQueries = 48;
 inline constexpr std::int64_t kMaxHeadDim = 256;
 
+/// An e4m3 byte becomes a float16 if it is sign-extended, shifted left by 7 and ANDed with `kFp8InHalf`. The biases of
+/// their exponents differ, so that float16 is its value times `kWidenedFp8`.
+inline constexpr auto kFp8InHalf = static_cast<std::int16_t>(0xBFFF);
+inline constexpr float kWidenedFp8 = 0x1p-8F;
+
+inline constexpr int kDigits = 3;
+
+/// `kChunkColumns` of one token's inputs, as the GEMM for 4-bit levels takes them. An input is `unit` times an integer
+/// of up to 22 bits and a sign, which is written in base 256 with signed digits, the lowest first.
+///
+/// A span is up to `kDepth` consecutive columns that share a unit. Only its first chunk has `unit` and `sums` set.
+struct DigitChunk {
+  std::int8_t digits[kDigits][kChunkColumns];
+  /// A power of two, chosen for the span's largest input.
+  float unit;
+  /// The sum of each digit over the span, which the zero points multiply.
+  float sums[kDigits];
+};
+
 /// y = x W^T + bias, for some tokens and some panels of W.
 struct LinearTask {
   MatrixView matrix;
@@ -45,6 +65,8 @@ struct LinearTask {
   /// Column c of token t is at x[c / kDepth * x_block_stride + t * kDepth + c % kDepth].
   const float* x = nullptr;
   std::int64_t x_block_stride = 0;
+  /// In place of x for 4-bit levels: all the chunks of each token in turn.
+  const DigitChunk* digits = nullptr;
   /// A value for each row of W, or null.
   const float* bias = nullptr;
   /// A row for each token, with a value for each row of W.
@@ -93,6 +115,9 @@ struct AttentionTask {
 
 struct Kernels {
   void (*multiply)(const LinearTask& task);
+  /// Writes the digits that `matrix` needs of up to `kDepth` inputs, which start at a multiple of `kDepth` and are
+  /// padded with zeros to whole chunks.
+  void (*split)(const MatrixView& matrix, const float* x, std::int64_t columns, DigitChunk* chunks);
   void (*attend)(const AttentionTask& task);
   /// out = silu(gate) * up.
   void (*gate)(const float* gate, const float* up, std::int64_t count, float* out);

@@ -1,11 +1,10 @@
 #pragma once
 
+#include "backend/cpu/kernels/groups.h"
+#include "backend/cpu/kernels/int4.h"
 #include "backend/cpu/kernels/tile.h"
 
 namespace halfweight::cpu {
-
-/// How many bytes ahead a stream of weights is fetched; hardware prefetchers alone leave bandwidth unused.
-inline constexpr std::int64_t kPrefetchBytes = 2048;
 
 /// A code tells a source (tile.h) how to turn stored values into floats. This one is for 16-bit values.
 template <typename Isa, DType kType>
@@ -34,7 +33,7 @@ struct DenseSource {
   const Value* values = nullptr;
 
   void open(const MatrixView& matrix, std::int64_t panel) { values = matrix.panel_values<Value>(panel); }
-  void begin(std::int64_t /*column*/) { __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value))); }
+  void begin(std::int64_t /*column*/) { prefetch(values); }
   typename Isa::Floats load(int /*vector*/) {
     values += Isa::kLanes;
     return Code::widen(values - Isa::kLanes);
@@ -52,7 +51,7 @@ struct PlanesSource {
     cursor = PlanesCursor(matrix.panel_values<PlanesHead>(panel));
   }
   void begin(std::int64_t /*column*/) {
-    __builtin_prefetch(cursor.lows() + kPrefetchBytes);
+    prefetch(cursor.lows());
     lows = Isa::load_plane(cursor.lows());
     highs = Isa::decode_highs(cursor.codes(), cursor.base());
     if constexpr (kCodesZeros) highs = Isa::restore_zeros(lows, highs, cursor.base());
@@ -84,7 +83,7 @@ struct BitmapSource {
   void begin(std::int64_t column) {
     values += at;
     at = 0;
-    if (column % kLineColumns == 0) __builtin_prefetch(values + (kPrefetchBytes / sizeof(Value)));
+    if (column % kLineColumns == 0) prefetch(values);
     mask = *masks++;
   }
   typename Isa::Floats load(int vector) { return Code::expand(mask, vector, values, at); }
@@ -131,32 +130,47 @@ void write_panel(const LinearTask& task, std::int64_t panel, float* sums) {
   }
 }
 
-template <typename Isa, typename Source>
-void multiply_panels(const LinearTask& task) {
+/// The most panels that share one pass over the inputs.
+inline constexpr std::int64_t kMaxTogether = 4;
+
+/// Adds the task's products with `panels` panels, from `first_panel` on, to `sums`, which are [panel][token][row].
+using PanelsGemm = void (*)(const LinearTask& task, std::int64_t first_panel, std::int64_t panels, float* sums);
+
+template <typename Isa>
+void multiply_task(const LinearTask& task, PanelsGemm gemm) {
   // Inputs that outgrow the level 2 cache are fetched once for several panels. Otherwise weights are read in order.
   constexpr std::int64_t kCachedInputs = 1 << 16;
-  constexpr std::int64_t kMaxTogether = 4;
-  const std::int64_t columns = task.matrix.columns;
-  const std::int64_t together = task.tokens * columns > kCachedInputs ? kMaxTogether : 1;
+  const std::int64_t together = task.tokens * task.matrix.columns > kCachedInputs ? kMaxTogether : 1;
   const std::int64_t panel_sums = task.tokens * kPanelRows;
   alignas(kCacheLine) float sums[kMaxTogether * kTaskTokens * kPanelRows];
-  Source sources[kMaxTogether];
-
   for (std::int64_t first = task.first_panel; first < task.end_panel; first += together) {
     const std::int64_t panels = std::min(together, task.end_panel - first);
     std::fill_n(sums, panels * panel_sums, 0.0F);
-    for (std::int64_t p = 0; p < panels; ++p) sources[p].open(task.matrix, first + p);
-    for (std::int64_t column = 0; column < columns; column += kDepth) {
-      for (std::int64_t p = 0; p < panels; ++p) {
-        multiply_block<Isa>(sources[p], {.rows = task.tokens,
-                                         .depth = std::min(kDepth, columns - column),
-                                         .x = task.x + (column / kDepth * task.x_block_stride),
-                                         .y = sums + (p * panel_sums),
-                                         .y_stride = kPanelRows});
-      }
-    }
+    gemm(task, first, panels, sums);
     for (std::int64_t p = 0; p < panels; ++p) write_panel<Isa>(task, first + p, sums + (p * panel_sums));
   }
+}
+
+/// The `PanelsGemm` for weights that a source decodes to fp32.
+template <typename Isa, typename Source>
+void multiply_sources(const LinearTask& task, std::int64_t first_panel, std::int64_t panels, float* sums) {
+  const std::int64_t columns = task.matrix.columns;
+  Source sources[kMaxTogether];
+  for (std::int64_t p = 0; p < panels; ++p) sources[p].open(task.matrix, first_panel + p);
+  for (std::int64_t column = 0; column < columns; column += kDepth) {
+    for (std::int64_t p = 0; p < panels; ++p) {
+      multiply_block<Isa>(sources[p], {.rows = task.tokens,
+                                       .depth = std::min(kDepth, columns - column),
+                                       .x = task.x + (column / kDepth * task.x_block_stride),
+                                       .y = sums + (p * task.tokens * kPanelRows),
+                                       .y_stride = kPanelRows});
+    }
+  }
+}
+
+template <typename Isa, typename Source>
+void multiply_panels(const LinearTask& task) {
+  multiply_task<Isa>(task, multiply_sources<Isa, Source>);
 }
 
 template <typename Isa, typename Code>
@@ -185,9 +199,11 @@ void multiply(const LinearTask& task) {
     case ValueCode::kInt8:
       return multiply_coded<Isa, LevelCode<Isa>>(task);
     case ValueCode::kInt4:
+      return multiply_task<Isa>(task, multiply_int4<Isa>);
     case ValueCode::kFp8:
+      return multiply_panels<Isa, GroupedBlocks<Isa, format::LevelType::kFp8>>(task);
     case ValueCode::kGroupedInt8:
-      return;
+      return multiply_panels<Isa, GroupedBlocks<Isa, format::LevelType::kInt8>>(task);
   }
 }
 

@@ -12,12 +12,17 @@ struct Portable {
   using Halves = Half __attribute__((vector_size(8)));
   using Levels = std::int8_t __attribute__((vector_size(4)));
   using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  /// Each lane is two sums of 16 bits, the widest that SSE2 multiplies in one instruction.
+  using Dots = std::int16_t __attribute__((vector_size(16)));
   struct Plane {
     Bytes first;
     Bytes second;
   };
   static constexpr std::int64_t kLanes = 4;
   static constexpr int kTileRows = 2;
+  static constexpr std::int64_t kSpanColumns = kChunkColumns;
+  static constexpr int kDotTokens = 1;
+  static constexpr int kDotVectors = 4;
   static constexpr float kExpandedLevel = 1;
 
   static Floats broadcast(float value) { return Floats{value, value, value, value}; }
@@ -43,6 +48,23 @@ struct Portable {
 
   static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
     return __builtin_convertvector(place(mask, vector, levels, at), Floats);
+  }
+
+  static Floats widen_fp8(const std::int8_t* levels) {
+    Levels bytes;
+    std::memcpy(&bytes, levels, sizeof bytes);
+    const auto words = reinterpret_cast<Bits>(__builtin_convertvector(bytes, Ints));
+    return convert<DType::kFloat16>((words << 7) & static_cast<Half>(kFp8InHalf));
+  }
+
+  static Dots dot(Dots sums, Bits levels, Bits digits) {
+    const auto left = reinterpret_cast<Dots>(levels);
+    const auto right = reinterpret_cast<Dots>(digits);
+    return sums + ((left & 0xFF) * ((right << 8) >> 8)) + ((left >> 8) * (right >> 8));
+  }
+  static Floats widen_dots(Dots sums) {
+    const auto pairs = reinterpret_cast<Ints>(sums);
+    return __builtin_convertvector(((pairs << 16) >> 16) + (pairs >> 16), Floats);
   }
 
   static Bytes load_bytes(const std::uint8_t* from) {

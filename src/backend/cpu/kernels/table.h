@@ -8,6 +8,7 @@ namespace halfweight::cpu {
 
 template <typename Isa>
 inline constexpr Kernels kKernelsOf = {.multiply = multiply<Isa>,
+                                       .split = split<Isa>,
                                        .attend = attend<Isa>,
                                        .gate = gate<Isa>,
                                        .sum_of_squares = sum_of_squares<Isa>,

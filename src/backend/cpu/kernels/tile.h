@@ -12,6 +12,7 @@
 //   widen_levels(levels), expand_levels(mask, vector, levels, at)
 //                            `widen` and `expand` for 8-bit levels. The second returns them multiplied by
 //                            kExpandedLevel, a power of two, and may read as many bytes as `expand`;
+//   widen_fp8(levels)        kLanes e4m3 values as fp32, multiplied by kWidenedFp8;
 //   Plane, load_plane(bytes) a byte for each row of a `dense12` column;
 //   decode_highs(codes, base), join_planes(lows, highs, vector)
 //                            the column's high bytes, and one of its vectors as fp32;
@@ -27,6 +28,12 @@
 namespace halfweight::cpu {
 
 inline constexpr std::int64_t kCacheLine = 64;
+
+/// Fetches what a stream of weights will need soon; hardware prefetchers alone leave bandwidth unused.
+[[gnu::always_inline]] inline void prefetch(const void* stream) {
+  constexpr std::int64_t kAheadBytes = 8192;
+  __builtin_prefetch(static_cast<const char*>(stream) + kAheadBytes);
+}
 
 template <typename Isa>
 inline constexpr int kPanelVectors = kPanelRows / Isa::kLanes;
