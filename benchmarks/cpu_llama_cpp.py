@@ -1,6 +1,9 @@
-"""Times halfweight and llama.cpp on the CPU, on the same weights: a llama-3.2-1b shape with its blocks 50% sparse.
+"""Times halfweight and llama.cpp on the CPU, on the same weights, of a llama-3.2-1b shape.
 
-Needs PyTorch, transformers, gguf, 9 GB of scratch space, and llama.cpp's llama-bench and llama-quantize on the PATH.
+The comparison `sparse` has blocks that are 50% sparse, in 16 and 8 bits. `int4` has dense ones, in 4 bits. The head is
+a fifth of the weights and the engines' defaults hold it differently, so `int4` also pairs them with equal heads.
+
+Needs PyTorch, transformers, gguf, 10 GB of scratch space, and llama.cpp's llama-bench and llama-quantize on the PATH.
 Build those for the machine: conda-forge's have no AVX, and decode several times slower than llama.cpp can.
 The engines take turns, so that a change in the machine's speed meets them all. Each figure is a median of the rounds.
 """
@@ -11,7 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +23,7 @@ import gguf
 import torch
 import transformers
 from generated_checkpoint import llama_1b, write_checkpoint
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from halfweight.cli.display import print_table
 
@@ -30,6 +33,9 @@ class Speed(NamedTuple):
 
     prompt: float
     decode: float
+
+
+Engine = Callable[[argparse.Namespace], Speed]
 
 
 def write_gguf(folder: Path, config: transformers.LlamaConfig, path: Path) -> None:
@@ -64,6 +70,31 @@ def write_gguf(folder: Path, config: transformers.LlamaConfig, path: Path) -> No
     writer.close()
 
 
+def write_like_q4_0(source: Path, folder: Path) -> None:
+    """A compressed-tensors checkpoint that holds every linear layer as Q4_0 does: 4 bits, and a scale for each 32."""
+    group = 32
+    tensors = {name: value for shard in source.glob("*.safetensors") for name, value in load_file(shard).items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    for name in [name for name in tensors if name.endswith(("_proj.weight", "lm_head.weight"))]:
+        weight = tensors.pop(name)
+        groups = weight.unflatten(1, (-1, group))
+        scales = groups.abs().amax(dim=2, keepdim=True) / 7
+        levels = ((groups / scales).round() + 8).to(torch.uint8).flatten(1)
+        tensors[f"{name}_packed"] = (levels[:, ::2] | (levels[:, 1::2] << 4)).view(torch.int32)
+        tensors[f"{name}_scale"] = scales.squeeze(2)
+        tensors[f"{name}_shape"] = torch.tensor(weight.shape)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": group}
+    config = llama_1b()
+    config.tie_word_embeddings = False
+    config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+
+
 def run(*command: object) -> str:
     result = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
     if result.returncode != 0:
@@ -90,9 +121,54 @@ def time_llama_cpp(path: Path, settings: argparse.Namespace) -> Speed:
     return Speed(prompt, rate("-p", 0, "-d", settings.prompt_tokens, "-n", settings.new_tokens))
 
 
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """Makes a file or folder unless an earlier run finished it."""
+    if not path.exists():
+        make(unfinished := path.with_name(f"unfinished-{path.name}"))
+        unfinished.rename(path)
+    return path
+
+
+def sources(folder: Path, sparsity: float) -> tuple[Path, Path]:
+    """The same bfloat16 weights as a checkpoint and as a GGUF file."""
+    checkpoint = made(folder / "checkpoint", partial(write_checkpoint, config=llama_1b(), sparsity=sparsity))
+    return checkpoint, made(folder / "BF16.gguf", partial(write_gguf, checkpoint, llama_1b()))
+
+
+def llama_cpp(source: Path, kind: str, *options: str) -> Engine:
+    """llama.cpp on what `llama-quantize` makes of the source."""
+    path = source.with_stem("".join((kind, *options)))
+    return partial(time_llama_cpp, made(path, lambda out: run("llama-quantize", *options, source, out, kind)))
+
+
+def sparse_engines(folder: Path) -> dict[str, Engine]:
+    checkpoint, bf16 = sources(folder, sparsity=0.5)
+    return {
+        "llama.cpp BF16": partial(time_llama_cpp, bf16),
+        **{f"llama.cpp {kind}": llama_cpp(bf16, kind) for kind in ("F16", "Q8_0")},
+        **{f"halfweight {values}": partial(time_halfweight, checkpoint, values) for values in ("exact", "int8")},
+    }
+
+
+def int4_engines(folder: Path) -> dict[str, Engine]:
+    checkpoint, bf16 = sources(folder, sparsity=0)
+    all_int4 = made(folder / "all-int4", partial(write_like_q4_0, checkpoint))
+    return {
+        "llama.cpp Q4_0, head in Q6_K": llama_cpp(bf16, "Q4_0"),
+        "llama.cpp Q4_0, exact head": llama_cpp(bf16, "Q4_0", "--token-embedding-type", "bf16"),
+        "halfweight int4, exact head": partial(time_halfweight, checkpoint, "int4"),
+        "llama.cpp Q4_0, head in Q4_0": llama_cpp(bf16, "Q4_0", "--pure"),
+        "halfweight, groups of 32, head in int4": partial(time_halfweight, all_int4, "exact"),
+    }
+
+
+COMPARISONS = {"sparse": sparse_engines, "int4": int4_engines}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scratch", type=Path, help="a folder for the models, which are deleted afterwards")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("scratch", type=Path, help="a folder for the models, which later runs reuse")
+    parser.add_argument("--comparison", choices=COMPARISONS, default="sparse")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -100,25 +176,21 @@ def main() -> None:
     settings = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(settings.threads)
 
-    with tempfile.TemporaryDirectory(dir=settings.scratch) as name:
-        folder, config = Path(name), llama_1b()
-        write_checkpoint(folder, config, sparsity=0.5)
-        files = {kind: folder / f"{kind}.gguf" for kind in ("BF16", "F16", "Q8_0")}
-        write_gguf(folder, config, files["BF16"])
-        for kind in ("F16", "Q8_0"):
-            run("llama-quantize", files["BF16"], files[kind], kind)
-        os.sync()
-        engines = {f"halfweight {values}": partial(time_halfweight, folder, values) for values in ("exact", "int8")}
-        engines |= {f"llama.cpp {kind}": partial(time_llama_cpp, path) for kind, path in files.items()}
-        rounds = [{label: time(settings) for label, time in engines.items()} for _ in range(settings.rounds)]
+    folder = settings.scratch / f"halfweight-{settings.comparison}"
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"The models are in {folder}; delete it when you are done", flush=True)
+    engines = COMPARISONS[settings.comparison](folder)
+    os.sync()
+    rounds = [{label: time(settings) for label, time in engines.items()} for _ in range(settings.rounds)]
+    first = next(iter(engines))
 
     def cells(label: str, phase: str) -> list[str]:
-        rates, baseline = ([getattr(speeds[key], phase) for speeds in rounds] for key in (label, "llama.cpp BF16"))
+        rates, baseline = ([getattr(speeds[key], phase) for speeds in rounds] for key in (label, first))
         median = statistics.median(rates)
         return [f"{median:.1f} ({min(rates):.1f} to {max(rates):.1f})", f"{median / statistics.median(baseline):.2f}x"]
 
     print_table(
-        ["engine", "decode (tokens/s)", "of BF16", "prompt (tokens/s)", "of BF16"],
+        ["engine", "decode (tokens/s)", "of the first", "prompt (tokens/s)", "of the first"],
         [[label, *cells(label, "decode"), *cells(label, "prompt")] for label in engines],
     )
 
