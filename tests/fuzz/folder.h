@@ -80,8 +80,8 @@ inline std::string safetensors_of(const Json& description) {
 
 /// Only the names listed here become files, so no input writes outside `folder`.
 inline void write_folder(const Json& description, const std::filesystem::path& folder) {
-  for (const std::string name :
-       {kConfigName, kGenerationConfigName, kIndexName, kWeightsName, "1.safetensors", "2.safetensors"}) {
+  for (const std::string name : {kConfigName, kGenerationConfigName, kGptqConfigName, kIndexName, kWeightsName,
+                                 "1.safetensors", "2.safetensors"}) {
     std::filesystem::remove(folder / name);
     if (!description.contains(name)) continue;
     Json file = description[name];

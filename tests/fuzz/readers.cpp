@@ -43,6 +43,21 @@ void read_members(const JsonObject& object) {
   }
 }
 
+// Returns the weights that the rows stand for.
+std::vector<float> check_quantized(const Quantization& quantization, const QuantizedRows& rows, int columns) {
+  const std::size_t groups = rows.levels.size() / columns * quantization.groups(columns);
+  expect(rows.scales.size() == groups, "each group has a scale");
+  expect(rows.zero_points.size() == (quantization.has_zero_points ? groups : 0),
+         "each group has a zero point, or none");
+  const auto fits = [&](std::uint8_t level) { return level >> bits_of(quantization.type) == 0; };
+  expect(std::ranges::all_of(rows.levels, fits) && std::ranges::all_of(rows.zero_points, fits),
+         "levels fit their type");
+  std::vector<std::int32_t> order = quantization.column_order;
+  std::ranges::sort(order);
+  for (int i = 0; !order.empty() && i < columns; ++i) expect(order.at(i) == i, "the order has each column once");
+  return dequantize(quantization, rows, columns);
+}
+
 void read_tensor(const Checkpoint& checkpoint, const TensorInfo& info) {
   const std::int64_t count = info.elements();
   const std::vector<std::byte> whole = checkpoint.read_stored(info.name);
@@ -57,6 +72,12 @@ void read_tensor(const Checkpoint& checkpoint, const TensorInfo& info) {
   if (count == 0) return;
   const std::int64_t columns = info.shape.empty() ? 1 : info.shape.back();
   const std::int64_t first_row = count / columns / 2;
+  if (info.quantization) {
+    const QuantizedRows rows = checkpoint.read_quantized(info.name, first_row, info.shape.front() - first_row);
+    expect(std::ranges::equal(check_quantized(*info.quantization, rows, static_cast<int>(columns)),
+                              std::span(values).subspan(first_row * columns)),
+           "levels stand for the values", info.name);
+  }
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     std::vector<Half> rows(count - (first_row * columns));
     checkpoint.read_rows(info.name, first_row, dtype, rows);
@@ -118,6 +139,12 @@ void read_model(const std::filesystem::path& folder) {
       expect(matrix.rows() > 0 && matrix.columns > 0, "no matrix is empty");
       std::vector<Half> values(std::int64_t{matrix.rows()} * matrix.columns);
       matrix.read_rows(*model.tensors, 0, plan.dtype, values);
+      if (matrix.quantization) {
+        const QuantizedRows rows = matrix.read_quantized(*model.tensors, 0, matrix.rows());
+        expect(std::ranges::equal(values, check_quantized(*matrix.quantization, rows, matrix.columns), {}, {},
+                                  [&](float value) { return to_half(value, plan.dtype); }),
+               "a stack's levels stand for its rows", matrix.name);
+      }
       const std::vector<float> bias = matrix.read_bias(*model.tensors);
       expect(bias.empty() || std::ssize(bias) == matrix.rows(), "a bias has a value for each row");
     }

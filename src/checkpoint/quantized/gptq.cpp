@@ -12,7 +12,7 @@
 namespace halfweight {
 namespace {
 
-constexpr int kDefaultGroupSize = -1;
+constexpr int kWholeRows = -1;
 
 // A word with a 1 in each of its levels.
 std::uint32_t ones(LevelType type) { return type == LevelType::kInt4 ? 0x11111111U : 0x01010101U; }
@@ -39,7 +39,7 @@ class GptqTensor final : public TransposedTensor {
 // An override in `dynamic` inherits whatever it does not set from `base`.
 Scheme read_scheme(const JsonObject& settings, const std::optional<Scheme>& base) {
   return {.type = read_integer_type(settings, "bits", base ? std::optional(bits_of(base->type)) : std::nullopt),
-          .group_size = read_group_size(settings, "group_size", base ? base->group_size : kDefaultGroupSize),
+          .group_size = read_group_size(settings, "group_size", base ? base->group_size : kWholeRows),
           .needs_group_index = settings.find<bool>("desc_act").value_or(base && base->needs_group_index)};
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <vector>
 
+#include "base/memory.h"
 #include "base/portable.h"
 
 namespace halfweight {
@@ -18,10 +19,7 @@ constexpr std::int64_t kChunkBytes = 1 << 20;
 class PartCache::Entry {
  public:
   explicit Entry(const Part& part)
-      : part_(&part),
-        size_(part.info.bytes()),
-        bytes_(std::make_unique_for_overwrite<std::byte[]>(size_)),  // NOLINT(*-avoid-c-arrays): not zeroed
-        chunks_(ceil_div(size_, kChunkBytes)) {}
+      : part_(&part), size_(part.info.bytes()), bytes_(size_, Paging::kHuge), chunks_(ceil_div(size_, kChunkBytes)) {}
 
   [[nodiscard]] const Part* part() const { return part_; }
 
@@ -32,7 +30,7 @@ class PartCache::Entry {
       for (std::int64_t i = 0; i < std::ssize(chunks_); ++i) load_chunk(i);
       is_whole_ = true;
     }
-    return bytes_.get();
+    return bytes_.data();
   }
 
  private:
@@ -45,13 +43,14 @@ class PartCache::Entry {
     const std::scoped_lock lock(chunks_[index].mutex);
     if (chunks_[index].is_loaded) return;
     const std::int64_t start = index * kChunkBytes;
-    part_->read(start / part_->info.type.bytes, std::span(bytes_.get() + start, std::min(kChunkBytes, size_ - start)));
+    part_->read(start / part_->info.type.bytes, std::span(bytes_.data() + start, std::min(kChunkBytes, size_ - start)));
     chunks_[index].is_loaded = true;
   }
 
   const Part* part_;
   std::int64_t size_;
-  std::unique_ptr<std::byte[]> bytes_;  // NOLINT(*-avoid-c-arrays)
+  /// Faulting in small pages would cost more than all the rest of a read.
+  Buffer<std::byte> bytes_;
   std::vector<Chunk> chunks_;
   std::atomic<std::int64_t> next_ = 0;
   std::atomic<bool> is_whole_ = false;
