@@ -1,6 +1,7 @@
 """Tries changes to distill's recipe in turn, on short runs over the same text, and prints one line of JSON for each.
 
   python benchmarks/distill_recipe.py MODEL FOLDER --text valid.txt rate=2e-3 pruning_ends=0.5,mask_freezes=0.7
+  python benchmarks/distill_recipe.py MODEL FOLDER --text valid.txt --values int4 quantizing_rate=6e-4 clipping=0
 
 A change sets fields of `Recipe`. The first run has none, and a change that measures better stays for those after it.
 The measure is the rise in the logarithm of the perplexity on --text, plus the held-out KL on chats.
@@ -50,6 +51,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("changes", nargs="*", metavar="FIELD=VALUE[,...]")
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="not the text that you report on")
     parser.add_argument("--tokens", type=int, default=4_100_000, help="of each run")
+    parser.add_argument("--values", choices=["exact", "int4"], default="exact")
+    parser.add_argument("--sparsity", type=float, help="0.5 by default, and none with --values int4")
     parser.add_argument("--start-with", default="", metavar="FIELD=VALUE[,...]", help="changes that all runs have")
     return parser.parse_args()
 
@@ -63,7 +66,7 @@ def tell(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def write_text(settings: Settings) -> Path:
+def write_text(settings: Settings) -> Workspace:
     """Returns the workspace of a run that has its text, and has not begun to train."""
     workspace = Workspace(settings, time.monotonic())
     with joined(settings.device) as ranks:
@@ -71,7 +74,15 @@ def write_text(settings: Settings) -> Path:
         workspace.load()
         plan = plan_run(settings, workspace, ranks)
         text.prepare(settings, workspace, plan, Tokenizer(settings.source), ranks, no_progress, tell)
-    return workspace.folder
+    return workspace
+
+
+def start_from_text(written: Workspace, trial: Settings) -> None:
+    """Gives a run a copy of the text, whatever the settings of the run that wrote it."""
+    workspace = Workspace(trial, time.monotonic())
+    shutil.copytree(written.folder, workspace.folder)
+    workspace.state = written.state
+    workspace.save()
 
 
 def main() -> None:
@@ -85,10 +96,12 @@ def main() -> None:
 
     settings = Settings(source=source, out=arguments.folder / "text", tokens=arguments.tokens, recipe=best)
     written, dense = write_text(settings), perplexity(source)
+    if arguments.values == "int4" or arguments.sparsity:
+        settings = dataclasses.replace(settings, quantizes=arguments.values == "int4", sparsity=arguments.sparsity)
     for change in ("", *arguments.changes):
         recipe, out = changed(best, change), arguments.folder / f"run-{time.time_ns()}"
         trial = dataclasses.replace(settings, out=out, recipe=recipe)
-        shutil.copytree(written, Workspace(trial, 0).folder)
+        start_from_text(written, trial)
         report = run.distill(trial, time.monotonic(), no_progress, tell)
         assert report is not None
         ours = perplexity(out)

@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="with room for 50 GB")
     parser.add_argument("--tokenizer", required=True, help="any with at most 128,256 tokens")
     parser.add_argument("--model", type=Path, help="a checkpoint to time in place of the generated one")
+    parser.add_argument("--values", choices=["exact", "int4"], default="exact", help="int4 also rounds the weights")
     parser.add_argument("--blocks", type=int, default=32)
     parser.add_argument("--steps", type=int, default=16)
     return parser.parse_args()
@@ -47,7 +48,7 @@ def main() -> None:
             config = llama_8b(arguments.blocks)
             config.dtype = torch.bfloat16
             write_checkpoint(source := Path(scratch, "source"), config, sparsity=0)
-        settings = Settings(source=source, out=Path(scratch, "out"))
+        settings = Settings(source=source, out=Path(scratch, "out"), quantizes=arguments.values == "int4")
         workspace = Workspace(settings, time.monotonic())
         workspace.folder.mkdir()
         plan = plan_run(settings, workspace, ranks)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "halfweight/compression.h"  // IWYU pragma: export
 #include "halfweight/error.h"
 #include "halfweight/eval.h"
 #include "halfweight/options.h"
@@ -42,46 +43,30 @@ struct PruneOptions {
   double sparsity = 0.5;
   /// If set, it takes the place of `sparsity`.
   std::optional<Pattern> pattern;
-  /// Where calibration runs, and in which type. The output keeps the source's types.
+  /// These two are as in `CalibrationOptions`.
   Device device = Device::kAuto;
   DType dtype = DType::kAuto;
   /// If not empty, the folder whose tokenizer and chat templates the output gets in place of the model's.
   std::filesystem::path tokenizer;
-  /// Windows of tokens, of any lengths within the model's context. With none, the model writes its own.
+  /// As `CalibrationOptions::windows`.
   std::vector<std::vector<Token>> calibration;
   /// Windows that calibration does not see, for `measure_pruning`. With none, the model writes prose with a seed
   /// that is the same in every run.
   std::vector<std::vector<Token>> held_out;
-  /// How many windows the model writes, and of how many tokens. 0 suits the device.
+  /// The rest are as in `CalibrationOptions`, where the last is called `write`.
   int samples = 0;
   int window = 0;
-  /// Seeds the text that the model writes.
   std::uint64_t seed = 0;
-  /// If not 0, the number of ids that the tokenizer knows; the model writes no id past it.
   int token_count = 0;
-  /// The tokens that start each text that the model writes. With none, the config's `bos_token_id`, if it has one.
   std::vector<Token> prompt_start;
-  /// If set, it writes the calibration windows in place of the library, which has no chat template and so writes only
-  /// prose. It is called once the options and the output's place have been checked.
   std::function<std::vector<std::vector<Token>>(int samples, int window)> write_calibration;
+
+  [[nodiscard]] CalibrationOptions calibration_options() const;
 };
 
-struct PruneReport {
+struct PruneReport : CompressionReport {
   /// Never `kAuto`.
   PruneMethod method = PruneMethod::kAdmm;
-  /// Where calibration ran; the CPU if there was none.
-  Device device = Device::kCpu;
-  /// The checkpoint matrices that were pruned, their weights, and how many of those are now zero.
-  int matrices = 0;
-  std::int64_t weights = 0;
-  std::int64_t zeros = 0;
-  int calibration_windows = 0;
-  std::int64_t calibration_tokens = 0;
-  /// The size of the output's weight files.
-  std::int64_t bytes = 0;
-  double seconds = 0;
-  /// One line for each thing that the user should be told.
-  std::vector<std::string> notices;
 };
 
 /// What pruning cost, on text that calibration did not see.
@@ -96,20 +81,6 @@ struct PruneQuality {
   std::optional<std::string> not_measured;
   /// All figures: KL, top-1 agreement, the loaded sizes and the verdict.
   std::optional<Comparison> comparison;
-};
-
-struct HeldOutSize {
-  int samples = 0;
-  int window = 0;
-};
-
-struct CalibrationSize {
-  int samples = 0;
-  int window = 0;
-  /// A text that fills no window may be one shorter window, down to this length.
-  int least_window = 0;
-  /// The size of `PruneOptions::held_out` that suits the device.
-  HeldOutSize held_out;
 };
 
 /// How to cut a text into `PruneOptions::calibration`: `samples` and `window` as given, or else to suit the device.

@@ -215,8 +215,17 @@ class PruneOptions:
     token_count: int
     prompt_start: list[int]
 
-class PruneReport:
-    method: PruneMethod
+class CalibrationOptions:
+    device: Device
+    dtype: DType
+    windows: list[list[int]]
+    samples: int
+    window: int
+    seed: int
+    token_count: int
+    prompt_start: list[int]
+
+class CompressionReport:
     device: Device
     matrices: int
     weights: int
@@ -226,6 +235,37 @@ class PruneReport:
     bytes: int
     seconds: float
     notices: list[str]
+
+class PruneReport(CompressionReport):
+    method: PruneMethod
+
+class QuantizeOptions:
+    values: Values
+    group_size: int
+    calibration: CalibrationOptions
+    tokenizer: _Path
+
+class QuantizeReport(CompressionReport):
+    values: Values
+    group_size: int
+
+def quantize(
+    model: _Path,
+    output: _Path,
+    options: QuantizeOptions,
+    progress: _Progress,
+    write_calibration: Callable[[int, int], list[list[int]]] | None = None,
+) -> QuantizeReport: ...
+def int4_group_size(asked: int, widths: list[int], /) -> int: ...
+def write_int4_copy(
+    model: _Path,
+    output: _Path,
+    group_size: int,
+    matrices: list[str],
+    plain_modules: list[str],
+    levels_of: Callable[[str], tuple[object, object]],
+    /,
+) -> None: ...
 
 class PruneQuality:
     perplexity_before: float | None
@@ -318,7 +358,7 @@ class CalibrationSize:
     least_window: int
     held_out: HeldOutSize
 
-def text_calibration_size(model: _Path, options: PruneOptions, /) -> CalibrationSize: ...
+def calibration_size(model: _Path, options: CalibrationOptions, /) -> CalibrationSize: ...
 def prune(
     model: _Path,
     output: _Path,

@@ -1,5 +1,5 @@
-// What pruning asks of a device beyond calibration.h: memory, sums over tokens and dense algebra. The methods
-// themselves are in src/prune, pruning_rules.h and pruning_admm.h.
+// What pruning and quantizing ask of a device beyond calibration.h: memory, sums over tokens and dense algebra. The
+// methods themselves are in src/compress, and their rules for single weights in the pruning_*.h beside this file.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 
 #include "backend/calibration.h"
 #include "backend/pruning_admm.h"
+#include "backend/pruning_gptq.h"
 #include "backend/pruning_rules.h"
 #include "base/memory.h"
 
@@ -16,7 +17,7 @@ namespace halfweight::pruning {
 /// Throws unless `count` floats fit in the host's free memory.
 inline void require_solver_memory(std::int64_t count) {
   require_memory(count * std::int64_t{sizeof(float)}, "updating a matrix's weights",
-                 "close other programs, or use --method wanda");
+                 "close other programs, or if pruning, use --method wanda");
 }
 
 /// Holds one matrix on the device while a method updates its weights.
@@ -28,13 +29,18 @@ class Solver : public Interface {
   virtual void finish() = 0;
 };
 
-/// SparseGPT's sweep, which settles the columns from left to right, a band of consecutive columns at a time.
+/// The sweep of SparseGPT and GPTQ. It settles the columns from left to right, a band of consecutive columns at a time.
 class SweepSolver : public Solver {
  public:
   /// Turns to the next band, of at most `kBandColumns`, and scores its weights.
   virtual void move_to(int first, int width) = 0;
   /// Sweeps each row of the band, and subtracts the errors times the factor from the updates of all later columns.
   virtual void sweep(const Choice& choice) = 0;
+
+  /// Gives the arrays of a `Grids`, for `round`. They are in host memory, and must outlive the solver.
+  virtual void set_grids(std::span<const format::LevelGrid> of_groups, std::span<const std::int32_t> column_groups) = 0;
+  /// GPTQ's counterpart of `move_to` and `sweep`: rounds the band's weights, and updates all later columns.
+  virtual void round(int first, int width) = 0;
 };
 
 /// Runs the steps of an ADMM iteration on an `AdmmState` that it owns.
@@ -49,6 +55,8 @@ class AdmmSolver : public Solver {
 /// Sums X^T X in fp32, where X is the input of a matrix, with a row for each token.
 class Hessian : public Tap {
  public:
+  /// Before `factorize`. Reorders the input channels, so that channel i is the one that was `order[i]`.
+  virtual void reorder(std::span<const std::int32_t> order) = 0;
   /// Let H be the sums times `scale`, with the given diagonal. Replaces the sums with the upper Cholesky factor of
   /// H^-1, or keeps them and returns false if H is not positive definite.
   ///
@@ -65,7 +73,7 @@ class Hessian : public Tap {
                                                                      std::span<const float> norms) = 0;
 };
 
-/// A device's resources while one model is pruned. It must outlive the objects that it makes.
+/// A device's resources while one model is calibrated. It must outlive the objects that it makes.
 class Workbench : public Interface {
  public:
   /// Room for the residual stream in the device's own memory, or nothing if it is better left in the host's.

@@ -1,4 +1,4 @@
-// The parts of ADMM pruning that touch single weights, shared by host and device code. prune/admm.cpp has the loop.
+// The parts of ADMM pruning that touch single weights, shared by host and device code. compress/admm.cpp has the loop.
 //
 // ADMM looks for the sparse Z that makes (Z - W0) H (Z - W0)^T least, where W0 is the source and H the damped Hessian.
 // It keeps a dense solution W and a dual variable U. With a diagonal penalty P, an iteration is

@@ -77,13 +77,13 @@ struct Choice {
   int group = 0;
 };
 
-/// The columns of a matrix that SparseGPT is working on. Arrays are row-major, in the device's memory.
+/// The columns of a matrix that SparseGPT or GPTQ is working on. Arrays are row-major, in the device's memory.
 struct Band {
   /// [rows][columns]: the results in the columns before the band, and the source's weights in the others.
   float* weights = nullptr;
   /// [rows][columns]: what is to be added to the source's weights, to compensate for the errors of earlier bands.
   float* updates = nullptr;
-  /// [rows][kBandColumns]: receives each dropped weight over its pivot, and 0 for the others.
+  /// [rows][kBandColumns]: receives what each weight lost to pruning or rounding, over its pivot.
   float* errors = nullptr;
   /// [columns][columns]: the upper Cholesky factor of the inverse Hessian.
   const float* factor = nullptr;
@@ -105,6 +105,16 @@ struct Band {
   }
   [[nodiscard]] HALFWEIGHT_SHARED Key key(std::int64_t row, int i) const { return key(row, i, value(row, i)); }
   [[nodiscard]] HALFWEIGHT_SHARED std::int64_t position(std::int64_t row, int i) const { return (row * width) + i; }
+
+  /// Records that the weight in column i ends `lost` below its value. The row's later `values` in the band compensate
+  /// for that, by the Optimal Brain Surgeon update.
+  HALFWEIGHT_SHARED void compensate(std::int64_t row, int i, float lost, float* values) const {
+    const float error = lost / pivot(i);
+    errors[(row * kBandColumns) + i] = error;
+    if (error == 0) return;
+    const float* shares = factor + at(first + i, 0);
+    for (int k = i + 1; k < width; ++k) values[k] -= error * shares[k];
+  }
 };
 
 /// The final value of a kept weight, which is finite and not zero. If its update overflowed, it keeps the source's.
@@ -113,8 +123,8 @@ HALFWEIGHT_SHARED inline float kept_weight(float source, float value) {
   return value != 0 ? value : std::numeric_limits<float>::min();
 }
 
-/// Settles a row's weights in the band from left to right. Later weights compensate for each dropped one, by the
-/// Optimal Brain Surgeon update. A zero of the source stays zero. A choice with a group must have no cut.
+/// Settles a row's weights in the band from left to right. Later weights compensate for each dropped one.
+/// A zero of the source stays zero. A choice with a group must have no cut.
 HALFWEIGHT_SHARED inline void sweep_row(const Band& band, std::int64_t row, const Choice& choice) {
   float values[kBandColumns];
   for (int i = 0; i < band.width; ++i) values[i] = band.value(row, i);
@@ -134,12 +144,7 @@ HALFWEIGHT_SHARED inline void sweep_row(const Band& band, std::int64_t row, cons
       dropped |= outranked(group, size, i % choice.group, choice.kept);
     }
     weight = dropped ? 0 : kept_weight(weight, values[i]);
-
-    const float error = dropped ? values[i] / band.pivot(i) : 0;
-    band.errors[(row * kBandColumns) + i] = error;
-    if (error == 0) continue;
-    const float* shares = band.factor + band.at(band.first + i, 0);
-    for (int k = i + 1; k < band.width; ++k) values[k] -= error * shares[k];
+    band.compensate(row, i, dropped ? values[i] : 0, values);
   }
 }
 

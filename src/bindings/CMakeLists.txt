@@ -1,6 +1,6 @@
 # The layers are linked in, so the module is one file that needs nothing else of ours.
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
-  module.cpp bench.cpp conversion.cpp engine.cpp eval.cpp inspect.cpp pack.cpp packed_linear.cpp prune.cpp)
+  module.cpp bench.cpp compress.cpp conversion.cpp engine.cpp eval.cpp inspect.cpp pack.cpp packed_linear.cpp)
 get_property(layers GLOBAL PROPERTY HALFWEIGHT_LAYERS)
 target_link_libraries(_native PRIVATE ${layers})
 target_compile_definitions(_native PRIVATE HALFWEIGHT_VERSION="${PROJECT_VERSION}")

@@ -57,6 +57,6 @@ void bind_eval(nb::module_& module);
 void bind_inspect(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_packed_linear(nb::module_& module);
-void bind_prune(nb::module_& module);
+void bind_compress(nb::module_& module);
 
 }  // namespace halfweight::bindings

@@ -85,7 +85,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = HALFWEIGHT_VERSION;
   bindings::bind_options(module);
   bindings::bind_engine(module);
-  bindings::bind_prune(module);
+  bindings::bind_compress(module);
   bindings::bind_eval(module);
   bindings::bind_inspect(module);
   bindings::bind_bench(module);

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from halfweight.distill.anatomy import Matrix, matrices_of
 from halfweight.distill.guard import DivergenceGuard
 from halfweight.distill.masking import kept_weights
-from halfweight.distill.optimizer import PruningOptimizer
+from halfweight.distill.optimizer import LatentOptimizer
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.schedule import LEAST_STEPS, Schedule, advanced
 from halfweight.distill.settings import Pattern, Recipe, Settings
@@ -71,7 +71,7 @@ def with_optimizer(values, recipe, compiled=lambda function, **_: function):
     holder = torch.nn.Module()
     holder.weight = torch.nn.Parameter(values)
     matrices, ranks = [Matrix(holder, "weight", transposed=False)], Ranks(values.device)
-    return holder.weight, PruningOptimizer(matrices, recipe, None, ranks, compiled)
+    return holder.weight, LatentOptimizer(matrices, recipe, None, ranks, compiled)
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from halfweight import __version__
-from halfweight.cli import distill, evaluate, generate, inspect, pack, prune, serve, tune
+from halfweight.cli import distill, evaluate, generate, inspect, pack, prune, quantize, serve, tune
 from halfweight.cli.bench import attention, decode, linear
 from halfweight.cli.bench import serve as bench_serve
 from halfweight.cli.display import escaping_output, say
@@ -17,8 +17,8 @@ from halfweight.cli.options import with_option_groups
 from halfweight.cli.vllm_flags import ServeCommand
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-_COMMANDS = generate.generate, generate.chat, distill.distill, prune.prune, pack.pack, pack.unpack, inspect.inspect
-for command in (*_COMMANDS, tune.tune):
+_COMMANDS = generate.generate, generate.chat, distill.distill, prune.prune, quantize.quantize
+for command in (*_COMMANDS, pack.pack, pack.unpack, inspect.inspect, tune.tune):
     app.command()(with_option_groups(command))
 app.command(cls=ServeCommand)(with_option_groups(serve.serve))
 app.command("eval")(with_option_groups(evaluate.evaluate))
@@ -33,7 +33,7 @@ app.add_typer(_bench, name="bench")
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
-    """Prune, pack and run Hugging Face language models."""
+    """Prune, quantize, pack and run Hugging Face language models."""
     if version or context.invoked_subcommand is None:
         print(f"halfweight {__version__}" if version else context.get_help())
         raise typer.Exit

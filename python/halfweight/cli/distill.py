@@ -14,7 +14,8 @@ from halfweight.base.units import size_text
 from halfweight.cli.display import print_json, say, say_all
 from halfweight.cli.options import Json, Model, Out
 from halfweight.cli.prune import parse_sparsity
-from halfweight.cli.quality_report import report_quality
+from halfweight.cli.quality_report import Measure, report_quality
+from halfweight.cli.quantize import GroupSize, values_text
 from halfweight.distill.settings import DEFAULT_MINUTES, Pattern, Settings
 from halfweight.quality.model_card import Card
 from halfweight.tokenizer import find_tokenizer
@@ -33,9 +34,13 @@ def distill(
         Option(
             metavar="S|N:M",
             help="The share of the blocks' weights that becomes zero, or N:M to keep N of every M.  "
-            "[default: 0.5, or the zeros of --start]",
+            "[default: 0.5, or with --start or --values the zeros that are there]",
         ),
     ] = None,
+    values: Annotated[
+        Literal["exact", "int4"], Option(help="int4: quantize the blocks' weights. exact: keep their type.")
+    ] = "exact",
+    group_size: GroupSize = None,
     minutes: Annotated[
         float | None, Option(help=f"The time that the whole run takes.  [default: {DEFAULT_MINUTES:g}]")
     ] = None,
@@ -53,11 +58,11 @@ def distill(
     device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto: the GPU if there is one.")] = "auto",
     tokenizer: Annotated[str | None, Option(metavar="PATH", help="A folder or Hub id with another tokenizer.")] = None,
     revision: Annotated[str | None, Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")] = None,
-    measure: Annotated[bool, Option(help="Report how far the output is from its source.")] = True,
+    measure: Measure = True,
     json: Json = False,
 ) -> None:
-    """Prune a model while training it to answer as before. Repeat the command to resume it."""
-    amount = _amount(sparsity or "0.5") if sparsity or not start else None
+    """Prune or quantize a model while training it to answer as before. Repeat the command to resume it."""
+    amount = _amount(sparsity or "0.5") if sparsity or not (start or values != "exact") else None
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise Error(f"distill trains with {package}, which is not installed: pip install 'halfweight[distill]'")
@@ -65,6 +70,8 @@ def distill(
         source=_folder(model, revision),
         out=out,
         sparsity=amount,
+        quantizes=values == "int4",
+        group_size=group_size,
         start=None if start is None else _folder(start),
         minutes=minutes,
         tokens=tokens,
@@ -83,13 +90,12 @@ def distill(
         return
     say_all(hub.license_notices(settings.source))
     if not json:
-        _print_report(report, out)
+        _print_report(settings, report, out)
     fields = fields_of(report)
     if measure:
-        remedy = "give distill a larger budget, or ask for less sparsity"
         vocabulary, engine = find_tokenizer(settings.source, settings.tokenizer), {"device": device}
         fields |= report_quality(
-            out, settings.source, vocabulary, engine, _card(settings, report), remedy=remedy, json=json
+            out, settings.source, vocabulary, engine, _card(settings, report), remedy=settings.remedy, json=json
         )
     if json:
         print_json(fields)
@@ -112,17 +118,23 @@ def _amount(sparsity: str) -> float | Pattern:
 
 
 def _card(settings: Settings, report: "Report") -> Card:
-    zeros = "were there before training" if settings.sparsity is None else "were made gradually"
-    method = (
-        f"{report.zeros / report.weights:.1%} of the weights in this model's blocks are zero. The zeros {zeros}, and "
-        "the other weights there were trained to give the predictions of the source, on text that it wrote."
-    )
+    sentences = []
+    if settings.prunes:
+        zeros = "were there before training" if settings.sparsity is None else "were made gradually"
+        sentences.append(
+            f"{report.zeros / report.weights:.1%} of the weights in this model's blocks are zero. The zeros {zeros}."
+        )
+    values = values_text(report.group_size) if report.group_size else None
+    if values:
+        sentences.append(f"The weights in this model's blocks are {values}.")
+    sentences.append("The blocks were trained to give the predictions of the source, on text that it wrote.")
     return Card(
         settings.source,
         "distill",
-        method,
+        " ".join(sentences),
         {
             "Sparsity": settings.sparsity and str(settings.sparsity),
+            "Values": values,
             "Started from": settings.start and (hub.origin(settings.start).repository or settings.start),
             "Text written by the source": f"{report.written_tokens:,} tokens, with seed {settings.seed}",
             "Other text": settings.calibration and f"{report.calibration_tokens:,} tokens of a local file",
@@ -130,12 +142,14 @@ def _card(settings: Settings, report: "Report") -> Card:
             "Time": f"{report.seconds / 60:.1f} minutes on {report.processes} x {report.device_name}",
             "Held-out KL in training": ", ".join(f"{kl:.3f} on {kind}" for kind, kl in report.held_out_kl.items()),
         },
+        changes=(*["pruned"] * settings.prunes, *["quantized"] * settings.quantizes, "distilled"),
     )
 
 
-def _print_report(report: "Report", out: Path) -> None:
-    print(
-        f"Distilled {report.matrices} matrices to {report.zeros / report.weights:.1%} zeros in {report.seconds:.0f} s"
-    )
+def _print_report(settings: Settings, report: "Report", out: Path) -> None:
+    results = [f"{report.zeros / report.weights:.1%} zeros"] if settings.prunes else []
+    if report.group_size:
+        results.append(values_text(report.group_size))
+    print(f"Distilled {report.matrices} matrices to {' and '.join(results)} in {report.seconds:.0f} s")
     print(f"Trained on {report.trained_tokens:,} tokens in {report.steps:,} steps")
     print(f"Wrote {size_text(report.bytes)} to {out}", flush=True)

@@ -1,8 +1,10 @@
-"""The report on a model against its source, which `prune`, `distill` and `eval --against` print."""
+"""The report on a model against its source, which `prune`, `quantize`, `distill` and `eval --against` print."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from halfweight import quality
 from halfweight._native import Comparison, Verdict
@@ -11,6 +13,7 @@ from halfweight.cli.display import print_table, say
 from halfweight.quality.model_card import Card
 from halfweight.tokenizer import Tokenizer
 
+Measure = Annotated[bool, Option(help="Report how far the output is from its source.")]
 _WARNINGS = {Verdict.hurt: "warning: the model is hurt", Verdict.badly_hurt: "warning: the model is badly hurt"}
 
 

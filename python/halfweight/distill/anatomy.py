@@ -1,4 +1,4 @@
-"""Finds the blocks of any causal model of transformers, and the matrices in them that are pruned."""
+"""Finds the blocks of any causal model of transformers, and the matrices in them that are trained."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _ROUTER = re.compile(r"router|(^|[._])gate\.weight$")
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight that is pruned. With three dimensions, it is a stack of one matrix for each expert."""
+    """A weight that is pruned or quantized. With three dimensions, it is a stack of one matrix for each expert."""
 
     module: nn.Module
     attribute: str
@@ -50,7 +50,7 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
                 transposed = _are_transposed(module, model) if is_experts else isinstance(module, Conv1D)
                 found.setdefault(id(weight), Matrix(module, attribute, transposed))
     if not found:
-        raise Error(f"the blocks of {type(model).__name__} have no linear layers: there is nothing to prune")
+        raise Error(f"the blocks of {type(model).__name__} have no linear layers: there is nothing to train")
     return list(found.values())
 
 

@@ -16,6 +16,8 @@ from halfweight.distill.workspace import flush
 from halfweight.errors import Error, first_line
 
 _SHARD_SIZE = "5GB"
+# Older GPTQ, AWQ and ModelOpt checkpoints describe their quantization in these, and not in config.json.
+_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 @contextlib.contextmanager
@@ -23,7 +25,8 @@ def _through_transformers(folder: Path) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = read_json_object(folder / "config.json")
-    if config.get("quantization_config") or config.get("compression_config"):
+    has_config_file = any((folder / name).exists() for name in _QUANTIZATION_FILES)
+    if config.get("quantization_config") or config.get("compression_config") or has_config_file:
         raise Error(
             f"{folder} is packed or quantized, and distill trains plain weights: "
             "give the original model, or what `halfweight unpack` makes of a packed one"
@@ -66,11 +69,14 @@ def stored_dtype(folder: Path) -> torch.dtype:
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
 
 
-def save(model: PreTrainedModel, folder: Path, *, source: Path, tokenizer: Path | None) -> None:
-    """Writes a whole checkpoint of `model`, with the source's config, tokenizer and licence."""
+def save(model: PreTrainedModel, folder: Path, *, source: Path, tokenizer: Path | None, module_names: bool) -> None:
+    """Writes a whole checkpoint of `model`, with the source's config, tokenizer and licence.
+
+    With `module_names`, tensors are named after their modules, even if transformers renamed them on loading.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=not module_names)
     except Exception as error:  # safetensors has an exception of its own for a full disk.
         raise Error(f"cannot write {folder}: {first_line(error)}; repeat the command to resume") from error
     config, written = read_json_object(source / "config.json"), read_json_object(folder / "config.json")

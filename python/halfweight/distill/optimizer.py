@@ -1,7 +1,7 @@
-"""Trains weights and chooses their zeros, with 6 bytes of memory for each weight.
+"""Trains weights, chooses their zeros and rounds them, with 6 bytes of memory for each weight.
 
-The model holds the masked weights, so its code needs no change. Behind each is a latent weight, which the gradient
-moves even while it is pruned (a straight-through estimator). The optimizer adds two tensors of the model's own type:
+The model holds the masked and rounded weights, so its code needs no change. Behind each is a latent weight, which the
+gradient moves as if the model held that (a straight-through estimator). The optimizer adds two tensors of its size:
 
 - `remainder` is the latent weight minus the model's. For a kept weight, that is mostly its rounding error.
 - `momentum` is also the weight's `.grad`. Autograd adds each gradient to it, so no gradient is stored separately.
@@ -9,36 +9,32 @@ moves even while it is pruned (a straight-through estimator). The optimizer adds
 A step divides the momentum by its running RMS (see `step_size`). That RMS also tells how much the loss depends on a
 weight, and gives its importance. A weight's score is its square times its importance, and one global threshold on the
 scores shares the zeros among the matrices.
+
+In a run that quantizes, a weight that is kept may round to 0. There, the frozen mask is the latent weights that are 0.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from halfweight.distill import step_size
+from halfweight.distill import quantization, step_size
 from halfweight.distill.anatomy import Matrix
 from halfweight.distill.masking import kept_weights
+from halfweight.distill.quantization import Grids
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.rounding import rounded_to
 from halfweight.distill.settings import Pattern, Recipe
+from halfweight.distill.stacks import stacks_of
 from halfweight.distill.step_size import TINY, Scale
 
-# Small matrices of one shape are updated together, since launching a kernel takes longer than updating one of them.
-# On the CPU, a stack's intermediate results have to stay in the cache.
-_STACK_WEIGHTS = {"cuda": 1 << 26, "cpu": 1 << 19}
 # The threshold is a quantile of this many scores, which puts the share of zeros within about 0.05% of its target.
 _SAMPLE_SIZE = 1 << 22
 # Weights that no training text reaches, such as a rare expert's, still get this share of the median importance.
 _LEAST_IMPORTANCE = 1e-3
-
-
-def local(weight: Tensor) -> Tensor:
-    """This process's shard of the weight."""
-    return (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
+# The fractions of this number's multiples cover the range from 0 to 1 more evenly than any others do.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def _update(
@@ -51,12 +47,13 @@ def _update(
     scalars: Tensor,
     pattern: Pattern | None,
     transposed: bool,
+    grids: Grids | None,
 ) -> None:
     """Moves each matrix of a stack by about its entry of `steps`, in place.
 
-    Without `importance`, the zeros stay where they are.
+    Without `importance`, the zeros stay where they are. With `grids`, the weights are rounded to them.
     """
-    momentum_decay, decay, threshold = scalars.unbind()
+    momentum_decay, decay, threshold, dither = scalars.unbind()
     direction = step_size.normalized(momentum, scale)
     latent = weights.float() + remainder.float() - direction * steps
     if importance is not None:
@@ -64,87 +61,18 @@ def _update(
         scores = latent.square() * importance[0] * importance[1]
         visible = torch.where(kept_weights(scores, threshold, pattern, transposed), latent, 0)
     else:
-        visible = latent = torch.where(weights == 0, 0, latent)
-    rounded = rounded_to(visible, weights.dtype)
-    remainder.copy_(latent - rounded)
+        is_pruned = weights == 0 if grids is None else (weights == 0) & (remainder == 0)
+        visible = latent = torch.where(is_pruned, 0, latent)
+    rounded = (
+        rounded_to(visible, weights.dtype) if grids is None else quantization.rounded(visible, grids, weights.dtype)
+    )
+    rest = latent - rounded
+    remainder.copy_(quantization.dithered(rest, dither) if remainder.dtype == torch.float16 else rest)
     weights.copy_(rounded)
     momentum.copy_(direction * momentum_decay / (scale.rows * scale.columns))  # Stores the clipped momentum.
 
 
-class _Stack:
-    """Weights of one shape, as one tensor of matrices x rows x columns."""
-
-    def __init__(self, members: Sequence[Matrix]) -> None:
-        self.transposed, self._members = members[0].transposed, [member.weight for member in members]
-        if len(members) > 1:
-            self._joined = torch.stack([weight.detach() for weight in self._members])
-            for weight, place in zip(self._members, self._joined, strict=True):
-                weight.data = place
-        self.remainder, self.momentum = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        for weight, part in zip(self._members, self.momentum.chunk(len(members)), strict=True):
-            gradient = part.view_as(local(weight))
-            if isinstance(weight, DTensor):
-                mesh, placements = weight.device_mesh, weight.placements
-                gradient = DTensor.from_local(gradient, mesh, placements, shape=weight.shape, stride=weight.stride())
-            weight.grad = gradient
-        count, rows, columns = self.weights.shape
-        norms = torch.linalg.vector_norm(self.weights, dim=(1, 2), keepdim=True, dtype=torch.float32)
-        self.size: Tensor = norms / (rows * columns) ** 0.5
-        """The root mean square of each matrix."""
-        self.rows, self.columns = self.size.new_ones(count, rows, 1), self.size.new_ones(count, 1, columns)
-        """The row and column factors of the momentum's running mean square, as in Adafactor."""
-        self.sample = (torch.empty(0),) * 3
-        self.reset()
-
-    def reset(self) -> None:
-        self.remainder.zero_()
-        self.momentum.zero_()
-        # Until there are gradients, weights are compared by their size within their matrix.
-        self.importance = (self.rows.fill_(1) / (self.size.square() + TINY), self.columns.fill_(1).clone())
-
-    @property
-    def weights(self) -> Tensor:
-        whole = self._joined if len(self._members) > 1 else local(self._members[0])
-        *_, rows, columns = local(self._members[0]).shape
-        return whole.view(-1, rows, columns)
-
-    @property
-    def whole_count(self) -> int:
-        """The number of its weights, summed over all processes."""
-        return sum(weight.numel() for weight in self._members)
-
-    def choose_sample(self, share: float) -> None:
-        """Picks a stratified random sample of the weights, to estimate quantiles. All processes pick equally many."""
-        held, count = self.weights, max(1, round(self.whole_count * share))
-        offsets = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(count))
-        places = ((torch.arange(count) + offsets) * (held.numel() / count)).long().clamp_max(held.numel() - 1)
-        _, rows, columns = held.shape
-        row, column = places // columns, places // (rows * columns) * columns + places % columns
-        self.sample = (places.to(held.device), row.to(held.device), column.to(held.device))
-
-    def sampled_scores(self) -> Tensor:
-        place, row, column = self.sample
-        latent: Tensor = self.weights.take(place).float() + self.remainder.take(place)
-        importance: Tensor = self.importance[0].take(row) * self.importance[1].take(column)
-        return latent.square() * importance
-
-
-def _stacks(matrices: Iterable[Matrix]) -> list[_Stack]:
-    alike: dict[object, list[Matrix]] = {}
-    for member in matrices:
-        weight = member.weight
-        kind = id(weight) if isinstance(weight, DTensor) else (weight.shape, member.transposed)  # FSDP owns its memory.
-        alike.setdefault(kind, []).append(member)
-    stacks = []
-    for members in alike.values():
-        weight = members[0].weight
-        remaining, most = iter(members), max(1, _STACK_WEIGHTS[weight.device.type] // weight.numel())
-        while batch := list(itertools.islice(remaining, most)):
-            stacks.append(_Stack(batch))
-    return stacks
-
-
-class PruningOptimizer:
+class LatentOptimizer:
     def __init__(
         self,
         matrices: Iterable[Matrix],
@@ -152,9 +80,13 @@ class PruningOptimizer:
         pattern: Pattern | None,
         ranks: Ranks,
         compiled: Callable[..., Callable[..., Any]],
+        group_size: int | None = None,
     ) -> None:
+        """With a `group_size` it quantizes, and its grids must be fitted or restored before the first step."""
         self._recipe, self._pattern, self._ranks = recipe, pattern, ranks
-        self._stacks = _stacks(matrices)
+        self._stacks = stacks_of(matrices, group_size)
+        self._places = {id(weight): (stack, i) for stack in self._stacks for i, weight in enumerate(stack.members)}
+        self._squared_errors = compiled(quantization.squared_errors, dynamic=True)
         self._correct, self._update = compiled(step_size.correct, dynamic=True), compiled(_update, dynamic=True)
         self._threshold: Tensor | None = None
         self.steps = 0
@@ -183,14 +115,38 @@ class PruningOptimizer:
 
     def freeze_mask(self) -> None:
         self._threshold = None
+        for stack in self._stacks:
+            if stack.grids is not None:
+                stack.remainder.masked_fill_(stack.weights == 0, 0)
+
+    @torch.no_grad()
+    def fit_grids(self) -> None:
+        """From the next step on, rounds to grids that suit the latent weights as they are now."""
+        for stack in self._stacks:
+            assert stack.grids is not None
+            kept = torch.where(stack.weights == 0, 0, stack.weights.float() + stack.remainder)
+            quantization.fit(kept, stack.grids, self._recipe.clipping, self._squared_errors)
+
+    def grids_of(self, weight: Tensor) -> Grids:
+        """A view of the grids of this process's shard of a matrix."""
+        stack, index = self._places[id(weight)]
+        assert stack.grids is not None
+        return Grids(stack.grids.scales[index], stack.grids.group_size)
+
+    def storable_latent(self, weight: Tensor) -> Tensor:
+        """What a checkpoint keeps of this process's shard of a quantized matrix."""
+        stack, index = self._places[id(weight)]
+        return quantization.storable_latent(stack.weights[index], stack.remainder[index], self.grids_of(weight))
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Applies the gradients accumulated since the last step. A learning `rate` of 0 only applies the threshold."""
+        """Applies the gradients accumulated since the last step. A learning `rate` of 0 only masks and rounds."""
         self.steps += rate > 0
         share = 1 / min(self.steps, step_size.MEMORY_STEPS) if rate > 0 else 0.0
         decay = max(0.0, 1 - rate * self._recipe.pruned_decay)
-        scalars = torch.tensor([self._recipe.momentum, decay, 0], device=self._ranks.device)
+        scalars = torch.tensor(
+            [self._recipe.momentum, decay, 0, self.steps * _GOLDEN_RATIO % 1], device=self._ranks.device
+        )
         if self._threshold is not None:
             scalars[2] = self._threshold
         correction = scalars.new_full((), share)
@@ -207,6 +163,7 @@ class PruningOptimizer:
                 scalars,
                 self._pattern,
                 stack.transposed,
+                stack.grids,
             )
 
     def _weigh_importance(self) -> None:

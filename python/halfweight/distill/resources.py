@@ -12,6 +12,7 @@ from halfweight import _native
 from halfweight.base.units import size_text
 from halfweight.distill import loading
 from halfweight.distill.anatomy import blocks_of, embedding_shape, matrices_of, text_config, weight_count
+from halfweight.distill.quantized_checkpoint import group_size_for
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.settings import Settings
 from halfweight.distill.workspace import Workspace
@@ -42,10 +43,12 @@ class RunPlan:
     compiles: bool
     hidden_size: int
     vocab_size: int
-    pruned_matrices: int
-    pruned_weights: int
+    trained_matrices: int
+    trained_weights: int
     first_sparsity: float
     """The sparsity of the model that training starts from."""
+    group_size: int | None
+    """The weights in an int4 group, or None if the run does not quantize."""
 
 
 def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
@@ -58,6 +61,7 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
     if not 16 <= window <= context:
         raise InvalidArgument(f"--window is {window}: give from 16 to the model's context of {context} tokens")
     _check_divisible(model, ranks.count)
+    group_size = group_size_for(model, settings.group_size) if settings.quantizes else None
     if ranks.is_first:
         _check_disk(weights * loading.stored_dtype(settings.source).itemsize, workspace)
 
@@ -71,7 +75,7 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
     wanted = min(
         wanted if on_gpu else _CPU_PASS_TOKENS, (settings.tokens or math.inf) / _STEPS_OF_A_SMALL_BUDGET / ranks.count
     )
-    fitting, recomputes = _fit(model, settings, window, compiles, ranks)
+    fitting, recomputes = _fit(model, settings, window, compiles, group_size, ranks)
     matrices = matrices_of(model)
     return RunPlan(
         window=window,
@@ -80,19 +84,24 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
         compiles=compiles,
         hidden_size=embedding_shape(model)[1],
         vocab_size=embedding_shape(model)[0],
-        pruned_matrices=len(matrices),
-        pruned_weights=sum(matrix.weight.numel() for matrix in matrices),
+        trained_matrices=len(matrices),
+        trained_weights=sum(matrix.weight.numel() for matrix in matrices),
         first_sparsity=_first_sparsity(settings),
+        group_size=group_size,
     )
 
 
-def _fit(model: PreTrainedModel, settings: Settings, window: int, compiles: bool, ranks: Ranks) -> tuple[int, bool]:
+def _fit(
+    model: PreTrainedModel, settings: Settings, window: int, compiles: bool, group_size: int | None, ranks: Ranks
+) -> tuple[int, bool]:
     """How many rows a pass has room for, and whether that takes recomputing. All processes get the same answer."""
     weights, matrices, blocks = weight_count(model), matrices_of(model), len(blocks_of(model))
     trained = sum(matrix.weight.numel() for matrix in matrices)
     # The teacher and the student, and the optimizer's two tensors. FSDP also gathers some weights whole.
     gathered = 3 * (weights - trained) + 4 * trained // blocks if ranks.count > 1 else 0
     fixed = ((2 * weights + 2 * trained) // ranks.count + gathered) * ranks.dtype.itemsize
+    if group_size is not None:
+        fixed += 4 * trained // group_size // ranks.count  # A float32 scale for each group.
     checkpoint = weights * loading.stored_dtype(settings.source).itemsize
     host = _native.available_host_memory()
     if ranks.device.type == "cuda":
@@ -169,7 +178,7 @@ def _first_sparsity(settings: Settings) -> float:
     shares = [(weight[..., :: max(1, weight.shape[-2] // 64), :] == 0).float().mean().item() for weight in weights]
     present = statistics.fmean(shares, [weight.numel() for weight in weights])
     wanted, margin = settings.share_of_zeros, 0.005  # Dense checkpoints have a few zeros by chance.
-    if wanted is None and present < margin:
+    if wanted is None and settings.start is not None and present < margin:
         raise InvalidArgument(f"{settings.start} is not pruned: give --sparsity, or leave --start out")
     if wanted is not None and settings.start is None and present > max(wanted - margin, margin):
         raise InvalidArgument(

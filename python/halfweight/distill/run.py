@@ -10,7 +10,7 @@ import torch
 
 from halfweight import _native
 from halfweight.base.progress import Progress, no_progress
-from halfweight.distill import text
+from halfweight.distill import quantized_checkpoint, text
 from halfweight.distill.ranks import Ranks, joined
 from halfweight.distill.resources import RunPlan, plan_run
 from halfweight.distill.settings import Settings
@@ -22,7 +22,7 @@ from halfweight.tokenizer import find_tokenizer, require
 _COMPILER_SETTINGS = {
     "suppress_errors": True,  # Without a C compiler, or for an unusual model, the same code runs uncompiled.
     "recompile_limit": 64,  # A model may have several kinds of block.
-    "specialize_int": True,  # The sizes of an N:M pattern are constants of the optimizer's kernel.
+    "specialize_int": True,  # The sizes of an N:M pattern and of an int4 group are constants of the optimizer's kernel.
 }
 
 
@@ -34,6 +34,7 @@ class Report:
     matrices: int
     weights: int
     zeros: int
+    group_size: int | None
     steps: int
     trained_tokens: int
     written_tokens: int
@@ -67,7 +68,7 @@ def distill(
                 report = _run(settings, workspace, ranks, progress, tell)
                 ranks.wait_for_all()
                 if ranks.is_first and workspace.checkpoint:
-                    describe(report, workspace.checkpoint)
+                    describe(report, workspace.result)
                     workspace.publish()
             except (KeyboardInterrupt, SystemExit):
                 tell(f"stopped: repeat the command to resume, or delete {workspace.folder}")
@@ -108,18 +109,24 @@ def _run(
     )
     state, checkpoint = workspace.state, workspace.checkpoint
     assert checkpoint is not None
+    if plan.group_size is not None:
+        if ranks.is_first:
+            gc.collect()  # Frees the GPU of the models.
+            quantized_checkpoint.write_output(checkpoint, workspace.result, plan.group_size, ranks.device)
+        ranks.wait_for_all()
     if _native.verdict_of(worst := max(kl.values())) is _native.Verdict.badly_hurt:
         raise Error(
-            f"the model is badly hurt, with a held-out KL of {worst:.2f}, so it stays in {checkpoint} and is not the "
-            f"output: delete {workspace.folder}, and ask for less sparsity or give a larger budget"
+            f"the model is badly hurt, with a held-out KL of {worst:.2f}, so it stays in {workspace.result} and is "
+            f"not the output: delete {workspace.folder}, and {settings.remedy}"
         )
     return Report(
         device=ranks.device.type,
         device_name=device,
         processes=ranks.count,
-        matrices=plan.pruned_matrices,
-        weights=plan.pruned_weights,
+        matrices=plan.trained_matrices,
+        weights=plan.trained_weights,
         zeros=zeros,
+        group_size=plan.group_size,
         steps=state.steps,
         trained_tokens=state.tokens,
         written_tokens=rows.written_tokens,
@@ -128,7 +135,7 @@ def _run(
         tokens_per_second=state.tokens / state.training_seconds,
         back_offs=state.back_offs,
         held_out_kl=kl,
-        bytes=sum(path.stat().st_size for path in checkpoint.glob("*.safetensors")),
+        bytes=sum(path.stat().st_size for path in workspace.result.glob("*.safetensors")),
         seconds=workspace.seconds,
     )
 

@@ -22,12 +22,16 @@ class Schedule:
         # The learning rate is lower in a wider model, where more weights add their changes to each output. It is also
         # lower for a step of fewer tokens, whose gradient is noisier.
         caution = TUNED_WIDTH / self.hidden_size * min(1.0, step_tokens / TUNED_STEP_TOKENS)
-        peak: float = self._recipe.rate * caution**0.5 / 2**back_offs
+        rate = self._recipe.rate if self.settings.prunes else self._recipe.quantizing_rate
+        peak: float = rate * caution**0.5 / 2**back_offs
         decay = max(1 - progress, 1e-3) / (1 - self._recipe.cooling_starts)
         return peak * min((steps_since_start + 1) / _WARM_UP_STEPS, 1, decay)
 
     def mask_moves(self, progress: float) -> bool:
         return self.settings.sparsity is not None and progress < self._recipe.mask_freezes
+
+    def grids_move(self, progress: float) -> bool:
+        return self.settings.quantizes and (progress < self._recipe.grids_freeze or self.mask_moves(progress))
 
     def quantile(self, progress: float) -> float:
         """The quantile of the scores below which weights are pruned, on a cubic schedule."""

@@ -27,6 +27,8 @@ class Recipe:
 
     rate: float = 8e-4
     """The peak learning rate, relative to the RMS of each matrix, at `TUNED_WIDTH` and `TUNED_STEP_TOKENS`."""
+    quantizing_rate: float = 3e-4
+    """The same for a run that only quantizes. Its weights need to move no further than to the next level."""
     momentum: float = 0.9
     pruning_ends: float = 0.8
     """The sparsity grows until this point, quickly at first (Zhu and Gupta, arXiv 1710.01878)."""
@@ -38,6 +40,10 @@ class Recipe:
     """Pulls pruned weights towards 0, so that only a lasting gradient brings one back (SR-STE, arXiv 2102.04010)."""
     importance_power: float = 0.5
     """A weight's score is its square, times the running mean square of its momentum to this power."""
+    clipping: float = 0.25
+    """The search for a group's grid tries scales that clip its largest weight by up to this share."""
+    grids_freeze: float = 0.85
+    """Until this point, and as long as the mask moves, the grids are fitted to the latent weights every few steps."""
     writing_share: float = 0.2
     """The share of a budget in minutes that the model spends on writing its training text."""
     epochs: int = 3
@@ -53,7 +59,11 @@ class Settings:
     source: Path
     out: Path
     sparsity: float | Pattern | None = 0.5
-    """None keeps the zeros of `start` where they are."""
+    """None keeps the zeros of `start`, or else of `source`, where they are."""
+    quantizes: bool = False
+    """Whether the output's values are int4."""
+    group_size: int | None = None
+    """None is the largest that suits the model."""
     start: Path | None = None
     """A pruned copy of the source to train, in place of the source itself."""
     minutes: float | None = None
@@ -70,6 +80,8 @@ class Settings:
             raise InvalidArgument("there are two budgets: give either --minutes or --tokens")
         if self.minutes is not None and not 0 < self.minutes < math.inf:
             raise InvalidArgument(f"--minutes is {self.minutes}: give a number above 0")
+        if self.group_size is not None and not self.quantizes:
+            raise InvalidArgument(f"--group-size is {self.group_size}, but nothing is quantized: give --values int4")
         if isinstance(self.sparsity, Pattern):
             if not 0 < self.sparsity.kept < self.sparsity.group <= _LARGEST_GROUP:
                 raise InvalidArgument(f"--sparsity is {self.sparsity}: give N:M with 0 < N < M <= {_LARGEST_GROUP}")
@@ -82,6 +94,16 @@ class Settings:
         return None if self.tokens is not None else 60 * (self.minutes or DEFAULT_MINUTES)
 
     @property
+    def prunes(self) -> bool:
+        """Whether the run makes zeros, or wins back what those of `start` cost."""
+        return self.sparsity is not None or self.start is not None
+
+    @property
+    def remedy(self) -> str:
+        """How to get a better model."""
+        return "give distill a larger budget" + ", or ask for less sparsity" * self.prunes
+
+    @property
     def share_of_zeros(self) -> float | None:
         return 1 - self.sparsity.kept / self.sparsity.group if isinstance(self.sparsity, Pattern) else self.sparsity
 
@@ -91,6 +113,8 @@ class Settings:
         return {
             **{name: path and str(path.resolve()) for name, path in (paths | {"--tokenizer": self.tokenizer}).items()},
             "--sparsity": self.sparsity and str(self.sparsity),
+            "--values": "int4" if self.quantizes else None,
+            "--group-size": self.group_size,
             "--window": self.window,
             "--seed": self.seed,
         }

@@ -1,4 +1,4 @@
-"""The teacher, which is the frozen source model, the student, which is being pruned, and the loss between them."""
+"""The teacher, which is the frozen source model, the student, which is being compressed, and the loss between them."""
 
 import contextlib
 import functools
@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from halfweight.distill import loading
 from halfweight.distill.anatomy import blocks_of, matrices_of
-from halfweight.distill.optimizer import local
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import RunPlan
 from halfweight.distill.settings import Settings
+from halfweight.distill.shards import gathered, local, shard_of
 from halfweight.writing import Document
 
 
@@ -79,30 +79,30 @@ class TeacherStudent:
         return {kind: torch.cat(parts).mean().item() for kind, parts in sums.items()}
 
     @torch.no_grad()
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, values_of: Callable[[Tensor], Tensor] = local) -> None:
         """Writes the student as a checkpoint. Every process calls it, and the first writes.
 
         The matrices go into a fresh copy of the stored model, so that all other tensors keep their types and bits.
+        `values_of` gives what is stored for this process's shard of a matrix.
         """
         settings = self._settings
         stored = loading.load(settings.start or settings.source) if self._ranks.is_first else None
         targets = matrices_of(stored) if stored is not None else []
         for number, matrix in enumerate(matrices_of(self.student)):
-            whole = matrix.weight.full_tensor() if isinstance(matrix.weight, DTensor) else matrix.weight
+            whole = gathered(values_of(matrix.weight), matrix.weight)
             if targets:
                 target = targets[number].weight
                 target.data = whole.to("cpu", target.dtype, copy=True)
         if stored is not None:
-            loading.save(stored, folder, source=settings.source, tokenizer=settings.tokenizer)
+            loading.save(
+                stored, folder, source=settings.source, tokenizer=settings.tokenizer, module_names=settings.quantizes
+            )
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
         """Gives the student the matrices of a checkpoint."""
         for matrix, saved in zip(matrices_of(self.student), matrices_of(loading.load(folder)), strict=True):
-            weight, values = matrix.weight, saved.weight.detach()
-            if isinstance(weight, DTensor):
-                values = distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
-            local(weight).copy_(local(values))
+            local(matrix.weight).copy_(shard_of(saved.weight.detach(), matrix.weight))
 
     def _place(self, model: PreTrainedModel, *, recomputes: bool) -> None:
         """Moves a model to its device, or shards it among those of all processes."""
@@ -115,7 +115,7 @@ class TeacherStudent:
             nn.Module.to(model, self._ranks.device)
             return
         mesh = init_device_mesh(self._ranks.device.type, (self._ranks.count,))
-        # A process holds all inputs of some outputs, and so whole groups of an N:M pattern and a part of every expert.
+        # A process holds all inputs of some outputs, and so whole groups (N:M or int4) and a part of every expert.
         dimensions = {id(matrix.weight): matrix.output_dimension for matrix in matrices_of(model)}
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh, shard_placement_fn=lambda weight: Shard(dimensions.get(id(weight), 0)))

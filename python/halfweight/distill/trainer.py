@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 
 from halfweight.base.progress import Progress
+from halfweight.distill import quantized_checkpoint
 from halfweight.distill.anatomy import matrices_of
 from halfweight.distill.guard import DivergenceGuard
-from halfweight.distill.optimizer import PruningOptimizer
+from halfweight.distill.optimizer import LatentOptimizer
+from halfweight.distill.quantization import Grids
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import RunPlan
 from halfweight.distill.schedule import Schedule, advanced
@@ -24,7 +26,8 @@ from halfweight.errors import Error
 # A run takes at most about this many steps. A longer one accumulates the gradients of several passes in each step.
 _WANTED_STEPS = 3000
 _MOST_PASSES = 32
-_STEPS_BETWEEN_THRESHOLDS = 8
+# The threshold of the mask and the grids of int4 are brought up to date this often.
+_STEPS_BETWEEN_FITS = 8
 _MOST_BACK_OFFS = 3
 _REPORTS = 10
 # Checkpoints take about a twentieth of the time, but are at least and at most this many seconds apart.
@@ -55,7 +58,10 @@ class Trainer:
         self.models = TeacherStudent(settings, plan, ranks)
         pattern = settings.sparsity if isinstance(settings.sparsity, Pattern) else None
         matrices = matrices_of(self.models.student)
-        self.optimizer = PruningOptimizer(matrices, settings.recipe, pattern, ranks, self.models.compiled)
+        self.optimizer = LatentOptimizer(
+            matrices, settings.recipe, pattern, ranks, self.models.compiled, plan.group_size
+        )
+        self._weights = [matrix.weight for matrix in matrices]
         self._schedule = Schedule(settings, plan.hidden_size, plan.first_sparsity)
         self.state = dataclasses.replace(workspace.state)
         self._checkpoint_interval = CHECKPOINT_SECONDS[0]
@@ -94,10 +100,20 @@ class Trainer:
         return self._report()
 
     def begin(self) -> None:
-        """Makes the first few zeros, unless the student has been trained already."""
+        """Makes the first few zeros, unless the student has been trained already. If quantizing, rounds it."""
+        if self._settings.quantizes and (checkpoint := self._workspace.checkpoint):
+            quantized_checkpoint.restore_grids(checkpoint, self._weights, self._grids)
+        elif self._settings.quantizes:
+            self.optimizer.fit_grids()
         if self.state.steps == 0 and self._schedule.mask_moves(0):
             self.optimizer.aim_at(self._schedule.quantile(0))
             self.optimizer.step(0)
+        elif self._settings.quantizes:
+            self.optimizer.step(0)
+
+    @property
+    def _grids(self) -> list[Grids]:
+        return [self.optimizer.grids_of(weight) for weight in self._weights]
 
     def step(self) -> float:
         """Takes one optimizer step, and returns the mean KL divergence on its rows."""
@@ -127,10 +143,13 @@ class Trainer:
 
     def _update(self, step_tokens: int) -> None:
         optimizer, schedule, progress = self.optimizer, self._schedule, self.state.progress
-        # A short run moves far in each step, so it needs a new threshold for each.
-        every = max(1, min(_STEPS_BETWEEN_THRESHOLDS, int(self.state.steps / max(progress, 1e-9)) // 100))
-        if schedule.mask_moves(progress) and optimizer.steps >= 2 and optimizer.steps % every == 0:
-            optimizer.aim_at(schedule.quantile(progress))
+        # A short run moves far in each step, so it needs a new threshold and new grids for each.
+        every = max(1, min(_STEPS_BETWEEN_FITS, int(self.state.steps / max(progress, 1e-9)) // 100))
+        if optimizer.steps >= 2 and optimizer.steps % every == 0:
+            if schedule.mask_moves(progress):
+                optimizer.aim_at(schedule.quantile(progress))
+            if schedule.grids_move(progress):
+                optimizer.fit_grids()
         optimizer.step(schedule.rate(progress, optimizer.steps, step_tokens, self.state.back_offs))
 
     def _settle_mask(self, before: float) -> None:
@@ -141,7 +160,7 @@ class Trainer:
             self.optimizer.freeze_mask()
 
     def _deadline(self, budget: float) -> float:
-        closing = _CLOSING_SECONDS + _CLOSING_SECONDS_A_WEIGHT * self._plan.pruned_weights
+        closing = _CLOSING_SECONDS + _CLOSING_SECONDS_A_WEIGHT * self._plan.trained_weights
         return max(budget - closing, 0.8 * budget)
 
     def _report(self) -> dict[str, float] | None:
@@ -149,13 +168,13 @@ class Trainer:
         state, plan = self.state, self._plan
         kl = self.models.held_out_kl(self._text.held_out, plan.rows * plan.window)
         kl = dict(zip(kl, self._ranks.mean(list(kl.values())), strict=True))
-        zeros = self.optimizer.zero_count() / plan.pruned_weights
+        zeros = f"{self.optimizer.zero_count() / plan.trained_weights:.1%} zeros, " if self._settings.prunes else ""
         left = state.training_seconds * (1 - state.progress) / max(state.progress, 1e-9)
         if (budget := self._settings.seconds) is not None and state.progress < 1:
             left = max(budget - self._workspace.seconds, 0)
         figures = " and ".join(f"{value:.3f} on {kind}" for kind, value in kl.items())
         self._tell(
-            f"{state.progress:4.0%}: {zeros:.1%} zeros, held-out KL {figures}, "
+            f"{state.progress:4.0%}: {zeros}held-out KL {figures}, "
             f"{state.tokens / state.training_seconds:,.0f} tokens/s, {int(left) // 60}:{int(left) % 60:02} left"
         )
         return kl if all(map(math.isfinite, kl.values())) else None
@@ -165,7 +184,12 @@ class Trainer:
         if workspace.checkpoint is not None and workspace.state.steps == state.steps:
             return  # A finished run was resumed.
         state.checkpoint = f"checkpoint-{state.steps}"
-        self.models.save(workspace.folder / state.checkpoint)
+        folder = workspace.folder / state.checkpoint
+        if self._settings.quantizes:
+            self.models.save(folder, self.optimizer.storable_latent)
+            quantized_checkpoint.save_grids(folder, self._weights, self._grids, self._ranks)
+        else:
+            self.models.save(folder)
         workspace.state = dataclasses.replace(state)
         if self._ranks.is_first:
             workspace.save()
@@ -178,7 +202,7 @@ class Trainer:
         if workspace.state.back_offs >= _MOST_BACK_OFFS:
             raise Error(
                 f"training diverged {_MOST_BACK_OFFS + 1} times, at ever lower rates, so no model was written: "
-                f"delete {workspace.folder}, and ask for less sparsity or give a larger budget"
+                f"delete {workspace.folder}, and {settings.remedy}"
             )
         workspace.state.back_offs += 1
         if self._ranks.is_first:

@@ -42,7 +42,7 @@ class Workspace:
 
     def __init__(self, settings: Settings, started: float) -> None:
         """`started` is when the command started, by `time.monotonic`."""
-        self._identity = settings.identity()
+        self._identity, self._quantizes = settings.identity(), settings.quantizes
         self._out = Path(os.path.normpath(settings.out.absolute()))
         self._started = started
         self.folder = self._out.with_name(self._out.name + ".distilling")
@@ -104,14 +104,19 @@ class Workspace:
     def checkpoint(self) -> Path | None:
         return None if self.state.checkpoint is None else self.folder / self.state.checkpoint
 
-    def publish(self) -> None:
-        """Makes the last checkpoint the output, and removes the rest."""
+    @property
+    def result(self) -> Path:
+        """The folder that becomes the output: the last checkpoint, or the quantized model that is made from it."""
         assert self.checkpoint is not None
+        return self.folder / "quantized" if self._quantizes else self.checkpoint
+
+    def publish(self) -> None:
+        """Makes the result the output, and removes the rest."""
         try:
-            self.checkpoint.rename(self._out)
+            self.result.rename(self._out)
         except OSError as error:
             raise Error(
-                f"cannot name the output {self._out}: {error.strerror}; it is complete in {self.checkpoint}"
+                f"cannot name the output {self._out}: {error.strerror}; it is complete in {self.result}"
             ) from None
         shutil.rmtree(self.folder)
 

@@ -17,7 +17,14 @@ from halfweight.quality import Quality
 
 _NAME = "README.md"
 _TAG = "halfweight"
-_TITLES = {"prune": "pruned", "distill": "pruned and distilled"}
+_USE_WHEN_PRUNED = (
+    "This is an ordinary checkpoint with zeros among its weights, so whatever loads its source loads it too. "
+    "halfweight keeps the zeros out of memory:"
+)
+_USE_WHEN_QUANTIZED = (
+    "This checkpoint has the format of compressed-tensors. vLLM reads that, and so does transformers if the "
+    "`compressed-tensors` package is installed. To serve it with halfweight:"
+)
 # The fields of the source's card that are copied to the new one.
 _INHERITED = ("license_name", "license_link", "language")
 
@@ -26,11 +33,13 @@ _INHERITED = ("license_name", "license_link", "language")
 class Card:
     source: Path
     """The folder that `hub.model_folder` gave."""
-    command: Literal["prune", "distill"]
+    command: Literal["prune", "quantize", "distill"]
     method: str
     """A sentence or two on what was done, as plain text."""
     settings: Mapping[str, object]
     """Settings that are None are left out, and a path is shown only as "a local file"."""
+    changes: Sequence[str] = ("pruned",)
+    """Which of "pruned", "quantized" and "distilled" the model is, for its title and tags."""
 
     def write(self, out: Path, quality: Quality | None = None) -> None:
         """Writes the card whole, in place of any earlier one. Without figures, it says that there are none."""
@@ -53,14 +62,15 @@ class Card:
             license=origin.license,
             library_name="transformers",
             pipeline_tag="text-generation",
-            tags=[_TAG, "pruned", *["distilled"] * (self.command == "distill")],
+            tags=[_TAG, *self.changes],
             **{name: inherited[name] for name in _INHERITED if _is_text(inherited.get(name))},
         )
         title = _escaped(base.rpartition("/")[2]) if base else "A language model"
+        changes = " and ".join(filter(None, (", ".join(self.changes[:-1]), self.changes[-1])))
         settings = [(name, _shown(value)) for name, value in self.settings.items() if value is not None]
         sections = [
             f"---\n{metadata.to_yaml()}\n---",
-            f"# {title}, {_TITLES[self.command]}",
+            f"# {title}, {changes}",
             f"{_escaped(self.method)} It was made by `halfweight {self.command}`, version {_native.__version__}.",
             "## Source",
             _source_text(origin, base),
@@ -69,8 +79,7 @@ class Card:
             "## What it cost",
             *_cost_text(measured),
             "## Use",
-            "This is an ordinary checkpoint with zeros among its weights, so whatever loads its source loads it too. "
-            "halfweight keeps the zeros out of memory:",
+            _USE_WHEN_QUANTIZED if "quantized" in self.changes else _USE_WHEN_PRUNED,
             "```sh\nhalfweight serve THIS_MODEL\n```",
         ]
         return "\n\n".join(sections) + "\n"

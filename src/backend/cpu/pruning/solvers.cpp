@@ -60,24 +60,40 @@ class SweepSolver final : public pruning::SweepSolver {
   }
 
   void sweep(const pruning::Choice& choice) override {
+    settle_band([&](std::int64_t row) { pruning::sweep_row(band_, row, choice); });
+  }
+
+  void set_grids(std::span<const format::LevelGrid> of_groups, std::span<const std::int32_t> column_groups) override {
+    grids_ = {of_groups.data(), column_groups.data(), std::ssize(of_groups) / band_.rows};
+  }
+
+  void round(int first, int width) override {
+    band_.first = first;
+    band_.width = width;
+    settle_band([&](std::int64_t row) { pruning::round_row(band_, row, grids_); });
+  }
+
+  void finish() override {}
+
+ private:
+  /// Calls `settle_row` for each row, and passes the errors that it leaves on to the columns after the band.
+  void settle_band(const auto& settle_row) {
     const pruning::Band& now = band_;
     const DenseView shares{now.factor + now.at(now.first, now.width), now.columns - now.end(), now.width, now.columns};
     run_tasks(ceil_div(now.rows, kRowsPerTask), [&](std::int64_t task) {
       const std::int64_t first = task * kRowsPerTask;
       const std::int64_t rows = std::min(kRowsPerTask, now.rows - first);
-      for (std::int64_t row = first; row < first + rows; ++row) pruning::sweep_row(now, row, choice);
+      for (std::int64_t row = first; row < first + rows; ++row) settle_row(row);
       if (shares.rows == 0) return;
       subtract_product(shares, {now.errors + (first * kBandColumns), now.width, rows, kBandColumns},
                        now.updates + now.at(first, now.width), now.columns);
     });
   }
 
-  void finish() override {}
-
- private:
   Buffer<float> scratch_;
   Buffer<Key> keys_;
   pruning::Band band_;
+  pruning::Grids grids_;
 };
 
 /// Its GEMMs run on the engine's kernels, which choose the processor's widest vectors at run time, unlike Eigen's.

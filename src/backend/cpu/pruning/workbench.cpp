@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 #include <ranges>
+#include <utility>
 
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/kernels/kernels.h"
@@ -73,6 +74,17 @@ class Hessian final : public pruning::Hessian {
     std::vector<double> diagonal(size_);
     for (std::int64_t i = 0; i < size_; ++i) diagonal[i] = values_.data()[i * (size_ + 1)];
     return diagonal;
+  }
+
+  void reorder(std::span<const std::int32_t> order) override {
+    Buffer<float> reordered = checked_buffer(size_ * size_);
+    run_tasks(size_, [&](std::int64_t column) {
+      for (std::int64_t row = 0; row <= column; ++row) {
+        reordered.data()[(column * size_) + row] =
+            pruning::reordered_sum(values_.data(), size_, order.data(), row, column);
+      }
+    });
+    values_ = std::move(reordered);
   }
 
   bool factorize(float scale, std::span<const float> diagonal) override {

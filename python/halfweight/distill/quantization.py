@@ -1,0 +1,95 @@
+"""Rounds weights to int4 for training.
+
+A group of consecutive weights in a row has a grid: its scale times the integers from -8 to 7. A scale may
+be negative, so that the longer side of the grid points to the group's largest weight.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfweight.distill.rounding import rounded_to
+
+_LOWEST_STEP, _HIGHEST_STEP = -8, 7
+# As in `halfweight quantize`, the search for a scale tries this many multiples of the one that puts the group's largest
+# weight at -8, from this multiple down.
+_CANDIDATES, _LARGEST_MULTIPLE = 16, 1.125
+# The least positive float16, and the largest that is also a bfloat16.
+_LEAST_SCALE, _LARGEST_STORED = 2.0**-24, 65280.0
+# Rounding a weight to bfloat16 moves it by less than a tenth of its grid's scale, so from here it keeps its level.
+_SAFE_DISTANCE = 0.4
+_BITS_THAT_FLOAT16_DROPS = 13
+
+
+class Grids(NamedTuple):
+    """The grids of a matrix or a stack of them."""
+
+    scales: Tensor
+    """In float32, of ... x rows x groups x 1."""
+    group_size: int
+
+
+def _steps(weights: Tensor, grids: Grids) -> Tensor:
+    """For each weight, the integer of its nearest grid value. The result has a dimension for the groups."""
+    exact = weights.float().unflatten(-1, (-1, grids.group_size)) / grids.scales
+    steps: Tensor = exact.round().clamp(_LOWEST_STEP, _HIGHEST_STEP)
+    return steps
+
+
+def levels(weights: Tensor, grids: Grids) -> Tensor:
+    """Each weight's place in its grid, from 0 to 15, as a checkpoint stores it."""
+    return (_steps(weights, grids) - _LOWEST_STEP).flatten(-2).to(torch.uint8)
+
+
+def rounded(weights: Tensor, grids: Grids, dtype: torch.dtype) -> Tensor:
+    """The nearest value of each weight's grid, as `dtype` holds it, which is float32 or bfloat16. It is a float32."""
+    return rounded_to((_steps(weights, grids) * grids.scales).flatten(-2), dtype)
+
+
+def dithered(values: Tensor, dither: Tensor) -> Tensor:
+    """Rounds float32 values to float16's precision, away from 0 if that is nearer than `dither` of the gap.
+
+    As `dither` takes all values from 0 to 1 in turn, changes that are smaller than the gap add up and are not lost.
+    """
+    gap = 1 << _BITS_THAT_FLOAT16_DROPS
+    return ((values.view(torch.int32) + (dither * (gap - 1)).int()) & -gap).view(torch.float32)
+
+
+def squared_errors(weights: Tensor, grids: Grids) -> Tensor:
+    """The sum of the squared rounding errors of each group."""
+    errors: Tensor = weights.unflatten(-1, (-1, grids.group_size)) - _steps(weights, grids) * grids.scales
+    return errors.square().sum(-1, keepdim=True)
+
+
+def fit(weights: Tensor, grids: Grids, clipping: float, errors_of: Callable[[Tensor, Grids], Tensor]) -> None:
+    """Sets each scale to the candidate that rounds its group best. `errors_of` is `squared_errors`, perhaps compiled.
+
+    The finest candidate spans only `1 - clipping` of the group's largest weight.
+    """
+    lowest, highest = weights.unflatten(-1, (-1, grids.group_size)).aminmax(dim=-1, keepdim=True)
+    spanning = torch.where(highest > -lowest, highest, lowest) / _LOWEST_STEP
+    least = torch.full_like(spanning, torch.inf)
+    for multiple in torch.linspace(_LARGEST_MULTIPLE, 1 - clipping, _CANDIDATES).tolist():
+        scales = _storable(spanning * multiple)
+        scales = torch.where(scales == 0, _LEAST_SCALE, scales)
+        errors = errors_of(weights, Grids(scales, grids.group_size))
+        torch.where(errors < least, scales, grids.scales, out=grids.scales)
+        least = torch.minimum(errors, least)
+
+
+def storable_latent(weights: Tensor, remainder: Tensor, grids: Grids) -> Tensor:
+    """The latent weights in 16 bits. One that would then round to another level than the model's is moved nearer."""
+    reach = (_SAFE_DISTANCE * grids.scales.abs()).repeat_interleave(grids.group_size, -1).flatten(-2)
+    exact, wanted = rounded(weights, grids, torch.float32), levels(weights, grids)
+    result = _storable(exact)
+    for better in (exact + remainder.float().clamp(-reach, reach), weights.float() + remainder):
+        stored = _storable(better)
+        result = torch.where(levels(stored, grids) == wanted, stored, result)
+    return result
+
+
+def _storable(values: Tensor) -> Tensor:
+    """Rounds to numbers that bfloat16 and float16 both hold, so that no checkpoint or engine rounds them again."""
+    return values.clamp(-_LARGEST_STORED, _LARGEST_STORED).bfloat16().half().float()

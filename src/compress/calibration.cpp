@@ -1,0 +1,153 @@
+#include "compress/calibration.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "base/portable.h"
+#include "base/text.h"
+#include "checkpoint/json.h"
+#include "engine/validation.h"
+#include "halfweight/error.h"
+
+namespace halfweight {
+namespace {
+
+// 64 times what the papers use.
+constexpr std::int64_t kMaxTokens = 1 << 24;
+constexpr std::string_view kRemedy = "lower --samples or --window";
+// A batch is one call of the back end. On the GPU, it is long enough to repay unpacking weights and updating Hessians.
+constexpr int kCpuBatchTokens = 1024;
+constexpr int kGpuBatchTokens = 8192;
+constexpr int kBatchWindows = 32;
+
+// Returns the number of tokens in all windows.
+std::int64_t check_windows(const Windows& windows, const Model& model, Device device) {
+  std::int64_t tokens = 0;
+  for (const std::vector<Token>& window : windows) {
+    if (std::ssize(window) > model.max_positions) {
+      throw InvalidArgument(text("a calibration window has ", window.size(), " tokens, but the model's context is ",
+                                 model.max_positions, "; lower --window"));
+    }
+    check_tokens(window, "the calibration", model.plan.vocab_size);
+    tokens += std::ssize(window);
+  }
+  if (tokens == 0) throw InvalidArgument("the calibration windows hold no token; give some text, or none at all");
+  check_calibration_size(tokens, model, device);
+  return tokens;
+}
+
+void require_host_memory(std::int64_t tokens, const Model& model) {
+  require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
+                 text("a calibration of ", tokens, " tokens"), kRemedy);
+}
+
+void check_finite(const Plan& block, MatrixId id, const Tap& tap) {
+  if (std::ranges::all_of(tap.squares(), [](double sum) { return sum <= std::numeric_limits<float>::max(); })) return;
+  throw Error(
+      text("the input of ", shown(block.matrices[id].parts.front().weight), " overflowed during calibration; ",
+           block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
+}
+
+}  // namespace
+
+void check_calibration_size(std::int64_t tokens, const Model& model, Device device) {
+  if (tokens > kMaxTokens) {
+    throw InvalidArgument(
+        text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, "; ", kRemedy));
+  }
+  if (device == Device::kCpu) require_host_memory(tokens, model);
+}
+
+Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress)
+    : device_(device), workbench_(pruning::make_workbench(device)), hidden_size_(model.plan.hidden_size) {
+  const std::int64_t tokens = check_windows(windows, model, device);
+  plan_batches(windows);
+  const std::int64_t values = tokens * hidden_size_;
+  residual_ = workbench_->allocate_residual(values);
+  if (residual_.empty()) {
+    require_host_memory(tokens, model);
+    host_residual_ = Buffer<float>(values, Paging::kHuge);
+    residual_ = std::span(host_residual_.data(), values);
+  }
+
+  std::int64_t done = 0;
+  run(embedding_plan(model.plan), *model.tensors, {}, [&] {
+    if (progress) progress("Embedding calibration text", ++done, batches());
+  });
+}
+
+// Every batch reuses the KV cache's pages from the first on. A window that is longer than a batch fills whole batches,
+// and its last piece starts another. So every piece gets the same pages, and finds the window's earlier tokens there.
+void Calibration::plan_batches(const Windows& windows) {
+  const int batch_tokens = device_ == Device::kCuda ? kGpuBatchTokens : kCpuBatchTokens;
+  const auto longest = static_cast<int>(std::ranges::max_element(windows, {}, std::ranges::size)->size());
+  pages_.resize(ceil_div(longest, kPageTokens) + (batch_tokens / kPageTokens) + kBatchWindows);
+  std::iota(pages_.begin(), pages_.end(), 0);
+  options_ = {.max_slots = kBatchWindows, .max_samples = kBatchWindows, .max_positions = longest, .token_count = 1};
+
+  std::span<const int> free_pages;
+  for (const std::vector<Token>& window : windows) {
+    const auto length = static_cast<int>(window.size());
+    if (length > 0) ++windows_;
+    for (int position = 0; position < length; position += batch_tokens) {
+      const int count = std::min(batch_tokens, length - position);
+      if (batches_.empty() || std::ssize(batches_.back().tokens) + count > batch_tokens ||
+          batches_.back().segments.size() == kBatchWindows) {
+        batches_.emplace_back();
+        free_pages = pages_;
+      }
+      Step& batch = batches_.back();
+      const std::span<const int> pages = free_pages.first(ceil_div(position + count, kPageTokens));
+      free_pages = free_pages.subspan(pages.size());
+      batch.segments.push_back(
+          {.slot = static_cast<int>(batch.segments.size()), .position = position, .count = count, .pages = pages});
+      batch.tokens.insert(batch.tokens.end(), window.begin() + position, window.begin() + position + count);
+      options_.max_tokens = std::max(options_.max_tokens, static_cast<int>(batch.tokens.size()));
+    }
+  }
+}
+
+template <typename Kind>
+std::vector<std::unique_ptr<Kind>> Calibration::measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int),
+                                                        const Plan& block, const TensorSource& tensors,
+                                                        const Tick& tick) {
+  std::vector<std::unique_ptr<Kind>> owned;
+  std::vector<Tap*> taps;
+  taps.reserve(block.matrices.size());
+  for (const PlannedMatrix& matrix : block.matrices) {
+    taps.push_back(owned.emplace_back(std::invoke(make, workbench_, matrix.columns)).get());
+  }
+  run(block, tensors, taps, tick);
+  for (std::size_t i = 0; i < taps.size(); ++i) check_finite(block, i, *taps[i]);
+  return owned;
+}
+
+Squares Calibration::measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  Squares squares;
+  for (const auto& tap : measure(&pruning::Workbench::make_tap, block, tensors, tick))
+    squares.push_back(tap->squares());
+  return squares;
+}
+
+Hessians Calibration::measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  return measure(&pruning::Workbench::make_hessian, block, tensors, tick);
+}
+
+void Calibration::advance(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  run(block, tensors, {}, tick);
+}
+
+void Calibration::run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
+  assign_storage(part, Format::kDense);  // Long batches are bound by arithmetic, not by the weights' size.
+  const auto runner = make_calibration_runner(device_, part, tensors, options_, static_cast<int>(pages_.size()));
+  std::span<float> rest = residual_;
+  for (const Step& step : batches_) {
+    const std::span<float> rows = rest.first(step.tokens.size() * hidden_size_);
+    rest = rest.subspan(rows.size());
+    runner->run(step, rows, taps);
+    tick();
+  }
+}
+
+}  // namespace halfweight

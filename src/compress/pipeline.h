@@ -1,0 +1,31 @@
+// The course that pruning and quantizing share: calibrate, change the blocks in order, and write the new checkpoint.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string_view>
+
+#include "checkpoint/checkpoint_writer.h"
+#include "compress/methods.h"
+#include "halfweight/compression.h"
+
+namespace halfweight {
+
+struct Pipeline {
+  /// What progress reports call the work on the blocks.
+  std::string_view stage;
+  Method method;
+  bool needs_calibration = true;
+  /// These two are as for a `CheckpointWriter`.
+  std::filesystem::path tokenizer;
+  Packing packing;
+  /// Writes a matrix that `method` has changed. Several threads call it at once.
+  std::function<void(const StoredMatrix&, CheckpointWriter&)> write;
+};
+
+/// Each block is calibrated on the output of the changed blocks before it.
+CompressionReport run_pipeline(const Pipeline& pipeline, const CheckpointModel& source,
+                               const std::filesystem::path& output, const CalibrationOptions& options,
+                               const Progress& progress);
+
+}  // namespace halfweight

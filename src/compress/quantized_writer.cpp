@@ -1,0 +1,131 @@
+#include "compress/quantized_writer.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "base/text.h"
+#include "halfweight/error.h"
+
+namespace halfweight {
+namespace {
+
+using format::LevelType;
+using format::Quantization;
+
+// The sizes that vLLM's kernels take, from the fewest bits a weight to the most.
+constexpr std::array kGroupSizes = {128, 64, 32};
+constexpr std::int64_t kLevelsPerWord = 8;
+constexpr ElementType kWords{"I32", 4};
+constexpr ElementType kSizes{"I64", 8};
+constexpr ElementType kFp8Levels{"F8_E4M3", 1};
+
+// The levels and the scales, and for int4 also the shape.
+std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const Quantization& quantization) {
+  const std::int64_t rows = matrix.shape.at(0);
+  const std::int64_t columns = matrix.shape.at(1);
+  const std::int64_t groups = quantization.groups(static_cast<int>(columns));
+  const TensorInfo scales{.name = matrix.name + "_scale", .type = matrix.type, .shape = {rows, groups}};
+  if (quantization.type == LevelType::kFp8) {
+    return {{.name = matrix.name, .type = kFp8Levels, .shape = matrix.shape}, scales};
+  }
+  return {{.name = matrix.name + "_packed", .type = kWords, .shape = {rows, columns / kLevelsPerWord}},
+          scales,
+          {.name = matrix.name + "_shape", .type = kSizes, .shape = {2}}};
+}
+
+// It declares no quantized activations, so other engines compute the model that was measured here.
+std::string quantization_config(const QuantizedLayers& layers) {
+  const bool is_fp8 = layers.quantization.type == LevelType::kFp8;
+  const std::string format = json_string(is_fp8 ? "float-quantized" : "pack-quantized");
+  const std::string weights =
+      is_fp8 ? R"("type":"float","num_bits":8,"strategy":"channel")"
+             : text(R"("type":"int","num_bits":4,"strategy":"group","group_size":)", layers.quantization.group_size);
+  std::string ignore;
+  for (const std::string& name : layers.plain_modules) ignore += text(ignore.empty() ? "" : ",", json_string(name));
+  return text(R"({"quant_method":"compressed-tensors","quantization_status":"compressed","format":)", format,
+              R"(,"config_groups":{"group_0":{"targets":["Linear"],"format":)", format, R"(,"weights":{)", weights,
+              R"(,"symmetric":true,"dynamic":false}}},"ignore":[)", ignore, "]}");
+}
+
+void write_scales(const TensorInfo& part, std::span<const float> scales, CheckpointWriter& writer) {
+  if (part.type == kStoredFloat32) {
+    writer.write(part.name, std::as_bytes(scales));
+    return;
+  }
+  std::vector<Half> narrow(scales.size());
+  convert({.name = part.name, .type = kStoredFloat32}, std::as_bytes(scales),
+          part.type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16, narrow);
+  writer.write(part.name, std::as_bytes(std::span(narrow)));
+}
+
+// A word holds the levels of eight consecutive columns, from its lowest bits up.
+void write_int4_levels(const TensorInfo& part, std::span<const std::uint8_t> levels, CheckpointWriter& writer) {
+  std::vector<std::uint8_t> pairs(levels.size() / 2);
+  for (std::size_t i = 0; i < pairs.size(); ++i) pairs[i] = levels[2 * i] | (levels[(2 * i) + 1] << 4U);
+  writer.write(part.name, std::as_bytes(std::span(pairs)));
+}
+
+}  // namespace
+
+Quantization choose_quantization(Values values, int group_size, std::span<const int> widths) {
+  if (values == Values::kFp8) {
+    if (group_size == 0) return {.type = LevelType::kFp8};
+    throw InvalidArgument(text("--group-size is ", group_size, ", but fp8 has one scale for each row; leave it out"));
+  }
+  if (values != Values::kInt4) throw InvalidArgument("only int4 and fp8 values can be written; choose one of those");
+  if (group_size != 0 && std::ranges::count(kGroupSizes, group_size) == 0) {
+    throw InvalidArgument(text("--group-size is ", group_size, "; give 128, 64 or 32"));
+  }
+  int largest = kGroupSizes.front();
+  for (const int width : widths) {
+    if (width % kGroupSizes.back() != 0) {
+      throw InvalidArgument(text("the model has a matrix of ", width, " columns, but int4 needs a multiple of ",
+                                 kGroupSizes.back(), "; use `halfweight quantize --values fp8`"));
+    }
+    while (width % largest != 0) largest /= 2;
+  }
+  if (group_size > largest) {
+    throw InvalidArgument(text("--group-size is ", group_size, ", which does not divide the width of every matrix of ",
+                               "this model; give ", largest, ", or leave it out"));
+  }
+  return {.type = LevelType::kInt4, .group_size = group_size != 0 ? group_size : largest};
+}
+
+Packing quantized_packing(const Checkpoint& source, const QuantizedLayers& layers) {
+  Packing packing{.config = quantization_config(layers)};
+  for (const std::string& name : layers.matrices) {
+    packing.parts[name] = quantized_parts(source.info(name), layers.quantization);
+  }
+  return packing;
+}
+
+void write_quantized(const TensorInfo& matrix, const Quantization& quantization, const format::QuantizedRows& rows,
+                     CheckpointWriter& writer) {
+  const std::vector<TensorInfo> parts = quantized_parts(matrix, quantization);
+  write_scales(parts[1], rows.scales, writer);
+  if (quantization.type == LevelType::kFp8) {
+    writer.write(parts[0].name, std::as_bytes(std::span(rows.levels)));
+    return;
+  }
+  write_int4_levels(parts[0], rows.levels, writer);
+  writer.write(parts[2].name, std::as_bytes(std::span(matrix.shape)));
+}
+
+void write_quantized_copy(const std::filesystem::path& model, const std::filesystem::path& output,
+                          const QuantizedLayers& layers,
+                          const std::function<format::QuantizedRows(const std::string&)>& levels_of) {
+  const Checkpoint source(model);
+  const Packing packing = quantized_packing(source, layers);
+  CheckpointWriter writer(source, output, {}, packing);
+  for (const TensorInfo* tensor : source.tensors()) {
+    if (packing.parts.contains(tensor->name)) {
+      write_quantized(*tensor, layers.quantization, levels_of(tensor->name), writer);
+    } else {
+      writer.copy(*tensor);
+    }
+  }
+  writer.publish();
+}
+
+}  // namespace halfweight

@@ -1,0 +1,134 @@
+#include "halfweight/quantize.h"
+
+#include <random>
+
+#include "compress/grid_search.h"
+#include "compress/quantized_writer.h"
+#include "support/errors.h"
+#include "support/tensor_edits.h"
+#include "support/tiny_model.h"
+
+namespace halfweight {
+namespace {
+
+namespace fs = std::filesystem;
+using format::LevelGrid;
+using format::LevelType;
+using test::error_of;
+using testing::HasSubstr;
+
+double squared_error(const LevelGrid& grid, std::span<const float> weights) {
+  double sum = 0;
+  for (const float weight : weights) sum += std::pow(weight - grid.value(grid.nearest(weight)), 2);
+  return sum;
+}
+
+TEST(GridSearchTest, BeatsTheGridThatSpansTheWeights) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal(0, 0.02F);
+  std::vector<float> weights(128);
+  double searched = 0;
+  double spanning = 0;
+  for (int group = 0; group < 200; ++group) {
+    std::ranges::generate(weights, [&] { return normal(random); });
+    const auto [lowest, highest] = std::ranges::minmax(weights);
+    const double ours = squared_error(search_grid(LevelType::kInt4, weights, DType::kBFloat16), weights);
+    const double plain =
+        squared_error(LevelGrid::covering(LevelType::kInt4, false, lowest, highest, DType::kBFloat16), weights);
+    EXPECT_LE(ours, 1.0001 * plain);
+    searched += ours;
+    spanning += plain;
+  }
+  EXPECT_LT(searched, 0.93 * spanning);
+}
+
+TEST(GridSearchTest, AnyGroupGetsANonZeroScaleOfTheTypeAndALevelForZero) {
+  const std::vector<std::vector<float>> groups = {{0, 0},       {1e-30F, -1e-40F},   {3, 4, 5},
+                                                  {-3, -4, -5}, {0.01F, -10, 0.02F}, {65504, -65504}};
+  for (const LevelType type : {LevelType::kInt4, LevelType::kFp8}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      for (const std::vector<float>& weights : groups) {
+        const LevelGrid grid = search_grid(type, weights, dtype);
+        EXPECT_NE(grid.scale, 0);
+        EXPECT_EQ(to_float(to_half(grid.scale, dtype), dtype), grid.scale);
+        EXPECT_EQ(grid.value(grid.nearest(0)), 0);
+        EXPECT_NEAR(grid.value(grid.nearest(weights[1])), weights[1], (0.1 * std::abs(weights[1])) + 1e-7);
+      }
+    }
+  }
+}
+
+TEST(ChooseQuantizationTest, GroupsAreTheLargestThatDivideEveryWidth) {
+  const auto group_size = [](int asked, const std::vector<int>& widths) {
+    return choose_quantization(Values::kInt4, asked, widths).group_size;
+  };
+  EXPECT_EQ(group_size(0, {4096, 14336}), 128);
+  EXPECT_EQ(group_size(0, {1536, 576}), 64);
+  EXPECT_EQ(group_size(0, {96, 576}), 32);
+  EXPECT_EQ(group_size(32, {4096}), 32);
+  EXPECT_THAT(error_of([&] { group_size(128, {576}); }), HasSubstr("give 64"));
+  EXPECT_THAT(error_of([&] { group_size(48, {96}); }), HasSubstr("--group-size is 48"));
+  EXPECT_THAT(error_of([&] { group_size(0, {128, 344}); }), HasSubstr("344 columns"));
+  EXPECT_THAT(error_of([&] { choose_quantization(Values::kFp8, 64, {}); }), HasSubstr("leave it out"));
+  EXPECT_THAT(error_of([&] { choose_quantization(Values::kExact, 0, {}); }), HasSubstr("int4 and fp8"));
+}
+
+class QuantizeTest : public testing::Test {
+ protected:
+  test::TempFolder root;
+  fs::path model = root.path() / "model";
+  fs::path output = root.path() / "output";
+  QuantizeOptions options{.calibration = {.device = Device::kCpu, .samples = 2, .window = 32}};
+};
+
+TEST_F(QuantizeTest, EveryFamilyReadsBackNearItsSourceAndWithItsZeros) {
+  for (const char* family : test::kFamilies) {
+    for (const Values values : {Values::kInt4, Values::kFp8}) {
+      test::write_tiny_checkpoint(model, {.family = family, .biases = true});
+      options.values = values;
+      const QuantizeReport report = quantize(model, output, options);
+      EXPECT_EQ(report.group_size, values == Values::kInt4 ? 32 : 0);
+      const Model before = open_model(model, DType::kAuto);
+      const Model after = open_model(output, DType::kAuto);
+      std::int64_t zeros = 0;
+      for (const PlannedTensor& tensor : tensors_of(before.plan)) {
+        const std::vector<float> source = before.tensors->read_vector(tensor.name);
+        const std::vector<float> result = after.tensors->read_vector(tensor.name);
+        if (tensor.role != TensorRole::kBlockMatrix) {
+          EXPECT_EQ(result, source) << tensor.name;
+          continue;
+        }
+        double error = 0;
+        double size = 0;
+        for (std::size_t i = 0; i < source.size(); ++i) {
+          ASSERT_TRUE(source[i] != 0 || result[i] == 0) << tensor.name;
+          error += std::pow(result[i] - source[i], 2);
+          size += std::pow(source[i], 2);
+        }
+        EXPECT_LT(std::sqrt(error / size), values == Values::kInt4 ? 0.12 : 0.04) << tensor.name;
+        zeros += std::ranges::count(result, 0.0F);
+      }
+      EXPECT_EQ(report.zeros, zeros);
+      fs::remove_all(output);
+    }
+  }
+}
+
+TEST_F(QuantizeTest, CancellingAtAnyPointLeavesNothing) {
+  test::write_tiny_checkpoint(model, {.layers = 1});
+  options.calibration.windows = {{1, 5, 7}};
+  int calls = 0;
+  quantize(model, output, options, [&](auto&&...) { ++calls; });
+  fs::remove_all(output);
+  ASSERT_GT(calls, 10);
+  for (int last = 1; last <= calls; ++last) {
+    const Progress cancel = [left = last](auto&&...) mutable {
+      if (--left == 0) throw Error("cancelled");
+    };
+    EXPECT_EQ(error_of([&] { quantize(model, output, options, cancel); }), "cancelled");
+    EXPECT_EQ(std::distance(fs::directory_iterator(root.path()), {}), 1);
+  }
+}
+
+}  // namespace
+}  // namespace halfweight

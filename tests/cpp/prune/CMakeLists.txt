@@ -1,1 +1,0 @@
-halfweight_test(prune SOURCES eval_test.cpp masks_test.cpp prune_test.cpp USES prune)
