@@ -161,6 +161,7 @@ def cached_by_transformers(server, tmp_path, request):
     folder = write_byte_tokenizer(write_model(tmp_path / "model", shard_size=getattr(request, "param", "1MB")))
     server.commits[MAIN] = {path.name: path.read_bytes() for path in folder.iterdir()}
     server.commits[MAIN] |= stand_ins(["LICENSE", "USE_POLICY.md", "README.md", "vocab.json", "merges.txt"])
+    server.commits[MAIN] |= stand_ins(["quantize_config.json"])
     transformers.AutoModelForCausalLM.from_pretrained(NAME)
     transformers.AutoTokenizer.from_pretrained(NAME)
     return tmp_path / "hub" / "models--org--model" / "snapshots" / MAIN

@@ -150,10 +150,10 @@ std::optional<Part> take_zero_points(Parts& parts, const std::string& name, cons
                                      const Part& scales) {
   if (!scheme.needs_zero_points && !parts.contains(name)) return std::nullopt;
   Part part = take_part(parts, name, scales.info.name);
-  const bool is_integer = scheme.type != LevelType::kFp8;
-  const bool like_scales = part.info.elements() == scales.info.elements();
-  if (like_scales && is_filled_with(part, 0)) return std::nullopt;
-  if (!is_integer) throw Error(text("tensor ", shown(name), " gives FP8 weights a zero point, ", kNoReader));
+  const bool is_packed = part.info.type == kStoredInt32 && scheme.needs_zero_points;
+  if (!is_packed && part.info.elements() == scales.info.elements() && is_filled_with(part, 0)) return std::nullopt;
+  if (scheme.type == LevelType::kFp8)
+    throw Error(text("tensor ", shown(name), " gives FP8 weights a zero point, ", kNoReader));
   if (part.info.type == kStoredInt32 && grid_of(scales).rows == matrix.rows) {
     const auto words = ceil_div<std::int64_t>(matrix.rows, levels_per_word(scheme.type));
     part.require(kStoredInt32, {words, grid_of(scales).columns});

@@ -218,6 +218,16 @@ TEST_F(QuantizedReaderTest, SymmetricGptqInNaturalOrderNeedsNeitherZeroPointsNor
   }
 }
 
+TEST_F(QuantizedReaderTest, AZeroPointOfZeroIsKeptInEveryLayout) {
+  for (const Stored layout : {Stored::kPacked, Stored::kBytes, Stored::kGptq, Stored::kGptqV2}) {
+    for (const int rows : {1, 9}) {
+      QuantizedSample sample = test::quantized_sample({LevelType::kInt4, 32, true}, rows, 64, DType::kFloat16);
+      std::ranges::fill(sample.stored.zero_points, 0);
+      check_every_range(sample, layout);
+    }
+  }
+}
+
 TEST_F(QuantizedReaderTest, APartThatIsMissingOrHasAnotherShapeOrTypeIsNamed) {
   for (const Stored layout : {Stored::kPacked, Stored::kBytes, Stored::kGptq, Stored::kAwq}) {
     std::vector<std::string> names;
