@@ -36,10 +36,18 @@ struct Avx512 : X86Planes<Avx512> {
     return reinterpret_cast<Floats>(reinterpret_cast<Bits>(_mm512_maskz_cvtepu16_epi32(kAll, halves)) << 16);
   }
 
+  /// Zeros to expand into. On Zen, an expansion that zeroes the other lanes itself waits for the old contents of its
+  /// register. The compiler would choose that form if it knew these to be zeros.
+  static __m512i opaque_zeros() {
+    __m512i zeros = _mm512_setzero_si512();
+    asm("" : "+v"(zeros));
+    return zeros;
+  }
+
   /// One expansion covers the column; the compiler shares it between the two vectors.
   template <DType kType>
   static Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
-    const __m512i column = _mm512_maskz_expand_epi16(mask, _mm512_loadu_si512(values + at));
+    const __m512i column = _mm512_mask_expand_epi16(opaque_zeros(), mask, _mm512_loadu_si512(values + at));
     if (vector == 1) at += _mm_popcnt_u64(mask);
     if constexpr (kType == DType::kFloat16) {
       return _mm512_maskz_cvtph_ps(kAll, vector == 0 ? _mm512_maskz_extracti64x4_epi64(0xF, column, 0)
@@ -61,7 +69,7 @@ struct Avx512 : X86Planes<Avx512> {
   }
 
   static Floats expand_levels(std::uint32_t mask, int vector, const std::int8_t* levels, std::int64_t& at) {
-    const __m512i column = _mm512_maskz_expand_epi8(mask, _mm512_loadu_si512(levels + at));
+    const __m512i column = _mm512_mask_expand_epi8(opaque_zeros(), mask, _mm512_loadu_si512(levels + at));
     if (vector == 1) at += _mm_popcnt_u64(mask);
     return convert_levels(vector == 0 ? _mm512_maskz_extracti32x4_epi32(0xF, column, 0)
                                       : _mm512_maskz_extracti32x4_epi32(0xF, column, 1));
