@@ -12,7 +12,7 @@ class GroupFloats {
   GroupFloats() = default;
   /// Starts at the first group. `zero_point` is that of a matrix which stores none.
   GroupFloats(const MatrixView& matrix, std::int64_t panel, float zero_point) : groups_(matrix, panel) {
-    std::fill_n(zero_points_, kPanelVectors<Isa>, Isa::broadcast(zero_point));
+    for (auto& vector : zero_points_) vector = Isa::broadcast(zero_point);
     widen();
   }
 
@@ -33,7 +33,7 @@ class GroupFloats {
     }
   }
 
-  [[gnu::always_inline]] typename Isa::Floats widen_scales(std::int64_t row) const {
+  [[nodiscard, gnu::always_inline]] typename Isa::Floats widen_scales(std::int64_t row) const {
     switch (groups_.scale_type()) {
       case DType::kBFloat16:
         return Isa::template widen<DType::kBFloat16>(groups_.scales() + row);

@@ -1,7 +1,7 @@
-// The GEMM for 4-bit levels (backend/cpu/groups.h), on integer dot products. Those take four times as many terms an
-// instruction as float32 does, and levels need no conversion for them.
+// The GEMM for 4-bit levels (backend/cpu/groups.h), on integer dot products. One such instruction sums four times as
+// many terms as one on float32, and the levels need no conversion for it.
 //
-// Their other operand must be bytes too. So the inputs are written in fixed point and split into three digits
+// Its other operand must be bytes too. So the inputs are written in fixed point and split into three digits
 // (`DigitChunk`), and the levels are multiplied with each digit apart. That keeps about float32's precision. The
 // integer sums of a span are exact, and spans are added in order, so a result does not depend on its batch.
 //
