@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "backend/calibration.h"
 #include "backend/pruning_admm.h"
@@ -55,6 +56,10 @@ class AdmmSolver : public Solver {
 /// Sums X^T X in fp32, where X is the input of a matrix, with a row for each token.
 class Hessian : public Tap {
  public:
+  /// The diagonal of the sums, or after `factorize` that of the factor.
+  [[nodiscard]] virtual std::vector<double> diagonal() const = 0;
+  [[nodiscard]] std::vector<double> squares() const final { return diagonal(); }
+
   /// Before `factorize`. Reorders the input channels, so that channel i is the one that was `order[i]`.
   virtual void reorder(std::span<const std::int32_t> order) = 0;
   /// Let H be the sums times `scale`, with the given diagonal. Replaces the sums with the upper Cholesky factor of

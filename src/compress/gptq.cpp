@@ -13,8 +13,35 @@ namespace {
 
 using format::LevelGrid;
 
-// The paper's damping is 0.01, which fits the calibration text more closely and other text less well.
-constexpr Damping kGptqDamping{.of_mean = 0.05};
+// The paper's damping is 0.01 of the diagonal's mean, which fits the calibration more closely and other text less well.
+constexpr double kDampingOfMean = 0.1;
+// In a few matrices, massive activations make that mean thousands of times the usual entry, and so much damping would
+// leave plain rounding. So the mean counts for at most this many times the median.
+constexpr double kMostMedians = 8;
+// The sums of those massive channels have rounding errors that are larger than the damping, and this covers them.
+constexpr double kDampingOfEntry = 1e-4;
+
+// `order` sorts `squares` from the largest down.
+Damping damping_for(std::span<const double> squares, std::span<const std::int32_t> order) {
+  const auto active = std::ranges::count_if(squares, [](double sum) { return sum > 0; });
+  const double mean = std::reduce(squares.begin(), squares.end()) / static_cast<double>(squares.size());
+  const double share = active == 0 ? 1 : std::min(1.0, kMostMedians * squares[order[active / 2]] / mean);
+  return {.of_mean = kDampingOfMean * share, .of_entry = kDampingOfEntry};
+}
+
+// For each of the model's columns, what a squared error in it costs once the later columns have compensated for it.
+std::vector<float> error_costs(const Factorized& factorized) {
+  const std::vector<double> pivots = factorized.hessian->diagonal();
+  std::vector<float> costs(pivots.size());
+  for (std::size_t i = 0; i < costs.size(); ++i) {
+    costs[factorized.column_order[i]] = static_cast<float>(1 / (pivots[i] * pivots[i]));
+  }
+  // A channel that the calibration left at 0 may be active on other text, so it counts as the least active one does.
+  const auto dead = std::ranges::find(factorized.diagonal, kDeadDiagonal) - factorized.diagonal.begin();
+  const auto order = std::span(factorized.column_order);
+  for (const std::int32_t column : order.subspan(dead)) costs[column] = dead == 0 ? 1 : costs[order[dead - 1]];
+  return costs;
+}
 
 // Rounds `weights`, whose columns are in activation order, to their grids.
 void round_bands(pruning::Hessian& hessian, std::span<float> weights, std::span<const LevelGrid> grids,
@@ -37,7 +64,7 @@ Factorized factorize_for_gptq(pruning::Hessian& hessian) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::int32_t column) { return std::pair(-squares[column], column); });
   hessian.reorder(order);
-  Factorized factorized = damp_and_factorize(hessian, kGptqDamping);
+  Factorized factorized = damp_and_factorize(hessian, damping_for(squares, order));
   factorized.column_order = std::move(order);
   return factorized;
 }
@@ -53,6 +80,7 @@ std::int64_t quantize_by_gptq(StoredMatrix& matrix, const Factorized& factorized
   // Engines load scales in the model's 16-bit type, so a scale is a value of that type even in a float32 checkpoint.
   const DType scale_type = matrix.info.type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
 
+  const std::vector<float> costs = error_costs(factorized);
   std::vector<LevelGrid> grids(matrix.rows() * groups);
   format::QuantizedRows& result = matrix.quantized;
   result.levels.resize(matrix.info.elements());
@@ -66,8 +94,9 @@ std::int64_t quantize_by_gptq(StoredMatrix& matrix, const Factorized& factorized
     };
     for_each_row([&](std::int64_t index, std::span<float> row, std::span<const float> source) {
       for (std::int64_t group = 0; group < groups; ++group) {
-        grids[(index * groups) + group] =
-            search_grid(quantization.type, source.subspan(group * group_columns, group_columns), scale_type);
+        const std::int64_t first = group * group_columns;
+        grids[(index * groups) + group] = search_grid(quantization.type, source.subspan(first, group_columns),
+                                                      std::span(costs).subspan(first, group_columns), scale_type);
       }
       for (int i = 0; i < columns; ++i) row[i] = source[order[i]];
     });

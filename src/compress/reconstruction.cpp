@@ -12,9 +12,6 @@
 namespace halfweight {
 namespace {
 
-// The Hessian's diagonal entry for an input channel that was always 0. It is tiny, so that channel is pruned first.
-constexpr float kDeadDiagonal = 1e-20F;
-
 // Writes a row in the matrix's type, with no weight rounded to zero or to infinity.
 void store_row(std::span<float> values, StoredMatrix& matrix, std::int64_t row) {
   if (matrix.info.type == kStoredFloat32) {

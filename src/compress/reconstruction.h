@@ -11,6 +11,9 @@
 
 namespace halfweight {
 
+/// The Hessian's diagonal entry for an input channel that was always 0. It is tiny, so that channel is pruned first.
+inline constexpr float kDeadDiagonal = 1e-20F;
+
 /// What is added to each entry of a Hessian's diagonal, as shares of the diagonal's mean and of the entry itself.
 struct Damping {
   double of_mean = 0;

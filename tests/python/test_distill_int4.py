@@ -25,7 +25,7 @@ QUICK = ("--values", "int4", "--tokens", 3072, "--window", 64, "--device", "cpu"
 def fitted(weights):
     scales = torch.empty(*weights.shape[:-1], weights.shape[-1] // 32, 1)
     grids = quantization.Grids(scales, 32)
-    quantization.fit(weights, grids, Recipe().clipping, quantization.squared_errors)
+    quantization.fit(weights, torch.ones(weights.shape[-1]), grids, Recipe().clipping, quantization.squared_errors)
     return grids
 
 
@@ -33,7 +33,9 @@ def test_the_search_beats_the_grid_that_spans_the_weights(inference):
     weights = torch.randn(64, 128)
     groups = weights.view(64, 4, 32)
     spanning = quantization.Grids(groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8, 32)
-    searched, plain = (quantization.squared_errors(weights, grids) for grids in (fitted(weights), spanning))
+    searched, plain = (
+        quantization.squared_errors(weights, torch.ones(128), grids) for grids in (fitted(weights), spanning)
+    )
     assert searched.sum() < 0.93 * plain.sum()
 
 

@@ -60,7 +60,8 @@ def gptq(weight, inputs, rounding):
     """Frantar et al., arXiv 2210.17323, in float64, in activation order and with our damping. Zeros stay zero."""
     hessian = inputs.double().T @ inputs.double()
     order = hessian.diag().argsort(descending=True, stable=True)
-    hessian += 0.05 * hessian.diag().mean() * torch.eye(len(hessian))
+    diagonal = hessian.diag()
+    hessian += torch.diag(0.1 * min(diagonal.mean(), 8 * diagonal.median()) + 1e-4 * diagonal)
     factor = torch.linalg.cholesky(torch.linalg.inv(hessian[order][:, order]), upper=True)
     columns = weight.double().T[order]
     for i, column in enumerate(order):
@@ -93,6 +94,20 @@ def test_it_follows_gptq_and_beats_rounding(tmp_path, quantize, device, values, 
         zeros += int((ours[name] == 0).sum())
     assert (report["matrices"], report["zeros"]) == (len(gains), zeros)
     assert torch.stack(gains).mean() < 0.8
+
+
+def test_a_massive_activation_does_not_end_the_compensation_of_other_channels(tmp_path, quantize, device):
+    source, name = model_in(tmp_path / "source"), "model.layers.0.self_attn.v_proj.weight"
+    with edit_tensors(source) as tensors:
+        tensors["model.layers.0.input_layernorm.weight"][7] = 3000
+        for part in "qkv":
+            tensors[f"model.layers.0.self_attn.{part}_proj.weight"][:, 7] = 0
+    output, report = quantize(source, "int4", "--device", device)
+    ours, windows = dequantized(output), file_windows(tmp_path / "text", Tokenizer(source), SAMPLES, WINDOW)
+    weight, inputs = next(layer[1:] for layer in calibrated_layers(source, windows, ours) if layer[0] == name)
+    nearest = rounding_of(read_tensors(output), name)(weight.double(), torch.arange(weight.shape[1])).float()
+    assert (inputs @ (weight - ours[name]).T).norm() < 0.6 * (inputs @ (weight - nearest).T).norm()
+    assert not any("damping" in notice for notice in report["notices"])
 
 
 MODELS = {

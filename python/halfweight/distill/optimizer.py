@@ -125,7 +125,8 @@ class LatentOptimizer:
         for stack in self._stacks:
             assert stack.grids is not None
             kept = torch.where(stack.weights == 0, 0, stack.weights.float() + stack.remainder)
-            quantization.fit(kept, stack.grids, self._recipe.clipping, self._squared_errors)
+            costs = stack.columns**self._recipe.error_cost_power
+            quantization.fit(kept, costs, stack.grids, self._recipe.clipping, self._squared_errors)
 
     def grids_of(self, weight: Tensor) -> Grids:
         """A view of the grids of this process's shard of a matrix."""

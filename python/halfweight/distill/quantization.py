@@ -57,13 +57,13 @@ def dithered(values: Tensor, dither: Tensor) -> Tensor:
     return ((values.view(torch.int32) + (dither * (gap - 1)).int()) & -gap).view(torch.float32)
 
 
-def squared_errors(weights: Tensor, grids: Grids) -> Tensor:
-    """The sum of the squared rounding errors of each group."""
+def squared_errors(weights: Tensor, costs: Tensor, grids: Grids) -> Tensor:
+    """For each group, the sum of its squared rounding errors, each times the cost of its column."""
     errors: Tensor = weights.unflatten(-1, (-1, grids.group_size)) - _steps(weights, grids) * grids.scales
-    return errors.square().sum(-1, keepdim=True)
+    return (errors.square() * costs.unflatten(-1, (-1, grids.group_size))).sum(-1, keepdim=True)
 
 
-def fit(weights: Tensor, grids: Grids, clipping: float, errors_of: Callable[[Tensor, Grids], Tensor]) -> None:
+def fit(weights: Tensor, costs: Tensor, grids: Grids, clipping: float, errors_of: Callable[..., Tensor]) -> None:
     """Sets each scale to the candidate that rounds its group best. `errors_of` is `squared_errors`, perhaps compiled.
 
     The finest candidate spans only `1 - clipping` of the group's largest weight.
@@ -74,7 +74,7 @@ def fit(weights: Tensor, grids: Grids, clipping: float, errors_of: Callable[[Ten
     for multiple in torch.linspace(_LARGEST_MULTIPLE, 1 - clipping, _CANDIDATES).tolist():
         scales = _storable(spanning * multiple)
         scales = torch.where(scales == 0, _LEAST_SCALE, scales)
-        errors = errors_of(weights, Grids(scales, grids.group_size))
+        errors = errors_of(weights, costs, Grids(scales, grids.group_size))
         torch.where(errors < least, scales, grids.scales, out=grids.scales)
         least = torch.minimum(errors, least)
 

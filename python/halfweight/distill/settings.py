@@ -42,6 +42,8 @@ class Recipe:
     """A weight's score is its square, times the running mean square of its momentum to this power."""
     clipping: float = 0.25
     """The search for a group's grid tries scales that clip its largest weight by up to this share."""
+    error_cost_power: float = 0.5
+    """In that search, a squared error counts by the running mean square of its column's momentum, to this power."""
     grids_freeze: float = 0.85
     """Until this point, and as long as the mask moves, the grids are fitted to the latent weights every few steps."""
     writing_share: float = 0.2

@@ -95,7 +95,7 @@ TEST(MasksTest, OrdersSubnormalsAndScoresThatOverflow) {
 struct Indefinite : pruning::Hessian {
   void reorder(std::span<const std::int32_t> /*order*/) override {}
   void add(const TapInput& /*input*/) override {}
-  [[nodiscard]] std::vector<double> squares() const override { return {2, 0, 10}; }
+  [[nodiscard]] std::vector<double> diagonal() const override { return {2, 0, 10}; }
   bool factorize(float scale, std::span<const float> diagonal) override {
     scales.push_back(scale);
     firsts.push_back(diagonal[0]);

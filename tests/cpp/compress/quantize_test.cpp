@@ -17,6 +17,8 @@ using format::LevelType;
 using test::error_of;
 using testing::HasSubstr;
 
+const std::vector<float> ones(128, 1);
+
 double squared_error(const LevelGrid& grid, std::span<const float> weights) {
   double sum = 0;
   for (const float weight : weights) sum += std::pow(weight - grid.value(grid.nearest(weight)), 2);
@@ -32,7 +34,7 @@ TEST(GridSearchTest, BeatsTheGridThatSpansTheWeights) {
   for (int group = 0; group < 200; ++group) {
     std::ranges::generate(weights, [&] { return normal(random); });
     const auto [lowest, highest] = std::ranges::minmax(weights);
-    const double ours = squared_error(search_grid(LevelType::kInt4, weights, DType::kBFloat16), weights);
+    const double ours = squared_error(search_grid(LevelType::kInt4, weights, ones, DType::kBFloat16), weights);
     const double plain =
         squared_error(LevelGrid::covering(LevelType::kInt4, false, lowest, highest, DType::kBFloat16), weights);
     EXPECT_LE(ours, 1.0001 * plain);
@@ -42,13 +44,19 @@ TEST(GridSearchTest, BeatsTheGridThatSpansTheWeights) {
   EXPECT_LT(searched, 0.93 * spanning);
 }
 
+TEST(GridSearchTest, ClipsAWeightOnlyIfItsErrorCostsLittle) {
+  const std::vector<float> weights = {8, 0.75F, -1.5F, 2.25F, 3.75F};
+  EXPECT_EQ(search_grid(LevelType::kInt4, weights, std::vector<float>{0, 1, 1, 1, 1}, DType::kBFloat16).scale, -0.75F);
+  EXPECT_EQ(search_grid(LevelType::kInt4, weights, std::vector<float>{99, 1, 1, 1, 1}, DType::kBFloat16).scale, -1);
+}
+
 TEST(GridSearchTest, AnyGroupGetsANonZeroScaleOfTheTypeAndALevelForZero) {
   const std::vector<std::vector<float>> groups = {{0, 0},       {1e-30F, -1e-40F},   {3, 4, 5},
                                                   {-3, -4, -5}, {0.01F, -10, 0.02F}, {65504, -65504}};
   for (const LevelType type : {LevelType::kInt4, LevelType::kFp8}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       for (const std::vector<float>& weights : groups) {
-        const LevelGrid grid = search_grid(type, weights, dtype);
+        const LevelGrid grid = search_grid(type, weights, ones, dtype);
         EXPECT_NE(grid.scale, 0);
         EXPECT_EQ(to_float(to_half(grid.scale, dtype), dtype), grid.scale);
         EXPECT_EQ(grid.value(grid.nearest(0)), 0);

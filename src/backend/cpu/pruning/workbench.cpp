@@ -70,10 +70,10 @@ class Hessian final : public pruning::Hessian {
     });
   }
 
-  [[nodiscard]] std::vector<double> squares() const override {
-    std::vector<double> diagonal(size_);
-    for (std::int64_t i = 0; i < size_; ++i) diagonal[i] = values_.data()[i * (size_ + 1)];
-    return diagonal;
+  [[nodiscard]] std::vector<double> diagonal() const override {
+    std::vector<double> entries(size_);
+    for (std::int64_t i = 0; i < size_; ++i) entries[i] = values_.data()[i * (size_ + 1)];
+    return entries;
   }
 
   void reorder(std::span<const std::int32_t> order) override {
