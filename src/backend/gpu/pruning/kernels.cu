@@ -1,4 +1,4 @@
-// Runs the shared rules (backend/pruning_rules.h and pruning_admm.h) on the GPU. Only integers are summed by atomics,
+// Runs the shared rules (backend/pruning_*.h) on the GPU. Only integers are summed by atomics,
 // so results repeat.
 #define HALFWEIGHT_PORTABLE
 
@@ -52,6 +52,14 @@ __global__ void reverse(const float* from, std::int64_t count, float scale, floa
   if (i < count) to[i] = scale * from[count - 1 - i];
 }
 
+/// A block for each column.
+__global__ void reorder(const float* sums, std::int64_t size, const std::int32_t* order, float* to) {
+  const std::int64_t column = blockIdx.x;
+  for (std::int64_t row = threadIdx.x; row < size; row += kThreads) {
+    to[(column * size) + row] = pruning::reordered_sum(sums, size, order, row, column);
+  }
+}
+
 __global__ void count(const pruning::Key* keys, std::int64_t size, const pruning::RankRange range,
                       unsigned long long* histogram) {
   __shared__ unsigned counts[kBuckets];
@@ -80,6 +88,12 @@ __global__ void sweep(const Band band, const pruning::Choice choice) {
   if (row < band.rows) pruning::sweep_row(band, row, choice);
 }
 
+/// A thread for each row, as in `sweep`.
+__global__ void round_band(const Band band, const pruning::Grids grids) {
+  const std::int64_t row = (std::int64_t{blockIdx.x} * kRowsPerBlock) + threadIdx.x;
+  if (row < band.rows) pruning::round_row(band, row, grids);
+}
+
 /// A block for each row.
 __global__ void admm(const pruning::AdmmState state, pruning::AdmmPass pass, const pruning::Choice choice) {
   for (auto column = static_cast<int>(threadIdx.x); column < state.columns; column += kThreads) {
@@ -103,6 +117,11 @@ void launch_reverse(const float* from, std::int64_t count, float scale, float* t
   check_launch();
 }
 
+void launch_reorder(const float* sums, std::int64_t size, const std::int32_t* order, float* to, cudaStream_t stream) {
+  reorder<<<blocks_for(size), kThreads, 0, stream>>>(sums, size, order, to);
+  check_launch();
+}
+
 void launch_count(const pruning::Key* keys, std::int64_t size, pruning::RankRange range, unsigned long long* histogram,
                   cudaStream_t stream) {
   count<<<blocks_for(size, kKeysPerBlock), kThreads, 0, stream>>>(keys, size, range, histogram);
@@ -116,6 +135,11 @@ void launch_score(const Band& band, pruning::Key* keys, cudaStream_t stream) {
 
 void launch_sweep(const Band& band, const pruning::Choice& choice, cudaStream_t stream) {
   sweep<<<blocks_for(band.rows, kRowsPerBlock), kRowsPerBlock, 0, stream>>>(band, choice);
+  check_launch();
+}
+
+void launch_round(const Band& band, const pruning::Grids& grids, cudaStream_t stream) {
+  round_band<<<blocks_for(band.rows, kRowsPerBlock), kRowsPerBlock, 0, stream>>>(band, grids);
   check_launch();
 }
 

@@ -76,6 +76,28 @@ class SweepSolver final : public pruning::SweepSolver {
   void sweep(const pruning::Choice& choice) override {
     const DeviceScope scope(arrays_.context());
     launch_sweep(band_, choice, arrays_.stream());
+    update_later_columns();
+  }
+
+  void set_grids(std::span<const format::LevelGrid> of_groups, std::span<const std::int32_t> column_groups) override {
+    const DeviceScope scope(arrays_.context());
+    group_grids_ = upload(std::vector(of_groups.begin(), of_groups.end()), arrays_.stream());
+    column_groups_ = upload(std::vector(column_groups.begin(), column_groups.end()), arrays_.stream());
+  }
+
+  void round(int first, int width) override {
+    const DeviceScope scope(arrays_.context());
+    band_.first = first;
+    band_.width = width;
+    const std::int64_t groups = static_cast<std::int64_t>(group_grids_.size()) / band_.rows;
+    launch_round(band_, {group_grids_.data(), column_groups_.data(), groups}, arrays_.stream());
+    update_later_columns();
+  }
+
+  void finish() override { arrays_.download_weights(); }
+
+ private:
+  void update_later_columns() {
     if (band_.end() == band_.columns) return;
     algebra_.multiply({.m = band_.columns - band_.end(),
                        .n = band_.rows,
@@ -87,9 +109,9 @@ class SweepSolver final : public pruning::SweepSolver {
                        .alpha = -1});
   }
 
-  void finish() override { arrays_.download_weights(); }
-
- private:
+  /// These two are destroyed after `arrays_`, whose destructor waits for the kernels that read them.
+  DeviceBuffer<format::LevelGrid> group_grids_;
+  DeviceBuffer<std::int32_t> column_groups_;
   Arrays arrays_;
   pruning::Band band_;
   const Algebra& algebra_;

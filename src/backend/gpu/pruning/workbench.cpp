@@ -48,11 +48,20 @@ class Hessian final : public pruning::Hessian {
     algebra_.add_gram_matrix(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
   }
 
-  [[nodiscard]] std::vector<double> squares() const override {
+  [[nodiscard]] std::vector<double> diagonal() const override {
     const DeviceScope scope(*stream_.context);
-    std::vector<float> diagonal(size_);
-    copy_strided(diagonal.data(), 1, values_.data(), size_ + 1, size_, stream_);
-    return {diagonal.begin(), diagonal.end()};
+    std::vector<float> entries(size_);
+    copy_strided(entries.data(), 1, values_.data(), size_ + 1, size_, stream_);
+    return {entries.begin(), entries.end()};
+  }
+
+  void reorder(std::span<const std::int32_t> order) override {
+    const DeviceScope scope(*stream_.context);
+    const auto on_device = upload(std::vector(order.begin(), order.end()), stream_);
+    DeviceBuffer<float> reordered(values_.size());
+    launch_reorder(values_.data(), size_, on_device.data(), reordered.data(), stream_);
+    synchronize(stream_);
+    values_ = std::move(reordered);
   }
 
   bool factorize(float scale, std::span<const float> diagonal) override {
