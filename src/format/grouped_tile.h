@@ -137,7 +137,7 @@ HALFWEIGHT_SHARED inline void encode_grouped_lane(const GroupedSource& source, i
   const int record = lane % 4;
   const GroupFields fields = source.layout.fields;
   if (record >= source.layout.records) return;
-  std::uint8_t* const to = tile + records_at(type) + (record * record_bytes(type, fields));
+  std::uint8_t* const to = tile + (records_at(type) + (record * record_bytes(type, fields)));
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + element_row(lane, 2 * half);
     const int entry = record_entry(strip, lane) + half;

@@ -81,7 +81,7 @@ HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int
     return matrix;
   }
   matrix.tiles.resize(matrix.packing.tile_bytes());
-  const GroupedSource grouped{view, matrix.packing.references.data(), dtype, matrix.packing.groups};
+  const GroupedSource grouped{view, matrix.packing.references.data(), dtype, matrix.packing.group_layout};
   parallel_for(source.strips(), [&](std::int64_t i) {
     for (int lane = 0; lane < kLanes; ++lane)
       encode_grouped_lane(grouped, static_cast<int>(i), lane, matrix.tiles.data());

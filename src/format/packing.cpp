@@ -44,7 +44,7 @@ float reference_of(std::span<const float> scales) {
   constexpr float kLimit = 0x1p120F;  // From here on, the row's float32 scale could overflow.
   const float largest = std::abs(std::ranges::max(scales, {}, [](float scale) { return std::abs(scale); }));
   if (largest >= kLimit) {
-    throw InvalidArgument(text("a scale of ", largest, " is too large for the GPU's kernels; use --device cpu"));
+    throw ScaleTooLarge(text("a scale of ", largest, " is too large for the GPU's kernels; use --device cpu"));
   }
   if (scales.size() == 1) return scales[0];
   return std::ldexp(1.0F, std::ilogb(std::max(largest, std::numeric_limits<float>::min())));
@@ -66,11 +66,11 @@ Packing plan_groups(Codec codec, const QuantizedView& matrix, DType dtype) {
   });
 
   if (groups > 1 || matrix.type != LevelType::kFp8) {
-    packing.groups.fields = matrix.zero_points == nullptr ? GroupFields::kScales : GroupFields::kZeroPoints;
-    if (has_low_parts) packing.groups.fields = GroupFields::kLowParts;
-    packing.groups.records = groups == 1 ? 1 : kTileColumns / std::gcd(matrix.group_columns, kTileColumns);
+    packing.group_layout.fields = matrix.zero_points == nullptr ? GroupFields::kScales : GroupFields::kZeroPoints;
+    if (has_low_parts) packing.group_layout.fields = GroupFields::kLowParts;
+    packing.group_layout.records = groups == 1 ? 1 : kTileColumns / std::gcd(matrix.group_columns, kTileColumns);
   }
-  packing.largest_tile = grouped_tile_bytes(matrix.type, packing.groups);
+  packing.largest_tile = grouped_tile_bytes(matrix.type, packing.group_layout);
   const int tiles = ceil_div(matrix.rows, kTileRows) * ceil_div(matrix.columns, kTileColumns);
   for (std::uint32_t tile = 0; std::cmp_less_equal(tile, tiles); ++tile) {
     packing.starts.push_back(tile * (packing.largest_tile / kTileAlignment));
@@ -93,6 +93,8 @@ Packing plan_int8_rows(const QuantizedView& matrix, DType dtype, Format format, 
 }  // namespace
 
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
+  if (const auto rounding = rounding_of(storage.values(), columns))
+    return {.values = value_code_of(*rounding, columns)};
   double nonzeros = 0;
   double outside = 0;
   double scattered_zeros = 0;

@@ -31,7 +31,7 @@ struct Packing {
   /// One for each row of the tile grid if the codec has row scales, else none.
   std::vector<float> scales;
   /// For a grouped codec: its tiles' records, and `GroupedSource::references`.
-  GroupLayout groups;
+  GroupLayout group_layout;
   std::vector<float> references;
   int largest_tile = 0;
   std::int64_t residuals = 0;
@@ -57,9 +57,14 @@ Packing plan_gpu_packing(CodecChoice choice, std::span<const RowSummary> rows, i
 /// How 16-bit weights are rounded, if the choice is of a grouped codec. They are then packed as a quantized matrix.
 std::optional<Quantization> rounding_of_choice(CodecChoice choice, int columns);
 
+class ScaleTooLarge : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
 /// A packing that keeps a quantized matrix's levels, whose groups are whole rows or multiples of `kGroupMultiple`.
 /// Only `ValueCode::kInt8` reads the levels here, calls `count_strips`, and has a choice of masks for `format` to make.
-/// Throws `InvalidArgument` if a scale is so large that sums would overflow.
+/// Throws `ScaleTooLarge` if a scale is so large that sums would overflow.
 Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
                                Format format, const StripCounter& count_strips);
 

@@ -11,7 +11,7 @@ class RoundTrip : public testing::TestWithParam<Coding> {
  protected:
   static format::Packing check(const Sample& sample) {
     const format::HostMatrix packed = format::pack(sample.weights, sample.columns, GetParam().codec, GetParam().dtype);
-    EXPECT_TRUE(without_negative_zeros(format::unpack(packed)) == sample.unpacked(GetParam())) << sample.name;
+    EXPECT_TRUE(format::unpack(packed) == sample.unpacked(GetParam())) << sample.name;
     EXPECT_TRUE(packed.packing.largest_tile <= format::kMaxTileBytes || packed.packing.codec == named("three-layer"))
         << sample.name;
     return packed.packing;

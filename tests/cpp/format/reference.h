@@ -180,32 +180,32 @@ inline Strip decode_strip(const HostMatrix& matrix, const std::uint8_t* tile, in
       constexpr LevelType kType = level_type_of(C.values);
       const auto decode = matrix.dtype == DType::kBFloat16 ? decode_groups<kType, DType::kBFloat16>
                                                            : decode_groups<kType, DType::kFloat16>;
-      if (codec == C) weights = decode(tile, matrix.packing.groups, strip);
+      if (codec == C) weights = decode(tile, matrix.packing.group_layout, strip);
     }
   });
   return weights;
 }
 
-inline Half weight_of(const HostMatrix& matrix, int row, Half decoded) {
+inline float weight_of(const HostMatrix& matrix, int row, Half decoded) {
   const Packing& packing = matrix.packing;
   switch (packing.codec.values) {
     case ValueCode::kBits12:
-      return rescale(decoded, packing.scales[row]);
+      return to_float(rescale(decoded, packing.scales[row]), matrix.dtype);
     case ValueCode::kInt8:
-      return to_half(dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]), matrix.dtype);
+      return dequantize(static_cast<std::int8_t>(decoded), packing.scales[row]);
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
-      return to_half(to_float(decoded, matrix.dtype) * packing.scales[row], matrix.dtype);
+      return to_float(decoded, matrix.dtype) * packing.scales[row];
     case ValueCode::kBits16:
       break;
   }
-  return decoded;
+  return to_float(decoded, matrix.dtype);
 }
 
-/// Row-major; -0.0 comes back as 0.0, and a quantized weight is rounded to its type.
-inline std::vector<Half> unpack(const HostMatrix& matrix) {
-  std::vector<Half> weights(static_cast<std::size_t>(matrix.rows) * matrix.columns);
+/// The weights that the flat GEMM multiplies, row-major, with the columns in stored order.
+inline std::vector<float> decode(const HostMatrix& matrix) {
+  std::vector<float> weights(static_cast<std::size_t>(matrix.rows) * matrix.columns);
   const Packing& packing = matrix.packing;
   const Source shape{.rows = matrix.rows, .columns = matrix.columns};
   for (int index = 0; index < shape.strips(); ++index) {
@@ -217,6 +217,13 @@ inline std::vector<Half> unpack(const HostMatrix& matrix) {
       }
     }
   }
+  return weights;
+}
+
+/// The same, rounded to the matrix's type. -0.0 comes back as 0.0.
+inline std::vector<Half> unpack(const HostMatrix& matrix) {
+  std::vector<Half> weights;
+  for (const float weight : decode(matrix)) weights.push_back(float_format(matrix.dtype).encode(weight));
   return weights;
 }
 

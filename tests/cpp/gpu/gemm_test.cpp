@@ -5,6 +5,7 @@
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "base/parallel.h"
+#include "format/quantized_samples.h"
 #include "format/reference.h"
 #include "format/samples.h"
 #include "format/survey.h"
@@ -75,8 +76,9 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
   [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, const gpu::Tuning& tuning = {}) const {
     std::vector<float> bias(pitch_of(matrix.rows));
     for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
+    const gpu::GemmUse use{matrix.shape(), tokens, false, matrix.column_order.size() > 0};
     return {matrix,
-            gpu::GemmRunner(context(), std::array{gpu::GemmUse{matrix.shape(), tokens}}, tuning),
+            gpu::GemmRunner(context(), std::array{use}, tuning),
             DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
             DeviceBuffer<float>((tokens + 1) * bias.size()),
             bias,
@@ -101,15 +103,23 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
   void check_gemms(const Sample& given, std::initializer_list<int> batches,
                    Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
     const Sample sample = suited(given);
-    const gpu::PackedMatrix matrix = pack(sample);
+    check_gemms(pack(sample), sample, sample.multiplied(GetParam()), batches, crossovers);
+  }
+
+  /// `sample` gives the name and the shape. `weights` are in the order of x's columns.
+  void check_gemms(const gpu::PackedMatrix& matrix, const Sample& sample, std::vector<float> weights,
+                   std::initializer_list<int> batches, Crossovers crossovers) const {
     const Bench bench = bench_for(matrix, std::max(batches), {.matrices = {{matrix.shape(), crossovers}}});
-    const std::vector<float> weights = sample.multiplied(GetParam());
     for (const int tokens : batches) {
+      // Expansion rounds a weight that has its row's scale. The batches rise, so all that follow are expanded too.
+      if (bench.runner.planner().schedule(matrix.shape(), tokens).splits == 0) {
+        for (float& weight : weights) weight = format::float_format(dtype()).round(weight);
+      }
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
       const std::vector<float> y = multiply(bench, x);
       // Of a large GEMM, each row is checked for one token.
-      const int stride = sample.weights.size() > 1 << 20 ? tokens : 1;
+      const int stride = weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
       parallel_for(tokens, [&](std::int64_t token) {
         for (std::int64_t row = token % stride; row < pitch_of(sample.rows); row += stride) {
@@ -173,7 +183,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
 
 TEST_P(GpuGemm, PacksLikeTheHostAndExpandsBitForBit) {
   std::vector<Sample> samples = ordinary_samples(dtype());
-  std::ranges::copy(extreme_samples(dtype()), std::back_inserter(samples));
+  std::ranges::copy(extreme_samples(GetParam()), std::back_inserter(samples));
   for (const Sample& given : samples) {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
@@ -188,15 +198,14 @@ TEST_P(GpuGemm, PacksLikeTheHostAndExpandsBitForBit) {
     for (int i = 0; i < std::ssize(padded); ++i) {
       if (i % pitch_of(sample.columns) < sample.columns) weights.push_back(padded[i]);
     }
-    EXPECT_TRUE(weights == sample.unpacked(GetParam())) << sample.name;
+    EXPECT_TRUE(without_negative_zeros(weights) == sample.unpacked(GetParam())) << sample.name;
   }
 }
 
 TEST_P(GpuGemm, ChoosesTheCodecThatASurveyPredicts) {
   const format::Codec codec = GetParam().codec;
   const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
-  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense,
-                       is_quantized(codec) ? Values::kInt8 : Values::kExact);
+  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense, traits_of(codec.values).option);
   for (const auto& [name, density] : every_mask()) {
     const Sample sample = random_sample(136, 302, dtype(), density);
     const gpu::PackedMatrix matrix = pack(sample, family);
@@ -270,10 +279,11 @@ TEST_P(GpuGemm, TakesMoreChunksThanSms) {
 
 // A one-hot input picks single weights, so that a subnormal beside the largest value must come out exactly too.
 TEST_P(GpuGemm, MultipliesExtremeValuesExactly) {
-  for (const Sample& given : extreme_samples(dtype())) {
+  for (const Sample& given : extreme_samples(GetParam())) {
     const Sample sample = suited(given);
     const gpu::PackedMatrix matrix = pack(sample);
-    const Bench bench = bench_for(matrix, sample.columns);
+    const gpu::Tuning flat{.matrices = {{matrix.shape(), {.flat_tokens = sample.columns}}}};
+    const Bench bench = bench_for(matrix, sample.columns, is_grouped(matrix.codec) ? flat : gpu::Tuning{});
     std::vector<Half> x(static_cast<std::size_t>(sample.columns) * pitch_of(sample.columns));
     for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
     const std::vector<float> y = multiply(bench, x);
@@ -304,6 +314,60 @@ TEST(TileChoice, NamesAKernelThatIsBuiltAndCoversTheGemmOnAnyGpu) {
   }
 }
 
+class GpuQuantizedGemm : public GpuGemm {
+ protected:
+  static format::LevelType type() { return level_type_of(GetParam().codec.values); }
+
+  void check(QuantizedSample sample, std::initializer_list<int> batches, int flat_tokens) const {
+    // With more bits, the host's emulation of the decoder's FMA could round twice where the GPU rounds once.
+    for (float& scale : sample.stored.scales)
+      scale = std::bit_cast<float>(std::bit_cast<std::uint32_t>(scale) & ~0xFFU);
+    const auto& [name, rows, columns, quantization, stored] = sample;
+    const gpu::PackedMatrix matrix = gpu::pack(quantization, stored, columns, dtype(), Format::kAuto, stream());
+    const format::HostMatrix expected = format::pack(quantization, stored, columns, dtype());
+    ASSERT_TRUE(gpu::download(matrix.tiles.data(), matrix.tiles.size(), stream()) == expected.tiles) << name;
+    EXPECT_EQ(matrix.bytes(), survey(quantization, stored, columns, dtype(), Format::kAuto).bytes) << name;
+
+    const std::vector<float> decoded = decode(expected);
+    std::vector<float> weights = decoded;
+    for (std::size_t i = 0; i < weights.size() && !quantization.column_order.empty(); ++i) {
+      weights[i - (i % columns) + quantization.column_order[i % columns]] = decoded[i];
+    }
+    check_gemms(matrix, {.name = name, .rows = rows, .columns = columns}, weights, batches,
+                {.flat_tokens = flat_tokens});
+  }
+};
+
+TEST_P(GpuQuantizedGemm, MultipliesEveryKindOfCheckpoint) {
+  for (const QuantizedKind& kind : every_kind(type())) {
+    check(quantized_sample(kind, 72, 420, dtype()), {1, 13, 30, 60, 140, 150}, 140);
+  }
+}
+
+// With row scales alone, int8 takes a bitmap for most of these.
+TEST_P(GpuQuantizedGemm, MultipliesEveryMask) {
+  for (const auto& [name, density] : every_mask()) {
+    SCOPED_TRACE(name);
+    check(quantized_sample({.type = type(), .has_wide_scales = true}, 70, 300, dtype(), density), {3}, 3);
+  }
+}
+
+TEST_P(GpuQuantizedGemm, FollowsAColumnOrder) {
+  for (const auto& [rows, columns] : {std::pair{70, 301}, {8, 17000}}) {
+    QuantizedSample sample = quantized_sample({.type = type(), .group_size = 64}, rows, columns, dtype());
+    sample.shuffle_columns();
+    check(sample, {1, 9, 20}, 9);
+  }
+}
+
+std::vector<Coding> grouped_codings() {
+  std::vector<Coding> codings = every_coding();
+  std::erase_if(codings, [](const Coding& coding) { return !is_grouped(coding.codec); });
+  return codings;
+}
+
+INSTANTIATE_TEST_SUITE_P(Codecs, GpuQuantizedGemm, testing::ValuesIn(grouped_codings()),
+                         [](auto info) { return label(info.param); });
 INSTANTIATE_TEST_SUITE_P(Codecs, GpuGemm, testing::ValuesIn(every_coding()),
                          [](auto info) { return label(info.param); });
 

@@ -9,6 +9,7 @@
 #include "backend/harness.h"
 #include "base/parallel.h"
 #include "gpu/player.h"
+#include "gpu/quantized_tensors.h"
 
 namespace halfweight::test {
 namespace {
@@ -94,7 +95,7 @@ void mark_token_zero(const TinySpec& spec, MemoryTensors& tensors) {
 using GpuPersistent = GpuTest;
 
 // Each of 132 SMs has three items of the gate and up GEMM, and more in a step than its ring has stages.
-TEST_F(GpuPersistent, FillsEverySmWithExactAndInt8Values) {
+TEST_F(GpuPersistent, FillsEverySmWithExactAndRoundedValues) {
   for (const auto& [dtype, head_dim] : {std::pair{DType::kBFloat16, 64}, {DType::kFloat16, 128}}) {
     SCOPED_TRACE(text("heads of ", head_dim));
     TinySpec spec = small(dtype, head_dim);
@@ -102,14 +103,46 @@ TEST_F(GpuPersistent, FillsEverySmWithExactAndInt8Values) {
     const auto tensors = tiny_tensors(spec);
     unprune(spec, *tensors, "layers.1.mlp.down_proj");
     const Expected expected(spec, *tensors, {});
-    for (const Values values : {Values::kExact, Values::kInt8}) {
-      SCOPED_TRACE(values == Values::kExact ? "exact" : "int8");
+    for (const Values values : {Values::kExact, Values::kInt8, Values::kInt4, Values::kFp8}) {
+      SCOPED_TRACE(text("values ", static_cast<int>(values)));
       const Answers persistent = Player(spec, *tensors, {}, {Format::kAuto, values}).play({});
       const Answers separate = Player(spec, *tensors, kSeparate, {Format::kAuto, values}).play({});
       if (values == Values::kExact) expected.expect_correct(persistent);
       expected.expect_alike(persistent, separate);
     }
   }
+}
+
+/// A model whose hidden size is no multiple of a tile's width, and whose blocks have `kinds` of quantization in turn.
+void check_quantized(DType dtype, std::span<const QuantizedTensors::Kind> kinds, const Script& script) {
+  TinySpec spec = small(dtype, dtype == DType::kBFloat16 ? 128 : 64);
+  spec.hidden_size = 320, spec.ffn_size = 1056, spec.layers = 3;
+  const auto plain = tiny_tensors(spec);
+  const QuantizedTensors tensors(tiny_plan(spec), *plain, kinds);
+  const Expected expected(spec, *plain, script);
+  const Answers persistent = Player(tensors.plan(), tensors).play(script);
+  expected.expect_correct(persistent);
+  expected.expect_alike(persistent, Player(tensors.plan(), tensors, kSeparate).play(script));
+}
+
+TEST_F(GpuPersistent, DecodesEveryKindOfQuantizedMatrix) {
+  const std::vector<QuantizedTensors::Kind> kinds{{{LevelType::kInt4, 128}},
+                                                  {{LevelType::kInt4, 32, true}},
+                                                  {{LevelType::kInt4, 64}, /*has_wide_scales=*/true},
+                                                  {{LevelType::kInt8, 64}},
+                                                  {{LevelType::kInt8, 128, true}},
+                                                  {{LevelType::kInt8, 32, true}, /*has_wide_scales=*/true},
+                                                  {{LevelType::kFp8, 128}},
+                                                  {{LevelType::kFp8, 64}, /*has_wide_scales=*/true},
+                                                  {{LevelType::kInt4, 96}, false, /*has_column_order=*/true}};
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) check_quantized(dtype, kinds, kWithContexts);
+}
+
+TEST_F(GpuPersistent, GathersTheInputOfAQuantizedMatrixInItsColumnOrder) {
+  const std::vector<QuantizedTensors::Kind> kinds{{.quantization = {LevelType::kInt4, 64}, .has_column_order = true}};
+  Script script = kWithContexts;
+  script.batches = {1, 2, 2, 1, 1, 2};
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) check_quantized(dtype, kinds, script);
 }
 
 TEST_F(GpuPersistent, TakesMoreLayersThanOneLaunchHolds) {

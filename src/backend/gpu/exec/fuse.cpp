@@ -68,6 +68,7 @@ struct Fusion {
     const auto* const gemm = std::get_if<Gemm>(&launch.work);
     if (gemm == nullptr || !kPersistentTile.makes(gemm->schedule) || !kernel.takes(device, *gemm->matrix)) return false;
     const auto& [matrix, x, tokens, schedule, epilogue] = *gemm;
+    if (matrix->column_order.size() > 0 && tokens > persistent::kMaxReorderedTokens) return false;
     // A GEMM whose partial sums go to any other kernel, as the head's do, is launched by itself.
     const Prologue reader = epilogue.out == nullptr ? prologue_of(next) : Prologue::kNone;
     if (epilogue.out == nullptr && next != nullptr && reader == Prologue::kNone) return false;
@@ -89,6 +90,7 @@ struct Fusion {
     added.codec = index_of(matrix->codec);
     added.x = x;
     added.columns = matrix->columns;
+    added.column_order = matrix->column_order.data();
     added.gemm_stamp = launch.stamp;
     if (index > 0) place_input(index);
     if (epilogue.out == nullptr) added.gemm.schedule.chunk_tokens = tokens;  // That leaves less of the arena to clear.

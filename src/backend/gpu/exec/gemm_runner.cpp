@@ -19,7 +19,7 @@ int slab_rows(const MatrixShape& matrix) {
 
 GemmPlanner::GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const Tuning& tuning)
     : device_(std::move(device)), least_tile_tokens_(tuning.techniques.flat_gemm ? 8 : 64) {
-  for (const auto& [matrix, max_tokens, has_epilogue] : uses) {
+  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order] : uses) {
     crossovers_.try_emplace(matrix, tuning.crossovers(device_, matrix, has_epilogue));
     if (crossovers_.at(matrix).path(max_tokens) == Path::kExpand && !Blas::available()) misses_blas_ = true;
   }
@@ -37,8 +37,11 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
   std::size_t partials = 0;
   std::size_t mailboxes = 0;
   std::size_t slab = 0;
+  std::size_t reordered = 0;
   std::set<std::tuple<MatrixShape, int, bool>> seen;
-  for (const auto& [matrix, max_tokens, has_epilogue] : uses) {
+  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order] : uses) {
+    if (has_column_order)
+      reordered = std::max(reordered, static_cast<std::size_t>(max_tokens) * pitch_of(matrix.columns));
     if (!seen.emplace(matrix, max_tokens, has_epilogue).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK schedule = planner_.schedule(matrix, tokens);
@@ -53,10 +56,16 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
   partials_ = DeviceBuffer<float>(partials);
   mailboxes_ = make_mailboxes(mailboxes);
   slab_ = DeviceBuffer<Half>(slab);
+  reordered_ = DeviceBuffer<Half>(reordered);
   if (slab > 0) blas_ = std::make_unique<Blas>(context);
 }
 
-void GemmRunner::launch(const Gemm& gemm, Stream stream) const {
+void GemmRunner::launch(Gemm gemm, Stream stream) const {
+  if (const std::int32_t* order = gemm.matrix->column_order.data()) {
+    launch_reorder({.x = gemm.x, .order = order, .columns = gemm.matrix->columns, .out = reordered_.data()},
+                   gemm.tokens, stream);
+    gemm.x = reordered_.data();
+  }
   const auto& [matrix, x, tokens, schedule, epilogue] = gemm;
   FlatProblem problem{.x = x, .tokens = tokens, .schedule = schedule};
   if (epilogue.out != nullptr && fuses_epilogue(schedule)) {

@@ -15,6 +15,7 @@ struct GemmUse {
   int max_tokens = 0;
   /// Whether all its GEMMs have an epilogue. Fusing that takes less scratch memory and time than leaving partial sums.
   bool has_epilogue = false;
+  bool has_column_order = false;
 };
 
 /// x W^T, for x as [token][pitch]. Unless the epilogue has an output, the result is left as `PartialSums`.
@@ -53,7 +54,7 @@ class GemmRunner {
   /// Where a GEMM leaves its partial sums. The next one overwrites them.
   [[nodiscard]] float* partials() const { return partials_.data(); }
 
-  void launch(const Gemm& gemm, Stream stream) const;
+  void launch(Gemm gemm, Stream stream) const;
   /// Plans and launches a GEMM. The result has a meaning only if the epilogue has no output.
   // NOLINTNEXTLINE(modernize-use-nodiscard)
   PartialSums multiply(const PackedMatrix& matrix, const Half* x, int tokens, const Epilogue& epilogue,
@@ -67,6 +68,8 @@ class GemmRunner {
   DeviceBuffer<float> mailboxes_;
   /// A slab is as many rows of a matrix as are expanded at once.
   DeviceBuffer<Half> slab_;
+  /// x, in the order of a matrix's columns.
+  DeviceBuffer<Half> reordered_;
   std::unique_ptr<Blas> blas_;
 };
 

@@ -158,7 +158,8 @@ std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const S
     const MatrixRole role = plan.matrices[id].role;
     uses.push_back({.matrix = weights.matrices[id].packed.shape(),
                     .max_tokens = role == MatrixRole::kHead ? largest.samples : largest.rows,
-                    .has_epilogue = has_epilogue(role)});
+                    .has_epilogue = has_epilogue(role),
+                    .has_column_order = weights.matrices[id].packed.column_order.size() > 0});
   }
   return uses;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/gpu/kernels/gemm/partial_sums.h"
+#include "base/parallel.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -55,6 +56,33 @@ void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrde
     }
   }
   synchronize(stream_);
+}
+
+const QuantizedRows& Uploader::quantized(const PlannedMatrix& planned, RowOrder order) {
+  planned.read_quantized(tensors_, 0, planned.rows(), read_);
+  if (order == RowOrder::kStacked && padded_rows(planned) == planned.rows()) return read_;
+
+  constexpr int kPadding = -1;
+  std::vector<int> sources(padded_rows(planned), kPadding);
+  int source = 0;
+  for (std::size_t part = 0; part < planned.parts.size(); ++part) {
+    for (int row = 0; row < planned.parts[part].rows; ++row) sources[place_row(planned, order, part, row)] = source++;
+  }
+  const auto place = [&]<typename T>(const std::vector<T>& from, std::vector<T>& to, T blank) {
+    const std::int64_t width = std::ssize(from) / planned.rows();
+    to.resize(sources.size() * width);
+    parallel_for(std::ssize(sources), [&](std::int64_t row) {
+      T* const out = to.data() + (row * width);
+      sources[row] == kPadding ? std::fill_n(out, width, blank)
+                               : std::copy_n(from.data() + (sources[row] * width), width, out);
+    });
+  };
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `read_quantized` has checked it.
+  const std::uint8_t zero = default_zero_point(planned.quantization->type);
+  place(read_.levels, placed_.levels, zero);
+  place(read_.scales, placed_.scales, 0.0F);
+  place(read_.zero_points, placed_.zero_points, zero);
+  return placed_;
 }
 
 DeviceBuffer<Half> Uploader::table(const PlannedMatrix& planned) {

@@ -25,6 +25,8 @@ class Uploader : Immovable {
 
   /// Fills `padded_rows(planned)` rows that lie `pitch` values apart, and waits for them to arrive.
   void matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
+  /// The `padded_rows(planned)` rows of a matrix that has a `quantization`, on the host. They last until the next call.
+  const QuantizedRows& quantized(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked);
   /// Uploads a table as [row][pitch].
   [[nodiscard]] DeviceBuffer<Half> table(const PlannedMatrix& planned);
   /// Uploads a bias with a value for each padded row. The result is empty if the matrix has none.
@@ -43,6 +45,9 @@ class Uploader : Immovable {
   Stream stream_;
   std::array<Staging, 2> staging_;
   std::size_t turn_ = 0;
+  /// A quantized matrix as it is read, and with its rows in place. Reusing their memory saves page faults.
+  QuantizedRows read_;
+  QuantizedRows placed_;
 };
 
 }  // namespace halfweight::gpu

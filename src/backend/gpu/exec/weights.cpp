@@ -12,17 +12,31 @@ namespace {
 
 std::int64_t values_of(const PlannedMatrix& planned) { return std::int64_t{padded_rows(planned)} * planned.columns; }
 
-LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
-                         Stream stream) {
-  if (planned.is_table()) return {.table = uploader.table(planned)};
+/// `unpacked` is scratch memory, which grows as needed.
+PackedMatrix pack_planned(const PlannedMatrix& planned, RowOrder order, DType dtype, Uploader& uploader,
+                          DeviceBuffer<Half>& unpacked, Stream stream) {
+  if (planned.quantization) {
+    return pack(*planned.quantization, uploader.quantized(planned, order), planned.columns, dtype,
+                planned.storage.format(), stream);
+  }
   if (std::cmp_less(unpacked.size(), values_of(planned))) {
     unpacked = {};
     unpacked = DeviceBuffer<Half>(values_of(planned));
   }
-  const RowOrder order = planned.role == MatrixRole::kGateUp ? RowOrder::kGated : RowOrder::kStacked;
   uploader.matrix(planned, unpacked.data(), planned.columns, order);
-  return {.packed = pack(unpacked.data(), padded_rows(planned), planned.columns, dtype, planned.storage, stream),
-          .bias = uploader.bias(planned, order)};
+  return pack(unpacked.data(), padded_rows(planned), planned.columns, dtype, planned.storage, stream);
+}
+
+LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
+                         Stream stream) {
+  if (planned.is_table()) return {.table = uploader.table(planned)};
+  const RowOrder order = planned.role == MatrixRole::kGateUp ? RowOrder::kGated : RowOrder::kStacked;
+  try {
+    return {.packed = pack_planned(planned, order, dtype, uploader, unpacked, stream),
+            .bias = uploader.bias(planned, order)};
+  } catch (const format::ScaleTooLarge& error) {
+    throw InvalidArgument(text("in ", planned.name, ", ", error.what()));
+  }
 }
 
 /// The error for a model that does not fit. It estimates the model's size from the matrices packed so far.

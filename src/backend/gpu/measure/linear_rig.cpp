@@ -30,16 +30,25 @@ LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, 
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
       out_(static_cast<std::size_t>(max_tokens) * padded_rows(planned)) {
   const int rows = padded_rows(planned);
-  const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * planned.columns);
-  Uploader(tensors, dtype, stream).matrix(planned, dense.data(), planned.columns);
-  while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
-    copies_.push_back(pack(dense.data(), rows, planned.columns, dtype, planned.storage, stream));
+  const auto pack_copies = [&](const auto&... arguments) {
+    while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
+      copies_.push_back(pack(arguments..., stream));
+    }
+  };
+  Uploader uploader(tensors, dtype, stream);
+  if (planned.quantization) {
+    pack_copies(*planned.quantization, uploader.quantized(planned), planned.columns, dtype, planned.storage.format());
+  } else {
+    const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * planned.columns);
+    uploader.matrix(planned, dense.data(), planned.columns);
+    pack_copies(dense.data(), rows, planned.columns, dtype, planned.storage);
   }
   fill_randomly(x_, dtype, stream);
 }
 
 GemmRunner LinearRig::runner(const Tuning& tuning, int max_tokens) const {
-  return {*stream_.context, std::array{GemmUse{shape(), max_tokens, has_epilogue_}}, tuning};
+  const GemmUse use{shape(), max_tokens, has_epilogue_, matrix().column_order.size() > 0};
+  return {*stream_.context, std::array{use}, tuning};
 }
 
 double LinearRig::time(const GemmRunner& runner, int tokens) const {

@@ -27,17 +27,23 @@ constexpr std::array<std::array<int, 2>, 8> kSplitCases{
     {{1, 1024}, {1, 4096}, {1, 16384}, {4, 2048}, {9, 2048}, {12, 512}, {16, 1024}, {20, 1024}}};
 constexpr std::array kSplitMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
-/// The first matrix of each shape and codec that has a choice of paths. The codec is that of its first tiles.
+/// The codec that a matrix takes, judged by its first rows.
+format::Codec likely_codec(const PlannedMatrix& planned, const Model& model) {
+  if (planned.quantization) return {.values = format::value_code_of(*planned.quantization, planned.columns)};
+  std::vector<Half> sample(static_cast<std::size_t>(std::min(planned.rows(), format::kTileRows)) * planned.columns);
+  planned.read_rows(*model.tensors, 0, model.plan.dtype, sample);
+  return format::choose_codec(format::summarize_rows(sample, planned.columns), planned.columns, model.plan.dtype,
+                              planned.storage);
+}
+
+/// The first matrix of each shape and codec that has a choice of paths.
 std::vector<const PlannedMatrix*> distinct_matrices(const Model& model) {
   std::set<MatrixShape> seen;
   std::vector<const PlannedMatrix*> distinct;
   const DType dtype = model.plan.dtype;
   for (const PlannedMatrix& planned : model.plan.matrices) {
     if (planned.is_table()) continue;
-    std::vector<Half> sample(static_cast<std::size_t>(std::min(planned.rows(), format::kTileRows)) * planned.columns);
-    planned.read_rows(*model.tensors, 0, dtype, sample);
-    const format::Codec codec =
-        format::choose_codec(format::summarize_rows(sample, planned.columns), planned.columns, dtype, planned.storage);
+    const format::Codec codec = likely_codec(planned, model);
     if (is_always_flat(codec)) continue;
     if (seen.insert({padded_rows(planned), planned.columns, codec, dtype}).second) distinct.push_back(&planned);
   }

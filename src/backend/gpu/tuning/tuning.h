@@ -32,8 +32,9 @@ struct Crossovers {
   }
 };
 
-/// A quantized codec has no GEMV, and expansion would round its weights a second time.
-constexpr bool is_always_flat(format::Codec codec) { return is_quantized(codec); }
+/// Expansion would round the weights of the int8 codecs a second time. A grouped codec expands to the very weights that
+/// other libraries compute with.
+constexpr bool is_always_flat(format::Codec codec) { return codec.values == format::ValueCode::kInt8; }
 
 /// The choices that `tune` has measured. A shape that is missing here gets the built-in choice.
 struct Tuning {

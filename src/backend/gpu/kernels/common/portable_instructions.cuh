@@ -28,6 +28,7 @@ __device__ inline u32 clear_equal_halves(u32 pair, u32 unwanted) {
   const u32 differences = pair ^ unwanted;
   return pair & (((differences & 0xFFFFU) != 0 ? 0xFFFFU : 0) | (differences > 0xFFFFU ? 0xFFFF0000U : 0));
 }
+__device__ inline u32 repeat_half(u32 pair, int half) { return permute(pair, 0, half == 0 ? 0x1010 : 0x3232); }
 __device__ inline u32 opaque(u32 value) { return value; }
 __device__ inline u32 inclusive_scan(u32 value) { return running_total(value); }
 __device__ inline uint2 inclusive_scan(uint2 values) { return {running_total(values.x), running_total(values.y)}; }

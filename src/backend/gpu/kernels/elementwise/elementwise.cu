@@ -64,6 +64,42 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   row_at(args.out, blockIdx.y, pitch)[column] = row_at(args.table, row, pitch)[column];
 }
 
+constexpr int kReorderThreads = 512;
+/// The values in a 16-byte access.
+constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
+
+/// A thread writes eight columns of one token. The token's row passes through shared memory, a part at a time, since
+/// scattered loads of two bytes would each cost L2 a whole sector.
+__global__ void __launch_bounds__(kReorderThreads) reorder(const ReorderArguments args) {
+  constexpr int kPartPieces = 2048;
+  __shared__ uint4 part[kPartPieces];
+  release_next_kernel();
+  const int pitch = pitch_of(args.columns);
+  const int first = static_cast<int>((blockIdx.x * kReorderThreads) + threadIdx.x) * kPieceValues;
+  int sources[kPieceValues];
+#pragma unroll
+  for (int i = 0; i < kPieceValues; ++i) sources[i] = first + i < args.columns ? args.order[first + i] : -1;
+
+  await_inputs();
+  const auto* const row = reinterpret_cast<const uint4*>(row_at(args.x, blockIdx.y, pitch));
+  u32 pairs[kPieceValues / 2] = {};
+  for (int start = 0; start < pitch / kPieceValues; start += kPartPieces) {
+    const int pieces = min(kPartPieces, (pitch / kPieceValues) - start);
+    for (auto i = static_cast<int>(threadIdx.x); i < pieces; i += kReorderThreads)
+      part[i] = load_result(row + start + i);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) {
+      const int within = sources[i] - (start * kPieceValues);
+      if (within < 0 || within >= pieces * kPieceValues) continue;
+      pairs[i / 2] |= u32{reinterpret_cast<const Half*>(part)[within]} << (i % 2 * 16);
+    }
+    __syncthreads();
+  }
+  if (first >= pitch) return;
+  *reinterpret_cast<uint4*>(row_at(args.out, blockIdx.y, pitch) + first) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 __global__ void note_time(u64* to) {
   await_inputs();
   stamp(to);
@@ -89,6 +125,11 @@ void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stre
 
 void launch_gather(const GatherArguments& args, int count, Stream stream) {
   launch<gather>({.blocks = dim3(ceil_div(args.columns, kThreads), count), .threads = kThreads}, stream, args);
+}
+
+void launch_reorder(const ReorderArguments& args, int tokens, Stream stream) {
+  const dim3 blocks(ceil_div(args.columns, kPieceValues * kReorderThreads), tokens);
+  launch<reorder>({.blocks = blocks, .threads = kReorderThreads}, stream, args);
 }
 
 void launch_stamp(std::uint64_t* to, Stream stream) { launch<note_time>({.blocks = 1, .threads = 1}, stream, to); }

@@ -25,6 +25,16 @@ struct GatherArguments {
 
 void launch_gather(const GatherArguments& args, int count, Stream stream);
 
+/// Column i of `out` becomes column `order[i]` of x. Both are [token][pitch].
+struct ReorderArguments {
+  const Half* x = nullptr;
+  const std::int32_t* order = nullptr;
+  int columns = 0;
+  Half* out = nullptr;
+};
+
+void launch_reorder(const ReorderArguments& args, int tokens, Stream stream);
+
 /// Notes the GPU's clock, in nanoseconds, when the kernels before it have ended.
 void launch_stamp(std::uint64_t* to, Stream stream);
 

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "backend/gpu/kernels/gemm/grouped_decoder.cuh"
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "backend/gpu/kernels/gemm/slot_decoder.cuh"
 #include "backend/gpu/kernels/gemm/word_decoder.cuh"
@@ -15,7 +16,9 @@ struct Decoding {
   static constexpr format::Codec kCodec{M, V};
   static constexpr DType kType = T;
   static constexpr bool kHasRowScales = has_row_scales(kCodec);
-  using Decoder = std::conditional_t<has_slots(kCodec), SlotDecoder<M, V>, WordDecoder<M, V, T>>;
+  using Decoder =
+      std::conditional_t<has_slots(kCodec), SlotDecoder<M, V>,
+                         std::conditional_t<is_grouped(kCodec), GroupedDecoder<V, T>, WordDecoder<M, V, T>>>;
 };
 
 inline constexpr int kTileThreads = format::kStrips * kWarpSize;

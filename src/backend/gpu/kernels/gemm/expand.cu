@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
   }
   __syncthreads();
 
-  const Decoder decoder(shared_address(tile), strip, Decoder::prepare(shared_address(scratch[strip])));
+  const Decoder decoder(shared_address(tile), strip, Decoder::prepare(shared_address(scratch[strip])),
+                        args.matrix.group_layout);
 #pragma unroll
   for (int word = 0; word < format::kWords; ++word) {
     typename Decoder::Word a;

@@ -11,7 +11,7 @@ template <typename K>
 class Consumer {
  public:
   __device__ Consumer(const Ring<K>& ring, int warp, int items)
-      : ring_(ring), warp_(warp), left_(items), decoder_(await_tile()) {}
+      : ring_(ring), warp_(warp), left_(items), group_layout_(ring.group_layout()), decoder_(await_tile()) {}
 
   __device__ __forceinline__ void accumulate(int items, typename K::Sums& sums) {
     u32 held = 0;
@@ -44,9 +44,8 @@ class Consumer {
         ring_.release(stage.empty());  // This frees the tiles. Its x is in use until the next release.
         if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
-      } else if constexpr (K::kLooksAhead && K::kTokens == 64 && K::kGroups == 4) {
-        // Decoding both words first lets the warpgroup meet once per item. That helps only this tile.
-        decoder_ = await_tile();
+      } else if constexpr (K::kWaitsOnce) {
+        if constexpr (K::kLooksAhead) decoder_ = await_tile();
         current.decode(1, second);
         sums.add(first, stage.x());
         sums.add(second, stage.x() + K::kBoxBytes);
@@ -78,12 +77,14 @@ class Consumer {
 
   __device__ __forceinline__ Decoder await_tile() const {
     await_phase_watched<K::kPersistent>(ring_.full(), ring_.parity());
-    return {ring_.tile(warp_ / format::kStrips), warp_ % format::kStrips, ring_.scratch(warp_)};
+    return {ring_.tile(warp_ / format::kStrips), warp_ % format::kStrips, ring_.scratch(warp_), group_layout_};
   }
 
   Ring<K> ring_;
   int warp_;
   int left_;
+  /// A copy, so that the compiler works out the records' offsets once, and not for each tile.
+  format::GroupLayout group_layout_;
   Decoder decoder_;
 };
 

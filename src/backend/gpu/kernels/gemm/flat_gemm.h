@@ -8,6 +8,11 @@
 
 namespace halfweight::gpu {
 
+/// Whether a codec's tiles are so small that four of them should share each copy of x for as long as registers allow.
+constexpr bool has_small_tiles(format::Codec codec) {
+  return is_bitmap(codec) || codec.values == format::ValueCode::kInt4;
+}
+
 /// What one block of the flat kernel accumulates at once.
 struct FlatTile {
   int tokens = 0;
@@ -31,11 +36,11 @@ struct FlatTile {
   [[nodiscard]] constexpr bool suits(format::Codec codec, KernelSet set) const {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
     if (set == KernelSet::kAmpere)
-      return !is_gemv() && tokens <= 64 && groups == (is_bitmap(codec) && tokens <= 16 ? 4 : 2);
+      return !is_gemv() && tokens <= 64 && groups == (has_small_tiles(codec) && tokens <= 16 ? 4 : 2);
     if (groups == 2 && tokens < 32) return false;
     if (is_quantized(codec)) {
       if (groups == 2) return tokens != 96;
-      return !is_gemv() && tokens <= (is_bitmap(codec) ? 64 : 16);
+      return !is_gemv() && tokens <= (has_small_tiles(codec) ? 64 : 16);
     }
     if (is_gemv()) return !has_slots(codec);
     if (groups == 2 || tokens <= 64) return true;

@@ -53,6 +53,10 @@ struct Config : D {
   /// Whether the accumulators need more registers than a warp starts with, which a whole producer warpgroup gives up.
   static constexpr bool kWide = kTokens * kGroups > 256;
   static constexpr bool kLooksAhead = kOnHopper && looks_ahead(D::kCodec, Tile, Persistent);
+  /// A warp decodes both words before it multiplies, so that its warpgroup waits for the tensor cores once an item. For
+  /// a bitmap that gains only in this one tile. int4 has the least time for an item, and the registers to spare.
+  static constexpr bool kWaitsOnce = (kLooksAhead && kTokens == 64 && kGroups == 4) ||
+                                     (kOnHopper && D::kCodec.values == format::ValueCode::kInt4 && kTokens <= 64);
   /// Whether a warp decodes the next word while the tensor cores multiply. The ring then has few stages, so a stage's
   /// second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;
@@ -102,6 +106,7 @@ class Ring {
       : x_(memory + K::kScratchBytes), control_(control), args_(args), stage_(place.stage), parity_(place.parity) {}
 
   __device__ u32 scratch(int warp) const { return x_ - K::kScratchBytes + (warp * K::Decoder::kScratchBytes); }
+  __device__ format::GroupLayout group_layout() const { return args_.matrix.group_layout; }
   __device__ u32 x() const { return x_ + (stage_ * K::kXBytes); }
   __device__ u32 pool() const { return x_ + (args_.stages * K::kXBytes); }
   /// The shared address of a group's tile, which is there once `full` is.

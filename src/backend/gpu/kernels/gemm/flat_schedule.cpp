@@ -74,8 +74,8 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
   if (tile.tokens < 32 || tile.groups == 2) return tile;
   // Half as many warpgroups write half the partial sums, which matters when a block has few items, but decode slower.
   const StreamK schedule = schedule_evenly(device, matrix, tokens, tile);
-  const bool decodes = is_bitmap(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
-  if (!decodes || schedule.items / schedule.splits < kShortSplit) tile.groups = 2;
+  const bool gains_from_four = has_small_tiles(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
+  if (!gains_from_four || schedule.items / schedule.splits < kShortSplit) tile.groups = 2;
   return tile;
 }
 

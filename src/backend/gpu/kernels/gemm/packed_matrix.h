@@ -21,6 +21,7 @@ struct TileView {
   int tiles_per_row = 0;
   /// The distance from each start to the next, if all tiles have one size. Otherwise 0.
   std::uint32_t stride = 0;
+  format::GroupLayout group_layout;
 
   [[nodiscard]] HALFWEIGHT_SHARED const std::uint8_t* tile(std::uint32_t start) const {
     return tiles + (std::uint64_t{start} * format::kTileAlignment);
@@ -42,15 +43,18 @@ struct PackedMatrix {
   int columns = 0;
   DType dtype = DType::kBFloat16;
   format::Codec codec;
+  format::GroupLayout group_layout;
   int largest_tile = 0;
   std::int64_t outliers = 0;
   DeviceBuffer<std::uint8_t> tiles;
   DeviceBuffer<std::uint32_t> starts;
   DeviceBuffer<float> scales;
+  /// Empty, or for each column of the tiles the column of x that it multiplies.
+  DeviceBuffer<std::int32_t> column_order;
 
   [[nodiscard]] MatrixShape shape() const { return {rows, columns, codec, dtype}; }
   [[nodiscard]] std::int64_t bytes() const {
-    return static_cast<std::int64_t>(tiles.bytes() + starts.bytes() + scales.bytes());
+    return static_cast<std::int64_t>(tiles.bytes() + starts.bytes() + scales.bytes() + column_order.bytes());
   }
   [[nodiscard]] int mean_tile() const { return static_cast<int>(tiles.size() / (starts.size() - 1)); }
   [[nodiscard]] TileView view() const {
@@ -60,12 +64,16 @@ struct PackedMatrix {
         .scales = scales.data(),
         .tile_rows = ceil_div(rows, format::kTileRows),
         .tiles_per_row = ceil_div(columns, format::kTileColumns),
-        .stride = mean_tile() == largest_tile ? static_cast<std::uint32_t>(largest_tile / format::kTileAlignment) : 0};
+        .stride = mean_tile() == largest_tile ? static_cast<std::uint32_t>(largest_tile / format::kTileAlignment) : 0,
+        .group_layout = group_layout};
   }
 };
 
 /// Packs a row-major matrix that lies on the GPU, and waits for the result.
 PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, format::CodecChoice choice, Stream stream);
+/// The same for a quantized matrix that lies on the host. It keeps its levels; see `format::plan_quantized_packing`.
+PackedMatrix pack(const format::Quantization& quantization, const format::QuantizedRows& rows, int columns, DType dtype,
+                  Format format, Stream stream);
 
 /// Calls `body.template operator()<C, DType>()` for the type of a matrix whose codec is `C`.
 template <format::Codec C, typename Body>

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kTileThreads, kPortableBlocks) multiply(const 
       start = end, end = next_end;
       __syncthreads();
 
-      const Decoder decoder(shared_address(tile), strip, scratch);
+      const Decoder decoder(shared_address(tile), strip, scratch, args.matrix.group_layout);
 #pragma unroll
       for (int word = 0; word < format::kWords; ++word) {
         typename Decoder::Word a;

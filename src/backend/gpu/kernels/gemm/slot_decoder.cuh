@@ -9,6 +9,7 @@
 
 #include "backend/gpu/kernels/common/primitives.cuh"
 #include "base/half.h"
+#include "format/grouped_tile.h"
 #include "format/three_layer.h"
 
 namespace halfweight::gpu {
@@ -52,7 +53,7 @@ class SlotDecoder {
     return scratch;
   }
 
-  __device__ __forceinline__ SlotDecoder(u32 tile, int strip, u32 scratch)
+  __device__ __forceinline__ SlotDecoder(u32 tile, int strip, u32 scratch, format::GroupLayout /*layout*/)
       : tile_(tile), strip_(strip), scratch_(scratch) {}
 
   /// Takes each word once, in order. With a surplus it writes to the tile.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/common/primitives.cuh"
+#include "format/grouped_tile.h"
 #include "format/int8.h"
 #include "format/tile.h"
 
@@ -24,7 +25,7 @@ class WordDecoder {
 
   /// Finds where the lane's values lie. That takes few instructions, but each waits for the last, so a caller does well
   /// to construct the next tile's decoder beside the work on this one.
-  __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/)
+  __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/, format::GroupLayout /*layout*/)
       : tile_(tile), strip_(strip), lane_(lane_index()) {
     if constexpr (V == format::ValueCode::kBits12 || (kBitmap && V == format::ValueCode::kBits16)) {
       header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));

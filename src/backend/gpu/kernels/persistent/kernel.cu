@@ -147,6 +147,20 @@ __device__ void fetch_tiles(const Arguments& args, Walker walker) {
   walker.ring<Any>(args.tasks[0]).await_drained();
 }
 
+/// Waits until the stage's x may be overwritten. A stage's tiles are released before its x has been multiplied, but
+/// those of the next stage only afterwards.
+__device__ __forceinline__ void await_free_input(flat::Ring<Any> ring) {
+  ring.advance();
+  await_phase<true>(ring.empty(), ring.parity() ^ 1U);
+}
+
+/// Hands the stage's x, which this warp has written, to the consumers.
+__device__ __forceinline__ void publish_input(const flat::Ring<Any>& ring, int lane) {
+  fence_bulk_copies();
+  __syncwarp();
+  if (lane == 0) arrive(ring.full(1));
+}
+
 /// Waits for an item's columns of x, and puts them in the stage as two swizzled boxes.
 template <int Tokens>
 __device__ __forceinline__ void fetch_input(const Task& task, const flat::Ring<Any>& ring, int tile_column) {
@@ -160,10 +174,7 @@ __device__ __forceinline__ void fetch_input(const Task& task, const flat::Ring<A
   const auto look = [&](uint4& to, int i) {
     peek(to, reinterpret_cast<const uint4*>(task.x + (token(i) * task.columns) + column), token(i) < tokens);
   };
-  // A stage's tiles are released before its x has been multiplied, but those of the next stage only afterwards.
-  flat::Ring<Any> next = ring;
-  next.advance();
-  await_phase<true>(next.empty(), next.parity() ^ 1U);
+  await_free_input(ring);
   uint4 pieces[Tokens / kTokensAtOnce] = {};
   for (Deadline deadline;; deadline.check()) {
 #pragma unroll
@@ -177,9 +188,42 @@ __device__ __forceinline__ void fetch_input(const Task& task, const flat::Ring<A
   for (int i = 0; i < Tokens / kTokensAtOnce; ++i) {
     shared_at<uint4>(ring.x() + flat::piece_of_x<Any>(token(i), piece)) = pieces[i];
   }
-  fence_bulk_copies();
-  __syncwarp();
-  if (lane == 0) arrive(ring.full(1));
+  publish_input(ring, lane);
+}
+
+/// The same for a matrix with a column order. A lane gathers four columns of each token, from the words that hold them.
+__device__ __forceinline__ void fetch_reordered_input(const Task& task, const flat::Ring<Any>& ring, int tile_column) {
+  const int lane = fresh_lane_index();
+  const int column = (tile_column * format::kTileColumns) + (4 * lane);
+  const int tokens = column < task.columns ? task.gemm.tokens : 0;
+  const uint4 sources = tokens > 0 ? __ldg(reinterpret_cast<const uint4*>(task.column_order + column)) : uint4{};
+  await_free_input(ring);
+  const auto* const x = reinterpret_cast<const u32*>(task.x);
+  uint4 words[kMaxReorderedTokens] = {};
+  for (Deadline deadline;; deadline.check()) {
+#pragma unroll
+    for (int token = 0; token < kMaxReorderedTokens; ++token) {
+      const auto look = [&](u32& to, u32 source) {
+        peek(to, x + (((token * task.columns) + source) / 2), token < tokens);
+      };
+      look(words[token].x, sources.x), look(words[token].y, sources.y);
+      look(words[token].z, sources.z), look(words[token].w, sources.w);
+    }
+    if (all_arrived(words)) break;
+    // Until x begins to arrive, watching one word leaves L2 to those who are still at work.
+    for (float word = 0; !try_receive(word, x);) deadline.check();
+  }
+  // Joins the halves of two words that hold the given columns.
+  const auto pair = [](u32 first, u32 second, u32 first_source, u32 second_source) {
+    return permute(first, second, 0x5410 + (first_source % 2 * 0x0022) + (second_source % 2 * 0x2200));
+  };
+#pragma unroll
+  for (int token = 0; token < kMaxReorderedTokens; ++token) {
+    const uint4 found = words[token];
+    shared_at<uint2>(ring.x() + flat::piece_of_x<Any>(token, lane / 2) + (lane % 2 * sizeof(uint2))) = {
+        pair(found.x, found.y, sources.x, sources.y), pair(found.z, found.w, sources.z, sources.w)};
+  }
+  publish_input(ring, lane);
 }
 
 __device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
@@ -194,7 +238,9 @@ __device__ void fetch_inputs(const Arguments& args, Walker walker, int turn) {
 #pragma unroll 1
     for (int column = item % columns; item < split.last; item += kInputWarps, column += kInputWarps) {
       while (column >= columns) column -= columns;
-      if (task.gemm.tokens <= 2) {
+      if (task.column_order != nullptr) {
+        fetch_reordered_input(task, ring, column);
+      } else if (task.gemm.tokens <= 2) {
         fetch_input<2>(task, ring, column);
       } else {
         fetch_input<kPersistentTile.tokens>(task, ring, column);

@@ -15,6 +15,9 @@ inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
 /// Whether the persistent kernel decodes the codec. 2:4 operands need more shared memory than attention leaves.
 constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
 
+/// With more tokens, fetching x one column at a time for a matrix with a column order would hold up the GEMM.
+inline constexpr int kMaxReorderedTokens = 2;
+
 /// What makes a task's input. With no prologue, the previous task's epilogue does, or a kernel before this one.
 enum class Prologue : std::uint8_t { kNone, kNorm, kAttention };
 
@@ -30,10 +33,12 @@ struct Task {
   /// The prologue's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
   int across = 0;
   int down = 0;
+  int columns = 0;
   /// [token][column]. In all but the first task it starts as empty mailboxes, which the prologue or the last epilogue
   /// fills. It cannot look empty once written: weights are finite, and a conversion gives a NaN without a sign.
   const Half* x = nullptr;
-  int columns = 0;
+  /// See `PackedMatrix::column_order`. Null for the natural order.
+  const std::int32_t* column_order = nullptr;
   /// Null, or where to note the times at which the prologue and the GEMM can begin.
   std::uint64_t* prologue_stamp = nullptr;
   std::uint64_t* gemm_stamp = nullptr;

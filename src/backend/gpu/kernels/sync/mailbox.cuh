@@ -80,6 +80,10 @@ __device__ inline float receive_exact(const float* box) {
   return value;
 }
 
+__device__ inline void peek(u32& value, const u32* box, bool wanted) {
+  peek(reinterpret_cast<float&>(value), reinterpret_cast<const float*>(box), wanted);
+}
+
 __device__ inline void peek(uint4& value, const uint4* box, bool wanted) {
   peek(reinterpret_cast<float4&>(value), reinterpret_cast<const float4*>(box), wanted);
 }

@@ -106,6 +106,16 @@ __device__ inline u32 pack_halves(float low, float high, DType dtype) {
   return result;
 }
 
+/// One half of a pair, twice. It costs no instruction, since 16-bit arithmetic can read its operands that way.
+__device__ inline u32 repeat_half(u32 pair, int half) {
+  if (half == 0) {
+    asm("{.reg .b16 low, high; mov.b32 {low,high},%0; mov.b32 %0,{low,low};}" : "+r"(pair));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low,high},%0; mov.b32 %0,{high,high};}" : "+r"(pair));
+  }
+  return pair;
+}
+
 /// a * b + c on both halves. Subnormals are kept.
 template <DType T>
 __device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
