@@ -53,12 +53,15 @@ def test_a_checkpoints_latent_weights_round_to_the_model_in_any_type(seed, size,
     assert not stored[:, ::5].any()
 
 
-def test_steps_far_smaller_than_a_level_add_up_and_only_pruned_weights_stay_zero():
+@torch._dynamo.config.patch(specialize_int=True)
+def test_steps_far_smaller_than_a_level_add_up_and_only_pruned_weights_stay_zero(device):
+    """On a GPU, the optimizer is compiled, as it is in a long run."""
     holder = torch.nn.Module()
-    values = torch.tensor([[-8, 7, 0, 0.25, 0.49, *[1] * 27]], dtype=torch.bfloat16)
+    values = torch.tensor([[-8, 7, 0, 0.25, 0.49, *[1] * 27]], dtype=torch.bfloat16, device=device)
     holder.weight = torch.nn.Parameter(values.clone())
-    matrices, cpu = [Matrix(holder, "weight", transposed=False)], ranks.Ranks(torch.device("cpu"))
-    optimizer = LatentOptimizer(matrices, Recipe(momentum=0, clipping=0), None, cpu, lambda f, **_: f, group_size=32)
+    matrices, alone = [Matrix(holder, "weight", transposed=False)], ranks.Ranks(torch.device(device))
+    compiled = torch.compile if device == "cuda" else lambda function, **_: function
+    optimizer = LatentOptimizer(matrices, Recipe(momentum=0, clipping=0), None, alone, compiled, group_size=32)
     optimizer.fit_grids()
     optimizer.step(0)
     assert holder.weight[0, :5].tolist() == [-8, 7, 0, 0, 0]

@@ -120,6 +120,7 @@ MODELS = {
 @pytest.mark.parametrize("values", ["int4", "fp8"])
 @pytest.mark.parametrize("model", MODELS)
 def test_transformers_and_the_engine_run_the_same_model(tmp_path, quantize, model, values):
+    pytest.importorskip("compressed_tensors", minversion="0.20")
     source = MODELS[model](tmp_path / "source")
     output, _ = quantize(source, values, "--samples", 2)
     before, after = read_tensors(source), read_tensors(output)

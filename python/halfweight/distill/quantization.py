@@ -59,8 +59,9 @@ def dithered(values: Tensor, dither: Tensor) -> Tensor:
 
 def squared_errors(weights: Tensor, costs: Tensor, grids: Grids) -> Tensor:
     """For each group, the sum of its squared rounding errors, each times the cost of its column."""
-    errors: Tensor = weights.unflatten(-1, (-1, grids.group_size)) - _steps(weights, grids) * grids.scales
-    return (errors.square() * costs.unflatten(-1, (-1, grids.group_size))).sum(-1, keepdim=True)
+    errors = weights.unflatten(-1, (-1, grids.group_size)) - _steps(weights, grids) * grids.scales
+    weighted: Tensor = errors.square() * costs.unflatten(-1, (-1, grids.group_size))
+    return weighted.sum(-1, keepdim=True)
 
 
 def fit(weights: Tensor, costs: Tensor, grids: Grids, clipping: float, errors_of: Callable[..., Tensor]) -> None:
