@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--values", choices=["exact", "int4"], default="exact")
     parser.add_argument("--sparsity", type=float, help="0.5 by default, and none with --values int4")
     parser.add_argument("--start-with", default="", metavar="FIELD=VALUE[,...]", help="changes that all runs have")
-    return parser.parse_args()
+    return parser.parse_intermixed_args()
 
 
 def changed(recipe: Recipe, change: str) -> Recipe:
