@@ -95,7 +95,7 @@ class StripWriter {
     if (lane < kLanes - 1) return;
     const int word = step / kStepsPerWord;
     out_.end_word(word);
-    if (((zero_words_ >> word) & 1U) != 0) out_.header().residuals[word * kWords] |= kHasZeros;
+    if (((zero_words_ >> word) & 1U) != 0) out_.header().residuals[word * kWords] |= kHasZeros;  // NOLINT(*-widening-*)
   }
 
  private:

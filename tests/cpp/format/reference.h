@@ -69,7 +69,7 @@ inline Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader
         Half& value = values[lane][(step % kStepsPerWord * kElements) + element];
         if (!is_bitmap(codec)) {
           value = dense_value(codec.values, tile, strip, step, lane, element);
-          if ((header.residuals[word * kWords] & kHasZeros) != 0 && value == kZeroCode) value = 0;
+          if ((header.residuals[word == 0 ? 0 : kWords] & kHasZeros) != 0 && value == kZeroCode) value = 0;
         } else if (((read<std::uint32_t>(tile, mask_at(strip, word, lane)) >> mask_bit(step, element)) & 1U) != 0) {
           value = bitmap_value(codec.values, tile, header, strip, position++);
         }
