@@ -22,12 +22,19 @@ from halfweight.cli.vllm_flags import translate
             "m",
         ),
         ("m --no-enable-chunked-prefill --no-enable-log-requests", "m"),
+        ("m -q fp8", "m --values fp8"),
+        ("m -q gptq --values=int8", "m --values int8"),
         ("--served-model-name a m", None),
         ("--api-key --a_b --tokenizer=a_b -- --seed", None),
     ],
 )
 def test_a_command_line_is_translated(theirs, ours):
     assert translate(theirs.split())[0] == (ours or theirs).split()
+
+
+@pytest.mark.parametrize("options", ["-q fp8 --values int8", "--values=int8 --quantization=fp8"])
+def test_two_ways_to_round_the_weights_are_refused(command, options):
+    assert "quantization is fp8, but values is int8" in command.error("serve", "./missing", *options.split())
 
 
 def test_options_without_effect_are_named(command):

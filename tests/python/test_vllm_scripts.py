@@ -35,6 +35,8 @@ def tokens(llm, params=None, prompt="Hi"):
         ({"dtype": "half", "quantization": None, "swap_space": 4, "served_model_name": "m"}, {"dtype": "float16"}),
         ({"dtype": torch.bfloat16, "cpu_offload_gb": 0, "enable_lora": False}, {"dtype": "bfloat16"}),
         ({"quantization": "fp8"}, {"values": "fp8"}),
+        ({"quantization": "AWQ"}, {}),
+        ({"quantization": "modelopt"}, {}),
         ({"quantization": "awq_marlin", "values": "int8"}, {"values": "int8"}),
         ({"max_model_len": "2K", "gpu_memory_utilization": None}, {"max_model_len": 2048}),
         ({"max_lora_rank": 16, "tokenizer_revision": None, "hf_overrides": {}, "limit_mm_per_prompt": {}}, {}),

@@ -8,7 +8,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from halfweight.cli.display import say
-from halfweight.engine.options import IGNORED_OPTIONS, IGNORED_SWITCHES, VLLM_NAMES, from_vllm
+from halfweight.engine.options import IGNORED_OPTIONS, IGNORED_SWITCHES, VLLM_NAMES, check_one_rounding, from_vllm
 
 _SHORT = {
     "-tp": "tensor_parallel_size",
@@ -23,6 +23,7 @@ _LISTS = ("served_model_name", "api_key")
 def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments as `serve` takes them, and the options that were dropped for having no effect."""
     words, result, ignored = deque(arguments), list[str](), list[str]()
+    given: dict[str, str] = {}
     # A MODEL that comes last would otherwise pass for a further value of a list.
     named = {word.partition("=")[0] for word in words}
     lists_may_go_on = bool(words) and (not words[0].startswith("-") or not named.isdisjoint(("--model", "--shape")))
@@ -39,12 +40,14 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             continue
         if name in IGNORED_OPTIONS:
             ignored.append(flag)
-        if name in (*VLLM_NAMES, *_LISTS, "model") and (equals or words):
-            result += _option(flag, name, value if equals else words.popleft())
+        if name in (*VLLM_NAMES, *_LISTS, "model", "values") and (equals or words):
+            given[name] = value if equals else words.popleft()
+            result += _option(flag, name, given[name])
             while name in _LISTS and lists_may_go_on and words and not words[0].startswith("-"):
                 result += [flag, words.popleft()]
         else:
             result.append(flag + equals + value)
+    check_one_rounding(given.get("quantization"), given.get("values"))
     return [*result, *words], ignored
 
 

@@ -103,8 +103,7 @@ class Options(ModelOptions, BatchingOptions, ReplyOptions):
                 raise InvalidArgument(f"halfweight has no option {keyword}: {remedy}")
             if value is not None and keyword != "served_model_name":
                 own |= from_vllm(keyword, value, spelled=keyword)
-        if keywords.get("quantization") == "fp8" and keywords.get("values") not in (None, "fp8"):
-            raise InvalidArgument(f"quantization is fp8, but values is {keywords['values']}: leave one of them out")
+        check_one_rounding(keywords.get("quantization"), keywords.get("values"))
         options = cls(**own)
         options.native()
         if options.generation_config not in ("auto", "vllm"):
@@ -166,7 +165,11 @@ _FIXED = {
 }
 """vLLM's options that are accepted only with certain values. Each has those values, as text, and the reason."""
 
-_CHECKPOINT_METHODS = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+_CHECKPOINT_METHODS = (
+    *("awq", "awq_marlin", "auto_awq"),
+    *("gptq", "gptq_marlin", "auto_gptq"),
+    *("compressed-tensors", "fbgemm_fp8", "modelopt"),
+)
 """The values of vLLM's `quantization` that only repeat what a checkpoint's config says."""
 
 _COUNTS = ("max_model_len", "max_num_batched_tokens")
@@ -199,10 +202,16 @@ def from_vllm(name: str, value: Any, *, spelled: str) -> dict[str, Any]:
     return {name: value}
 
 
+def check_one_rounding(quantization: object, values: object) -> None:
+    """Refuses vLLM's `quantization` beside a `values` that contradicts it. None stands for an option not given."""
+    if str(quantization).lower() == "fp8" and values not in (None, "fp8"):
+        raise InvalidArgument(f"quantization is fp8, but values is {values}: leave one of them out")
+
+
 def _values(method: str, spelled: str) -> dict[str, str]:
-    if method == "fp8":
-        return {"values": method}
-    if method not in ("None", *_CHECKPOINT_METHODS):
+    if method.lower() == "fp8":
+        return {"values": "fp8"}
+    if method.lower() not in ("none", *_CHECKPOINT_METHODS):
         raise InvalidArgument(
             f"{spelled} is {method:.100}, which halfweight does not have: choose one of fp8, "
             f"{', '.join(_CHECKPOINT_METHODS)}, or round the weights with the option values"
