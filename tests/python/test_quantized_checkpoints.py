@@ -153,6 +153,11 @@ def test_pack_refuses_a_quantized_model_and_leaves_no_output(tmp_path, command):
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
 
 
+def test_a_gptq_config_that_names_two_formats_is_refused(tmp_path, command):
+    use_gptq(write_model(tmp_path), format="gptq", checkpoint_format="gptq_v2")
+    assert "checkpoint_format" in command.error("inspect", tmp_path)
+
+
 def test_a_config_that_belongs_to_other_weights_is_refused_by_tensor_name(tmp_path, command):
     use_gptq(write_model(tmp_path))
     with edit_json(tmp_path / "config.json") as config:

@@ -29,8 +29,8 @@ class GptqTensor final : public TransposedTensor {
     std::memcpy(out.data(), levels + (first * kStoredInt32.bytes), rows * kStoredInt32.bytes);
   }
 
-  // The first format stores each zero point less one. GPTQModel subtracts from the whole word, so a zero point of 0
-  // borrows from the next. Adding to the whole word undoes that too.
+  // The format `gptq` stores each zero point minus one, and `gptq_v2` stores it as it is. GPTQModel subtracts from the
+  // whole word, so a zero point of 0 borrows from the next. Adding to the whole word undoes that too.
   [[nodiscard]] std::uint32_t decode_zero_points(std::uint32_t stored) const override { return stored + zero_offset_; }
 
   std::uint32_t zero_offset_;
@@ -65,6 +65,10 @@ QuantizationConfig read_gptq_config(const JsonObject& section) {
   const char* format_key = section.is_set("format") ? "format" : "checkpoint_format";
   const std::string format = read_name(section, format_key, "gptq");
   if (format != "gptq" && format != "gptq_v2") section.refuse(format_key, kNoReader);
+  // GPTQModel obeys one key and transformers the other, and the wrong choice would shift every zero point.
+  if (read_name(section, "checkpoint_format", format) != format) {
+    section.refuse("checkpoint_format", "but \"format\" names another; remove the one that is wrong");
+  }
 
   const Scheme base = read_scheme(section, std::nullopt);
   QuantizationConfig config{format == "gptq" ? QuantizedLayout::kGptq : QuantizedLayout::kGptqV2, {base}};
