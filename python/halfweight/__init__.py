@@ -1,4 +1,4 @@
-"""Prune, pack and run Hugging Face language models."""
+"""Prune, quantize, pack and run Hugging Face language models."""
 
 from halfweight._native import SyntheticModel, __version__, cuda_available
 from halfweight.engine.async_llm import AsyncLLM, AsyncStream

@@ -46,7 +46,8 @@ void refuse_gguf(const fs::path& folder) {
 
 [[noreturn]] void refuse_missing_weights(const fs::path& folder) {
   if (const std::string name = any_file(folder, ".safetensors"); !name.empty()) {
-    throw Error(text(folder, " has ", shown(name), " but neither ", kWeightsName, " nor ", kIndexName, kDownloadAgain));
+    throw Error(text(folder, " has ", shown(name), " but neither ", kWeightsName, " nor ", kIndexName, kDownloadAgain,
+                     ", or if that file holds all the weights, rename it to ", kWeightsName));
   }
   refuse_gguf(folder);
   if (is_listed(folder / "pytorch_model.bin") || is_listed(folder / "pytorch_model.bin.index.json")) {

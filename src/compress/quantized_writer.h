@@ -18,6 +18,9 @@ namespace halfweight {
 /// There are no zero points. An int4 scale has a sign instead, which turns the longer side of the grid, -8 to 7, to
 /// the group's largest weight. Zero points would remove about a tenth of the error, at 1% of the size, but they slow
 /// the kernels, and transformers fails to load them with compressed-tensors 0.20.
+///
+/// compressed-tensors, Marlin and Machete multiply by a scale as the signed float that it is. The exception is vLLM's
+/// opt-in VLLM_MARLIN_INPUT_DTYPE=int8, which turns scales into integers and needs them to be positive.
 format::Quantization choose_quantization(Values values, int group_size, std::span<const int> widths);
 
 /// The quantized part of a checkpoint.

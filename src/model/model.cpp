@@ -169,8 +169,10 @@ Model open_model(const ModelSource& source, DType dtype) {
 Model open_model(const ModelSource& source, const EngineOptions& options) {
   Model model = open_model(source, options.dtype);
   assign_storage(model.plan, storage_of(options));
-  if (options.values == Values::kInt8 && model.plan.is_quantized())
-    model.notices.emplace_back("the checkpoint is quantized already, so --values int8 rounds only a head that is not");
+  if (options.values == Values::kInt8 && model.plan.is_quantized()) {
+    model.notices.emplace_back(
+        "the checkpoint is quantized already, so --values int8 rounds only a head that it left unquantized");
+  }
   return model;
 }
 

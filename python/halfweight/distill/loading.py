@@ -10,14 +10,12 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from halfweight import _native
+from halfweight import _native, hub
 from halfweight.base.files import read_json_object
 from halfweight.distill.workspace import flush
 from halfweight.errors import Error, first_line
 
 _SHARD_SIZE = "5GB"
-# Older GPTQ, AWQ and ModelOpt checkpoints describe their quantization in these, and not in config.json.
-_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 @contextlib.contextmanager
@@ -25,11 +23,11 @@ def _through_transformers(folder: Path) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = read_json_object(folder / "config.json")
-    has_config_file = any((folder / name).exists() for name in _QUANTIZATION_FILES)
+    has_config_file = any((folder / name).exists() for name in hub.QUANTIZATION_SETTINGS)
     if config.get("quantization_config") or config.get("compression_config") or has_config_file:
         raise Error(
             f"{folder} is packed or quantized, and distill trains plain weights: "
-            "give the original model, or what `halfweight unpack` makes of a packed one"
+            "give the original model, or the plain copy that `halfweight unpack MODEL OUT` writes"
         )
     try:
         yield

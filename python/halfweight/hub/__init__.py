@@ -49,7 +49,7 @@ _CARD = "README.md"
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 # Older releases of AutoGPTQ, AutoAWQ and ModelOpt describe their quantization in a file of their own.
 _GPTQ_SETTINGS = "quantize_config.json"
-_QUANTIZATION_SETTINGS = [_GPTQ_SETTINGS, "quant_config.json", "hf_quant_config.json"]
+QUANTIZATION_SETTINGS = [_GPTQ_SETTINGS, "quant_config.json", "hf_quant_config.json"]
 _MODEL_SETTINGS = ["config.json", "generation_config.json", "adapter_config.json"]
 # If the repository has these files, the cache must have them too, or text would silently be tokenized wrongly.
 _TOKENIZER_SETTINGS = ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
@@ -144,7 +144,7 @@ def _refuse_adapter(folder: Path) -> None:
 
 
 def _download_model(repository: str, revision: str | None) -> Path:
-    optional = [_CARD, *_QUANTIZATION_SETTINGS, *_TOKENIZER_FILES, *_CODE_FILES, *_LEGAL_FILES]
+    optional = [_CARD, *QUANTIZATION_SETTINGS, *_TOKENIZER_FILES, *_CODE_FILES, *_LEGAL_FILES]
     folder = _download(repository, revision, _MODEL_SETTINGS, optional=optional)
     commit = folder.name  # Later downloads name the commit, since the branch may move meanwhile.
     _refuse_adapter(folder)  # Checked before any weights are downloaded.

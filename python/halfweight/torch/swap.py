@@ -37,6 +37,8 @@ def pack_linears(
 
     `format` and `values` are as for `LLM`. `exclude` names layers to leave, with wildcards as in "*.gate". A layer
     whose behaviour packing would change is left too. Weights that cannot be packed are refused before anything changes.
+
+    Unlike in `LLM`, int4 and fp8 also round a head that is not tied. To keep it exact, give `exclude="lm_head"`.
     """
     options = fill(_native.EngineOptions(), format=format, values=values)
     names: _Names = defaultdict(list)
