@@ -94,7 +94,7 @@ Packing plan_int8_rows(const QuantizedView& matrix, DType dtype, Format format, 
 
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
   if (const auto rounding = rounding_of(storage.values(), columns))
-    return {.values = value_code_of(*rounding, columns)};
+    return {.values = value_code_of(*rounding)};
   double nonzeros = 0;
   double outside = 0;
   double scattered_zeros = 0;
@@ -168,7 +168,7 @@ std::optional<Quantization> rounding_of_choice(CodecChoice choice, int columns) 
 
 Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
                                Format format, const StripCounter& count_strips) {
-  const Codec codec{.values = value_code_of(quantization, matrix.columns)};
+  const Codec codec{.values = value_code_of(quantization)};
   return is_grouped(codec) ? plan_groups(codec, matrix, dtype) : plan_int8_rows(matrix, dtype, format, count_strips);
 }
 

@@ -72,7 +72,7 @@ std::optional<Quantization> rounding_of(Values values, int columns) {
   return std::nullopt;
 }
 
-ValueCode value_code_of(const Quantization& quantization, int columns) {
+ValueCode value_code_of(const Quantization& quantization) {
   switch (quantization.type) {
     case LevelType::kInt4:
       return ValueCode::kInt4;
@@ -81,7 +81,7 @@ ValueCode value_code_of(const Quantization& quantization, int columns) {
     case LevelType::kInt8:
       break;
   }
-  return quantization.has_zero_points || quantization.groups(columns) > 1 ? ValueCode::kGroupedInt8 : ValueCode::kInt8;
+  return quantization.has_zero_points || quantization.group_size != 0 ? ValueCode::kGroupedInt8 : ValueCode::kInt8;
 }
 
 }  // namespace halfweight::format

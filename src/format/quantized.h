@@ -144,7 +144,7 @@ std::optional<Quantization> rounding_of(Codec codec, int columns);
 std::optional<Quantization> rounding_of(Values values, int columns);
 
 /// The value code that holds a matrix's levels unchanged.
-ValueCode value_code_of(const Quantization& quantization, int columns);
+ValueCode value_code_of(const Quantization& quantization);
 
 /// The levels of a grouped value code.
 HALFWEIGHT_SHARED constexpr LevelType level_type_of(ValueCode code) {

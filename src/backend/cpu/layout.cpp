@@ -60,7 +60,7 @@ std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t 
 
 std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Format format,
                           const format::Quantization& quantization) {
-  if (value_code_of(quantization, static_cast<int>(columns)) == ValueCode::kInt8)
+  if (value_code_of(quantization) == ValueCode::kInt8)
     return packed_bytes(rows, columns, nonzeros, dtype, storage_of_int8(format));
   // Checkpoints nearly always have 16-bit scales for integer levels, and often float32 ones for blocks of FP8.
   const bool wide_scales = quantization.type == format::LevelType::kFp8 && quantization.group_size != 0;

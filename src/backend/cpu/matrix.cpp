@@ -60,7 +60,7 @@ Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Storage sto
 Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Format format,
                const format::Quantization& quantization, const LevelReader& read)
     : view_{.dtype = dtype, .rows = rows, .columns = columns} {
-  if (value_code_of(quantization, static_cast<int>(columns)) != ValueCode::kInt8) {
+  if (value_code_of(quantization) != ValueCode::kInt8) {
     pack_groups(quantization, read);
     return;
   }
@@ -227,7 +227,7 @@ void Matrix::pack_groups(const format::Quantization& quantization, const LevelRe
   offsets_.resize(ceil_div(view_.rows, kPanelRows));
   for (std::int64_t panel = 0; panel < std::ssize(offsets_); ++panel) offsets_[panel] = panel * sizes.panel;
   values_ = Buffer<Half>(sizes.scales_at + (2 * sizes.scale_count) + kPanelRows, Paging::kHuge);
-  view_.codec = {.values = value_code_of(quantization, columns)};
+  view_.codec = {.values = value_code_of(quantization)};
   view_.values = values_.data();
   view_.offsets = offsets_.data();
   view_.groups = {.size = quantization.group_columns(columns),

@@ -29,7 +29,7 @@ constexpr std::array kSplitMultiples{0.5, 1.5, 2.0, 3.0, 4.0};
 
 /// The codec that a matrix takes, judged by its first rows.
 format::Codec likely_codec(const PlannedMatrix& planned, const Model& model) {
-  if (planned.quantization) return {.values = format::value_code_of(*planned.quantization, planned.columns)};
+  if (planned.quantization) return {.values = format::value_code_of(*planned.quantization)};
   std::vector<Half> sample(static_cast<std::size_t>(std::min(planned.rows(), format::kTileRows)) * planned.columns);
   planned.read_rows(*model.tensors, 0, model.plan.dtype, sample);
   return format::choose_codec(format::summarize_rows(sample, planned.columns), planned.columns, model.plan.dtype,
