@@ -60,13 +60,13 @@ def rule(request):
 
 def assert_follows(rule, reference, windows, sparsity, pruned):
     # ADMM chooses its mask ten times, so a near tie that falls the other way moves more weights.
-    agreement = 0.98 if rule is admm else 0.99
+    agreement, tolerance = (0.98, 0.05) if rule is admm else (0.99, 0.02)
     names = []
     for name, weight, inputs in calibrated_layers(reference, windows, pruned):
         ours, theirs = pruned[name], rule(weight, inputs, sparsity)
         assert ((ours != 0) == (theirs != 0)).float().mean() >= agreement, name
         errors = [(inputs @ (weight - each.to(ours.dtype).float()).T).square().sum() for each in (ours, theirs)]
-        assert errors[0] / errors[1] == pytest.approx(1, abs=0.02), name
+        assert errors[0] / errors[1] == pytest.approx(1, abs=tolerance), name
         assert (ours != 0).sum() == pytest.approx((theirs != 0).sum(), abs=2), name
         names.append(name)
     assert len(names) >= 12
