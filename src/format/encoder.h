@@ -17,7 +17,7 @@ namespace encoding {
 /// of an int8 level is its two's complement.
 struct Coded {
   std::uint16_t code = 0;
-  std::uint16_t residual = 0;
+  std::uint16_t outlier = 0;
 };
 
 /// What a position of the 12-bit code holds if it has no weight to hold: 0 in a bitmap. A dense tile's padding need
@@ -33,7 +33,7 @@ HALFWEIGHT_SHARED inline Coded code_12_bits(std::uint16_t value, float scale, st
   const std::uint16_t zero = blank == 0 ? 0 : kZeroCode;
   if (value == 0) return {.code = zero};
   if (((value >> 8U) & ~kCodeBits) == kCodeBase && value != zero) return {.code = value};
-  return {.code = blank, .residual = static_cast<std::uint16_t>(value ^ blank)};
+  return {.code = blank, .outlier = static_cast<std::uint16_t>(value ^ blank)};
 }
 
 HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int column) {
@@ -89,13 +89,13 @@ class StripWriter {
       write_dense(step, lane, weights);
     }
     for (int element = 0; element < kElements; ++element) {
-      if (weights[element].residual == 0) continue;
-      out_.add_residual(weights[element].residual, lane, (step % kStepsPerWord * kElements) + element);
+      if (weights[element].outlier == 0) continue;
+      out_.add_outlier(weights[element].outlier, lane, (step % kStepsPerWord * kElements) + element);
     }
     if (lane < kLanes - 1) return;
     const int word = step / kStepsPerWord;
     out_.end_word(word);
-    if (((zero_words_ >> word) & 1U) != 0) out_.header().residuals[word * kWords] |= kHasZeros;  // NOLINT(*-widening-*)
+    if (((zero_words_ >> word) & 1U) != 0) out_.header().outliers[word * kWords] |= kHasZeros;  // NOLINT(*-widening-*)
   }
 
  private:
@@ -169,18 +169,18 @@ class StripWriter {
 HALFWEIGHT_SHARED inline StripCounts count_strip(const Source& source, int index) {
   if (has_slots(source.codec)) return encoding::count_layers(source, index);
   int values = 0;
-  int residuals = 0;
+  int outliers = 0;
   for (int step = 0; step < kSteps; ++step) {
     for (int lane = 0; lane < kLanes; ++lane) {
       for (const encoding::Coded weight : encoding::code_lane(source, index, step, lane)) {
         values += weight.code != 0 ? 1 : 0;
-        residuals += weight.residual != 0 ? 1 : 0;
+        outliers += weight.outlier != 0 ? 1 : 0;
       }
     }
   }
   // A shifted code reaches into the next byte, and planes are read as aligned words.
   return {.positions = static_cast<std::uint16_t>(round_up(values + (index % kStrips / 2), 4)),
-          .residuals = static_cast<std::uint16_t>(residuals)};
+          .outliers = static_cast<std::uint16_t>(outliers)};
 }
 
 /// Encodes the `nth` of the matrix's strips that lie in this half of their tiles. `counts` has every strip of the

@@ -13,8 +13,8 @@ namespace halfweight::format {
 namespace {
 
 // An outlier costs the GEMM as much time as reading this many bits; more in a bitmap, whose decoder is already busy.
-constexpr double kDenseResidualCost = 1000;
-constexpr double kBitmapResidualCost = 2000;
+constexpr double kDenseOutlierCost = 1000;
+constexpr double kBitmapOutlierCost = 2000;
 constexpr double kBitmapOverhead = 8.0 * kLowPlaneAt / (kTileRows * kTileColumns);
 
 bool is_two_four(std::span<const RowSummary> rows) {
@@ -32,7 +32,7 @@ Packing index_tiles(Codec codec, std::span<const StripCounts> counts) {
     packing.largest_tile = std::max(packing.largest_tile, bytes);
   }
   for (const StripCounts& strip : counts) {
-    packing.residuals += strip.residuals;
+    packing.outliers += strip.outliers;
     packing.moves += strip.moves;
     packing.dummies += strip.dummies;
   }
@@ -93,8 +93,7 @@ Packing plan_int8_rows(const QuantizedView& matrix, DType dtype, Format format, 
 }  // namespace
 
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
-  if (const auto rounding = rounding_of(storage.values(), columns))
-    return {.values = value_code_of(*rounding)};
+  if (const auto rounding = rounding_of(storage.values(), columns)) return {.values = value_code_of(*rounding)};
   double nonzeros = 0;
   double outside = 0;
   double scattered_zeros = 0;
@@ -118,11 +117,11 @@ Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, S
   const auto cost = [&](Codec codec) {
     // `Format::kDense` is the baseline that sparse formats are measured against, so it keeps a pruned matrix in 16
     // bits.
-    const double residuals = is_12_bit(codec) ? outside + (format == Format::kDense ? scattered_zeros : 0) : 0;
-    return bits(codec) + ((is_bitmap(codec) ? kBitmapResidualCost : kDenseResidualCost) * residuals);
+    const double outliers = is_12_bit(codec) ? outside + (format == Format::kDense ? scattered_zeros : 0) : 0;
+    return bits(codec) + ((is_bitmap(codec) ? kBitmapOutlierCost : kDenseOutlierCost) * outliers);
   };
   // If weights like these would take 12 bits unpruned, their zeros must not push them into a larger 16-bit codec.
-  const bool fits_12_bits = dtype == DType::kBFloat16 && kDenseResidualCost * outside < (16 - 12) * nonzeros;
+  const bool fits_12_bits = dtype == DType::kBFloat16 && kDenseOutlierCost * outside < (16 - 12) * nonzeros;
   std::vector<std::pair<double, Codec>> candidates;
   for (const auto& [name, codec] : kCodecs) {
     if (has_slots(codec) || is_grouped(codec)) continue;

@@ -34,7 +34,7 @@ struct Packing {
   GroupLayout group_layout;
   std::vector<float> references;
   int largest_tile = 0;
-  std::int64_t residuals = 0;
+  std::int64_t outliers = 0;
   /// See `StripCounts`.
   std::int64_t moves = 0;
   std::int64_t dummies = 0;

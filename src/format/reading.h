@@ -20,10 +20,10 @@ inline StripHeader header_of(const std::uint8_t* tile, int strip) {
 }
 
 template <typename Visit>
-void for_each_residual(const std::uint8_t* tile, const StripHeader& header, int word, const Visit& visit) {
-  const auto offset = [&](int entry) { return static_cast<int>(header.residuals[entry] & ~kHasZeros); };
-  for (int at = offset(word); at < offset(word + 1); at += sizeof(Residual)) {
-    visit(read<Residual>(tile, at));
+void for_each_outlier(const std::uint8_t* tile, const StripHeader& header, int word, const Visit& visit) {
+  const auto offset = [&](int entry) { return static_cast<int>(header.outliers[entry] & ~kHasZeros); };
+  for (int at = offset(word); at < offset(word + 1); at += sizeof(Outlier)) {
+    visit(read<Outlier>(tile, at));
   }
 }
 
@@ -34,7 +34,7 @@ void for_each_move(const std::uint8_t* tile, int strip, const Visit& visit) {
   const auto start = read<MoveStart>(tile, kMoveStartsAt + (strip * int{sizeof(MoveStart)}));
   int holder = start.holder;
   int home = start.home;
-  for (int at = header.origin; at < header.residuals[0]; at += sizeof(MoveRun)) {
+  for (int at = header.origin; at < header.outliers[0]; at += sizeof(MoveRun)) {
     const auto run = read<MoveRun>(tile, at);
 #pragma GCC unroll 8
     for (int i = 0; i < kRunMoves; ++i) {

@@ -39,7 +39,7 @@ inline Source source_of(const QuantizedView& matrix, Codec codec) {
 struct StripCounts {
   /// The stream positions that the strip takes in a bitmap.
   std::uint16_t positions = 0;
-  std::uint16_t residuals = 0;
+  std::uint16_t outliers = 0;
   /// With slots: the moves that carry a value, and the dummies between them.
   std::uint16_t moves = 0;
   std::uint16_t dummies = 0;
@@ -47,7 +47,7 @@ struct StripCounts {
   [[nodiscard]] HALFWEIGHT_SHARED int run_bytes() const {
     return ceil_div(moves + dummies, +kRunMoves) * int{sizeof(MoveRun)};
   }
-  [[nodiscard]] HALFWEIGHT_SHARED int residual_bytes() const { return residuals * int{sizeof(Residual)}; }
+  [[nodiscard]] HALFWEIGHT_SHARED int outlier_bytes() const { return outliers * int{sizeof(Outlier)}; }
 };
 
 /// Byte offsets of the parts of a tile that vary.
@@ -93,7 +93,7 @@ HALFWEIGHT_SHARED inline TileLayout lay_out_tile(Codec codec, const StripCounts*
   }
   for (int strip = 0; strip < kStrips; ++strip) {
     layout.tails[strip] = has_slots(codec) ? round_up(layout.end, int{sizeof(MoveRun)}) : layout.end;
-    layout.end = layout.tails[strip] + counts[strip].run_bytes() + counts[strip].residual_bytes();
+    layout.end = layout.tails[strip] + counts[strip].run_bytes() + counts[strip].outlier_bytes();
   }
   layout.end = round_up(layout.end, kTileAlignment);
   return layout;
@@ -105,8 +105,8 @@ namespace encoding {
 class StripOutput {
  public:
   HALFWEIGHT_SHARED StripOutput(Codec codec, int strip, const StripCounts* counts, std::uint8_t* tile)
-      : tile_(tile), strip_(strip), residual_at_(lay_out_tile(codec, counts).tails[strip] + counts[strip].run_bytes()) {
-    header().residuals[0] = residual_at_;
+      : tile_(tile), strip_(strip), outlier_at_(lay_out_tile(codec, counts).tails[strip] + counts[strip].run_bytes()) {
+    header().outliers[0] = outlier_at_;
   }
 
   template <typename T>
@@ -118,17 +118,17 @@ class StripOutput {
   }
 
   /// For each word in order, call this for each of its outliers, and then `end_word`.
-  HALFWEIGHT_SHARED void add_residual(std::uint16_t bits, int lane, int place) {
-    at<Residual>(residual_at_) = {
+  HALFWEIGHT_SHARED void add_outlier(std::uint16_t bits, int lane, int place) {
+    at<Outlier>(outlier_at_) = {
         .bits = bits, .lane = static_cast<std::uint8_t>(lane), .place = static_cast<std::uint8_t>(place)};
-    residual_at_ += sizeof(Residual);
+    outlier_at_ += sizeof(Outlier);
   }
-  HALFWEIGHT_SHARED void end_word(int word) const { header().residuals[word + 1] = residual_at_; }
+  HALFWEIGHT_SHARED void end_word(int word) const { header().outliers[word + 1] = outlier_at_; }
 
  private:
   std::uint8_t* tile_;
   int strip_;
-  int residual_at_;
+  int outlier_at_;
 };
 
 }  // namespace encoding

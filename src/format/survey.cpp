@@ -24,7 +24,7 @@ Survey survey(std::span<const Half> weights, int rows, int columns, DType dtype,
                          .codec = codec});
   });
   Survey result{.codec = name_of(packing.codec),
-                .residuals = packing.residuals,
+                .outliers = packing.outliers,
                 .has_slots = has_slots(packing.codec),
                 .moves = packing.moves,
                 .dummies = packing.dummies,

@@ -15,7 +15,7 @@ struct Survey {
   std::string_view codec;
   std::int64_t nonzeros = 0;
   /// Weights that the 12-bit code cannot hold, or that find no slot.
-  std::int64_t residuals = 0;
+  std::int64_t outliers = 0;
   /// With slots: the weights in those of other groups, and the dummies between their moves.
   bool has_slots = false;
   std::int64_t moves = 0;

@@ -5,7 +5,7 @@
 // surplus, the non-zeros past the second. So a strip is two 16 x 64 matrices of slots, each laid out like a word.
 //
 //   StripHeader[4]; MoveStart[4]; u32 [strip][lane][word] metadata; u32 [strip][step][pair][lane] slots;
-//   for each strip, from a multiple of 8: MoveRun[], then Residual[]
+//   for each strip, from a multiple of 8: MoveRun[], then Outlier[]
 //
 // 1. Only the first operand is stored.
 // 2. Its slots that would be zero store surplus values. A *move* takes one from that slot, its *holder*, to its slot in

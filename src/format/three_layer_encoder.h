@@ -166,10 +166,10 @@ class Layers {
 HALFWEIGHT_SHARED inline StripCounts count_layers(const Source& source, int index) {
   StripCounts counts;
   Layers layers(source, index);
-  layers.arrange([&](int, int, const Group& group, unsigned) { counts.residuals += group.surplus(); });
+  layers.arrange([&](int, int, const Group& group, unsigned) { counts.outliers += group.surplus(); });
   layers.move([&](int, int) { ++counts.moves; },
               [&](int holder, int home) { counts.dummies += holder == 0 || home == 0 ? 1 : 0; });
-  counts.residuals -= counts.moves;
+  counts.outliers -= counts.moves;
   return counts;
 }
 
@@ -195,7 +195,7 @@ HALFWEIGHT_SHARED inline void encode_layers(const Source& source, int index, con
   const auto surplus = [&](int lane, int place) {
     return layers.group(lane, place)[(complement(metadata_of(lane, place)) >> slot_metadata_bit(lane, place)) % 4];
   };
-  const int runs_at = out.header().residuals[0] - counts[strip].run_bytes();
+  const int runs_at = out.header().outliers[0] - counts[strip].run_bytes();
   out.header().origin = runs_at;
   int coded = 0;
   out.at<MoveStart>(kMoveStartsAt + (strip * int{sizeof(MoveStart)})) = layers.move(
@@ -211,8 +211,8 @@ HALFWEIGHT_SHARED inline void encode_layers(const Source& source, int index, con
 
   // By place, so that the outliers which a warp scatters at once lie in different banks where they can.
   for (int place = 0; place < kPlaces; ++place) {
-    for (int lane = 0; lane < kLanes && counts[strip].residuals > 0; ++lane) {
-      if (layers.homes().contains(lane, place)) out.add_residual(surplus(lane, place), lane, place);
+    for (int lane = 0; lane < kLanes && counts[strip].outliers > 0; ++lane) {
+      if (layers.homes().contains(lane, place)) out.add_outlier(surplus(lane, place), lane, place);
     }
     out.end_word(slot_word(place));
   }

@@ -9,7 +9,7 @@
 //   dense12      [strip][word] { [step / 2][lane][step % 2] 8 low bytes; [lane][step] 8 nibbles }
 //   dense8       [strip][step / 2][lane][step % 2] 8 bytes
 //   bitmap       u16 [strip][step] stream positions; u32 [strip][lane][word] masks; low plane; high plane
-//   12-bit       then Residual[], by strip and word
+//   12-bit       then Outlier[], by strip and word
 //
 // A bitmap tile's non-zeros form one stream, by strip, step and lane. The low plane has their low bytes and the high
 // plane their high bytes. In the 12-bit code, the two halves of the tile overlay their high bytes; see `code_shift`.
@@ -65,7 +65,7 @@ inline constexpr unsigned kZeroCode = 0x8000U | (kCodeBase << 8U);
 HALFWEIGHT_SHARED constexpr int code_shift(int strip) { return strip / 2 * 4; }
 
 /// An outlier: a weight that its position cannot hold. Its value is what the position decodes to, xor `bits`.
-struct Residual {
+struct Outlier {
   std::uint16_t bits;
   std::uint8_t lane;
   /// Which of the lane's 32 elements in the word: step % kStepsPerWord * kElements + element.
@@ -78,7 +78,7 @@ struct StripHeader {
   std::uint16_t origin;
   /// Word w's outliers lie from entry w to entry w + 1. In a dense12 tile, `kHasZeros` is added to the first entry if
   /// word 0 holds a `kZeroCode`, and to the last if word 1 does. So a word with neither takes the decoder one test.
-  std::uint16_t residuals[kWords + 1];
+  std::uint16_t outliers[kWords + 1];
 };
 
 inline constexpr unsigned kHasZeros = 1;

@@ -31,9 +31,9 @@ void add(WeightSummary& sum, const WeightSummary& term) {
 
 LayerCounts layers_of(const format::Survey& survey) {
   if (!survey.has_slots) return {};
-  return {.in_place = survey.nonzeros - survey.moves - survey.residuals,
+  return {.in_place = survey.nonzeros - survey.moves - survey.outliers,
           .slot_filled = survey.moves,
-          .residual = survey.residuals,
+          .residual = survey.outliers,
           .dummies = survey.dummies};
 }
 
@@ -66,7 +66,7 @@ MatrixReport survey_matrix(const Model& model, const PlannedMatrix& planned, Hal
           .rows = planned.rows(),
           .columns = planned.columns,
           .format = std::string(survey.codec),
-          .summary = {planned.weights(), survey.nonzeros, survey.residuals, survey.bytes, layers_of(survey)}};
+          .summary = {planned.weights(), survey.nonzeros, survey.outliers, survey.bytes, layers_of(survey)}};
 }
 
 }  // namespace

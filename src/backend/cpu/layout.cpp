@@ -45,9 +45,9 @@ std::int64_t packed_bytes(std::int64_t rows, std::int64_t columns, std::int64_t 
   const Codec codec = choose_codec(rows, columns, nonzeros, dtype, storage);
   if (has_slots(codec)) {
     // A move takes a byte, and about a fifth of the non-zeros move. Those past half of the weights find no slot.
-    const std::int64_t residuals = std::max<std::int64_t>(0, nonzeros - (rows * columns / 2));
+    const std::int64_t outliers = std::max<std::int64_t>(0, nonzeros - (rows * columns / 2));
     return (tile_count(rows, columns) * format::kRunsAt) + (nonzeros / 5) +
-           (residuals * std::int64_t{sizeof(format::Residual)});
+           (outliers * std::int64_t{sizeof(format::Outlier)});
   }
   const std::int64_t panels = ceil_div(rows, kPanelRows);
   const std::int64_t offset_bytes = panels * std::int64_t{sizeof(std::int64_t)};

@@ -106,7 +106,7 @@ void Matrix::pack(const RowReader& read, Codec codec) {
   masks_ = {};
   offsets_.clear();
   nonzeros_ = 0;
-  residuals_ = 0;
+  outliers_ = 0;
   value_count_ = 0;
   if (has_slots(codec)) {
     pack_tiles(read);
@@ -123,7 +123,7 @@ void Matrix::pack(const RowReader& read, Codec codec) {
 void Matrix::pack_tiles(const RowReader& read) {
   // The largest tile is one with no zeros, which stores half of its weights as outliers.
   constexpr std::int64_t kMostTileValues =
-      (format::kRunsAt + (sizeof(format::Residual) * format::kStrips * format::kSlots)) / sizeof(Half);
+      (format::kRunsAt + (sizeof(format::Outlier) * format::kStrips * format::kSlots)) / sizeof(Half);
   constexpr std::int64_t kAlignmentValues = format::kTileAlignment / sizeof(Half);
   const std::int64_t columns = view_.columns;
   values_ = Buffer<Half>((tile_count(view_.rows, columns) * kMostTileValues) + kPanelRows, Paging::kHuge);
@@ -144,7 +144,7 @@ void Matrix::pack_tiles(const RowReader& read) {
     std::memcpy(values_.data() + value_count_, packed.tiles.data(), packed.tiles.size());
     value_count_ += packed.packing.starts.back() * kAlignmentValues;
     nonzeros_ += format::count_nonzeros(slice);
-    residuals_ += packed.packing.residuals;
+    outliers_ += packed.packing.outliers;
   }
 }
 

@@ -36,7 +36,7 @@ class Matrix {
   [[nodiscard]] const MatrixView& view() const { return view_; }
   [[nodiscard]] std::int64_t bytes() const;
   /// With three-layer tiles, the number of weights that fit in no slot and are stored apart.
-  [[nodiscard]] std::int64_t residuals() const { return residuals_; }
+  [[nodiscard]] std::int64_t outliers() const { return outliers_; }
   /// The length of `view().values`.
   [[nodiscard]] std::int64_t value_count() const { return value_count_; }
   /// Unpacks one row, for an embedding.
@@ -52,7 +52,7 @@ class Matrix {
   /// Whether the reader gives int8 levels in place of weights, and fills `scales_` itself.
   bool reads_levels_ = false;
   std::int64_t nonzeros_ = 0;
-  std::int64_t residuals_ = 0;
+  std::int64_t outliers_ = 0;
   std::int64_t value_count_ = 0;
   Buffer<Half> values_;
   Buffer<std::uint32_t> masks_;

@@ -64,8 +64,8 @@ void expand_strip(const std::uint8_t* tile, int strip, Half* out) {
     in_second(kAddresses[home]) = std::exchange(in_first(kAddresses[holder]), 0);
   });
   for (int word = 0; word < format::kWords; ++word) {
-    format::for_each_residual(tile, format::header_of(tile, strip), word, [&](const format::Residual& residual) {
-      in_second(kAddresses[format::slot_number(residual.lane, residual.place)]) = residual.bits;
+    format::for_each_outlier(tile, format::header_of(tile, strip), word, [&](const format::Outlier& outlier) {
+      in_second(kAddresses[format::slot_number(outlier.lane, outlier.place)]) = outlier.bits;
     });
   }
 }

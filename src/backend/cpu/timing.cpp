@@ -98,7 +98,7 @@ LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tenso
                       .baseline = "halfweight " + std::string(name_of(dense.view().codec)),
                       .format = std::string(name_of(ours.view().codec)),
                       .bits_per_weight = 8 * bytes / static_cast<double>(rows * columns),
-                      .residual_share = static_cast<double>(ours.residuals()) / static_cast<double>(rows * columns),
+                      .residual_share = static_cast<double>(ours.outliers()) / static_cast<double>(rows * columns),
                       .bytes_per_second = measure_bandwidth()};
 
   Rotation our_copies(ours);

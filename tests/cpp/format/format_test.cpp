@@ -32,7 +32,7 @@ TEST_P(RoundTrip, ExtremeValues) {
   const std::vector<Sample> samples = extreme_samples(GetParam());
   const format::Packing scattered = check(samples.front());
   EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? named("three-layer") : GetParam().codec);
-  EXPECT_EQ(scattered.residuals > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
+  EXPECT_EQ(scattered.outliers > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
   EXPECT_FALSE(is_12_bit(check(samples.back()).codec));
 }
 
@@ -53,7 +53,7 @@ TEST(RowScale, MovesAnySixteenBinadesIntoTheWindow) {
     std::vector<Half> row(format::kWindowBinades);
     for (int i = 0; i < format::kWindowBinades; ++i) row[i] = static_cast<Half>(((lowest + i) << 7U) | 0x55U);
     const format::HostMatrix packed = format::pack(row, format::kWindowBinades, named("bitmap12"));
-    EXPECT_EQ(packed.packing.residuals, 0) << lowest;
+    EXPECT_EQ(packed.packing.outliers, 0) << lowest;
     EXPECT_EQ(format::unpack(packed), row) << lowest;
   }
 }
@@ -120,10 +120,10 @@ TEST(Choice, Int8TakesFiveOrEightBits) {
   }
 }
 
-TEST(Choice, EmptyRowsCostNoResiduals) {
+TEST(Choice, EmptyRowsCostNoOutliers) {
   const format::Survey survey = survey_of(1, DType::kBFloat16, Format::kAuto, 4);
   EXPECT_EQ(survey.codec, "dense12");
-  EXPECT_LT(survey.residuals, 100);
+  EXPECT_LT(survey.outliers, 100);
 }
 
 TEST(Size, ZerosNeverMakeAMatrixLarger) {
@@ -152,7 +152,7 @@ TEST(Dense12, TellsAZeroFromTheWeightWithItsCode) {
   for (const int zero : {2, 71}) {
     row[zero] = 0;
     const format::HostMatrix packed = format::pack(row, 128, named("dense12"));
-    EXPECT_EQ(packed.packing.residuals, 2);
+    EXPECT_EQ(packed.packing.outliers, 2);
     EXPECT_EQ(format::unpack(packed), row);
   }
 }

@@ -54,9 +54,9 @@ inline Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int
   return read<Half>(tile, dense16_at(strip, step, lane) + (2 * element));
 }
 
-inline void apply_residuals(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
-  for_each_residual(tile, header, word,
-                    [&](const Residual& residual) { values[residual.lane][residual.place] ^= residual.bits; });
+inline void apply_outliers(const std::uint8_t* tile, const StripHeader& header, int word, Word& values) {
+  for_each_outlier(tile, header, word,
+                   [&](const Outlier& outlier) { values[outlier.lane][outlier.place] ^= outlier.bits; });
 }
 
 inline Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader& header, int strip, int word) {
@@ -69,14 +69,14 @@ inline Word decode_word(Codec codec, const std::uint8_t* tile, const StripHeader
         Half& value = values[lane][(step % kStepsPerWord * kElements) + element];
         if (!is_bitmap(codec)) {
           value = dense_value(codec.values, tile, strip, step, lane, element);
-          if ((header.residuals[word == 0 ? 0 : kWords] & kHasZeros) != 0 && value == kZeroCode) value = 0;
+          if ((header.outliers[word == 0 ? 0 : kWords] & kHasZeros) != 0 && value == kZeroCode) value = 0;
         } else if (((read<std::uint32_t>(tile, mask_at(strip, word, lane)) >> mask_bit(step, element)) & 1U) != 0) {
           value = bitmap_value(codec.values, tile, header, strip, position++);
         }
       }
     }
   }
-  apply_residuals(tile, header, word, values);
+  apply_outliers(tile, header, word, values);
   return values;
 }
 
@@ -106,7 +106,7 @@ inline Strip decode_layers(const std::uint8_t* tile, const StripHeader& header, 
   for_each_move(tile, strip, [&](int holder, int home) {
     second[slot_lane(home)][slot_place(home)] = std::exchange(first[slot_lane(holder)][slot_place(holder)], 0);
   });
-  for (int word = 0; word < kWords; ++word) apply_residuals(tile, header, word, second);
+  for (int word = 0; word < kWords; ++word) apply_outliers(tile, header, word, second);
 
   Strip weights{};
   for (int lane = 0; lane < kLanes; ++lane) {

@@ -18,15 +18,15 @@ format::Survey survey_of(const Density& density, Format format = Format::kThreeL
 
 double two_four(int row, int column) { return (row + column) % 4 < 2 ? 1 : 0; }
 
-TEST(ThreeLayer, AnIndependentMaskLeavesFewResidualsAndDummies) {
+TEST(ThreeLayer, AnIndependentMaskLeavesFewOutliersAndDummies) {
   const Sample sample = random_sample(1024, 1024, DType::kBFloat16, uniform(0.5));
   const format::Survey survey = format::survey(sample.weights, 1024, 1024, DType::kBFloat16, Format::kThreeLayer);
   const auto share = [&](std::int64_t count) {
     return static_cast<double>(count) / static_cast<double>(survey.nonzeros);
   };
   EXPECT_EQ(survey.codec, "three-layer");
-  EXPECT_NEAR(share(survey.moves + survey.residuals), 3.0 / 16, 0.002);  // The mean surplus of a group is 3/8.
-  EXPECT_LT(share(survey.residuals), 0.01);
+  EXPECT_NEAR(share(survey.moves + survey.outliers), 3.0 / 16, 0.002);  // The mean surplus of a group is 3/8.
+  EXPECT_LT(share(survey.outliers), 0.01);
   EXPECT_LT(share(survey.dummies), 0.015);
   EXPECT_LT(8.0 * static_cast<double>(survey.bytes) / (1024 * 1024), 10);
 }
@@ -54,7 +54,7 @@ TEST(ThreeLayer, TheWorkedExampleOfTheDocs) {
   EXPECT_EQ(positions, "030101120301");
   EXPECT_THAT(format::read<format::MoveStart>(tile, format::kMoveStartsAt), FieldsAre(0, 1));
   EXPECT_THAT(format::read<format::MoveRun>(tile, format::kRunsAt), FieldsAre(0x21F1, 0xB301));
-  EXPECT_THAT(format::read<format::Residual>(tile, format::header_of(tile, 0).residuals[0]), FieldsAre('g', 0, 5));
+  EXPECT_THAT(format::read<format::Outlier>(tile, format::header_of(tile, 0).outliers[0]), FieldsAre('g', 0, 5));
 }
 
 /// What the kernel relies on, and a round trip does not show.
@@ -68,11 +68,10 @@ void expect_well_formed(const std::uint8_t* tile, int strip) {
   }
   const format::StripHeader header = format::header_of(tile, strip);
   ASSERT_EQ(header.origin % sizeof(format::MoveRun), 0);
-  ASSERT_EQ(header.residuals[0] % sizeof(format::MoveRun), 0);
+  ASSERT_EQ(header.outliers[0] % sizeof(format::MoveRun), 0);
   for (int word = 0; word < format::kWords; ++word) {
-    format::for_each_residual(tile, header, word, [&](const format::Residual& residual) {
-      EXPECT_EQ(format::slot_word(residual.place), word);
-    });
+    format::for_each_outlier(
+        tile, header, word, [&](const format::Outlier& outlier) { EXPECT_EQ(format::slot_word(outlier.place), word); });
   }
 }
 
@@ -95,7 +94,7 @@ TEST(ThreeLayer, SamplesForTheKernelReachItsLimits) {
     const Sample sample = suited_to(named("three-layer"), random_sample(64, 128, DType::kFloat16, density));
     const format::HostMatrix matrix = format::pack(sample.weights, sample.columns, named("three-layer"));
     const format::StripHeader header = format::header_of(matrix.tiles.data(), 0);
-    most_runs = std::max(most_runs, (header.residuals[0] - header.origin) / int{sizeof(format::MoveRun)});
+    most_runs = std::max(most_runs, (header.outliers[0] - header.origin) / int{sizeof(format::MoveRun)});
     largest_tile = std::max(largest_tile, matrix.packing.largest_tile);
   }
   EXPECT_GE(most_runs, 2 * format::kLanes);
@@ -107,13 +106,13 @@ TEST(ThreeLayer, ATwoFourMatrixHasOnlyTheFirstLayer) {
   for (const int columns : {512, 509, 510, 511}) {
     const format::Survey survey = survey_of(two_four, Format::kThreeLayer, DType::kBFloat16, columns);
     EXPECT_EQ(survey.codec, "two-four");
-    EXPECT_EQ(survey.moves + survey.dummies + survey.residuals, 0);
+    EXPECT_EQ(survey.moves + survey.dummies + survey.outliers, 0);
     EXPECT_EQ(survey.bytes, (8 * format::kRunsAt) + (9 * 4));
   }
   const auto one_surplus = [](int row, int column) { return row == 77 && column >= 508 ? 1 : two_four(row, column); };
   const format::Survey survey = survey_of(one_surplus, Format::kThreeLayer, DType::kBFloat16, 511);
   EXPECT_EQ(survey.codec, "three-layer");
-  EXPECT_EQ(survey.moves + survey.residuals, 1);
+  EXPECT_EQ(survey.moves + survey.outliers, 1);
 }
 
 TEST(ThreeLayer, AutoTakesItForTwoFourInFloat16) {

@@ -68,7 +68,7 @@ TEST_F(InspectTest, SharesTheNonZerosAmongTheThreeLayers) {
   EXPECT_NEAR(static_cast<double>(model.cpu_bytes) / static_cast<double>(info.weight_bytes), 1, 0.01);
 }
 
-TEST_F(InspectTest, CountsResidualsExactly) {
+TEST_F(InspectTest, CountsOutliersExactly) {
   const auto tensors = test::tiny_tensors(wide);
   std::vector<float>& down = tensors->values("model.layers.0.mlp.down_proj.weight");
   for (std::size_t i = 0; i < down.size(); ++i) down[i] = i % 2 == 0 ? 0.5F : 0;

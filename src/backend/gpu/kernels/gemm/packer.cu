@@ -71,7 +71,7 @@ PackedMatrix allocate(const format::Packing& packing, int rows, int columns, DTy
           .codec = packing.codec,
           .group_layout = packing.group_layout,
           .largest_tile = packing.largest_tile,
-          .outliers = packing.residuals,
+          .outliers = packing.outliers,
           .tiles = DeviceBuffer<std::uint8_t>(packing.tile_bytes()),
           .starts = upload(packing.starts, stream),
           .scales = upload(packing.scales, stream)};

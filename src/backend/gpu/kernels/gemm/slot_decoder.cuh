@@ -122,9 +122,9 @@ class SlotDecoder {
     sync_warp();
     make_moves(header.x & 0xFFFFU, outliers);
 #pragma unroll 1
-    for (u32 at = outliers + (lane_index() * sizeof(format::Residual)); at < header.y >> 16U;
-         at += kWarpSize * sizeof(format::Residual)) {
-      const auto outlier = std::bit_cast<format::Residual>(shared_at<u32>(tile_ + at));
+    for (u32 at = outliers + (lane_index() * sizeof(format::Outlier)); at < header.y >> 16U;
+         at += kWarpSize * sizeof(format::Outlier)) {
+      const auto outlier = std::bit_cast<format::Outlier>(shared_at<u32>(tile_ + at));
       shared_at<Half>(scratch_ + format::slot_offset(outlier.lane, outlier.place)) = outlier.bits;
     }
     fence_bulk_copies();  // The next tile overwrites the holders.

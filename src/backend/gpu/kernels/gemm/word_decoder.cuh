@@ -186,7 +186,7 @@ class WordDecoder {
       }
     }
 #pragma unroll 1
-    for (; at != end; at += sizeof(format::Residual)) {
+    for (; at != end; at += sizeof(format::Outlier)) {
       const u32 outlier = shared_at<u32>(tile_ + at);
       const u32 place = outlier >> 24U;
       const u32 bits = ((outlier >> 16U) & 0xFFU) == lane_ ? (outlier & 0xFFFFU) << (place % 2 * 16) : 0;
