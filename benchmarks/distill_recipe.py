@@ -6,22 +6,22 @@
 A change sets fields of `Recipe`. The first run has none, and a change that measures better stays for those after it.
 The measure is the rise in the logarithm of the perplexity on --text, plus the held-out KL on chats.
 
-These pairs of runs are the reasons for the recipe. Each run trained SmolLM2-135M-Instruct on 4 million tokens, and was
-scored on WikiText-2's validation split. Differences of about 1% may be chance.
+These runs are the reasons for the recipe. Each trained SmolLM2-135M-Instruct to 50% on 4 million tokens, in 2.5 passes
+over its text. The figures are KL divergences from the source. Differences of about 1% may be chance.
 
-  Choice                                                        Perplexity     Chat KL          In the recipe
-  Clipping outliers, not Adafactor's means with trained norms   22.4 to 20.4   0.51 to 0.36     yes
-  Scoring by the gradients' size, not its square                20.4 to 20.3   0.358 to 0.357   yes
-  A weak pull of pruned weights towards zero, not a strong one  20.3 to 20.2   0.357 to 0.350   yes
-  Growing the zeros over 80% of the steps, not 50%              20.4 to 20.2   0.347 to 0.350   yes
-  About twice the rate                                          20.4 to 21.4   0.358 to 0.379   no
-  A loss on hidden states too (SquareHead, arXiv 2310.06927)    20.4 to 20.9   0.348 to 0.367   no
-  Replacing a tenth of the tokens at random                     20.4 to 20.7   0.348 to 0.405   no
-  Training the embedding too                                    20.4 to 20.3   0.348 to 0.351   no
-  New text for every step, not 2.5 passes over less             20.2 to 20.3   0.350 to 0.357   no
-  Orthogonalized updates (Muon, Jordan et al.)                  20.2 to 20.1   0.350 to 0.333   no
+  Setting                                          WikiText-2's validation split   Held-out prose   Held-out chats
+  rate=2e-4                                        0.267                           0.285            0.326
+  rate=4e-4, the recipe                            0.259                           0.276            0.313
+  rate=8e-4                                        0.284                           0.286            0.319
+  rate=1.6e-3                                      0.370                           0.346            0.375
+  Orthogonalized updates (Muon, Jordan et al.)     0.250                           0.266            0.299
 
-Muon gains a little, but its extra GEMMs grow with the model's width.
+Muon gains a little, but is not in the recipe, since its extra GEMMs grow with the model's width. The KL on the training
+text ends near 0.17, far below the held-out KL, so more text may help more than any of these.
+
+The other settings were chosen with an optimizer that lost its smallest steps, and are worth trying again. With it,
+clipping outliers gained much. A loss on hidden states (SquareHead, arXiv 2310.06927), random tokens in the text, and
+training the embedding gained nothing.
 """
 
 import argparse

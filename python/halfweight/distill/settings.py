@@ -25,7 +25,7 @@ class Pattern(NamedTuple):
 class Recipe:
     """The hyperparameters, which benchmarks/distill_recipe.py tunes. A point in a run is its progress, from 0 to 1."""
 
-    rate: float = 8e-4
+    rate: float = 4e-4
     """The peak learning rate, relative to the RMS of each matrix, at `TUNED_WIDTH` and `TUNED_STEP_TOKENS`."""
     quantizing_rate: float = 3e-4
     """The same for a run that only quantizes. Its weights need to move no further than to the next level."""
