@@ -147,7 +147,7 @@ TEST_P(Bench, TheEngineCountsTheHeadsOfTheGpu) {
   engine.generate(std::vector(9, std::vector<Token>{1, 2}), {.max_tokens = 5, .ignore_eos = true});
   const Plan plan = open_model(folder(), DType::kAuto).plan;
   EXPECT_EQ(engine.stats().attention_heads,
-            GetParam() == Device::kCuda ? 9 * 4 * plan.heads * std::ssize(plan.blocks) : 0);
+            GetParam() == Device::kCuda ? std::ssize(plan.blocks) * plan.heads * 9 * 4 : 0);
   EXPECT_EQ(engine.stats().softmax_fallbacks, 0);
 }
 
