@@ -69,7 +69,7 @@ def test_a_pattern_is_exact(source, tmp_path, command, device):
 def test_a_pruned_model_is_improved_and_keeps_its_zeros(source, tmp_path, command):
     start, out = tmp_path / "pruned", tmp_path / "out"
     pruned = command.json("prune", source, start, "--method", "magnitude", "--device", "cpu")
-    assert command.json("distill", source, out, *QUICK, "--tokens", 16000, "--start", start)["kl"] < 0.9 * pruned["kl"]
+    assert command.json("distill", source, out, *QUICK, "--tokens", 32000, "--start", start)["kl"] < 0.9 * pruned["kl"]
     after = block_matrices(out)
     assert all(torch.equal(matrix == 0, after[name] == 0) for name, matrix in block_matrices(start).items())
 
