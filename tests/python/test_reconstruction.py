@@ -58,9 +58,9 @@ def rule(request):
     return request.param
 
 
-def assert_follows(rule, reference, windows, sparsity, pruned):
+def assert_follows(rule, reference, windows, sparsity, pruned, tolerance=0.02):
     # ADMM chooses its mask ten times, so a near tie that falls the other way moves more weights.
-    agreement, tolerance = (0.98, 0.05) if rule is admm else (0.99, 0.02)
+    agreement = 0.98 if rule is admm else 0.99
     names = []
     for name, weight, inputs in calibrated_layers(reference, windows, pruned):
         ours, theirs = pruned[name], rule(weight, inputs, sparsity)
@@ -116,14 +116,15 @@ def test_it_follows_its_rule_on_fused_tensors(tmp_path, prune, rule):
     assert_follows(rule, reference, windows, "4:8", unfused(output, reference))
 
 
-def test_fewer_tokens_than_columns_and_dead_channels_are_damped_and_finished(tmp_path, prune, rule):
+def test_fewer_tokens_than_columns_and_dead_channels_are_damped_and_finished(tmp_path, prune, rule, device):
     source = write_byte_tokenizer(write_model(tmp_path / "source", dtype=torch.float16))
     with edit_tensors(source) as tensors:
         tensors["model.layers.0.input_layernorm.weight"][::9] = 0
     output, windows = prune(source, 0.5, samples=1, window=40)
     pruned = read_tensors(output)
     assert not pruned["model.layers.0.self_attn.q_proj.weight"][:, ::9].any()
-    assert_follows(rule, source, windows, 0.5, pruned)
+    # On so few tokens, the error of the GPU's ADMM, which multiplies in TF32, is 2.6% above the reference's on an H100.
+    assert_follows(rule, source, windows, 0.5, pruned, 0.05 if (rule, device) == (admm, "cuda") else 0.02)
 
 
 def test_a_matrix_whose_input_is_all_zeros_is_pruned_by_magnitude(tmp_path, prune, rule):
