@@ -17,6 +17,7 @@ from halfweight.cli.prune import parse_sparsity
 from halfweight.cli.quality_report import Measure, report_quality
 from halfweight.cli.quantize import GroupSize, values_text
 from halfweight.distill.settings import DEFAULT_MINUTES, Pattern, Settings
+from halfweight.engine.options import Device, OtherTokenizer
 from halfweight.quality.model_card import Card
 from halfweight.tokenizer import find_tokenizer
 
@@ -55,8 +56,8 @@ def distill(
         int | None, Option(help="The tokens in each row of training text.  [default: 2048 on a GPU, 256 on the CPU]")
     ] = None,
     seed: Annotated[int, Option(help="Seeds the text that the model writes, and its order.")] = 0,
-    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto: the GPU if there is one.")] = "auto",
-    tokenizer: Annotated[str | None, Option(metavar="PATH", help="A folder or Hub id with another tokenizer.")] = None,
+    device: Device = "auto",
+    tokenizer: OtherTokenizer = None,
     revision: Annotated[str | None, Option(metavar="REV", help="MODEL's branch, tag or commit on the Hub.")] = None,
     measure: Measure = True,
     json: Json = False,

@@ -10,6 +10,7 @@ from halfweight.cli.calibration import Calibration, CalibrationFlags, print_repo
 from halfweight.cli.display import print_json
 from halfweight.cli.options import Json, Model, Out, Revision
 from halfweight.cli.quality_report import Measure, report_quality
+from halfweight.engine.options import Device, OtherTokenizer
 from halfweight.quality.model_card import Card
 
 GroupSize = Annotated[
@@ -33,12 +34,12 @@ def quantize(
     group_size: GroupSize = None,
     flags: CalibrationFlags,
     measure: Measure = True,
-    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto: the GPU if there is one.")] = "auto",
+    device: Device = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16"],
         Option(help="The type that calibration runs in. auto: the checkpoint's."),
     ] = "auto",
-    tokenizer: Annotated[str | None, Option(metavar="PATH", help="A folder or Hub id with another tokenizer.")] = None,
+    tokenizer: OtherTokenizer = None,
     revision: Revision = None,
     json: Json = False,
 ) -> None:

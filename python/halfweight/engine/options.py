@@ -25,6 +25,8 @@ class Help(NamedTuple):
 
 
 Revision = Annotated[str | None, Help("A branch, tag or commit of a Hub model.", "REV")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Help("auto: the GPU if there is one.")]
+OtherTokenizer = Annotated[str | None, Help("A folder or Hub id with another tokenizer.", "PATH")]
 
 
 @dataclass(kw_only=True)
@@ -32,14 +34,14 @@ class ModelOptions:
     """How a model is loaded. Every command that runs one has these."""
 
     revision: Revision = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], Help("auto: the GPU if there is one.")] = "auto"
+    device: Device = "auto"
     format: Annotated[Literal["auto", "bitmap", "three-layer", "dense"], Help("auto: chosen for each matrix.")] = "auto"
     values: Annotated[
         Literal["exact", "int8", "int4", "fp8"],
         Help("exact: the checkpoint's. The others round its weights: smaller and faster, but lossy."),
     ] = "exact"
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], Help("auto: the checkpoint's.")] = "auto"
-    tokenizer: Annotated[str | None, Help("A folder or Hub id with another tokenizer.", "PATH")] = None
+    tokenizer: OtherTokenizer = None
     max_model_len: Annotated[int | None, Help("The longest prompt plus output, in tokens.")] = None
     kv_cache_tokens: Annotated[int | None, Help("The size of the KV cache, in tokens.")] = None
     gpu_memory_utilization: Annotated[
