@@ -94,7 +94,14 @@ EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalO
 
 EvalReport evaluate(const ModelSource& source, std::span<const Token> tokens, const EvalOptions& options,
                     const EngineOptions& engine_options, const Progress& progress) {
-  return evaluate(source, text_of({{.tokens = {tokens.begin(), tokens.end()}}}), options, engine_options, progress);
+  // The tokens are copied a piece at a time, so that memory does not grow with the length of the text.
+  const auto next = [rest = tokens]() mutable -> std::optional<Passage> {
+    if (rest.empty()) return std::nullopt;
+    const std::span<const Token> piece = rest.first(std::min<std::size_t>(rest.size(), kEvalWindow));
+    rest = rest.subspan(piece.size());
+    return Passage{.tokens = {piece.begin(), piece.end()}};
+  };
+  return evaluate(source, {.next = next, .expected_tokens = std::ssize(tokens)}, options, engine_options, progress);
 }
 
 }  // namespace halfweight
