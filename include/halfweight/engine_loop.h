@@ -14,6 +14,8 @@ namespace halfweight {
 
 /// An engine that steps on a thread of its own, for servers. Any thread may call any method, and only `close` waits for
 /// the device. A method without a comment works as the method of that name in `Engine` does.
+///
+/// A forked child does not inherit the thread. There, the loop has a `failure`, and closing it does nothing.
 class EngineLoop {
  public:
   explicit EngineLoop(const ModelSource& source, const EngineOptions& options = {}, int token_count = 0,
@@ -41,6 +43,10 @@ class EngineLoop {
   /// A file descriptor that is readable while `take` has something. Poll it, but do not read or close it.
   [[nodiscard]] int descriptor() const;
   /// Returns what is new since the last call, in one `Output` for each request. It does not wait.
+  ///
+  /// `limit` bounds the work of a reader that has fallen behind. It counts outputs, tokens and log-probabilities, and
+  /// is exceeded by one token and its log-probabilities at most. The rest stays for later calls. Each `add` call's
+  /// requests have one turn together, so a short reply does not wait for the backlog of a large group.
   std::vector<Output> take(std::size_t limit = SIZE_MAX);
 
   /// Stops the loop after the step in progress, and frees the device. If that step gets stuck, it returns without

@@ -13,6 +13,9 @@ namespace halfweight {
 
 /// Outputs that wait for their reader, with a descriptor that is readable while there are any. The outputs of one
 /// request are merged, so a reader that falls behind has less to do for each token. The caller must hold a lock.
+///
+/// When the reader takes only a part, the groups of requests take turns, and so do the requests within a group. A short
+/// reply thus waits for one piece of each other group, however many requests that group has.
 class Outbox : Immovable {
  public:
   Outbox();
