@@ -16,9 +16,6 @@ using format::Quantization;
 // The sizes that vLLM's kernels take, from the fewest bits a weight to the most.
 constexpr std::array kGroupSizes = {128, 64, 32};
 constexpr std::int64_t kLevelsPerWord = 8;
-constexpr ElementType kWords{"I32", 4};
-constexpr ElementType kSizes{"I64", 8};
-constexpr ElementType kFp8Levels{"F8_E4M3", 1};
 
 // The levels and the scales, and for int4 also the shape.
 std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const Quantization& quantization) {
@@ -27,11 +24,11 @@ std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const Quantiza
   const std::int64_t groups = quantization.groups(static_cast<int>(columns));
   const TensorInfo scales{.name = matrix.name + "_scale", .type = matrix.type, .shape = {rows, groups}};
   if (quantization.type == LevelType::kFp8) {
-    return {{.name = matrix.name, .type = kFp8Levels, .shape = matrix.shape}, scales};
+    return {{.name = matrix.name, .type = kStoredFp8, .shape = matrix.shape}, scales};
   }
-  return {{.name = matrix.name + "_packed", .type = kWords, .shape = {rows, columns / kLevelsPerWord}},
+  return {{.name = matrix.name + "_packed", .type = kStoredInt32, .shape = {rows, columns / kLevelsPerWord}},
           scales,
-          {.name = matrix.name + "_shape", .type = kSizes, .shape = {2}}};
+          {.name = matrix.name + "_shape", .type = kStoredInt64, .shape = {2}}};
 }
 
 // It declares no quantized activations, so other engines compute the model that was measured here.
