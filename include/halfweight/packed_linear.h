@@ -29,6 +29,12 @@ struct DenseLinear {
 };
 
 /// Computes out = x W^T + bias, with fp32 sums. A layer never changes, its copies share it, and any thread may use it.
+///
+/// Arrays lie on the layer's device and have its type. They start at a multiple of `kAlignment` bytes, and so does each
+/// of their rows: a row of n values takes `pitch(n)`. Pad inputs with zeros; the padding of outputs is arbitrary.
+///
+/// `stream` is a `cudaStream_t`, which the CPU ignores. On the GPU, `multiply` and `unpack` only queue their work, and
+/// can be captured in a graph, which then keeps the layer alive.
 class PackedLinear {
  public:
   static constexpr int kAlignment = 16;
