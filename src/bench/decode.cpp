@@ -159,7 +159,6 @@ DecodeBench::DecodeBench(const ModelSource& source, const EngineOptions& options
   require(options.num_speculative_tokens == 0, "num_speculative_tokens", options.num_speculative_tokens,
           "0 here, since random prompts say nothing about drafts; use benchmarks/speculation.py");
   if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
-  if (!techniques.unified_softmax) techniques.persistent = false;  // That kernel has no other softmax.
   const Device device = resolve_device(options.device);
   // Measure the bandwidth first, since the engine's cache will leave no memory for that.
   loaded_.bytes_per_second = device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();

@@ -86,7 +86,7 @@ if(HALFWEIGHT_HIP)
   cmake_path(GET HALFWEIGHT_HIP_LIBRARY PARENT_PATH vendor_folder)
 else()
   set(vendor_sources ${kernels} pruning/algebra_nvidia.cpp runtime/nvidia/blas.cpp runtime/nvidia/driver.cpp 
-                     runtime/nvidia/pool_allocator.cpp runtime/tensor_map.cpp)
+                     runtime/nvidia/driver_api.cpp runtime/nvidia/pool_allocator.cpp runtime/tensor_map.cpp)
   set(vendor_libraries CUDA::cudart_static)
   set(vendor_folder ${CUDAToolkit_LIBRARY_DIR})
 endif()

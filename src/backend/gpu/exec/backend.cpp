@@ -63,7 +63,8 @@ struct Flight {
 /// Whether steps can take the persistent kernel. Adds a notice if they should, and it cannot start.
 bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, Stream stream,
                                std::vector<std::string>& notices) {
-  if (!techniques.persistent || !kernel_for(plan).exists(stream.device())) return false;
+  // That kernel has no other softmax than the unified one.
+  if (!techniques.persistent || !techniques.unified_softmax || !kernel_for(plan).exists(stream.device())) return false;
   const std::string obstacle = kernel_for(plan).obstacle(stream);
   if (obstacle.empty()) return true;
   notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ",

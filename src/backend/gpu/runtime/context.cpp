@@ -8,9 +8,11 @@
 #include <typeindex>
 
 #include "backend/gpu/gpu.h"
+#include "backend/gpu/runtime/loaded_kernels.h"
 #include "base/text.h"
 #ifndef HALFWEIGHT_HIP
 #include "backend/gpu/runtime/nvidia/driver.h"
+#include "backend/gpu/runtime/nvidia/driver_api.h"
 #endif
 
 namespace halfweight::gpu {
@@ -83,13 +85,37 @@ std::string obstacle(int ordinal) {
 #endif
 }
 
-struct Context::SharedObjects {
+struct Context::State {
   std::mutex mutex;
   std::map<std::type_index, void*> by_type;
+  std::once_flag divided;
+  std::vector<Context*> halves;
+#ifndef HALFWEIGHT_HIP
+  CUcontext primary = nullptr;
+  /// It has no handle in the context of a whole GPU.
+  Partition partition;
+#endif
 };
 
 Context::Context(int ordinal)
-    : ordinal_(ordinal), device_(describe(ordinal)), allocator_(make_allocator(ordinal)), shared_(new SharedObjects) {}
+    : ordinal_(ordinal),
+      device_(describe(ordinal)),
+      allocator_(make_allocator(ordinal).release()),
+      kernels_(new LoadedKernels(device_)),
+      state_(new State) {
+#ifndef HALFWEIGHT_HIP
+  state_->primary = primary_context(ordinal);
+#endif
+}
+
+Context::Context(const Context& whole, int multiprocessors)
+    : ordinal_(whole.ordinal_),
+      device_(whole.device_),
+      allocator_(whole.allocator_),
+      kernels_(new LoadedKernels(device_)),
+      state_(new State) {
+  device_.multiprocessors = multiprocessors;
+}
 
 Context& Context::of(int ordinal) {
   static std::mutex mutex;
@@ -102,8 +128,8 @@ Context& Context::of(int ordinal) {
 }
 
 void* Context::find_or_make(const std::type_info& type, void* (*make)(Context&)) {
-  const std::scoped_lock lock(shared_->mutex);
-  void*& object = shared_->by_type[type];
+  const std::scoped_lock lock(state_->mutex);
+  void*& object = state_->by_type[type];
   if (object == nullptr) object = make(*this);
   return object;
 }
@@ -116,8 +142,54 @@ std::int64_t Context::free_bytes() const {
   return static_cast<std::int64_t>(free);
 }
 
+#ifdef HALFWEIGHT_HIP
+
+std::span<Context* const> Context::halves() { return state_->halves; }
+
+DeviceScope::DeviceScope(const Context& context) {
+  restores_ = cudaGetDevice(&previous_) == cudaSuccess && previous_ != context.ordinal();
+  if (restores_) cudaSetDevice(context.ordinal());
+}
+
+DeviceScope::~DeviceScope() {
+  if (restores_) cudaSetDevice(previous_);
+}
+
+#else
+
+std::span<Context* const> Context::halves() {
+  std::call_once(state_->divided, [this] {
+    const DeviceScope scope(*this);
+    for (const Partition& partition : halve(ordinal_)) {
+      State& half = *state_->halves.emplace_back(new Context(*this, partition.multiprocessors))->state_;
+      half.primary = state_->primary;
+      half.partition = partition;
+    }
+  });
+  return state_->halves;
+}
+
+// Going back with cudaSetDevice would create a context on GPU 0, with its memory, in a thread that never chose a GPU.
+DeviceScope::DeviceScope(const Context& context) {
+  int current = 0;
+  if (cudaGetDevice(&current) == cudaSuccess && current != context.ordinal())
+    restores_ = push_context(context.state_->primary);
+}
+
+DeviceScope::~DeviceScope() {
+  if (restores_) pop_context();
+}
+
+#endif
+
 OwnedStream::OwnedStream(Context& context) : context_(&context) {
   const DeviceScope scope(context);
+#ifndef HALFWEIGHT_HIP
+  if (const Partition& partition = context.state_->partition; partition.handle != nullptr) {
+    handle_.reset(partition.make_stream());
+    return;
+  }
+#endif
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
   handle_.reset(stream);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <typeinfo>
 
 #include "backend/gpu/runtime/allocator.h"
@@ -11,6 +12,8 @@ namespace halfweight::gpu {
 /// The GPU on which engines, pruning and benchmarks run. `CUDA_VISIBLE_DEVICES` decides which card that is.
 inline constexpr int kDefaultGpu = 0;
 
+class LoadedKernels;
+
 /// All that the back end keeps for one GPU. It is thread-safe, and lasts as long as the process, as CUDA's state does.
 class Context : Immovable {
  public:
@@ -20,7 +23,12 @@ class Context : Immovable {
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] const DeviceInfo& device() const { return device_; }
   [[nodiscard]] Allocator& allocator() const { return *allocator_; }
+  [[nodiscard]] LoadedKernels& kernels() const { return *kernels_; }
   [[nodiscard]] std::int64_t free_bytes() const;
+
+  /// Two contexts that share this one's memory and have half of its SMs each, so that their kernels run side by side.
+  /// To the code that launches on them, they are smaller GPUs. The result is empty if the GPU cannot be divided.
+  std::span<Context* const> halves();
 
   /// This GPU's only `T`, such as its BLAS handle. The first call makes it with `T(*this)`, which must not call this.
   template <typename T>
@@ -29,30 +37,33 @@ class Context : Immovable {
   }
 
  private:
-  struct SharedObjects;
+  friend class DeviceScope;
+  friend class OwnedStream;
+  struct State;
+
   explicit Context(int ordinal);
+  Context(const Context& whole, int multiprocessors);
   void* find_or_make(const std::type_info& type, void* (*make)(Context&));
 
   int ordinal_;
   DeviceInfo device_;
-  std::unique_ptr<Allocator> allocator_;
-  SharedObjects* shared_;
+  Allocator* allocator_;
+  LoadedKernels* kernels_;
+  State* state_;
 };
 
 /// Makes a GPU the thread's current one for as long as it lives, since CUDA allocates and launches on the current GPU.
 /// The caller, or a library such as PyTorch, may have chosen another, so every entry into the back end holds one.
 class DeviceScope : Immovable {
  public:
-  explicit DeviceScope(const Context& context) : own_(context.ordinal()), previous_(own_) {
-    if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != own_) cudaSetDevice(own_);
-  }
-  ~DeviceScope() {
-    if (previous_ != own_) cudaSetDevice(previous_);
-  }
+  explicit DeviceScope(const Context& context);
+  ~DeviceScope();
 
  private:
-  int own_;
-  int previous_;
+  bool restores_ = false;
+#ifdef HALFWEIGHT_HIP
+  int previous_ = 0;
+#endif
 };
 
 /// A CUDA stream together with its GPU, which every launch takes. It owns neither.

@@ -1,54 +1,38 @@
 // Sets kernels up and launches them.
 #include <array>
-#include <map>
-#include <mutex>
 
 #include "backend/gpu/runtime/context.h"
+#include "backend/gpu/runtime/loaded_kernels.h"
 
 namespace halfweight::gpu {
-namespace {
 
-/// The kernels that have been set up on one GPU. CUDA keeps a kernel's attributes for each GPU separately.
-class LoadedKernels {
- public:
-  explicit LoadedKernels(const Context& context) : device_(context.device()) {}
+bool LoadedKernels::overlaps(const void* function) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = overlaps_.find(function);
+  return (found != overlaps_.end() ? found : overlaps_.emplace(function, set_up(function)).first)->second;
+}
 
-  /// Sets the kernel up if it is new, and returns whether it takes part in dependent launch.
-  bool overlaps(const void* function) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = overlaps_.find(function);
-    return (found != overlaps_.end() ? found : overlaps_.emplace(function, set_up(function)).first)->second;
-  }
-
- private:
-  bool set_up(const void* function) const {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
+bool LoadedKernels::set_up(const void* function) const {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
 #ifdef HALFWEIGHT_HIP
-    return false;  // On AMD a kernel has all shared memory without asking.
+  return false;  // On AMD a kernel has all shared memory without asking.
 #else
-    const auto set = [&](cudaFuncAttribute attribute, int value) {
-      check(cudaFuncSetAttribute(function, attribute, value), "loading a kernel");
-    };
-    const auto static_bytes = static_cast<int>(attributes.sharedSizeBytes);
-    set(cudaFuncAttributeMaxDynamicSharedMemorySize, device_.shared_bytes - static_bytes);
-    // Kernels can share an SM only if they divide its memory alike. The portable ones need some of it as L1 cache.
-    if (device_.kernel_set != KernelSet::kPortable) set(cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-    // Code that was compiled for an earlier GPU does not await its inputs.
-    return device_.kernel_set == KernelSet::kHopper && attributes.ptxVersion >= 90;
+  const auto set = [&](cudaFuncAttribute attribute, int value) {
+    check(cudaFuncSetAttribute(function, attribute, value), "loading a kernel");
+  };
+  const auto static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+  set(cudaFuncAttributeMaxDynamicSharedMemorySize, device_.shared_bytes - static_bytes);
+  // Kernels can share an SM only if they divide its memory alike. The portable ones need some of it as L1 cache.
+  if (device_.kernel_set != KernelSet::kPortable) set(cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+  // Code that was compiled for an earlier GPU does not await its inputs.
+  return device_.kernel_set == KernelSet::kHopper && attributes.ptxVersion >= 90;
 #endif
-  }
-
-  const DeviceInfo& device_;
-  std::mutex mutex_;
-  std::map<const void*, bool> overlaps_;
-};
-
-}  // namespace
+}
 
 void launch_kernel(const void* function, const Grid& grid, Stream stream, const void* parameter) {
   void* parameters = const_cast<void*>(parameter);
-  if (!stream.context->shared<LoadedKernels>().overlaps(function)) {
+  if (!stream.context->kernels().overlaps(function)) {
     return check(cudaLaunchKernel(function, grid.blocks, dim3(grid.threads), &parameters, grid.shared_bytes, stream),
                  "launching a kernel");
   }

@@ -1,16 +1,11 @@
 #include "backend/gpu/runtime/tensor_map.h"
 
-#include "backend/gpu/runtime/cuda.h"
+#include "backend/gpu/runtime/nvidia/driver_api.h"
 
 namespace halfweight::gpu {
 
 CUtensorMap map_boxes(const Half* values, const Extent& extent, int pitch, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "starting up");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled", 12000);
   const cuuint64_t size[] = {static_cast<cuuint64_t>(extent.columns), static_cast<cuuint64_t>(extent.rows),
                              static_cast<cuuint64_t>(extent.planes)};
   const cuuint64_t strides[] = {pitch * sizeof(Half), pitch * sizeof(Half) * extent.rows};
