@@ -37,6 +37,23 @@ enum class Values : std::uint8_t {
 /// The 16-bit type of weights, activations and the KV cache. `kAuto` is the checkpoint's, or bfloat16 for float32.
 enum class DType : std::uint8_t { kAuto, kBFloat16, kFloat16 };
 
+/// The precision in which the blocks' GEMMs take their inputs. It goes with any `Values`.
+enum class Activations : std::uint8_t {
+  /// `kExact`, unless the checkpoint declares FP8 activations.
+  kAuto,
+  kExact,
+  /// Steps with many tokens, which arithmetic limits, multiply in e4m3. It is lossy, and needs no calibration.
+  kFp8,
+};
+
+/// How the KV cache holds keys and values.
+enum class KvCacheDType : std::uint8_t {
+  /// The model's 16-bit type.
+  kAuto,
+  /// e4m3, which holds about twice the tokens. It is lossy, and needs no calibration.
+  kFp8,
+};
+
 struct ModelGenerator;
 
 /// A Hugging Face checkpoint folder, or the generated weights of halfweight/synthetic.h.
@@ -77,6 +94,8 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   /// Speculative decoding by prompt lookup: the most tokens that a request guesses in a step, up to 7. 0 is off.
   int num_speculative_tokens = 0;
+  Activations activations = Activations::kAuto;
+  KvCacheDType kv_cache_dtype = KvCacheDType::kAuto;
 };
 
 /// Whether this build has the CUDA back end and this machine has a GPU that it supports.

@@ -34,6 +34,15 @@ class DType(enum.Enum):
     bfloat16 = 1
     float16 = 2
 
+class Activations(enum.Enum):
+    auto = 0
+    exact = 1
+    fp8 = 2
+
+class KvCacheDType(enum.Enum):
+    auto = 0
+    fp8 = 1
+
 class PackOptions:
     drop_negative_zeros: bool
     def __init__(self) -> None: ...
@@ -71,6 +80,8 @@ class EngineOptions:
     format: Format
     values: Values
     dtype: DType
+    activations: Activations
+    kv_cache_dtype: KvCacheDType
     max_model_len: int
     kv_cache_tokens: int
     gpu_memory_utilization: float

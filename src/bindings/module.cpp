@@ -48,6 +48,11 @@ void bind_options(nb::module_& module) {
       .value("auto", DType::kAuto)
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
+  nb::enum_<Activations>(module, "Activations")
+      .value("auto", Activations::kAuto)
+      .value("exact", Activations::kExact)
+      .value("fp8", Activations::kFp8);
+  nb::enum_<KvCacheDType>(module, "KvCacheDType").value("auto", KvCacheDType::kAuto).value("fp8", KvCacheDType::kFp8);
 
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
@@ -55,6 +60,8 @@ void bind_options(nb::module_& module) {
       .def_rw("format", &EngineOptions::format)
       .def_rw("values", &EngineOptions::values)
       .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("activations", &EngineOptions::activations)
+      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)

@@ -18,11 +18,13 @@ from halfweight.cli.vllm_flags import translate
         ("--model=m --api_key=a b", "m --api-key a --api-key b"),
         ('m --speculative-config {"method":"ngram","num_speculative_tokens":3}', "m --num-speculative-tokens 3"),
         (
-            "m --trust-remote-code --swap-space 0 --kv-cache-dtype auto --data-parallel-size 1",
+            "m --trust-remote-code --swap-space 0 --load-format auto --data-parallel-size 1",
             "m",
         ),
         ("m --no-enable-chunked-prefill --no-enable-log-requests", "m"),
-        ("m -q fp8", "m --values fp8"),
+        ("m -q fp8", "m --values fp8 --activations fp8"),
+        ("m --activations exact -q fp8", "m --activations exact --values fp8"),
+        ("m --kv-cache-dtype fp8_e4m3 --calculate-kv-scales", "m --kv-cache-dtype fp8"),
         ("m -q gptq --values=int8", "m --values int8"),
         ("--served-model-name a m", None),
         ("--api-key --a_b --tokenizer=a_b -- --seed", None),
@@ -44,6 +46,6 @@ def test_options_without_effect_are_named(command):
     assert "no folder" in error
 
 
-@pytest.mark.parametrize("option", ["--tensor-parallel-size=2", "--kv-cache-dtype=fp8", "--quantization=gguf"])
+@pytest.mark.parametrize("option", ["--tensor-parallel-size=2", "--kv-cache-dtype=fp8_e5m2", "--quantization=gguf"])
 def test_an_option_that_cannot_be_honoured_is_refused(command, option):
     assert option.partition("=")[0] in command.error("serve", "./missing", "--port", 0, option)

@@ -34,7 +34,9 @@ def tokens(llm, params=None, prompt="Hi"):
     [
         ({"dtype": "half", "quantization": None, "swap_space": 4, "served_model_name": "m"}, {"dtype": "float16"}),
         ({"dtype": torch.bfloat16, "cpu_offload_gb": 0, "enable_lora": False}, {"dtype": "bfloat16"}),
-        ({"quantization": "fp8"}, {"values": "fp8"}),
+        ({"quantization": "fp8"}, {"values": "fp8", "activations": "fp8"}),
+        ({"activations": "exact", "quantization": "fp8"}, {"values": "fp8", "activations": "exact"}),
+        ({"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "fp8"}),
         ({"quantization": "AWQ"}, {}),
         ({"quantization": "modelopt"}, {}),
         ({"quantization": "awq_marlin", "values": "int8"}, {"values": "int8"}),
@@ -54,6 +56,7 @@ def test_vllms_spellings_are_translated(theirs, ours):
         ({"hf_token": "secret"}, "hf_token is given, but the variable HF_TOKEN"),
         ({"quantization": "bitsandbytes"}, "quantization is bitsandbytes.*choose one of fp8, awq"),
         ({"quantization": "fp8", "values": "int4"}, "quantization is fp8, but values is int4"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype is 'fp8_e5m2': choose one of auto, fp8"),
         ({"speculative_config": {"model": "draft"}}, "ngram"),
         ({"max_model_length": 5}, "did you mean max_model_len"),
         ({"generation_config": "folder"}, "auto, vllm"),

@@ -8,7 +8,14 @@ from typing import Any
 from typer.core import TyperCommand
 
 from halfweight.cli.display import say
-from halfweight.engine.options import IGNORED_OPTIONS, IGNORED_SWITCHES, VLLM_NAMES, check_one_rounding, from_vllm
+from halfweight.engine.options import (
+    IGNORED_OPTIONS,
+    IGNORED_SWITCHES,
+    VLLM_NAMES,
+    check_one_rounding,
+    from_vllm,
+    implied_by,
+)
 
 _SHORT = {
     "-tp": "tensor_parallel_size",
@@ -40,7 +47,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             continue
         if name in IGNORED_OPTIONS:
             ignored.append(flag)
-        if name in (*VLLM_NAMES, *_LISTS, "model", "values") and (equals or words):
+        if name in (*VLLM_NAMES, *_LISTS, "model", "values", "activations") and (equals or words):
             given[name] = value if equals else words.popleft()
             result += _option(flag, name, given[name])
             while name in _LISTS and lists_may_go_on and words and not words[0].startswith("-"):
@@ -48,6 +55,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         else:
             result.append(flag + equals + value)
     check_one_rounding(given.get("quantization"), given.get("values"))
+    result += _words({k: v for k, v in implied_by(given.get("quantization")).items() if k not in given})
     return [*result, *words], ignored
 
 
@@ -56,8 +64,11 @@ def _option(flag: str, name: str, value: str) -> list[str]:
         return [value]
     if name == "data_parallel_size":
         return [] if value == "1" else ["--replicas", value]
-    ours = from_vllm(name, value, spelled=flag)
-    return [word for own, setting in ours.items() for word in (f"--{own.replace('_', '-')}", str(setting))]
+    return _words(from_vllm(name, value, spelled=flag))
+
+
+def _words(options: dict[str, Any]) -> list[str]:
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 class ServeCommand(TyperCommand):

@@ -41,6 +41,13 @@ class ModelOptions:
         Help("exact: the checkpoint's. The others round its weights: smaller and faster, but lossy."),
     ] = "exact"
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], Help("auto: the checkpoint's.")] = "auto"
+    activations: Annotated[
+        Literal["auto", "exact", "fp8"],
+        Help("fp8: faster on prompts and large batches, but lossy. auto: exact, unless the checkpoint declares fp8."),
+    ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], Help("auto: the model's type. fp8: holds twice the tokens, but lossy.")
+    ] = "auto"
     tokenizer: OtherTokenizer = None
     max_model_len: Annotated[int | None, Help("The longest prompt plus output, in tokens.")] = None
     kv_cache_tokens: Annotated[int | None, Help("The size of the KV cache, in tokens.")] = None
@@ -106,7 +113,7 @@ class Options(ModelOptions, BatchingOptions, ReplyOptions):
             if value is not None and keyword != "served_model_name":
                 own |= from_vllm(keyword, value, spelled=keyword)
         check_one_rounding(keywords.get("quantization"), keywords.get("values"))
-        options = cls(**own)
+        options = cls(**(implied_by(keywords.get("quantization")) | own))
         options.native()
         if options.generation_config not in ("auto", "vllm"):
             raise InvalidArgument(f"generation_config is {options.generation_config!r}: choose one of auto, vllm")
@@ -142,7 +149,7 @@ IGNORED_SWITCHES = (
     *("trust_remote_code", "enforce_eager", "enable_chunked_prefill", "async_scheduling", "disable_custom_all_reduce"),
     *("enable_auto_tool_choice", "enable_prompt_tokens_details"),
     *("disable_log_requests", "disable_log_stats", "disable_uvicorn_access_log"),
-    *("enable_log_requests", "use_tqdm_on_load"),
+    *("enable_log_requests", "use_tqdm_on_load", "calculate_kv_scales"),
 )
 """vLLM's switches that have no effect here."""
 
@@ -156,7 +163,7 @@ IGNORED_OPTIONS = (
 _ONE_GPU = ("1",), "a model runs on one GPU, and `serve --replicas` runs copies on more"
 _FIXED = {
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), _ONE_GPU),
-    **dict.fromkeys(("kv_cache_dtype", "load_format", "tokenizer_mode"), (("auto",), "halfweight has no other")),
+    **dict.fromkeys(("load_format", "tokenizer_mode"), (("auto",), "halfweight has no other")),
     **dict.fromkeys(("task", "runner"), (("auto", "generate"), "halfweight only generates")),
     "cpu_offload_gb": (("0", "0.0"), "all weights stay on the device"),
     "download_dir": (("None",), "the variable HF_HUB_CACHE says where downloads go"),
@@ -178,7 +185,8 @@ _COUNTS = ("max_model_len", "max_num_batched_tokens")
 _UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 VLLM_NAMES = frozenset(
-    {*IGNORED_SWITCHES, *IGNORED_OPTIONS, *_FIXED, *_COUNTS, "dtype", "speculative_config", "quantization"}
+    {*IGNORED_SWITCHES, *IGNORED_OPTIONS, *_FIXED, *_COUNTS}
+    | {"dtype", "kv_cache_dtype", "speculative_config", "quantization"}
 )
 """The options for which `from_vllm` has something to do."""
 
@@ -199,9 +207,16 @@ def from_vllm(name: str, value: Any, *, spelled: str) -> dict[str, Any]:
         return _values(str(value), spelled)
     if name == "dtype":
         value = "float16" if value == "half" else str(value).removeprefix("torch.")
+    elif name == "kv_cache_dtype" and value == "fp8_e4m3":
+        value = "fp8"
     elif name in _COUNTS and (count := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(value))):
         value = round(float(count[1]) * _UNITS[count[2]])
     return {name: value}
+
+
+def implied_by(quantization: object) -> dict[str, Any]:
+    """The defaults that vLLM's `quantization` changes. Its fp8 rounds the activations as well as the weights."""
+    return {"activations": "fp8"} if str(quantization).lower() == "fp8" else {}
 
 
 def check_one_rounding(quantization: object, values: object) -> None:
