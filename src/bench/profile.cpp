@@ -22,11 +22,15 @@ std::string_view label_of(MatrixRole role) {
       return "qkv";
     case MatrixRole::kAttentionOut:
       return "attention output";
+    case MatrixRole::kRouter:
+      return "router";
     case MatrixRole::kGateUp:
+    case MatrixRole::kExpertsGateUp:
       return "gate and up";
     case MatrixRole::kUp:
       return "up";
     case MatrixRole::kDown:
+    case MatrixRole::kExpertsDown:
       return "down";
     case MatrixRole::kHead:
       return "head";

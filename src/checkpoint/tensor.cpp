@@ -126,6 +126,8 @@ std::optional<ElementType> find_element_type(std::string_view name) {
 
 ElementType element_type(DType dtype) { return dtype == DType::kFloat16 ? kStoredFloat16 : kStoredBFloat16; }
 
+DType native_dtype(ElementType type) { return type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16; }
+
 std::string_view long_name(ElementType type) {
   if (type == kStoredBFloat16) return "bfloat16";
   if (type == kStoredFloat16) return "float16";

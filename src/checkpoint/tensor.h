@@ -38,6 +38,8 @@ inline constexpr ElementType kStoredInt64{"I64", 8};
 std::optional<ElementType> find_element_type(std::string_view name);
 /// The element type that stores `dtype`, which must not be `kAuto`.
 ElementType element_type(DType dtype);
+/// The 16-bit type in which weights that are stored as `type` run, unless another is asked for.
+DType native_dtype(ElementType type);
 /// "bfloat16", "float16" or "float32"; for any other type, its name in the format.
 std::string_view long_name(ElementType type);
 

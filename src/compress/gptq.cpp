@@ -78,7 +78,7 @@ std::int64_t quantize_by_gptq(StoredMatrix& matrix, const Factorized& factorized
   std::vector<std::int32_t> column_groups(columns);
   std::ranges::transform(order, column_groups.begin(), [&](std::int32_t column) { return column / group_columns; });
   // Engines load scales in the model's 16-bit type, so a scale is a value of that type even in a float32 checkpoint.
-  const DType scale_type = matrix.info.type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  const DType scale_type = native_dtype(matrix.info.type);
 
   const std::vector<float> costs = error_costs(factorized);
   std::vector<LevelGrid> grids(matrix.rows() * groups);

@@ -51,8 +51,7 @@ void write_scales(const TensorInfo& part, std::span<const float> scales, Checkpo
     return;
   }
   std::vector<Half> narrow(scales.size());
-  convert({.name = part.name, .type = kStoredFloat32}, std::as_bytes(scales),
-          part.type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16, narrow);
+  convert({.name = part.name, .type = kStoredFloat32}, std::as_bytes(scales), native_dtype(part.type), narrow);
   writer.write(part.name, std::as_bytes(std::span(narrow)));
 }
 

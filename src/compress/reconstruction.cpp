@@ -18,7 +18,7 @@ void store_row(std::span<float> values, StoredMatrix& matrix, std::int64_t row) 
     std::ranges::copy(std::as_bytes(values), matrix.row(row).begin());
     return;
   }
-  const DType dtype = matrix.info.type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  const DType dtype = native_dtype(matrix.info.type);
   const float least = to_float(1, dtype);
   const float most = to_float(to_half(std::numeric_limits<float>::infinity(), dtype) - 1, dtype);
   for (float& value : values) {

@@ -61,9 +61,9 @@ void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vecto
 }
 
 // A quantized matrix has the type of the checkpoint's unquantized tensors, whatever the type of its scales.
-DType native_dtype(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
+DType stored_dtype(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
   const auto matrix = std::ranges::find(planned, TensorRole::kBlockMatrix, &PlannedTensor::role);
-  return checkpoint.info(matrix->name).type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  return native_dtype(checkpoint.info(matrix->name).type);
 }
 
 void check_planned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned) {
@@ -135,6 +135,15 @@ std::vector<Token> special_tokens(std::span<const JsonObject> configs, const std
   return tokens;
 }
 
+void assign_activations(Model& model, Activations asked) {
+  for (PlannedMatrix& matrix : model.plan.matrices) {
+    if (!matrix.is_compressible() || matrix.holds_experts()) continue;
+    const bool declared =
+        model.declares_fp8_activations && matrix.quantization && matrix.quantization->type == LevelType::kFp8;
+    matrix.fp8_activations = asked == Activations::kAuto ? declared : asked == Activations::kFp8;
+  }
+}
+
 }  // namespace
 
 CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype) {
@@ -152,7 +161,7 @@ CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype
   check_unplanned(*checkpoint, planned, decoder, model.notices);
   assign_quantization(model.plan, *checkpoint, model.notices);
   // The tensors decide, not the config's `dtype` or `torch_dtype`, which converters often leave stale.
-  model.plan.dtype = dtype == DType::kAuto ? native_dtype(*checkpoint, planned) : dtype;
+  model.plan.dtype = dtype == DType::kAuto ? stored_dtype(*checkpoint, planned) : dtype;
   note_rounding(*checkpoint, planned, model.plan.dtype, model.notices);
 
   const std::vector configs = {read_generation_config(folder), config};
@@ -169,6 +178,10 @@ Model open_model(const ModelSource& source, DType dtype) {
 Model open_model(const ModelSource& source, const EngineOptions& options) {
   Model model = open_model(source, options.dtype);
   assign_storage(model.plan, storage_of(options));
+  assign_activations(model, options.activations);
+  if (options.kv_cache_dtype == KvCacheDType::kFp8) {
+    for (Block& block : model.plan.blocks) block.attention.cache = CacheType::kFp8;
+  }
   if (options.values == Values::kInt8 && model.plan.is_quantized()) {
     model.notices.emplace_back(
         "the checkpoint is quantized already, so --values int8 rounds only a head that it left unquantized");

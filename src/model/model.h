@@ -25,6 +25,8 @@ struct Model {
   std::vector<Token> eos_token_ids;
   std::vector<std::string> notices;
   std::optional<Token> bos_token_id;
+  /// Whether the checkpoint says that its FP8 matrices take FP8 inputs.
+  bool declares_fp8_activations = false;
 };
 
 /// A model from a folder, for the tools that also copy its files. `checkpoint` is its `tensors`.
@@ -41,7 +43,8 @@ struct ModelGenerator {
 /// These check names, shapes and types, but read no weights. A value that is not finite is refused when it is read.
 CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype);
 Model open_model(const ModelSource& source, DType dtype);
-/// Opens the model in `options.dtype`, and assigns each matrix the storage that the options ask for.
+/// Opens the model in `options.dtype`, and gives its plan the storage, activations and cache that the options ask for.
+/// A model whose RoPE changes with the length of the context gets the RoPE for `options.max_model_len`.
 Model open_model(const ModelSource& source, const EngineOptions& options);
 
 }  // namespace halfweight

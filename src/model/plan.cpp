@@ -32,6 +32,36 @@ int PlannedMatrix::rows() const {
   return total;
 }
 
+PlannedMatrix PlannedMatrix::expert(int index) const {
+  const std::int64_t count = std::ssize(parts) / experts;
+  return {.name = text(name, ".", index),
+          .role = role == MatrixRole::kExpertsGateUp ? MatrixRole::kGateUp : MatrixRole::kDown,
+          .in_block = in_block,
+          .parts = {parts.begin() + (index * count), parts.begin() + ((index + 1) * count)},
+          .columns = columns,
+          .storage = storage,
+          .quantization = quantization};
+}
+
+std::vector<float> Norm::read_weight(const TensorSource& source) const {
+  if (weight.empty()) return {};
+  std::vector<float> values = source.read_vector(weight);
+  for (float& value : values) value = (value + weight_offset) * weight_scale;
+  return values;
+}
+
+std::int64_t Plan::active_weights() const {
+  std::int64_t weights = 0;
+  for (const PlannedMatrix& matrix : matrices) {
+    if (!matrix.is_table() && !matrix.holds_experts()) weights += matrix.weights();
+  }
+  for (const auto& [attention, mlp] : blocks) {
+    if (!mlp.router) continue;
+    weights += (matrices[mlp.up].weights() + matrices[mlp.down].weights()) / mlp.router->experts * mlp.router->chosen;
+  }
+  return weights;
+}
+
 int Plan::max_columns() const { return std::ranges::max_element(matrices, {}, &PlannedMatrix::columns)->columns; }
 
 std::int64_t Plan::cache_channel_bytes() const {
@@ -40,6 +70,9 @@ std::int64_t Plan::cache_channel_bytes() const {
     switch (block.attention.cache) {
       case CacheType::kHalf:
         bytes += sizeof(Half);
+        break;
+      case CacheType::kFp8:
+        bytes += 1;
     }
   }
   return bytes;
@@ -60,6 +93,10 @@ void assign_storage(Plan& plan, Storage asked) {
                                name_of(asked.values()), "; use --values exact, or the model that it was made from"));
   }
   for (PlannedMatrix& matrix : plan.matrices) {
+    if (matrix.role == MatrixRole::kRouter) {
+      matrix.storage = Format::kDense;
+      continue;
+    }
     const bool rounds = matrix.in_block ? !quantized : !rounding && !matrix.is_table() && !matrix.quantization;
     matrix.storage = rounds ? asked : asked.format();
   }
@@ -79,11 +116,15 @@ std::vector<Plan> block_plans(const Plan& plan) {
   std::vector<Plan> parts(plan.blocks.size(), without_weights(plan));
   for (std::size_t layer = 0; Plan& part : parts) {
     auto& [attention, mlp] = part.blocks.emplace_back(plan.blocks[layer++]);
-    for (MatrixId* id : {&attention.qkv, &attention.out, &mlp.up, &mlp.down}) {
-      *id = copy_entry(plan.matrices, *id, part.matrices);
+    MatrixId* const router = mlp.router ? &mlp.router->matrix : nullptr;
+    for (MatrixId* id : {&attention.qkv, &attention.out, router, &mlp.up, &mlp.down}) {
+      if (id != nullptr) *id = copy_entry(plan.matrices, *id, part.matrices);
     }
     for (NormId* id : {&attention.norm, &attention.query_norm, &attention.key_norm, &mlp.norm}) {
       *id = copy_entry(plan.norms, *id, part.norms);
+    }
+    for (std::optional<NormId>* id : {&attention.branch_norm, &mlp.branch_norm}) {
+      if (*id) *id = copy_entry(plan.norms, **id, part.norms);
     }
   }
   return parts;
@@ -93,24 +134,29 @@ std::vector<PlannedTensor> tensors_of(const Plan& plan) {
   std::vector<PlannedTensor> tensors;
   std::map<std::string, std::size_t> indexes;
   // A name repeats for tied weights, and for each slice of a fused tensor. The last slice gives the whole shape.
-  const auto add = [&](const std::string& name, std::vector<std::int64_t> shape, TensorRole role) {
+  const auto add = [&](const std::string& name, std::vector<std::int64_t> shape, TensorRole role, float offset = 0) {
     if (name.empty()) return;
     const auto [index, is_new] = indexes.try_emplace(name, tensors.size());
-    if (is_new) tensors.push_back({.name = name, .role = role});
+    if (is_new) tensors.push_back({.name = name, .role = role, .offset = offset});
     tensors[index->second].shape = std::move(shape);
   };
   for (const PlannedMatrix& matrix : plan.matrices) {
     const TensorRole outside = matrix.is_table() ? TensorRole::kTable : TensorRole::kOuterMatrix;
     for (const MatrixPart& part : matrix.parts) {
-      const int rows = part.first_row + part.rows;
-      add(part.weight, {rows, matrix.columns}, matrix.in_block ? TensorRole::kBlockMatrix : outside);
-      add(part.bias, {rows}, TensorRole::kBias);
+      const int rows = part.first_row + ((part.rows - 1) * part.row_stride) + 1;
+      std::vector<std::int64_t> shape = {rows};
+      if (part.layout != TensorLayout::kMatrix) shape = {matrix.experts, rows / matrix.experts};
+      const std::vector<std::int64_t> bias_shape = shape;
+      shape.insert(shape.end() - (part.layout == TensorLayout::kExpertsTransposed ? 1 : 0), matrix.columns);
+      add(part.weight, shape, matrix.is_compressible() ? TensorRole::kBlockMatrix : outside);
+      add(part.bias, bias_shape, TensorRole::kBias);
     }
   }
   for (const Norm& norm : plan.norms) {
-    add(norm.weight, {norm.size}, TensorRole::kNorm);
+    add(norm.weight, {norm.size}, TensorRole::kNorm, norm.weight_offset);
     add(norm.bias, {norm.size}, TensorRole::kBias);
   }
+  for (const Block& block : plan.blocks) add(block.attention.sinks, {plan.heads}, TensorRole::kBias);
   return tensors;
 }
 

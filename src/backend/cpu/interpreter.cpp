@@ -137,6 +137,8 @@ class Interpreter {
       float* out = intermediate_.data() + (t * width);
       switch (mlp.activation) {
         case Activation::kSwiGlu:
+        case Activation::kGeGlu:
+        case Activation::kClampedSwiGlu:
           kernels_.gate(in, in + width, width, out);
           break;
         case Activation::kRelu:

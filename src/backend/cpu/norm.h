@@ -22,8 +22,8 @@ class Normalizer {
   };
 
   Normalizer() = default;
-  Normalizer(const Norm& norm, const TensorSource& tensors) : epsilon_(norm.epsilon) {
-    if (!norm.weight.empty()) weight_ = tensors.read_vector(norm.weight);
+  Normalizer(const Norm& norm, const TensorSource& tensors)
+      : weight_(norm.read_weight(tensors)), epsilon_(norm.epsilon) {
     if (!norm.bias.empty()) bias_ = tensors.read_vector(norm.bias);
   }
 

@@ -34,6 +34,7 @@ void PagedAttention::allocate(int pages) {
 Half* PagedAttention::head_cache(std::size_t layer, std::int64_t kv_head) {
   switch (plan_->blocks[layer].attention.cache) {
     case CacheType::kHalf:
+    case CacheType::kFp8:
       break;
   }
   return cache_.data() + (((layer * kv_heads_) + kv_head) * pages_ * shape_.size());

@@ -51,7 +51,7 @@ void QuantizedTensor::dequantize(std::int64_t first_row, ElementType type, std::
     return;
   }
   std::vector<Half> rounded(weights.size());
-  convert({info().name, kStoredFloat32}, exact, type == kStoredFloat16 ? DType::kFloat16 : DType::kBFloat16, rounded);
+  convert({info().name, kStoredFloat32}, exact, native_dtype(type), rounded);
   std::ranges::copy(std::as_bytes(std::span(rounded)), out.begin());
 }
 

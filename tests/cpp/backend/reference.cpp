@@ -21,6 +21,8 @@ Rows activated(Activation activation, Rows gate_up) {
     for (std::size_t i = 0; i < width; ++i) {
       switch (activation) {
         case Activation::kSwiGlu:
+        case Activation::kGeGlu:
+        case Activation::kClampedSwiGlu:
           row[i] = row[i] / (1 + std::exp(-row[i])) * row[width + i];
           break;
         case Activation::kRelu:

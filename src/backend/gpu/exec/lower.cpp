@@ -99,6 +99,7 @@ class Lowering {
   [[nodiscard]] Half* cache_of(std::size_t layer) const {
     switch (plan_.blocks[layer].attention.cache) {
       case CacheType::kHalf:
+      case CacheType::kFp8:
         break;
     }
     return workspace_.cache + (layer * head_shape(plan_).cache_layout().page_values() * workspace_.cache_pages);

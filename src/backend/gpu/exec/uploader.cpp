@@ -103,8 +103,11 @@ DeviceBuffer<float> Uploader::bias(const PlannedMatrix& planned, RowOrder order)
 }
 
 DeviceBuffer<float> Uploader::vector(const std::string& name) const {
-  if (name.empty()) return {};
-  std::vector<float> values = tensors_.read_vector(name);
+  return vector(name.empty() ? std::vector<float>{} : tensors_.read_vector(name));
+}
+
+DeviceBuffer<float> Uploader::vector(std::vector<float> values) const {
+  if (values.empty()) return {};
   values.resize(pitch_of(static_cast<int>(values.size())));
   return upload(values, stream_);
 }

@@ -31,7 +31,9 @@ class Uploader : Immovable {
   [[nodiscard]] DeviceBuffer<Half> table(const PlannedMatrix& planned);
   /// Uploads a bias with a value for each padded row. The result is empty if the matrix has none.
   [[nodiscard]] DeviceBuffer<float> bias(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked) const;
-  /// Uploads a tensor of one dimension, padded to its pitch. The result is empty if the name is.
+  /// Uploads values, padded to their pitch. The result is empty if they are.
+  [[nodiscard]] DeviceBuffer<float> vector(std::vector<float> values) const;
+  /// The same for a tensor of one dimension. The result is empty if the name is.
   [[nodiscard]] DeviceBuffer<float> vector(const std::string& name) const;
 
  private:

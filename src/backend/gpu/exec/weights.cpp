@@ -74,7 +74,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
   try {
     for (const Rope& rope : plan.ropes) weights.rope_frequencies.push_back(upload(rope.frequencies, stream));
     for (const Norm& norm : plan.norms)
-      weights.norms.push_back({uploader.vector(norm.weight), uploader.vector(norm.bias)});
+      weights.norms.push_back({uploader.vector(norm.read_weight(tensors)), uploader.vector(norm.bias)});
     for (std::int64_t done = 0; const PlannedMatrix& planned : plan.matrices) {
       weights.matrices.push_back(load_matrix(planned, plan.dtype, uploader, unpacked, stream));
       done += values_of(planned);

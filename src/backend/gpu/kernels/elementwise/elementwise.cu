@@ -109,7 +109,7 @@ __global__ void note_time(u64* to) {
 
 void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
                        Stream stream) {
-  static_assert(kActivations == 3, "apply the new activation in this kernel");
+  static_assert(kActivations == 5, "apply the new activation in this kernel");
   const bool gated = activation == Activation::kSwiGlu;
   const Arguments args{.partials = partials,
                        .pitch = gated ? partials.pitch / 2 : partials.pitch,

@@ -141,7 +141,7 @@ class BandEpilogue {
 
   /// Writes the activations from `row` on. A transposition gives each lane two consecutive outputs of one token.
   __device__ __forceinline__ void write_activated(const Values& values, int row) const {
-    static_assert(kActivations == 3, "apply the new activation here");
+    static_assert(kActivations == 5, "apply the new activation here");
     const bool gates = args_.epilogue.activation == Activation::kSwiGlu;
     const bool rectifies = args_.epilogue.activation == Activation::kRelu;
     const int pitch = gates ? args_.pitch / 2 : args_.pitch;
