@@ -22,7 +22,7 @@ class Lowering : public testing::Test {
       const format::Codec codec = named(matrix.name == two_four_matrix ? "two-four" : "bitmap12");
       weights_.matrices.push_back({.packed = {matrix.rows(), matrix.columns, plan.dtype, codec, {}, 8192}});
     }
-    const gpu::StepShape shape{.decode_rows = 2, .rows = 2, .samples = 2, .decode_items = 2};
+    const gpu::StepShape shape{.rows = 2, .samples = 2, .decode_items = 2};
     const gpu::GemmPlanner planner(kH100, gpu::gemm_uses(plan, weights_, shape));
     std::vector<gpu::Launch> launches;
     gpu::lower(plan, weights_, planner, {.intermediate = &intermediate_}, {.shape = shape},

@@ -126,7 +126,7 @@ class GpuBackend final : public ProfilingBackend {
     check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
     ++submitted_;
     if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
-    decoded_rows_ += std::min<std::int64_t>(std::ssize(step.tokens), pass.shape.decode_rows);  // Without padding.
+    decoded_rows_ += step.verifies ? std::ssize(step.tokens) : std::ranges::count(step.segments, 1, &Segment::count);
   }
 
   std::vector<SampleResult> collect() override {

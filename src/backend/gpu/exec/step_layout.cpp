@@ -33,6 +33,13 @@ bool samples_are_rows(const Step& step) {
                             &SampleRequest::row);
 }
 
+bool decodes(const Step& step, const Segment& segment) { return step.verifies || segment.count == 1; }
+
+RowKind kind_of(const Step& step, const Segment& segment, int index) {
+  if (decodes(step, segment)) return RowKind::kDecode;
+  return index + 1 == segment.count ? RowKind::kLastOfPrefill : RowKind::kPrefill;
+}
+
 std::size_t fixed_bytes(const StepShape& shape) {
   return (shape.samples * sizeof(SampleRequest)) + (shape.rows * sizeof(TokenRow)) +
          (shape.decode_items * sizeof(DecodeItem)) + (shape.prefill_items * sizeof(PrefillItem));
@@ -45,8 +52,7 @@ StepLayout::StepLayout(const BackendOptions& options, SplitTargets targets, int 
 
 StepShape StepLayout::largest() const {
   const int batch = padded_batch(std::max(options_.max_slots, options_.max_verified_tokens));
-  return {.decode_rows = batch,
-          .rows = std::max(options_.max_tokens, batch),
+  return {.rows = std::max(options_.max_tokens, batch),
           .samples = std::max(options_.max_samples, batch),
           .decode_items = padded_items(batch + std::max(most_items(), targets_.persistent_items)),
           .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens),
@@ -60,15 +66,13 @@ std::size_t StepLayout::max_bytes() const {
 
 StepShape StepLayout::shape_of(const Step& step) const {
   const std::vector<int> pages = decoded_pages(step);
-  StepShape shape{.decode_rows = static_cast<int>(pages.size()),
-                  .samples = static_cast<int>(step.samples.size()),
-                  .verifies = step.verifies};
+  StepShape shape{.samples = static_cast<int>(step.samples.size()), .verifies = step.verifies};
   for (const Segment& segment : step.segments) {
-    if (shape.rows >= shape.decode_rows) shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
+    if (!decodes(step, segment)) shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
     shape.rows += segment.count;
   }
   if (shape.prefill_items == 0) {
-    shape.rows = shape.decode_rows = padded_batch(shape.rows);
+    shape.rows = padded_batch(shape.rows);
     if (shape.samples > 0) shape.samples = std::max(shape.samples, shape.rows);
   }
   const std::int64_t total = sum(pages);
@@ -101,7 +105,7 @@ int StepLayout::visible_pages(int position) const {
 std::vector<int> StepLayout::decoded_pages(const Step& step) const {
   std::vector<int> pages;
   for (const Segment& segment : step.segments) {
-    if (!step.verifies && segment.count > 1) break;
+    if (!decodes(step, segment)) break;
     for (int i = 0; i < segment.count; ++i) pages.push_back(visible_pages(segment.position + i));
   }
   return pages;
@@ -127,19 +131,21 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
             SampleRequest{.slot = -1});
   std::fill_n(tables.rows, shape.rows, TokenRow{});
   std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
+  std::fill_n(tables.prefill_items, shape.prefill_items, PrefillItem{});
 
   PrefillItem* item = tables.prefill_items;
   int row = 0;
   int pages = 0;
   for (const Segment& segment : step.segments) {
     for (int i = 0; i < segment.count; ++i, ++row) {
-      if (row >= shape.decode_rows && i % kPrefillItemTokens == 0) {
+      if (!decodes(step, segment) && i % kPrefillItemTokens == 0) {
         *item++ = {.row = row, .count = std::min(kPrefillItemTokens, segment.count - i)};
       }
       tables.rows[row] = {.token = step.tokens.empty() ? 0 : step.tokens[row],
                           .slot = segment.slot,
                           .position = segment.position + i,
-                          .pages = pages};
+                          .pages = pages,
+                          .kind = kind_of(step, segment, i)};
     }
     std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
     pages += pages_of(segment);

@@ -33,7 +33,8 @@ class StepLayout {
   [[nodiscard]] StepShape shape_of(const Step& step) const;
   /// Where the tables of a step of this shape lie in a block of memory.
   [[nodiscard]] static StepTables locate(const StepShape& shape, std::byte* block);
-  /// Fills the tables, and returns the bytes used. If the step has no tokens, its rows get token 0.
+  /// Fills the tables, and returns the bytes used. If the step has no tokens, its rows get token 0. The shape may have
+  /// more rows, samples and items than `shape_of` gave, up to the `largest`: the rest is padding.
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:

@@ -88,7 +88,7 @@ struct AttentionArguments {
   Half* out = nullptr;
 };
 
-/// Launches decode attention for the step's `decode_rows`, and prefill attention for its other rows.
+/// Launches decode attention for the step's decode items, and prefill attention for its prefill items.
 void launch_attention(const AttentionArguments& args, const StepShape& step, Stream stream);
 
 // Each kernel set defines these two beside its kernels.

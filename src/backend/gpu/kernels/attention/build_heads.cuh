@@ -36,18 +36,15 @@ __global__ void __launch_bounds__(kHeadThreads) build_decode_heads(const __grid_
   __threadfence();
 }
 
-struct PrefillRows : AttentionArguments {
-  int first_row;
-};
-
 /// A block takes a token and a team.
 template <DType T, int D>
 __global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4)
-    build_prefill_heads(const __grid_constant__ PrefillRows args) {
+    build_prefill_heads(const __grid_constant__ AttentionArguments args) {
   __shared__ HeadVectors<D> vectors;
   release_next_kernel();
-  const int row = args.first_row + static_cast<int>(blockIdx.x);
+  const int row = static_cast<int>(blockIdx.x);
   const TokenRow token = args.tables.rows[row];
+  if (!token.prefills()) return;
   const Team team(args.shape, static_cast<int>(blockIdx.y));
   auto* const key = KvCache(args).key(token, token.position, team.kv_head);
   HeadBuilder<T, D, 2> builder(args, vectors, team, row, token.position, team.leads ? key : nullptr);
@@ -55,7 +52,7 @@ __global__ void __launch_bounds__(kHeadThreads, D <= 128 ? 8 : 4)
   builder.build();
   store_queries(args, vectors, row, team);
   // The rest of a segment's last page may hold anything, and a weight of zero would not cancel a NaN.
-  if (!team.leads || (blockIdx.x + 1 < gridDim.x && args.tables.rows[row + 1].pages == token.pages)) return;
+  if (!team.leads || token.kind != RowKind::kLastOfPrefill) return;
   KvCache(args).clear_later_values(key, token.position, kHeadThreads);
 }
 
@@ -67,9 +64,8 @@ void launch_decode_heads(const AttentionArguments& args, const StepShape& step, 
 
 template <DType T, int D>
 void launch_prefill_heads(const AttentionArguments& args, const StepShape& step, Stream stream) {
-  launch<build_prefill_heads<T, D>>(
-      {.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads}, stream,
-      PrefillRows{args, step.decode_rows});
+  launch<build_prefill_heads<T, D>>({.blocks = dim3(step.rows, args.shape.teams()), .threads = kHeadThreads}, stream,
+                                    args);
 }
 
 }  // namespace

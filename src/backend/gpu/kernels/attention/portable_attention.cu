@@ -161,7 +161,7 @@ __device__ SplitSums<D>* split_sums(const AttentionArguments& args, int team, in
   return row_at(reinterpret_cast<SplitSums<D>*>(args.mailboxes), (item * args.shape.teams()) + team, kTeamHeads);
 }
 
-struct Arguments : PrefillRows {
+struct Arguments : AttentionArguments {
   /// Whether a block takes a row of a prompt, and not a decode item.
   bool prefills;
 };
@@ -169,10 +169,10 @@ struct Arguments : PrefillRows {
 template <DType T, int D>
 __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ Arguments args) {
   __shared__ Memory<D> memory;
-  const int row = args.first_row + static_cast<int>(gridDim.x - 1 - blockIdx.x);  // The longest rows start first.
+  const int row = static_cast<int>(gridDim.x - 1 - blockIdx.x);  // The longest rows start first.
   const DecodeItem item = args.prefills ? DecodeItem{.row = row, .splits = 1, .token = args.tables.rows[row]}
                                         : args.tables.decode_items[blockIdx.x];
-  if (item.splits == 0) return;
+  if (item.splits == 0 || item.token.prefills() != args.prefills) return;
   const Team team(args.shape, static_cast<int>(blockIdx.y));
   const int oldest = first_visible(args, item.token);
   const auto bound = [&](std::int64_t split) {
@@ -227,7 +227,7 @@ void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const S
   with_head_type(args, [&]<DType T, int D>() {
     launch_decode_heads<T, D>(args, step, stream);
     launch<attend<T, D>>({.blocks = dim3(step.decode_items, args.shape.teams()), .threads = kHeadThreads}, stream,
-                         Arguments{{args, 0}, false});
+                         Arguments{args, false});
     launch<merge_splits<T, D>>({.blocks = dim3(step.decode_items, args.shape.teams() * kTeamHeads), .threads = D},
                                stream, args);
   });
@@ -237,8 +237,8 @@ template <>
 void launch_prefill_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
     launch_prefill_heads<T, D>(args, step, stream);
-    launch<attend<T, D>>({.blocks = dim3(step.rows - step.decode_rows, args.shape.teams()), .threads = kHeadThreads},
-                         stream, Arguments{{args, step.decode_rows}, true});
+    launch<attend<T, D>>({.blocks = dim3(step.rows, args.shape.teams()), .threads = kHeadThreads}, stream,
+                         Arguments{args, true});
   });
 }
 

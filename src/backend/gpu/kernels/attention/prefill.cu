@@ -148,6 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ A
   }
   // Later tokens see more keys; starting them first shortens the tail.
   const PrefillItem item = args.tables.prefill_items[gridDim.y - 1 - blockIdx.y];
+  if (item.count == 0) return;
   const TokenRow token = args.tables.rows[item.row];
   const int window = args.window > 0 ? args.window : INT_MAX;
   const Work<D> work{.item = item,

@@ -6,6 +6,16 @@
 
 namespace halfweight::gpu {
 
+/// Which kernel attends for a row.
+enum class RowKind : std::uint8_t {
+  /// The row only fills the step up to its shape. It touches no cache, and attention writes no output for it.
+  kPadding,
+  kDecode,
+  kPrefill,
+  /// The last row of a segment that takes prefill attention.
+  kLastOfPrefill,
+};
+
 struct TokenRow {
   /// The token's id, or `kLastDrawn`.
   Token token = 0;
@@ -13,6 +23,9 @@ struct TokenRow {
   int position = 0;
   /// Where the request's pages start in `StepTables::pages`.
   int pages = 0;
+  RowKind kind = RowKind::kPadding;
+
+  [[nodiscard]] HALFWEIGHT_SHARED bool prefills() const { return kind >= RowKind::kPrefill; }
 };
 
 HALFWEIGHT_SHARED inline Token token_id(const TokenRow& row, const Token* last_drawn) {
@@ -34,7 +47,7 @@ inline constexpr int kSplitsAtOnce = 17;
 inline constexpr int kMaxPersistentRows = 8;
 inline constexpr int kPrefillItemTokens = 128;
 
-/// Up to `kPrefillItemTokens` consecutive tokens of a prompt, which one block attends for.
+/// Up to `kPrefillItemTokens` consecutive tokens of a prompt, which one block attends for. One that pads has none.
 struct PrefillItem {
   int row = 0;
   int count = 0;
@@ -42,8 +55,6 @@ struct PrefillItem {
 
 /// All that kernel launches depend on: steps of one shape can replay one graph.
 struct StepShape {
-  /// The rows that take decode attention come first: those of one-token segments, or all of a step that verifies.
-  int decode_rows = 0;
   int rows = 0;
   int samples = 0;
   int decode_items = 0;
