@@ -4,6 +4,7 @@
 
 #include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "base/parallel.h"
+#include "format/tile.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -11,19 +12,26 @@ namespace {
 constexpr int kStagingValues = 1 << 24;
 static_assert(kGatedRows == kPitchMultiple);
 
+std::size_t parts_per_expert(const PlannedMatrix& planned) { return planned.parts.size() / planned.experts; }
+
+/// The padded rows of one expert, or of a whole matrix that has none.
+int rows_per_expert(const PlannedMatrix& planned) {
+  int rows = 0;
+  for (std::size_t part = 0; part < parts_per_expert(planned); ++part) rows += pitch_of(planned.parts[part].rows);
+  return planned.holds_experts() ? round_up(rows, format::kTileRows) : rows;
+}
+
 int place_row(const PlannedMatrix& planned, RowOrder order, std::size_t part, int row) {
-  if (order == RowOrder::kGated) return gate_row(row) + (part == 0 ? 0 : kGatedRows);
+  const int first = static_cast<int>(part / parts_per_expert(planned)) * rows_per_expert(planned);
+  part %= parts_per_expert(planned);
+  if (order == RowOrder::kGated) return first + gate_row(row) + (part == 0 ? 0 : kGatedRows);
   for (std::size_t before = 0; before < part; ++before) row += pitch_of(planned.parts[before].rows);
-  return row;
+  return first + row;
 }
 
 }  // namespace
 
-int padded_rows(const PlannedMatrix& planned) {
-  int rows = 0;
-  for (const MatrixPart& part : planned.parts) rows += pitch_of(part.rows);
-  return rows;
-}
+int padded_rows(const PlannedMatrix& planned) { return planned.experts * rows_per_expert(planned); }
 
 Uploader::Uploader(const TensorSource& tensors, DType dtype, Stream stream)
     : tensors_(tensors), dtype_(dtype), stream_(stream) {}
@@ -34,6 +42,9 @@ Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order) {
   const int rows_at_once = round_up(ceil_div(kStagingValues, pitch), kGatedRows);
   const std::size_t columns = planned.columns;
+  if (planned.holds_experts() && padded_rows(planned) != planned.rows()) {
+    check(cudaMemsetAsync(to, 0, sizeof(Half) * padded_rows(planned) * pitch, stream_), "copying weights");
+  }
   int first_row = 0;
   for (std::size_t part = 0; part < planned.parts.size(); first_row += planned.parts[part++].rows) {
     for (int done = 0; done < planned.parts[part].rows; done += rows_at_once) {

@@ -8,7 +8,8 @@
 
 namespace halfweight::gpu {
 
-/// The rows of a matrix on the GPU, where each part is padded with zero rows to its pitch.
+/// The rows of a matrix on the GPU, where each part is padded with zero rows to its pitch, and each expert to whole
+/// tiles.
 int padded_rows(const PlannedMatrix& planned);
 
 enum class RowOrder : std::uint8_t {

@@ -30,7 +30,8 @@ PackedMatrix pack_planned(const PlannedMatrix& planned, RowOrder order, DType dt
 LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
                          Stream stream) {
   if (planned.is_table()) return {.table = uploader.table(planned)};
-  const RowOrder order = planned.role == MatrixRole::kGateUp ? RowOrder::kGated : RowOrder::kStacked;
+  const bool gates = planned.role == MatrixRole::kGateUp || planned.role == MatrixRole::kExpertsGateUp;
+  const RowOrder order = gates ? RowOrder::kGated : RowOrder::kStacked;
   try {
     return {.packed = pack_planned(planned, order, dtype, uploader, unpacked, stream),
             .bias = uploader.bias(planned, order)};

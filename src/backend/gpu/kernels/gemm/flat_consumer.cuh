@@ -13,7 +13,9 @@ class Consumer {
   __device__ Consumer(const Ring<K>& ring, int warp, int items)
       : ring_(ring), warp_(warp), left_(items), group_layout_(ring.group_layout()), decoder_(await_tile()) {}
 
-  __device__ __forceinline__ void accumulate(int items, typename K::Sums& sums) {
+  /// `Sums` may be for fewer tokens than the ring's stages hold.
+  template <typename Sums>
+  __device__ __forceinline__ void accumulate(int items, Sums& sums) {
     u32 held = 0;
 #pragma unroll 1
     for (const int stop = static_cast<int>(opaque(left_ - items)); left_ > stop;) {

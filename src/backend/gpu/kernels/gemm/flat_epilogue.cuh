@@ -13,6 +13,94 @@
 
 namespace halfweight::gpu::flat {
 
+struct TokenRange {
+  int first = 0;
+  int count = 0;
+};
+
+/// A consumer thread's place in the mailbox of one of its chunk's splits.
+template <typename K>
+__device__ uint4* mailbox_of(const Work& args, int split, int warp, int lane) {
+  return row_at(reinterpret_cast<uint4*>(args.mailboxes), (own_chunk() * args.schedule.splits) + split,
+                K::Sums::kValues / 4 * K::kConsumerWarps * kWarpSize) +
+         (warp * kWarpSize) + lane;
+}
+
+template <typename K, int Values>
+__device__ __forceinline__ void send_sums(uint4* box, const float (&values)[Values]) {
+#pragma unroll
+  for (int i = 0; i < Values / 4; ++i) send_exact(box + (i * K::kConsumerWarps * kWarpSize), values + (4 * i));
+}
+
+/// Adds the sums from `box` and the mailboxes after it, and empties those.
+template <typename K, int Values>
+__device__ __forceinline__ void receive_sums(uint4* box, int senders, float (&values)[Values]) {
+  constexpr int kQuads = Values / 4;
+  constexpr int kBoxQuads = K::Sums::kValues / 4;
+  constexpr int kConsumers = K::kConsumerWarps * kWarpSize;
+  // A thread has loads in flight for this many of a sender's quads, which are groups of four sums.
+  constexpr int kBatch = K::kGroups == 2 && kQuads % 8 == 0 ? 8 : std::min(kQuads, 4);
+  constexpr int kSenders = kQuads <= 4 ? 2 : 1;
+#pragma unroll 1
+  for (; senders > 0; senders -= kSenders, box += kSenders * kBoxQuads * kConsumers) {
+#pragma unroll
+    for (int first = 0; first < kQuads; first += kBatch) {
+      const auto address = [&](int i) {
+        return box + (((i / kBatch * kBoxQuads) + first + (i % kBatch)) * kConsumers);
+      };
+      uint4 quads[kSenders * kBatch] = {};
+      for (Deadline deadline;; deadline.check()) {
+#pragma unroll
+        for (int i = 0; i < kSenders * kBatch; ++i) peek(quads[i], address(i), i < kBatch || i / kBatch < senders);
+        if (all_arrived(quads)) break;
+      }
+#pragma unroll
+      for (int i = 0; i < kSenders * kBatch; ++i) {
+        if (i < kBatch || i / kBatch < senders) empty(address(i));
+        float* sums = values + (4 * (first + (i % kBatch)));
+        sums[0] += __uint_as_float(quads[i].x), sums[1] += __uint_as_float(quads[i].y);
+        sums[2] += __uint_as_float(quads[i].z), sums[3] += __uint_as_float(quads[i].w);
+      }
+    }
+  }
+  __syncwarp();
+}
+
+/// Writes the activations from `row` on. A transposition gives each lane two consecutive outputs of one token.
+template <typename K, int Values>
+__device__ __forceinline__ void write_activated(const Work& args, const float (&values)[Values], TokenRange chunk,
+                                                int row, int lane) {
+  constexpr int kQuads = Values / 4;
+  static_assert(kActivations == 5, "apply the new activation here");
+  const bool gates = args.epilogue.activation == Activation::kSwiGlu;
+  const bool rectifies = args.epilogue.activation == Activation::kRelu;
+  const int pitch = gates ? args.pitch / 2 : args.pitch;
+  const int tokens = row < args.pitch ? chunk.count - (lane / 4) : 0;
+  Half* const out =
+      row_at(args.epilogue.out, chunk.first + (lane / 4), pitch) + (gates ? row / 2 : row) + (lane % 4 * 2);
+  const auto write = [&](int quad, int half, float first, float second) {
+    const u32 pair = transpose(pack_halves(first, second, K::kType));
+    if (8 * quad < tokens && row + (8 * half) < args.pitch) {
+      auto* const to = reinterpret_cast<u32*>(row_at(out, 8 * quad, pitch) + (8 * half));
+      if constexpr (K::kPersistent) {
+        send(to, pair);
+      } else {
+        *to = pair;
+      }
+    }
+  };
+  if (gates) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      write(i, 0, gated(values[4 * i], values[(4 * i) + 2]), gated(values[(4 * i) + 1], values[(4 * i) + 3]));
+    }
+    return;
+  }
+  const auto activated = [&](float value) { return rectifies ? rectified(value) : value; };
+#pragma unroll
+  for (int i = 0; i < 2 * kQuads; ++i) write(i / 2, i % 2, activated(values[2 * i]), activated(values[(2 * i) + 1]));
+}
+
 template <typename K>
 class BandEpilogue {
  public:
@@ -49,19 +137,16 @@ class BandEpilogue {
       if (!collects) return send_tagged(reinterpret_cast<float4*>(mailbox(own_split())), values, args_.tag);
       receive_tagged_sums(values);
     } else {
-      if (!collects) return send_sums(values);
-      receive_sums(values);
+      if (!collects) return send_sums<K>(mailbox(own_split()), values);
+      receive_sums<K>(mailbox(own_split() + 1), args_.schedule.last_split(band_) - own_split(), values);
     }
-    write_activated(values, row);
+    write_activated<K>(args_, values, {own_chunk() * K::kTokens, tokens()}, row, lane_);
   }
 
  private:
   static constexpr int kBandRows = K::kGroups * format::kTileRows;
   static constexpr int kQuads = K::Sums::kValues / 4;
   static constexpr int kConsumers = K::kConsumerWarps * kWarpSize;
-  /// A thread has loads in flight for this many of a sender's quads, which are groups of four sums.
-  static constexpr int kBatch = K::kGroups == 2 && kQuads % 8 == 0 ? 8 : std::min(kQuads, 4);
-  static constexpr int kSenders = kQuads <= 4 ? 2 : 1;
 
   __device__ int tokens() const { return args_.tokens - (own_chunk() * K::kTokens); }
 
@@ -83,43 +168,7 @@ class BandEpilogue {
     }
   }
 
-  __device__ uint4* mailbox(int split) const {
-    return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * args_.schedule.splits) + split,
-                  kQuads * kConsumers) +
-           (warp_ * kWarpSize) + lane_;
-  }
-
-  __device__ __forceinline__ void send_sums(const Values& values) const {
-    uint4* const box = mailbox(own_split());
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) send_exact(box + (i * kConsumers), values + (4 * i));
-  }
-
-  __device__ __forceinline__ void receive_sums(Values& values) const {
-    int senders = args_.schedule.last_split(band_) - own_split();
-#pragma unroll 1
-    for (uint4* box = mailbox(own_split() + 1); senders > 0;
-         senders -= kSenders, box += kSenders * kQuads * kConsumers) {
-#pragma unroll
-      for (int first = 0; first < kQuads; first += kBatch) {
-        const auto address = [&](int i) { return box + (((i / kBatch * kQuads) + first + (i % kBatch)) * kConsumers); };
-        uint4 quads[kSenders * kBatch] = {};
-        for (Deadline deadline;; deadline.check()) {
-#pragma unroll
-          for (int i = 0; i < kSenders * kBatch; ++i) peek(quads[i], address(i), i < kBatch || i / kBatch < senders);
-          if (all_arrived(quads)) break;
-        }
-#pragma unroll
-        for (int i = 0; i < kSenders * kBatch; ++i) {
-          if (i < kBatch || i / kBatch < senders) empty(address(i));
-          float* sums = values + (4 * (first + (i % kBatch)));
-          sums[0] += __uint_as_float(quads[i].x), sums[1] += __uint_as_float(quads[i].y);
-          sums[2] += __uint_as_float(quads[i].z), sums[3] += __uint_as_float(quads[i].w);
-        }
-      }
-    }
-    __syncwarp();
-  }
+  __device__ uint4* mailbox(int split) const { return mailbox_of<K>(args_, split, warp_, lane_); }
 
   __device__ __forceinline__ void receive_tagged_sums(Values& values) const {
     int senders = args_.schedule.last_split(band_) - own_split();
@@ -137,38 +186,6 @@ class BandEpilogue {
       values[2] += first.z + second.z, values[3] += first.w + second.w;
     }
     __syncwarp();
-  }
-
-  /// Writes the activations from `row` on. A transposition gives each lane two consecutive outputs of one token.
-  __device__ __forceinline__ void write_activated(const Values& values, int row) const {
-    static_assert(kActivations == 5, "apply the new activation here");
-    const bool gates = args_.epilogue.activation == Activation::kSwiGlu;
-    const bool rectifies = args_.epilogue.activation == Activation::kRelu;
-    const int pitch = gates ? args_.pitch / 2 : args_.pitch;
-    const int tokens = row < args_.pitch ? this->tokens() - (lane_ / 4) : 0;
-    Half* const out = row_at(args_.epilogue.out, (own_chunk() * K::kTokens) + (lane_ / 4), pitch) +
-                      (gates ? row / 2 : row) + (lane_ % 4 * 2);
-    const auto write = [&](int quad, int half, float first, float second) {
-      const u32 pair = transpose(pack_halves(first, second, K::kType));
-      if (8 * quad < tokens && row + (8 * half) < args_.pitch) {
-        auto* const to = reinterpret_cast<u32*>(row_at(out, 8 * quad, pitch) + (8 * half));
-        if constexpr (K::kPersistent) {
-          send(to, pair);
-        } else {
-          *to = pair;
-        }
-      }
-    };
-    if (gates) {
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        write(i, 0, gated(values[4 * i], values[(4 * i) + 2]), gated(values[(4 * i) + 1], values[(4 * i) + 3]));
-      }
-      return;
-    }
-    const auto activated = [&](float value) { return rectifies ? rectified(value) : value; };
-#pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i) write(i / 2, i % 2, activated(values[2 * i]), activated(values[(2 * i) + 1]));
   }
 
   const Work& args_;

@@ -54,30 +54,14 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   }
 }
 
-// With few tokens the ring takes no more than this, which leaves room on the SM for decode attention.
-constexpr int kNarrowRingBytes = 144 * 1024;
-// Left free for the blocks of the next kernel, each of which needs 1 KB to wait beside this one.
-constexpr int kSpareBytes = 4 * 1024;
-
 template <typename K>
 void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
-  constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
-  const int item_bytes = K::kGroups * most_room(matrix.mean_tile());
-  const int least_pool = K::kFewestTiles * most_room(matrix.largest_tile);
-  const auto needed = [&](int stages) { return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes); };
-  int available = stream.device().shared_bytes - kOtherBytes - int{sizeof(RingControl)};
-  if (K::kOnHopper && needed(kEarlyStages) <= available - kSpareBytes) available -= kSpareBytes;
-  if (K::kTokens <= 16) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
-
   Arguments args{work_for(matrix, problem), describe_input(problem.x, problem.tokens, matrix.columns, K::kTokens)};
-  args.stages = kMaxStages;
-  while (args.stages > kEarlyStages && needed(args.stages) > available) --args.stages;
-  args.pool_bytes = available - (args.stages * K::kXBytes);
-  if (args.pool_bytes < least_pool) throw Error("this GPU has too little shared memory for the matrix's tiles");
+  const std::size_t shared_bytes = size_ring<K>(matrix, stream.device(), K::kTokens <= 16, args);
   // This takes over half of an SM's shared memory. If two blocks fitted, some SMs would get two and others none.
   launch<multiply<K>>({.blocks = dim3(args.schedule.chunks, args.schedule.splits),
                        .threads = K::kThreads,
-                       .shared_bytes = static_cast<std::size_t>(available + kOtherBytes),
+                       .shared_bytes = shared_bytes,
                        .cluster = is_paired<K>(args) ? 2U : 1U},
                       stream, args);
 }

@@ -16,16 +16,21 @@ struct Fetch {
   static __device__ int group() { return lane_index() % K::kGroups; }
   static __device__ int turn() { return lane_index() / K::kGroups; }
 
+  Fetch() = default;
   __device__ Fetch(const Work& args, int round, int last) {
     const int item = round + turn();
     tile_column = item % args.schedule.items_per_band;
     const int tile_row = tile_row_of<K>(args, item / args.schedule.items_per_band, group());
-    if (item >= last) return;
-    const u32 index = (tile_row * args.matrix.tiles_per_row) + tile_column;
-    if (args.matrix.stride != 0) {  // Tiles of one size need no look-up in the index.
-      start = index * args.matrix.stride, end = start + args.matrix.stride;
+    if (item < last) look_up(args.matrix, tile_row);
+  }
+
+  /// Finds the tile at `tile_column` of this row of tiles.
+  __device__ void look_up(const TileView& matrix, int tile_row) {
+    const u32 index = (tile_row * matrix.tiles_per_row) + tile_column;
+    if (matrix.stride != 0) {  // Tiles of one size need no look-up in the index.
+      start = index * matrix.stride, end = start + matrix.stride;
     } else {
-      start = args.matrix.starts[index], end = args.matrix.starts[index + 1];
+      start = matrix.starts[index], end = matrix.starts[index + 1];
     }
   }
 
@@ -120,14 +125,15 @@ struct NoOpening {
 
 /// Calls `request(fetch, turn)` for each item, once its stage and its place are free. The lanes look up a round of
 /// items at once, one round ahead. Before that, `open(fetch)` may itself request some items, and returns how many.
-template <typename K, typename Request, typename Open = NoOpening>
-__device__ __forceinline__ void keep_full(const Work& args, Ring<K>& ring, PoolOf<K>& pool, int first, int last,
+/// A kernel with another order of items gives a `Fetched` that extends `Fetch`.
+template <typename K, typename Fetched = Fetch<K>, typename Arguments, typename Request, typename Open = NoOpening>
+__device__ __forceinline__ void keep_full(const Arguments& args, Ring<K>& ring, PoolOf<K>& pool, int first, int last,
                                           const Request& request, const Open& open = {}) {
   constexpr int kRound = Fetch<K>::kRound;
-  Fetch<K> next(args, first, last);
+  Fetched next(args, first, last);
   for (int round = first; round < last; round += kRound) {
-    const Fetch<K> fetch = next;
-    next = Fetch<K>(args, round + kRound, last);
+    const Fetched fetch = next;
+    next = Fetched(args, round + kRound, last);
     pool.lay_out(args, fetch);
 #pragma unroll 1
     for (int turn = round == first ? open(fetch) : 0; turn < min(kRound, last - round); ++turn) {

@@ -13,14 +13,15 @@ inline Input describe_input(const Half* x, int tokens, int columns, int chunk_to
   return map_boxes(x, {columns, tokens}, pitch_of(columns), box_rows(chunk_tokens));
 }
 
-/// Requests this lane's tile.
+/// Requests this lane's tile. The first group's lane also makes the stage wait for x, whose boxes have `box_bytes`
+/// each.
 template <typename K>
 __device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const PoolOf<K>& pool,
-                                             const Fetch<K>& fetch) {
+                                             const Fetch<K>& fetch, u32 box_bytes = K::kBoxBytes) {
   const int group = fetch.group();
   const u32 to = pool.address(ring, fetch);
   ring.tile(group) = to + fetch.lead();
-  const u32 x_bytes = group > 0 || K::kPersistent ? 0 : (K::kOverlaps ? K::kBoxBytes : K::kXBytes);
+  const u32 x_bytes = group > 0 || K::kPersistent ? 0 : (K::kOverlaps ? 1 : format::kWords) * box_bytes;
   arrive_expecting(ring.full(), fetch.bytes() + x_bytes);
   const std::uint8_t* from = args.matrix.tile(fetch.start) - fetch.lead();
   if (!is_paired<K>(args)) return stream_bulk(to, from, fetch.bytes(), ring.full());

@@ -77,6 +77,29 @@ struct Config : D {
   static constexpr int kScratchBytes = kConsumerWarps * D::Decoder::kScratchBytes;
 };
 
+/// A narrow ring takes no more than this, which leaves room on the SM for decode attention.
+inline constexpr int kNarrowRingBytes = 144 * 1024;
+/// Left free for the blocks of the next kernel, each of which needs 1 KB to wait beside this one.
+inline constexpr int kSpareBytes = 4 * 1024;
+
+/// Sets the ring's stages and pool in `work`, and returns the dynamic shared memory that a block then needs.
+template <typename K>
+std::size_t size_ring(const PackedMatrix& matrix, const DeviceInfo& device, bool narrow, Work& work) {
+  constexpr int kOtherBytes = kSwizzleGroupBytes + format::kTileOverread + K::kScratchBytes;
+  const int item_bytes = K::kGroups * most_room(matrix.mean_tile());
+  const int least_pool = K::kFewestTiles * most_room(matrix.largest_tile);
+  const auto needed = [&](int stages) { return (stages * K::kXBytes) + std::max(least_pool, stages * item_bytes); };
+  int available = device.shared_bytes - kOtherBytes - int{sizeof(RingControl)};
+  if (K::kOnHopper && needed(kEarlyStages) <= available - kSpareBytes) available -= kSpareBytes;
+  if (narrow) available = std::min(available, std::max(kNarrowRingBytes, needed(3) + item_bytes));
+
+  work.stages = kMaxStages;
+  while (work.stages > kEarlyStages && needed(work.stages) > available) --work.stages;
+  work.pool_bytes = available - (work.stages * K::kXBytes);
+  if (work.pool_bytes < least_pool) throw Error("this GPU has too little shared memory for the matrix's tiles");
+  return available + kOtherBytes;
+}
+
 __device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }
 /// Later splits get lower block indices, so that they start first; flat_epilogue.cuh says why.
 __device__ inline int own_split() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
