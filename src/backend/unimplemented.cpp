@@ -107,10 +107,6 @@ std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
     return "a mixture of experts";
   }
 
-  if (plan.head && plan.head->logit_cap != 0) {
-    return "soft-capped logits";
-  }
-
   return {};
 }
 

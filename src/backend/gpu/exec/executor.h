@@ -40,7 +40,7 @@ class Executor {
   void run(const GatherLaunch& gather) const { launch_gather(gather.args, gather.rows, stream_); }
   void run(const NormLaunch& norm) const { launch_norm(norm.args, norm.tokens, stream_); }
   void run(const AttentionLaunch& attention) const { launch_attention(attention.args, attention.step, stream_); }
-  void run(const SumLaunch& sum) const { launch_sum(sum.partials, sum.tokens, sum.out, stream_); }
+  void run(const SumLaunch& sum) const { launch_sum(sum.partials, sum.tokens, sum.out, stream_, sum.cap); }
   void run(TapLaunch shown) const { shown.input.stream = stream_.handle, shown.tap->add(shown.input); }
 
   Stream stream_;

@@ -31,6 +31,8 @@ struct SumLaunch {
   PartialSums partials;
   int tokens = 0;
   float* out = nullptr;
+  /// See `launch_sum`.
+  float cap = 0;
 };
 
 /// Shows the next GEMM's input to calibration.

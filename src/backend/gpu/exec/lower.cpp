@@ -93,7 +93,7 @@ class Lowering {
       normalize(head.norm, head.matrix, samples);
     }
     const PartialSums logits = multiply(head.matrix, workspace_.normed, samples);
-    emit_({SumLaunch{logits, samples, workspace_.logits}});
+    emit_({SumLaunch{logits, samples, workspace_.logits, head.logit_cap}});
   }
 
   [[nodiscard]] Half* cache_of(std::size_t layer) const {

@@ -15,7 +15,8 @@ struct Extent {
   int planes = 1;
 };
 
-/// Describes [plane][row][pitch] values for bulk copies of boxes of `box_rows` x `kBoxColumns`.
-CUtensorMap map_boxes(const Half* values, const Extent& extent, int pitch, int box_rows);
+/// Describes [plane][row][pitch] values for bulk copies of boxes of `box_rows` x `box_columns`. A box is
+/// `kBoxColumns` wide or half of that, and is swizzled in shared memory over its whole width.
+CUtensorMap map_boxes(const Half* values, const Extent& extent, int pitch, int box_rows, int box_columns = kBoxColumns);
 
 }  // namespace halfweight::gpu

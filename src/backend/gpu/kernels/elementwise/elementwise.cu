@@ -16,11 +16,15 @@ constexpr int kDepth = 3;
 struct Arguments {
   PartialSums partials;
   int pitch;
-  bool rectifies;
+  Activation activation;
   DType dtype;
   Half* halves;
   float* floats;
+  float cap;
 };
+
+/// An infinite value becomes NaN, so that the overflow is still reported.
+__device__ float capped(float value, float cap) { return (cap * tanhf(value / cap)) + (0 * value); }
 
 template <bool Gated>
 __global__ void __launch_bounds__(kThreads, 1) sum_partials(const Arguments args) {
@@ -37,13 +41,18 @@ __global__ void __launch_bounds__(kThreads, 1) sum_partials(const Arguments args
   float4 value = sums[0];
   if constexpr (Gated) {
     const float4 up = sums[1];
-    value = {gated(value.x, up.x), gated(value.y, up.y), gated(value.z, up.z), gated(value.w, up.w)};
-  } else if (args.rectifies) {
+    with_gated_activation(args.activation, [&]<Activation A>() {
+      value = {gated<A>(value.x, up.x), gated<A>(value.y, up.y), gated<A>(value.z, up.z), gated<A>(value.w, up.w)};
+    });
+  } else if (args.activation == Activation::kRelu) {
     value = {rectified(value.x), rectified(value.y), rectified(value.z), rectified(value.w)};
   }
   if (args.halves != nullptr) {
     *reinterpret_cast<uint2*>(row_at(args.halves, token, args.pitch) + row) = pack_halves(value, args.dtype);
   } else {
+    if (args.cap != 0)
+      value = {capped(value.x, args.cap), capped(value.y, args.cap), capped(value.z, args.cap),
+               capped(value.w, args.cap)};
     *reinterpret_cast<float4*>(row_at(args.floats, token, args.pitch) + row) = value;
   }
 }
@@ -109,18 +118,19 @@ __global__ void note_time(u64* to) {
 
 void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
                        Stream stream) {
-  static_assert(kActivations == 5, "apply the new activation in this kernel");
-  const bool gated = activation == Activation::kSwiGlu;
+  const bool gated = inputs_of(activation) == 2;
   const Arguments args{.partials = partials,
                        .pitch = gated ? partials.pitch / 2 : partials.pitch,
-                       .rectifies = activation == Activation::kRelu,
+                       .activation = activation,
                        .dtype = dtype,
                        .halves = out};
   (gated ? launch_sum_partials<true> : launch_sum_partials<false>)(args, tokens, stream);
 }
 
-void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream) {
-  launch_sum_partials<false>({.partials = partials, .pitch = partials.pitch, .floats = out}, tokens, stream);
+void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream, float cap) {
+  launch_sum_partials<false>(
+      {.partials = partials, .pitch = partials.pitch, .activation = Activation::kNone, .floats = out, .cap = cap},
+      tokens, stream);
 }
 
 void launch_gather(const GatherArguments& args, int count, Stream stream) {

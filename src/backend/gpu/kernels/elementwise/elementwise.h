@@ -10,8 +10,8 @@ namespace halfweight::gpu {
 void launch_activation(const PartialSums& partials, Activation activation, int tokens, DType dtype, Half* out,
                        Stream stream);
 
-/// Adds up a GEMM's partial sums into `out`, as [token][pitch].
-void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream);
+/// Adds up a GEMM's partial sums into `out`, as [token][pitch]. Unless `cap` is 0, a sum s becomes cap * tanh(s / cap).
+void launch_sum(const PartialSums& partials, int tokens, float* out, Stream stream, float cap = 0);
 
 /// Row i of out becomes a row of the table: that of sample i if there are samples, else that of row i's token.
 struct GatherArguments {

@@ -1,10 +1,43 @@
+// The activations of model/activation.h, in float32. In each of them, a NaN stays a NaN.
 #pragma once
+
+#include "model/activation.h"
 
 namespace halfweight::gpu {
 
-__device__ inline float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+static_assert(kActivations == 5, "apply the new activation here");
 
-/// ReLU, in which a NaN stays a NaN.
+/// value * sigmoid(argument).
+__device__ inline float times_sigmoid(float value, float argument) { return __fdividef(value, 1 + __expf(-argument)); }
+
+/// An activation of two inputs.
+template <Activation A = Activation::kSwiGlu>
+__device__ inline float gated(float gate, float up) {
+  if constexpr (A == Activation::kSwiGlu) {
+    return times_sigmoid(gate, gate) * up;
+  } else if constexpr (A == Activation::kGeGlu) {
+    return times_sigmoid(gate, gate * fmaf(kGeluCubic * gate, gate, kGeluLinear)) * up;
+  } else {
+    static_assert(A == Activation::kClampedSwiGlu);
+    const auto capped = [](float value) { return value > kClampedSwiGluLimit ? kClampedSwiGluLimit : value; };
+    return times_sigmoid(capped(gate), kClampedSwiGluSlope * capped(gate)) * (1 - capped(-capped(up)));
+  }
+}
+
+/// Calls `body.template operator()<A>()` if the activation has two inputs, and returns whether it has.
+template <typename Body>
+__device__ __forceinline__ bool with_gated_activation(Activation activation, const Body& body) {
+  if (activation == Activation::kSwiGlu) return body.template operator()<Activation::kSwiGlu>(), true;
+  if (activation == Activation::kGeGlu) return body.template operator()<Activation::kGeGlu>(), true;
+  if (activation == Activation::kClampedSwiGlu) return body.template operator()<Activation::kClampedSwiGlu>(), true;
+  return false;
+}
+
+__device__ inline float gated(Activation activation, float gate, float up) {
+  with_gated_activation(activation, [&]<Activation A>() { gate = gated<A>(gate, up); });
+  return gate;
+}
+
 __device__ inline float rectified(float value) { return value < 0 ? 0 : value; }
 
 }  // namespace halfweight::gpu

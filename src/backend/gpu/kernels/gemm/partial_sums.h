@@ -19,6 +19,8 @@ struct StreamK {
   int items_per_band = 0;
   int items = 0;
   int splits = 0;
+  /// `kAuto` for float32 sums, or `kBFloat16`. Either kind has the same indices, and `Reduction` reads both.
+  DType sum_type = DType::kAuto;
 
   bool operator==(const StreamK&) const = default;
 

@@ -35,6 +35,9 @@ class Reduction {
   /// Only the first `Used` outputs can have been located.
   template <int Used = Count>
   __device__ __forceinline__ void add_up(const PartialSums& partials) {
+    if constexpr (!Persistent) {
+      if (partials.schedule.sum_type == DType::kBFloat16) return add_up_bfloat16<Used>(partials);
+    }
     const int stride = partials.schedule.term_stride();
     [[maybe_unused]] std::conditional_t<Persistent, Deadline, bool> deadline{};
 #pragma unroll 1
@@ -75,6 +78,34 @@ class Reduction {
   __device__ Vector operator[](int i) const { return sums_[i]; }
 
  private:
+  using Pairs = std::conditional_t<sizeof(Vector) == sizeof(float4), uint2, u32>;
+
+  static __device__ float2 widen(u32 pair) { return widen_pair<DType::kBFloat16>(pair); }
+  static __device__ float4 widen(uint2 pairs) {
+    return {widen(pairs.x).x, widen(pairs.x).y, widen(pairs.y).x, widen(pairs.y).y};
+  }
+
+  /// Such sums come from GEMMs of many tokens, which have few splits.
+  template <int Used>
+  __device__ __forceinline__ void add_up_bfloat16(const PartialSums& partials) {
+    constexpr int kDepth = Depth < 4 ? Depth : 4;
+    const auto* const data = reinterpret_cast<const Half*>(partials.data);
+#pragma unroll 1
+    for (int done = 0; done < longest_; done += kDepth) {
+      Pairs loaded[Used][kDepth] = {};
+#pragma unroll
+      for (int i = 0; i < Used * kDepth; ++i) {
+        const Terms& terms = terms_[i / kDepth];
+        const int term = done + (i % kDepth);
+        if (term >= terms.count) continue;
+        const Half* from = data + (terms.first - partials.data) + (term * partials.schedule.term_stride());
+        loaded[i / kDepth][i % kDepth] = load_result(reinterpret_cast<const Pairs*>(from));
+      }
+#pragma unroll
+      for (int i = (Used * kDepth) - 1; i >= 0; --i) sums_[i / kDepth] += widen(loaded[i / kDepth][i % kDepth]);
+    }
+  }
+
   Terms terms_[Count] = {};
   Vector sums_[Count] = {};
   int longest_ = 0;
