@@ -39,6 +39,8 @@ struct DecodeReport {
     /// The two times above for an average layer. They are unset for a phase outside the layers.
     std::optional<double> layer_microseconds;
     std::optional<double> layer_floor_microseconds;
+    /// The additions and multiplications of a GEMM or of attention in a step, with zeros counted.
+    double operations = 0;
   };
   struct Batch {
     int batch = 0;

@@ -430,6 +430,7 @@ class PhaseTime:
     floor_microseconds: float
     layer_microseconds: float | None
     layer_floor_microseconds: float | None
+    operations: float
 
 class DecodeBatch:
     batch: int
@@ -458,6 +459,41 @@ class DecodeBench:
 def bench_decode(
     source: _Source, workload: DecodeWorkload, options: EngineOptions, progress: _Progress, techniques: Techniques, /
 ) -> DecodeReport: ...
+
+class StepPart:
+    requests: int
+    tokens: int
+    cached: int
+
+class StepWorkload:
+    steps: list[list[StepPart]]
+    seconds: float
+    profile: bool
+
+class StepTiming:
+    tokens: int
+    repeats: int
+    microseconds: float
+    floor_microseconds: float
+    operations: float
+    phases: list[PhaseTime]
+
+class StepReport:
+    engine: EngineInfo
+    bytes_per_second: float
+    steps: list[StepTiming]
+
+class StepBench:
+    def __init__(
+        self,
+        source: _Source,
+        options: EngineOptions,
+        workload: StepWorkload,
+        progress: _Progress,
+        techniques: Techniques,
+        /,
+    ) -> None: ...
+    def run(self, progress: _Progress, /) -> StepReport: ...
 
 class MatrixShape:
     rows: int

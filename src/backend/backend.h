@@ -24,8 +24,15 @@ struct Segment {
   int position = 0;
   int count = 0;
   /// The request's cache pages, enough for `position + count` tokens. The span is valid only during the call that takes
-  /// the step. Pages that earlier steps filled may be shared with other segments.
+  /// the step. Pages that earlier steps filled may be shared with other segments. This is the page table of the first
+  /// of the `CacheGroups`.
   std::span<const int> pages;
+  /// The page tables of the other groups. Every table is indexed by position / `kPageTokens`. In a windowed group, only
+  /// the pages from the start of the first token's window on, rounded down to `kWindowAlignment`, are the request's.
+  /// The earlier entries are pages of the cache that may hold anything, NaN included.
+  std::span<const std::vector<int>> more_pages;
+
+  [[nodiscard]] std::span<const int> table(int group) const { return group == 0 ? pages : more_pages[group - 1]; }
 };
 
 struct Step {
@@ -59,13 +66,15 @@ struct BackendOptions {
   int token_count = 0;
   /// The most tokens in a step that verifies drafts. It is at most `max_tokens` and `max_samples`.
   int max_verified_tokens = 0;
+  /// Whether layers with a sliding window have page tables of their own. See cache_groups.h.
+  bool frees_windows = false;
 };
 
 struct Footprint {
   std::int64_t weight_bytes = 0;
   /// The size of the weights that every step reads: all but the embedding tables.
   std::int64_t step_weight_bytes = 0;
-  /// The size of one page of the KV cache, over all layers.
+  /// The size of one page of the KV cache, over the layers of one of the `CacheGroups`.
   std::int64_t page_bytes = 0;
   /// For each matrix of the plan, its part of `step_weight_bytes`. The norms are the rest.
   std::vector<std::int64_t> matrix_bytes;

@@ -23,8 +23,11 @@ class ProfilingBackend : public Backend {
  public:
   /// Whether the steps that are submitted from now on note when their phases begin, which slows them a little.
   virtual void set_profiling(bool on) = 0;
-  /// The marks of the step that was collected last, if it was profiled and only decoded.
+  /// The marks of the step that was collected last, if it was profiled.
   [[nodiscard]] virtual std::vector<PhaseMark> marks() const = 0;
+  /// Fills the cache with copies of its first pages, where the speed depends on what it holds: a GPU draws less power
+  /// for zeros, and so runs faster. No step may be in flight.
+  virtual void repeat_pages(int /*pages*/) {}
 };
 
 /// As `make_backend`. The CPU ignores the techniques.

@@ -206,10 +206,15 @@ DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& worklo
   if (workload.profile) {
     const DecodeTiming profiled = time(workload.new_tokens, sampling_of(workload), true);
     const Footprint footprint = backend_->footprint();
-    result.phases = summarize_phases(profiled.marks, open_model(source_, info.dtype).plan,
-                                     {.matrix_bytes = footprint.matrix_bytes,
-                                      .cache_bytes = cache_bytes_a_step(profiled, info),
-                                      .bytes_per_second = loaded_.bytes_per_second});
+    const Plan plan = open_model(source_, info.dtype).plan;
+    result.phases = summarize_phases(
+        profiled.marks, plan,
+        {.matrix_bytes = footprint.matrix_bytes,
+         .cache_bytes = cache_bytes_a_step(profiled, info),
+         .bytes_per_second = loaded_.bytes_per_second,
+         .tokens = batch,
+         .samples = batch,
+         .attended_pairs = static_cast<double>(profiled.cache_tokens_read * std::ssize(plan.blocks)) / profiled.steps});
   }
   return result;
 }

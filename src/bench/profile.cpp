@@ -14,7 +14,32 @@ std::string_view phase_name(Phase phase, const PlannedMatrix& matrix) {
   return phase == Phase::kNorm && in_layer(matrix) ? "norm" : label_of(matrix.role);
 }
 
+/// The share of a matrix that one token is multiplied by.
+double chosen_share(const Plan& plan, const PlannedMatrix& matrix) {
+  if (!matrix.holds_experts()) return 1;
+  const auto mixture =
+      std::ranges::find_if(plan.blocks, [](const Block& block) { return block.mlp.router.has_value(); });
+  return static_cast<double>(mixture->mlp.router.value_or(Router{}).chosen) / matrix.experts;
+}
+
+double gemm_operations(const Plan& plan, const PlannedMatrix& matrix, const StepWork& work) {
+  if (matrix.is_table()) return 0;
+  const int tokens = matrix.role == MatrixRole::kHead ? work.samples : work.tokens;
+  return 2 * static_cast<double>(matrix.weights()) * tokens * chosen_share(plan, matrix);
+}
+
+/// Each channel of each head takes part in a score and in a weighted sum.
+double attention_operations(const Plan& plan, const StepWork& work) {
+  return 4 * work.attended_pairs * plan.heads * plan.head_dim;
+}
+
 }  // namespace
+
+double count_operations(const Plan& plan, const StepWork& work) {
+  double operations = attention_operations(plan, work);
+  for (const PlannedMatrix& matrix : plan.matrices) operations += gemm_operations(plan, matrix, work);
+  return operations;
+}
 
 std::string_view label_of(MatrixRole role) {
   switch (role) {
@@ -45,7 +70,7 @@ std::string_view label_of(MatrixRole role) {
 }
 
 std::vector<DecodeReport::PhaseTime> summarize_phases(std::span<const std::vector<PhaseMark>> steps, const Plan& plan,
-                                                      const StepReads& reads) {
+                                                      const StepWork& work) {
   std::vector<DecodeReport::PhaseTime> phases;
   const auto count = static_cast<double>(steps.size());
   const auto layers = static_cast<double>(plan.blocks.size());
@@ -53,12 +78,14 @@ std::vector<DecodeReport::PhaseTime> summarize_phases(std::span<const std::vecto
     for (std::size_t i = 0; i + 1 < marks.size(); ++i) {
       const PlannedMatrix& matrix = plan.matrices[marks[i].matrix];
       const std::string name(phase_name(marks[i].phase, matrix));
-      double bytes = marks[i].phase == Phase::kAttention ? reads.cache_bytes / layers : 0;
-      if (marks[i].phase == Phase::kGemm) bytes = static_cast<double>(reads.matrix_bytes[marks[i].matrix]);
+      double bytes = marks[i].phase == Phase::kAttention ? work.cache_bytes / layers : 0;
+      if (marks[i].phase == Phase::kGemm) bytes = static_cast<double>(work.matrix_bytes[marks[i].matrix]);
       auto phase = std::ranges::find(phases, name, &DecodeReport::PhaseTime::name);
       if (phase == phases.end()) phase = phases.insert(phase, {.name = name});
       phase->microseconds += 1e-3 * static_cast<double>(marks[i + 1].nanoseconds - marks[i].nanoseconds) / count;
-      phase->floor_microseconds += 1e6 * bytes / reads.bytes_per_second / count;
+      phase->floor_microseconds += 1e6 * bytes / work.bytes_per_second / count;
+      if (marks[i].phase == Phase::kGemm) phase->operations += gemm_operations(plan, matrix, work) / count;
+      if (marks[i].phase == Phase::kAttention) phase->operations += attention_operations(plan, work) / layers / count;
       if (!in_layer(matrix)) continue;
       phase->layer_microseconds = phase->microseconds / layers;
       phase->layer_floor_microseconds = phase->floor_microseconds / layers;

@@ -4,6 +4,7 @@
 
 #include "bench/synthetic/models.h"
 #include "bindings/bindings.h"
+#include "halfweight/step_bench.h"
 #include "halfweight/tune.h"
 
 namespace halfweight::bindings {
@@ -48,7 +49,8 @@ void bind_bench_decode(nb::module_& module) {
       .def_ro("microseconds", &DecodeReport::PhaseTime::microseconds)
       .def_ro("floor_microseconds", &DecodeReport::PhaseTime::floor_microseconds)
       .def_ro("layer_microseconds", &DecodeReport::PhaseTime::layer_microseconds)
-      .def_ro("layer_floor_microseconds", &DecodeReport::PhaseTime::layer_floor_microseconds);
+      .def_ro("layer_floor_microseconds", &DecodeReport::PhaseTime::layer_floor_microseconds)
+      .def_ro("operations", &DecodeReport::PhaseTime::operations);
 
   nb::class_<DecodeReport::Batch>(module, "DecodeBatch")
       .def_ro("batch", &DecodeReport::Batch::batch)
@@ -75,6 +77,38 @@ void bind_bench_decode(nb::module_& module) {
       .def("run", [](DecodeBench& bench, const DecodeWorkload& workload) { return bench.run(workload); }, ReleaseGil());
 
   module.def("bench_decode", &bench_decode, ReleaseGil());
+}
+
+void bind_bench_step(nb::module_& module) {
+  nb::class_<StepPart>(module, "StepPart")
+      .def(nb::init<>())
+      .def_rw("requests", &StepPart::requests)
+      .def_rw("tokens", &StepPart::tokens)
+      .def_rw("cached", &StepPart::cached);
+
+  nb::class_<StepWorkload>(module, "StepWorkload")
+      .def(nb::init<>())
+      .def_rw("steps", &StepWorkload::steps)
+      .def_rw("seconds", &StepWorkload::seconds)
+      .def_rw("profile", &StepWorkload::profile);
+
+  nb::class_<StepReport::Timing>(module, "StepTiming")
+      .def_ro("tokens", &StepReport::Timing::tokens)
+      .def_ro("repeats", &StepReport::Timing::repeats)
+      .def_ro("microseconds", &StepReport::Timing::microseconds)
+      .def_ro("floor_microseconds", &StepReport::Timing::floor_microseconds)
+      .def_ro("operations", &StepReport::Timing::operations)
+      .def_ro("phases", &StepReport::Timing::phases);
+
+  nb::class_<StepReport>(module, "StepReport")
+      .def_ro("engine", &StepReport::engine)
+      .def_ro("bytes_per_second", &StepReport::bytes_per_second)
+      .def_ro("steps", &StepReport::steps);
+
+  nb::class_<StepBench>(module, "StepBench")
+      .def(nb::init<const ModelSource&, EngineOptions, StepWorkload, const Progress&, const Techniques&>(),
+           ReleaseGil())
+      .def("run", &StepBench::run, ReleaseGil());
 }
 
 void bind_bench_linear(nb::module_& module) {
@@ -185,6 +219,7 @@ void bind_tune(nb::module_& module) {
 void bind_bench(nb::module_& module) {
   bind_synthetic(module);
   bind_bench_decode(module);
+  bind_bench_step(module);
   bind_bench_linear(module);
   bind_bench_attention(module);
   bind_tune(module);

@@ -105,7 +105,7 @@ def test_bench_decode_has_no_notice_about_the_cache_that_it_sizes(tiny_model, co
     "name",
     [
         *("generate", "chat", "serve", "prune", "eval", "inspect", "tune"),
-        *("bench linear", "bench attention", "bench decode", "bench serve"),
+        *("bench linear", "bench attention", "bench decode", "bench step", "bench serve"),
     ],
 )
 def test_every_command_has_help_and_the_engine_options(command, name):

@@ -10,7 +10,7 @@ import typer
 
 from halfweight import __version__
 from halfweight.cli import distill, evaluate, generate, inspect, pack, prune, quantize, serve, tune
-from halfweight.cli.bench import attention, decode, linear
+from halfweight.cli.bench import attention, decode, linear, step
 from halfweight.cli.bench import serve as bench_serve
 from halfweight.cli.display import escaping_output, say
 from halfweight.cli.options import with_option_groups
@@ -24,7 +24,7 @@ app.command(cls=ServeCommand)(with_option_groups(serve.serve))
 app.command("eval")(with_option_groups(evaluate.evaluate))
 
 _bench = typer.Typer(help="Time halfweight beside a dense baseline and the memory floor.", rich_markup_mode=None)
-for benchmark in (linear.linear, attention.attention, decode.decode, bench_serve.serve):
+for benchmark in (linear.linear, attention.attention, decode.decode, step.step, bench_serve.serve):
     _bench.command()(with_option_groups(benchmark))
 app.add_typer(_bench, name="bench")
 

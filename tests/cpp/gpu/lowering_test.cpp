@@ -24,9 +24,10 @@ class Lowering : public testing::Test {
     }
     const gpu::StepShape shape{.rows = 2, .samples = 2, .decode_items = 2};
     const gpu::GemmPlanner planner(kH100, gpu::gemm_uses(plan, weights_, shape));
+    const CacheGroups groups = cache_groups(plan, false);
     std::vector<gpu::Launch> launches;
-    gpu::lower(plan, weights_, planner, {.intermediate = &intermediate_}, {.shape = shape},
-               [&](const gpu::Launch& launch) { launches.push_back(launch); });
+    gpu::lower(plan, weights_, planner, {.intermediate = &intermediate_, .cache_places = groups.places},
+               {.shape = shape}, [&](const gpu::Launch& launch) { launches.push_back(launch); });
     fused_ = fuses ? gpu::fuse(launches, gpu::kernel_for(plan), kH100, arena_.data())
                    : std::vector<gpu::FusedLaunch>(launches.begin(), launches.end());
     std::string letters;

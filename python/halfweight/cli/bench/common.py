@@ -6,9 +6,21 @@ from typing import Annotated
 
 from typer import Option
 
-from halfweight import InvalidArgument
+from halfweight import InvalidArgument, _native
+from halfweight.base.native_options import fill
+
+TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 
 Batches = Annotated[list[str] | None, Option(metavar="N,...", help="The batch sizes to time.  [default: 1,16]")]
+Profile = Annotated[bool, Option("--profile", help="Show a step's phases, each beside its floor.")]
+Without = Annotated[
+    list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(TECHNIQUES)}.")
+]
+
+
+def techniques_without(values: list[str] | None) -> _native.Techniques:
+    off = names("--without", values, TECHNIQUES)
+    return fill(_native.Techniques(), **{name.replace("-", "_"): False for name in off})
 
 
 def batch_sizes(values: list[str] | None) -> list[int]:

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,18 @@ from halfweight.base.progress import progress_bars
 from halfweight.base.units import size_text
 from halfweight.cli import charts
 from halfweight.cli.bench import chart
-from halfweight.cli.bench.common import Batches, batch_sizes, device_line, figure, names
+from halfweight.cli.bench.common import (
+    TECHNIQUES,
+    Batches,
+    Profile,
+    Without,
+    batch_sizes,
+    device_line,
+    figure,
+    names,
+    techniques_without,
+)
+from halfweight.cli.bench.phases import print_phases
 from halfweight.cli.display import print_json, print_table, say_all
 from halfweight.cli.options import EngineFlags, Json, SourceFlags
 
@@ -19,7 +29,6 @@ if TYPE_CHECKING:
     from halfweight.bench.peer_decode import Timing
 
 _WORKLOAD = _native.DecodeWorkload()
-_TECHNIQUES = ["unified-softmax", "flat-gemm", "dispatch", "persistent"]
 _PEERS = ["transformers-eager", "transformers-compiled"]
 
 
@@ -31,10 +40,8 @@ def decode(
     new_tokens: Annotated[int, Option(help="The tokens to generate for each.")] = _WORKLOAD.new_tokens,
     top_p: Annotated[float | None, Option(help="Also time sampling with this top-p, at temperature 1.")] = None,
     logprobs: Annotated[int | None, Option(help="Also time with this many log-probabilities a token.")] = None,
-    profile: Annotated[bool, Option("--profile", help="Show a step's phases, each beside its floor.")] = False,
-    without: Annotated[
-        list[str] | None, Option(metavar="NAME,...", help=f"Switch off, on the GPU: {', '.join(_TECHNIQUES)}.")
-    ] = None,
+    profile: Profile = False,
+    without: Without = None,
     against: Annotated[list[str] | None, Option(metavar="NAME,...", help=f"Also time: {', '.join(_PEERS)}.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")] = None,
     engine: EngineFlags,
@@ -46,7 +53,7 @@ def decode(
     )
     fill(workload, top_p=top_p, logprobs=logprobs, profile=profile)
     options = engine.native()
-    without, against = names("--without", without, _TECHNIQUES), names("--against", against, _PEERS)
+    without, against = names("--without", without, TECHNIQUES), names("--against", against, _PEERS)
     if against:
         require_packages("--against", "torch", "transformers")
     if "transformers-compiled" in against and (engine.device == "cpu" or not cuda_available()):
@@ -54,7 +61,7 @@ def decode(
     if plot:
         charts.check(plot)
 
-    techniques = fill(_native.Techniques(), **{name.replace("-", "_"): False for name in without})
+    techniques = techniques_without(without)
     weights = source.resolve()
     others: list[Timing] = []
     with progress_bars() as progress:
@@ -75,7 +82,7 @@ def decode(
         _print_peers(report, others)
         if profile:
             for row in report.batches:
-                _print_phases(row)
+                print_phases(f"at batch {row.batch}", row.phases)
     if plot:
         model = (
             weights.shape + f" at {weights.sparsity:.0%} sparsity" if not isinstance(weights, Path) else source.model
@@ -126,25 +133,6 @@ def _print_sampled(report: _native.DecodeReport, settings: dict[str, float | Non
     if rows:
         print()
         print_table(["with", "batch", "tokens/s", "step (ms)", "over greedy"], rows)
-
-
-def _print_phases(row: _native.DecodeBatch) -> None:
-    def beside_floor(times: Sequence[float | None], floors: Sequence[float | None]) -> list[str]:
-        if all(time is None for time in times):
-            return ["-"] * 3
-        time, floor = sum(filter(None, times)), sum(filter(None, floors))
-        return [figure(time), figure(floor), figure(time - floor)]
-
-    def line(name: str, phases: list[_native.PhaseTime]) -> list[str]:
-        return [
-            name,
-            *beside_floor([p.layer_microseconds for p in phases], [p.layer_floor_microseconds for p in phases]),
-            *beside_floor([p.microseconds for p in phases], [p.floor_microseconds for p in phases]),
-        ]
-
-    print(f"\nThe phases at batch {row.batch}, in microseconds")
-    rows = [*(line(phase.name, [phase]) for phase in row.phases), line("total", row.phases)]
-    print_table(["phase", "a layer", "floor", "gap", "a step", "floor", "gap"], rows)
 
 
 def _print_peers(report: _native.DecodeReport, others: "list[Timing]") -> None:

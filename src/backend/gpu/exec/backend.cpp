@@ -4,6 +4,8 @@
 #include <set>
 
 #include "backend/gpu/exec/executor.h"
+#include "backend/gpu/exec/overlap.h"
+#include "backend/gpu/exec/table_buffer.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
 #include "backend/gpu/runtime/graph.h"
@@ -30,30 +32,43 @@ struct ProfiledGraph {
 
 bool listed_on_host(const SampleRequest& sample) { return sample.top > kMaxDeviceTop; }
 
+/// Where a sample's logits lie on the device, and where the sampler writes its result.
+struct SampleData {
+  const float* logits = nullptr;
+  const DeviceResult* result = nullptr;
+};
+
 /// The buffers and graphs of a step in flight. There are two, so that the host prepares a step while the GPU runs one.
 struct Flight {
-  Flight(const StepLayout& layout, const BackendOptions& options)
-      : host_tables(layout.max_bytes()),
-        device_tables(layout.max_bytes()),
+  Flight(const StepLayout& layout, const Overlap* overlap, const BackendOptions& options, const Plan& plan)
+      : tables(layout),
         host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
         device_masks(host_masks.size()),
-        results(layout.largest().samples) {}
+        results(std::size_t{2} * layout.largest().samples),
+        own_timeline(plan.matrices.size()) {
+    for (int batch = 0; overlap != nullptr && batch < 2; ++batch) micro_tables.emplace_back(overlap->layout(batch));
+  }
 
   /// Whether the host needs the sample's row of logits.
   [[nodiscard]] bool downloads(const SampleRequest& sample) const { return keeps_logits || listed_on_host(sample); }
 
-  PinnedBuffer<std::byte> host_tables;
-  DeviceBuffer<std::byte> device_tables;
+  TableBuffer tables;
+  /// One for each micro-batch, if steps can be split.
+  std::vector<TableBuffer> micro_tables;
   PinnedBuffer<std::uint32_t> host_masks;
   DeviceBuffer<std::uint32_t> device_masks;
-  /// The sampler writes its results straight into host memory.
+  /// The sampler writes its results straight into host memory. Each micro-batch may pad its own.
   PinnedBuffer<DeviceResult> results;
   /// A row of logits for each sample for which `downloads` holds.
   PinnedBuffer<float> logits;
   bool keeps_logits = false;
   std::vector<SampleRequest> samples;
+  /// One for each of the `samples`.
+  std::vector<SampleData> sample_data;
   std::map<StepShape, Graph> graphs;
   std::map<StepShape, ProfiledGraph> profiled_graphs;
+  /// For profiled steps that are not graphs.
+  Timeline own_timeline;
   /// Null unless this step is profiled.
   const Timeline* timeline = nullptr;
   Event uploaded = make_event();
@@ -86,13 +101,15 @@ class GpuBackend final : public ProfilingBackend {
              const Tuning& tuning, const Progress& progress)
       : stream_(context),
         upload_stream_(context),
+        model_(plan, tensors, options, progress, stream()),
         layout_(options,
                 split_targets(context.device(), plan, tuning,
                               can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_)),
                 widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, progress, stream()), layout_.largest(), tuning, stream()),
+        executor_(model_, layout_.largest(), tuning, stream()),
+        overlap_(Overlap::make(context, model_, options, tuning)),
         sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
-        flights_{Flight(layout_, options), Flight(layout_, options)} {
+        flights_{Flight(layout_, overlap_.get(), options, plan), Flight(layout_, overlap_.get(), options, plan)} {
     if (executor_.misses_blas()) {
       notices_.push_back(text(Blas::name(),
                               " cannot be loaded, so long prompts and large batches are slower; install it, "
@@ -103,29 +120,27 @@ class GpuBackend final : public ProfilingBackend {
 
   [[nodiscard]] std::string device_name() const override { return context().device().name; }
   [[nodiscard]] std::vector<std::string> notices() const override { return notices_; }
-  [[nodiscard]] Footprint footprint() const override { return executor_.footprint(); }
+  [[nodiscard]] Footprint footprint() const override { return model_.footprint(); }
   [[nodiscard]] std::int64_t free_bytes() const override {
     return std::max<std::int64_t>(0, context().free_bytes() - kReservedBytes);
   }
   void allocate_cache(int pages) override {
     const DeviceScope scope(context());
-    executor_.allocate_cache(pages);
+    model_.allocate_cache(pages);
   }
   [[nodiscard]] int pipeline_depth() const override { return static_cast<int>(flights_.size()); }
 
   void submit(const Step& step) override {
     const DeviceScope scope(context());
     Flight& flight = flights_[submitted_ % flights_.size()];
-    Pass pass = upload_tables(step, flight);
-    pass.last_drawn = sampler_.last_drawn();
-    for (const History& history : step.histories) sampler_.set_history(history, stream());
-    launch_step(pass, flight);
     flight.samples = step.samples;
+    flight.sample_data.clear();
     flight.keeps_logits = step.keeps_logits;
+    const std::optional<MicroBatches> batches = overlap_ ? overlap_->split(step) : std::nullopt;
+    batches ? submit_split(step, *batches, flight) : submit_whole(step, flight);
     download_logits(flight);
-    check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
+    record(flight.done, stream());
     ++submitted_;
-    if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
     decoded_rows_ += step.verifies ? std::ssize(step.tokens) : std::ranges::count(step.segments, 1, &Segment::count);
   }
 
@@ -142,7 +157,7 @@ class GpuBackend final : public ProfilingBackend {
     results.reserve(flight.samples.size());
     const float* logits = flight.logits.data();
     for (const SampleRequest& sample : flight.samples) {
-      SampleResult& result = results.emplace_back(to_result(flight.results.data()[results.size()], sample));
+      SampleResult& result = results.emplace_back(to_result(*flight.sample_data[results.size()].result, sample));
       if (listed_on_host(sample) && result.finite) {
         result.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, sample.top);
       }
@@ -156,38 +171,44 @@ class GpuBackend final : public ProfilingBackend {
 
   [[nodiscard]] EngineStats stats() const override {
     const DeviceScope scope(context());
-    return {.attention_heads = decoded_rows_ * executor_.plan().heads * std::ssize(executor_.plan().blocks),
-            .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front()),
+    const auto read = [&](const unsigned long long* count) { return download(count, 1, stream()).front(); };
+    unsigned long long fallbacks = read(executor_.fallbacks());
+    if (overlap_) fallbacks += read(overlap_->fallbacks(0)) + read(overlap_->fallbacks(1));
+    return {.attention_heads = decoded_rows_ * plan().heads * std::ssize(plan().blocks),
+            .softmax_fallbacks = static_cast<std::int64_t>(fallbacks),
             .persistent_steps = persistent_steps_};
   }
 
   void set_profiling(bool on) override { profiling_ = on; }
   [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
+  void repeat_pages(int pages) override {
+    const DeviceScope scope(context());
+    model_.repeat_pages(pages, stream());
+  }
 
  private:
   [[nodiscard]] Stream stream() const { return stream_.get(); }
   [[nodiscard]] Context& context() const { return *stream().context; }
-  [[nodiscard]] int vocab_size() const { return executor_.plan().vocab_size; }
+  [[nodiscard]] const Plan& plan() const { return model_.plan(); }
+  [[nodiscard]] int vocab_size() const { return plan().vocab_size; }
 
-  void launch_step(Pass pass, Flight& flight) {
-    const std::size_t matrices = executor_.plan().matrices.size();
+  void submit_whole(const Step& step, Flight& flight) {
+    Pass pass = prepare(flight.tables, layout_, step);
+    upload_rest(step, flight);
     const auto enqueue = [&](Timeline* timeline) {
-      const auto mark = [&](Phase phase) {
-        if (timeline != nullptr) launch_stamp(timeline->begin(phase, executor_.plan().head->matrix), stream());
-      };
       pass.timeline = timeline;
       if (executor_.enqueue(pass)) persistent_shapes_.insert(pass.shape);
-      mark(Phase::kSampling);
-      if (pass.shape.samples > 0) {
-        sampler_.launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples,
-                        flight.results.data(), stream(), flight.device_masks.data());
-      }
-      mark(Phase::kEnd);
+      mark(timeline, Phase::kSampling);
+      sample(pass, executor_.logits(), flight.results.data(), flight);
+      mark(timeline, Phase::kEnd);
     };
     flight.timeline = nullptr;
-    if (pass.shape.prefill_items > 0) {  // Steps with prompt tokens come in too many shapes for graphs.
-      enqueue(nullptr);
+    const char* const try_graph = std::getenv("HW_TRY_GRAPH");
+    const bool as_graph = try_graph != nullptr && *try_graph != 0 ? *try_graph == '1' : pass.shape.prefill_items == 0;
+    if (!as_graph) {  // Steps with prompt tokens come in too many shapes for graphs.
+      enqueue(start_timeline(flight));
     } else if (profiling_) {
+      const std::size_t matrices = plan().matrices.size();
       const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;
       profiled.graph.launch(stream());
       flight.timeline = &profiled.timeline;
@@ -195,18 +216,65 @@ class GpuBackend final : public ProfilingBackend {
       if (flight.graphs.size() >= kMaxGraphs && !flight.graphs.contains(pass.shape)) flight.graphs.clear();
       flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
     }
+    if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
+    for (std::size_t i = 0; i < step.samples.size(); ++i) {
+      flight.sample_data.push_back(locate(executor_.logits(), flight.results.data(), static_cast<int>(i)));
+    }
   }
 
-  /// The copy has a stream of its own, so that it overlaps the step before.
-  Pass upload_tables(const Step& step, Flight& flight) {
-    const StepShape shape = layout_.shape_of(step);
-    const std::size_t bytes = layout_.write(step, shape, flight.host_tables.data());
-    copy(flight.device_tables.data(), flight.host_tables.data(), bytes, upload_stream_.get());
+  /// A profile follows the first micro-batch. The sampler runs on the whole GPU, whose clusters it needs.
+  void submit_split(const Step& step, const MicroBatches& batches, Flight& flight) {
+    std::array<Pass, 2> passes;
+    for (const int batch : {0, 1}) {
+      passes[batch] = prepare(flight.micro_tables[batch], overlap_->layout(batch), batches.steps[batch]);
+    }
+    upload_rest(step, flight);
+    Timeline* const timeline = passes[0].timeline = start_timeline(flight);
+    overlap_->enqueue(passes, batches.share_prompt, stream());
+    mark(timeline, Phase::kSampling);
+    const std::array results{flight.results.data(), flight.results.data() + passes[0].shape.samples};
+    for (const int batch : {0, 1}) sample(passes[batch], overlap_->logits(batch), results[batch], flight);
+    mark(timeline, Phase::kEnd);
+    for (const auto& [batch, index] : batches.places) {
+      flight.sample_data.push_back(locate(overlap_->logits(batch), results[batch], index));
+    }
+  }
+
+  /// Uploads have a stream of their own, so that they overlap the step before.
+  Pass prepare(const TableBuffer& tables, const StepLayout& layout, const Step& step) {
+    Pass pass = tables.upload(layout, step, upload_stream_.get());
+    pass.last_drawn = sampler_.last_drawn();
+    return pass;
+  }
+
+  /// Uploads the masks and the histories, and has the step wait for all that was uploaded.
+  void upload_rest(const Step& step, Flight& flight) {
     std::ranges::copy(step.masks, flight.host_masks.data());
     copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
-    check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
-    check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
-    return {.shape = shape, .tables = StepLayout::locate(shape, flight.device_tables.data())};
+    record(flight.uploaded, upload_stream_.get());
+    wait_for(flight.uploaded, stream());
+    for (const History& history : step.histories) sampler_.set_history(history, stream());
+  }
+
+  /// For a step that is not a graph. Returns null unless it is profiled.
+  Timeline* start_timeline(Flight& flight) const {
+    Timeline* const timeline = profiling_ ? &flight.own_timeline : nullptr;
+    flight.own_timeline.clear();
+    flight.timeline = timeline;
+    return timeline;
+  }
+
+  void mark(Timeline* timeline, Phase phase) const {
+    if (timeline != nullptr) launch_stamp(timeline->begin(phase, plan().head->matrix), stream());
+  }
+
+  void sample(const Pass& pass, const float* logits, DeviceResult* results, const Flight& flight) {
+    sampler_.launch(logits, pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples, results, stream(),
+                    flight.device_masks.data());
+  }
+
+  [[nodiscard]] SampleData locate(const float* logits, const DeviceResult* results, int index) const {
+    return {.logits = row_at(logits, index, pitch_of(vocab_size())), .result = results + index};
   }
 
   void download_logits(Flight& flight) {
@@ -216,7 +284,7 @@ class GpuBackend final : public ProfilingBackend {
     float* to = flight.logits.data();
     for (std::size_t i = 0; i < flight.samples.size(); ++i) {
       if (!downloads(flight.samples[i])) continue;
-      copy(to, executor_.logits() + (i * pitch_of(vocab_size())), vocab_size(), stream());
+      copy(to, flight.sample_data[i].logits, vocab_size(), stream());
       to += vocab_size();
     }
   }
@@ -224,8 +292,11 @@ class GpuBackend final : public ProfilingBackend {
   OwnedStream stream_;
   OwnedStream upload_stream_;
   std::vector<std::string> notices_;
+  DeviceModel model_;
   StepLayout layout_;
   Executor executor_;
+  /// Null if no step is ever split.
+  std::unique_ptr<Overlap> overlap_;
   Sampler sampler_;
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;

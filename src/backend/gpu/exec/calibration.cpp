@@ -1,5 +1,6 @@
 // The GPU's `CalibrationRunner`. It launches each kernel by itself, and waits for the end of each run.
 #include "backend/gpu/exec/executor.h"
+#include "backend/gpu/exec/table_buffer.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/tuning/table.h"
 
@@ -11,19 +12,19 @@ class GpuRunner final : public CalibrationRunner {
   GpuRunner(Context& context, const Plan& plan, const TensorSource& tensors, const BackendOptions& options, int pages,
             const Tuning& tuning)
       : stream_(context),
-        layout_(options, {.items = tuning.attention_splits(context.device(), head_shape(plan))}, widest_window(plan)),
-        executor_(plan, load_weights(plan, tensors, {}, stream_.get()), layout_.largest(), tuning, stream_.get()) {
-    executor_.allocate_cache(pages);
+        model_(plan, tensors, options, {}, stream_.get()),
+        layout_(separate_layout(context.device(), plan, options, tuning)),
+        executor_(model_, layout_.largest(), tuning, stream_.get()) {
+    model_.allocate_cache(pages);
   }
   ~GpuRunner() override { cudaStreamSynchronize(stream_.get()); }
 
   void run(const Step& step, std::span<float> residual, std::span<Tap* const> taps) override {
     const Stream stream = stream_.get();
     const DeviceScope scope(*stream.context);
-    const StepShape shape = layout_.shape_of(step);
-    copy(tables_.data(), host_tables_.data(), layout_.write(step, shape, host_tables_.data()), stream);
-    Pass pass{.shape = shape, .tables = StepLayout::locate(shape, tables_.data()), .taps = taps};
-    const int hidden_size = executor_.plan().hidden_size;
+    Pass pass = tables_.upload(layout_, step, stream);
+    pass.taps = taps;
+    const int hidden_size = model_.plan().hidden_size;
     pass.shape.rows = static_cast<int>(residual.size() / hidden_size);  // Padding rows would count towards the taps.
 
     const auto copy_rows = [&](float* to, int to_pitch, const float* from, int from_pitch) {
@@ -39,10 +40,10 @@ class GpuRunner final : public CalibrationRunner {
 
  private:
   OwnedStream stream_;
+  DeviceModel model_;
   StepLayout layout_;
   Executor executor_;
-  PinnedBuffer<std::byte> host_tables_{layout_.max_bytes()};
-  DeviceBuffer<std::byte> tables_{layout_.max_bytes()};
+  TableBuffer tables_{layout_};
 };
 
 }  // namespace

@@ -1,25 +1,26 @@
 #pragma once
 
+#include "backend/gpu/exec/device_model.h"
 #include "backend/gpu/exec/fuse.h"
 #include "backend/gpu/exec/lower.h"
 #include "backend/gpu/exec/step_layout.h"
 
 namespace halfweight::gpu {
 
-/// Runs a plan on one GPU. It owns the weights, the activations and the cache, and allocates no device memory while it
-/// runs, so that a step can be captured as a graph.
+/// Runs a model's steps on one stream. It owns their activations, and allocates no device memory while it runs, so that
+/// a step can be captured as a graph.
 class Executor {
  public:
-  /// All its work goes to `stream`. No step's shape may exceed `largest`.
-  Executor(Plan plan, Weights weights, const StepShape& largest, const Tuning& tuning, Stream stream);
+  /// The model must outlive it. No step's shape may exceed `largest`.
+  Executor(const DeviceModel& model, const StepShape& largest, const Tuning& tuning, Stream stream);
 
-  [[nodiscard]] const Plan& plan() const { return plan_; }
-  [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] bool misses_blas() const { return runner_.planner().misses_blas(); }
-  void allocate_cache(int pages);
 
   /// Lowers the plan, fuses what it can, and queues the launches. Returns whether one is the persistent kernel.
   bool enqueue(const Pass& pass) const;  // NOLINT(modernize-use-nodiscard): most callers only want the launches.
+  /// The two halves of `enqueue`, for a caller that puts work of its own between the launches. They fuse nothing.
+  void lower(const Pass& pass, const EmitLaunch& emit) const;
+  void launch(const Launch& launch) const;
 
   /// [token][pitch]: the input and the output of a block's plan.
   [[nodiscard]] float* residual() const { return workspace_.residual; }
@@ -34,7 +35,6 @@ class Executor {
   T* allocate(std::size_t count) {
     return reinterpret_cast<T*>(buffers_.emplace_back(count * sizeof(T)).data());
   }
-  void launch(const Launch& launch) const;
   void launch(const PersistentLaunch& launch) const;
   void run(const Gemm& gemm) const { runner_.launch(gemm, stream_); }
   void run(const GatherLaunch& gather) const { launch_gather(gather.args, gather.rows, stream_); }
@@ -44,8 +44,7 @@ class Executor {
   void run(TapLaunch shown) const { shown.input.stream = stream_.handle, shown.tap->add(shown.input); }
 
   Stream stream_;
-  Plan plan_;
-  Weights weights_;
+  const DeviceModel& model_;
   GemmRunner runner_;
   std::vector<DeviceBuffer<std::byte>> buffers_;
   DeviceBuffer<float> attention_mailboxes_;
@@ -54,8 +53,9 @@ class Executor {
   std::byte* arena_ = nullptr;
 };
 
-/// The most tokens that any layer sees, or 0 if one sees them all.
-int widest_window(const Plan& plan);
+/// The layout for steps that never take the persistent kernel.
+StepLayout separate_layout(const DeviceInfo& device, const Plan& plan, const BackendOptions& options,
+                           const Tuning& tuning);
 
 inline persistent::ModelKernel kernel_for(const Plan& plan) { return {head_shape(plan), plan.dtype, plan.hidden_size}; }
 

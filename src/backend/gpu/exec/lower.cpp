@@ -16,7 +16,7 @@ class Lowering {
   void run() && {
     if (plan_.embedding) embed(*plan_.embedding);
     for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
-      attend(layer, plan_.blocks[layer].attention);
+      attend(plan_.blocks[layer].attention, workspace_.cache_places[layer]);
       feed_forward(plan_.blocks[layer].mlp);
     }
     if (!plan_.head) update_residual(rows(), nullptr);
@@ -44,7 +44,7 @@ class Lowering {
     add_to_residual(*embedding.projection);
   }
 
-  void attend(std::size_t layer, const Attention& attention) {
+  void attend(const Attention& attention, const CacheGroups::Place& place) {
     normalize(attention.norm, attention.qkv, rows());
     const PartialSums qkv = multiply(attention.qkv, workspace_.normed, rows());
     const Rope& rope = plan_.ropes[attention.rope];
@@ -62,7 +62,7 @@ class Lowering {
                                   .rope_pairs = static_cast<int>(rope.frequencies.size()),
                                   .rope_adjacent = rope.adjacent,
                                   .rope_scale = rope.scale,
-                                  .cache = cache_of(layer),
+                                  .cache = reinterpret_cast<Half*>(cache_of(place)),
                                   .cache_pages = workspace_.cache_pages,
                                   .scale_dim = attention.scale_dim,
                                   .queries = workspace_.queries,
@@ -96,13 +96,8 @@ class Lowering {
     emit_({SumLaunch{logits, samples, workspace_.logits, head.logit_cap}});
   }
 
-  [[nodiscard]] Half* cache_of(std::size_t layer) const {
-    switch (plan_.blocks[layer].attention.cache) {
-      case CacheType::kHalf:
-      case CacheType::kFp8:
-        break;
-    }
-    return workspace_.cache + (layer * head_shape(plan_).cache_layout().page_values() * workspace_.cache_pages);
+  [[nodiscard]] std::byte* cache_of(const CacheGroups::Place& place) const {
+    return workspace_.cache + (layer_page_bytes(plan_) * workspace_.cache_pages * place.layer);
   }
 
   [[nodiscard]] std::uint64_t* stamp(Phase phase, MatrixId matrix) const {
@@ -151,6 +146,10 @@ class Lowering {
 };
 
 }  // namespace
+
+std::int64_t layer_page_bytes(const Plan& plan) {
+  return head_shape(plan).cache_layout().page_values() * std::int64_t{sizeof(Half)};
+}
 
 std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest) {
   std::vector<GemmUse> uses;

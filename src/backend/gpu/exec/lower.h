@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "backend/cache_groups.h"
 #include "backend/gpu/exec/launches.h"
 #include "backend/gpu/exec/timeline.h"
 #include "backend/gpu/exec/weights.h"
@@ -32,13 +33,19 @@ struct Workspace {
   float* attention_mailboxes = nullptr;
   unsigned long long* fallbacks = nullptr;
   float* logits = nullptr;
-  Half* cache = nullptr;
+  /// See `DeviceModel`.
+  std::byte* cache = nullptr;
   int cache_pages = 0;
+  /// One for each block.
+  std::span<const CacheGroups::Place> cache_places;
   /// See `Techniques`.
   bool unified_softmax = true;
 };
 
 inline HeadShape head_shape(const Plan& plan) { return {plan.heads, plan.kv_heads, plan.head_dim}; }
+
+/// The size of one page of a layer's cache, which is the same in all layers.
+std::int64_t layer_page_bytes(const Plan& plan);
 
 /// Whether the matrix's GEMM has an epilogue. Otherwise the next kernel adds up its partial sums.
 inline bool has_epilogue(MatrixRole role) {

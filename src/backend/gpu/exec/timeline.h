@@ -14,6 +14,9 @@ class Timeline {
   /// Each of the plan's matrices has up to three phases.
   explicit Timeline(std::size_t matrices) : stamps_((3 * matrices) + 2) {}
 
+  /// Forgets the marks, so that the timeline can serve another step.
+  void clear() { marks_.clear(); }
+
   /// Returns where a kernel notes the time at which the phase's inputs are there.
   std::uint64_t* begin(Phase phase, MatrixId matrix) {
     marks_.push_back({.phase = phase, .matrix = matrix});
