@@ -1,6 +1,7 @@
 """Times halfweight and vLLM on the same requests, one after the other, and prints their figures side by side.
 
   python benchmarks/beside_vllm.py --shape llama-3.1-8b --values int4 --vllm-python ~/vllm/bin/python
+  python benchmarks/beside_vllm.py --shape llama-3.1-8b --values fp8 --activations fp8 --kv-cache-dtype fp8
   python benchmarks/beside_vllm.py --model FOLDER --vllm '{"linear_backend": "marlin"}'
 
 Both run greedily through `LLM.generate`, with the same limits and the same size of KV cache. Prompts are random token
@@ -11,12 +12,14 @@ ids, so that no prefix is cached. With --shape, each engine makes up its own wei
   chat         output tokens/s for many requests of mixed lengths, about 300 tokens in and 230 out
   documents    all tokens/s for requests of 4096 tokens in and 64 out
 
-`halfweight bench decode` gives the memory floor of the same shape.
+`halfweight bench decode` gives the memory floor of the same shape, and `halfweight bench serve --url` times either
+engine's server.
 Each engine runs in a process of its own, which needs only that engine, so vLLM may be in another environment.
 """
 
 import argparse
 import importlib
+import itertools
 import json
 import random
 import subprocess
@@ -25,19 +28,20 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-CONTEXT = 8192
 MOST_SEQUENCES = 256
 TOKEN_IDS = range(5, 500)
 REPEATS = 2
 ARCHITECTURES = {
     "chatglm": "ChatGLMModel",
+    "gemma3_text": "Gemma3ForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "opt": "OPTForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 # compressed-tensors' description of the weights that each setting of --values gives.
 SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -46,13 +50,8 @@ SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Lengths(NamedTuple):
-    prompt: int
-    output: int
-
-
-def log_normal(source: random.Random, sigma: float, most: int) -> int:
-    return min(most, 8 + int(source.lognormvariate(5.2, sigma)))
+Lengths = Sequence[int]
+"""A request's prompt tokens and new tokens."""
 
 
 class Workloads:
@@ -61,33 +60,29 @@ class Workloads:
     def __init__(self, engine: Any, llm: Any) -> None:
         self._engine, self._llm, self._random = engine, llm, random.Random(0)
 
-    def figures(self, batches: Sequence[int]) -> Iterator[tuple[str, float]]:
+    def figures(self, job: dict[str, Any]) -> Iterator[tuple[str, float]]:
         context, steps = 1024, 128
-        self._seconds([Lengths(context, 8)] * 4)  # Warms the engine up.
-        for batch in batches:
-            short, long = (self._best([Lengths(context, steps // 2 + extra)] * batch) for extra in (1, 1 + steps))
+        self._seconds([(context, 8)] * 4)  # Warms the engine up.
+        for batch in job["batches"]:
+            short, long = (self._best([(context, steps // 2 + extra)] * batch) for extra in (1, 1 + steps))
             yield f"decode, batch {batch}", batch * steps / (long - short)
-        for tokens in (context, CONTEXT - 256):
-            yield f"first token of {tokens}, ms", 1e3 * self._best([Lengths(tokens, 1)])
-        lengths = random.Random(1)
-        chats = [
-            Lengths(log_normal(lengths, 1.0, 2000), log_normal(lengths, 0.7, 800)) for _ in range(3 * MOST_SEQUENCES)
-        ]
-        yield "chat", sum(chat.output for chat in chats) / self._seconds(chats)
-        documents = [Lengths(4096, 64)] * 32
+        for tokens in job["prompts"]:
+            yield f"first token of {tokens}, ms", 1e3 * self._best([(tokens, 1)])
+        yield "chat", sum(new for _, new in job["chats"]) / self._seconds(job["chats"])
+        documents = [(4096, 64)] * 32
         yield "documents", sum(map(sum, documents)) / self._seconds(documents)
 
     def _best(self, requests: Sequence[Lengths]) -> float:
         return min(self._seconds(requests) for _ in range(REPEATS))
 
     def _seconds(self, requests: Sequence[Lengths]) -> float:
-        prompts = [{"prompt_token_ids": self._random.choices(TOKEN_IDS, k=each.prompt)} for each in requests]
+        prompts = [{"prompt_token_ids": self._random.choices(TOKEN_IDS, k=length)} for length, _ in requests]
         settings = {"temperature": 0, "ignore_eos": True, "detokenize": False}
-        params = [self._engine.SamplingParams(max_tokens=each.output, **settings) for each in requests]
+        params = [self._engine.SamplingParams(max_tokens=new, **settings) for _, new in requests]
         start = time.perf_counter()
         results = self._llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - start
-        if [len(result.outputs[0].token_ids) for result in results] != [each.output for each in requests]:
+        if [len(result.outputs[0].token_ids) for result in results] != [new for _, new in requests]:
             sys.exit(f"{self._engine.__name__} did not write all the tokens that it was asked for")
         return seconds
 
@@ -98,7 +93,7 @@ def work(job_file: Path) -> None:
     engine = importlib.import_module(job["engine"])
     model = engine.SyntheticModel(**job["model"]) if isinstance(job["model"], dict) else job["model"]
     llm = engine.LLM(model, **job["options"])
-    figures: dict[str, Any] = dict(Workloads(engine, llm).figures(job["batches"]))
+    figures: dict[str, Any] = dict(Workloads(engine, llm).figures(job))
     if job["engine"] == "halfweight":
         figures |= {"kv_bytes_per_token": llm.info.kv_bytes_per_token, "dtype": llm.info.dtype.name}
     job_file.write_text(json.dumps(figures))
@@ -138,6 +133,9 @@ def parse_arguments() -> argparse.Namespace:
     source.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--sparsity", type=float, default=0, help="of generated weights")
     parser.add_argument("--values", choices=["exact", "fp8", *SCHEMES], default="exact")
+    parser.add_argument("--activations", choices=["auto", "fp8"], default="auto", help="vLLM's follow --values")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[1024, 7936], help="lengths for the first token")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
     parser.add_argument("--kv-cache-tokens", type=int, default=147_456)
     parser.add_argument("--vllm-python", default=sys.executable, metavar="PATH", help="a Python that has vLLM")
@@ -154,12 +152,17 @@ def main() -> None:
     if arguments.job:
         work(arguments.job)
         return
-    job = {"batches": arguments.batches}
-    limits = {"max_model_len": CONTEXT, "max_num_seqs": MOST_SEQUENCES}
+    from halfweight.bench.traffic import chat_lengths
+
+    chats = list(itertools.islice(chat_lengths(), 3 * MOST_SEQUENCES))
+    job = {"batches": arguments.batches, "prompts": arguments.prompts, "chats": chats}
+    limits = {"max_model_len": max(8192, max(arguments.prompts) + 1), "max_num_seqs": MOST_SEQUENCES}
+    limits |= {"kv_cache_dtype": arguments.kv_cache_dtype}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         model = arguments.model or {"shape": arguments.shape, "sparsity": arguments.sparsity}
         options = limits | {"values": arguments.values, "kv_cache_tokens": arguments.kv_cache_tokens}
+        options |= {"activations": arguments.activations}
         job |= {"engine": "halfweight", "model": model, "options": options | arguments.halfweight}
         ours = run(sys.executable, job, scratch)
 

@@ -21,6 +21,7 @@ from halfweight import LLM, SamplingParams, SyntheticModel
 from halfweight.bench.load_generator import Client, Trace, random_prompt
 from halfweight.bench.server_process import own_server
 from halfweight.bench.synthetic_text import with_tokenizer
+from halfweight.bench.traffic import Lengths
 from halfweight.cli.display import say
 
 WARM_UP_TOKENS = 8
@@ -51,9 +52,7 @@ def in_process(options: argparse.Namespace) -> dict[int, float]:
 async def throughput(client: Client, options: argparse.Namespace, streams: int, baseline: float) -> dict[str, Any]:
     reports = []
     for new_tokens in (WARM_UP_TOKENS, *[options.new_tokens] * options.repeats):
-        report = await client.measure(
-            concurrency=streams, requests=streams, prompt_tokens=options.prompt_tokens, new_tokens=new_tokens
-        )
+        report = await client.keep_busy(streams, [Lengths(options.prompt_tokens, new_tokens)] * streams)
         if report.failed:
             raise RuntimeError(report.first_error)
         reports.append(report)

@@ -9,6 +9,7 @@
 #include "engine/loading.h"
 #include "engine/validation.h"
 #include "halfweight/step_bench.h"
+#include "model/model.h"
 
 namespace halfweight {
 namespace {
@@ -121,6 +122,13 @@ StepBench::StepBench(const ModelSource& source, EngineOptions options, StepWorkl
     : workload_(std::move(workload)) {
   check_workload(workload_);
   for (const std::vector<StepPart>& parts : workload_.steps) raise_limits(options, parts);
+  const int context = open_model(source, options).max_positions;
+  for (const std::vector<StepPart>& parts : workload_.steps) {
+    for (const StepPart& part : parts) {
+      const int length = part.cached + part.tokens;
+      require(length <= context, "a request's length", length, "at most the model's context, ", context);
+    }
+  }
   if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
   bytes_per_second_ =
       resolve_device(options.device) == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();

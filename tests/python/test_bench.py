@@ -27,6 +27,9 @@ def is_portable(device_name):
         (["bench", "attention"], "only the GPU's kernels"),
         (["bench", "attention", "--kv-heads", 3], "a divisor of the 4 heads"),
         (["bench", "attention", "--context", "1k"], "--context is '1k'"),
+        (["bench", "step", "--step", "4x@9"], "--step has the part '4x@9'"),
+        (["bench", "step", "--step", "0x1"], "the number of requests is 0"),
+        (["bench", "step", "--step", "2@511"], "a request's length is 513"),
         (["bench", "linear", "--paths"], "the CPU has no paths"),
         (["bench", "decode", "--without", "dispatch"], "the CPU has no techniques"),
         (["bench", "decode", "--without", "persistent"], "the CPU has no techniques"),
@@ -41,6 +44,32 @@ def is_portable(device_name):
 def test_what_cannot_be_done_is_refused(tiny_model, command, cache, arguments, message):
     assert message in command.error(*arguments, tiny_model, "--device", "cpu")
     assert not (cache / "halfweight").exists()
+
+
+def test_bench_step_times_and_profiles_mixed_steps(tiny_model, command, device):
+    arguments = [
+        "bench",
+        "step",
+        tiny_model,
+        "--step",
+        "3x1@40+20@7,9",
+        "--seconds",
+        0,
+        "--device",
+        device,
+        "--profile",
+    ]
+    mixed, prompt = command.json(*arguments)["steps"]
+    assert [(step["step"], step["tokens"], step["repeats"]) for step in (mixed, prompt)] == [
+        ("3x1@40+20@7", 23, 2),
+        ("9", 9, 2),
+    ]
+    attention = [next(p for p in step["phases"] if p["name"] == "attention") for step in (mixed, prompt)]
+    pairs = 3 * 41 + sum(range(8, 28)), sum(range(1, 10))
+    assert attention[0]["operations"] / attention[1]["operations"] == pytest.approx(pairs[0] / pairs[1])
+    assert attention[0]["floor_microseconds"] / attention[1]["floor_microseconds"] == pytest.approx((3 * 41 + 27) / 9)
+    assert sum(phase["operations"] for phase in mixed["phases"]) == pytest.approx(mixed["operations"])
+    assert "The phases of 3x1@40+20@7" in command.output(*arguments)
 
 
 def test_a_missing_package_is_named(tiny_model, command, monkeypatch):

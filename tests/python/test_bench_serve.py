@@ -1,4 +1,6 @@
+import itertools
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ import pytest
 
 from halfweight import AsyncLLM
 from halfweight.bench.load_generator import Latency
+from halfweight.bench.traffic import chat_lengths, poisson_arrivals
 from scripted import FAULT, ScriptedLLM
 from serving import server_thread
 
@@ -33,6 +36,28 @@ def test_it_loads_a_url_within_its_bounds(command, tiny_model):
         assert "context length" in command.error(*bench, "--prompt-tokens", 1000)
 
 
+def test_requests_arrive_at_a_rate_and_runs_are_drawn_together(command, tiny_model, tmp_path):
+    with server_thread(AsyncLLM(tiny_model, device="cpu")) as server:
+        bench = ["bench", "serve", "--url", server.url, *WORKLOAD]
+        report = command.json(*bench, "--rate", "50,400", "--requests", 12)
+        for run in report["runs"]:
+            assert (run["concurrency"], run["requests"], run["failed"], run["output_tokens"]) == (None, 12, 0, 72)
+            assert run["seconds"] > next(itertools.islice(poisson_arrivals(run["rate"]), 11, None))
+        (saved := tmp_path / "$other$.json").write_text(json.dumps(report), encoding="utf-16")
+        chart = tmp_path / "chart.svg"
+        table = command.output(*bench, "--rate", 0.001, "--max-seconds", 1, "--plot", chart, "--against", saved)
+        assert table.splitlines()[-1].split()[:3] == ["0.001", "1", "0"]
+        assert "other" in chart.read_text()
+
+
+def test_traffic_is_the_same_every_time_and_as_described():
+    lengths = list(itertools.islice(chat_lengths(), 4000))
+    assert lengths[:10] == list(itertools.islice(chat_lengths(), 10))
+    assert [statistics.fmean(each) for each in zip(*lengths, strict=True)] == pytest.approx([300, 230], rel=0.05)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(itertools.islice(poisson_arrivals(20), 4000))]
+    assert (statistics.fmean(gaps), statistics.stdev(gaps)) == pytest.approx((0.05, 0.05), rel=0.05)
+
+
 def test_failed_requests_are_counted_and_not_timed(command, tiny_model):
     llm = ScriptedLLM(tiny_model)
     turns = iter([False, False, True])
@@ -46,6 +71,14 @@ def test_failed_requests_are_counted_and_not_timed(command, tiny_model):
 def test_bad_options_are_named(command, tmp_path):
     assert "--url" in command.error("bench", "serve")
     assert "--concurrency" in command.error("bench", "serve", tmp_path, "--concurrency", 0)
+    for options, message in [
+        (["--rate", "nan"], "--rate is 'nan'"),
+        (["--rate", 1, "--concurrency", 1], "one of --concurrency and --rate"),
+        (["--lengths", "chat", "--new-tokens", 5], "leave out"),
+        (["--against", tmp_path], "give --plot"),
+        (["--against", tmp_path / "none.json", "--plot", tmp_path / "chart.png"], "none.json, which cannot be read"),
+    ]:
+        assert message in command.error("bench", "serve", tmp_path, *options)
     assert "config.json" in command.error("bench", "serve", tmp_path)
 
 

@@ -14,8 +14,10 @@ from typing import Any, Self
 import aiohttp
 
 from halfweight.base.progress import Progress, no_progress
+from halfweight.bench.traffic import Lengths, poisson_arrivals
 from halfweight.errors import Error, first_line
 
+MOST_STREAMS = 4096
 _TOKEN_IDS = range(10, 256)  # Ids that every vocabulary has.
 
 
@@ -54,7 +56,9 @@ class Latency:
 
 @dataclass
 class LoadReport:
-    concurrency: int
+    concurrency: int | None
+    rate: float | None
+    """Requests a second that were offered. A run has either this or a `concurrency`."""
     requests: int
     failed: int
     first_error: str | None
@@ -65,6 +69,27 @@ class LoadReport:
     first_token_ms: Latency | None
     between_tokens_ms: Latency | None
     request_ms: Latency | None
+
+    @classmethod
+    def of(
+        cls, traces: Sequence[Trace], seconds: float, *, concurrency: int | None = None, rate: float | None = None
+    ) -> Self:
+        good = [trace for trace in traces if trace.error is None]
+        tokens = sum(trace.output_tokens for trace in good)
+        return cls(
+            concurrency=concurrency,
+            rate=rate,
+            requests=len(traces),
+            failed=len(traces) - len(good),
+            first_error=next((trace.error for trace in traces if trace.error), None),
+            seconds=seconds,
+            output_tokens=tokens,
+            tokens_per_second=tokens / seconds,
+            requests_per_second=len(good) / seconds,
+            first_token_ms=Latency.of([trace.chunks[0] - trace.sent for trace in good]),
+            between_tokens_ms=Latency.of([gap for trace in good for gap in trace.gaps()]),
+            request_ms=Latency.of([trace.chunks[-1] - trace.sent for trace in good]),
+        )
 
 
 def random_prompt(length: int) -> list[int]:
@@ -122,43 +147,50 @@ class Client:
             trace.error = first_line(error)
         return trace
 
-    async def measure(
+    async def keep_busy(
         self,
-        *,
         concurrency: int,
-        requests: int,
-        prompt_tokens: int,
-        new_tokens: int,
+        requests: Sequence[Lengths],
         max_seconds: float = math.inf,
         progress: Progress = no_progress,
     ) -> LoadReport:
-        """Keeps `concurrency` requests in flight, until `requests` were sent or `max_seconds` have passed."""
+        """Keeps `concurrency` requests in flight, until all were sent or `max_seconds` have passed."""
         traces: list[Trace] = []
-        tickets = iter(range(requests))
+        unsent = iter(requests)
         start = time.perf_counter()
 
         async def user() -> None:
-            while time.perf_counter() - start < max_seconds and next(tickets, None) is not None:
-                traces.append(await self.complete(random_prompt(prompt_tokens), new_tokens))
-                progress(f"{concurrency} streams", len(traces), requests)
+            while time.perf_counter() - start < max_seconds and (lengths := next(unsent, None)):
+                traces.append(await self.complete(random_prompt(lengths.prompt), lengths.output))
+                progress(f"{concurrency} streams", len(traces), len(requests))
 
         await asyncio.gather(*(user() for _ in range(concurrency)))
-        seconds = time.perf_counter() - start
-        good = [trace for trace in traces if trace.error is None]
-        tokens = sum(trace.output_tokens for trace in good)
-        return LoadReport(
-            concurrency=concurrency,
-            requests=len(traces),
-            failed=len(traces) - len(good),
-            first_error=next((trace.error for trace in traces if trace.error), None),
-            seconds=seconds,
-            output_tokens=tokens,
-            tokens_per_second=tokens / seconds,
-            requests_per_second=len(good) / seconds,
-            first_token_ms=Latency.of([trace.chunks[0] - trace.sent for trace in good]),
-            between_tokens_ms=Latency.of([gap for trace in good for gap in trace.gaps()]),
-            request_ms=Latency.of([trace.chunks[-1] - trace.sent for trace in good]),
-        )
+        return LoadReport.of(traces, time.perf_counter() - start, concurrency=concurrency)
+
+    async def offer(
+        self, rate: float, requests: Sequence[Lengths], max_seconds: float = math.inf, progress: Progress = no_progress
+    ) -> LoadReport:
+        """Sends requests as a Poisson process, however slowly they are answered, for at most `max_seconds`.
+
+        A request's latency counts from when it was due, so a client that falls behind cannot flatter the server.
+        """
+        traces: list[Trace] = []
+        streams = asyncio.Semaphore(MOST_STREAMS)
+        start = time.perf_counter()
+
+        async def send(lengths: Lengths, due: float) -> None:
+            traces.append(await self.complete(random_prompt(lengths.prompt), lengths.output, Trace(sent=due)))
+            streams.release()
+            progress(f"{rate:g} requests/s", len(traces), len(requests))
+
+        async with asyncio.TaskGroup() as tasks:
+            for lengths, arrival in zip(requests, poisson_arrivals(rate), strict=False):
+                if max(arrival, time.perf_counter() - start) > max_seconds:
+                    break
+                await asyncio.sleep(start + arrival - time.perf_counter())
+                await streams.acquire()
+                tasks.create_task(send(lengths, start + arrival))
+        return LoadReport.of(traces, time.perf_counter() - start, rate=rate)
 
 
 def _note(chunk: dict[str, Any], trace: Trace) -> None:

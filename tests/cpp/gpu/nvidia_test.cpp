@@ -2,9 +2,11 @@
 #include <gmock/gmock.h>
 
 #include <cstdlib>
+#include <thread>
 
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/runtime/nvidia/driver.h"
+#include "backend/gpu/runtime/nvidia/driver_api.h"
 #include "backend/timing.h"
 #include "gpu/player.h"
 
