@@ -63,6 +63,36 @@ void run_without_a_pool() {
   require(std::cmp_equal(gpu::peak_bytes() - before, to.bytes()), "memory is counted");
 }
 
+using GpuContext = GpuTest;
+
+// This is how a `DeviceScope` visits another GPU than the thread's own.
+TEST_F(GpuContext, IsPushedAndPoppedWithoutATrace) {
+  CUcontext primary = gpu::primary_context(context().ordinal());
+  std::thread([&] {
+    const auto current = [] {
+      CUcontext found = nullptr;
+      gpu::driver_function<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent", 12000)(&found);
+      return found;
+    };
+    ASSERT_TRUE(gpu::push_context(primary));
+    EXPECT_EQ(gpu::download(gpu::upload(std::vector{7}, stream()).data(), 1, stream()).front(), 7);
+    EXPECT_EQ(current(), primary);
+    gpu::pop_context();
+    EXPECT_EQ(current(), nullptr);
+  }).join();
+}
+
+TEST_F(GpuContext, HasHalvesThatShareItsMultiprocessors) {
+  if (context().halves().empty()) GTEST_SKIP() << "the driver cannot divide this GPU";
+  int multiprocessors = 0;
+  for (gpu::Context* half : context().halves()) {
+    multiprocessors += half->device().multiprocessors;
+    const gpu::OwnedStream own(*half);
+    EXPECT_EQ(gpu::download(gpu::upload(std::vector{7}, stream()).data(), 1, own.get()).front(), 7);
+  }
+  EXPECT_EQ(multiprocessors, context().device().multiprocessors);
+}
+
 using GpuMemoryDeathTest = GpuTest;
 
 // A process chooses its allocator once, so this takes a new one.
