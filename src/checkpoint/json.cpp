@@ -75,10 +75,15 @@ struct JsonObject::Node {
   std::string origin;
   /// The keys that lead here, each followed by a dot.
   std::string prefix;
+  std::shared_ptr<const Json> defaults;
 
+  [[nodiscard]] const std::shared_ptr<const Json>& holder(const std::string& key) const {
+    return defaults && !value->contains(key) ? defaults : value;
+  }
   [[nodiscard]] const Json* member(const std::string& key) const {
-    const auto found = value->find(key);
-    return found == value->end() || found->is_null() ? nullptr : &*found;
+    const Json& object = *holder(key);
+    const auto found = object.find(key);
+    return found == object.end() || found->is_null() ? nullptr : &*found;
   }
 };
 
@@ -106,6 +111,14 @@ JsonObject JsonObject::read(const std::filesystem::path& path) {
   return parse(file.characters(0, std::min(file.size(), kMaxJsonBytes + 1)), text(path));
 }
 
+JsonObject JsonObject::with_defaults(std::string_view defaults) const {
+  auto merged = std::make_shared<Json>(Json::parse(defaults));
+  if (node_->defaults) merged->update(*node_->defaults);
+  return JsonObject(std::make_shared<Node>(Node{node_->value, node_->origin, node_->prefix, std::move(merged)}));
+}
+
+bool JsonObject::has_default(const std::string& key) const { return node_->defaults && node_->defaults->contains(key); }
+
 bool JsonObject::contains(const std::string& key) const { return node_->value->contains(key); }
 
 bool JsonObject::is_set(const std::string& key) const {
@@ -128,7 +141,7 @@ JsonObject JsonObject::object(const std::string& key) const {
   const Json* value = node_->member(key);
   if (value != nullptr && !value->is_object()) refuse(key, text("where an object belongs", kCorrectIt));
   return JsonObject(std::make_shared<Node>(Node{
-      .value = value != nullptr ? std::shared_ptr<const Json>(node_->value, value)
+      .value = value != nullptr ? std::shared_ptr<const Json>(node_->holder(key), value)
                                 : std::make_shared<const Json>(Json::value_t::object),
       .origin = node_->origin,
       .prefix = node_->prefix + key + ".",
@@ -149,6 +162,7 @@ template std::optional<std::int64_t> JsonObject::find(const std::string&) const;
 template std::optional<double> JsonObject::find(const std::string&) const;
 template std::optional<std::string> JsonObject::find(const std::string&) const;
 template std::optional<std::vector<std::int64_t>> JsonObject::find(const std::string&) const;
+template std::optional<std::vector<double>> JsonObject::find(const std::string&) const;
 template std::optional<std::vector<std::string>> JsonObject::find(const std::string&) const;
 
 int JsonObject::integer(const std::string& key, int least, int most, std::optional<int> fallback) const {
@@ -173,7 +187,8 @@ std::string JsonObject::patched(const JsonObject& patch) const {
 }
 
 void JsonObject::refuse(const std::string& key, std::string_view problem) const {
-  const std::string value = contains(key) ? shortened(ascii(node_->value->at(key))) : "missing";
+  std::string value = contains(key) ? shortened(ascii(node_->value->at(key))) : "missing";
+  if (!contains(key) && node_->member(key) != nullptr) value += " and so " + shortened(ascii(*node_->member(key)));
   throw Error(text(node_->origin, ": ", shown(node_->prefix + key), " is ", value, ", ", problem));
 }
 

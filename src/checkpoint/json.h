@@ -22,7 +22,12 @@ class JsonObject {
   static JsonObject parse(std::string_view json, std::string origin);
   static JsonObject read(const std::filesystem::path& path);
 
-  /// Whether the key is there, even with null.
+  /// Returns this object with the members of the JSON text `defaults` standing in for those that it lacks.
+  /// Defaults that it has already come first.
+  [[nodiscard]] JsonObject with_defaults(std::string_view defaults) const;
+  [[nodiscard]] bool has_default(const std::string& key) const;
+
+  /// Whether the file has the key, even with null.
   [[nodiscard]] bool contains(const std::string& key) const;
   /// Whether the key holds something other than null, false, {} or [].
   [[nodiscard]] bool is_set(const std::string& key) const;
@@ -32,7 +37,7 @@ class JsonObject {
   [[nodiscard]] JsonObject object(const std::string& key) const;
 
   /// A member's value, or nothing if it is absent or null. `T` is `bool`, `std::int64_t`, `double`, `std::string`, or a
-  /// vector of integers or of strings. Where a vector is asked for, a lone value counts as a list of one.
+  /// vector of one of the last three. Where a vector is asked for, a lone value counts as a list of one.
   template <typename T>
   [[nodiscard]] std::optional<T> find(const std::string& key) const;
 

@@ -35,19 +35,62 @@ bool same_values(const Checkpoint& checkpoint, const std::string& first, const s
   return same;
 }
 
-// A base model, such as OPTModel in place of OPTForCausalLM, is saved without the prefix "model." on its names.
-void settle_prefix(const Checkpoint& checkpoint, ModuleNames& names) {
-  const std::size_t length = names.optional_prefix.size();
-  if (length == 0 || !checkpoint.contains(text(names.blocks.substr(length), "0.", names.down, ".weight"))) return;
-  for (std::string* name :
-       {&names.embedding, &names.positions, &names.project_in, &names.project_out, &names.final_norm, &names.blocks}) {
-    name->erase(0, length);
+void settle_prefixes(const Checkpoint& checkpoint, ModuleNames& names) {
+  constexpr std::size_t kLength = std::string_view("model.").size();
+  for (const OtherPrefixes& prefixes : names.other_prefixes) {
+    if (!checkpoint.contains(text(prefixes.model, names.blocks.substr(kLength), "0.", names.query, ".weight")))
+      continue;
+    for (std::string* name : {&names.embedding, &names.positions, &names.project_in, &names.project_out,
+                              &names.final_norm, &names.blocks}) {
+      if (!name->empty()) name->replace(0, kLength, prefixes.model);
+    }
+    names.head.insert(0, prefixes.head);
+    return;
   }
+}
+
+// Puts first the names under which the checkpoint has its experts. If it has none, the usual ones are reported missing.
+void settle_experts(const Checkpoint& checkpoint, Decoder& decoder) {
+  const auto layer = std::ranges::find(decoder.layers, true, &Layer::has_experts);
+  if (layer == decoder.layers.end()) return;
+  for (ExpertNames& names : decoder.mixture.names) {
+    const std::string tensor =
+        expert_tensor(decoder, names, static_cast<int>(layer - decoder.layers.begin()), 0, names.down);
+    if (!checkpoint.contains(tensor)) continue;
+    // Quantized experts always have a row for each output, since their groups lie along the rows.
+    if (names.layout == TensorLayout::kExpertsTransposed && checkpoint.info(tensor).quantization) {
+      names.layout = TensorLayout::kExperts;
+    }
+    std::swap(names, decoder.mixture.names.front());
+    return;
+  }
+}
+
+// `length` is the context that was asked for, or 0 for the default.
+void settle_context(int length, Decoder& decoder) {
+  if (!decoder.long_context) return;
+  const LongContext& longer = *decoder.long_context;
+  if (length == 0) {
+    decoder.notices.push_back(text("the context is the model's original ", decoder.max_positions, " tokens; ",
+                                   "--max-model-len gives up to ", longer.max_positions,
+                                   ", with a RoPE that suits short texts a little less"));
+  }
+  if (length <= decoder.max_positions) return;
+  decoder.notices.push_back(text("--max-model-len is above the model's original ", decoder.max_positions,
+                                 " tokens, so short requests also get its RoPE for long contexts"));
+  decoder.max_positions = std::min(length, longer.max_positions);
+  decoder.ropes.front() = longer.rope(decoder.max_positions);
+}
+
+// What the names of all the decoder's tensors begin with, apart from the head's.
+std::string decoder_prefix(const ModuleNames& names) {
+  const std::string common(names.blocks.begin(), std::ranges::mismatch(names.blocks, names.embedding).in1);
+  return common.substr(0, common.rfind('.') + 1);
 }
 
 // Tied weights may be saved under the embedding's name, the head's, or both. If both are saved and they differ, the
 // head was trained separately and is used, as transformers does.
-void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vector<std::string>& notices) {
+void settle_tied_head(const Checkpoint& checkpoint, const JsonObject& config, Decoder& decoder) {
   ModuleNames& names = decoder.names;
   const std::string embedding = names.embedding + ".weight";
   const std::string head = names.head + ".weight";
@@ -56,7 +99,9 @@ void settle_tied_head(const Checkpoint& checkpoint, Decoder& decoder, std::vecto
     names.embedding = names.head;
   } else if (!same_values(checkpoint, embedding, head)) {
     decoder.tied_head = false;
-    notices.push_back(text("config.json ties the head to the embedding, but ", head, " differs from it and is used"));
+    if (!config.is_set("tie_word_embeddings")) return;
+    decoder.notices.push_back(
+        text("config.json ties the head to the embedding, but ", head, " differs from it and is used"));
   }
 }
 
@@ -86,11 +131,10 @@ bool is_zero_bias(const Checkpoint& checkpoint, const TensorInfo& tensor, const 
 // An unused tensor inside the decoder is refused, since the config then describes a different model. A tensor outside
 // it, such as a value head from fine-tuning, cannot change the logits.
 void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTensor>& planned, const Decoder& decoder,
-                     std::vector<std::string>& notices) {
+                     const std::string& root, std::vector<std::string>& notices) {
   const ModuleNames& names = decoder.names;
   std::set<std::string> used = {names.head + ".weight"};
   for (const PlannedTensor& tensor : planned) used.insert(tensor.name);
-  const std::string root = names.blocks.substr(0, names.blocks.find('.') + 1);
 
   std::vector<std::string> outside;
   for (const SafetensorsFile& shard : checkpoint.files()) {
@@ -100,7 +144,7 @@ void check_unplanned(const Checkpoint& checkpoint, const std::vector<PlannedTens
       if (is_zero_bias(checkpoint, tensor.info, used)) continue;
       if (name.starts_with(root) || name.starts_with(names.head + ".")) {
         throw Error(text("the checkpoint has tensor ", shown(name), ", but the config describes a ", decoder.family,
-                         " model of ", decoder.windows.size(), " layers without it", kCheckConfig));
+                         " model of ", decoder.layers.size(), " layers without it", kCheckConfig));
       }
       outside.push_back(name);
     }
@@ -116,7 +160,8 @@ void note_rounding(const Checkpoint& checkpoint, const std::vector<PlannedTensor
   std::set<std::string_view> rounded;
   for (const PlannedTensor& tensor : planned) {
     const ElementType type = checkpoint.info(tensor.name).type;
-    if (tensor.shape.size() == 2 && type != element_type(dtype)) rounded.insert(long_name(type));
+    const bool is_matrix = tensor.role != TensorRole::kNorm && tensor.role != TensorRole::kBias;
+    if (is_matrix && type != element_type(dtype)) rounded.insert(long_name(type));
   }
   for (const std::string_view type : rounded) {
     notices.push_back(text("the checkpoint's ", type, " weights run in ", long_name(element_type(dtype))));
@@ -144,39 +189,50 @@ void assign_activations(Model& model, Activations asked) {
   }
 }
 
-}  // namespace
-
-CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype) {
+CheckpointModel open_for_context(const std::filesystem::path& folder, DType dtype, int context) {
   const JsonObject config = read_config(folder);
   Decoder decoder = describe_decoder(config);
   const auto checkpoint = std::make_shared<const Checkpoint>(folder);
 
+  settle_context(context, decoder);
+  settle_prefixes(*checkpoint, decoder.names);
+  const std::string root = decoder_prefix(decoder.names);
+  settle_experts(*checkpoint, decoder);
+  settle_tied_head(*checkpoint, config, decoder);
+
   Model model{.family = decoder.family, .tensors = checkpoint, .max_positions = decoder.max_positions};
   model.notices = decoder.notices;
-  settle_prefix(*checkpoint, decoder.names);
-  settle_tied_head(*checkpoint, decoder, model.notices);
+  model.declares_fp8_activations = read_quantization(config).value_or(QuantizationConfig{}).has_fp8_activations;
   model.plan = make_plan(decoder, DType::kBFloat16);
   const std::vector<PlannedTensor> planned = tensors_of(model.plan);
   check_planned(*checkpoint, planned);
-  check_unplanned(*checkpoint, planned, decoder, model.notices);
+  check_unplanned(*checkpoint, planned, decoder, root, model.notices);
   assign_quantization(model.plan, *checkpoint, model.notices);
   // The tensors decide, not the config's `dtype` or `torch_dtype`, which converters often leave stale.
   model.plan.dtype = dtype == DType::kAuto ? stored_dtype(*checkpoint, planned) : dtype;
   note_rounding(*checkpoint, planned, model.plan.dtype, model.notices);
 
-  const std::vector configs = {read_generation_config(folder), config};
+  const std::vector configs = {read_generation_config(folder), config, config.object("text_config")};
   model.eos_token_ids = special_tokens(configs, "eos_token_id", decoder.vocab_size);
   const std::vector<Token> starts = special_tokens(configs, "bos_token_id", decoder.vocab_size);
   if (!starts.empty()) model.bos_token_id = starts.front();
   return {std::move(model), checkpoint};
 }
 
-Model open_model(const ModelSource& source, DType dtype) {
-  return source.generator ? source.generator->open(dtype) : open_checkpoint(source.name, dtype).model;
+Model open_source(const ModelSource& source, DType dtype, int context) {
+  return source.generator ? source.generator->open(dtype) : open_for_context(source.name, dtype, context).model;
 }
 
+}  // namespace
+
+CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype) {
+  return open_for_context(folder, dtype, 0);
+}
+
+Model open_model(const ModelSource& source, DType dtype) { return open_source(source, dtype, 0); }
+
 Model open_model(const ModelSource& source, const EngineOptions& options) {
-  Model model = open_model(source, options.dtype);
+  Model model = open_source(source, options.dtype, options.max_model_len);
   assign_storage(model.plan, storage_of(options));
   assign_activations(model, options.activations);
   if (options.kv_cache_dtype == KvCacheDType::kFp8) {

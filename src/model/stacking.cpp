@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/portable.h"
@@ -17,27 +18,71 @@ constexpr std::int64_t kValuesPerRead = 1 << 18;
 // GPTQ and AWQ store matrices transposed, where this many rows fill a cache line.
 constexpr std::int64_t kQuantizedRowsPerRead = 128;
 
-// Some rows of one part. `out_row` is where they go among the rows that were asked for.
+// A cache line of a transposed read's output has a value from each of this many stored rows.
+constexpr std::int64_t kStoredRowsPerTransposition = 32;
+
+// Some rows of one part. `first_row` is counted in the part's tensor. `out_row` is where they go among the rows that
+// were asked for.
 struct Piece {
   const MatrixPart* part;
   std::int64_t first_row;
   std::int64_t rows;
   std::int64_t out_row;
+
+  // The rows of the tensor from its first row to its last.
+  [[nodiscard]] std::int64_t span() const { return ((rows - 1) * part->row_stride) + 1; }
 };
 
-// Splits a range of a stack's rows into pieces, and calls `read` for each, on all threads.
-void for_each_piece(const PlannedMatrix& matrix, std::int64_t first_row, std::int64_t rows, std::int64_t rows_per_read,
-                    const std::function<void(const Piece&)>& read) {
+// Splits a range of a stack's rows into pieces.
+std::vector<Piece> pieces_of(const PlannedMatrix& matrix, std::int64_t first_row, std::int64_t rows,
+                             std::int64_t rows_per_read) {
   std::vector<Piece> pieces;
   std::int64_t part_start = 0;
   for (const MatrixPart& part : matrix.parts) {
     const std::int64_t end = std::min(part_start + part.rows, first_row + rows);
     for (std::int64_t row = std::max(first_row, part_start); row < end; row += rows_per_read) {
-      pieces.push_back({&part, part.first_row + row - part_start, std::min(rows_per_read, end - row), row - first_row});
+      pieces.push_back({&part, part.first_row + ((row - part_start) * part.row_stride),
+                        std::min(rows_per_read, end - row), row - first_row});
     }
     part_start += part.rows;
   }
+  return pieces;
+}
+
+void for_each_piece(const std::vector<Piece>& pieces, const std::function<void(const Piece&)>& read) {
   parallel_for(std::ssize(pieces), [&](std::int64_t i) { read(pieces[i]); });
+}
+
+// `values` has the piece's span of rows. Leaves only the piece's own rows.
+template <typename Value>
+void keep_own_rows(const Piece& piece, std::vector<Value>& values) {
+  const std::int64_t width = std::ssize(values) / piece.span();
+  for (std::int64_t row = 1; piece.part->row_stride > 1 && row < piece.rows; ++row) {
+    std::copy_n(values.begin() + (row * piece.part->row_stride * width), width, values.begin() + (row * width));
+  }
+  values.resize(piece.rows * width);
+}
+
+// Each stored row of an expert is a column of the result. Threads share those out, since a piece needs them all.
+void read_transposed(const TensorSource& source, const std::vector<Piece>& pieces, std::int64_t columns, DType dtype,
+                     std::span<Half> out) {
+  const std::int64_t bands = ceil_div(columns, kStoredRowsPerTransposition);
+  parallel_for(std::ssize(pieces) * bands, [&](std::int64_t task) {
+    const Piece& piece = pieces[task / bands];
+    const std::int64_t first_column = task % bands * kStoredRowsPerTransposition;
+    const std::int64_t expert_rows = source.info(piece.part->weight).shape.back();
+    const Region region{.first_row = (piece.first_row / expert_rows * columns) + first_column,
+                        .rows = std::min(kStoredRowsPerTransposition, columns - first_column),
+                        .first_column = piece.first_row % expert_rows,
+                        .columns = piece.span()};
+    std::vector<Half> stored(region.rows * region.columns);
+    source.read_region(piece.part->weight, region, dtype, stored.data());
+    for (std::int64_t row = 0; row < piece.rows; ++row) {
+      Half* const to = &out[((piece.out_row + row) * columns) + first_column];
+      for (std::int64_t i = 0; i < region.rows; ++i)
+        to[i] = stored[(i * region.columns) + (row * piece.part->row_stride)];
+    }
+  });
 }
 
 // Copies a value for each of a part's groups to each of the stack's groups that lies within it.
@@ -72,14 +117,32 @@ const char* merge(Quantization& stack, const std::optional<Quantization>& part) 
   return nullptr;
 }
 
+// Returns why a back end cannot run a matrix of this role as it is quantized, or else null.
+const char* obstacle_in_role(const PlannedMatrix& matrix, const Quantization& quantization) {
+  if (matrix.is_table()) return "it is a table, whose rows are looked up";
+  if (matrix.role == MatrixRole::kRouter) return "it is a router";
+  if (matrix.holds_experts() && !quantization.column_order.empty()) return "its experts reorder their columns";
+  return nullptr;
+}
+
 }  // namespace
 
 void PlannedMatrix::read_rows(const TensorSource& source, std::int64_t first_row, DType dtype,
                               std::span<Half> out) const {
+  const std::int64_t rows = std::ssize(out) / columns;
+  if (parts.front().layout == TensorLayout::kExpertsTransposed) {
+    read_transposed(source, pieces_of(*this, first_row, rows, rows), columns, dtype, out);
+    return;
+  }
   const auto rows_per_read = ceil_div<std::int64_t>(kValuesPerRead, columns);
-  for_each_piece(*this, first_row, std::ssize(out) / columns, rows_per_read, [&](const Piece& piece) {
-    const Region region{.first_row = piece.first_row, .rows = piece.rows, .columns = columns};
-    source.read_region(piece.part->weight, region, dtype, &out[piece.out_row * columns]);
+  for_each_piece(pieces_of(*this, first_row, rows, rows_per_read), [&](const Piece& piece) {
+    const Region region{.first_row = piece.first_row, .rows = piece.span(), .columns = columns};
+    Half* const to = &out[piece.out_row * columns];
+    if (piece.part->row_stride == 1) return source.read_region(piece.part->weight, region, dtype, to);
+    std::vector<Half> values(region.rows * columns);
+    source.read_region(piece.part->weight, region, dtype, values.data());
+    keep_own_rows(piece, values);
+    std::ranges::copy(values, to);
   });
 }
 
@@ -97,9 +160,12 @@ void PlannedMatrix::read_quantized(const TensorSource& source, std::int64_t firs
   out.levels.resize(rows * columns);
   out.scales.resize(rows * groups);
   out.zero_points.resize(stack.has_zero_points ? rows * groups : 0);
-  for_each_piece(*this, first_row, rows, kQuantizedRowsPerRead, [&](const Piece& piece) {
+  for_each_piece(pieces_of(*this, first_row, rows, kQuantizedRowsPerRead), [&](const Piece& piece) {
     const Quantization& part = source.info(piece.part->weight).quantization.value();
-    QuantizedRows read = source.read_quantized(piece.part->weight, piece.first_row, piece.rows);
+    QuantizedRows read = source.read_quantized(piece.part->weight, piece.first_row, piece.span());
+    keep_own_rows(piece, read.levels);
+    keep_own_rows(piece, read.scales);
+    keep_own_rows(piece, read.zero_points);
     std::ranges::copy(read.levels, &out.levels[piece.out_row * columns]);
     spread(read.scales, part, stack, columns, &out.scales[piece.out_row * groups]);
     if (!stack.has_zero_points) return;
@@ -110,12 +176,15 @@ void PlannedMatrix::read_quantized(const TensorSource& source, std::int64_t firs
 
 std::vector<float> PlannedMatrix::read_bias(const TensorSource& source) const {
   std::vector<float> bias;
+  std::string_view stored_name;
+  std::vector<float> stored;
   int part_start = 0;
   for (const MatrixPart& part : parts) {
     if (!part.bias.empty()) {
-      bias.resize(rows());
-      const std::vector<float> stored = source.read_vector(part.bias);
-      std::copy_n(stored.begin() + part.first_row, part.rows, bias.begin() + part_start);
+      if (bias.empty()) bias.resize(rows());
+      if (std::exchange(stored_name, part.bias) != part.bias) stored = source.read_vector(part.bias);
+      for (int row = 0; row < part.rows; ++row)
+        bias[part_start + row] = stored[part.first_row + (row * part.row_stride)];
     }
     part_start += part.rows;
   }
@@ -130,7 +199,7 @@ void assign_quantization(Plan& plan, const TensorSource& source, std::vector<std
       if (!stack) stack = source.info(part.weight).quantization;
     }
     if (!stack) continue;
-    const char* obstacle = matrix.is_table() ? "it is a table, whose rows are looked up" : nullptr;
+    const char* obstacle = obstacle_in_role(matrix, *stack);
     for (const MatrixPart& part : matrix.parts) {
       if (obstacle == nullptr) obstacle = merge(*stack, source.info(part.weight).quantization);
     }

@@ -26,6 +26,7 @@ using Json = nlohmann::json;
 /// Larger tensors get no data, and larger models no tensors, so that an input runs in milliseconds.
 inline constexpr double kMaxTensorBytes = 1 << 14;
 inline constexpr std::size_t kMaxPlannedLayers = 3;
+inline constexpr int kMaxPlannedExperts = 8;
 
 inline std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -56,7 +57,7 @@ inline void add_planned(const Json& config, Json& header) {
   if (header.erase("$plan") == 0) return;
   is_accepted([&] {
     const Decoder decoder = describe_decoder(JsonObject::parse(dump(config), kConfigName));
-    if (decoder.windows.size() > kMaxPlannedLayers) return;
+    if (decoder.layers.size() > kMaxPlannedLayers || decoder.mixture.experts > kMaxPlannedExperts) return;
     for (const PlannedTensor& tensor : tensors_of(make_plan(decoder, DType::kBFloat16))) {
       const std::vector<std::uint64_t> shape(tensor.shape.begin(), tensor.shape.end());
       header.emplace(tensor.name.substr(std::min(strip, tensor.name.size())), Json{{"dtype", dtype}, {"shape", shape}});

@@ -73,7 +73,7 @@ void read_tensor(const Checkpoint& checkpoint, const TensorInfo& info) {
   const std::int64_t columns = info.shape.empty() ? 1 : info.shape.back();
   const std::int64_t first_row = count / columns / 2;
   if (info.quantization) {
-    const QuantizedRows rows = checkpoint.read_quantized(info.name, first_row, info.shape.front() - first_row);
+    const QuantizedRows rows = checkpoint.read_quantized(info.name, first_row, (count / columns) - first_row);
     expect(std::ranges::equal(check_quantized(*info.quantization, rows, static_cast<int>(columns)),
                               std::span(values).subspan(first_row * columns)),
            "levels stand for the values", info.name);
@@ -87,12 +87,24 @@ void read_tensor(const Checkpoint& checkpoint, const TensorInfo& info) {
   }
 }
 
+void check_rope(const Rope& rope, int head_dim, int positions) {
+  expect(2 * std::ssize(rope.frequencies) <= head_dim, "RoPE stays within a head");
+  expect(std::isnormal(rope.scale), "constants are normal numbers");
+  for (const float frequency : rope.frequencies) {
+    expect(std::isfinite(frequency * static_cast<float>(positions)), "every angle is finite");
+  }
+}
+
 void check_decoder(const Decoder& decoder) {
   expect(decoder.heads % decoder.kv_heads == 0, "heads come in whole groups");
-  expect(2 * std::ssize(decoder.rope.frequencies) <= decoder.head_dim, "RoPE stays within a head");
-  expect(std::isnormal(decoder.rope.scale) && std::isnormal(decoder.norm_epsilon), "constants are normal numbers");
-  for (const float frequency : decoder.rope.frequencies) {
-    expect(std::isfinite(frequency * static_cast<float>(decoder.max_positions)), "every angle is finite");
+  expect(std::isnormal(decoder.norm_epsilon), "constants are normal numbers");
+  for (const Rope& rope : decoder.ropes) check_rope(rope, decoder.head_dim, decoder.max_positions);
+  if (const std::optional<LongContext>& longer = decoder.long_context) {
+    check_rope(longer->rope(longer->max_positions), decoder.head_dim, longer->max_positions);
+  }
+  for (const Layer& layer : decoder.layers) {
+    expect(layer.rope < decoder.ropes.size(), "a layer's RoPE exists");
+    expect(!layer.has_experts || decoder.mixture.chosen <= decoder.mixture.experts, "the chosen experts exist");
   }
 }
 

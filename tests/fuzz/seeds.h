@@ -100,7 +100,7 @@ inline std::vector<Json> model_seeds() {
   spec.vocab_size = 4;
   spec.max_positions = 16;
   std::vector<Json> seeds;
-  for (const char* family : test::kFamilies) {
+  for (const char* family : test::kAllFamilies) {
     spec.family = family;
     const Json plain = {{kConfigName, Json::parse(test::tiny_config(spec))}, {kWeightsName, {{"$plan", "BF16"}}}};
     for (const char* variant : kModelVariants) seeds.emplace_back(plain).merge_patch(Json::parse(variant));

@@ -24,6 +24,9 @@ struct Preset {
   double rope_base;
   DType dtype = DType::kBFloat16;
   bool tied_head = false;
+  /// With experts, `ffn_size` is the width of one.
+  int experts = 0, chosen = 0;
+  int window = 0;
 };
 
 // RoPE scaling is left out: it changes a table of constants, not the work of a step.
@@ -35,6 +38,9 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"mistral-7b", "mistral", 4096, 32, 32, 8, 128, 14336, 32768, 32768, 1e6},
     {"qwen2.5-7b", "qwen2", 3584, 28, 28, 4, 128, 18944, 152064, 32768, 1e6},
     {"qwen3-8b", "qwen3", 4096, 36, 32, 8, 128, 12288, 151936, 40960, 1e6},
+    {"qwen3-30b-a3b", "qwen3_moe", 2048, 48, 32, 4, 128, 768, 151936, 40960, 1e6, DType::kBFloat16, false, 128, 8},
+    {"gemma-3-12b", "gemma3_text", 3840, 48, 16, 8, 256, 15360, 262208, 131072, 1e6, DType::kBFloat16, true, 0, 0,
+     1024},
     {"opt-6.7b", "opt", 4096, 32, 32, 32, 128, 16384, 50272, 2048, 0, DType::kFloat16, true},
     {"opt-30b", "opt", 7168, 48, 56, 56, 128, 28672, 50272, 2048, 0, DType::kFloat16, true},
     {"opt-66b", "opt", 9216, 64, 72, 72, 128, 36864, 50272, 2048, 0, DType::kFloat16, true},
@@ -58,11 +64,15 @@ void resize(Preset& preset, std::string_view change) {
                                                {"ffn", &Preset::ffn_size},
                                                {"vocab", &Preset::vocab_size},
                                                {"kv_heads", &Preset::kv_heads},
-                                               {"head_dim", &Preset::head_dim}});
-  // OPT has no settings for the last two sizes, which follow from the others.
-  const auto sizes = std::span(kSizes).first(kSizes.size() - (preset.family == "opt" ? 2 : 0));
+                                               {"head_dim", &Preset::head_dim},
+                                               {"experts", &Preset::experts},
+                                               {"chosen", &Preset::chosen},
+                                               {"window", &Preset::window}});
   std::string known;
-  for (const auto& [name, size] : sizes) {
+  for (const auto& [name, size] : kSizes) {
+    // OPT has no settings for two sizes, which follow from the others.
+    const bool follows = preset.family == "opt" && (size == &Preset::kv_heads || size == &Preset::head_dim);
+    if (follows || preset.*size == 0) continue;
     known += text(known.empty() ? "" : ", ", name);
     if (!change.starts_with(text(name, "="))) continue;
     const std::string_view digits = change.substr(name.size() + 1);
@@ -93,9 +103,13 @@ std::string own_settings(const Preset& preset) {
   const std::string sizes = text(R"("num_hidden_layers": )", preset.layers, R"(, "vocab_size": )", preset.vocab_size,
                                  R"(, "max_position_embeddings": )", preset.max_positions);
   if (preset.family == "opt") return text(sizes, R"(, "ffn_dim": )", preset.ffn_size);
-  return text(sizes, R"(, "num_key_value_heads": )", preset.kv_heads, R"(, "head_dim": )", preset.head_dim,
-              R"(, "intermediate_size": )", preset.ffn_size, R"(, "rope_theta": )", preset.rope_base,
-              R"(, "sliding_window": null)");
+  const std::string mixture =
+      text(R"(, "num_experts": )", preset.experts, R"(, "num_experts_per_tok": )", preset.chosen,
+           R"(, "moe_intermediate_size": )", preset.ffn_size, R"(, "norm_topk_prob": true)");
+  return text(sizes, preset.experts > 0 ? mixture : "", R"(, "num_key_value_heads": )", preset.kv_heads,
+              R"(, "head_dim": )", preset.head_dim, R"(, "intermediate_size": )", preset.ffn_size,
+              R"(, "rope_theta": )", preset.rope_base, R"(, "sliding_window": )",
+              preset.window > 0 ? text(preset.window) : "null");
 }
 
 void check_mask(double sparsity, SyntheticMask mask) {

@@ -132,7 +132,8 @@ void add_tiny_values(std::uint64_t seed, double share, bool keep_zeros, DType dt
 SyntheticTensors::SyntheticTensors(std::span<const PlannedTensor> tensors, double sparsity, SyntheticMask mask)
     : mask_(mask) {
   for (const PlannedTensor& planned : tensors) {
-    Tensor& tensor = tensors_[planned.name] = {{planned.name, kStoredBFloat16, planned.shape}, planned.role};
+    Tensor& tensor = tensors_[planned.name] = {{planned.name, kStoredBFloat16, planned.shape}};
+    if (planned.role == TensorRole::kNorm) tensor.mean = kNormMean - planned.offset;
     for (const unsigned char letter : planned.name) tensor.seed = draw(tensor.seed, letter);
     if (planned.shape.size() != 2) continue;
 
@@ -173,10 +174,9 @@ void SyntheticTensors::read_rows(const std::string& name, std::int64_t first_row
 
 std::vector<float> SyntheticTensors::read_vector(const std::string& name) const {
   const Tensor& tensor = tensors_.at(name);
-  const double mean = tensor.role == TensorRole::kNorm ? kNormMean : 0;
   std::vector<float> values(tensor.info.shape.front());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    const auto value = static_cast<float>(mean + (kVectorDeviation * normal(draw(tensor.seed, i))));
+    const auto value = static_cast<float>(tensor.mean + (kVectorDeviation * normal(draw(tensor.seed, i))));
     values[i] = to_float(to_half(value, DType::kBFloat16), DType::kBFloat16);
   }
   return values;

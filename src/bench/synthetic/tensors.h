@@ -30,7 +30,8 @@ class SyntheticTensors : public TensorSource {
  private:
   struct Tensor {
     TensorInfo info;
-    TensorRole role = TensorRole::kBlockMatrix;
+    /// The mean of a vector's values.
+    double mean = 0;
     std::uint64_t seed = 0;
     double tiny_share = 0;
     /// For each column, the highest rank of magnitude that is pruned.

@@ -70,6 +70,9 @@ QuantizationConfig read_compressed_tensors_config(const JsonObject& section) {
     if (!group.is_set("weights")) continue;  // It quantizes only activations.
     check_format(section, group);
     config.schemes.push_back(read_scheme(group.object("weights")));
+    const JsonObject inputs = group.object("input_activations");
+    config.has_fp8_activations |=
+        read_name(inputs, "type", "") == "float" && inputs.find<double>("num_bits").value_or(8) == 8;
   }
   return config;
 }

@@ -5,9 +5,11 @@
 namespace halfweight {
 namespace {
 
-// The shape of a module's scales tells a scale for the tensor from one for each row.
+// All these forms round activations to FP8 too. The shape of a module's scales tells a scale for the tensor from one
+// for each row.
 QuantizationConfig tensor_or_row_scales() {
-  return {.schemes = {{.type = LevelType::kFp8, .block_rows = 0}, {.type = LevelType::kFp8, .block_rows = 1}}};
+  return {.schemes = {{.type = LevelType::kFp8, .block_rows = 0}, {.type = LevelType::kFp8, .block_rows = 1}},
+          .has_fp8_activations = true};
 }
 
 }  // namespace

@@ -39,6 +39,8 @@ struct QuantizationConfig {
   QuantizedLayout layout = QuantizedLayout::kRowMajor;
   /// Empty if no weights are quantized, as when only the KV cache is.
   std::vector<Scheme> schemes;
+  /// Whether the model was made to multiply its FP8 matrices by FP8 inputs.
+  bool has_fp8_activations = false;
 };
 
 /// How many levels an int32 packs.

@@ -48,7 +48,7 @@ Decoder describe_chatglm(const JsonObject& config) {
   decoder.hidden_size = decoder.embedding_size = config.integer("hidden_size", 1, kMaxWidth);
   decoder.ffn_size = config.integer("ffn_hidden_size", 1, kMaxWidth);
   decoder.vocab_size = config.integer("padded_vocab_size", 1, kMaxVocabulary);
-  decoder.windows.resize(config.integer("num_layers", 1, kMaxLayers));
+  decoder.layers.resize(config.integer("num_layers", 1, kMaxLayers));
   decoder.max_positions = config.integer("seq_length", 1, kMaxPositions, 2048);
   decoder.heads = config.integer("num_attention_heads", 1, kMaxHeads);
   decoder.kv_heads = config.integer("multi_query_group_num", 1, kMaxHeads, 1);
@@ -56,7 +56,7 @@ Decoder describe_chatglm(const JsonObject& config) {
   check_heads(config, "multi_query_group_num", "kv_channels", decoder);
   if (decoder.head_dim % 4 != 0) config.refuse("kv_channels", "but half of a head must be pairs; correct the file");
 
-  decoder.rope = {.frequencies = rope_frequencies(kDefaultRopeBase, decoder.head_dim / 2), .adjacent = true};
+  decoder.ropes.front() = {.frequencies = rope_frequencies(kDefaultRopeBase, decoder.head_dim / 2), .adjacent = true};
   decoder.norm_epsilon = static_cast<float>(config.positive("layernorm_epsilon", 1e-5));
   decoder.final_norm = config.find<bool>("post_layer_norm").value_or(true);
   decoder.attention_out_bias = decoder.ffn_bias = config.is_set("add_bias_linear");

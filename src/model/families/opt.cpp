@@ -22,7 +22,8 @@ ModuleNames opt_names() {
           .ffn_norm = "final_layer_norm",
           .up = "fc1",
           .down = "fc2",
-          .optional_prefix = "model.",
+          // A base model, OPTModel, is saved without the prefix.
+          .other_prefixes = {{}},
           .ignored = "decoder.version"};
 }
 
@@ -40,7 +41,7 @@ Decoder describe_opt(const JsonObject& config) {
   decoder.embedding_size = config.integer("word_embed_proj_dim", 1, kMaxWidth, decoder.hidden_size);
   decoder.ffn_size = config.integer("ffn_dim", 1, kMaxWidth);
   decoder.vocab_size = config.integer("vocab_size", 1, kMaxVocabulary);
-  decoder.windows.resize(config.integer("num_hidden_layers", 1, kMaxLayers));
+  decoder.layers.resize(config.integer("num_hidden_layers", 1, kMaxLayers));
   decoder.max_positions = config.integer("max_position_embeddings", 1, kMaxPositions, 2048);
   decoder.heads = decoder.kv_heads = config.integer("num_attention_heads", 1, kMaxHeads);
   if (decoder.hidden_size % decoder.heads != 0) {

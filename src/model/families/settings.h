@@ -1,7 +1,7 @@
 // The settings that several families spell alike.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -16,16 +16,11 @@ inline constexpr int kMaxHeads = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxVocabulary = 1 << 21;
 inline constexpr int kMaxPositions = 1 << 24;
+inline constexpr int kMaxExperts = 1024;
+inline constexpr int kMaxChosenExperts = 32;
 
 /// The end of the message that `JsonObject::refuse` gives for an unsupported setting.
 inline constexpr std::string_view kNotImplemented = "which halfweight does not implement; use a model without it";
-
-/// The values that transformers assumes for absent keys. An unset field is derived from the other sizes.
-struct FamilyDefaults {
-  int max_positions = 0;
-  std::optional<int> kv_heads;
-  std::optional<int> head_dim;
-};
 
 /// Refuses a config that sets the flag `key` to anything but `value`.
 void require_flag(const JsonObject& config, const std::string& key, bool value);
@@ -34,14 +29,34 @@ void require_flag(const JsonObject& config, const std::string& key, bool value);
 void check_heads(const JsonObject& config, const std::string& kv_heads_key, const std::string& head_dim_key,
                  const Decoder& decoder);
 
-/// Reads the sizes, norms, RoPE and head tying as Llama spells them. The caller adds biases and sliding windows.
-Decoder read_common_settings(const JsonObject& config, const FamilyDefaults& defaults);
+/// Reads the sizes, norms, activation and head tying as Llama spells them. The caller adds RoPE, biases and sliding
+/// windows. `config` has the family's defaults, which are those of transformers. A setting that only some families have
+/// is refused unless it has a default, if only null.
+Decoder read_common_settings(const JsonObject& config, Activation activation = Activation::kSwiGlu);
+
+/// Reads `attention_bias`, which stands for all four of attention's matrices.
+void read_attention_bias(const JsonObject& config, Decoder& decoder);
+
+/// Gives every layer experts. The arguments are the keys of their number and their width.
+void read_mixture(const JsonObject& config, const std::string& experts_key, const std::string& ffn_key,
+                  Decoder& decoder);
+/// The two ways in which transformers saves experts whose family has no names of its own.
+std::vector<ExpertNames> usual_expert_names();
 
 /// `sliding_window`, or 0 for none.
 int read_window(const JsonObject& config);
 
-/// Gives `window` to the blocks that `layer_types` marks, or without that key, to those from `first_sliding` on.
-void assign_windows(const JsonObject& config, int window, int first_sliding, Decoder& decoder);
+/// Which layers have a sliding window: those that `layer_types` marks, or without that key, those that `slides` picks.
+std::vector<bool> sliding_layers(const JsonObject& config, const Decoder& decoder,
+                                 const std::function<bool(int layer)>& slides);
+/// Gives `window` to the `sliding_layers`, which without `slides` are all.
+void assign_windows(
+    const JsonObject& config, int window, Decoder& decoder,
+    const std::function<bool(int layer)>& slides = [](int) { return true; });
+
+/// For a family without sliding windows. Engines disagree on whether a `sliding_window` then applies, so one that would
+/// change results is refused.
+void refuse_window(const JsonObject& config, Decoder& decoder);
 
 /// Qwen's rule: `sliding_window` counts only with `use_sliding_window`, and from `max_window_layers` on.
 void assign_qwen_windows(const JsonObject& config, Decoder& decoder);

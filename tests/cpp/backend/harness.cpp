@@ -4,16 +4,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/near_ties.h"
 #include "base/parallel.h"
 
 namespace halfweight::test {
 namespace {
-
-double distance(const std::vector<double>& a, const std::vector<double>& b) {
-  double sum = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) sum += (a[i] - b[i]) * (a[i] - b[i]);
-  return std::sqrt(sum);
-}
 
 std::vector<int> shuffled(int count, std::mt19937& random) {
   std::vector<int> numbers(count);
@@ -112,6 +107,10 @@ void Harness::step(std::vector<Feed> feeds, bool verifies) {
     }
     request.fed = end;
   }
+  for (const Feed& feed : feeds) {
+    Request& request = requests_[feed.request];
+    request.step_tokens.resize(request.fed, static_cast<int>(step.tokens.size()));
+  }
   if (std::ssize(in_flight_) == backend_->pipeline_depth()) collect();
   backend_->submit(step);
   in_flight_.push_back(std::move(asked));
@@ -155,11 +154,13 @@ void Harness::record(const Asked& asked, const SampleResult& answer) {
 
 void Harness::expect_correct(int ignored) {
   drain();
-  std::vector<Rows> expected(2 * requests_.size());
+  std::vector<Expected> expected(requests_.size());
   parallel_for(std::ssize(expected), [&](std::int64_t i) {
-    const Request& request = requests_[i / 2];
+    const Request& request = requests_[i];
     if (std::ssize(request.tokens) < request.fed) throw std::logic_error("a draw is missing");
-    expected[i] = (i % 2 == 0 ? exact_ : rounded_).log_probabilities(std::span(request.tokens).first(request.fed));
+    if (i == ignored) return;
+    expected[i] = expected_answers(exact_, rounded_, std::span(request.tokens).first(request.fed), request.step_tokens,
+                                   request.answers);
   });
   Rows actual;
   Rows exact;
@@ -168,12 +169,25 @@ void Harness::expect_correct(int ignored) {
     if (i == ignored) continue;
     for (const auto& [position, row] : requests_[i].answers) {
       actual.push_back(row);
-      exact.push_back(expected[2 * i][position]);
-      rounded.push_back(expected[(2 * i) + 1][position]);
+      exact.push_back(expected[i].exact[position]);
+      rounded.push_back(expected[i].rounded[position]);
     }
   }
   SCOPED_TRACE("rows are the answers by request, then by position");
   expect_within_rounding(actual, exact, rounded);
+}
+
+void expect_correct_steps(Device device, const Plan& plan, const TensorSource& tensors, int length) {
+  using Ask = Harness::Ask;
+  Harness harness(device, plan, tensors,
+                  {.tokens = std::max(Limits{}.tokens, length), .positions = std::max(Limits{}.positions, length + 5)});
+  const int longer = harness.add_random(length);
+  const int shorter = harness.add_random(15);
+  harness.step({{longer, length - 21, Ask::kAll}, {shorter, 15, Ask::kAll}});
+  harness.step({{longer, 21, Ask::kAll}, {shorter}});
+  harness.decode({longer, shorter}, 3);
+  harness.decode({longer}, 2);
+  harness.expect_correct();
 }
 
 }  // namespace halfweight::test

@@ -62,6 +62,8 @@ class Harness {
     int prompt_size = 0;
     int fed = 0;
     std::vector<int> pages;
+    /// For each position that was fed, the number of tokens in its step.
+    std::vector<int> step_tokens;
     /// For each position, the log-probabilities of the next token, or none if they were not finite.
     std::map<int, std::vector<double>> answers;
   };
@@ -84,7 +86,8 @@ class Harness {
   /// Collects every step.
   void drain();
 
-  /// Checks every answer so far, of all requests but `ignored`.
+  /// Checks every answer so far, of all requests but `ignored`. Where experts nearly tie, the reference takes those
+  /// that explain the answers best.
   void expect_correct(int ignored = -1);
 
  private:
@@ -107,5 +110,8 @@ class Harness {
   std::vector<Request> requests_;
   std::deque<std::vector<Asked>> in_flight_;
 };
+
+/// Checks two requests through prefill, a mixed step and decoding. The longer prompt has `length` tokens, at least 22.
+void expect_correct_steps(Device device, const Plan& plan, const TensorSource& tensors, int length = 70);
 
 }  // namespace halfweight::test

@@ -14,14 +14,7 @@ class Models : public DeviceTest {
     check_plan(with_storage(tiny_plan(spec), format), tensors, length);
   }
   static void check_plan(const Plan& plan, const MemoryTensors& tensors, int length) {
-    Harness harness(GetParam(), plan, tensors);
-    const int longer = harness.add_random(length);
-    const int shorter = harness.add_random(15);
-    harness.step({{longer, length - 21, Ask::kAll}, {shorter, 15, Ask::kAll}});
-    harness.step({{longer, 21, Ask::kAll}, {shorter}});
-    harness.decode({longer, shorter}, 3);
-    harness.decode({longer}, 2);
-    harness.expect_correct();
+    expect_correct_steps(GetParam(), plan, tensors, length);
   }
   static void check(const TinySpec& spec, Format format = Format::kAuto, int length = 70) {
     check(spec, *tiny_tensors(spec), format, length);
@@ -31,15 +24,6 @@ class Models : public DeviceTest {
 constexpr std::array kTypes = {DType::kBFloat16, DType::kFloat16};
 
 const char* type_name(DType dtype) { return dtype == DType::kBFloat16 ? "bfloat16" : "float16"; }
-
-TEST_P(Models, FamiliesInBothTypes) {
-  for (const char* family : kFamilies) {
-    for (const DType dtype : kTypes) {
-      SCOPED_TRACE(text(family, " ", type_name(dtype)));
-      check({.family = family, .dtype = dtype});
-    }
-  }
-}
 
 TEST_P(Models, VariantsOfOpt) {
   for (const char* variant : {kLikeOpt350m, R"("do_layer_norm_before": false)", R"("word_embed_proj_dim": 131)",

@@ -45,10 +45,10 @@ TEST(SyntheticTest, PresetsHaveTheSizesOfTheirModels) {
     }
     hundred_millions[shape] = std::lround(weights / 1e8);
   }
-  const std::map<std::string, long> published = {{"llama-2-7b", 67},   {"llama-3.1-8b", 80}, {"llama-3.1-70b", 706},
-                                                 {"llama-3.2-1b", 12}, {"mistral-7b", 72},   {"qwen2.5-7b", 76},
-                                                 {"qwen3-8b", 82},     {"opt-6.7b", 67},     {"opt-30b", 300},
-                                                 {"opt-66b", 657},     {"chatglm2-6b", 62}};
+  const std::map<std::string, long> published = {
+      {"llama-2-7b", 67},  {"llama-3.1-8b", 80},   {"llama-3.1-70b", 706}, {"llama-3.2-1b", 12}, {"mistral-7b", 72},
+      {"qwen2.5-7b", 76},  {"qwen3-8b", 82},       {"opt-6.7b", 67},       {"opt-30b", 300},     {"opt-66b", 657},
+      {"chatglm2-6b", 62}, {"qwen3-30b-a3b", 305}, {"gemma-3-12b", 118}};
   EXPECT_EQ(hundred_millions, published);
 }
 

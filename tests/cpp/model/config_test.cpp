@@ -20,13 +20,19 @@ Decoder describe(const std::string& family, const std::string& more = "") {
       "config.json"));
 }
 
+std::vector<int> windows_of(const Decoder& decoder) {
+  std::vector<int> windows(decoder.layers.size());
+  std::ranges::transform(decoder.layers, windows.begin(), &Layer::window);
+  return windows;
+}
+
 void expect_rope(const std::string& scaling, const Rope& expected) {
   for (const std::string& spelling :
        {R"("rope_theta": 500, "rope_scaling": {"type": )" + scaling + "}",
         R"("rope_theta": 500, "rope_scaling": {"rope_type": )" + scaling + "}",
         R"("rope_scaling": null, "rope_parameters": {"rope_theta": 500, "rope_type": )" + scaling + "}",
         R"("rope_parameters": {"rope_theta": 500}, "rope_scaling": {"type": )" + scaling + "}"}) {
-    const Rope rope = describe("llama", spelling).rope;
+    const Rope rope = describe("llama", spelling).ropes.front();
     EXPECT_THAT(rope.frequencies, Pointwise(FloatNear(1e-7F), expected.frequencies)) << spelling;
     EXPECT_FLOAT_EQ(rope.scale, expected.scale) << spelling;
   }
@@ -57,18 +63,18 @@ TEST(ConfigTest, EachFamilyHasItsOwnTensors) {
 }
 
 TEST(ConfigTest, SlidingWindows) {
-  EXPECT_THAT(describe("mistral").windows, Each(4096));
-  EXPECT_THAT(describe("mistral", R"("sliding_window": null)").windows, Each(0));
+  EXPECT_THAT(windows_of(describe("mistral")), Each(4096));
+  EXPECT_THAT(windows_of(describe("mistral", R"("sliding_window": null)")), Each(0));
   const std::string window = R"("sliding_window": 9, "max_window_layers": 1)";
   const std::string in_use = window + R"(, "use_sliding_window": true)";
   const std::string types = R"(, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"])";
   for (const char* family : {"qwen2", "qwen3"}) {
-    EXPECT_THAT(describe(family, window).windows, Each(0));
-    EXPECT_THAT(describe(family, in_use).windows, ElementsAre(0, 9, 9));
-    EXPECT_THAT(describe(family, in_use + types).windows, ElementsAre(9, 0, 9));
+    EXPECT_THAT(windows_of(describe(family, window)), Each(0));
+    EXPECT_THAT(windows_of(describe(family, in_use)), ElementsAre(0, 9, 9));
+    EXPECT_THAT(windows_of(describe(family, in_use + types)), ElementsAre(9, 0, 9));
     EXPECT_THAT(error_of([&] { describe(family, window + types); }), HasSubstr("no sliding_window is in use"));
   }
-  EXPECT_THAT(describe("mistral", window + types).windows, ElementsAre(9, 0, 9));
+  EXPECT_THAT(windows_of(describe("mistral", window + types)), ElementsAre(9, 0, 9));
 }
 
 TEST(ConfigTest, PlainAndLinearRopeInEverySpelling) {
@@ -93,7 +99,7 @@ TEST(ConfigTest, Llama3AndYarnRopeInEverySpelling) {
 
 TEST(ConfigTest, YarnsAttnFactorIsPassedOverAsInTransformersWithANotice) {
   const Decoder decoder = describe("qwen3", R"("rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.5})");
-  EXPECT_FLOAT_EQ(decoder.rope.scale, 1.1386294F);
+  EXPECT_FLOAT_EQ(decoder.ropes.front().scale, 1.1386294F);
   EXPECT_THAT(decoder.notices, ElementsAre(HasSubstr(R"("attention_factor": 0.56931)")));
 }
 
@@ -105,7 +111,7 @@ TEST(ConfigTest, YarnExtendsTheContextOnce) {
 
 TEST(ConfigTest, RefusesByNameWhatItDoesNotImplement) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("model_type": "gemma2")", "gemma2"},
+      {R"("model_type": "falcon")", "halfweight distill"},
       {R"("model_type": null)", "model_type"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "SequenceClassification"},
       {R"("hidden_act": "gelu")", "gelu"},
@@ -114,7 +120,7 @@ TEST(ConfigTest, RefusesByNameWhatItDoesNotImplement) {
       {R"("attn_logit_softcapping": 50.0)", "attn_logit_softcapping"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "dynamic"},
+      {R"("rope_scaling": {"type": "mrope", "factor": 2})", "mrope"},
       {R"("rope_scaling": {"type": "linear"})", "rope_scaling.factor"},
       {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "full_attention"},
       {R"("rope_theta": 0)", "rope_theta"},
@@ -143,7 +149,7 @@ TEST(ConfigTest, AMutatedConfigIsRefusedOrGivesASoundPlan) {
   int accepted = 0;
   for (int trial = 0; trial < 4000; ++trial) {
     const std::string valid = test::tiny_config(
-        {.family = test::kFamilies[trial % test::kFamilies.size()],
+        {.family = test::kAllFamilies[trial % test::kAllFamilies.size()],
          .extra_config = R"("rope_theta": 10, "rope_scaling": {"type": "yarn", "factor": 4.0, "beta_fast": 32})"});
     error_of([&] {
       const Decoder decoder = describe_decoder(JsonObject::parse(test::mutated(valid, valid.size(), random), "config"));

@@ -36,7 +36,7 @@ class ModelTest : public testing::Test {
 };
 
 TEST_F(ModelTest, ReadsEveryFamilyInItsOwnType) {
-  for (const char* family : test::kFamilies) {
+  for (const char* family : test::kAllFamilies) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       const test::TinySpec spec{.family = family, .dtype = dtype, .biases = true};
       write(spec);

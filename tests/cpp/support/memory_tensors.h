@@ -17,8 +17,11 @@ class MemoryTensors : public TensorSource {
  public:
   /// `values` is row-major.
   void set_matrix(const std::string& name, std::int64_t columns, std::vector<float> values) {
-    const TensorInfo info{name, kStoredFloat32, {std::ssize(values) / columns, columns}};
-    tensors_[name] = {.info = info, .values = std::move(values)};
+    const std::int64_t rows = std::ssize(values) / columns;
+    set_tensor(name, {rows, columns}, std::move(values));
+  }
+  void set_tensor(const std::string& name, std::vector<std::int64_t> shape, std::vector<float> values) {
+    tensors_[name] = {.info = {name, kStoredFloat32, std::move(shape)}, .values = std::move(values)};
   }
 
   [[nodiscard]] const std::vector<float>& values(const std::string& name) const { return tensors_.at(name).values; }
@@ -27,8 +30,8 @@ class MemoryTensors : public TensorSource {
   [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return tensors_.at(name).info; }
   void read_rows(const std::string& name, std::int64_t first_row, DType dtype, std::span<Half> out) const override {
     const Tensor& tensor = tensors_.at(name);
-    std::ranges::transform(std::span(tensor.values).subspan(first_row * tensor.info.shape[1], out.size()), out.begin(),
-                           [dtype](float value) { return to_half(value, dtype); });
+    std::ranges::transform(std::span(tensor.values).subspan(first_row * tensor.info.shape.back(), out.size()),
+                           out.begin(), [dtype](float value) { return to_half(value, dtype); });
   }
   [[nodiscard]] std::vector<float> read_vector(const std::string& name) const override { return values(name); }
 

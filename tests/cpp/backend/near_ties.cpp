@@ -1,0 +1,113 @@
+#include "backend/near_ties.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <utility>
+
+namespace halfweight::test {
+namespace {
+
+// An answer is far off beyond this many times the median distance between the two references.
+constexpr double kFarOff = 2.5;
+// Two logits nearly tie within this many times the root mean square of what rounding does to a logit.
+constexpr double kNearTie = 8;
+// A wrong back end is far off everywhere, and this keeps its test from taking long to fail.
+constexpr int kMostTrials = 200;
+
+using Place = std::pair<std::size_t, MatrixId>;
+
+// Exchanges the experts at two ranks of a route.
+struct Swap {
+  Place place;
+  int chosen = 0;
+  int rival = 0;
+};
+
+// The swaps of near ties at `position` and before it, the latest first.
+std::vector<Swap> near_ties(const Plan& plan, const Circumstances& circumstances, std::size_t position, double margin) {
+  std::map<MatrixId, int> chosen_of;
+  for (const auto& [attention, mlp] : plan.blocks) {
+    if (mlp.router) chosen_of[mlp.router->matrix] = mlp.router->chosen;
+  }
+  std::vector<Swap> swaps;
+  for (const auto& [place, route] : circumstances.routes) {
+    if (place.first > position) break;
+    const int chosen = chosen_of.at(place.second);
+    for (int i = 0; i < chosen; ++i) {
+      for (int j = chosen; j < std::ssize(route.order); ++j) {
+        if (route.logits[route.order[i]] - route.logits[route.order[j]] < margin) swaps.push_back({place, i, j});
+      }
+    }
+  }
+  std::ranges::stable_sort(swaps, std::greater{}, [](const Swap& swap) { return swap.place.first; });
+  return swaps;
+}
+
+// The routes after the swapped one are dropped, so that the reference works them out again.
+Circumstances with_swap(Circumstances circumstances, const Swap& swap) {
+  const auto route = circumstances.routes.find(swap.place);
+  std::swap(route->second.order[swap.chosen], route->second.order[swap.rival]);
+  circumstances.routes.erase(std::next(route), circumstances.routes.end());
+  return circumstances;
+}
+
+double logit_error(const Circumstances& exact, const Circumstances& rounded) {
+  double squares = 0;
+  for (const auto& [place, route] : exact.routes) {
+    squares +=
+        std::pow(distance(route.logits, rounded.routes.at(place).logits), 2) / static_cast<double>(route.logits.size());
+  }
+  return std::sqrt(squares / static_cast<double>(exact.routes.size()));
+}
+
+double median_distance(const Expected& expected) {
+  std::vector<double> distances(expected.exact.size());
+  std::ranges::transform(expected.exact, expected.rounded, distances.begin(), distance);
+  std::ranges::sort(distances);
+  return distances[distances.size() / 2];
+}
+
+}  // namespace
+
+double distance(const std::vector<double>& a, const std::vector<double>& b) {
+  double sum = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) sum += (a[i] - b[i]) * (a[i] - b[i]);
+  return std::sqrt(sum);
+}
+
+Expected expected_answers(const Reference& exact, const Reference& rounded, std::span<const Token> tokens,
+                          const std::vector<int>& step_tokens, const std::map<int, std::vector<double>>& answers) {
+  Circumstances circumstances{.step_tokens = step_tokens};
+  Expected expected{.exact = exact.log_probabilities(tokens, circumstances)};
+  Circumstances after_rounding = circumstances;
+  expected.rounded = rounded.log_probabilities(tokens, after_rounding);
+  if (circumstances.routes.empty()) return expected;
+
+  const double margin = kNearTie * logit_error(circumstances, after_rounding);
+  const double far_off = kFarOff * median_distance(expected);
+  int trials = 0;
+  // Makes the swap that helps the answer most, and returns whether there is one. The first that suffices is taken.
+  const auto improve = [&](std::size_t position, const std::vector<double>& answer) {
+    double least = 0.8 * distance(answer, expected.exact[position]);
+    std::optional<Circumstances> best;
+    for (const Swap& swap : near_ties(exact.plan(), circumstances, position, margin)) {
+      if (++trials > kMostTrials || (best && (least <= far_off || swap.place.first < position))) break;
+      Circumstances trial = with_swap(circumstances, swap);
+      const double error = distance(answer, exact.log_probabilities(tokens.first(position + 1), trial).back());
+      if (error < least) least = error, best = std::move(trial);
+    }
+    if (!best) return false;
+    circumstances = *std::move(best);
+    expected.exact = exact.log_probabilities(tokens, circumstances);
+    return true;
+  };
+  for (const auto& [position, answer] : answers) {
+    while (distance(answer, expected.exact[position]) > far_off && improve(position, answer)) {
+    }
+  }
+  if (trials > 0) expected.rounded = rounded.log_probabilities(tokens, circumstances);
+  return expected;
+}
+
+}  // namespace halfweight::test
