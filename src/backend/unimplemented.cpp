@@ -71,14 +71,6 @@ std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
     return "FP8 activations";
   }
 
-  if (plan.embedding && plan.embedding->scale != 1) {
-    return "a scaled embedding";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.branch_norm || block.mlp.branch_norm; })) {
-    return "norms after a branch";
-  }
-
   if (any_block(plan, [](const Block& block) { return block.attention.norms_span_heads; })) {
     return "norms over all heads";
   }

@@ -33,6 +33,7 @@ class Lowering {
     if (embedding.positions) pending_.positions = weights_.matrices[*embedding.positions].table.data();
     if (!embedding.projection) {
       pending_.embeddings = table;
+      pending_.embedding_scale = embedding.scale;
       return;
     }
     const GatherArguments args{.table = table,
@@ -71,12 +72,14 @@ class Lowering {
                                   .out = workspace_.intermediate};
     emit_({AttentionLaunch{args, pass_.shape}, stamp(Phase::kAttention, attention.qkv)});
     add_to_residual(attention.out);
+    normalize_branch(attention.branch_norm);
   }
 
   void feed_forward(const Mlp& mlp) {
     normalize(mlp.norm, mlp.up, rows());
     multiply(mlp.up, workspace_.normed, rows(), mlp.activation, workspace_.intermediate);
     add_to_residual(mlp.down);
+    normalize_branch(mlp.branch_norm);
   }
 
   void predict(const Head& head, int samples) {
@@ -119,7 +122,17 @@ class Lowering {
   /// residual += matrix(intermediate).
   void add_to_residual(MatrixId id) { pending_.addend = multiply(id, workspace_.intermediate, rows()); }
 
+  /// Has what was last added to the residual go through the norm first, if there is one.
+  void normalize_branch(std::optional<NormId> id) {
+    if (!id) return;
+    pending_.addend_weight = weights_.norms[*id].weight.data();
+    pending_.addend_epsilon = plan_.norms[*id].epsilon;
+  }
+
   void update_residual(int tokens, std::uint64_t* stamp) {
+    if (pending_.addend_weight != nullptr && pending_.bias != nullptr) {
+      throw Error("the GPU cannot run a LayerNorm that follows the norm of a branch; use --device cpu");
+    }
     pending_.residual = workspace_.residual;
     pending_.hidden_size = plan_.hidden_size;
     pending_.dtype = plan_.dtype;

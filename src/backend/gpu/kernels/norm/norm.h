@@ -22,6 +22,11 @@ struct NormArguments {
   const Token* last_drawn = nullptr;
   /// If it has data, it is added to the residual.
   PartialSums addend;
+  /// If set, the addend first goes through an RMSNorm with these weights. Then `bias` must be null.
+  const float* addend_weight = nullptr;
+  float addend_epsilon = 0;
+  /// The factor of the token embedding.
+  float embedding_scale = 1;
 
   /// See `Norm`.
   const float* weight = nullptr;

@@ -24,7 +24,9 @@ __device__ inline float4 table_row(const NormArguments& args, const Half* table,
 __device__ inline float4 embed(const NormArguments& args, int token, int channel) {
   const TokenRow row = args.rows[token];
   float4 value{};
-  if (args.embeddings != nullptr) value += table_row(args, args.embeddings, token_id(row, args.last_drawn), channel);
+  if (args.embeddings != nullptr) {
+    value = table_row(args, args.embeddings, token_id(row, args.last_drawn), channel) * splat(args.embedding_scale);
+  }
   if (args.positions != nullptr) value += table_row(args, args.positions, row.position, channel);
   return value;
 }
@@ -32,13 +34,14 @@ __device__ inline float4 embed(const NormArguments& args, int token, int channel
 __device__ inline float channel_share(const NormArguments& args) { return 1 / static_cast<float>(args.hidden_size); }
 
 /// An overflowed sum would give a scale of zero, and hide the overflow from the logits.
-__device__ inline float norm_scale(const NormArguments& args, float mean_square) {
-  return isinf(mean_square) ? mean_square : rsqrtf(mean_square + args.epsilon);
+__device__ inline float norm_scale(float mean_square, float epsilon) {
+  return isinf(mean_square) ? mean_square : rsqrtf(mean_square + epsilon);
 }
 
 /// A thread takes `Quads` groups of four channels, a block's width apart. `await` waits for the addend's GEMM.
-/// `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 0 for the values and 1 for
-/// their squares. The persistent kernel's `sums` may defer the scale, and then only `post` the squares.
+/// `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 1 for the values'
+/// squares, and 0 for the sum that precedes that one: of a LayerNorm's values, or of the addend's squares.
+/// The persistent kernel's `sums` may defer the scale, and then only `post` the squares.
 template <bool Persistent, int Quads = 1, typename Sums, typename Await>
 __device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
                                           const Await& await) {
@@ -61,9 +64,16 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
     if (args.weight != nullptr) weight[i] = *reinterpret_cast<const float4*>(args.weight + channel);
     if (args.bias != nullptr) bias[i] = *reinterpret_cast<const float4*>(args.bias + channel);
   };
+  constexpr bool kHasSpareRegisters = Quads == 1 && kKernelSet == KernelSet::kHopper;
+  float4 addend_weight[Quads] = {};
+  const auto load_addend_weight = [&](int i, int channel) {
+    if (args.addend_weight != nullptr)
+      addend_weight[i] = *reinterpret_cast<const float4*>(args.addend_weight + channel);
+  };
   for_each_quad([&](int i, int channel) {
     if (args.addend.data != nullptr) addend.locate(i, args.addend, token, channel);
     if (Quads == 1) load_factors(i, channel);  // With several quads, no registers are free for that yet.
+    if (kHasSpareRegisters) load_addend_weight(i, channel);
   });
   const float share = channel_share(args);
 
@@ -75,23 +85,32 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   addend.add_up(args.addend);
   sync_warp();
   float4 normed[Quads];
-#pragma unroll
-  for (int i = 0; i < Quads; ++i) value[i] += addend[i], normed[i] = value[i];
-
-  const auto part = [&](int which) {
+  const auto part = [&](bool squared) {
     float4 terms{};
 #pragma unroll
-    for (const float4& quad : normed) terms += which == 0 ? quad : quad * quad;
+    for (const float4& quad : normed) terms += squared ? quad * quad : quad;
     return warp_total(terms.x + terms.y + terms.z + terms.w);
   };
+#pragma unroll
+  for (int i = 0; i < Quads; ++i) normed[i] = addend[i];
+  if (args.addend_weight != nullptr) {
+    const float4 scale = splat(norm_scale(sums.total(0, part(true)) * share, args.addend_epsilon));
+    for_each_quad([&](int i, int channel) {
+      if (!kHasSpareRegisters) load_addend_weight(i, channel);
+      normed[i] = normed[i] * scale * addend_weight[i];
+    });
+  }
+#pragma unroll
+  for (int i = 0; i < Quads; ++i) value[i] += normed[i], normed[i] = value[i];
+
   const auto scale_for = [&](float squares) {
     if constexpr (Persistent) {
       if (sums.defers_scale) return sums.post(1, squares), 1.0F;
     }
-    return norm_scale(args, sums.total(1, squares) * share);
+    return norm_scale(sums.total(1, squares) * share, args.epsilon);
   };
   if (args.bias != nullptr) {
-    const float mean = sums.total(0, part(0)) * share;
+    const float mean = sums.total(0, part(false)) * share;
     for_each_quad([&](int i, int channel) {
       const auto shift = [&](int j) { return channel + j < args.hidden_size ? -mean : 0; };
       normed[i] += float4{shift(0), shift(1), shift(2), shift(3)};
@@ -99,7 +118,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   }
   if (args.weight != nullptr) {
     if (Quads > 1) for_each_quad(load_factors);
-    const float4 scale = splat(scale_for(part(1)));
+    const float4 scale = splat(scale_for(part(true)));
 #pragma unroll
     for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
   }

@@ -65,7 +65,7 @@ class DeferredScales {
     }
     squares = lanes_total<1, kLanes>(squares);
     if (lane_index() % kLanes == 0)
-      store_relaxed(shared_address(&scales_[token]), norm_scale(task.norm, squares * share));
+      store_relaxed(shared_address(&scales_[token]), norm_scale(squares * share, task.norm.epsilon));
     sync_warp();
     if (lane_index() == 0) arrive(shared_address(&known_[index]));
   }
