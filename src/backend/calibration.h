@@ -12,6 +12,8 @@ struct CpuTapInput {
   /// The values, in the blocked layout of `cpu::Multiplier::input`.
   const float* values = nullptr;
   int tokens = 0;
+  /// The tap of a matrix of experts gets each expert's inputs in a call of their own, if the expert has any.
+  int expert = 0;
 };
 
 struct GpuTapInput {

@@ -10,57 +10,7 @@ namespace {
 
 bool any_block(const Plan& plan, auto has) { return std::ranges::any_of(plan.blocks, has); }
 
-std::string_view unimplemented_on_cpu([[maybe_unused]] const Plan& plan) {
-  if (any_block(plan, [](const Block& block) { return block.attention.cache == CacheType::kFp8; })) {
-    return "an FP8 cache";
-  }
-
-  if (std::ranges::any_of(plan.matrices, &PlannedMatrix::fp8_activations)) {
-    return "FP8 activations";
-  }
-
-  if (plan.embedding && plan.embedding->scale != 1) {
-    return "a scaled embedding";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.branch_norm || block.mlp.branch_norm; })) {
-    return "norms after a branch";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.norms_span_heads; })) {
-    return "norms over all heads";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.score_cap != 0; })) {
-    return "soft-capped scores";
-  }
-
-  if (any_block(plan, [](const Block& block) { return !block.attention.sinks.empty(); })) {
-    return "attention sinks";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.query_growth != 0; })) {
-    return "queries that grow with their position";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.mlp.activation == Activation::kGeGlu; })) {
-    return "GeGLU";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.mlp.activation == Activation::kClampedSwiGlu; })) {
-    return "clamped SwiGLU";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.mlp.router.has_value(); })) {
-    return "a mixture of experts";
-  }
-
-  if (plan.head && plan.head->logit_cap != 0) {
-    return "soft-capped logits";
-  }
-
-  return {};
-}
+std::string_view unimplemented_on_cpu(const Plan& /*plan*/) { return {}; }
 
 std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
   if (any_block(plan, [](const Block& block) { return block.attention.cache == CacheType::kFp8; })) {

@@ -1,6 +1,7 @@
 halfweight_layer(
   cpu
-  SOURCES groups.cpp
+  SOURCES experts.cpp
+          groups.cpp
           interpreter.cpp
           layer.cpp
           layout.cpp

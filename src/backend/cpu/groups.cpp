@@ -43,6 +43,25 @@ float read_scale(const Half* scales, DType type, std::int64_t index) {
 
 }  // namespace
 
+bool narrow_to_fp4(std::span<std::uint8_t> levels) {
+  static constexpr std::uint8_t kNoCode = 0xFF;
+  static constexpr auto kCodes = [] {
+    constexpr std::uint8_t kSign = 0x80;
+    constexpr std::uint8_t kFp4Sign = 8;
+    std::array<std::uint8_t, 256> codes{};
+    codes.fill(kNoCode);
+    for (std::uint8_t code = 0; code < kFp4Sign; ++code) {
+      const std::uint32_t level = format::e4m3().encode(kFp4Values[code]);
+      codes[level] = code;
+      codes[level | kSign] = code | kFp4Sign;
+    }
+    return codes;
+  }();
+  std::uint8_t all = 0;
+  for (std::uint8_t& level : levels) all |= level = kCodes[level];
+  return all != kNoCode;
+}
+
 GroupedSizes::GroupedSizes(const format::Quantization& quantization, std::int64_t rows, std::int64_t columns)
     : panel(kPanelRows * round_up(columns, kChunkColumns) * bits_of(quantization.type) / 16),
       scale_count(round_up(rows, kPanelRows) * quantization.groups(static_cast<int>(columns))),
@@ -92,7 +111,7 @@ DType narrow_scales(Half* scales, std::int64_t count) {
 }
 
 void read_grouped_row(const MatrixView& matrix, std::int64_t row, float* out) {
-  const LevelType type = format::level_type_of(matrix.codec.values);
+  const LevelType type = matrix.groups.is_fp4 ? LevelType::kInt4 : format::level_type_of(matrix.codec.values);
   const std::int64_t lane = row % kPanelRows;
   const auto* levels = matrix.panel_values<std::uint8_t>(row / kPanelRows);
   PanelGroups groups(matrix, row / kPanelRows);
@@ -105,7 +124,8 @@ void read_grouped_row(const MatrixView& matrix, std::int64_t row, float* out) {
     }
     std::uint8_t level = levels[level_at(type, lane, c)] ^ flip_of(type);
     if (type == LevelType::kInt4) level = c % kWordColumns < 4 ? level & 0xFU : level >> 4U;
-    out[matrix.groups.column_order == nullptr ? c : matrix.groups.column_order[c]] = grid.value(level);
+    out[matrix.groups.column_order == nullptr ? c : matrix.groups.column_order[c]] =
+        matrix.groups.is_fp4 ? kFp4Values[level] * grid.scale : grid.value(level);
   }
 }
 

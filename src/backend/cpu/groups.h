@@ -5,11 +5,15 @@
 //   8 bits   A column of a panel is a byte for each row: an e4m3 value, or an int8 level less 128.
 //   4 bits   Eight columns are a 32-bit word for each row. Byte i of a word has column i in its low half and column
 //            i + 4 in its high half, so that one AND gives the four consecutive columns that a dot product takes.
+//   FP4      MXFP4 checkpoints arrive as FP8 levels that are all e2m1 values. Their e2m1 bits are stored as 4-bit
+//   levels.
 //
 // Zero points and scales are both [panel][group][row]. Zero points are bytes, and those of int8 are less 128 too.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/layout.h"
 #include "format/quantized.h"
@@ -21,6 +25,21 @@ inline constexpr std::int64_t kChunkColumns = format::kGroupMultiple;
 /// The columns whose 4-bit levels share a word.
 inline constexpr std::int64_t kWordColumns = 8;
 
+/// The value of each e2m1 code.
+inline constexpr std::array<float, 16> kFp4Values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+/// Whether a matrix has the form in which MXFP4 arrives. Only its levels can tell whether it is MXFP4.
+inline bool may_be_fp4(const format::Quantization& quantization) {
+  constexpr int kMxGroup = 32;
+  return quantization.type == format::LevelType::kFp8 && quantization.group_size == kMxGroup;
+}
+
+/// Replaces e4m3 levels with the e2m1 codes of the same values. Returns false, having spoiled them, if one has none.
+bool narrow_to_fp4(std::span<std::uint8_t> levels);
+
+/// See `GroupsView::scale_type`.
+constexpr std::int64_t halves_per_scale(DType type) { return type == DType::kAuto ? 2 : 1; }
+
 /// Walks the groups of one panel.
 class PanelGroups {
  public:
@@ -28,7 +47,7 @@ class PanelGroups {
   PanelGroups(const MatrixView& matrix, std::int64_t panel)
       : size_(matrix.groups.size), end_(size_), scale_type_(matrix.groups.scale_type) {
     const std::int64_t first = panel * matrix.groups.count * kPanelRows;
-    scales_ = matrix.values + matrix.groups.scales_at + (first * halves_per_scale());
+    scales_ = matrix.values + matrix.groups.scales_at + (first * halves_per_scale(scale_type_));
     if (matrix.groups.has_zero_points)
       zero_points_ = reinterpret_cast<const std::int8_t*>(matrix.values + matrix.groups.zero_points_at) + first;
   }
@@ -45,8 +64,8 @@ class PanelGroups {
     constexpr std::int64_t kPrefetchedGroups = 16;
     if (column < end_) return false;
     end_ += size_;
-    scales_ += kPanelRows * halves_per_scale();
-    __builtin_prefetch(scales_ + (kPrefetchedGroups * kPanelRows * halves_per_scale()));
+    scales_ += kPanelRows * halves_per_scale(scale_type_);
+    __builtin_prefetch(scales_ + (kPrefetchedGroups * kPanelRows * halves_per_scale(scale_type_)));
     if (zero_points_ != nullptr) {
       zero_points_ += kPanelRows;
       __builtin_prefetch(zero_points_ + (kPrefetchedGroups * kPanelRows));
@@ -55,8 +74,6 @@ class PanelGroups {
   }
 
  private:
-  [[nodiscard]] std::int64_t halves_per_scale() const { return scale_type_ == DType::kAuto ? 2 : 1; }
-
   std::int64_t size_ = 0;
   std::int64_t end_ = 0;
   DType scale_type_ = DType::kAuto;

@@ -1,9 +1,11 @@
 // Executes plans on the CPU, for serving and for calibration: one operation after the other, each on all threads.
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/experts.h"
 #include "backend/cpu/multiplier.h"
 #include "backend/cpu/paged_attention.h"
 #include "backend/cpu/processor.h"
@@ -38,18 +40,20 @@ class Interpreter {
       : plan_(plan),
         hidden_(plan.hidden_size),
         kernels_(*find_kernels(chosen_instruction_set())),
-        attention_(kernels_, plan_, options.max_tokens),
-        weights_(load_weights(plan, tensors, progress)),
+        attention_(kernels_, plan_, options),
+        weights_(load_weights(plan, tensors, options.max_tokens, progress)),
         multiplier_(kernels_, std::max(options.max_tokens, options.max_samples), plan.max_columns()) {
     const std::int64_t rows = std::max(options.max_tokens, options.max_samples);
-    int widest_output = 0;
+    int widest_output = plan.hidden_size;
     for (const PlannedMatrix& matrix : plan.matrices)
-      widest_output = std::max(widest_output, matrix.in_block ? matrix.rows() : 0);
+      widest_output = std::max(widest_output, matrix.in_block && !matrix.holds_experts() ? matrix.rows() : 0);
     residual_ = scratch(options.max_tokens * hidden_);
     projected_ = scratch(rows * widest_output);
     intermediate_ = scratch(rows * plan.max_columns());
     logits_ = scratch(plan.head ? std::int64_t{options.max_samples} * plan.vocab_size : 0);
     scratch_bytes_ += 2 * rows * plan.max_columns() * std::int64_t{sizeof(float)};  // The multiplier's two buffers.
+    if (std::ranges::any_of(plan.matrices, &PlannedMatrix::holds_experts))
+      scratch_bytes_ += experts_.emplace(kernels_, plan_, options.max_tokens).scratch_bytes();
     require_memory(scratch_bytes_, "a step's activations", "lower max_num_batched_tokens or max_num_seqs");
     weights_.footprint.page_bytes = attention_.page_bytes();
   }
@@ -58,6 +62,7 @@ class Interpreter {
   [[nodiscard]] const Footprint& footprint() const { return weights_.footprint; }
   [[nodiscard]] std::int64_t scratch_bytes() const { return scratch_bytes_; }
   void allocate_cache(int pages) { attention_.allocate(pages); }
+  void repeat_pages(int pages) { attention_.repeat_pages(pages); }
 
   /// The residual stream, with a row for each token.
   [[nodiscard]] float* residual() { return residual_.data(); }
@@ -90,7 +95,10 @@ class Interpreter {
     if (!pass_.taps.empty()) pass_.taps[id]->add(CpuTapInput{multiplier_.input(), static_cast<int>(rows)});
     if (id + 1 == pass_.taps.size()) return;  // No tap needs the output of the last matrix.
     pass_.mark(Phase::kGemm, id);
-    multiplier_.multiply(matrix.packed->view(), matrix.bias, y, write);
+    const bool in_fp8 = rows >= matrix.least_fp8_tokens;
+    if (in_fp8) multiplier_.round_input_to_fp8();
+    multiplier_.multiply(in_fp8 && matrix.fp8_copy ? matrix.fp8_copy->view() : matrix.views.front(), matrix.bias, y,
+                         write);
   }
 
   /// projected = matrix(norm(residual)).
@@ -103,21 +111,36 @@ class Interpreter {
     gemm(id, {}, residual(), tokens(), projected_.data(), Write::kSet);
   }
 
-  /// residual += matrix(intermediate).
-  void add_to_residual(MatrixId id) { gemm(id, {}, intermediate_.data(), tokens(), residual(), Write::kAdd); }
+  /// residual += norm(matrix(intermediate)).
+  void add_to_residual(MatrixId id, std::optional<NormId> norm = {}) {
+    if (!norm) return gemm(id, {}, intermediate_.data(), tokens(), residual(), Write::kAdd);
+    gemm(id, {}, intermediate_.data(), tokens(), projected_.data(), Write::kSet);
+    add_branch(norm);
+  }
+
+  /// residual += norm(projected).
+  void add_branch(std::optional<NormId> norm) {
+    for_each_token(tokens(), [&](std::int64_t t) {
+      float* branch = projected_.data() + (t * hidden_);
+      float* row = residual() + (t * hidden_);
+      if (norm) weights_.norms[*norm].apply_in_place(kernels_, branch);
+      std::transform(row, row + hidden_, branch, row, std::plus{});
+    });
+  }
 
   void embed(const Embedding& embedding) {
     pass_.mark(Phase::kNorm, embedding.table);
     for_each_token(tokens(), [&](std::int64_t t) {
       float* row = residual() + (t * hidden_);
       float* looked_up = intermediate_.data() + (t * plan_.matrices[embedding.table].columns);
-      weights_.matrices[embedding.table].packed->read_row(pass_.tokens[t], looked_up);
+      weights_.matrices[embedding.table].packed.front()->read_row(pass_.tokens[t], looked_up);
       if (embedding.positions) {
-        weights_.matrices[*embedding.positions].packed->read_row(attention_.position(t), row);
+        weights_.matrices[*embedding.positions].packed.front()->read_row(attention_.position(t), row);
       } else {
         std::fill_n(row, hidden_, 0.0F);
       }
-      if (!embedding.projection) std::transform(row, row + hidden_, looked_up, row, std::plus{});
+      if (embedding.projection) return;
+      for (std::int64_t c = 0; c < hidden_; ++c) row[c] += embedding.scale * looked_up[c];
     });
     if (embedding.projection) add_to_residual(*embedding.projection);
   }
@@ -126,29 +149,39 @@ class Interpreter {
     read_residual(attention.norm, attention.qkv);
     pass_.mark(Phase::kAttention, attention.qkv);
     attention_.run(layer, weights_, projected_.data(), intermediate_.data());
-    add_to_residual(attention.out);
+    add_to_residual(attention.out, attention.branch_norm);
   }
 
   void feed_forward(const Mlp& mlp) {
+    if (mlp.router) return mix_experts(mlp);
     read_residual(mlp.norm, mlp.up);
     const std::int64_t width = plan_.matrices[mlp.down].columns;
     for_each_token(tokens(), [&](std::int64_t t) {
-      const float* in = projected_.data() + (t * width * inputs_of(mlp.activation));
-      float* out = intermediate_.data() + (t * width);
-      switch (mlp.activation) {
-        case Activation::kSwiGlu:
-        case Activation::kGeGlu:
-        case Activation::kClampedSwiGlu:
-          kernels_.gate(in, in + width, width, out);
-          break;
-        case Activation::kRelu:
-          std::transform(in, in + width, out, [](float value) { return value < 0 ? 0 : value; });
-          break;
-        case Activation::kNone:
-          std::copy_n(in, width, out);
-      }
+      kernels_.activate(mlp.activation, projected_.data() + (t * width * inputs_of(mlp.activation)), width,
+                        intermediate_.data() + (t * width));
     });
-    add_to_residual(mlp.down);
+    add_to_residual(mlp.down, mlp.branch_norm);
+  }
+
+  void mix_experts(const Mlp& mlp) {
+    const Router& router = *mlp.router;
+    pass_.mark(Phase::kNorm, router.matrix);
+    const Normalizer& norm = weights_.norms[mlp.norm];
+    float* const x = plan_.norms[mlp.norm].replaces_residual ? residual() : intermediate_.data();
+    for_each_token(tokens(), [&](std::int64_t t) {
+      const float* row = residual() + (t * hidden_);
+      norm.apply(row, norm.measure(kernels_, row), 0, hidden_, x + (t * hidden_));
+    });
+    gemm(router.matrix, {}, x, tokens(), projected_.data(), Write::kSet);
+    experts_->route(router, projected_.data(), tokens());
+
+    const auto tap = [&](MatrixId id) { return pass_.taps.empty() ? nullptr : pass_.taps[id]; };
+    pass_.mark(Phase::kGemm, mlp.up);
+    experts_->run_up(weights_.matrices[mlp.up], mlp.activation, x, tap(mlp.up));
+    if (!pass_.taps.empty()) return experts_->observe_down(*tap(mlp.down));
+    pass_.mark(Phase::kGemm, mlp.down);
+    experts_->run_down(weights_.matrices[mlp.down], projected_.data());
+    add_branch(mlp.branch_norm);
   }
 
   void predict(const Head& head) {
@@ -161,6 +194,13 @@ class Interpreter {
     gemm(first, weights_.norms[head.norm], rows, std::ssize(samples), head.projection ? rows : logits_.data(),
          Write::kSet);
     if (head.projection) gemm(head.matrix, {}, rows, std::ssize(samples), logits_.data(), Write::kSet);
+    if (head.logit_cap == 0) return;
+    constexpr std::int64_t kTaskLogits = 1 << 15;
+    const std::int64_t count = std::ssize(samples) * plan_.vocab_size;
+    run_tasks(ceil_div(count, kTaskLogits), [&](std::int64_t task) {
+      const std::int64_t start = task * kTaskLogits;
+      kernels_.soft_cap(logits_.data() + start, std::min(kTaskLogits, count - start), head.logit_cap);
+    });
   }
 
   Plan plan_;
@@ -169,6 +209,7 @@ class Interpreter {
   PagedAttention attention_;
   Weights weights_;
   Multiplier multiplier_;
+  std::optional<Experts> experts_;
   Pass pass_;
 
   std::int64_t scratch_bytes_ = 0;
@@ -214,6 +255,7 @@ class CpuBackend final : public ProfilingBackend {
 
   void set_profiling(bool on) override { profiling_ = on; }
   [[nodiscard]] std::vector<PhaseMark> marks() const override { return marks_; }
+  void repeat_pages(int pages) override { interpreter_.repeat_pages(pages); }
 
  private:
   Interpreter interpreter_;

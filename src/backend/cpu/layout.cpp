@@ -9,6 +9,17 @@
 
 namespace halfweight::cpu {
 
+MatrixView MatrixView::slice(std::int64_t first, std::int64_t count) const {
+  MatrixView part = *this;
+  part.rows = count;
+  part.offsets += has_slots(codec) ? tile_count(first, columns) : first / kPanelRows;
+  if (masks != nullptr) part.masks += first / kPanelRows * columns;
+  if (scales != nullptr) part.scales += first;
+  part.groups.zero_points_at += first * groups.count / std::int64_t{sizeof(Half)};
+  part.groups.scales_at += first * groups.count * halves_per_scale(groups.scale_type);
+  return part;
+}
+
 Codec choose_codec(std::int64_t rows, std::int64_t columns, std::int64_t nonzeros, DType dtype, Storage storage) {
   const Format format = storage.format();
   const std::int64_t weights = rows * columns;

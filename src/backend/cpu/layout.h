@@ -29,6 +29,8 @@ struct GroupsView {
   std::int64_t size = 0;
   std::int64_t count = 0;
   bool has_zero_points = false;
+  /// Whether the FP8 levels are held in 4 bits.
+  bool is_fp4 = false;
   /// A 16-bit type if it holds every scale exactly, or else `DType::kAuto` for float32.
   DType scale_type = DType::kAuto;
   /// Offsets into `MatrixView::values`.
@@ -65,6 +67,9 @@ struct MatrixView {
   [[nodiscard]] const Value* panel_values(std::int64_t panel) const {
     return reinterpret_cast<const Value*>(values + offsets[panel]);
   }
+
+  /// Some of the rows as a matrix of their own. `first` must be a multiple of `format::kTileRows`.
+  [[nodiscard]] MatrixView slice(std::int64_t first, std::int64_t count) const;
 };
 
 /// `Format::kAuto` takes the smaller of `bitmap16` and `dense12` for bfloat16 values. For float16 it takes the bitmap

@@ -1,6 +1,7 @@
 #include "backend/cpu/matrix.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
@@ -61,7 +62,7 @@ Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Format form
                const format::Quantization& quantization, const LevelReader& read)
     : view_{.dtype = dtype, .rows = rows, .columns = columns} {
   if (value_code_of(quantization) != ValueCode::kInt8) {
-    pack_groups(quantization, read);
+    if (!may_be_fp4(quantization) || !pack_groups(quantization, read, true)) pack_groups(quantization, read);
     return;
   }
   reads_levels_ = true;
@@ -218,21 +219,23 @@ void Matrix::pack_panels(const RowReader& read) {
   }
 }
 
-void Matrix::pack_groups(const format::Quantization& quantization, const LevelReader& read) {
+bool Matrix::pack_groups(format::Quantization quantization, const LevelReader& read, bool as_fp4) {
   // Checkpoints that store their matrices transposed are read fastest in ranges of this many rows.
   constexpr std::int64_t kRowMultiple = 128;
   const auto columns = static_cast<int>(view_.columns);
+  view_.codec = {.values = value_code_of(quantization)};
+  if (as_fp4) quantization.type = format::LevelType::kInt4;  // The two have one layout.
   const GroupedSizes sizes(quantization, view_.rows, columns);
   column_order_ = quantization.column_order;
   offsets_.resize(ceil_div(view_.rows, kPanelRows));
   for (std::int64_t panel = 0; panel < std::ssize(offsets_); ++panel) offsets_[panel] = panel * sizes.panel;
   values_ = Buffer<Half>(sizes.scales_at + (2 * sizes.scale_count) + kPanelRows, Paging::kHuge);
-  view_.codec = {.values = value_code_of(quantization)};
   view_.values = values_.data();
   view_.offsets = offsets_.data();
   view_.groups = {.size = quantization.group_columns(columns),
                   .count = quantization.groups(columns),
                   .has_zero_points = quantization.has_zero_points,
+                  .is_fp4 = as_fp4,
                   .zero_points_at = sizes.zero_points_at,
                   .scales_at = sizes.scales_at,
                   .column_order = column_order_.empty() ? nullptr : column_order_.data()};
@@ -244,13 +247,19 @@ void Matrix::pack_groups(const format::Quantization& quantization, const LevelRe
     read(first, count, slice);
     require_slice_memory(count * columns);
     const format::QuantizedView rows = view_of(quantization, slice, columns);
+    std::atomic<bool> fits = true;
     parallel_for(ceil_div(count, kPanelRows), [&](std::int64_t i) {
-      pack_grouped_panel(rows, static_cast<int>(i * kPanelRows), view_, (first / kPanelRows) + i, values_.data());
+      const std::int64_t row = i * kPanelRows;
+      const auto levels = std::span(slice.levels).subspan(row * columns, std::min(kPanelRows, count - row) * columns);
+      if (as_fp4 && !narrow_to_fp4(levels)) fits = false;
+      pack_grouped_panel(rows, static_cast<int>(row), view_, (first / kPanelRows) + i, values_.data());
     });
+    if (!fits) return false;
   }
   view_.groups.scale_type = narrow_scales(values_.data() + sizes.scales_at, sizes.scale_count);
-  value_count_ = sizes.scales_at + (sizes.scale_count * (view_.groups.scale_type == DType::kAuto ? 2 : 1));
+  value_count_ = sizes.scales_at + (sizes.scale_count * halves_per_scale(view_.groups.scale_type));
   values_.shrink(value_count_ + kPanelRows);
+  return true;
 }
 
 void Matrix::read_row(std::int64_t row, float* out) const {
@@ -263,9 +272,11 @@ void Matrix::read_row(std::int64_t row, float* out) const {
 }
 
 std::int64_t packed_bytes(const PlannedMatrix& planned, std::int64_t nonzeros, DType dtype) {
-  return planned.quantization ? packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage.format(),
-                                             *planned.quantization)
-                              : packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage);
+  if (!planned.quantization) return packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage);
+  format::Quantization quantization = *planned.quantization;
+  // Experts in that form are MXFP4 in every published model, and so take as much as 4-bit levels.
+  if (planned.holds_experts() && may_be_fp4(quantization)) quantization.type = format::LevelType::kInt4;
+  return packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage.format(), quantization);
 }
 
 Matrix load_matrix(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype) {

@@ -21,7 +21,24 @@ struct Case {
   /// Channel 0 of every query, and of the key at `outlier`.
   float boost = 0;
   std::int64_t outlier = 0;
+  CacheType cache = CacheType::kHalf;
+  float score_cap = 0;
+  /// A score for each of the group's heads, or none.
+  std::vector<float> sinks;
 };
+
+/// Stores a key or a value in a page, and replaces it with what the cache gives back.
+void store(const Case& test, std::span<float> vector, std::uint8_t* page, std::int64_t scale_at, auto channel_at) {
+  if (test.cache == CacheType::kHalf) {
+    for (std::int64_t c = 0; c < test.head_dim; ++c)
+      reinterpret_cast<Half*>(page)[channel_at(c)] = to_half(vector[c], test.dtype);
+    return;
+  }
+  const format::CacheScale scale = format::cache_scale(vector);
+  page[scale_at] = scale.code;
+  for (std::int64_t c = 0; c < test.head_dim; ++c) page[channel_at(c)] = scale.encode(vector[c]);
+  format::round_for_cache(vector);
+}
 
 class Attention : public InstructionSetTest {
  protected:
@@ -38,30 +55,33 @@ class Attention : public InstructionSetTest {
     };
     std::vector<float> queries = draw(rows * size);
     std::vector<float> keys = draw(test.context * size);
-    const std::vector<float> values = draw(test.context * size);
+    std::vector<float> values = draw(test.context * size);
     for (std::int64_t row = 0; row < rows; ++row) queries[row * size] = std::abs(test.boost);
     keys[test.outlier * size] = test.boost;
 
-    const cpu::PageShape shape{size};
+    const cpu::PageShape shape{size, test.cache};
     std::vector<int> pages(ceil_div<std::int64_t>(test.context, kPageTokens));
     std::iota(pages.begin(), pages.end(), 0);
     std::ranges::shuffle(pages, random);
-    std::vector<Half> cache(pages.size() * shape.size(), 0x7FFF);
+    std::vector<std::uint8_t> cache(pages.size() * shape.bytes(), 0xFF);
     for (std::int64_t t = 0; t < test.context; ++t) {
-      Half* page = &cache[pages[t / kPageTokens] * shape.size()];
-      for (std::int64_t c = 0; c < size; ++c) {
-        page[cpu::PageShape::key_at(t % kPageTokens, c)] = to_half(keys[(t * size) + c], test.dtype);
-        page[shape.value_at(t % kPageTokens, c)] = to_half(values[(t * size) + c], test.dtype);
-      }
+      std::uint8_t* page = &cache[pages[t / kPageTokens] * shape.bytes()];
+      const std::int64_t lane = t % kPageTokens;
+      store(test, std::span(keys).subspan(t * size, size), page, shape.key_scales() + lane,
+            [&](std::int64_t c) { return cpu::PageShape::key_at(lane, c); });
+      store(test, std::span(values).subspan(t * size, size), page, shape.value_scales() + lane,
+            [&](std::int64_t c) { return shape.value_at(lane, c); });
     }
 
     std::vector<float> out(queries.size());
     for (std::int64_t row = 0; row < rows; row += cpu::kTaskQueries) {
       kernels().attend({.dtype = test.dtype,
-                        .head_dim = size,
+                        .shape = shape,
                         .group = test.group,
                         .scale_dim = static_cast<float>(size),
                         .window = test.window,
+                        .score_cap = test.score_cap,
+                        .sinks = test.sinks.empty() ? nullptr : test.sinks.data(),
                         .position = test.context - test.tokens,
                         .first_row = row,
                         .rows = std::min(cpu::kTaskQueries, rows - row),
@@ -76,12 +96,14 @@ class Attention : public InstructionSetTest {
     for (std::int64_t row = 0; row < rows; ++row) {
       const std::int64_t end = test.context - test.tokens + (row / test.group) + 1;
       std::vector<double> sums(size);
-      double total = 0;
+      double total = test.sinks.empty() ? 0 : std::exp(double{test.sinks[row % test.group]});
       for (std::int64_t t = test.window > 0 ? std::max<std::int64_t>(0, end - test.window) : 0; t < end; ++t) {
         double score = 0;
         for (std::int64_t c = 0; c < size; ++c)
           score += static_cast<double>(queries[(row * size) + c]) * keys[(t * size) + c];
-        const double weight = std::exp(score / std::sqrt(size));
+        score /= std::sqrt(size);
+        const double weight =
+            std::exp(test.score_cap == 0 ? score : test.score_cap * std::tanh(score / test.score_cap));
         total += weight;
         for (std::int64_t c = 0; c < size; ++c) sums[c] += weight * values[(t * size) + c];
       }
@@ -121,6 +143,20 @@ TEST_P(Attention, OneScoreFarAboveOrBelowTheRest) {
   for (const float boost : {40.0F, -40.0F}) {
     for (const int outlier : {0, 127, 128, 299})
       check({.context = 300, .tokens = 3, .boost = boost, .outlier = outlier});
+  }
+}
+
+TEST_P(Attention, AnFp8Cache) {
+  for (const int head_dim : {2, 64, 100, 256}) {
+    check({.head_dim = head_dim, .group = 1, .boost = 9, .outlier = 7, .cache = CacheType::kFp8});
+    check({.head_dim = head_dim, .group = 3, .tokens = 30, .window = 20, .cache = CacheType::kFp8});
+  }
+}
+
+TEST_P(Attention, CapsAndSinks) {
+  for (const CacheType cache : {CacheType::kHalf, CacheType::kFp8}) {
+    for (const float cap : {1.5F, 50.0F}) check({.tokens = 30, .boost = 40, .cache = cache, .score_cap = cap});
+    check({.group = 5, .tokens = 30, .window = 9, .cache = cache, .sinks = {0, 3, -200, 200, 1}});
   }
 }
 

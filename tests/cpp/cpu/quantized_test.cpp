@@ -69,6 +69,52 @@ TEST_P(QuantizedGemm, OddShapesAndEveryTileHeight) {
   }
 }
 
+TEST_P(QuantizedGemm, Mxfp4TakesFourBitsAWeightUnlessOneLevelIsNotE2m1) {
+  QuantizedSample sample = quantized_sample({.type = LevelType::kFp8, .group_size = 32}, 100, 416, DType::kBFloat16);
+  for (std::uint8_t& level : sample.stored.levels) level = format::e4m3().encode(cpu::kFp4Values[level % 16]);
+  sample.stored.levels.front() = 0x80;  // -0.0
+  const std::int64_t narrow = pack(sample).bytes();
+  check(sample, {1, 5, 14});
+  sample.stored.levels.back() = format::e4m3().encode(5);
+  EXPECT_EQ(pack(sample).bytes() - narrow, 128 * 416 / 2);
+  check(sample, {1});
+}
+
+TEST_P(QuantizedGemm, AGroupedGemmGivesEachTokenItsOwnSliceOfTheMatrix) {
+  constexpr std::int64_t kRows = 128;
+  constexpr std::int64_t kColumns = 160;
+  constexpr std::int64_t kTokens = 211;
+  const auto check_slices = [](const Matrix& matrix) {
+    SCOPED_TRACE(name_of(matrix.view().codec));
+    const std::vector<float> x = random_values(kTokens * kColumns);
+    const std::vector<float> whole = multiply(matrix, x);
+    const std::array slices = {matrix.view().slice(3 * kRows, kRows), matrix.view().slice(0, kRows),
+                               matrix.view().slice(kRows, kRows)};
+    const std::array<cpu::GemmGroup, 3> groups = {
+        {{&slices[0], {}, 0, 1}, {&slices[1], {}, 1, 200}, {&slices[2], {}, 201, 10}}};
+    std::vector<int> tokens(kTokens);
+    std::iota(tokens.rbegin(), tokens.rend(), 0);
+    cpu::Multiplier multiplier(kernels(), kTokens, kColumns);
+    multiplier.gather_input(x.data(), tokens, kColumns);
+    std::vector<float> y(kTokens * kRows);
+    multiplier.multiply(groups, y.data(), cpu::Write::kSet);
+    for (std::int64_t t = 0; t < kTokens; ++t) {
+      const int slice = t == 0 ? 3 : static_cast<int>(t > 200);
+      ASSERT_TRUE(rows_of(y, kTokens, t, 1) == rows_of(whole, 4 * kTokens, (4 * tokens[t]) + slice, 1)) << t;
+    }
+  };
+  for (const LevelType type : kLevelTypes) check_slices(pack(sample_of(type, 4 * kRows, kColumns)));
+  const std::vector<float> weights = sample_of(LevelType::kInt8, 4 * kRows, kColumns, uniform(0.5)).weights();
+  const auto read = [&](std::int64_t first_row, std::span<Half> out) {
+    for (std::size_t i = 0; i < out.size(); ++i)
+      out[i] = to_half(weights[(first_row * kColumns) + i], DType::kBFloat16);
+  };
+  for (const Storage storage : {Storage(Format::kDense), Storage(Format::kBitmap), Storage(Format::kThreeLayer),
+                                Storage(Format::kBitmap, Values::kInt8)}) {
+    check_slices(Matrix(4 * kRows, kColumns, DType::kBFloat16, storage, read));
+  }
+}
+
 TEST_P(QuantizedGemm, ResultDoesNotDependOnTheBatch) {
   for (const LevelType type : kLevelTypes) {
     QuantizedSample sample = sample_of(type, 50, 400);

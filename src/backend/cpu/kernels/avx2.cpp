@@ -108,6 +108,11 @@ struct Avx2 : X86Planes<Avx2> {
     return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(words, 7), _mm_set1_epi16(kFp8InHalf)));
   }
 
+  static Floats widen_fp4(Bits codes) {
+    const Floats sizes = _mm256_permutevar8x32_ps(_mm256_loadu_ps(kFp4Values.data()), reinterpret_cast<__m256i>(codes));
+    return reinterpret_cast<Floats>(reinterpret_cast<Bits>(sizes) | (codes >> 3 << 31));
+  }
+
   static Dots dot(Dots sums, Bits levels, Bits digits) {
     sums += reinterpret_cast<Dots>(
         _mm256_maddubs_epi16(reinterpret_cast<__m256i>(levels), reinterpret_cast<__m256i>(digits)));

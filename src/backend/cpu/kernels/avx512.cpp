@@ -80,6 +80,10 @@ struct Avx512 : X86Planes<Avx512> {
     return _mm512_maskz_cvtph_ps(kAll, _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16(kFp8InHalf)));
   }
 
+  static Floats widen_fp4(Bits codes) {
+    return _mm512_maskz_permutexvar_ps(kAll, reinterpret_cast<__m512i>(codes), _mm512_loadu_ps(kFp4Values.data()));
+  }
+
   static Dots dot(Dots sums, Bits levels, Bits digits) {
     // With the intrinsic, GCC 12 copies the sums from register to register, which costs an eighth of the speed.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(digits));

@@ -36,19 +36,68 @@ float sum_lanes(typename Isa::Floats vector) {
   return sum;
 }
 
+/// value * sigmoid(x).
 template <typename Isa>
-typename Isa::Floats gate_vector(typename Isa::Floats gate, typename Isa::Floats up) {
-  const auto decay = exp_nonpositive<Isa>(gate < 0 ? gate : -gate);
-  return (gate < 0 ? gate * decay : gate) / (decay + 1) * up;
+typename Isa::Floats times_sigmoid(typename Isa::Floats value, typename Isa::Floats x) {
+  const auto decay = exp_nonpositive<Isa>(x < 0 ? x : -x);
+  return (x < 0 ? value * decay : value) / (decay + 1);
 }
 
-template <typename Isa>
+template <typename Isa, Activation kActivation>
+typename Isa::Floats gate_vector(typename Isa::Floats gate, typename Isa::Floats up) {
+  if constexpr (kActivation == Activation::kGeGlu) {
+    return times_sigmoid<Isa>(gate, gate * ((gate * gate * kGeluCubic) + kGeluLinear)) * up;
+  } else if constexpr (kActivation == Activation::kClampedSwiGlu) {
+    const auto limit = Isa::broadcast(kClampedSwiGluLimit);
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up;
+    up = up < -limit ? -limit : up;
+    return times_sigmoid<Isa>(gate, gate * kClampedSwiGluSlope) * (up + 1);
+  } else {
+    return times_sigmoid<Isa>(gate, gate) * up;
+  }
+}
+
+template <typename Isa, Activation kActivation>
 void gate(const float* gate, const float* up, std::int64_t count, float* out) {
   std::int64_t i = 0;
   for (; i + Isa::kLanes <= count; i += Isa::kLanes) {
-    store<Isa>(out + i, gate_vector<Isa>(load<Isa>(gate + i), load<Isa>(up + i)));
+    store<Isa>(out + i, gate_vector<Isa, kActivation>(load<Isa>(gate + i), load<Isa>(up + i)));
   }
-  for (; i < count; ++i) out[i] = gate_vector<Isa>(Isa::broadcast(gate[i]), Isa::broadcast(up[i]))[0];
+  for (; i < count; ++i) out[i] = gate_vector<Isa, kActivation>(Isa::broadcast(gate[i]), Isa::broadcast(up[i]))[0];
+}
+
+template <typename Isa>
+void activate(Activation activation, const float* in, std::int64_t count, float* out) {
+  switch (activation) {
+    case Activation::kSwiGlu:
+      return gate<Isa, Activation::kSwiGlu>(in, in + count, count, out);
+    case Activation::kGeGlu:
+      return gate<Isa, Activation::kGeGlu>(in, in + count, count, out);
+    case Activation::kClampedSwiGlu:
+      return gate<Isa, Activation::kClampedSwiGlu>(in, in + count, count, out);
+    case Activation::kRelu:
+      for (std::int64_t i = 0; i < count; ++i) out[i] = in[i] < 0 ? 0 : in[i];
+      return;
+    case Activation::kNone:
+      std::copy_n(in, count, out);
+  }
+}
+
+/// cap * tanh(x / cap), within a few times cap * epsilon.
+template <typename Isa>
+typename Isa::Floats cap_vector(typename Isa::Floats x, float cap) {
+  const auto decay = exp_nonpositive<Isa>((x < 0 ? x : -x) * (2 / cap));
+  const auto magnitude = (1 - decay) / (1 + decay) * cap;
+  return (x < 0 ? -magnitude : magnitude) + (x * 0);  // The product turns an infinity into NaN.
+}
+
+template <typename Isa>
+void soft_cap(float* values, std::int64_t count, float cap) {
+  std::int64_t i = 0;
+  for (; i + Isa::kLanes <= count; i += Isa::kLanes)
+    store<Isa>(values + i, cap_vector<Isa>(load<Isa>(values + i), cap));
+  for (; i < count; ++i) values[i] = cap_vector<Isa>(Isa::broadcast(values[i]), cap)[0];
 }
 
 template <typename Isa>

@@ -1,4 +1,4 @@
-// Reads the scales, zero points and 8-bit levels of backend/cpu/groups.h.
+// Reads the scales, zero points, 8-bit levels and FP4 levels of backend/cpu/groups.h.
 #pragma once
 
 #include "backend/cpu/kernels/tile.h"
@@ -53,6 +53,7 @@ class GroupFloats {
 /// A source (tile.h) that dequantizes FP8 or int8 levels within one group.
 template <typename Isa, format::LevelType kType>
 struct GroupSource {
+  static constexpr std::int64_t kColumnBytes = kPanelRows;
   const std::int8_t* levels = nullptr;
   const GroupFloats<Isa>* group = nullptr;
   std::int64_t depth = 0;
@@ -71,8 +72,31 @@ struct GroupSource {
   [[nodiscard]] Upcoming upcoming() const { return {levels, depth * kPanelRows}; }
 };
 
-/// A panel of FP8 or int8 levels. Its blocks are multiplied in parts that end where groups do.
-template <typename Isa, format::LevelType kType>
+/// The same for FP4 levels.
+template <typename Isa>
+struct Fp4Source {
+  static constexpr std::int64_t kColumnBytes = kPanelRows / 2;
+  const std::int8_t* levels = nullptr;
+  const GroupFloats<Isa>* group = nullptr;
+  std::int64_t depth = 0;
+  const std::int8_t* words = nullptr;
+  std::uint32_t shift = 0;
+
+  void begin(std::uint64_t column) {
+    if (column % 4 == 0) prefetch(levels + (column * kColumnBytes));
+    words = levels + (column / kWordColumns * kWordColumns * kColumnBytes);
+    shift = (8 * (column % 4)) + (column & 4U);
+  }
+  typename Isa::Floats load(int vector) {
+    typename Isa::Bits codes;
+    std::memcpy(&codes, words + (vector * sizeof codes), sizeof codes);
+    return Isa::widen_fp4(codes >> shift) * group->scales(vector);
+  }
+  [[nodiscard]] Upcoming upcoming() const { return {levels + (depth * kColumnBytes), depth * kColumnBytes}; }
+};
+
+/// A panel of the levels that one of those sources reads. Its blocks are multiplied in parts that end where groups do.
+template <typename Isa, typename Source>
 struct GroupedBlocks {
   const std::int8_t* levels = nullptr;
   GroupFloats<Isa> group;
@@ -86,13 +110,13 @@ struct GroupedBlocks {
   }
 };
 
-template <typename Isa, format::LevelType kType>
-void multiply_block(GroupedBlocks<Isa, kType>& blocks, const Gemm& gemm) {
+template <typename Isa, typename Source>
+void multiply_block(GroupedBlocks<Isa, Source>& blocks, const Gemm& gemm) {
   for (Gemm part = gemm; part.x < gemm.x + gemm.depth; part.x += part.depth) {
     part.depth = std::min(blocks.part_columns, gemm.x + gemm.depth - part.x);
     blocks.group.advance_to(blocks.column);
-    GroupSource<Isa, kType> source{
-        .levels = blocks.levels + (blocks.column * kPanelRows), .group = &blocks.group, .depth = part.depth};
+    Source source{
+        .levels = blocks.levels + (blocks.column * Source::kColumnBytes), .group = &blocks.group, .depth = part.depth};
     multiply_block<Isa>(source, part);
     blocks.column += part.depth;
   }

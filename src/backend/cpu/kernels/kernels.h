@@ -19,13 +19,16 @@
 #include <string_view>
 
 #include "backend/backend.h"
+#include "backend/cache_groups.h"
 #include "backend/cpu/groups.h"
 #include "backend/cpu/layout.h"
 #include "backend/cpu/planes.h"
 #include "backend/cpu/slots.h"
 #include "base/half.h"
 #include "base/portable.h"
+#include "format/fp8_cache.h"
 #include "format/int8.h"
+#include "model/plan.h"
 
 namespace halfweight::cpu {
 
@@ -77,9 +80,12 @@ struct LinearTask {
 
 /// One KV head's share of a page: keys as [channel][token], then values as [channel / kPanelRows][token][kPanelRows].
 /// So both are laid out as panels (layout.h), whose rows are tokens for the keys and channels for the values.
+/// An FP8 cache ends with a `format::CacheScale` for each token's key, and then one for each token's value.
 struct PageShape {
   std::int64_t head_dim = 0;
+  CacheType type = CacheType::kHalf;
 
+  /// These count elements, of 16 bits or of 8.
   [[nodiscard]] std::int64_t values_start() const { return head_dim * kPageTokens; }
   [[nodiscard]] static std::int64_t key_at(std::int64_t token, std::int64_t channel) {
     return (channel * kPageTokens) + token;
@@ -87,24 +93,36 @@ struct PageShape {
   [[nodiscard]] std::int64_t value_at(std::int64_t token, std::int64_t channel) const {
     return values_start() + (((channel / kPanelRows * kPageTokens) + token) * kPanelRows) + (channel % kPanelRows);
   }
-  [[nodiscard]] std::int64_t size() const { return values_start() + (round_up(head_dim, kPanelRows) * kPageTokens); }
+  [[nodiscard]] std::int64_t key_scales() const {
+    return values_start() + (round_up(head_dim, kPanelRows) * kPageTokens);
+  }
+  [[nodiscard]] std::int64_t value_scales() const { return key_scales() + kPageTokens; }
+  [[nodiscard]] std::int64_t size() const {
+    return type == CacheType::kFp8 ? value_scales() + kPageTokens : key_scales();
+  }
+
+  [[nodiscard]] std::int64_t bytes() const {
+    return type == CacheType::kFp8 ? size() : size() * std::int64_t{sizeof(Half)};
+  }
 };
 
 /// Causal attention for `rows` of one segment's queries that share a KV head, from query `first_row` on. `group` query
 /// heads share each KV head, and query i is head i % group of token i / group.
 struct AttentionTask {
   DType dtype = DType::kBFloat16;
-  std::int64_t head_dim = 0;
+  PageShape shape;
   std::int64_t group = 0;
-  /// `Attention` in model/plan.h describes these two.
+  /// `Attention` in model/plan.h describes these four. `sinks` is null, or has a score for each of the group's heads.
   float scale_dim = 0;
   std::int64_t window = 0;
+  float score_cap = 0;
+  const float* sinks = nullptr;
   /// The position of the segment's first token.
   std::int64_t position = 0;
   std::int64_t first_row = 0;
   std::int64_t rows = 0;
   /// The KV head's part of page 0 of the cache. Its parts of the other pages follow.
-  const Half* cache = nullptr;
+  const void* cache = nullptr;
   const int* pages = nullptr;
   /// For each token, the group's query heads, one after the other.
   const float* queries = nullptr;
@@ -119,8 +137,10 @@ struct Kernels {
   /// padded with zeros to whole chunks.
   void (*split)(const MatrixView& matrix, const float* x, std::int64_t columns, DigitChunk* chunks);
   void (*attend)(const AttentionTask& task);
-  /// out = silu(gate) * up.
-  void (*gate)(const float* gate, const float* up, std::int64_t count, float* out);
+  /// Writes `count` values of an activation. A gated one reads `count` gates, and then as many up values.
+  void (*activate)(Activation activation, const float* in, std::int64_t count, float* out);
+  /// Replaces each value with cap * tanh(value / cap), or with NaN if it is not finite.
+  void (*soft_cap)(float* values, std::int64_t count, float cap);
   float (*sum_of_squares)(const float* values, std::int64_t count);
   /// Rounds to 16 bits, into every `stride`th place of `out`. An overflow becomes NaN, since softmax would hide -inf.
   void (*narrow)(const float* values, std::int64_t count, DType dtype, Half* out, std::int64_t stride);

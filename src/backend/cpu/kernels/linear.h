@@ -6,17 +6,6 @@
 
 namespace halfweight::cpu {
 
-/// A code tells a source (tile.h) how to turn stored values into floats. This one is for 16-bit values.
-template <typename Isa, DType kType>
-struct ExactCode {
-  using Value = Half;
-
-  static typename Isa::Floats widen(const Half* values) { return Isa::template widen<kType>(values); }
-  static typename Isa::Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
-    return Isa::template expand<kType>(mask, vector, values, at);
-  }
-};
-
 template <typename Isa>
 struct LevelCode {
   using Value = std::int8_t;
@@ -201,9 +190,10 @@ void multiply(const LinearTask& task) {
     case ValueCode::kInt4:
       return multiply_task<Isa>(task, multiply_int4<Isa>);
     case ValueCode::kFp8:
-      return multiply_panels<Isa, GroupedBlocks<Isa, format::LevelType::kFp8>>(task);
+      if (task.matrix.groups.is_fp4) return multiply_panels<Isa, GroupedBlocks<Isa, Fp4Source<Isa>>>(task);
+      return multiply_panels<Isa, GroupedBlocks<Isa, GroupSource<Isa, format::LevelType::kFp8>>>(task);
     case ValueCode::kGroupedInt8:
-      return multiply_panels<Isa, GroupedBlocks<Isa, format::LevelType::kInt8>>(task);
+      return multiply_panels<Isa, GroupedBlocks<Isa, GroupSource<Isa, format::LevelType::kInt8>>>(task);
   }
 }
 

@@ -57,6 +57,11 @@ struct Portable {
     return convert<DType::kFloat16>((words << 7) & static_cast<Half>(kFp8InHalf));
   }
 
+  static Floats widen_fp4(Bits codes) {
+    codes &= 0xF;
+    return Floats{kFp4Values[codes[0]], kFp4Values[codes[1]], kFp4Values[codes[2]], kFp4Values[codes[3]]};
+  }
+
   static Dots dot(Dots sums, Bits levels, Bits digits) {
     const auto left = reinterpret_cast<Dots>(levels);
     const auto right = reinterpret_cast<Dots>(digits);

@@ -10,7 +10,8 @@ template <typename Isa>
 inline constexpr Kernels kKernelsOf = {.multiply = multiply<Isa>,
                                        .split = split<Isa>,
                                        .attend = attend<Isa>,
-                                       .gate = gate<Isa>,
+                                       .activate = activate<Isa>,
+                                       .soft_cap = soft_cap<Isa>,
                                        .sum_of_squares = sum_of_squares<Isa>,
                                        .narrow = narrow<Isa>};
 

@@ -13,6 +13,7 @@
 //                            `widen` and `expand` for 8-bit levels. The second returns them multiplied by
 //                            kExpandedLevel, a power of two, and may read as many bytes as `expand`;
 //   widen_fp8(levels)        kLanes e4m3 values as fp32, multiplied by kWidenedFp8;
+//   widen_fp4(codes)         the e2m1 value in the lowest four bits of each lane, as fp32;
 //   Plane, load_plane(bytes) a byte for each row of a `dense12` column;
 //   decode_highs(codes, base), join_planes(lows, highs, vector)
 //                            the column's high bytes, and one of its vectors as fp32;
@@ -49,6 +50,17 @@ template <typename Isa>
 void store(float* to, typename Isa::Floats vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
+
+/// A code tells a source how to turn stored values into floats. This one is for 16-bit values.
+template <typename Isa, DType kType>
+struct ExactCode {
+  using Value = Half;
+
+  static typename Isa::Floats widen(const Half* values) { return Isa::template widen<kType>(values); }
+  static typename Isa::Floats expand(std::uint32_t mask, int vector, const Half* values, std::int64_t& at) {
+    return Isa::template expand<kType>(mask, vector, values, at);
+  }
+};
 
 /// A block that has been decoded to fp32.
 template <typename Isa>
