@@ -44,7 +44,7 @@ __device__ inline float norm_scale(float mean_square, float epsilon) {
 /// The persistent kernel's `sums` may defer the scale, and then only `post` the squares.
 template <bool Persistent, int Quads = 1, typename Sums, typename Await>
 __device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
-                                          const Await& await) {
+                                          const Await& await, uint2* kept = nullptr) {
   const int pitch = pitch_of(args.hidden_size);
   const auto for_each_quad = [&](const auto& visit) {
 #pragma unroll
@@ -130,6 +130,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
       send(out, pack_halves(normed[i], args.dtype));
     } else {
       *out = pack_halves(normed[i], args.dtype);
+      if (kept != nullptr) *kept = pack_halves(normed[i], args.dtype);
     }
   });
 }
