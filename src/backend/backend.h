@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/interface.h"
+#include "halfweight/options.h"
 #include "halfweight/stats.h"
 #include "sampling/sample.h"
 
@@ -66,6 +67,8 @@ struct BackendOptions {
   int token_count = 0;
   /// The most tokens in a step that verifies drafts. It is at most `max_tokens` and `max_samples`.
   int max_verified_tokens = 0;
+  /// What was asked for. A device without FP8 GEMMs refuses `kFp8`, and ignores the marks that `kAuto` put in the plan.
+  Activations activations = Activations::kAuto;
   /// Whether layers with a sliding window have page tables of their own. See cache_groups.h.
   bool frees_windows = false;
 };

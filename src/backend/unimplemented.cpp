@@ -1,6 +1,7 @@
 #include "backend/unimplemented.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/text.h"
 #include "halfweight/error.h"
@@ -13,12 +14,12 @@ bool any_block(const Plan& plan, auto has) { return std::ranges::any_of(plan.blo
 std::string_view unimplemented_on_cpu(const Plan& /*plan*/) { return {}; }
 
 std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
-  if (any_block(plan, [](const Block& block) { return block.attention.cache == CacheType::kFp8; })) {
-    return "an FP8 cache";
+  if (std::ranges::any_of(plan.matrices, &PlannedMatrix::fp8_activations) && std::getenv("HW_TRY_FP8") == nullptr) {
+    return "FP8 activations";
   }
 
-  if (std::ranges::any_of(plan.matrices, &PlannedMatrix::fp8_activations)) {
-    return "FP8 activations";
+  if (any_block(plan, [](const Block& block) { return block.attention.cache == CacheType::kFp8; })) {
+    return "an FP8 cache";
   }
 
   if (any_block(plan, [](const Block& block) { return block.attention.norms_span_heads; })) {

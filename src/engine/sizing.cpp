@@ -49,7 +49,8 @@ BackendOptions backend_options(const EngineOptions& options, int model_positions
           .max_samples = std::clamp(defaults_of(options.device).step_samples, slots, tokens),
           .max_positions = max_positions(options, model_positions),
           .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size,
-          .max_verified_tokens = options.num_speculative_tokens > 0 ? verified : 0};
+          .max_verified_tokens = options.num_speculative_tokens > 0 ? verified : 0,
+          .activations = options.activations};
 }
 
 int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std::int64_t page_bytes,

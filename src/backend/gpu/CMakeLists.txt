@@ -76,6 +76,7 @@ if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kBFloat16")
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kFloat16")
   halfweight_flat_kernels(hopper ${codecs})
+  halfweight_kernels(hopper kernels/fp8_gemm/gemm.cu kernels/fp8_gemm/quantize.cu)
 endif()
 math(EXPR built_sets ${built_sets})
 
@@ -100,6 +101,7 @@ halfweight_layer(gpu
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
     exec/device_model.cpp exec/micro_batches.cpp exec/overlap.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
+    exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
     layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
     measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp
     measure/tuner.cpp measure/workload.cpp

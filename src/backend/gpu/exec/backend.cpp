@@ -324,6 +324,10 @@ std::unique_ptr<ProfilingBackend> make_backend(const Plan& plan, const TensorSou
                                                const Techniques& techniques) {
   check_limits(plan);
   Context& context = Context::of(kDefaultGpu);
+  if (options.activations == Activations::kFp8 && !has_fp8_gemm(context.device())) {
+    throw InvalidArgument(text("--activations fp8 needs Hopper's kernels, which ", context.device().name,
+                               " does not run; use --activations exact"));
+  }
   const DeviceScope scope(context);
   Tuning tuning = load_tuning(context.device());
   tuning.techniques = techniques;

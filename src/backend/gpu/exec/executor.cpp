@@ -8,8 +8,13 @@ namespace halfweight::gpu {
 Executor::Executor(const DeviceModel& model, const StepShape& largest, const Tuning& tuning, Stream stream)
     : stream_(stream),
       model_(model),
-      runner_(*stream.context, gemm_uses(model.plan(), model.weights(), largest), tuning) {
+      runner_(*stream.context, gemm_uses(model.plan(), model.weights(), largest), tuning),
+      fp8_runner_(stream.device()) {
   const Plan& plan = model.plan();
+  for (MatrixId id = 0; const LoadedMatrix& matrix : model.weights().matrices) {
+    const MatrixRole role = plan.matrices[id++].role;
+    if (matrix.fp8) fp8_runner_.reserve(matrix.packed, *matrix.fp8, largest.rows, has_epilogue(role));
+  }
   const auto area = [](std::size_t rows, int columns) { return rows * pitch_of(columns); };
   const int widest_input = std::max(plan.hidden_size, plan.head ? plan.matrices[plan.head->matrix].columns : 0);
   workspace_.residual = allocate<float>(area(largest.rows, plan.hidden_size));
@@ -28,6 +33,7 @@ Executor::Executor(const DeviceModel& model, const StepShape& largest, const Tun
 
 void Executor::lower(const Pass& pass, const EmitLaunch& emit) const {
   Workspace workspace = workspace_;
+  workspace.fp8 = &fp8_runner_;
   workspace.cache = model_.cache();
   workspace.cache_pages = model_.cache_pages();
   gpu::lower(model_.plan(), model_.weights(), runner_.planner(), workspace, pass, emit);

@@ -37,8 +37,12 @@ class Executor {
   }
   void launch(const PersistentLaunch& launch) const;
   void run(const Gemm& gemm) const { runner_.launch(gemm, stream_); }
+  void run(const Fp8Gemm& gemm) const { fp8_runner_.launch(gemm, stream_); }
   void run(const GatherLaunch& gather) const { launch_gather(gather.args, gather.rows, stream_); }
-  void run(const NormLaunch& norm) const { launch_norm(norm.args, norm.tokens, stream_); }
+  void run(const NormLaunch& norm) const {
+    if (norm.feeds_fp8) return fp8_runner_.normalize(norm.args, norm.tokens, stream_);
+    launch_norm(norm.args, norm.tokens, stream_);
+  }
   void run(const AttentionLaunch& attention) const { launch_attention(attention.args, attention.step, stream_); }
   void run(const SumLaunch& sum) const { launch_sum(sum.partials, sum.tokens, sum.out, stream_, sum.cap); }
   void run(TapLaunch shown) const { shown.input.stream = stream_.handle, shown.tap->add(shown.input); }
@@ -46,6 +50,7 @@ class Executor {
   Stream stream_;
   const DeviceModel& model_;
   GemmRunner runner_;
+  Fp8Runner fp8_runner_;
   std::vector<DeviceBuffer<std::byte>> buffers_;
   DeviceBuffer<float> attention_mailboxes_;
   Workspace workspace_;

@@ -9,6 +9,8 @@ namespace halfweight::gpu {
 namespace {
 
 constexpr std::int64_t kMaxSlabValues = std::int64_t{1} << 27U;
+/// With fewer tokens, a GEMM's sums take little of its time.
+constexpr int kLeastRoundedTokens = 128;
 
 int slab_rows(const MatrixShape& matrix) {
   const auto slabs = ceil_div(std::int64_t{matrix.rows} * pitch_of(matrix.columns), kMaxSlabValues);
@@ -19,15 +21,22 @@ int slab_rows(const MatrixShape& matrix) {
 
 GemmPlanner::GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const Tuning& tuning)
     : device_(std::move(device)), least_tile_tokens_(tuning.techniques.flat_gemm ? 8 : 64) {
-  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order] : uses) {
-    crossovers_.try_emplace(matrix, tuning.crossovers(device_, matrix, has_epilogue));
-    if (crossovers_.at(matrix).path(max_tokens) == Path::kExpand && !Blas::available()) misses_blas_ = true;
+  for (const GemmUse& use : uses) {
+    const Choices first{tuning.crossovers(device_, use.matrix, use.has_epilogue)};
+    Choices& choices = choices_.try_emplace(use.matrix, first).first->second;
+    choices.may_round_sums = choices.may_round_sums && use.may_round_sums;
+    if (choices.crossovers.path(use.max_tokens) == Path::kExpand && !Blas::available()) misses_blas_ = true;
   }
 }
 
 StreamK GemmPlanner::schedule(const MatrixShape& matrix, int tokens) const {
-  const Path path = crossovers_.at(matrix).path(tokens);
-  if (path == Path::kExpand && Blas::available()) return {};
+  const auto& [crossovers, may_round_sums] = choices_.at(matrix);
+  const Path path = crossovers.path(tokens);
+  if (path == Path::kExpand && Blas::available()) {
+    // The library writes only float32 or the type of its inputs, and float16 sums could overflow.
+    const bool rounds = may_round_sums && matrix.dtype == DType::kBFloat16 && tokens >= kLeastRoundedTokens;
+    return {.sum_type = rounds ? DType::kBFloat16 : DType::kAuto};
+  }
   const FlatTile tile = choose_tile(device_, matrix, tokens, path == Path::kGemv ? 1 : least_tile_tokens_);
   return schedule_flat(device_, matrix, tokens, tile);
 }
@@ -39,7 +48,7 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
   std::size_t slab = 0;
   std::size_t reordered = 0;
   std::set<std::tuple<MatrixShape, int, bool>> seen;
-  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order] : uses) {
+  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order, may_round_sums] : uses) {
     if (has_column_order)
       reordered = std::max(reordered, static_cast<std::size_t>(max_tokens) * pitch_of(matrix.columns));
     if (!seen.emplace(matrix, max_tokens, has_epilogue).second) continue;
@@ -48,8 +57,8 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
       if (fuses_epilogue(schedule)) mailboxes = std::max(mailboxes, schedule.mailbox_floats());
       if (fuses_epilogue(schedule) && has_epilogue) continue;
       const bool expands = schedule.splits == 0;
-      partials =
-          std::max(partials, expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats());
+      const std::size_t sums = expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats();
+      partials = std::max(partials, expands && schedule.sum_type == DType::kBFloat16 ? sums / 2 : sums);
       if (expands) slab = std::max(slab, static_cast<std::size_t>(slab_rows(matrix)) * pitch_of(matrix.columns));
     }
   }
@@ -89,17 +98,19 @@ PartialSums GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int 
 void GemmRunner::expand_and_multiply(const Gemm& gemm, Stream stream) const {
   const MatrixShape shape = gemm.matrix->shape();
   const int pitch = pitch_of(shape.rows);
+  const bool rounds = gemm.schedule.sum_type == DType::kBFloat16;
   for (int first = 0; first < pitch; first += slab_rows(shape)) {
     const int rows = std::min(slab_rows(shape), pitch - first);
     launch_expand(*gemm.matrix, first, rows, slab_.data(), stream);
     blas_->multiply({.weights = slab_.data(),
                      .x = gemm.x,
-                     .out = partials() + first,
+                     .out = partials() + (rounds ? first / 2 : first),
                      .rows = rows,
                      .columns = shape.columns,
                      .tokens = gemm.tokens,
                      .out_pitch = pitch,
-                     .dtype = shape.dtype},
+                     .dtype = shape.dtype,
+                     .float_out = !rounds},
                     stream);
   }
 }

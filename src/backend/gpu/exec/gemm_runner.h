@@ -16,6 +16,8 @@ struct GemmUse {
   /// Whether all its GEMMs have an epilogue. Fusing that takes less scratch memory and time than leaving partial sums.
   bool has_epilogue = false;
   bool has_column_order = false;
+  /// Whether GEMMs of many tokens may round their sums to bfloat16. Logits need them in float32.
+  bool may_round_sums = false;
 };
 
 /// x W^T, for x as [token][pitch]. Unless the epilogue has an output, the result is left as `PartialSums`.
@@ -38,9 +40,14 @@ class GemmPlanner {
   [[nodiscard]] bool misses_blas() const { return misses_blas_; }
 
  private:
+  /// Where several uses have one shape, the first decides the crossovers, and all must allow sums to be rounded.
+  struct Choices {
+    Crossovers crossovers;
+    bool may_round_sums = true;
+  };
+
   DeviceInfo device_;
-  /// Where several uses have one shape, the first decides.
-  std::map<MatrixShape, Crossovers> crossovers_;
+  std::map<MatrixShape, Choices> choices_;
   int least_tile_tokens_;
   bool misses_blas_ = false;
 };

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "backend/calibration.h"
+#include "backend/gpu/exec/fp8_runner.h"
 #include "backend/gpu/exec/gemm_runner.h"
 #include "backend/gpu/kernels/attention/attention.h"
 #include "backend/gpu/kernels/elementwise/elementwise.h"
@@ -19,6 +20,8 @@ struct GatherLaunch {
 struct NormLaunch {
   NormArguments args;
   int tokens = 0;
+  /// Whether its output goes straight to the `Fp8Gemm` that follows, and not to `args.out`.
+  bool feeds_fp8 = false;
 };
 
 struct AttentionLaunch {
@@ -44,7 +47,7 @@ struct TapLaunch {
 /// One operation of a step, with all its addresses and sizes. If a `Gemm` leaves partial sums, only the launch that
 /// follows it reads them.
 struct Launch {
-  std::variant<Gemm, GatherLaunch, NormLaunch, AttentionLaunch, SumLaunch, TapLaunch> work;
+  std::variant<Gemm, GatherLaunch, NormLaunch, AttentionLaunch, SumLaunch, TapLaunch, Fp8Gemm> work;
   /// When a step is profiled, where the GPU notes the time at which the work can begin.
   std::uint64_t* stamp = nullptr;
 };

@@ -1,5 +1,6 @@
 #include "backend/gpu/exec/lower.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace halfweight::gpu {
@@ -114,6 +115,12 @@ class Lowering {
     const LoadedMatrix& matrix = weights_.matrices[id];
     if (!pass_.taps.empty()) emit_({TapLaunch{pass_.taps[id], {x, tokens, plan_.dtype}}});
     const Epilogue epilogue{.bias = matrix.bias.data(), .activation = activation, .out = out};
+    if (matrix.fp8 && tokens >= matrix.fp8->least_tokens) {
+      const Half* const input = std::exchange(is_input_rounded_, false) ? nullptr : x;
+      const Fp8Gemm gemm = workspace_.fp8->plan(matrix.packed, *matrix.fp8, input, tokens, epilogue);
+      emit_({gemm, stamp(Phase::kGemm, id)});
+      return sums_of(gemm.problem);
+    }
     const Gemm gemm{&matrix.packed, x, tokens, gemms_.schedule(matrix.packed.shape(), tokens), epilogue};
     emit_({gemm, stamp(Phase::kGemm, id)});
     return sums_of(gemm, workspace_.partials);
@@ -136,7 +143,7 @@ class Lowering {
     pending_.residual = workspace_.residual;
     pending_.hidden_size = plan_.hidden_size;
     pending_.dtype = plan_.dtype;
-    emit_({NormLaunch{std::exchange(pending_, {}), tokens}, stamp});
+    emit_({NormLaunch{std::exchange(pending_, {}), tokens, is_input_rounded_}, stamp});
   }
 
   /// normed = norm(residual), which is the input of the matrix `reader`.
@@ -146,6 +153,8 @@ class Lowering {
     pending_.epsilon = plan_.norms[id].epsilon;
     pending_.replaces_residual = plan_.norms[id].replaces_residual;
     pending_.out = workspace_.normed;
+    const LoadedMatrix& matrix = weights_.matrices[reader];
+    is_input_rounded_ = matrix.fp8 && tokens >= matrix.fp8->least_tokens && matrix.packed.column_order.size() == 0;
     update_residual(tokens, stamp(Phase::kNorm, reader));
   }
 
@@ -156,6 +165,8 @@ class Lowering {
   const Pass& pass_;
   const EmitLaunch& emit_;
   NormArguments pending_;
+  /// Whether the last norm rounds its output for the FP8 GEMM that comes next.
+  bool is_input_rounded_ = false;
 };
 
 }  // namespace
@@ -169,10 +180,13 @@ std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const S
   for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
     if (plan.matrices[id].is_table()) continue;
     const MatrixRole role = plan.matrices[id].role;
+    const std::optional<Fp8Matrix>& fp8 = weights.matrices[id].fp8;
+    const int rows = fp8 ? std::min(largest.rows, fp8->least_tokens - 1) : largest.rows;
     uses.push_back({.matrix = weights.matrices[id].packed.shape(),
-                    .max_tokens = role == MatrixRole::kHead ? largest.samples : largest.rows,
+                    .max_tokens = role == MatrixRole::kHead ? largest.samples : rows,
                     .has_epilogue = has_epilogue(role),
-                    .has_column_order = weights.matrices[id].packed.column_order.size() > 0});
+                    .has_column_order = weights.matrices[id].packed.column_order.size() > 0,
+                    .may_round_sums = plan.matrices[id].is_compressible()});
   }
   return uses;
 }

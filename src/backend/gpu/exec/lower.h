@@ -29,6 +29,8 @@ struct Workspace {
   Half* normed = nullptr;
   Half* intermediate = nullptr;
   float* partials = nullptr;
+  /// It has the memory of the FP8 GEMMs.
+  const Fp8Runner* fp8 = nullptr;
   Half* queries = nullptr;
   float* attention_mailboxes = nullptr;
   unsigned long long* fallbacks = nullptr;

@@ -78,6 +78,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
       weights.norms.push_back({uploader.vector(norm.read_weight(tensors)), uploader.vector(norm.bias)});
     for (std::int64_t done = 0; const PlannedMatrix& planned : plan.matrices) {
       weights.matrices.push_back(load_matrix(planned, plan.dtype, uploader, unpacked, stream));
+      if (planned.fp8_activations) weights.matrices.back().fp8 = Fp8Matrix::of(weights.matrices.back().packed, stream);
       done += values_of(planned);
       if (progress) progress("Loading weights", done, total);
     }

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "backend/gpu/exec/fp8_runner.h"
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "model/plan.h"
 
@@ -12,6 +13,8 @@ struct LoadedMatrix {
   DeviceBuffer<Half> table;
   PackedMatrix packed;
   DeviceBuffer<float> bias;
+  /// Set if steps of many tokens multiply the matrix in FP8.
+  std::optional<Fp8Matrix> fp8;
 
   [[nodiscard]] std::int64_t bytes() const {
     return packed.bytes() + static_cast<std::int64_t>(table.bytes() + bias.bytes());

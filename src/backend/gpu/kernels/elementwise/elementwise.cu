@@ -63,6 +63,43 @@ void launch_sum_partials(const Arguments& args, int tokens, Stream stream) {
                               args);
 }
 
+/// The values in a 16-byte access.
+constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
+constexpr int kGatedPieces = 2;
+
+/// The usual end of an expanded GEMM: a gated activation in bfloat16, of whole sums without a bias. Memory limits it,
+/// so it has wider accesses than `sum_partials`. A thread writes `kGatedPieces` pieces.
+__global__ void __launch_bounds__(kThreads) gate_pieces(const Arguments args) {
+  static_assert(kGatedRows == kPieceValues);
+  release_next_kernel();
+  const int pieces = args.pitch / kPieceValues;
+  const auto piece_of = [](int i) {
+    return static_cast<int>((((blockIdx.x * kGatedPieces) + i) * kThreads) + threadIdx.x);
+  };
+  const uint4* const sums = row_at(reinterpret_cast<const uint4*>(args.partials.data), blockIdx.y, 2 * pieces);
+  await_inputs();
+  uint4 loaded[kGatedPieces][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kGatedPieces; ++i) {
+    loaded[i / 2][i % 2] = load_result(sums + (2 * min(piece_of(i / 2), pieces - 1)) + (i % 2));
+  }
+  with_gated_activation(args.activation, [&]<Activation A>() {
+    const auto pair = [](u32 gates, u32 ups) {
+      const float2 gate = widen_pair<DType::kBFloat16>(gates);
+      const float2 up = widen_pair<DType::kBFloat16>(ups);
+      return pack_halves(gated<A>(gate.x, up.x), gated<A>(gate.y, up.y), DType::kBFloat16);
+    };
+#pragma unroll
+    for (int i = 0; i < kGatedPieces; ++i) {
+      const uint4 gates = loaded[i][0];
+      const uint4 ups = loaded[i][1];
+      if (piece_of(i) >= pieces) break;
+      row_at(reinterpret_cast<uint4*>(args.halves), blockIdx.y, pieces)[piece_of(i)] = {
+          pair(gates.x, ups.x), pair(gates.y, ups.y), pair(gates.z, ups.z), pair(gates.w, ups.w)};
+    }
+  });
+}
+
 __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
   const auto column = static_cast<int>((blockIdx.x * kThreads) + threadIdx.x);
   if (column >= args.columns) return;
@@ -74,8 +111,6 @@ __global__ void __launch_bounds__(kThreads) gather(const GatherArguments args) {
 }
 
 constexpr int kReorderThreads = 512;
-/// The values in a 16-byte access.
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
 
 /// A thread writes eight columns of one token. The token's row passes through shared memory, a part at a time, since
 /// scattered loads of two bytes would each cost L2 a whole sector.
@@ -124,6 +159,11 @@ void launch_activation(const PartialSums& partials, Activation activation, int t
                        .activation = activation,
                        .dtype = dtype,
                        .halves = out};
+  const bool is_plain = partials.schedule == StreamK{.sum_type = DType::kBFloat16} && partials.bias == nullptr;
+  if (gated && is_plain && dtype == DType::kBFloat16) {
+    const dim3 blocks(ceil_div(args.pitch, kGatedPieces * kPieceValues * kThreads), tokens);
+    return launch<gate_pieces>({.blocks = blocks, .threads = kThreads}, stream, args);
+  }
   (gated ? launch_sum_partials<true> : launch_sum_partials<false>)(args, tokens, stream);
 }
 

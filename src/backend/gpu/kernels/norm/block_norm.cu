@@ -6,16 +6,6 @@
 namespace halfweight::gpu {
 namespace {
 
-struct BlockSums {
-  float parts[2][kWarpSize];
-
-  __device__ float total(int which, float part) {
-    if (lane_index() == 0) parts[which][threadIdx.x / kWarpSize] = part;
-    __syncthreads();
-    return warp_total(lane_index() < blockDim.x / kWarpSize ? parts[which][lane_index()] : 0);
-  }
-};
-
 template <int Quads>
 constexpr int kMaxThreads = Quads == 1 ? kWarpSize* kWarpSize : 512;
 static_assert(kMaxHiddenSize <= 4 * 8 * kMaxThreads<8>);

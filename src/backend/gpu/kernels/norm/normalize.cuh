@@ -38,6 +38,17 @@ __device__ inline float norm_scale(float mean_square, float epsilon) {
   return isinf(mean_square) ? mean_square : rsqrtf(mean_square + epsilon);
 }
 
+/// The `sums` of `normalize` where one block has the token. They belong in shared memory.
+struct BlockSums {
+  float parts[2][kWarpSize];
+
+  __device__ float total(int which, float part) {
+    if (lane_index() == 0) parts[which][threadIdx.x / kWarpSize] = part;
+    __syncthreads();
+    return warp_total(lane_index() < blockDim.x / kWarpSize ? parts[which][lane_index()] : 0);
+  }
+};
+
 /// A thread takes `Quads` groups of four channels, a block's width apart. `await` waits for the addend's GEMM.
 /// `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 1 for the values'
 /// squares, and 0 for the sum that precedes that one: of a LayerNorm's values, or of the addend's squares.

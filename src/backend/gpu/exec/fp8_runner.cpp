@@ -1,0 +1,111 @@
+#include "backend/gpu/exec/fp8_runner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/gpu/kernels/elementwise/elementwise.h"
+#include "backend/gpu/kernels/gemm/expand.h"
+#include "format/fp8_activations.h"
+
+namespace halfweight::gpu {
+namespace {
+
+/// A build without Hopper's kernels must not refer to them. It never has an `Fp8Matrix`.
+constexpr bool kHasKernels = is_built(KernelSet::kHopper);
+
+DeviceBuffer<float> find_rounding_scales(const PackedMatrix& matrix, Stream stream) {
+  const DeviceBuffer<std::uint32_t> largest(round_up(matrix.rows, format::kTileRows));
+  launch_largest_weights(matrix, largest.data(), stream);
+  std::vector<float> scales(largest.size());
+  std::ranges::transform(download(largest.data(), largest.size(), stream), scales.begin(),
+                         [](std::uint32_t magnitude) { return format::Fp8Scale(magnitude).value(); });
+  return upload(scales, stream);
+}
+
+template <typename T>
+void grow(DeviceBuffer<T>& buffer, std::size_t size) {
+  if (buffer.size() >= size) return;
+  buffer = {};
+  buffer = DeviceBuffer<T>(size);
+}
+
+}  // namespace
+
+std::optional<Fp8Matrix> Fp8Matrix::of(const PackedMatrix& matrix, Stream stream) {
+  if (!has_fp8_gemm(stream.device())) return std::nullopt;
+  const bool keeps_levels = matrix.codec.values == format::ValueCode::kFp8 && matrix.group_layout.records <= 1;
+  Fp8Matrix result{.least_tokens = format::least_fp8_tokens(keeps_levels),
+                   .weights = {.rows = matrix.rows, .columns = matrix.columns, .dtype = matrix.dtype}};
+  fp8::Weights& weights = result.weights;
+  if (!keeps_levels) {
+    result.rounding_scales = find_rounding_scales(matrix, stream);
+    weights.row_scales = result.rounding_scales.data();
+    return result;
+  }
+  weights.tiles = matrix.tiles.data();
+  weights.row_scales = matrix.scales.data();
+  weights.fields = matrix.group_layout.fields;
+  // The matrix's scales are made for a decoder that takes a level's bits as those of a 16-bit float.
+  weights.unit = std::ldexp(weights.fields == format::GroupFields::kNone ? format::top_scale(matrix.dtype) : 1,
+                            format::level_unit(format::LevelType::kFp8, matrix.dtype, 0));
+  return result;
+}
+
+void Fp8Runner::reserve(const PackedMatrix& matrix, const Fp8Matrix& fp8, int max_tokens, bool has_epilogue) {
+  if (max_tokens < fp8.least_tokens) return;
+  const auto area = [](std::size_t rows, int columns) { return rows * columns; };
+  if (matrix.column_order.size() > 0) grow(reordered_, area(max_tokens, pitch_of(matrix.columns)));
+  grow(levels_, fp8::Input::level_count(max_tokens, matrix.columns));
+  grow(scales_, fp8::Input::scale_count(max_tokens));
+  if (fp8.weights.tiles == nullptr) {
+    grow(tiles_, area(round_up(matrix.rows, format::kTileRows), round_up(matrix.columns, format::kTileColumns)));
+  }
+  if (!reserved_.emplace(matrix.shape(), fp8.weights.fields, max_tokens, has_epilogue).second) return;
+  std::size_t sums = 0;
+  for (int tokens = round_up(max_tokens, fp8::kTokenMultiple); tokens > 0; tokens -= fp8::kTokenMultiple) {
+    const StreamK schedule = fp8::schedule(device_, fp8.weights, tokens, has_epilogue);
+    const std::size_t if_whole = has_epilogue ? 0 : area(tokens, pitch_of(matrix.rows));
+    sums = std::max(sums, fp8::has_whole_bands(schedule) ? if_whole : schedule.floats());
+  }
+  grow(sums_, sums);
+}
+
+Fp8Gemm Fp8Runner::plan(const PackedMatrix& matrix, const Fp8Matrix& fp8, const Half* x, int tokens,
+                        const Epilogue& epilogue) const {
+  return {.matrix = &matrix,
+          .x = x,
+          .problem = {.weights = fp8.weights,
+                      .x = input(),
+                      .tokens = tokens,
+                      .schedule = fp8::schedule(device_, fp8.weights, tokens, epilogue.out != nullptr),
+                      .epilogue = epilogue,
+                      .sums = sums_.data()}};
+}
+
+void Fp8Runner::normalize(const NormArguments& norm, int tokens, Stream stream) const {
+  if constexpr (kHasKernels) fp8::launch_norm(norm, tokens, input(), stream);
+}
+
+void Fp8Runner::launch(Fp8Gemm gemm, Stream stream) const {
+  const PackedMatrix& matrix = *gemm.matrix;
+  fp8::Problem& problem = gemm.problem;
+  if (const std::int32_t* order = matrix.column_order.data()) {
+    launch_reorder({.x = gemm.x, .order = order, .columns = matrix.columns, .out = reordered_.data()}, problem.tokens,
+                   stream);
+    gemm.x = reordered_.data();
+  }
+  if constexpr (kHasKernels) {
+    if (gemm.x != nullptr) fp8::launch_quantize(gemm.x, problem.tokens, matrix.columns, matrix.dtype, input(), stream);
+  }
+  if (problem.weights.tiles == nullptr) {
+    launch_expand_to_fp8(matrix, problem.weights.row_scales, tiles_.data(), stream);
+    problem.weights.tiles = tiles_.data();
+  }
+  const Epilogue epilogue = problem.epilogue;
+  if (!fp8::has_whole_bands(problem.schedule)) problem.epilogue.out = nullptr;
+  if constexpr (kHasKernels) fp8::launch_gemm(problem, stream);
+  if (problem.epilogue.out == epilogue.out) return;
+  launch_activation(sums_of(problem), epilogue.activation, problem.tokens, matrix.dtype, epilogue.out, stream);
+}
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,61 @@
+// The GEMMs of `--activations fp8`: what they keep of each matrix, and the kernels that one of them takes.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "backend/gpu/kernels/fp8_gemm/fp8_gemm.h"
+
+namespace halfweight::gpu {
+
+/// A packed matrix as FP8 GEMMs see it.
+struct Fp8Matrix {
+  /// GEMMs of fewer tokens are exact.
+  int least_tokens = 0;
+  /// It has no tiles if the matrix must be rounded for each GEMM.
+  fp8::Weights weights;
+  /// In that case, these are its `row_scales`.
+  DeviceBuffer<float> rounding_scales;
+
+  /// Nothing if the GPU has no FP8 GEMM.
+  static std::optional<Fp8Matrix> of(const PackedMatrix& matrix, Stream stream);
+};
+
+/// x W^T in FP8. Unless the epilogue has an output, the result is left as `PartialSums`.
+struct Fp8Gemm {
+  const PackedMatrix* matrix = nullptr;
+  /// [token][pitch], or null if `Fp8Runner::normalize` has just made the input.
+  const Half* x = nullptr;
+  fp8::Problem problem;
+};
+
+/// Plans and launches FP8 GEMMs, and owns the scratch memory that they need.
+class Fp8Runner {
+ public:
+  explicit Fp8Runner(DeviceInfo device) : device_(std::move(device)) {}
+
+  /// Makes room for a matrix's GEMMs. Call it for every matrix before planning any.
+  void reserve(const PackedMatrix& matrix, const Fp8Matrix& fp8, int max_tokens, bool has_epilogue);
+
+  [[nodiscard]] Fp8Gemm plan(const PackedMatrix& matrix, const Fp8Matrix& fp8, const Half* x, int tokens,
+                             const Epilogue& epilogue) const;
+
+  /// Runs a norm whose output becomes the next GEMM's input. That GEMM's matrix must have no column order.
+  void normalize(const NormArguments& norm, int tokens, Stream stream) const;
+  void launch(Fp8Gemm gemm, Stream stream) const;
+
+ private:
+  [[nodiscard]] fp8::Input input() const { return {levels_.data(), scales_.data()}; }
+
+  DeviceInfo device_;
+  /// The uses for which `sums_` has room.
+  std::set<std::tuple<MatrixShape, format::GroupFields, int, bool>> reserved_;
+  DeviceBuffer<Half> reordered_;
+  DeviceBuffer<std::uint8_t> levels_;
+  DeviceBuffer<Half> scales_;
+  DeviceBuffer<std::uint8_t> tiles_;
+  DeviceBuffer<Half> sums_;
+};
+
+}  // namespace halfweight::gpu

@@ -1,0 +1,87 @@
+// The GEMM on Hopper's FP8 tensor cores. It multiplies the same tiles as the flat kernel does, so an FP8 matrix lies in
+// memory once and is never unpacked.
+//
+// The weights are the tensor cores' A operand, and pass through registers. A lane's weights in a tile are not the
+// consecutive columns that the instruction expects, so `Input` has the columns of x in the same order instead.
+//
+// - Blocks. One runs on each SM and works through its segments. The two blocks of a cluster take different rows for the
+//   same tokens, and share each copy of x.
+// - Warps. Two consumer warpgroups each own one tile of every item. One thread of a third warpgroup is the producer.
+// - Barriers. A stage's `full` counts the producer and the bytes of both blocks' copies. Its `empty` counts the
+// consumer
+//   warps of both blocks. No block waits for one outside its cluster.
+// - Dependent launch. Before the previous kernel has ended, the producer only brings the first tiles into L2.
+#include "backend/gpu/kernels/fp8_gemm/epilogue.cuh"
+#include "backend/gpu/runtime/tensor_map.h"
+
+namespace halfweight::gpu::fp8 {
+namespace {
+
+constexpr int kThreads = (kBlockGroups + 1) * kWarpgroupSize;
+
+template <int Tokens>
+__global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(kSwizzleGroupBytes) std::uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<Tokens>*>(memory);
+  release_next_kernel();
+  if (threadIdx.x < Shared<Tokens>::kStages) {
+    init_barrier(shared_address(shared.full + threadIdx.x), 1);
+    init_barrier(shared_address(shared.empty + threadIdx.x), kClusterBlocks * kConsumerWarps);
+  }
+  const int warp = warp_index();
+  meet_cluster();
+
+  if (warp >= kConsumerWarps) {
+    shrink_registers<40>();
+    if (threadIdx.x == kConsumerWarps * kWarpSize) produce(args, shared);
+  } else {
+    grow_registers<232>();
+    Consumer<Tokens> consumer(args, shared, warp);
+    await_inputs();
+    for_own_segments(args, [&](const Segment& segment) {
+      const SegmentEpilogue<Tokens> epilogue(args, shared, segment, warp);
+      Totals<Tokens> totals;
+      consumer.accumulate(segment.items, totals);
+      epilogue.deliver(totals);
+    });
+    await_box_reads();
+  }
+}
+
+CUtensorMap describe_output(const Problem& problem) {
+  const StreamK& schedule = problem.schedule;
+  const int pitch = pitch_of(problem.weights.rows);
+  if (problem.epilogue.out != nullptr) {
+    const int inputs = inputs_of(problem.epilogue.activation);
+    return map_boxes(problem.epilogue.out, {pitch / inputs, problem.tokens}, pitch / inputs, kBoxTokens,
+                     box_columns(inputs == 2));
+  }
+  if (has_whole_bands(schedule)) return map_boxes(problem.sums, {pitch, problem.tokens}, pitch, kBoxTokens);
+  const auto partials = static_cast<int>(schedule.floats() / schedule.partial_floats());
+  return map_boxes(problem.sums, {kBandRows, schedule.chunk_tokens, partials}, kBandRows, kBoxTokens);
+}
+
+template <std::size_t Index = 0>
+void launch_from(const Arguments& args, Stream stream) {
+  constexpr int kTokens = kChunkTokens[Index];
+  if constexpr (Index + 1 < kChunkTokens.size()) {
+    if (args.schedule.chunk_tokens != kTokens) return launch_from<Index + 1>(args, stream);
+  }
+  const int clusters =
+      std::min(stream.device().multiprocessors / kClusterBlocks, args.schedule.splits * args.schedule.chunks);
+  launch<multiply<kTokens>>({.blocks = dim3(clusters * kClusterBlocks),
+                             .threads = kThreads,
+                             .shared_bytes = sizeof(Shared<kTokens>),
+                             .cluster = kClusterBlocks},
+                            stream, args);
+}
+
+}  // namespace
+
+void launch_gemm(const Problem& problem, Stream stream) {
+  Arguments args{problem, describe_output(problem)};
+  if (args.epilogue.out == nullptr) args.epilogue = {};  // Whoever adds up the sums also adds the bias.
+  launch_from(args, stream);
+}
+
+}  // namespace halfweight::gpu::fp8
