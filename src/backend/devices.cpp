@@ -40,7 +40,12 @@ DeviceDefaults defaults_of(Device device) {
   // steps: the two in flight, and its own.
   if (device == Device::kCuda)
     return {.step_tokens = 2048, .step_samples = 256, .mixed_tokens = 1024, .verified_tokens = 32};
-  return {.step_tokens = 512, .step_samples = 64, .mixed_tokens = 128, .verified_tokens = 8, .cache_bytes = 1 << 30};
+  return {.step_tokens = 512,
+          .step_samples = 64,
+          .mixed_tokens = 128,
+          .verified_tokens = 8,
+          .cache_bytes = 1 << 30,
+          .frees_windows = true};
 }
 
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,

@@ -132,13 +132,15 @@ StepBench::StepBench(const ModelSource& source, EngineOptions options, StepWorkl
   if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
   bytes_per_second_ =
       resolve_device(options.device) == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
-  model_ = std::make_unique<LoadedModel>(
-      load_model(source, options, 0, progress, [&](Device device, const Plan& plan, const auto&... arguments) {
+  model_ = std::make_unique<LoadedModel>(load_model(
+      source, options, 0, progress,
+      [&](Device device, const Plan& plan, const auto&... arguments) {
         std::unique_ptr<ProfilingBackend> backend = make_profiling_backend(device, plan, arguments..., techniques);
         plan_ = std::make_unique<Plan>(plan);
         backend_ = backend.get();
         return backend;
-      }));
+      },
+      /*frees_windows=*/false));
   // One short prompt gives the cache realistic values.
   const EngineInfo& info = model_->info;
   const StepPart prompt{.tokens = std::min({info.max_model_len, info.max_num_batched_tokens, 4 * kPageTokens})};

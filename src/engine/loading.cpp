@@ -21,10 +21,14 @@ std::int64_t multiplied_weights(const Plan& plan) {
 }
 
 /// The cost of attending to one earlier token, as a share of a prompt token's GEMMs. The GEMMs take one multiplication
-/// for each weight before the head, and attention takes two for each channel.
-double attention_cost(const Plan& plan) {
-  const std::int64_t weights = multiplied_weights(plan) - plan.matrices[plan.head->matrix].weights();
-  return 2.0 * static_cast<double>(plan.blocks.size()) * plan.heads * plan.head_dim / static_cast<double>(weights);
+/// for each weight before the head, and attention takes two for each channel. A layer with a window counts for the
+/// share of the context that it sees.
+double attention_cost(const Plan& plan, int context) {
+  double layers = 0;
+  for (const auto& [attention, mlp] : plan.blocks)
+    layers += attention.window == 0 ? 1 : std::min(1.0, static_cast<double>(attention.window) / context);
+  const std::int64_t weights = plan.active_weights() - plan.matrices[plan.head->matrix].weights();
+  return 2 * layers * plan.heads * plan.head_dim / static_cast<double>(weights);
 }
 
 /// On top of the usual limit, the slowest GPU must have time for the largest step. The overall limit also leaves the
@@ -32,8 +36,8 @@ double attention_cost(const Plan& plan) {
 StallLimits gpu_stall_limits(const Plan& plan, const BackendOptions& bounds) {
   constexpr double kFewestMultiplicationsPerSecond = 1e12;
   constexpr std::chrono::minutes kLongestCompilation(10);
-  const double multiplications = static_cast<double>(multiplied_weights(plan)) * bounds.max_tokens *
-                                 (1 + (bounds.max_positions * attention_cost(plan)));
+  const double multiplications = static_cast<double>(plan.active_weights()) * bounds.max_tokens *
+                                 (1 + (bounds.max_positions * attention_cost(plan, bounds.max_positions)));
   const Clock::duration waiting =
       StallLimits{}.waiting + std::chrono::seconds(static_cast<int>(multiplications / kFewestMultiplicationsPerSecond));
   return {.waiting = waiting, .overall = waiting + kLongestCompilation};
@@ -54,18 +58,20 @@ EngineOptions for_serving(EngineOptions options) {
 }  // namespace
 
 LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress,
-                       const std::function<decltype(make_backend)>& make) {
+                       const std::function<decltype(make_backend)>& make, bool frees_windows) {
   check_options(options, token_count);
   std::vector<std::string> notices = device_notices(options.device);
   options.device = resolve_device(options.device);
   const Model model = open_model(source, options);
-  BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count);
+  const CacheGroups groups = cache_groups(model.plan, frees_windows && defaults_of(options.device).frees_windows);
+  const CachePolicy policy = CachePolicy::of(groups, step_tokens(options));
+  BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count, policy);
   std::unique_ptr<Backend> backend = make(options.device, model.plan, *model.tensors, bounds, progress);
 
   const Footprint footprint = backend->footprint();
-  const int pages = cache_pages(options, bounds, footprint.page_bytes, backend->free_bytes());
+  const int pages = cache_pages(options, bounds, footprint.page_bytes, backend->free_bytes(), policy);
   backend->allocate_cache(pages);
-  bounds.max_positions = std::min(bounds.max_positions, pages * kPageTokens);
+  bounds.max_positions = policy.longest_text(pages, bounds.max_positions);
 
   std::ranges::copy(model.notices, std::back_inserter(notices));
   std::ranges::copy(backend->notices(), std::back_inserter(notices));
@@ -77,8 +83,8 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                   .max_model_len = bounds.max_positions,
                   .max_num_seqs = bounds.max_slots,
                   .max_num_batched_tokens = bounds.max_tokens,
-                  .kv_cache_tokens = std::int64_t{pages} * kPageTokens,
-                  .kv_bytes_per_token = footprint.page_bytes / kPageTokens,
+                  .kv_cache_tokens = std::int64_t{pages / groups.count()} * kPageTokens,
+                  .kv_bytes_per_token = footprint.page_bytes / groups.layers * std::ssize(groups.places) / kPageTokens,
                   .weight_bytes = footprint.weight_bytes,
                   .step_weight_bytes = footprint.step_weight_bytes,
                   .dense_step_weight_bytes = multiplied_weights(model.plan) * std::int64_t{sizeof(Half)},
@@ -92,9 +98,10 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
           .backend = std::move(backend),
           .scheduling = {.backend = bounds,
                          .pages = pages,
+                         .cache = policy,
                          .prefix_caching = options.enable_prefix_caching,
                          .mixed_tokens = options.max_mixed_tokens,
-                         .attention_cost = attention_cost(model.plan),
+                         .attention_cost = attention_cost(model.plan, bounds.max_positions),
                          .draft_tokens = options.num_speculative_tokens,
                          .overflow_message = overflow_message(model.plan.dtype)},
           .stall_limits = options.device == Device::kCuda ? gpu_stall_limits(model.plan, bounds) : StallLimits{}};

@@ -18,7 +18,8 @@ struct LoadedModel {
   StallLimits stall_limits;
 };
 
+/// A caller that builds its own steps, with one page table for all layers, passes false for `frees_windows`.
 LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress,
-                       const std::function<decltype(make_backend)>& make = make_backend);
+                       const std::function<decltype(make_backend)>& make = make_backend, bool frees_windows = true);
 
 }  // namespace halfweight

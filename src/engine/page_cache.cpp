@@ -16,53 +16,80 @@ bool Prefix::operator==(const Prefix& other) const {
   return name == other.name && (salt && other.salt ? *salt == *other.salt : salt == other.salt);
 }
 
-PageCache::Key::Key(Prefix prefix, PageTokens page_tokens) : before(std::move(prefix)) {
+PageCache::Key::Key(BundleKind bundle_kind, Prefix prefix, PageTokens page_tokens)
+    : kind(bundle_kind), before(std::move(prefix)) {
   std::ranges::copy(page_tokens, tokens.begin());
 }
 
 std::size_t PageCache::Hash::operator()(const Key& key) const {
-  return hash_page(key.before.salt ? std::hash<std::string>{}(*key.before.salt) : key.before.name, key.tokens);
+  const std::uint64_t before = key.before.salt ? std::hash<std::string>{}(*key.before.salt) : key.before.name;
+  return hash_page(before, key.tokens) + static_cast<std::size_t>(key.kind);
 }
 
-int PageCache::take() {
-  int page = 0;
-  if (free_.available() > 0) {
-    page = free_.take();
-  } else {
-    page = idle_.front();
-    idle_.pop_front();
-    withdraw(page);
+BundleId PageCache::take(BundleKind kind) {
+  while (free_.available() < pages_in(kind)) {
+    const BundleId oldest = idle_.front();
+    end_idling(bundles_[oldest]);
+    withdraw(oldest);
+    dissolve(oldest);
   }
-  pages_[page].users = 1;
-  return page;
-}
-
-std::optional<PageCache::Loan> PageCache::borrow(const Prefix& before, PageTokens tokens) {
-  const auto entry = published_.find({before, tokens});
-  if (entry == published_.end()) return std::nullopt;
-  Page& page = pages_[entry->second.page];
-  if (page.users++ == 0) idle_.erase(page.place);
-  return entry->second;
-}
-
-void PageCache::give_back(int page) {
-  if (--pages_[page].users > 0) return;
-  if (pages_[page].key == nullptr) {
-    free_.give_back(page);
-  } else {
-    pages_[page].place = idle_.insert(idle_.end(), page);
+  Bundle bundle{.kind = kind, .users = 1};
+  for (int i = 0; i < pages_in(kind); ++i) {
+    const int page = free_.take();
+    next_pages_[page] = std::exchange(bundle.first_page, page);
   }
+  if (unused_ids_.empty()) {
+    bundles_.push_back(bundle);
+    return static_cast<BundleId>(bundles_.size() - 1);
+  }
+  const BundleId id = unused_ids_.back();
+  unused_ids_.pop_back();
+  bundles_[id] = bundle;
+  return id;
 }
 
-Prefix PageCache::publish(int page, const Prefix& before, PageTokens tokens) {
+std::optional<PageCache::Hit> PageCache::find(BundleKind kind, const Prefix& before, PageTokens tokens) const {
+  const auto entry = published_.find({kind, before, tokens});
+  return entry == published_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+void PageCache::borrow(BundleId id) {
+  if (bundles_[id].users++ == 0) end_idling(bundles_[id]);
+}
+
+void PageCache::give_back(BundleId id) {
+  Bundle& bundle = bundles_[id];
+  if (--bundle.users > 0) return;
+  if (bundle.key == nullptr) return dissolve(id);
+  bundle.place = idle_.insert(idle_.end(), id);
+  idle_pages_ += pages_in(bundle.kind);
+}
+
+void PageCache::end_idling(const Bundle& bundle) {
+  idle_.erase(bundle.place);
+  idle_pages_ -= pages_in(bundle.kind);
+}
+
+void PageCache::dissolve(BundleId id) {
+  for_each_page(id, [&](int /*group*/, int page) { free_.give_back(page); });
+  unused_ids_.push_back(id);
+}
+
+Prefix PageCache::publish(BundleId id, const Prefix& before, PageTokens tokens) {
   const auto [entry, is_new] =
-      published_.try_emplace({before, tokens}, Loan{.page = page, .prefix = {.name = ++last_name_}});
-  if (is_new) pages_[page].key = &entry->first;
-  return entry->second.prefix;
+      published_.try_emplace({bundles_[id].kind, before, tokens}, Hit{.bundle = id, .name = ++last_name_});
+  Hit& hit = entry->second;
+  // A copy that is in use replaces an idle one, whose eviction would hide the rest of the text.
+  if (Bundle& earlier = bundles_[hit.bundle]; !is_new && earlier.users == 0) {
+    end_idling(earlier);
+    dissolve(std::exchange(hit.bundle, id));
+  }
+  if (hit.bundle == id) bundles_[id].key = &entry->first;
+  return {.name = hit.name};
 }
 
-void PageCache::withdraw(int page) {
-  if (const Key* key = std::exchange(pages_[page].key, nullptr)) published_.erase(published_.find(*key));
+void PageCache::withdraw(BundleId id) {
+  if (const Key* key = std::exchange(bundles_[id].key, nullptr)) published_.erase(published_.find(*key));
 }
 
 }  // namespace halfweight

@@ -25,14 +25,17 @@ std::uint64_t pending_key(std::uint64_t page_hash, const FairQueue::Entry& entry
 }  // namespace
 
 Scheduler::Scheduler(Backend& backend, SchedulerOptions options)
-    : backend_(&backend), options_(std::move(options)), slots_(options_.backend.max_slots), pages_(options_.pages) {}
+    : backend_(&backend),
+      options_(std::move(options)),
+      slots_(options_.backend.max_slots),
+      pages_(options_.pages, options_.cache) {}
 
 void Scheduler::add(RequestId first, const CheckedRequests& requests) {
   std::vector<Sequence> sequences;
   sequences.reserve(count_completions(requests));
   for (const auto& request : requests) {
     for (int i = 0; i < request->completions; ++i) {
-      sequences.emplace_back(first++, request, i, options_.backend.max_positions, options_.prefix_caching);
+      sequences.emplace_back(first++, request, i, options_.backend.max_positions, pages_, options_.prefix_caching);
     }
   }
   if (sequences.empty()) return;
@@ -43,7 +46,7 @@ void Scheduler::add(RequestId first, const CheckedRequests& requests) {
 void Scheduler::remove(RequestId request) {
   Entry* entry = queue_.find(request);
   if (entry == nullptr) return;
-  entry->sequence.release(slots_, pages_);
+  entry->sequence.release(slots_);
   queue_.erase(*entry);
   stalled_ = false;
 }
@@ -97,7 +100,7 @@ bool Scheduler::submit() {
     for (const auto& [sequence, count] : chunks_) {
       if ((count == 1) != single) continue;
       sequence->advance(count, step_);
-      sequence->publish(pages_);
+      sequence->settle_pages();
       owners.resize(step_.samples.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
     }
   }
@@ -120,7 +123,7 @@ void Scheduler::grow_running() {
       preempt(*victim);
       continue;
     }
-    entry.sequence.take_pages(pages_);
+    entry.sequence.take_pages();
     if (is_prompt(entry.sequence)) prompts_.push_back(&entry);
     ++place;
   }
@@ -191,9 +194,9 @@ bool Scheduler::gains_by_waiting(Entry& entry) {
 bool Scheduler::start(Entry& entry) {
   Sequence& sequence = entry.sequence;
   if (sequence.awaits_draw()) return false;
-  sequence.borrow_pages(pages_);
+  sequence.borrow_pages();
   if (!make_room(entry)) {
-    sequence.release(slots_, pages_);
+    sequence.release(slots_);
     return false;
   }
   if (!sequence.has_started()) {
@@ -201,7 +204,7 @@ bool Scheduler::start(Entry& entry) {
     totals_.cached_prompt_tokens += sequence.position();
   }
   sequence.start(slots_);
-  sequence.take_pages(pages_);
+  sequence.take_pages();
   queue_.start(entry);
   if (is_prompt(sequence)) prompts_.push_back(&entry);
   return true;
@@ -210,8 +213,8 @@ bool Scheduler::start(Entry& entry) {
 bool Scheduler::make_room(const Entry& entry) {
   const int needed = entry.sequence.missing_pages();
   const auto fits = [&](std::int64_t spare) { return slots_.available() > 0 && needed + spare <= pages_.available(); };
-  // A spare page for each running sequence makes it unlikely that the newcomer is preempted at once.
-  if (fits(std::ssize(queue_.running()))) return true;
+  // Room for each running sequence to grow by a page makes it unlikely that the newcomer is preempted at once.
+  if (fits(std::ssize(queue_.running()) * options_.cache.groups())) return true;
   // A sequence that may preempt others needs no spare pages, since it may preempt again. If it lacks pages, the
   // victim's group must keep as many as it asks for, so that one long prompt cannot push out a whole group.
   while (Entry* victim = queue_.victim_for(entry, needed > pages_.available() ? needed : 0)) {
@@ -230,7 +233,7 @@ void Scheduler::preempt(Entry& entry) {
 }
 
 void Scheduler::requeue(Entry& entry) {
-  entry.sequence.release(slots_, pages_);
+  entry.sequence.release(slots_);
   queue_.requeue(entry);
 }
 
@@ -261,7 +264,7 @@ void Scheduler::schedule_drafts() {
   auto sharers = static_cast<int>(offers_.size());
   for (const auto& [chunk, length] : offers_) {
     Sequence& sequence = *chunk->sequence;
-    sequence.draft(std::min(length, ceil_div(budget, sharers--)), pages_);
+    sequence.draft(std::min(length, ceil_div(budget, sharers--)));
     chunk->count += sequence.drafted();
     budget -= sequence.drafted();
     verifying_ = verifying_ || sequence.drafted() > 0;
@@ -323,7 +326,7 @@ std::vector<Output> Scheduler::collect() {
     Sequence& sequence = entry->sequence;
     // Only the last step in flight can hold a draft.
     const int drafted = in_flight_.empty() ? sequence.drafted() : 0;
-    if (drafted == 0 && !results[i].finite && sequence.recover(pages_)) {
+    if (drafted == 0 && !results[i].finite && sequence.recover()) {
       requeue(*entry);
       continue;
     }
@@ -335,7 +338,7 @@ std::vector<Output> Scheduler::collect() {
     if (drafted > 0) {
       totals_.drafted_tokens += drafted;
       totals_.accepted_tokens += sequence.verify_draft(std::span(results).subspan(i, drafted + 1), output);
-      sequence.publish(pages_);
+      sequence.settle_pages();
       i += drafted;
       if (output.tokens.empty()) {
         outputs.pop_back();
@@ -343,7 +346,7 @@ std::vector<Output> Scheduler::collect() {
       }
     } else if (results[i].finite) {
       sequence.accept(std::move(results[i]), output);
-      sequence.publish(pages_);
+      sequence.settle_pages();
     } else {
       output.finish_reason = FinishReason::kError;
       output.error = options_.overflow_message;

@@ -5,6 +5,8 @@
 // prefix another is still computing waits for those pages, and lets the sequences behind it pass. A sequence that finds
 // too few pages lets only much shorter ones pass (backfilling), and only into pages that it will not need.
 //
+// Layers with a sliding window take pages only for the window and one step, and free them as it moves (page_tables.h).
+//
 // When a running sequence needs a page and none is available, the youngest sequence is preempted, or else one of a
 // larger group. The oldest always advances, since the cache can hold a whole context.
 //
@@ -39,6 +41,7 @@ struct SchedulerOptions {
   BackendOptions backend;
   /// The pages of the KV cache. They must hold `backend.max_positions` tokens.
   int pages = 0;
+  CachePolicy cache;
   bool prefix_caching = false;
   /// The most that a step's prompt tokens may cost while any request decodes, or 0 for no limit. A token at position p
   /// costs 1 + p * `attention_cost`.

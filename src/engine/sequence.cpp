@@ -4,13 +4,12 @@
 #include <bit>
 #include <utility>
 
-#include "base/portable.h"
 #include "sampling/rules.h"
 
 namespace halfweight {
 
 Sequence::Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, int completion, int max_model_len,
-                   bool shares_pages)
+                   PageCache& pages, bool shares_pages)
     : id_(id),
       request_(std::move(request)),
       seed_(*params().seed + completion),
@@ -18,12 +17,8 @@ Sequence::Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, 
       max_length_(prompt_length_ +
                   std::min(params().max_tokens.value_or(max_model_len), max_model_len - prompt_length_)),
       rows_to_score_(params().prompt_logprobs && completion == 0 ? prompt_length_ - 1 : 0),
-      shares_pages_(shares_pages),
-      prefix_(request_->empty_prefix) {}
-
-int Sequence::missing_pages() const {
-  return std::max(0, ceil_div(position_ + backlog() + drafted(), kPageTokens) - static_cast<int>(pages_.size()));
-}
+      pages_(pages, request_->empty_prefix),
+      shares_pages_(shares_pages) {}
 
 std::span<const std::uint64_t> Sequence::borrowable_hashes() const {
   return std::span(request_->page_hashes)
@@ -31,18 +26,13 @@ std::span<const std::uint64_t> Sequence::borrowable_hashes() const {
 }
 
 std::optional<std::uint64_t> Sequence::next_page_hash() const {
-  if (!shares_pages_ || known_pages_ >= std::ssize(request_->page_hashes)) return std::nullopt;
-  return request_->page_hashes[known_pages_];
+  if (!shares_pages_ || pages_.known() >= std::ssize(request_->page_hashes)) return std::nullopt;
+  return request_->page_hashes[pages_.known()];
 }
 
-void Sequence::borrow_pages(PageCache& pages) {
-  for (; known_pages_ < borrowable_pages(); ++known_pages_) {
-    const auto loan = pages.borrow(prefix_, page_tokens(known_pages_));
-    if (!loan) break;
-    pages_.push_back(loan->page);
-    prefix_ = loan->prefix;
-  }
-  position_ = known_pages_ * kPageTokens;
+void Sequence::borrow_pages() {
+  pages_.borrow(tokens().first(static_cast<std::size_t>(borrowable_pages()) * kPageTokens));
+  position_ = pages_.known() * kPageTokens;
 }
 
 void Sequence::start(FreeList& slots) {
@@ -53,23 +43,15 @@ void Sequence::start(FreeList& slots) {
   if (!cached_tokens_) cached_tokens_ = position_;
 }
 
-void Sequence::take_pages(PageCache& pages) {
-  for (int missing = missing_pages(); missing > 0; --missing) pages_.push_back(pages.take());
+void Sequence::settle_pages() {
+  if (shares_pages_) pages_.publish(std::span(tokens_).first(std::min<std::size_t>(position_, tokens_.size())));
+  pages_.slide(position_);
 }
 
-void Sequence::publish(PageCache& pages) {
-  if (!shares_pages_) return;
-  const int full = std::min(position_, static_cast<int>(tokens_.size())) / kPageTokens;
-  for (; known_pages_ < full; ++known_pages_) {
-    prefix_ = pages.publish(pages_[known_pages_], prefix_, page_tokens(known_pages_));
-  }
-}
-
-void Sequence::release(FreeList& slots, PageCache& pages) {
+void Sequence::release(FreeList& slots) {
   if (slot_ >= 0) slots.give_back(std::exchange(slot_, -1));
-  for (; !pages_.empty(); pages_.pop_back()) pages.give_back(pages_.back());
-  position_ = known_pages_ = 0;
-  prefix_ = request_->empty_prefix;
+  pages_.release(request_->empty_prefix);
+  position_ = 0;
   draft_.clear();
 }
 
@@ -92,7 +74,7 @@ void Sequence::advance(int count, Step& step) {
   const int end = position_ + count;
   const int row_of_position_zero = static_cast<int>(step.tokens.size()) - position_;
   if (!std::exchange(slot_knows_history_, true)) append_history(step);
-  step.segments.push_back({.slot = slot_, .position = position_, .count = count, .pages = pages_});
+  pages_.describe(step.segments.emplace_back(Segment{.slot = slot_, .position = position_, .count = count}));
   if (awaits_draw()) {
     step.tokens.push_back(kLastDrawn);
   } else {
@@ -139,11 +121,11 @@ int Sequence::find_draft() {
   return std::min(lookup_.search(tokens_), max_length_ - length() - 1);
 }
 
-void Sequence::draft(int count, PageCache& pages) {
-  const int room = ((static_cast<int>(pages_.size()) + pages.available()) * kPageTokens) - length();
+void Sequence::draft(int count) {
+  const int room = pages_.room() - length();
   // A token whose draw is in flight needs no guess, since the device has the real one.
   for (int i = 0; i < std::min(count, room); ++i) draft_.push_back(lookup_.guess(tokens_, draws_in_flight_ + i));
-  take_pages(pages);
+  take_pages();
 }
 
 int Sequence::verify_draft(std::span<SampleResult> results, Output& output) {
@@ -185,8 +167,8 @@ void Sequence::append_token(SampleResult result, Output& output) {
   }
 }
 
-bool Sequence::recover(PageCache& pages) {
-  for (const int page : pages_) pages.withdraw(page);
+bool Sequence::recover() {
+  pages_.withdraw();
   if (!std::exchange(has_borrowed_, false)) return false;
   shares_pages_ = false;
   draws_in_flight_ = 0;
@@ -198,10 +180,6 @@ bool Sequence::recover(PageCache& pages) {
 int Sequence::borrowable_pages() const {
   if (!shares_pages_) return 0;
   return (scores_asked_ < rows_to_score_ ? scores_asked_ : static_cast<int>(tokens().size()) - 1) / kPageTokens;
-}
-
-PageTokens Sequence::page_tokens(int page) const {
-  return tokens().subspan(static_cast<std::size_t>(page) * kPageTokens).first<kPageTokens>();
 }
 
 bool Sequence::mask_allows_only_endings() const {

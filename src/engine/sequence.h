@@ -9,7 +9,7 @@
 #include "backend/backend.h"
 #include "engine/checked_request.h"
 #include "engine/free_list.h"
-#include "engine/page_cache.h"
+#include "engine/page_tables.h"
 #include "engine/prompt_lookup.h"
 
 namespace halfweight {
@@ -19,9 +19,10 @@ namespace halfweight {
 class Sequence {
  public:
   /// `completion` counts the request's completions from 0. `max_model_len` bounds the prompt plus the output. With
-  /// `shares_pages`, the sequence borrows pages from the prefix cache and publishes its own there.
+  /// `shares_pages`, the sequence borrows pages from the prefix cache and publishes its own there. The
+  /// cache must outlive it.
   Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, int completion, int max_model_len,
-           bool shares_pages);
+           PageCache& pages, bool shares_pages);
 
   [[nodiscard]] RequestId id() const { return id_; }
   /// The number of tokens in the prompt and the output, including those whose draw is in flight.
@@ -37,23 +38,24 @@ class Sequence {
   [[nodiscard]] int position() const { return position_; }
   /// The number of tokens that have yet to pass through the model. The completion's final token never does.
   [[nodiscard]] int backlog() const { return length() < max_length_ ? length() - position_ : 0; }
-  [[nodiscard]] int held_pages() const { return static_cast<int>(pages_.size()); }
+  [[nodiscard]] int held_pages() const { return pages_.held(); }
   /// The pages that the backlog and the draft need beyond those held.
-  [[nodiscard]] int missing_pages() const;
+  [[nodiscard]] int missing_pages() const { return pages_.missing(planned_length()); }
 
   /// The `page_hashes` of the prompt's pages that it could borrow.
   [[nodiscard]] std::span<const std::uint64_t> borrowable_hashes() const;
   /// The hash of the page that it will publish next, if that page is part of the prompt.
   [[nodiscard]] std::optional<std::uint64_t> next_page_hash() const;
   /// Takes the pages that the prefix cache has of its text. Call it with no pages held and no draw in flight.
-  void borrow_pages(PageCache& pages);
+  void borrow_pages();
   void start(FreeList& slots);
   /// Takes `missing_pages` pages, which must be available.
-  void take_pages(PageCache& pages);
-  /// Offers the pages that are full, and whose tokens are known, to the prefix cache.
-  void publish(PageCache& pages);
+  void take_pages() { pages_.grow(planned_length()); }
+  /// Offers the pages that are full, and whose tokens are known, to the prefix cache. Then frees those that have left
+  /// the sliding window.
+  void settle_pages();
   /// Frees its slot and its pages, if it holds any.
-  void release(FreeList& slots, PageCache& pages);
+  void release(FreeList& slots);
 
   /// A constrained request advances only when it has the mask for its next draw. A second mask is ignored.
   void allow(std::vector<std::uint32_t> mask);
@@ -72,7 +74,7 @@ class Sequence {
   /// the draws before it, and not just on the logits.
   int find_draft();
   /// Takes up to `count` tokens of the draft that was found, as far as its own pages and the available ones hold them.
-  void draft(int count, PageCache& pages);
+  void draft(int count);
   [[nodiscard]] int drafted() const { return static_cast<int>(draft_.size()); }
   /// Appends the drawn tokens up to the first that differs from the draft. Returns the number of accepted draft tokens.
   int verify_draft(std::span<SampleResult> results, Output& output);
@@ -82,7 +84,7 @@ class Sequence {
   /// Handles logits that are not finite, by withdrawing its pages from the prefix cache. An overflow can spread to the
   /// earlier tokens of its chunk, so a borrowed page may be the cause. If it has borrowed any, it returns true, and is
   /// ready to restart without the prefix cache once it is released.
-  bool recover(PageCache& pages);
+  bool recover();
 
  private:
   [[nodiscard]] const SamplingParams& params() const { return request_->params; }
@@ -90,7 +92,8 @@ class Sequence {
   [[nodiscard]] std::span<const Token> tokens() const { return tokens_.empty() ? request_->prompt : tokens_; }
   /// Leaves out the pages of its last token and of the tokens that it has yet to score, since it needs their logits.
   [[nodiscard]] int borrowable_pages() const;
-  [[nodiscard]] PageTokens page_tokens(int page) const;
+  /// The length of its text in the cache, once the backlog and the draft have run.
+  [[nodiscard]] int planned_length() const { return position_ + backlog() + drafted(); }
   /// Whether `min_tokens` forbids the token at this position to end the output.
   [[nodiscard]] bool is_early(int position) const { return position - prompt_length_ < params().min_tokens; }
   [[nodiscard]] bool mask_allows_only_endings() const;
@@ -118,15 +121,12 @@ class Sequence {
   /// The slot is negative while the sequence waits.
   int slot_ = -1;
   bool slot_knows_history_ = false;
-  std::vector<int> pages_;
+  PageTables pages_;
   int position_ = 0;
 
   bool shares_pages_;
   bool has_borrowed_ = false;
   std::optional<int> cached_tokens_;
-  /// How many of its first pages were borrowed or published, and the prefix cache's name for their text.
-  int known_pages_ = 0;
-  Prefix prefix_;
   int attempt_ = 0;
 
   /// The mask for the next draw, which is kept until that draw's result has come.

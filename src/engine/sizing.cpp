@@ -13,23 +13,25 @@ namespace {
 /// Keeps the index of a token in the cache within an int.
 constexpr std::int64_t kMostPages = std::numeric_limits<int>::max() / kPageTokens;
 
-std::int64_t pages_for(std::int64_t tokens) { return ceil_div<std::int64_t>(tokens, kPageTokens); }
+/// `kv_cache_tokens` counts tokens that are held in every layer.
+std::int64_t asked_pages(const EngineOptions& options, const CachePolicy& policy) {
+  return std::min(ceil_div<std::int64_t>(options.kv_cache_tokens, kPageTokens) * policy.groups(), kMostPages);
+}
 
-int max_positions(const EngineOptions& options, int model_positions) {
-  check_context(options, model_positions);
+int max_positions(const EngineOptions& options, int model_positions, const CachePolicy& policy) {
+  check_context(options, model_positions, policy);
   const int positions = options.max_model_len > 0 ? options.max_model_len : model_positions;
-  if (options.kv_cache_tokens == 0) return positions;
-  return static_cast<int>(std::min<std::int64_t>(positions, pages_for(options.kv_cache_tokens) * kPageTokens));
+  return options.kv_cache_tokens == 0 ? positions : policy.longest_text(asked_pages(options, policy), positions);
 }
 
 }  // namespace
 
-void check_context(const EngineOptions& options, int model_positions) {
+void check_context(const EngineOptions& options, int model_positions, const CachePolicy& policy) {
   if (options.max_model_len > model_positions) {
     throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but the model's context is ",
                                model_positions, " tokens; lower --max-model-len"));
   }
-  if (options.kv_cache_tokens > 0 && pages_for(options.max_model_len) > pages_for(options.kv_cache_tokens)) {
+  if (options.kv_cache_tokens > 0 && policy.pages_for(options.max_model_len) > asked_pages(options, policy)) {
     throw InvalidArgument(text("max_model_len is ", options.max_model_len, ", but kv_cache_tokens is only ",
                                options.kv_cache_tokens, "; lower --max-model-len or raise --kv-cache-tokens"));
   }
@@ -40,45 +42,49 @@ int step_tokens(const EngineOptions& options) {
   return std::max(defaults_of(options.device).step_tokens, options.max_num_seqs);
 }
 
-BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count) {
+BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count,
+                               const CachePolicy& policy) {
   const int tokens = step_tokens(options);
   const int slots = std::min(options.max_num_seqs, tokens);
   const int verified = std::min(defaults_of(options.device).verified_tokens, tokens);
   return {.max_slots = slots,
           .max_tokens = tokens,
           .max_samples = std::clamp(defaults_of(options.device).step_samples, slots, tokens),
-          .max_positions = max_positions(options, model_positions),
+          .max_positions = max_positions(options, model_positions, policy),
           .token_count = token_count > 0 ? std::min(token_count, vocab_size) : vocab_size,
           .max_verified_tokens = options.num_speculative_tokens > 0 ? verified : 0,
-          .activations = options.activations};
+          .activations = options.activations,
+          .frees_windows = policy.windowed > 0};
 }
 
 int cache_pages(const EngineOptions& options, const BackendOptions& bounds, std::int64_t page_bytes,
-                std::int64_t free_bytes) {
+                std::int64_t free_bytes, const CachePolicy& policy) {
   const bool on_gpu = options.device == Device::kCuda;
-  const auto shortage = [&](std::int64_t tokens, std::int64_t available, const char* remedy) {
-    return OutOfMemory(text("a KV cache of ", tokens, " tokens needs ", size_text(pages_for(tokens) * page_bytes),
-                            ", but ", size_text(available), " of ", on_gpu ? "GPU memory" : "memory",
+  const auto shortage = [&](std::int64_t tokens, std::int64_t pages, std::int64_t available, const char* remedy) {
+    return OutOfMemory(text("a KV cache of ", tokens, " tokens needs ", size_text(pages * page_bytes), ", but ",
+                            size_text(available), " of ", on_gpu ? "GPU memory" : "memory",
                             " is left for it after the weights; ", remedy));
   };
 
   if (options.kv_cache_tokens > 0) {
-    const std::int64_t pages = pages_for(options.kv_cache_tokens);
-    if (pages > free_bytes / page_bytes) throw shortage(options.kv_cache_tokens, free_bytes, "lower --kv-cache-tokens");
+    const std::int64_t pages = asked_pages(options, policy);
+    if (pages > free_bytes / page_bytes)
+      throw shortage(options.kv_cache_tokens, pages, free_bytes, "lower --kv-cache-tokens");
     return static_cast<int>(pages);
   }
 
   const auto share = static_cast<std::int64_t>(static_cast<double>(free_bytes) * options.gpu_memory_utilization);
   const std::int64_t available = on_gpu ? share : free_bytes;
   const int least_tokens = std::max(options.max_model_len, kPageTokens);
-  if (pages_for(least_tokens) > available / page_bytes) {
-    throw shortage(least_tokens, available,
+  const std::int64_t least = policy.pages_for(least_tokens);
+  if (least > available / page_bytes) {
+    throw shortage(least_tokens, least, available,
                    options.max_model_len > 0 ? "lower --max-model-len, or free some memory"
                                              : "free some memory, or use a smaller model");
   }
   const std::int64_t budget = on_gpu ? share : std::min(defaults_of(options.device).cache_bytes, free_bytes / 2);
-  const std::int64_t usable = std::min(bounds.max_slots * pages_for(bounds.max_positions), kMostPages);
-  return static_cast<int>(std::min(std::max(budget / page_bytes, pages_for(least_tokens)), usable));
+  const std::int64_t usable = std::min(bounds.max_slots * policy.pages_for(bounds.max_positions), kMostPages);
+  return static_cast<int>(std::min(std::max(budget / page_bytes, least), usable));
 }
 
 }  // namespace halfweight

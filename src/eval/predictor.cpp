@@ -9,7 +9,8 @@
 namespace halfweight::eval {
 
 Predictor::Predictor(const ModelSource& source, const EngineOptions& options, const Progress& progress)
-    : model_(load_model(source, options, 0, progress)), pages_(model_.scheduling.pages) {
+    : model_(load_model(source, options, 0, progress, make_backend, /*frees_windows=*/false)),
+      pages_(model_.scheduling.pages) {
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 

@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "base/portable.h"
+#include "engine/cache_policy.h"
 #include "sampling/sampler.h"
 
 namespace halfweight::test {
@@ -18,19 +19,37 @@ inline constexpr int kMockVocab = 24;
 /// This token is never drawn. From it on, a text's logits are NaN. It also spoils the cache of its whole segment.
 inline constexpr Token kPoison = kMockVocab - 1;
 
-inline std::vector<float> mock_logits(std::span<const Token> tokens) {
+/// What the cache holds for a token. Like a real key, it depends on the whole text up to there.
+struct MockCell {
   std::uint64_t state = 0;
-  for (const Token token : tokens) state = sampling::split_mix(state, token);
-  std::vector<float> logits(kMockVocab, NAN);
-  if (std::ranges::count(tokens, kPoison) > 0) return logits;
-  for (int i = 0; i < kMockVocab; ++i) logits[i] = static_cast<float>(sampling::split_mix(state, i) % 1000) / 300;
-  return logits;
+  bool spoiled = false;
+  /// The state of the text before the token.
+  std::uint64_t before = 0;
+  int group = -1;
+
+  [[nodiscard]] MockCell then(Token token) const {
+    return {.state = sampling::split_mix(state, token), .spoiled = spoiled || token == kPoison, .before = state};
+  }
+
+  [[nodiscard]] std::vector<float> logits() const {
+    std::vector<float> logits(kMockVocab, NAN);
+    for (int i = 0; i < kMockVocab && !spoiled; ++i)
+      logits[i] = static_cast<float>(sampling::split_mix(state, i) % 1000) / 300;
+    return logits;
+  }
+};
+
+inline std::vector<float> mock_logits(std::span<const Token> tokens) {
+  MockCell cell;
+  for (const Token token : tokens) cell = cell.then(token);
+  return cell.logits();
 }
 
 class MockBackend : public Backend {
  public:
-  MockBackend(const BackendOptions& options, int depth)
-      : options_(options), depth_(depth), sampler_(kMockVocab, kPoison, options.max_slots) {}
+  /// A window must be at least 2.
+  MockBackend(const BackendOptions& options, int depth, const CachePolicy& policy = {})
+      : options_(options), policy_(policy), depth_(depth), sampler_(kMockVocab, kPoison, options.max_slots) {}
 
   [[nodiscard]] std::string device_name() const override { return "mock"; }
   [[nodiscard]] Footprint footprint() const override { return {}; }
@@ -42,18 +61,19 @@ class MockBackend : public Backend {
     check(step);
     std::vector<std::vector<float>> rows;
     for (const Segment& segment : step.segments) {
-      std::vector<Token> seen;
-      for (int position = 0; position < segment.position + segment.count; ++position) {
-        Token& cell = cell_of(segment, position);
-        const bool is_new = position >= segment.position;
-        if (is_new) cell = step.tokens.at(rows.size());
-        if (cell == kLastDrawn) cell = sampler_.last_drawn(segment.slot);
-        if (drafts_overflow_ && step.verifies && position > segment.position) cell = kPoison;
-        seen.push_back(cell);
-        if (is_new) rows.push_back(mock_logits(seen));
+      std::vector<MockCell> cells;
+      MockCell last = read_context(segment);
+      for (int i = 0; i < segment.count; ++i) {
+        Token token = step.tokens.at(rows.size());
+        if (token == kLastDrawn) token = sampler_.last_drawn(segment.slot);
+        if (drafts_overflow_ && step.verifies && i > 0) token = kPoison;
+        last = cells.emplace_back(last.then(token));
+        rows.push_back(last.logits());
       }
-      for (int i = 0; i < segment.count && std::isnan(rows.back().front()); ++i) {
-        cell_of(segment, segment.position + i) = kPoison;
+      for (int position = segment.position; MockCell& cell : cells) {
+        cell.spoiled = last.spoiled;
+        for (cell.group = 0; cell.group < policy_.groups(); ++cell.group) cell_of(segment, cell.group, position) = cell;
+        ++position;
       }
     }
     EXPECT_EQ(rows.size(), step.tokens.size());
@@ -77,8 +97,29 @@ class MockBackend : public Backend {
   [[nodiscard]] const std::vector<std::vector<Token>>& steps() const { return steps_; }
 
  private:
-  Token& cell_of(const Segment& segment, int position) {
-    return cache_.at((segment.pages[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
+  MockCell& cell_of(const Segment& segment, int group, int position) {
+    return cache_.at((segment.table(group)[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
+  }
+
+  [[nodiscard]] int first_page(const Segment& segment, int group) const {
+    return group < policy_.full ? 0 : policy_.first_kept(segment.position);
+  }
+
+  /// Returns the cell before a segment, and checks that all that each group may read is of the same text.
+  MockCell read_context(const Segment& segment) {
+    MockCell last = segment.position == 0 ? MockCell{} : cell_of(segment, 0, segment.position - 1);
+    for (int group = 0; group < policy_.groups(); ++group) {
+      std::uint64_t state = last.state;
+      bool is_intact = true;
+      for (int position = segment.position - 1; position >= first_page(segment, group) * kPageTokens; --position) {
+        const MockCell& cell = cell_of(segment, group, position);
+        is_intact = is_intact && cell.group == group && cell.state == state;
+        last.spoiled = last.spoiled || cell.spoiled;
+        state = cell.before;
+      }
+      EXPECT_TRUE(is_intact) << "group " << group << " before position " << segment.position;
+    }
+    return last;
   }
 
   void check(const Step& step) const {
@@ -99,19 +140,24 @@ class MockBackend : public Backend {
       EXPECT_GT(segment.count, 0);
       EXPECT_LT(segment.position + segment.count, options_.max_positions);
       EXPECT_TRUE(segment.slot >= 0 && segment.slot < options_.max_slots && slots.insert(segment.slot).second);
-      EXPECT_GE(std::ssize(segment.pages), ceil_div(segment.position + segment.count, kPageTokens));
-      const int full = segment.position / kPageTokens;
-      read.insert(segment.pages.begin(), segment.pages.begin() + full);
-      for (const int page : segment.pages.subspan(full)) EXPECT_TRUE(written.insert(page).second);
+      ASSERT_EQ(std::ssize(segment.more_pages) + 1, policy_.groups());
+      for (int group = 0; group < policy_.groups(); ++group) {
+        const std::span<const int> table = segment.table(group);
+        ASSERT_GE(std::ssize(table), ceil_div(segment.position + segment.count, kPageTokens));
+        const int full = segment.position / kPageTokens;
+        read.insert(table.begin() + first_page(segment, group), table.begin() + full);
+        for (const int page : table.subspan(full)) EXPECT_TRUE(written.insert(page).second);
+      }
     }
     for (const int page : written) EXPECT_FALSE(read.contains(page));
   }
 
   BackendOptions options_;
+  CachePolicy policy_;
   int depth_;
   bool drafts_overflow_ = false;
   sampling::Sampler sampler_;
-  std::vector<Token> cache_;
+  std::vector<MockCell> cache_;
   std::deque<std::vector<SampleResult>> answers_;
   std::vector<std::vector<Token>> steps_;
 };

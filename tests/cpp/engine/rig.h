@@ -107,7 +107,7 @@ inline SchedulerOptions completed(SchedulerOptions options, const BackendOptions
 
 struct Rig {
   Rig(const BackendOptions& bounds, int pages, int depth, const SchedulerOptions& options = {})
-      : backend(bounds, depth), scheduler(backend, completed(options, bounds, pages)) {
+      : backend(bounds, depth, options.cache), scheduler(backend, completed(options, bounds, pages)) {
     backend.allocate_cache(pages);
   }
 

@@ -51,7 +51,7 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
   std::int64_t hits = 0;
   std::int64_t accepted = 0;
   std::int64_t rejected = 0;
-  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     std::mt19937 random(seed);
     const int slots = one_of(random, {1, 3, 8});
@@ -60,10 +60,20 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
                           .max_tokens = slots + one_of(random, {0, 5, 100}),
                           .max_samples = slots + one_of(random, {0, 7}),
                           .max_positions = one_of(random, {2, 33, 64, 100})};
+    CachePolicy policy;
+    if (seed >= 300) {
+      bounds.max_positions = one_of(random, {33, 100, 200});
+      policy = {.full = one_of(random, {0, 1, 1, 2}),
+                .windowed = one_of(random, {1, 3}),
+                .window = one_of(random, {2, 16, 17, 40}),
+                .step_tokens = bounds.max_tokens,
+                .alignment = one_of(random, {16, 32})};
+    }
     if (speculates) bounds.max_verified_tokens = std::min(bounds.max_tokens, bounds.max_samples);
-    const int pages = ceil_div(bounds.max_positions, kPageTokens) + one_of(random, {0, 2, 5, 50});
+    const int pages = static_cast<int>(policy.pages_for(bounds.max_positions)) + one_of(random, {0, 2, 5, 50});
     Rig rig(bounds, pages, GetParam(),
-            {.prefix_caching = seed % 4 != 0,
+            {.cache = policy,
+             .prefix_caching = seed % 4 != 0,
              .mixed_tokens = one_of(random, {0, 1, 20}),
              .attention_cost = 0.02,
              .draft_tokens = speculates ? one_of(random, {1, 3, 7}) : 0});
@@ -72,7 +82,7 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
 
     std::map<RequestId, Transcript> expected;
     for (int i = 0; i < 12; ++i) {
-      std::vector<Token> prompt(1 + (random() % std::min(bounds.max_positions - 1, one_of(random, {18, 100}))));
+      std::vector<Token> prompt(1 + (random() % std::min(bounds.max_positions - 1, one_of(random, {18, 200}))));
       for (Token& token : prompt) token = random() % 300 == 0 ? kPoison : static_cast<Token>(random() % kPoison);
       std::copy_n(common.begin(), random() % (prompt.size() + 1), prompt.begin());
       if (random() % 10 == 0) prompt.back() = kPoison;
@@ -193,11 +203,11 @@ TEST(PrefixCache, KeepsASaltNoLongerThanItsPage) {
   PageCache pages(1);
   const std::array<Token, kPageTokens> tokens{};
   const auto salt = std::make_shared<const std::string>("salt");
-  const int page = pages.take();
+  const BundleId page = pages.take(BundleKind::kFull);
   pages.publish(page, {.salt = salt}, tokens);
   pages.give_back(page);
   EXPECT_EQ(salt.use_count(), 2);
-  pages.take();
+  pages.take(BundleKind::kFull);
   EXPECT_EQ(salt.use_count(), 1);
 }
 

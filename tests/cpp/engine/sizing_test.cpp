@@ -17,12 +17,19 @@ int pages(const EngineOptions& options, std::int64_t free_bytes) {
   return cache_pages(options, bounds(options), kPageBytes, free_bytes);
 }
 
+auto sizes_are(int slots, int tokens, int samples, int positions, int token_count) {
+  using testing::Field;
+  return AllOf(Field(&BackendOptions::max_slots, slots), Field(&BackendOptions::max_tokens, tokens),
+               Field(&BackendOptions::max_samples, samples), Field(&BackendOptions::max_positions, positions),
+               Field(&BackendOptions::token_count, token_count), Field(&BackendOptions::max_verified_tokens, 0));
+}
+
 TEST(Sizing, AStepHasRoomForEverySlot) {
-  EXPECT_THAT(bounds({.device = Device::kCuda}), testing::FieldsAre(256, 2048, 256, kModelPositions, 1000, 0));
+  EXPECT_THAT(bounds({.device = Device::kCuda}), sizes_are(256, 2048, 256, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
-              testing::FieldsAre(1000, 1000, 1000, kModelPositions, 1000, 0));
+              sizes_are(1000, 1000, 1000, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
-              testing::FieldsAre(7, 7, 7, 32, 1000, 0));
+              sizes_are(7, 7, 7, 32, 1000));
 }
 
 TEST(Sizing, DraftsFitAStepEvenWithOneSlot) {
