@@ -54,6 +54,10 @@ class Checkpoint : public TensorSource {
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
   [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return place(name).tensor->info; }
   [[nodiscard]] bool is_encoded(const std::string& name) const { return place(name).encoded != nullptr; }
+  /// See `EncodedTensor::is_transposed_when_plain`.
+  [[nodiscard]] bool is_transposed_when_plain(const std::string& name) const {
+    return is_encoded(name) && place(name).encoded->is_transposed_when_plain();
+  }
   /// Fills `out` with a tensor's elements from `first` on, in the type that `info` gives. Runs on all threads.
   void read_stored(const std::string& name, std::int64_t first, std::span<std::byte> out) const;
   /// A whole tensor, in the type that `info` gives.

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "halfweight/error.h"
 
@@ -27,9 +28,10 @@ constexpr const char* kNotForTransformers =
 
 // The lower-case prefixes of the files that are copied with a model. The model card and other copies of the weights
 // describe the source, so they are left out. The Python files are those that transformers runs for ChatGLM2.
-constexpr auto kModelFiles =
-    std::to_array<std::string_view>({"generation_config", "licen", "model_licen", "notice", "copying", "use_policy",
-                                     "configuration_", "modeling_", "quantization.py"});
+// A multimodal model needs its processors' configs to load elsewhere.
+constexpr auto kModelFiles = std::to_array<std::string_view>(
+    {"generation_config", "licen", "model_licen", "notice", "copying", "use_policy", "configuration_", "modeling_",
+     "quantization.py", "preprocessor_config", "processor_config"});
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 constexpr auto kTokenizerFiles =
     std::to_array<std::string_view>({"tokenizer", "tokenization_", "special_tokens_map", "added_tokens", "vocab",
@@ -68,13 +70,14 @@ void copy_matching(const fs::path& from, const fs::path& to, std::span<const std
   }
 }
 
-std::vector<TensorInfo> output_tensors(const SafetensorsFile& shard, const Packing& packing) {
+std::vector<TensorInfo> output_tensors(const Checkpoint& source, const SafetensorsFile& shard, const Packing& packing) {
   std::vector<TensorInfo> tensors;
   for (const StoredTensor& tensor : shard.tensors) {
     if (const auto parts = packing.parts.find(tensor.info.name); parts != packing.parts.end()) {
       tensors.insert(tensors.end(), parts->second.begin(), parts->second.end());
     } else {
-      tensors.push_back(tensor.info);
+      std::vector<std::int64_t>& shape = tensors.emplace_back(tensor.info).shape;
+      if (source.is_transposed_when_plain(tensor.info.name)) std::swap(shape[1], shape[2]);
     }
   }
   return tensors;
@@ -83,7 +86,7 @@ std::vector<TensorInfo> output_tensors(const SafetensorsFile& shard, const Packi
 std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
   std::int64_t bytes = 0;
   for (const SafetensorsFile& shard : source.files()) {
-    for (const TensorInfo& tensor : output_tensors(shard, packing)) bytes += tensor.bytes();
+    for (const TensorInfo& tensor : output_tensors(source, shard, packing)) bytes += tensor.bytes();
   }
   return bytes;
 }
@@ -106,12 +109,23 @@ std::string changed_index(const Checkpoint& source, const Packing& packing) {
   std::string entries;
   for (const SafetensorsFile& shard : source.files()) {
     const std::string file = json_string(shard.file.path().filename().string());
-    for (const TensorInfo& tensor : output_tensors(shard, packing)) {
+    for (const TensorInfo& tensor : output_tensors(source, shard, packing)) {
       entries += text(entries.empty() ? "" : ",", "\n    ", json_string(tensor.name), ": ", file);
     }
   }
   return text("{\n  \"metadata\": {\"total_size\": ", output_bytes(source, packing), "},\n  \"weight_map\": {", entries,
               "\n  }\n}\n");
+}
+
+std::vector<std::byte> transposed(std::span<const std::byte> matrix, std::int64_t rows, std::int64_t columns) {
+  const std::int64_t width = std::ssize(matrix) / (rows * columns);
+  std::vector<std::byte> out(matrix.size());
+  parallel_for(columns, [&](std::int64_t column) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::copy_n(&matrix[((row * columns) + column) * width], width, &out[((column * rows) + row) * width]);
+    }
+  });
+  return out;
 }
 
 void write_or_copy(const fs::path& from, const fs::path& to, const char* name, const std::string& contents) {
@@ -179,7 +193,7 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
       folder_(output, output_bytes(source, packing)) {
   copy_companions(source.folder(), tokenizer, folder_.path());
   for (const SafetensorsFile& shard : source.files()) {
-    const std::vector<TensorInfo> tensors = output_tensors(shard, packing);
+    const std::vector<TensorInfo> tensors = output_tensors(source, shard, packing);
     if (tensors.empty() && source.files().size() > 1) continue;  // It held only parts of other shards' tensors.
     const fs::path name = source.is_sharded() ? shard.file.path().filename() : kWeightsName;
     SafetensorsWriter& writer = shards_.emplace_back(folder_.path() / name, tensors);
@@ -189,9 +203,12 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
 
 void CheckpointWriter::copy(const TensorInfo& tensor, const std::function<void(std::span<const std::byte>)>& check) {
   std::vector<std::byte> bytes;
-  for (std::int64_t first = 0; first < tensor.elements(); first += kElementsPerCopy) {
-    bytes.resize(std::min(kElementsPerCopy, tensor.elements() - first) * tensor.type.bytes);
+  const bool transposes = source_->is_transposed_when_plain(tensor.name);
+  const std::int64_t piece = transposes ? tensor.shape[1] * tensor.shape[2] : kElementsPerCopy;
+  for (std::int64_t first = 0; first < tensor.elements(); first += piece) {
+    bytes.resize(std::min(piece, tensor.elements() - first) * tensor.type.bytes);
     source_->read_stored(tensor.name, first, bytes);
+    if (transposes) bytes = transposed(bytes, tensor.shape[1], tensor.shape[2]);
     if (check) check(bytes);
     write(tensor.name, bytes);
   }

@@ -57,8 +57,7 @@ void settle_experts(const Checkpoint& checkpoint, Decoder& decoder) {
     const std::string tensor =
         expert_tensor(decoder, names, static_cast<int>(layer - decoder.layers.begin()), 0, names.down);
     if (!checkpoint.contains(tensor)) continue;
-    // Quantized experts always have a row for each output, since their groups lie along the rows.
-    if (names.layout == TensorLayout::kExpertsTransposed && checkpoint.info(tensor).quantization) {
+    if (names.layout == TensorLayout::kExpertsTransposed && checkpoint.is_transposed_when_plain(tensor)) {
       names.layout = TensorLayout::kExperts;
     }
     std::swap(names, decoder.mixture.names.front());

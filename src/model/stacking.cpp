@@ -122,6 +122,7 @@ const char* obstacle_in_role(const PlannedMatrix& matrix, const Quantization& qu
   if (matrix.is_table()) return "it is a table, whose rows are looked up";
   if (matrix.role == MatrixRole::kRouter) return "it is a router";
   if (matrix.holds_experts() && !quantization.column_order.empty()) return "its experts reorder their columns";
+  if (matrix.parts.front().layout == TensorLayout::kExpertsTransposed) return "its experts are stored transposed";
   return nullptr;
 }
 

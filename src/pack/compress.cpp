@@ -15,7 +15,7 @@ struct Matrix {
   static constexpr Bits kSign = Bits{1} << ((8 * sizeof(Bits)) - 1);
 
   Matrix(const TensorInfo& info, std::span<const std::byte> dense)
-      : data(dense.data()), rows(info.shape.front()), columns(info.shape.back()) {}
+      : data(dense.data()), rows(info.elements() / info.shape.back()), columns(info.shape.back()) {}
 
   [[nodiscard]] Bits at(std::int64_t row, std::int64_t column) const {
     Bits value = 0;

@@ -22,7 +22,8 @@ struct CompressedMatrix {
   std::vector<std::int64_t> row_offsets;
 };
 
-/// `dense` holds all of `matrix`, whose type must be bfloat16, float16 or float32.
+/// `dense` holds all of `matrix`, whose type must be bfloat16, float16 or float32. Fused experts count as one
+/// tall matrix.
 ZeroCounts count_zeros(const TensorInfo& matrix, std::span<const std::byte> dense);
 CompressedMatrix compress(const TensorInfo& matrix, std::span<const std::byte> dense, const PackOptions& options);
 

@@ -21,6 +21,21 @@ std::span<const std::byte> read_whole(const Checkpoint& checkpoint, const Tensor
   return bytes;
 }
 
+// The linear modules that stay as they are, including those outside the language model, such as an image encoder's.
+std::set<std::string> dense_modules(const std::vector<PlannedTensor>& planned, const Checkpoint& checkpoint,
+                                    const Packing& packing) {
+  std::set<std::string> modules = {"lm_head"};  // A tied head has no tensor of its own.
+  for (const TensorInfo* tensor : checkpoint.tensors()) {
+    if (tensor->shape.size() == 2 && tensor->name.ends_with(".weight") && !packing.parts.contains(tensor->name)) {
+      modules.insert(module_of(tensor->name));
+    }
+  }
+  for (const PlannedTensor& tensor : planned) {
+    if (tensor.role == TensorRole::kTable && module_of(tensor.name) != "lm_head") modules.erase(module_of(tensor.name));
+  }
+  return modules;
+}
+
 // The `quantization_config` that tells compressed-tensors which linear modules are packed.
 std::string packing_config(const std::set<std::string>& dense_modules, double sparsity) {
   std::string ignore;
@@ -34,7 +49,6 @@ std::string packing_config(const std::set<std::string>& dense_modules, double sp
 Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackOptions& options, PackReport& report,
                      const Progress& progress) {
   Packing packing{.stops_transformers = true};
-  std::set<std::string> dense_modules = {"lm_head"};  // A tied head has no tensor of its own.
   std::int64_t weights = 0;
   std::int64_t zeros = 0;
   std::int64_t stored_zeros = 0;
@@ -42,7 +56,6 @@ Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackO
   const std::vector<PlannedTensor> planned = tensors_of(plan);
   for (std::int64_t done = 0; const PlannedTensor& tensor : planned) {
     if (progress) progress("Counting zeros", ++done, std::ssize(planned));
-    if (tensor.role == TensorRole::kOuterMatrix) dense_modules.insert(module_of(tensor.name));
     if (tensor.role != TensorRole::kBlockMatrix) continue;
     const TensorInfo& matrix = checkpoint.info(tensor.name);
     const ZeroCounts counts = count_zeros(matrix, read_whole(checkpoint, matrix, buffer));
@@ -54,10 +67,7 @@ Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackO
     std::vector<TensorInfo> parts = bitmask_parts(matrix, matrix.elements() - dropped);
     std::int64_t bytes = 0;
     for (const TensorInfo& part : parts) bytes += part.bytes();
-    if (bytes >= matrix.bytes()) {
-      dense_modules.insert(module_of(matrix.name));
-      continue;
-    }
+    if (bytes >= matrix.bytes()) continue;
     packing.parts[matrix.name] = std::move(parts);
     ++report.matrices;
     report.dense_bytes += matrix.bytes();
@@ -75,7 +85,7 @@ Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackO
                                   " zeros are -0.0 and take room, so that unpacking restores their sign; ",
                                   "--drop-negative-zeros packs them as 0.0"));
   }
-  packing.config = packing_config(dense_modules, sparsity);
+  packing.config = packing_config(dense_modules(planned, checkpoint, packing), sparsity);
   return packing;
 }
 

@@ -60,6 +60,17 @@ inline constexpr std::array kCheckpointSeeds = {
       "model.safetensors": {"m.weight": {"dtype": "F8_E4M3", "shape": [5, 6], "values": [1, 126, 128]},
       "m.weight_scale_inv": {"dtype": "F32", "shape": [3, 2], "values": [1065353216]},
       "m.input_scale": {"dtype": "F32", "shape": []}}})",
+    R"({"config.json": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [2, 4]}},
+      "model.safetensors": {"e.down_proj": {"dtype": "F8_E4M3", "shape": [3, 4, 6], "values": [1, 126, 128]},
+      "e.down_proj_scale_inv": {"dtype": "F32", "shape": [3, 2, 2], "values": [1065353216]},
+      "m.weight": {"dtype": "F8_E4M3", "shape": [2, 3, 2]}, "m.weight_scale": {"dtype": "BF16", "shape": [2]}}})",
+    R"({"config.json": {"quantization_config": {"quant_method": "mxfp4"}},
+      "model.safetensors": {"e.down_proj_blocks": {"dtype": "U8", "shape": [2, 3, 2, 16], "values": [18, 247, 128]},
+      "e.down_proj_scales": {"dtype": "U8", "shape": [2, 3, 2], "values": [127, 0, 130]}}})",
+    R"({"model.safetensors": {"e.down_proj.shape": {"dtype": "I64", "shape": [3], "values": [2, 2, 9]},
+      "e.down_proj.compressed": {"dtype": "BF16", "shape": [8], "values": [16256]},
+      "e.down_proj.bitmask": {"dtype": "U8", "shape": [2, 2, 2], "values": [1]},
+      "e.down_proj.row_offsets": {"dtype": "I64", "shape": [4], "values": [0, 2, 4, 6]}}})",
 };
 
 /// Each of these JSON patches is merged into each family's plain folder, to make one seed.
@@ -72,6 +83,9 @@ inline constexpr std::array kModelVariants = {
       "high_freq_factor": 4, "original_max_position_embeddings": 8}, "layer_types": ["full_attention"]}})",
     R"({"config.json": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "beta_fast": 32,
       "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0.5, "truncate": false}}})",
+    R"({"config.json": {"rope_scaling": {"type": "dynamic", "factor": 2}, "norm_topk_prob": false}})",
+    R"({"config.json": {"partial_rotary_factor": 1, "original_max_position_embeddings": 8,
+      "rope_scaling": {"type": "longrope", "short_factor": [1, 1.5], "long_factor": [2, 9]}}})",
     R"({"config.json": {"sliding_window": 16, "use_sliding_window": true, "layer_types": ["sliding_attention"],
       "do_layer_norm_before": false, "word_embed_proj_dim": 2}})",
     R"({"config.json": {"tie_word_embeddings": true, "quantization_config": {"quant_method": "compressed-tensors",
@@ -99,12 +113,33 @@ inline std::vector<Json> model_seeds() {
   test::TinySpec spec{.hidden_size = 8, .layers = 1, .heads = 2, .kv_heads = 1, .head_dim = 4, .ffn_size = 4};
   spec.vocab_size = 4;
   spec.max_positions = 16;
+  spec.experts = 2;
   std::vector<Json> seeds;
   for (const char* family : test::kAllFamilies) {
     spec.family = family;
     const Json plain = {{kConfigName, Json::parse(test::tiny_config(spec))}, {kWeightsName, {{"$plan", "BF16"}}}};
     for (const char* variant : kModelVariants) seeds.emplace_back(plain).merge_patch(Json::parse(variant));
   }
+  const auto add = [&](const Json& config, const char* tensors) {
+    seeds.push_back({{kConfigName, config}, {kWeightsName, Json::parse(tensors)}});
+  };
+  spec.family = "gemma3_text";
+  Json gemma = Json::parse(test::tiny_config(spec));
+  gemma["rope_parameters"] = Json::parse(R"({"full_attention": {"rope_type": "linear", "factor": 8},
+      "sliding_attention": {"rope_theta": 100}})");
+  add({{"model_type", "gemma3"}, {"text_config", gemma}}, R"({"$plan": "BF16"})");
+
+  spec.family = "gpt_oss";
+  spec.ffn_size = 32;
+  spec.hidden_size = 32;
+  Json gpt_oss = Json::parse(test::tiny_config(spec));
+  gpt_oss["quantization_config"] = {{"quant_method", "mxfp4"}};
+  add(gpt_oss, R"({"$plan": "BF16",
+      "model.layers.0.mlp.experts.gate_up_proj": null, "model.layers.0.mlp.experts.down_proj": null,
+      "model.layers.0.mlp.experts.gate_up_proj_blocks": {"dtype": "U8", "shape": [2, 64, 1, 16], "values": [18, 247, 3]},
+      "model.layers.0.mlp.experts.gate_up_proj_scales": {"dtype": "U8", "shape": [2, 64, 1], "values": [127, 120, 1]},
+      "model.layers.0.mlp.experts.down_proj_blocks": {"dtype": "U8", "shape": [2, 32, 1, 16], "values": [129]},
+      "model.layers.0.mlp.experts.down_proj_scales": {"dtype": "U8", "shape": [2, 32, 1], "values": [125]}})");
   return seeds;
 }
 

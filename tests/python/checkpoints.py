@@ -34,22 +34,35 @@ transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
 
-@torch.no_grad()
 def write_model(folder, family="llama", *, dtype=torch.bfloat16, sparsity=0.0, shard_size="1GB", **settings):
     """A tiny checkpoint. Its attention is sharp and its norms and biases are random, so any fault moves the logits."""
-    torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    random_model(config, sparsity).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def model_class(config):
+    multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+@torch.no_grad()
+def random_model(config, sparsity=0.0):
+    torch.manual_seed(0)
+    model = model_class(config).from_config(config, dtype=torch.float32)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
-            parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
+        if name.endswith(("sinks", "gate_up_proj_bias")):
+            parameter.normal_(0, 3)  # Sinks then take a good share, and some activations reach gpt-oss's clamp.
+        elif name.endswith("bias"):
+            parameter.normal_(0, 0.3)
+        elif parameter.ndim == 1:
+            parameter.normal_(0 if config.model_type.startswith("gemma") else 1, 0.3)  # Gemma adds the 1 itself.
         elif ".layers." in name:
-            parameter.normal_(0, (parameter.shape[1] * (1 - sparsity)) ** -0.5)
+            parameter.normal_(0, (parameter.shape[-1] * (1 - sparsity)) ** -0.5)
             parameter *= torch.rand_like(parameter) >= sparsity
         else:
             parameter.normal_(0, 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return folder
+    return model
 
 
 def write_hollow_model(folder, **settings):

@@ -1,13 +1,19 @@
 """The accuracy bar that a model must meet: at every position of a prompt and of a decoded continuation, the distance
-of our logits from transformers' float32 logits is at most twice that of transformers' own 16-bit logits."""
+of our logits from transformers' float32 logits is at most twice that of transformers' own 16-bit logits.
+
+Where two experts nearly tie, rounding may choose the other one, which moves the logits there and a little at later
+positions. So a mixture may miss the bar at a few positions, from a near tie on."""
+
+import types
 
 import torch
 import transformers
 
-from checkpoints import VOCAB_SIZE
+from checkpoints import VOCAB_SIZE, model_class
 from halfweight import LLM, SamplingParams
 
 BF16, FP16 = torch.bfloat16, torch.float16
+MOST_MISSES_OF_A_MIXTURE = 0.1
 # Steps of 32 tokens split the longer prompt into chunks, and mix them with the other's decoding.
 SMALL_ENGINE = {"kv_cache_tokens": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 PROMPTS = [torch.randint(VOCAB_SIZE, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 75)]
@@ -30,20 +36,55 @@ def run(folder, device, prompts=PROMPTS, new_tokens=20, **options):
 
 
 @torch.no_grad()
-def distance_ratios(folder, dtype, runs):
-    """At each position, our distance from float32 over that of transformers in `dtype`."""
+def compare(folder, dtype, runs):
+    """Two values for each position: our distance from float32 over that of transformers in `dtype`, and whether a miss
+    there may come from a near tie of experts."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    chosen = getattr(config, "num_experts_per_tok", 0)
     exact, rounded = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=kind, attn_implementation="eager")
+        model_class(config).from_pretrained(folder, dtype=kind, attn_implementation="eager")
         for kind in (torch.float32, dtype)
     )
-    ratios = []
+    ratios, excused = [], []
     for tokens, ours in runs:
-        truth, theirs = (model(torch.tensor([tokens[:-1]])).logits[0].double() for model in (exact, rounded))
+        truth, theirs = (_forward(model, tokens) for model in (exact, rounded))
         # Log-probabilities are logits less a constant, which the standard deviation does not see.
-        ratios.append((ours - truth).std(dim=1) / (theirs - truth).std(dim=1))
-    return torch.cat(ratios)
+        ratios.append((ours - truth.logits).std(dim=1) / (theirs.logits - truth.logits).std(dim=1))
+        ties = _near_ties(truth.routers, theirs.routers, chosen) if chosen else False
+        excused.append(((ratios[-1] > 2) & ties).cumsum(0) > 0)
+    return torch.cat(ratios), torch.cat(excused)
+
+
+def _forward(model, tokens):
+    """The logits after each token but the last, and the routers' logits for them as [layer, token, expert]."""
+    routers = []
+    hooks = [
+        module.register_forward_hook(lambda _module, _input, output: routers.append(output[0][:-1].double()))
+        for module in model.modules()
+        if type(module).__name__.endswith("Router")
+    ]
+    logits = model(torch.tensor([tokens])).logits[0, :-1].double()
+    for hook in hooks:
+        hook.remove()
+    return types.SimpleNamespace(logits=logits, routers=torch.stack(routers) if routers else None)
+
+
+def _near_ties(exact, rounded, chosen):
+    """For each token, whether some router's last choice leads by so little that rounding could undo it."""
+    best = exact.topk(chosen + 1).values
+    usual_error = (rounded - exact).abs().flatten(1).median(dim=1, keepdim=True).values
+    return (best[..., -2] - best[..., -1] < 6 * usual_error).any(dim=0)
+
+
+def distance_ratios(folder, dtype, runs):
+    return compare(folder, dtype, runs)[0]
 
 
 def assert_meets_the_bar(folder, dtype, runs):
-    ratios = distance_ratios(folder, dtype, runs)
-    assert ratios.max() <= 2, f"position {ratios.argmax()} of {len(ratios)}; the median ratio is {ratios.median():.2f}"
+    ratios, excused = compare(folder, dtype, runs)
+    misses = ~(ratios <= 2)
+    summary = (
+        f"positions {misses.nonzero().flatten().tolist()} of {len(ratios)}; the median ratio is {ratios.median():.2f}"
+    )
+    assert not (misses & ~excused).any(), summary
+    assert misses.float().mean() <= MOST_MISSES_OF_A_MIXTURE, summary

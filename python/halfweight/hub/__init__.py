@@ -40,6 +40,7 @@ _TOKENIZER_FILES = [
 ]
 # `prune` carries these into its output. halfweight never runs a checkpoint's code, but transformers may need it.
 _CODE_FILES = ["configuration_*.py", "modeling_*.py", "quantization.py"]
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _LEGAL_FILES = [
     f"{case(start)}*"
     for start in ("licen", "model_licen", "notice", "copying", "use_policy")
@@ -144,7 +145,7 @@ def _refuse_adapter(folder: Path) -> None:
 
 
 def _download_model(repository: str, revision: str | None) -> Path:
-    optional = [_CARD, *QUANTIZATION_SETTINGS, *_TOKENIZER_FILES, *_CODE_FILES, *_LEGAL_FILES]
+    optional = [_CARD, *QUANTIZATION_SETTINGS, *_TOKENIZER_FILES, *_CODE_FILES, *_PROCESSOR_FILES, *_LEGAL_FILES]
     folder = _download(repository, revision, _MODEL_SETTINGS, optional=optional)
     commit = folder.name  # Later downloads name the commit, since the branch may move meanwhile.
     _refuse_adapter(folder)  # Checked before any weights are downloaded.

@@ -76,11 +76,12 @@ class BitmaskTensor final : public EncodedTensor {
 };
 
 std::vector<std::int64_t> read_shape(const Part& part) {
-  if (part.info.type != kStoredInt64 || part.info.elements() < 1 || part.info.elements() > 2) {
+  if (part.info.type != kStoredInt64 || part.info.elements() < 1 || part.info.elements() > 3) {
     part.require(kStoredInt64, {2});
   }
   std::vector<std::int64_t> shape = part.integers();
-  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 1 || size > INT32_MAX; })) {
+  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 1 || size > INT32_MAX; }) ||
+      (shape.size() == 3 && shape[0] * shape[1] > INT32_MAX)) {
     throw Error(text("tensor ", shown(part.info.name), " holds ", shape_text(shape), ", which is no weight's shape",
                      kDownloadAgain));
   }
@@ -105,8 +106,9 @@ std::unique_ptr<EncodedTensor> take_bitmask_tensor(Parts& parts, const std::stri
   Part values = take(".compressed");
   Part mask = take(".bitmask");
   if (values.info.type != kStoredInt8 && values.info.type != kStoredFp8) values.info.require_float();
-  const bool names_parameter = stem.ends_with(".weight") || stem.ends_with(".bias");
-  TensorInfo info{names_parameter ? stem : stem + ".weight", values.info.type, read_shape(take(".shape"))};
+  const std::vector<std::int64_t> shape = read_shape(take(".shape"));
+  const bool names_parameter = stem.ends_with(".weight") || stem.ends_with(".bias") || shape.size() == 3;
+  TensorInfo info{names_parameter ? stem : stem + ".weight", values.info.type, shape};
   const std::int64_t columns = info.shape.back();
   const std::int64_t rows = info.elements() / columns;
 
@@ -138,11 +140,14 @@ void check_sparsity_format(const JsonObject& sparsity) {
 }
 
 std::vector<TensorInfo> bitmask_parts(const TensorInfo& matrix, std::int64_t kept) {
-  const std::string stem = module_of(matrix.name);
-  const std::int64_t rows = matrix.shape.front();
-  return {{stem + ".shape", kStoredInt64, {2}},
+  // Fused experts need not be a module's weight, so their parts keep the tensor's whole name.
+  const std::string stem = matrix.shape.size() == 3 ? matrix.name : module_of(matrix.name);
+  const std::int64_t rows = matrix.elements() / matrix.shape.back();
+  std::vector<std::int64_t> mask_shape = matrix.shape;
+  mask_shape.back() = mask_bytes(mask_shape.back());
+  return {{stem + ".shape", kStoredInt64, {std::ssize(matrix.shape)}},
           {stem + ".compressed", matrix.type, {kept}},
-          {stem + ".bitmask", kStoredByte, {rows, mask_bytes(matrix.shape.back())}},
+          {stem + ".bitmask", kStoredByte, mask_shape},
           {stem + ".row_offsets", kStoredInt64, {rows}}};
 }
 

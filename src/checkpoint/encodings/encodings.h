@@ -47,6 +47,9 @@ class EncodedTensor : public Interface {
   /// The file that holds its values.
   [[nodiscard]] const InputFile* file() const { return file_; }
 
+  /// Whether it holds experts whose matrices a checkpoint without this encoding would have transposed.
+  [[nodiscard]] virtual bool is_transposed_when_plain() const { return false; }
+
   /// Fills `out` with whole rows, from `first_row` on. Thread-safe and single-threaded.
   virtual void expand(std::int64_t first_row, std::span<std::byte> out) const = 0;
 

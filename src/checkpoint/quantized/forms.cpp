@@ -27,11 +27,15 @@ constexpr auto kForms = std::to_array<Form>({
     {"fp8", read_fp8_config},
     {"fbgemm_fp8", read_fp8_config},
     {"modelopt", read_modelopt_config, "hf_quant_config.json"},
+    {"mxfp4", read_mxfp4_config},
 });
 
 // A module that has a tensor with one of these names is quantized.
 constexpr auto kWeightParts =
     std::to_array<std::string_view>({"qweight", "weight_packed", "weight_scale", "weight_scale_inv"});
+// Fused experts are no module. They have a name that ends in this, and their parts add one of the suffixes below.
+constexpr std::string_view kFusedExperts = "_proj";
+constexpr auto kFusedWeightParts = std::to_array<std::string_view>({"_blocks", "_scale", "_scale_inv", "_scales"});
 constexpr auto kActivationParts = std::to_array<std::string_view>(
     {"act_scale", "activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "k_scale", "k_zero_point",
      "kv_scale", "output_scale", "output_zero_point", "prob_scale", "q_scale", "q_zero_point", "v_scale",
@@ -40,6 +44,14 @@ constexpr auto kActivationParts = std::to_array<std::string_view>(
 bool is_one_of(const std::string& name, std::span<const std::string_view> parameters) {
   const std::size_t dot = name.rfind('.');
   return dot != std::string::npos && std::ranges::count(parameters, std::string_view(name).substr(dot + 1)) > 0;
+}
+
+// The fused experts whose quantized weights the tensor `name` is a part of, or an empty string.
+std::string fused_experts_of(const std::string& name) {
+  const std::size_t start = name.rfind(kFusedExperts);
+  if (start == std::string::npos) return {};
+  const std::size_t end = start + kFusedExperts.size();
+  return std::ranges::count(kFusedWeightParts, std::string_view(name).substr(end)) > 0 ? name.substr(0, end) : "";
 }
 
 QuantizationConfig read_section(const JsonObject& section, const std::string& fallback_method) {
@@ -78,6 +90,7 @@ std::unique_ptr<QuantizedTensor> take_tensor(Parts& parts, const std::string& mo
     case QuantizedLayout::kAwq:
       return take_awq_tensor(parts, module, context);
     case QuantizedLayout::kRowMajor:
+    case QuantizedLayout::kMxfp4:
       break;
   }
   return take_row_major_tensor(parts, module, context);
@@ -102,24 +115,32 @@ std::optional<QuantizationConfig> read_quantization(const JsonObject& config) {
 }
 
 std::vector<std::unique_ptr<QuantizedTensor>> take_quantized_tensors(Parts& parts, const fs::path& folder) {
-  const auto is_activation_part = [](const auto& part) { return is_one_of(part.first, kActivationParts); };
+  const auto is_activation_part = [](const auto& part) {
+    return is_one_of(part.first, kActivationParts) || part.first.ends_with("_proj_activation_scale");
+  };
   std::set<std::string> modules;
+  std::set<std::string> fused;
   for (const auto& [name, part] : parts) {
     if (is_one_of(name, kWeightParts)) modules.insert(module_of(name));
+    if (std::string experts = fused_experts_of(name); !experts.empty()) fused.insert(std::move(experts));
   }
-  if (modules.empty() && std::ranges::none_of(parts, is_activation_part)) return {};
+  const bool has_weights = !modules.empty() || !fused.empty();
+  if (!has_weights && std::ranges::none_of(parts, is_activation_part)) return {};
 
   const std::optional<QuantizationConfig> config = read_folder_quantization(folder);
-  if (!modules.empty() && (!config || config->schemes.empty())) {
-    throw Error(text("module ", shown(*modules.begin()), " has the tensors of a quantized weight, but ", kConfigName,
+  if (has_weights && (!config || config->schemes.empty())) {
+    throw Error(text("module ", shown(*(modules.empty() ? fused : modules).begin()),
+                     " has the tensors of a quantized weight, but ", kConfigName,
                      " does not say how they are quantized", kCheckConfig));
   }
   if (!config) return {};
   std::erase_if(parts, is_activation_part);
   const QuantizedContext context{*config, plain_type_of(parts), std::make_shared<PartCache>()};
   std::vector<std::unique_ptr<QuantizedTensor>> tensors;
-  tensors.reserve(modules.size());
+  tensors.reserve(modules.size() + fused.size());
   for (const std::string& module : modules) tensors.push_back(take_tensor(parts, module, context));
+  const auto take_fused = config->layout == QuantizedLayout::kMxfp4 ? take_mxfp4_tensor : take_row_major_experts;
+  for (const std::string& name : fused) tensors.push_back(take_fused(parts, name, context));
   return tensors;
 }
 

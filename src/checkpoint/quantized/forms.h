@@ -30,6 +30,7 @@ QuantizationConfig read_compressed_tensors_config(const JsonObject& section);
 QuantizationConfig read_fp8_config(const JsonObject& section);
 QuantizationConfig read_gptq_config(const JsonObject& section);
 QuantizationConfig read_modelopt_config(const JsonObject& section);
+QuantizationConfig read_mxfp4_config(const JsonObject& section);
 
 /// Each of these takes one module's parts out of `parts`, and returns the module's weight.
 std::unique_ptr<QuantizedTensor> take_awq_tensor(Parts& parts, const std::string& module,
@@ -38,5 +39,11 @@ std::unique_ptr<QuantizedTensor> take_gptq_tensor(Parts& parts, const std::strin
                                                   const QuantizedContext& context);
 std::unique_ptr<QuantizedTensor> take_row_major_tensor(Parts& parts, const std::string& module,
                                                        const QuantizedContext& context);
+
+/// The same for a tensor that holds all of a layer's experts, and is called `name` when it is plain.
+std::unique_ptr<QuantizedTensor> take_mxfp4_tensor(Parts& parts, const std::string& name,
+                                                   const QuantizedContext& context);
+std::unique_ptr<QuantizedTensor> take_row_major_experts(Parts& parts, const std::string& name,
+                                                        const QuantizedContext& context);
 
 }  // namespace halfweight

@@ -8,6 +8,9 @@
 //                       .weight_scale_inv, but multiplies by it all the same.
 //   .weight_zero_point  optional: I8 [Y, X], or I32 [ceil(R B / 32), X], packed like the levels but down each column
 //   .weight_g_idx       optional: I32 [C], the group of each column
+//
+// A tensor of E fused experts has one level a byte and no zero points, and its levels and scales have E as a first
+// size.
 #include <algorithm>
 #include <optional>
 
@@ -163,14 +166,50 @@ std::optional<Part> take_zero_points(Parts& parts, const std::string& name, cons
   return part;
 }
 
+std::string scales_of(const Parts& parts, const std::string& weight) {
+  return weight + (parts.contains(weight + "_scale_inv") ? "_scale_inv" : "_scale");
+}
+
+// Describes one expert's share of a part.
+Part one_expert_of(const Part& part) {
+  Part expert = part;
+  expert.info.shape.erase(expert.info.shape.begin());
+  return expert;
+}
+
 }  // namespace
+
+std::unique_ptr<QuantizedTensor> take_row_major_experts(Parts& parts, const std::string& name,
+                                                        const QuantizedContext& context) {
+  const std::string scales_name = scales_of(parts, name);
+  Part levels = take_part(parts, name, scales_name);
+  Part scales = take_part(parts, scales_name, name);
+  const std::vector<std::int64_t> shape = levels.info.shape;
+  if (shape.size() != 3 || shape.front() < 1 || scales.info.shape.empty() ||
+      scales.info.shape.front() != shape.front()) {
+    throw Error(text("tensor ", shown(name), " has shape ", shape_text(shape), " and its scales have ",
+                     shape_text(scales.info.shape), ", but both must have a matrix for each expert", kDownloadAgain));
+  }
+  const Extent matrix = matrix_extent(one_expert_of(levels));
+  const Scheme scheme = scheme_of(levels, false, matrix, one_expert_of(scales), context.config);
+  const std::int64_t block_rows = scheme.block_rows == 0 ? matrix.rows : scheme.block_rows;
+  if (scheme.needs_zero_points || scheme.needs_group_index || matrix.rows % block_rows != 0) {
+    throw Error(text("tensor ", shown(name), " holds experts with zero points, reordered columns or partial blocks, ",
+                     kNoReader));
+  }
+  return std::make_unique<RowMajorTensor>(
+      TensorInfo{name, context.plain_type, shape, Quantization{scheme.type, scheme.group_size}}, std::move(levels),
+      std::move(scales), Part{}, block_rows);
+}
 
 std::unique_ptr<QuantizedTensor> take_row_major_tensor(Parts& parts, const std::string& module,
                                                        const QuantizedContext& context) {
   const std::string weight = module + ".weight";
   const bool is_packed = parts.contains(weight + "_packed");
   const std::string levels_name = is_packed ? weight + "_packed" : weight;
-  const std::string scales_name = weight + (parts.contains(weight + "_scale_inv") ? "_scale_inv" : "_scale");
+  const std::string scales_name = scales_of(parts, weight);
+  if (parts.contains(weight) && parts.at(weight).info.shape.size() == 3)
+    return take_row_major_experts(parts, weight, context);
   if (parts.contains(module + ".qweight")) {
     throw Error(text("tensor ", shown(module + ".qweight"), " is GPTQ's or AWQ's, but the config names another format",
                      kCheckConfig));

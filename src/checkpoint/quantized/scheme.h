@@ -19,7 +19,7 @@ namespace halfweight {
 /// For `JsonObject::refuse`, where a config names a form of quantization that has no reader.
 inline constexpr std::string_view kNoReader =
     "which halfweight cannot read; use the model's unquantized release, or one with 4-bit, 8-bit or FP8 weights in "
-    "the compressed-tensors, GPTQ, AWQ or fp8 format";
+    "the compressed-tensors, GPTQ, AWQ, fp8 or mxfp4 format";
 
 /// One way in which a config says that matrices are quantized. A block of weights shares a scale and a zero point.
 struct Scheme {
@@ -33,7 +33,7 @@ struct Scheme {
 };
 
 /// How a matrix's levels, scales and zero points are laid out in its tensors. Each layout has one reader.
-enum class QuantizedLayout : std::uint8_t { kRowMajor, kGptq, kGptqV2, kAwq };
+enum class QuantizedLayout : std::uint8_t { kRowMajor, kGptq, kGptqV2, kAwq, kMxfp4 };
 
 struct QuantizationConfig {
   QuantizedLayout layout = QuantizedLayout::kRowMajor;

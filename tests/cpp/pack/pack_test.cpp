@@ -27,7 +27,7 @@ class PackTest : public testing::Test {
 };
 
 TEST_F(PackTest, EveryFamilyComesBackBitForBit) {
-  for (const char* family : test::kFamilies) {
+  for (const char* family : test::kAllFamilies) {
     test::write_tiny_checkpoint(model, {.family = family, .ffn_size = 157, .biases = true});
     const PackReport there = pack(model, packed);
     EXPECT_NO_THROW(open_model(packed, DType::kAuto));
