@@ -60,7 +60,7 @@ def test_a_weight_that_is_not_finite(folder, refusal):
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )

@@ -15,6 +15,7 @@ namespace halfweight {
 namespace {
 
 constexpr int kMaxMatrixSide = 1 << 20;
+constexpr float kMixtureEmbeddingScale = 1024;
 constexpr std::array<std::string_view, 5> kMaskNames{"wanda", "independent", "2:4", "patchy", "tiny"};
 
 struct Preset {
@@ -128,6 +129,9 @@ Model open_synthetic(const SyntheticModel& source, DType dtype) {
   Model model{.family = decoder.family,
               .plan = make_plan(decoder, dtype == DType::kAuto ? preset.dtype : dtype),
               .max_positions = decoder.max_positions};
+  // Random attention averages a sequence, so that within three layers its tokens would look alike, and all go to the
+  // same experts. A large embedding keeps them apart. Every expert is then equally likely, which costs the most bytes.
+  if (preset.experts > 0 && model.plan.embedding) model.plan.embedding->scale = kMixtureEmbeddingScale;
   model.tensors = std::make_shared<SyntheticTensors>(tensors_of(model.plan), source.sparsity, source.mask);
   return model;
 }

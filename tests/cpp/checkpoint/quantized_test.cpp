@@ -296,7 +296,7 @@ TEST_F(QuantizedReaderTest, AFormWithoutAReaderIsRefusedByName) {
   };
   const std::map<std::string, std::string> sections = {
       {"bitsandbytes", R"("bitsandbytes", "load_in_4bit": true)"},
-      {"mxfp4", R"("mxfp4")"},
+      {"quark", R"("quark")"},
       {"bits\" is 3", R"("gptq", "bits": 3)"},
       {"x.bits\" is 2", R"("gptq", "bits": 4, "dynamic": {"x": {"bits": 2}})"},
       {"\"marlin\"", R"("gptq", "bits": 4, "checkpoint_format": "marlin")"},
