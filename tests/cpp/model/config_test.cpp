@@ -136,6 +136,49 @@ TEST(ConfigTest, RefusesByNameWhatItDoesNotImplement) {
   for (const auto& each : cases) EXPECT_THAT(error_of([&] { describe("llama", each.first); }), HasSubstr(each.second));
 }
 
+TEST(ConfigTest, RefusesByNameWhatOneFamilyCannotHave) {
+  const std::string longrope = R"("rope_scaling": {"type": "longrope", "short_factor": [1, 1, 1, 1, 1, 1], )";
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"gemma2", R"("hidden_activation": "gelu")", "hidden_activation"},
+      {"gemma2", R"("final_logit_softcapping": -1)", "final_logit_softcapping"},
+      {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
+      {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("rope_parameters": {"rope_theta": 5})", "rope_parameters.rope_theta"},
+      {"gemma3_text", R"("rope_scaling": {"type": "dynamic", "factor": 2})", "rope_scaling"},
+      {"mistral3", R"("text_config": {"model_type": "falcon"})", "text_config.model_type"},
+      {"mistral", R"("rope_parameters": {"llama_4_scaling_beta": 0.1})", "llama_4_scaling_beta"},
+      {"phi3", R"("partial_rotary_factor": 0.25)", "pairs of a head's 12 channels"},
+      {"phi3", longrope + R"("long_factor": [1, 2]})", "6 numbers"},
+      {"phi3", longrope + R"("long_factor": [1, 1, 1, 1, 1, 0]})", "above zero"},
+      {"granite", R"("residual_multiplier": 1e-30)", "residual_multiplier"},
+      {"smollm3", R"("no_rope_layers": [1, 0])", "3 layers"},
+      {"gpt_oss", R"("swiglu_limit": 10)", "swiglu_limit"},
+      {"mixtral", R"("num_local_experts": 1)", R"("num_experts_per_tok" is missing and so 2)"},
+      {"mixtral", R"("num_local_experts": 1025)", "num_local_experts"},
+      {"mixtral", R"("num_local_experts": 1024, "intermediate_size": 262144)", "more rows"},
+      {"mixtral", R"("num_local_experts": 1024, "num_hidden_layers": 1024)", "more experts in all"},
+  };
+  for (const auto& each : cases) EXPECT_THAT(error_of([&] { describe(each[0], each[1]); }), HasSubstr(each[2]));
+}
+
+// The release states only these settings, and leaves the rest to transformers' defaults.
+TEST(ConfigTest, Gemma3With4BillionWeights) {
+  const Decoder decoder = describe_decoder(JsonObject::parse(
+      R"({"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": {
+          "model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
+          "rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}})",
+      "config.json"));
+  EXPECT_THAT(
+      (std::array{decoder.heads, decoder.kv_heads, decoder.head_dim, decoder.vocab_size, decoder.max_positions}),
+      ElementsAre(8, 4, 256, 262208, 131072));
+  EXPECT_TRUE(decoder.tied_head);
+  for (int layer = 0; const Layer& each : decoder.layers) {
+    const bool is_full = ++layer % 6 == 0;
+    EXPECT_EQ(each.window, is_full ? 0 : 1024);
+    EXPECT_FLOAT_EQ(decoder.ropes[each.rope].frequencies[64], is_full ? 1e-3F / 8 : 1e-2F);
+  }
+}
+
 TEST(ConfigTest, RefusesRotationsThatOverflowAtALaterPosition) {
   const auto error = [](const std::string& more) { return error_of([&] { describe("llama", more); }); };
   EXPECT_THAT(error(R"("rope_scaling": {"type": "linear", "factor": 1e-37})"), HasSubstr(R"("rope_scaling" is {)"));

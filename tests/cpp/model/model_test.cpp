@@ -57,6 +57,64 @@ TEST_F(ModelTest, ReadsEveryFamilyInItsOwnType) {
   }
 }
 
+TEST_F(ModelTest, AnyRangeOfRowsOfTheExpertsIsPartOfTheWhole) {
+  for (const char* family : test::kMixtures) {
+    write({.family = family, .hidden_size = 40, .layers = 1, .ffn_size = 35, .experts = 3});
+    const Model model = open();
+    const Mlp& mlp = model.plan.blocks[0].mlp;
+    for (const PlannedMatrix& stack : {model.plan.matrices[mlp.up], model.plan.matrices[mlp.down]}) {
+      const auto read = [&](const PlannedMatrix& matrix, std::int64_t first, std::int64_t rows) {
+        std::vector<Half> values(rows * matrix.columns);
+        matrix.read_rows(*model.tensors, first, DType::kBFloat16, values);
+        return values;
+      };
+      const std::vector<Half> whole = read(stack, 0, stack.rows());
+      const auto expect_rows = [&](const std::vector<Half>& values, std::int64_t first) {
+        EXPECT_TRUE(std::ranges::equal(values, std::span(whole).subspan(first * stack.columns, values.size())))
+            << family << " " << stack.name << " from row " << first;
+      };
+      for (int first = 1; first < stack.rows(); first += 17)
+        expect_rows(read(stack, first, std::min(50, stack.rows() - first)), first);
+      expect_rows(read(stack.expert(2), 0, stack.expert_rows()), 2L * stack.expert_rows());
+    }
+  }
+}
+
+TEST_F(ModelTest, ARouterIsNeverRounded) {
+  write({.family = "mixtral"});
+  const Plan plan = open_model(folder.path(), {.values = Values::kInt4, .activations = Activations::kFp8}).plan;
+  const Mlp& mlp = plan.blocks[0].mlp;
+  EXPECT_EQ(plan.matrices[mlp.up].storage.values(), Values::kInt4);
+  ASSERT_TRUE(mlp.router);
+  const PlannedMatrix& router = plan.matrices[mlp.router.value_or(Router{}).matrix];
+  EXPECT_EQ(router.storage.values(), Values::kExact);
+  EXPECT_FALSE(router.fp8_activations);
+}
+
+TEST_F(ModelTest, ActivationsAreFp8ByDefaultOnlyWhereTheCheckpointDeclaresThem) {
+  const auto fp8_matrices = [&](const std::string& quantization, Activations activations) {
+    test::RawTensors tensors = write({.extra_config = R"("quantization_config": )" + quantization});
+    const std::string name = "model.layers.1.mlp.down_proj.weight";
+    tensors[name].type = kStoredFp8;
+    tensors[name].bytes.resize(tensors[name].bytes.size() / 2);
+    tensors[name + "_scale"] = test::float32_tensor({1}, {1});
+    test::write_tensors(folder.path(), tensors);
+    const Plan plan = open_model(folder.path(), {.activations = activations}).plan;
+    return std::ranges::count(plan.matrices, true, &PlannedMatrix::fp8_activations);
+  };
+  const auto with_inputs = [](const char* inputs) {
+    return text(R"({"format": "float-quantized", "config_groups": {"a": {"weights": {"type": "float"}, )",
+                R"("input_activations": )", inputs, "}}}");
+  };
+  const std::string declared = with_inputs(R"({"type": "float", "num_bits": 8, "dynamic": true})");
+  EXPECT_EQ(fp8_matrices(declared, Activations::kAuto), 1);
+  EXPECT_EQ(fp8_matrices(R"({"quant_method": "fp8", "activation_scheme": "dynamic"})", Activations::kAuto), 1);
+  EXPECT_EQ(fp8_matrices(with_inputs("null"), Activations::kAuto), 0);
+  EXPECT_EQ(fp8_matrices(with_inputs(R"({"type": "int", "num_bits": 8})"), Activations::kAuto), 0);
+  EXPECT_EQ(fp8_matrices(declared, Activations::kExact), 0);
+  EXPECT_EQ(fp8_matrices(with_inputs("null"), Activations::kFp8), 8);
+}
+
 TEST_F(ModelTest, SaysWhenWeightsAreRounded) {
   test::RawTensors tensors = write();
   EXPECT_THAT(open(DType::kFloat16).notices, ElementsAre(HasSubstr("bfloat16 weights run in float16")));

@@ -7,7 +7,7 @@ namespace halfweight::gpu {
 namespace {
 
 template <int Quads>
-constexpr int kMaxThreads = Quads == 1 ? kWarpSize* kWarpSize : 512;
+constexpr int kMaxThreads = Quads == 1 ? kWarpSize * kWarpSize : 512;
 static_assert(kMaxHiddenSize <= 4 * 8 * kMaxThreads<8>);
 
 template <int Quads>
