@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/storage.h"
+#include "sampling/rules.h"
 #include "sampling/sample.h"
 
 namespace halfweight {
@@ -125,11 +126,13 @@ SamplingParams checked_request(const Request& request, const EngineInfo& info) {
 
 CheckedRequests checked_requests(std::span<const Request> requests, const EngineInfo& info) {
   thread_local std::random_device entropy;
+  // A draw of entropy can take longer than all else here, so one serves the whole call.
+  const auto base_seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
   CheckedRequests checked;
   checked.reserve(requests.size());
   for (const Request& request : requests) {
     SamplingParams params = checked_request(request, info);
-    if (!params.seed) params.seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
+    if (!params.seed) params.seed = sampling::split_mix(base_seed, static_cast<int>(checked.size()));
     checked.push_back(std::make_shared<const CheckedRequest>(request, std::move(params), info.eos_token_ids));
   }
   return checked;

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "engine/validation.h"
 #include "eval/divergence_sums.h"
+#include "eval/scoring_model.h"
 #include "halfweight/eval.h"
 
 namespace halfweight {
@@ -181,14 +182,14 @@ Comparison compare(const ModelSource& model, const ModelSource& source, const Ev
   const int context = std::min(eval::context_of(opened, engine_options), opened_source.max_positions);
   eval::Windows windows(text, {.window = options.window, .max_windows = options.max_windows}, context);
 
-  EngineOptions one_window = engine_options;
-  one_window.max_model_len = windows.longest();
-  one_window.max_num_seqs = 1;
+  const EngineOptions one_window = eval::one_window_options(model, engine_options, windows.longest());
   const EngineOptions exact{.device = one_window.device,
                             .dtype = options.source_dtype,
                             .max_model_len = one_window.max_model_len,
-                            .max_num_seqs = 1,
-                            .max_num_batched_tokens = one_window.max_num_batched_tokens};
+                            .kv_cache_tokens = one_window.max_model_len,
+                            .max_num_seqs = one_window.max_num_seqs,
+                            .max_num_batched_tokens = one_window.max_num_batched_tokens,
+                            .activations = Activations::kExact};
   return eval::Comparer({&model, one_window}, {&source, exact}, windows, progress).run(options.turn_bytes);
 }
 

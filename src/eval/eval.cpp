@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "engine/validation.h"
+#include "eval/scoring_model.h"
 #include "eval/windows.h"
 
 namespace halfweight {
@@ -79,14 +80,11 @@ EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalO
   const int context = eval::context_of(open_model(source, engine_options.dtype), engine_options);
   eval::Windows windows(text, options, context);
 
-  EngineOptions one_window = engine_options;
-  one_window.max_model_len = std::min(windows.longest() + 1, context);
-  one_window.max_num_seqs = 1;
-  if (one_window.kv_cache_tokens > 0) {  // A cache of exactly one window is enough.
-    one_window.max_model_len = static_cast<int>(
-        std::clamp<std::int64_t>(one_window.kv_cache_tokens, windows.longest(), one_window.max_model_len));
+  int length = std::min(windows.longest() + 1, context);
+  if (engine_options.kv_cache_tokens > 0) {  // A cache of exactly one window is enough.
+    length = static_cast<int>(std::clamp<std::int64_t>(engine_options.kv_cache_tokens, windows.longest(), length));
   }
-  Engine engine(source, one_window, 0, progress);
+  Engine engine(eval::load_for_scoring(source, eval::one_window_options(source, engine_options, length), progress));
   EvalReport report = score(engine, [&] { return windows.take(); }, windows.expected_tokens(), progress);
   windows.add_notices(report);
   return report;

@@ -5,12 +5,12 @@
 
 #include "base/portable.h"
 #include "engine/validation.h"
+#include "eval/scoring_model.h"
 
 namespace halfweight::eval {
 
 Predictor::Predictor(const ModelSource& source, const EngineOptions& options, const Progress& progress)
-    : model_(load_model(source, options, 0, progress, make_backend, /*frees_windows=*/false)),
-      pages_(model_.scheduling.pages) {
+    : model_(load_for_scoring(source, options, progress)), pages_(model_.scheduling.pages) {
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 

@@ -37,7 +37,7 @@ class Predictor {
   Predictor(const ModelSource& source, const EngineOptions& options, const Progress& progress);
 
   [[nodiscard]] const EngineInfo& info() const { return model_.info; }
-  /// Cuts a window into steps. The cuts depend only on the device and on `max_num_batched_tokens`.
+  /// Cuts a window into steps. The cuts depend only on the device, `max_num_seqs` and `max_num_batched_tokens`.
   [[nodiscard]] std::vector<Chunk> chunks(const Window& window) const;
   /// Takes a window's chunks in order. The logits are valid until the next call.
   Predictions predict(const Window& window, Chunk chunk);

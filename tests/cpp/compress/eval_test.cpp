@@ -39,6 +39,21 @@ TEST_F(EvalTest, EveryFormOfATextHasOnePerplexity) {
   EXPECT_NEAR(evaluate(engine, std::vector{part(0, 30), part(30, 60)}).perplexity, whole.perplexity, tolerance);
 }
 
+TEST_F(EvalTest, EachFp8OptionShowsItsCostEvenInShortWindows) {
+  const EvalText text = text_of({{.tokens = tokens}});
+  const auto compared = [&](EngineOptions options) {
+    options.device = Device::kCpu;
+    const Comparison comparison = compare(model, model, text, {.window = 30}, options);
+    EXPECT_NEAR(evaluate(model, text, {.window = 30}, options).perplexity, comparison.perplexity, 1e-3);
+    return comparison.kl;
+  };
+  EXPECT_LT(compared({}), 1e-9);
+  for (const EngineOptions& options :
+       {EngineOptions{.activations = Activations::kFp8}, {.kv_cache_dtype = KvCacheDType::kFp8}}) {
+    EXPECT_THAT(compared(options), testing::AllOf(testing::Gt(1e-5), testing::Lt(0.05)));
+  }
+}
+
 TEST_F(EvalTest, AnIdPastTheVocabularyIsRefused) {
   const EvalText text = text_of({{.tokens = {1, 2, 1'000'000}, .first_scored = 1}});
   EXPECT_THAT(test::error_of([&] { compare(model, model, text); }), testing::HasSubstr("token id 1000000"));

@@ -1,7 +1,9 @@
 // What the CPU back end promises beyond tests/cpp/backend.
 #include <gmock/gmock.h>
 
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "backend/cpu/cpu.h"
 #include "backend/timing.h"
@@ -24,9 +26,10 @@ std::unique_ptr<Backend> load(const TinySpec& spec, const Progress& progress = {
 }
 
 /// The log-probabilities, by token, after a fixed prompt that is fed `chunk` tokens at a time.
-std::vector<float> last_logprobs(std::string_view instruction_set, int chunk) {
+std::vector<float> last_logprobs(std::string_view instruction_set, int chunk,
+                                 const TinySpec& spec = {.family = "qwen3", .dtype = DType::kFloat16}) {
   const ForcedInstructionSet forced(instruction_set);
-  const auto backend = load({.family = "qwen3", .dtype = DType::kFloat16});
+  const auto backend = load(spec);
   EXPECT_THAT(backend->device_name(), HasSubstr(std::string(instruction_set)));
   std::vector<int> pages(kOptions.max_positions / kPageTokens);
   std::iota(pages.begin(), pages.end(), 0);
@@ -52,6 +55,11 @@ TEST_P(WholeModel, ChunkingChangesNoBit) {
   EXPECT_EQ(last_logprobs(GetParam(), 20), whole);
 }
 
+TEST_P(WholeModel, ChunkingChangesNoBitOfAMixture) {
+  const TinySpec spec{.family = "gpt_oss", .hidden_size = 64, .ffn_size = 64, .window = 20, .chosen = 3};
+  EXPECT_EQ(last_logprobs(GetParam(), 1, spec), last_logprobs(GetParam(), 160, spec));
+}
+
 TEST_P(WholeModel, AgreesWithTheDefaultInstructionSet) {
   EXPECT_THAT(last_logprobs(GetParam(), 160),
               testing::Pointwise(testing::FloatNear(2e-3F), last_logprobs(cpu::chosen_instruction_set(), 160)));
@@ -62,6 +70,41 @@ INSTANTIATE_TEST_SUITE_P(Cpu, WholeModel, all_instruction_sets(), instruction_se
 TEST(CpuBackend, RefusesAnUnknownInstructionSet) {
   const ForcedInstructionSet forced("mmx");
   EXPECT_THAT([] { load({}); }, ThrowsMessage<InvalidArgument>(AllOf(HasSubstr("'mmx'"), HasSubstr("portable"))));
+}
+
+TEST(CpuBackend, GivesATapEachExpertsOwnInputs) {
+  struct Rows : Tap {
+    std::map<int, std::set<float>> first_channels;
+
+    void add(const TapInput& tapped) override {
+      const auto& input = std::get<CpuTapInput>(tapped);
+      for (int t = 0; t < input.tokens; ++t) first_channels[input.expert].insert(input.values[t * cpu::kDepth]);
+    }
+    [[nodiscard]] std::vector<double> squares() const override { return {}; }
+  };
+  constexpr int kTokens = 16;
+  const TinySpec spec{.family = "mixtral", .layers = 1, .chosen = 3};
+  const Plan plan = block_plans(tiny_plan(spec)).front();
+  std::vector<Rows> rows(plan.matrices.size());
+  std::vector<Tap*> taps(rows.size());
+  std::ranges::transform(rows, taps.begin(), [](Rows& tap) { return &tap; });
+  std::vector<float> residual(std::size_t{kTokens} * plan.hidden_size);
+  std::ranges::generate(residual,
+                        [random = std::mt19937(1)]() mutable { return std::normal_distribution<float>()(random); });
+  const std::array pages = {0};
+  cpu::make_runner(plan, *tiny_tensors(spec), kOptions, 1)
+      ->run({.segments = {{.count = kTokens, .pages = pages}}}, residual, taps);
+
+  // Each token that the router saw reaches three experts, and each expert's down matrix gets as many as its up matrix.
+  const Mlp& mlp = plan.blocks[0].mlp;
+  std::map<float, int> experts_of;
+  for (const auto& [expert, tokens] : rows[mlp.up].first_channels) {
+    for (const float token : tokens) ++experts_of[token];
+    EXPECT_EQ(rows[mlp.down].first_channels[expert].size(), tokens.size());
+  }
+  const std::set<float>& routed = rows[mlp.router.value_or(Router{}).matrix].first_channels[0];
+  EXPECT_EQ(routed.size(), kTokens);
+  for (const float token : routed) EXPECT_EQ(experts_of[token], 3);
 }
 
 TEST(CpuBackend, HoldsATiedEmbeddingOnce) {

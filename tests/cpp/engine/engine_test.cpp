@@ -43,6 +43,17 @@ TEST_P(TinyEngine, ReportsWhatItSettledOn) {
   EXPECT_THAT(info.notices, Contains(HasSubstr("capped at 112 of the model's 512")));
 }
 
+TEST_P(TinyEngine, AnFp8CacheTakesAboutHalfTheBytesAndAPrefixHitChangesNothing) {
+  if (GetParam() != Device::kCpu) GTEST_SKIP() << "only the CPU's results are the same in steps of all shapes";
+  Engine engine = load({.kv_cache_tokens = 128, .kv_cache_dtype = KvCacheDType::kFp8});
+  EXPECT_LT(engine.info().kv_bytes_per_token, 0.52 * load({.kv_cache_tokens = 128}).info().kv_bytes_per_token);
+  const SamplingParams params{.max_tokens = 1, .seed = 1, .logprobs = 0};
+  const Output miss = engine.generate({prompt_of(50)}, params).front();
+  const Output hit = engine.generate({prompt_of(50)}, params).front();
+  EXPECT_EQ(hit.cached_tokens, 48);
+  EXPECT_EQ(hit.logprobs.at(0).chosen.logprob, miss.logprobs.at(0).chosen.logprob);
+}
+
 TEST_P(TinyEngine, DecodingInACrowdedCacheAgreesWithScoringTheTextInOnePass) {
   const std::vector prompts = {prompt_of(1), prompt_of(45), prompt_of(16, 50), prompt_of(17, 90), prompt_of(3, 9)};
   const std::vector<Output> outputs =
