@@ -11,8 +11,9 @@
 
 namespace halfweight {
 
-/// These limits are far above real configs, indexes and safetensors headers, which reach a few MB and five levels.
-inline constexpr std::int64_t kMaxJsonBytes = 16'000'000;
+/// These limits are far above real configs, indexes and safetensors headers. The index of a large quantized mixture of
+/// experts reaches about 15 MB, and a config five levels.
+inline constexpr std::int64_t kMaxJsonBytes = 64'000'000;
 inline constexpr int kMaxJsonDepth = 64;
 
 /// An object from a JSON file. A member that is not what its reader expects is an `Error` naming file, key and value.

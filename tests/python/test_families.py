@@ -64,6 +64,7 @@ DENSE = {
     "granite": {"family": "granite", "attention_bias": True, **GRANITE},
     "olmo2": {"family": "olmo2"},
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+    "ministral": {"family": "ministral", "sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
     "ministral3": {"family": "ministral3", "rope_parameters": MINISTRAL3_ROPE},
 }
 MIXTURES = {

@@ -16,6 +16,7 @@ struct Family {
 constexpr auto kFamilies = std::to_array<Family>({
     {"llama", describe_llama},
     {"mistral", describe_mistral},
+    {"ministral", describe_mistral},
     {"ministral3", describe_ministral3},
     {"mixtral", describe_mixtral},
     {"qwen2", describe_qwen2},
