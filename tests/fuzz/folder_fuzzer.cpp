@@ -17,13 +17,14 @@ constexpr const char* kValues = R"([0, 1, 2, 3, 4, 7, 8, 9, 63, 64, 65, 255, 256
     18446744073709551615, -1, -2147483648, -9007199254740991, -0.0, 0.5, 1e-7, 1e-20, 1.2e-38, 1e-320, 1e20, 3.4e38,
     1e308, -1e308, null, true, false, "", [], {}, [0], [[]], "F64", "I8", "I32", "sparse-24-bitmask", "dense", "awq",
     "default", "F8_E4M3", "gptq", "gptq_v2", "fp8", "modelopt", "tensor", "channel", "group", "block", "float",
-    "../1.safetensors", "3.safetensors"])";
+    "../1.safetensors", "3.safetensors", "mistral3", "ministral", "su"])";
 constexpr const char* kKeys = R"(["activation_function", "alibi", "attention_factor", "compression_config",
     "config_groups", "enable_bias", "is_causal", "layernorm_epsilon", "m.bias", "m.weight", "m.weight.compressed",
     "model.embed_tokens.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "model.norm.weight",
     "partial_rotary_factor", "position_encoding_2d", "post_layer_norm", "pre_seq_len", "quantization_bit", "rmsnorm",
     "rope_ratio", "_remove_final_layer_norm", "actorder", "desc_act", "group_size", "m.g_idx", "m.weight_g_idx",
-    "m.weight_scale_inv", "m.weight_zero_point", "quant_algo", "symmetric"])";
+    "m.weight_scale_inv", "m.weight_zero_point", "quant_algo", "symmetric", "decoder_sparse_step", "mlp_only_layers",
+    "no_rope_layers", "num_experts", "rope_local_base_freq", "swiglu_limit", "e.down_proj_scale", "text_config"])";
 constexpr std::size_t kLongText = 2000;
 
 struct Member {
