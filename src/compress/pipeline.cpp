@@ -1,5 +1,6 @@
 #include "compress/pipeline.h"
 
+#include <algorithm>
 #include <future>
 #include <map>
 #include <optional>
@@ -106,6 +107,10 @@ CompressionReport run_pipeline(const Pipeline& pipeline, const CheckpointModel& 
   const auto start = Clock::now();
   const Model& model = source.model;
   const Checkpoint& checkpoint = *source.checkpoint;
+  if (std::ranges::any_of(model.plan.matrices, &PlannedMatrix::holds_experts)) {
+    throw Error(text(checkpoint.folder(), " is a mixture of experts, which this command cannot change yet; ",
+                     "`halfweight distill` prunes one, and --values rounds it as it loads"));
+  }
   CompressionReport report;
   if (pipeline.needs_calibration) {
     report.device = resolve_device(options.device);

@@ -1,5 +1,9 @@
 #include "halfweight/quantize.h"
 
+#include <algorithm>
+#include <cctype>
+#include <iterator>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,13 +26,31 @@ std::vector<std::string> plain_modules(const Plan& plan) {
   return modules;
 }
 
-QuantizedLayers layers_of(const Plan& plan, const QuantizeOptions& options) {
+// The parts of a multimodal model that the plan does not use, such as "vision_tower". Libraries differ in what they put
+// before such a name.
+std::set<std::string> unplanned_modules(const Plan& plan, const Checkpoint& checkpoint) {
+  std::set<std::string> planned;
+  for (const PlannedTensor& tensor : tensors_of(plan)) planned.insert(tensor.name);
+  std::set<std::string> modules;
+  for (const TensorInfo* tensor : checkpoint.tensors()) {
+    std::string_view name = tensor->name;
+    if (tensor->shape.size() != 2 || planned.contains(tensor->name) || name.ends_with("lm_head.weight")) continue;
+    if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
+    const std::string_view module = name.substr(0, name.find('.'));
+    const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
+    if (std::ranges::all_of(module, is_plain)) modules.insert(text(R"(re:(.*\.)?)", module, R"((\..*)?$)"));
+  }
+  return modules;
+}
+
+QuantizedLayers layers_of(const Plan& plan, const Checkpoint& checkpoint, const QuantizeOptions& options) {
   QuantizedLayers layers{.plain_modules = plain_modules(plan)};
+  std::ranges::copy(unplanned_modules(plan, checkpoint), std::back_inserter(layers.plain_modules));
   std::vector<int> widths;
   for (const PlannedTensor& tensor : tensors_of(plan)) {
     if (tensor.role != TensorRole::kBlockMatrix) continue;
     layers.matrices.push_back(tensor.name);
-    widths.push_back(static_cast<int>(tensor.shape[1]));
+    widths.push_back(static_cast<int>(tensor.shape.back()));
   }
   layers.quantization = choose_quantization(options.values, options.group_size, widths);
   return layers;
@@ -40,7 +62,7 @@ QuantizeReport quantize(const std::filesystem::path& model, const std::filesyste
                         const QuantizeOptions& options, const Progress& progress) {
   const CheckpointModel source = open_checkpoint(model, options.calibration.dtype);
   source.checkpoint->require_unquantized("quantize");
-  const QuantizedLayers layers = layers_of(source.model.plan, options);
+  const QuantizedLayers layers = layers_of(source.model.plan, *source.checkpoint, options);
   const auto write = [&](const StoredMatrix& matrix, CheckpointWriter& writer) {
     write_quantized(matrix.info, layers.quantization, matrix.quantized, writer);
   };

@@ -3,6 +3,7 @@ are published."""
 
 import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,16 @@ import torch
 import transformers
 
 import halfweight
-from checkpoints import SHAPE, edit_json, edit_tensors, random_model, read_tensors, use_old_spelling, write_model
+from checkpoints import (
+    SHAPE,
+    edit_json,
+    edit_tensors,
+    random_model,
+    read_tensors,
+    use_old_spelling,
+    write_byte_tokenizer,
+    write_model,
+)
 from halfweight import LLM
 from the_bar import BF16, FP16, PROMPTS, SMALL_ENGINE, assert_meets_the_bar, distance_ratios, run
 
@@ -275,6 +285,26 @@ def test_fp8_experts(tmp_path, device, caplog, fused):
     plain = quantize_experts(folder, {"quant_method": "fp8", "weight_block_size": [32, 64]}, store)
     assert_meets_the_bar(plain, BF16, run(folder, device))
     assert "dequantized" not in caplog.text
+
+
+def test_quantize_declares_that_an_image_encoder_stays_plain(tmp_path, command):
+    folder = write_byte_tokenizer(write_multimodal(tmp_path / "model", "gemma3", DENSE["gemma3"], True))
+    command.output(
+        "quantize", folder, tmp_path / "fp8", "--values", "fp8", "--samples", 2, "--window", 32, "--no-measure"
+    )
+    ignore = json.loads((tmp_path / "fp8" / "config.json").read_text())["quantization_config"]["ignore"]
+    quantized = read_tensors(tmp_path / "fp8")
+    for name, module in transformers.AutoModelForImageTextToText.from_pretrained(folder).named_modules():
+        if isinstance(module, torch.nn.Linear):
+            ignored = any(re.match(pattern.removeprefix("re:"), name) for pattern in ignore)
+            assert ignored == (f"{name}.weight_scale" not in quantized), name
+
+
+@pytest.mark.parametrize("arguments", [["prune", "--method", "magnitude"], ["quantize", "--values", "fp8"]])
+def test_one_shot_compression_refuses_a_mixture(tmp_path, command, arguments):
+    folder = write_byte_tokenizer(write_model(tmp_path / "model", **MIXTURES["gpt-oss"]))
+    assert "halfweight distill" in command.error(arguments[0], folder, tmp_path / "out", *arguments[1:], "--no-measure")
+    assert not (tmp_path / "out").exists()
 
 
 def test_an_unknown_architecture_is_refused_with_the_way_round(tmp_path):

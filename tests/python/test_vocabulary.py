@@ -93,7 +93,7 @@ def test_gpt2s_merges_under_a_llama(tmp_path):
     assert_like_transformers(tmp_path, "llama")
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "phi3"])
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str)
 def test_llama_2s_tokenizer_json(tmp_path, family, settings):
     with edit_json(write_sentencepiece_tokenizer(tmp_path) / "tokenizer_config.json") as config:

@@ -130,7 +130,7 @@ def _read_part(given: object, path: str) -> str:
     part = as_object(given, path)
     kind = part.get("type") or "text"
     if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-        raise BadField(f"{path}.type", kind, "the model reads only text parts")
+        raise BadField(f"{path}.type", kind, "halfweight reads only text parts, also for a model that can see images")
     return string_in(part, _TEXT_PARTS[kind], path)
 
 

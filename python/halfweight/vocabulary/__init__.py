@@ -20,6 +20,8 @@ _GPT2_DEFAULTS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endof
 _QWEN_DEFAULTS = {"eos_token": "<|endoftext|>"}
 _DEFAULTS = {"llama": _LLAMA_DEFAULTS, "codellama": _LLAMA_DEFAULTS, "gpt2": _GPT2_DEFAULTS, "qwen2": _QWEN_DEFAULTS}
 """What transformers assumes for each class of tokenizer, where the config is silent."""
+_READ_AS_SAVED = ("mistral", "mixtral", "mistral3", "ministral3", "phi3", "granite", "granitemoe", "olmo2")
+"""Families whose checkpoints may name Llama's class, but for which transformers goes by the files."""
 
 
 def find_vocabulary(folder: Path) -> Vocabulary | None:
@@ -32,8 +34,7 @@ def find_vocabulary(folder: Path) -> Vocabulary | None:
     family = model.get("model_type")
     name = config.get("tokenizer_class") or model.get("tokenizer_class") or ""
     kind = str(name).lower().removesuffix("fast").removesuffix("tokenizer")
-    # Mistral's checkpoints name Llama's class too, but transformers goes by their files.
-    as_llama = kind in ("llama", "codellama") and family != "mistral"
+    as_llama = kind in ("llama", "codellama") and family not in _READ_AS_SAVED
     if kind == "codellama":
         config["legacy"] = False  # Its class has no such setting.
     padding = {"padding_side": "left"} if as_llama else {}
