@@ -34,6 +34,7 @@ void use_fp8_activations(Plan& plan) {
 
 std::vector<Case> families() {
   std::vector<Case> cases;
+  cases.reserve(kAllFamilies.size());
   for (const char* family : kAllFamilies) cases.push_back({family, {.family = family, .window = 24}});
   return cases;
 }

@@ -66,9 +66,9 @@ struct TinySpec {
 /// The members that only some families have, each with a comma after it. Their values are such that each matters
 /// within a few layers and tokens.
 inline std::string tiny_family_config(const TinySpec& spec) {
-  const std::string experts =
+  std::string experts =
       text(R"("num_local_experts": )", spec.experts, R"(, "num_experts_per_tok": )", spec.chosen, ", ");
-  const std::string multipliers =
+  const char* const multipliers =
       R"("embedding_multiplier": 6, "attention_multiplier": 0.25, "residual_multiplier": 0.4, )"
       R"("logits_scaling": 1.5, "rms_norm_eps": 0.01, )";
   if (spec.family == "granite") return multipliers;
