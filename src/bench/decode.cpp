@@ -24,8 +24,8 @@ struct DecodeTiming {
   double first_token_seconds = 0;
   int steps = 0;
   double seconds = 0;
-  /// The cached tokens that attention read, summed over the timed steps.
-  std::int64_t cache_tokens_read = 0;
+  /// The requests' lengths, summed over the timed steps.
+  std::int64_t summed_lengths = 0;
   /// The phase marks of each timed step, if the run was profiled.
   std::vector<std::vector<PhaseMark>> marks;
 };
@@ -91,7 +91,7 @@ DecodeTiming time_run(Engine& engine, const ProfilingBackend* profiled, int batc
     if (ended || engine.metrics().preemptions > earlier_preemptions) refuse();
   }
   for (start = Clock::now(); timing.steps < new_tokens - 1 && !ended; ++timing.steps) {
-    for (const int length : lengths) timing.cache_tokens_read += length;
+    for (const int length : lengths) timing.summed_lengths += length;
     if (std::ssize(step()) != batch) refuse();
     if (profiled != nullptr) timing.marks.push_back(profiled->marks());
   }
@@ -100,21 +100,30 @@ DecodeTiming time_run(Engine& engine, const ProfilingBackend* profiled, int batc
   return timing;
 }
 
-double cache_bytes_a_step(const DecodeTiming& timing, const EngineInfo& info) {
-  return static_cast<double>(timing.cache_tokens_read * info.kv_bytes_per_token) / timing.steps;
+/// The work of an average step.
+StepWork work_of(int batch, const DecodeTiming& timing, const Plan& plan, const Footprint& footprint,
+                 const DecodeReport& loaded) {
+  StepWork work{.matrix_bytes = footprint.matrix_bytes,
+                .bytes_per_second = loaded.bytes_per_second,
+                .tokens = batch,
+                .samples = batch};
+  const double length = static_cast<double>(timing.summed_lengths) / timing.steps / batch;
+  for (int i = 0; i < batch; ++i) work.add_attention(plan, loaded.engine, length - 1, 1);
+  return work;
 }
 
-DecodeReport::Batch summarize(int batch, const DecodeTiming& timing, const EngineInfo& info, double bytes_per_second) {
-  const auto floor = [&](std::int64_t weight_bytes) {
-    return batch * bytes_per_second / (static_cast<double>(weight_bytes) + cache_bytes_a_step(timing, info));
+DecodeReport::Batch summarize(const DecodeTiming& timing, const StepWork& work, const WeightReads& reads) {
+  const int batch = work.tokens;
+  const auto floor = [&](double weight_bytes) {
+    return batch * work.bytes_per_second / (weight_bytes + work.cache_bytes);
   };
   const double step_seconds = timing.seconds / timing.steps;
   return {.batch = batch,
           .steps = timing.steps,
           .step_microseconds = step_seconds * 1e6,
           .tokens_per_second = batch / step_seconds,
-          .floor_tokens_per_second = floor(info.step_weight_bytes),
-          .baseline_tokens_per_second = floor(info.dense_step_weight_bytes),
+          .floor_tokens_per_second = floor(reads.packed),
+          .baseline_tokens_per_second = floor(reads.dense),
           .first_token_seconds = timing.first_token_seconds};
 }
 
@@ -195,26 +204,20 @@ DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& worklo
     return time_run(*engine_, profiled ? backend_ : nullptr, batch, workload.prompt_tokens,
                     std::min(most_tokens, workload.new_tokens), params);
   };
-  const EngineInfo& info = loaded_.engine;
+  const Plan plan = open_model(source_, loaded_.engine.dtype).plan;
+  const Footprint footprint = backend_->footprint();
   const SamplingParams greedy = sampling_of({});
   time(kWarmUpTokens, greedy);
-  DecodeReport::Batch result = summarize(batch, time(workload.new_tokens, greedy), info, loaded_.bytes_per_second);
+  const DecodeTiming timing = time(workload.new_tokens, greedy);
+  DecodeReport::Batch result =
+      summarize(timing, work_of(batch, timing, plan, footprint, loaded_), count_weight_reads(plan, footprint, batch));
   if (workload.top_p || workload.logprobs) {
     const DecodeTiming sampled = time(workload.new_tokens, sampling_of(workload));
     result.sampled_step_microseconds = 1e6 * sampled.seconds / sampled.steps;
   }
   if (workload.profile) {
     const DecodeTiming profiled = time(workload.new_tokens, sampling_of(workload), true);
-    const Footprint footprint = backend_->footprint();
-    const Plan plan = open_model(source_, info.dtype).plan;
-    result.phases = summarize_phases(
-        profiled.marks, plan,
-        {.matrix_bytes = footprint.matrix_bytes,
-         .cache_bytes = cache_bytes_a_step(profiled, info),
-         .bytes_per_second = loaded_.bytes_per_second,
-         .tokens = batch,
-         .samples = batch,
-         .attended_pairs = static_cast<double>(profiled.cache_tokens_read * std::ssize(plan.blocks)) / profiled.steps});
+    result.phases = summarize_phases(profiled.marks, plan, work_of(batch, profiled, plan, footprint, loaded_));
   }
   return result;
 }

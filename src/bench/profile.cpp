@@ -1,6 +1,7 @@
 #include "bench/profile.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace halfweight {
 namespace {
@@ -22,6 +23,11 @@ double chosen_share(const Plan& plan, const PlannedMatrix& matrix) {
   return static_cast<double>(mixture->mlp.router.value_or(Router{}).chosen) / matrix.experts;
 }
 
+/// The share of a matrix that at least one of the tokens is multiplied by.
+double read_share(const Plan& plan, const PlannedMatrix& matrix, int tokens) {
+  return matrix.holds_experts() ? 1 - std::pow(1 - chosen_share(plan, matrix), tokens) : 1;
+}
+
 double gemm_operations(const Plan& plan, const PlannedMatrix& matrix, const StepWork& work) {
   if (matrix.is_table()) return 0;
   const int tokens = matrix.role == MatrixRole::kHead ? work.samples : work.tokens;
@@ -34,6 +40,31 @@ double attention_operations(const Plan& plan, const StepWork& work) {
 }
 
 }  // namespace
+
+void StepWork::add_attention(const Plan& plan, const EngineInfo& info, double position, int count) {
+  const double layer_token_bytes =
+      static_cast<double>(info.kv_bytes_per_token) / static_cast<double>(plan.blocks.size());
+  const double end = position + count;
+  for (const Block& block : plan.blocks) {
+    const double window = block.attention.window > 0 ? block.attention.window : end;
+    // The pairs of a query and a key among the first n tokens.
+    const auto pairs = [&](double n) { return std::min(n, window) * (n - ((std::min(n, window) - 1) / 2)); };
+    attended_pairs += pairs(end) - pairs(position);
+    cache_bytes += std::min(end, window + count - 1) * layer_token_bytes;
+  }
+}
+
+WeightReads count_weight_reads(const Plan& plan, const Footprint& footprint, int tokens) {
+  WeightReads reads{.packed = static_cast<double>(footprint.step_weight_bytes)};
+  for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
+    const PlannedMatrix& matrix = plan.matrices[id];
+    if (matrix.is_table()) continue;
+    const double share = read_share(plan, matrix, tokens);
+    reads.packed -= (1 - share) * static_cast<double>(footprint.matrix_bytes[id]);
+    reads.dense += share * static_cast<double>(matrix.weights() * sizeof(Half));
+  }
+  return reads;
+}
 
 double count_operations(const Plan& plan, const StepWork& work) {
   double operations = attention_operations(plan, work);
@@ -79,7 +110,8 @@ std::vector<DecodeReport::PhaseTime> summarize_phases(std::span<const std::vecto
       const PlannedMatrix& matrix = plan.matrices[marks[i].matrix];
       const std::string name(phase_name(marks[i].phase, matrix));
       double bytes = marks[i].phase == Phase::kAttention ? work.cache_bytes / layers : 0;
-      if (marks[i].phase == Phase::kGemm) bytes = static_cast<double>(work.matrix_bytes[marks[i].matrix]);
+      if (marks[i].phase == Phase::kGemm)
+        bytes = static_cast<double>(work.matrix_bytes[marks[i].matrix]) * read_share(plan, matrix, work.tokens);
       auto phase = std::ranges::find(phases, name, &DecodeReport::PhaseTime::name);
       if (phase == phases.end()) phase = phases.insert(phase, {.name = name});
       phase->microseconds += 1e-3 * static_cast<double>(marks[i + 1].nanoseconds - marks[i].nanoseconds) / count;

@@ -22,7 +22,18 @@ struct StepWork {
   int samples = 0;
   /// How often a token attends to a token, over all layers.
   double attended_pairs = 0;
+
+  /// Adds a request whose `count` tokens follow `position` cached ones. Each layer sees as many as its window allows.
+  void add_attention(const Plan& plan, const EngineInfo& info, double position, int count);
 };
+
+/// The bytes of weights that a step reads. Tokens are taken to choose their experts at random.
+struct WeightReads {
+  double packed = 0;
+  /// If the matrices were dense and of 16 bits.
+  double dense = 0;
+};
+WeightReads count_weight_reads(const Plan& plan, const Footprint& footprint, int tokens);
 
 /// Counts the additions and multiplications of a step's GEMMs and attention.
 double count_operations(const Plan& plan, const StepWork& work);

@@ -103,18 +103,6 @@ int repeat(
   }
 }
 
-/// Adds a request's part of attention, in which each layer sees as much as its window allows.
-void add_attention(StepWork& work, const Plan& plan, const Segment& segment, double layer_token_bytes) {
-  for (const Block& block : plan.blocks) {
-    const double end = segment.position + segment.count;
-    const double window = block.attention.window > 0 ? block.attention.window : end;
-    // The pairs of a query and a key among the first n tokens.
-    const auto pairs = [&](double n) { return std::min(n, window) * (n - ((std::min(n, window) - 1) / 2)); };
-    work.attended_pairs += pairs(end) - pairs(segment.position);
-    work.cache_bytes += std::min(end, window + segment.count - 1) * layer_token_bytes;
-  }
-}
-
 }  // namespace
 
 StepBench::StepBench(const ModelSource& source, EngineOptions options, StepWorkload workload, const Progress& progress,
@@ -170,8 +158,7 @@ StepReport::Timing StepBench::measure(const std::vector<StepPart>& parts) {
                 .bytes_per_second = bytes_per_second_,
                 .tokens = static_cast<int>(step.tokens.size()),
                 .samples = static_cast<int>(step.samples.size())};
-  const double layer_token_bytes = static_cast<double>(info.kv_bytes_per_token) / std::ssize(plan_->blocks);
-  for (const Segment& segment : step.segments) add_attention(work, *plan_, segment, layer_token_bytes);
+  for (const Segment& segment : step.segments) work.add_attention(*plan_, info, segment.position, segment.count);
 
   // The clock runs from the end of the warm-up's last step, with the next one already queued.
   backend_->set_profiling(false);
@@ -187,7 +174,8 @@ StepReport::Timing StepBench::measure(const std::vector<StepPart>& parts) {
       .tokens = work.tokens,
       .repeats = repeats,
       .microseconds = 1e6 * seconds_since(start) / repeats,
-      .floor_microseconds = 1e6 * (static_cast<double>(info.step_weight_bytes) + work.cache_bytes) / bytes_per_second_,
+      .floor_microseconds =
+          1e6 * (count_weight_reads(*plan_, footprint, work.tokens).packed + work.cache_bytes) / bytes_per_second_,
       .operations = count_operations(*plan_, work)};
   if (!workload_.profile) return timing;
 

@@ -123,6 +123,22 @@ TEST(Profile, AveragesSignedTimesOverStepsAndLayers) {
                                          std::tuple("up", 5, 3, 2.5), std::tuple("head", 5, 3, std::nullopt)));
 }
 
+TEST(Profile, CountsOnlyTheChosenExpertsAndTheTokensInAWindow) {
+  const Plan mixture = open_model(SyntheticModel{"qwen3-30b-a3b:layers=1,experts=16,chosen=4"}, DType::kAuto).plan;
+  const Footprint footprint{.step_weight_bytes = 1000,
+                            .matrix_bytes = std::vector<std::int64_t>(mixture.matrices.size(), 16)};
+  EXPECT_DOUBLE_EQ(count_weight_reads(mixture, footprint, 1).dense, 2.0 * mixture.active_weights());
+  // Two tokens miss 9 of the 16 experts, in each of two matrices.
+  EXPECT_DOUBLE_EQ(count_weight_reads(mixture, footprint, 2).packed, 1000 - (2 * 9));
+
+  // Five layers have a window, and the sixth has none.
+  const Plan windowed = open_model(SyntheticModel{"gemma-3-12b:layers=6,window=64"}, DType::kAuto).plan;
+  StepWork work;
+  work.add_attention(windowed, {.kv_bytes_per_token = 6}, 99, 2);
+  EXPECT_DOUBLE_EQ(work.cache_bytes, (5 * 65) + 101);
+  EXPECT_DOUBLE_EQ(work.attended_pairs, (5 * (64 + 64)) + 100 + 101);
+}
+
 TEST_P(Bench, LinearAgreesWithItsBaseline) {
   const LinearReport report = bench_linear(MatrixShape{.rows = 1024, .columns = 2048}, {1, 3}, on_device());
   EXPECT_EQ(report.rows, 1024);
