@@ -67,7 +67,8 @@ AttentionReport bench_attention(const AttentionWorkload& workload, const EngineO
   const std::vector<AttentionCase> cases = cases_of(workload);
   require_gpu(options.device, "bench attention times only the GPU's kernels");
   const DType dtype = options.dtype == DType::kAuto ? DType::kBFloat16 : options.dtype;
-  return gpu::time_attention(cases, dtype, workload.prefill, progress);
+  const CacheType cache = options.kv_cache_dtype == KvCacheDType::kFp8 ? CacheType::kFp8 : CacheType::kHalf;
+  return gpu::time_attention(cases, dtype, cache, workload.prefill, progress);
 }
 
 AttentionReport bench_attention(const ModelSource& source, AttentionWorkload workload, EngineOptions options,

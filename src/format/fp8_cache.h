@@ -18,8 +18,8 @@
 
 namespace halfweight::format {
 
-/// Larger magnitudes are stored as this one, which is the largest of four significant bits that float16 holds.
-inline constexpr float kLargestCached = 61440;
+/// Larger magnitudes are stored as this one. With its scale, a GPU can still widen a level by one multiplication.
+inline constexpr float kLargestCached = 30720;
 
 /// The scale of one vector.
 struct CacheScale {

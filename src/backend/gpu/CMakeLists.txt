@@ -55,6 +55,7 @@ endfunction()
 set(kernels "")
 halfweight_kernels(portable kernels/gemm/packer.cu pruning/kernels.cu kernels/sampling/history.cu measure/bandwidth.cu)
 halfweight_instance(portable kernels/sampling/kernel.cu)
+halfweight_kernels(all kernels/attention/build_heads.cu)
 halfweight_kernels(all kernels/gemm/expand.cu kernels/elementwise/elementwise.cu kernels/norm/block_norm.cu)
 
 # See HALFWEIGHT_BUILT_KERNEL_SETS in runtime/device_info.h.
@@ -96,6 +97,7 @@ halfweight_layer(gpu
   SOURCES
     ${vendor_sources}
     runtime/allocator.cpp runtime/context.cpp runtime/cuda.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
+    kernels/attention/prefill_list.cpp
     kernels/dispatch.cpp kernels/gemm/flat_schedule.cpp kernels/persistent/model_kernel.cpp
     kernels/sampling/device_sampler.cpp tuning/table.cpp tuning/tuning.cpp
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp

@@ -17,7 +17,7 @@ namespace {
 TEST(Fp8Cache, KeepsFourBitsBesideAnOutlierAndIsExactInBothTypes) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;
-  for (int exponent = -30; exponent <= 5; ++exponent) {
+  for (int exponent = -30; exponent <= 4; ++exponent) {
     std::vector<float> vector(64);
     for (float& channel : vector) channel = std::ldexp(normal(random), exponent);
     vector[3] = std::ldexp(1000.0F, exponent);
@@ -36,7 +36,7 @@ TEST(Fp8Cache, SaturatesWhatIsTooLargeOrNoNumber) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   std::vector<float> vector = {65504, -1e30F, kInfinity, -kInfinity, std::nanf(""), 16, 0};
   format::round_for_cache(vector);
-  EXPECT_THAT(vector, testing::ElementsAre(61440, -61440, 61440, -61440, 61440, 16, 0));
+  EXPECT_THAT(vector, testing::ElementsAre(30720, -30720, 30720, -30720, 30720, 16, 0));
 }
 
 TEST(Fp8Cache, OffsetsOnlyTheChannelsThatRopeTurnsSlowly) {

@@ -7,6 +7,7 @@
 #include "backend/gpu/measure/attention_rig.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "format/fp8_cache.h"
 #include "gpu/fixture.h"
 
 namespace halfweight::test {
@@ -28,7 +29,10 @@ constexpr float kMiddling = 20;
 struct Case {
   HeadShape shape;
   std::vector<Request> requests;
+  CacheType cache = CacheType::kHalf;
   int window = 0;
+  float score_cap = 0;
+  std::vector<float> sinks;
   int attention_splits = 64;
   /// Added to every score.
   float shift = 0;
@@ -50,22 +54,23 @@ enum Kind : std::uint8_t { kQuery, kKey, kValue };
 /// queries have one value, so that a key can set the level of its scores.
 class Vectors {
  public:
-  Vectors(const Case& test, DType dtype) : case_(&test), dtype_(dtype), halves_(kStarts + gpu::kMaxHeadDim) {
+  Vectors(const Case& test, DType dtype) : case_(&test), dtype_(dtype), floats_(kStarts + gpu::kMaxHeadDim) {
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
-    for (Half& half : halves_) {
-      half = to_half(normal(random), dtype);
-      floats_.push_back(to_float(half, dtype));
-    }
+    for (float& value : floats_)
+      value = to_float(to_half(std::ldexp(std::round(normal(random) * 1024), -10), dtype), dtype);
   }
 
-  void write(Kind kind, Row row, int head, Half* to) const {
-    std::copy_n(&halves_[start(kind, row, head)], dim(), to);
-    if (kind != kValue) to[0] = first_channel(kind, row);
-  }
   void write(Kind kind, Row row, int head, float* to) const {
     std::copy_n(&floats_[start(kind, row, head)], dim(), to);
     if (kind != kValue) to[0] = to_float(first_channel(kind, row), dtype_);
+    // Values differ in size from token to token, so that a scale that is taken from the wrong row shows.
+    for (int i = 0; kind == kValue && i < dim(); ++i) to[i] *= static_cast<float>(1 << (row.position % 3)) / 4;
+  }
+  /// A key or a value as the cache gives it back.
+  void write_cached(Kind kind, Row row, int head, std::span<float> to) const {
+    write(kind, row, head, to.data());
+    if (case_->cache == CacheType::kFp8) format::round_for_cache(to);
   }
 
  private:
@@ -92,7 +97,6 @@ class Vectors {
 
   const Case* case_;
   DType dtype_;
-  std::vector<Half> halves_;
   std::vector<float> floats_;
 };
 
@@ -110,7 +114,13 @@ class Trial {
         dtype_(dtype),
         stream_(stream),
         vectors_(test, dtype),
-        rig_({.shape = test.shape, .dtype = dtype, .window = test.window, .requests = test.requests},
+        rig_({.shape = test.shape,
+              .dtype = dtype,
+              .cache = test.cache,
+              .window = test.window,
+              .score_cap = test.score_cap,
+              .sinks = test.sinks,
+              .requests = test.requests},
              test.attention_splits, 1, stream) {
     for (int request = 0; request < std::ssize(test.requests); ++request) {
       const auto [position, count] = test.requests[request];
@@ -132,7 +142,7 @@ class Trial {
     const std::vector<Half> out = run(unified);
     const std::int64_t fallbacks = rig_.fallbacks() - before;
     EXPECT_EQ(first_wrong(out), "");
-    EXPECT_EQ(fallbacks, unified && has_unified_softmax() ? overflowing_heads() : 0);
+    EXPECT_EQ(fallbacks, unified && has_unified_softmax() && !is_fp8() ? overflowing_heads() : 0);
     EXPECT_TRUE(out == run(unified)) << "a repeat differs";
     EXPECT_EQ(wrongly_cached(), 0);
     return fallbacks;
@@ -141,9 +151,40 @@ class Trial {
  private:
   [[nodiscard]] int width() const { return case_.shape.heads * case_.shape.head_dim; }
 
-  [[nodiscard]] Half* cached(std::vector<Half>& cache, Kind kind, Row row, int kv_head) const {
-    const int distance = kind == kValue ? case_.shape.cache_layout().key_to_value() : 0;
-    return rig_.key(cache.data(), row.request, row.position, kv_head) + distance;
+  [[nodiscard]] bool is_fp8() const { return case_.cache == CacheType::kFp8; }
+
+  /// The bytes of the cache at which a key or a value lies, and its scale if it has one.
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> place(Kind kind, Row row, int kv_head) const {
+    const gpu::CacheLayout layout = case_.shape.cache_layout(case_.cache);
+    const int head_page = layout.head_page(rig_.page(row.request, row.position), kv_head);
+    const std::int64_t index = gpu::CacheLayout::row(kind == kValue ? 1 : 0, row.position);
+    const auto pages = static_cast<int>(std::ssize(cache_) / layout.page_bytes());
+    return {(layout.start(head_page) + (index * layout.pitch())) * (is_fp8() ? 1 : 2),
+            layout.scales(pages, head_page) + index};
+  }
+
+  /// A vector that is not `known` yet gets only its padding.
+  void store(Kind kind, Row row, int kv_head, bool known) {
+    std::vector<float> vector(case_.shape.cache_layout(case_.cache).pitch());
+    vectors_.write(kind, row, kv_head, vector.data());
+    const auto [first, scale_at] = place(kind, row, kv_head);
+    const format::CacheScale scale = format::cache_scale(vector);
+    if (is_fp8() && known) cache_[scale_at] = std::byte{scale.code};
+    for (std::size_t i = known ? 0 : case_.shape.head_dim; i < vector.size(); ++i) {
+      if (is_fp8()) cache_[first + i] = std::byte{scale.encode(vector[i])};
+      if (!is_fp8()) reinterpret_cast<Half*>(&cache_[first])[i] = to_half(vector[i], dtype_);
+    }
+  }
+
+  [[nodiscard]] std::vector<float> load(const std::vector<std::byte>& cache, Kind kind, Row row, int kv_head) const {
+    std::vector<float> vector(case_.shape.head_dim);
+    const auto [first, scale_at] = place(kind, row, kv_head);
+    for (std::size_t i = 0; i < vector.size(); ++i) {
+      vector[i] = is_fp8() ? format::CacheScale{std::to_integer<std::uint8_t>(cache[scale_at])}.decode(
+                                 std::to_integer<std::uint8_t>(cache[first + i]))
+                           : to_float(reinterpret_cast<const Half*>(&cache[first])[i], dtype_);
+    }
+    return vector;
   }
 
   void upload_qkv() const {
@@ -162,14 +203,14 @@ class Trial {
     gpu::synchronize(stream_);
   }
 
-  /// All past a request's cached tokens is NaN, as an earlier request may have left it.
+  /// All past a request's cached tokens is NaN, as an earlier request may have left it. The padding of rows is zero.
   void build_cache() {
-    cache_.assign(rig_.cache().size(), kNan);
+    cache_.assign(rig_.cache().size(), std::byte{0xFF});
     parallel_for(std::ssize(case_.requests), [&](std::int64_t request) {
-      for (Row row{.request = static_cast<int>(request)}; row.position < case_.requests[request].position;
-           ++row.position) {
+      const auto [cached, count] = case_.requests[request];
+      for (Row row{.request = static_cast<int>(request)}; row.position < cached + count; ++row.position) {
         for (int head = 0; head < case_.shape.kv_heads; ++head) {
-          for (const Kind kind : {kKey, kValue}) vectors_.write(kind, row, head, cached(cache_, kind, row, head));
+          for (const Kind kind : {kKey, kValue}) store(kind, row, head, row.position < cached);
         }
       }
     });
@@ -181,14 +222,16 @@ class Trial {
     std::vector<float> query(dim);
     std::vector<float> other(dim);
     vectors_.write(kQuery, row, head, query.data());
-    double total = 0;
+    double total = case_.sinks.empty() ? 0 : std::exp(double{case_.sinks[head]});
     for (Row key{row.request, case_.first_visible(row.position)}; key.position <= row.position; ++key.position) {
-      vectors_.write(kKey, key, kv_head, other.data());
+      vectors_.write_cached(kKey, key, kv_head, other);
       double score = 0;
       for (int i = 0; i < dim; ++i) score += double{query[i]} * other[i];
-      const double weight = std::exp(score / std::sqrt(dim));  // float64 reaches e^709.
+      score /= std::sqrt(dim);
+      if (case_.score_cap != 0) score = case_.score_cap * std::tanh(score / case_.score_cap);
+      const double weight = std::exp(score);  // float64 reaches e^709.
       total += weight;
-      vectors_.write(kValue, key, kv_head, other.data());
+      vectors_.write_cached(kValue, key, kv_head, other);
       for (int i = 0; i < dim; ++i) out[i].value += weight * other[i], out[i].size += weight * std::abs(other[i]);
     }
     for (int i = 0; i < dim; ++i) out[i].value /= total, out[i].size /= total;
@@ -230,15 +273,14 @@ class Trial {
   }
 
   [[nodiscard]] int wrongly_cached() const {
-    std::vector<Half> cache = gpu::download(rig_.cache().data(), cache_.size(), stream_);
-    std::vector<Half> expected(case_.shape.head_dim);
-    const auto same = [&](Half a, Half b) { return a == b || to_float(a, dtype_) == to_float(b, dtype_); };  // +-0
+    const std::vector<std::byte> cache = gpu::download(rig_.cache().data(), cache_.size(), stream_);
+    std::vector<float> expected(case_.shape.head_dim);
     int wrong = 0;
     for (const Row& row : rows_) {
       for (int head = 0; head < case_.shape.kv_heads; ++head) {
         for (const Kind kind : {kKey, kValue}) {
-          vectors_.write(kind, row, head, expected.data());
-          if (!std::equal(expected.begin(), expected.end(), cached(cache, kind, row, head), same)) ++wrong;
+          vectors_.write_cached(kind, row, head, expected);
+          if (load(cache, kind, row, head) != expected) ++wrong;
         }
       }
     }
@@ -251,7 +293,7 @@ class Trial {
   Vectors vectors_;
   AttentionRig rig_;
   std::vector<Row> rows_;
-  std::vector<Half> cache_;
+  std::vector<std::byte> cache_;
   std::vector<Expected> expected_;
 };
 
@@ -262,10 +304,13 @@ class GpuAttention : public GpuTest {
     std::int64_t fallbacks = 0;
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       SCOPED_TRACE(text(test.shape.heads, "/", test.shape.kv_heads, " heads of ", test.shape.head_dim, ", ",
-                        dtype == DType::kBFloat16 ? "bfloat16" : "float16", ", window ", test.window, ", splits ",
-                        test.attention_splits, ", shift ", test.shift, ", outlier ", test.outlier));
+                        dtype == DType::kBFloat16 ? "bfloat16" : "float16",
+                        test.cache == CacheType::kFp8 ? ", FP8 cache" : "", ", cap ", test.score_cap, ", window ",
+                        test.window, ", splits ", test.attention_splits, ", shift ", test.shift, ", outlier ",
+                        test.outlier));
       const Trial trial(test, dtype, stream());
-      for (const bool unified : {true, false}) fallbacks += trial.check(unified);
+      fallbacks += trial.check(true);
+      if (test.cache == CacheType::kHalf) fallbacks += trial.check(false);
     }
     return fallbacks;
   }
@@ -273,6 +318,9 @@ class GpuAttention : public GpuTest {
 
 /// Decoding at the edges of pages; prompts from the start, and in chunks that cross items and tiles.
 const std::vector<Request> kRagged = {{0}, {1}, {15}, {16}, {17}, {1100}, {63}, {300}, {0, 2}, {0, 131}, {250, 19}};
+/// Drafts and chunks of prompts, after contexts that are long enough to be split.
+const std::vector<Request> kContinued = {{900}, {2500, 5}, {40, 8}, {1023, 35}};
+constexpr CacheType kCaches[] = {CacheType::kHalf, CacheType::kFp8};
 
 /// A request for each position of the outlier.
 Case with_outliers(const HeadShape& shape, Request request, int splits, float outlier, std::vector<int> positions) {
@@ -298,18 +346,51 @@ TEST_F(GpuAttention, TakesEveryHeadSizeAndGroupOnRaggedBatches) {
                                  {8, 1, 160},
                                  {9, 1, 64},
                                  {32, 2, 128},
+                                 {3, 1, 18},
                                  {2, 2, 256},
                                  {16, 1, 256}}) {
-    check({.shape = shape, .requests = kRagged});
+    for (const CacheType cache : kCaches) check({.shape = shape, .requests = kRagged, .cache = cache});
   }
 }
 
 TEST_F(GpuAttention, TakesEveryWindowAndCountOfSplits) {
-  for (const int window : {1, 16, 37, 200}) check({.shape = {4, 2, 128}, .requests = kRagged, .window = window});
+  for (const int window : {1, 16, 37, 200}) {
+    for (const CacheType cache : kCaches)
+      check({.shape = {4, 2, 128}, .requests = kRagged, .cache = cache, .window = window});
+  }
+  check({.shape = {4, 2, 64}, .requests = {{18000}}, .cache = CacheType::kFp8, .attention_splits = 1});
   // One split makes a warp look up its pages twice; the most splits make the last one gather in several rounds.
   for (const int splits : {1, 2, 17, 18, 132})
     check({.shape = {4, 2, 64}, .requests = {{18000}}, .attention_splits = splits});
   check({.shape = {4, 2, 64}, .requests = {{700}, {5}, {2000}, {1}, {2}, {3}, {4}, {6}, {300}}});  // Padded to 16 rows.
+}
+
+TEST_F(GpuAttention, SplitsTheContextsOfDraftsAndChunks) {
+  for (const CacheType cache : kCaches) {
+    for (const HeadShape& shape : {HeadShape{6, 2, 64}, {4, 1, 128}, {2, 1, 256}}) {
+      check({.shape = shape, .requests = kContinued, .cache = cache});
+    }
+    // The splits are made for a layer that sees everything, so a window leaves most of them without keys.
+    check({.shape = {4, 1, 128}, .requests = kContinued, .cache = cache, .window = 300});
+  }
+}
+
+TEST_F(GpuAttention, GivesEachBlockSeveralItemsOfPrompts) {
+  std::vector<Request> requests = {{0, 290}, {140, 60}};
+  for (int i = 0; i < 100; ++i) requests.push_back({i % 3 * 70, 2 + (i % 5)});
+  for (const CacheType cache : kCaches) {
+    for (const int dim : {64, 128, 256}) check({.shape = {8, 4, dim}, .requests = requests, .cache = cache});
+  }
+}
+
+TEST_F(GpuAttention, TakesSoftCapsAndSinks) {
+  for (const auto& requests : {kRagged, kContinued}) {
+    for (const CacheType cache : kCaches) {
+      check({.shape = {2, 1, 256}, .requests = requests, .cache = cache, .score_cap = 2});
+      check({.shape = {10, 1, 64}, .requests = requests, .cache = cache, .sinks = {0, 3, -2, 8, -200, 1, 30, 5, 6, 2}});
+    }
+    check({.shape = {2, 2, 128}, .requests = requests, .score_cap = 50, .shift = 40});
+  }
 }
 
 TEST_F(GpuAttention, IsUnmovedByShiftedScores) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <numeric>
 #include <ranges>
 
@@ -12,13 +13,19 @@ namespace {
 constexpr int kMinSplitPages = 8;
 constexpr int kSharedSmPages = 16;
 constexpr int kLongSplitPages = 32;
+/// Unless a prompt or a draft follows this many cached tokens, its splits would not pay for the kernel that merges
+/// them.
+constexpr int kMinSplitContext = 256;
 
 /// Each count of items needs a graph of its own, so counts are rounded up a little. Empty items take time too.
 int padded_items(int items) {
   return round_up(items, std::max(8, static_cast<int>(std::bit_floor<unsigned>(items)) / 4));
 }
 
-std::int64_t sum(const std::vector<int>& pages) { return std::accumulate(pages.begin(), pages.end(), std::int64_t{0}); }
+std::int64_t total_pages(const auto& rows) {
+  return std::transform_reduce(rows.begin(), rows.end(), std::int64_t{0}, std::plus{},
+                               [](const auto& row) { return row.pages; });
+}
 
 int padded_batch(int rows) {
   if (rows <= kMaxPersistentRows) return rows;  // The persistent kernel would wait for ever on padding.
@@ -33,82 +40,98 @@ bool samples_are_rows(const Step& step) {
                             &SampleRequest::row);
 }
 
-bool decodes(const Step& step, const Segment& segment) { return step.verifies || segment.count == 1; }
-
-RowKind kind_of(const Step& step, const Segment& segment, int index) {
-  if (decodes(step, segment)) return RowKind::kDecode;
-  return index + 1 == segment.count ? RowKind::kLastOfPrefill : RowKind::kPrefill;
-}
-
 std::size_t fixed_bytes(const StepShape& shape) {
   return (shape.samples * sizeof(SampleRequest)) + (shape.rows * sizeof(TokenRow)) +
-         (shape.decode_items * sizeof(DecodeItem)) + (shape.prefill_items * sizeof(PrefillItem));
+         (shape.decode_items * sizeof(DecodeItem)) + PrefillTables::fixed_bytes(shape);
 }
 
 }  // namespace
 
-StepLayout::StepLayout(const BackendOptions& options, SplitTargets targets, int window)
-    : options_(options), targets_(targets), window_(window) {}
+StepLayout::StepLayout(const DeviceInfo& device, const BackendOptions& options, const Layers& layers,
+                       SplitTargets targets)
+    : options_(options),
+      layers_(layers),
+      targets_(targets),
+      multiprocessors_(device.multiprocessors),
+      is_portable_(device.kernel_set == KernelSet::kPortable) {}
 
 StepShape StepLayout::largest() const {
   const int batch = padded_batch(std::max(options_.max_slots, options_.max_verified_tokens));
   return {.rows = std::max(options_.max_tokens, batch),
           .samples = std::max(options_.max_samples, batch),
           .decode_items = padded_items(batch + std::max(most_items(), targets_.persistent_items)),
-          .prefill_items = options_.max_slots + (options_.max_tokens / kPrefillItemTokens),
-          .verifies = options_.max_verified_tokens > 0,
+          .prefill_blocks = multiprocessors_,
+          .merges = !is_portable_,
           .persistent = targets_.persistent_items > 0};
 }
 
 std::size_t StepLayout::max_bytes() const {
-  return fixed_bytes(largest()) + (sizeof(int) * options_.max_slots * ceil_div(options_.max_positions, kPageTokens));
+  const HeadShape& heads = layers_.heads;
+  const std::size_t tiles =
+      heads.kv_heads * (options_.max_slots + (std::size_t{1} * options_.max_tokens * heads.group() / kTileQueries));
+  // Each block may add an item by a split, and one item's room is lost after the page tables.
+  return fixed_bytes(largest()) + (sizeof(PrefillItem) * (tiles + multiprocessors_ + 1)) +
+         (sizeof(int) * layers_.page_tables * options_.max_slots * ceil_div(options_.max_positions, kPageTokens));
 }
 
 StepShape StepLayout::shape_of(const Step& step) const {
-  const std::vector<int> pages = decoded_pages(step);
-  StepShape shape{.samples = static_cast<int>(step.samples.size()), .verifies = step.verifies};
+  StepShape shape{.samples = static_cast<int>(step.samples.size())};
   for (const Segment& segment : step.segments) {
-    if (!decodes(step, segment)) shape.prefill_items += ceil_div(segment.count, kPrefillItemTokens);
     shape.rows += segment.count;
+    if (decodes(step, segment)) continue;
+    shape.prefill_blocks = multiprocessors_;
+    shape.merges = shape.merges || (!is_portable_ && segment.position >= kMinSplitContext);
   }
-  if (shape.prefill_items == 0) {
+  if (shape.prefill_blocks == 0 || step.verifies) {
     shape.rows = padded_batch(shape.rows);
     if (shape.samples > 0) shape.samples = std::max(shape.samples, shape.rows);
   }
-  const std::int64_t total = sum(pages);
-  shape.persistent = shape.prefill_items == 0 && !step.verifies && shape.rows <= kMaxPersistentRows &&
-                     samples_are_rows(step) && total < 2 * targets_.persistent_items * kLongSplitPages;
+  std::vector<Decoded> decoded = decoded_rows(step);
+  shape.persistent = shape.prefill_blocks == 0 && !step.verifies && shape.rows <= kMaxPersistentRows &&
+                     samples_are_rows(step) && total_pages(decoded) < 2 * targets_.persistent_items * kLongSplitPages;
   // A token whose share of the items is less than one still gets one.
   if (shape.persistent) {
     shape.decode_items = targets_.persistent_items + shape.rows - 1;
   } else {
-    for (const int each : pages) shape.decode_items += splits_of(each, total, false);
+    split(decoded, false);
+    for (const Decoded& each : decoded) shape.decode_items += each.splits;
     shape.decode_items = padded_items(shape.decode_items);
   }
   return shape;
 }
 
-StepTables StepLayout::locate(const StepShape& shape, std::byte* block) {
-  StepTables tables{.samples = reinterpret_cast<SampleRequest*>(block)};
+StepTables StepLayout::locate(const StepShape& shape, std::byte* block) const {
+  StepTables tables{.samples = reinterpret_cast<SampleRequest*>(block), .page_stride = layers_.page_tables};
   tables.rows = reinterpret_cast<TokenRow*>(tables.samples + shape.samples);
   tables.decode_items = reinterpret_cast<DecodeItem*>(tables.rows + shape.rows);
-  tables.prefill_items = reinterpret_cast<PrefillItem*>(tables.decode_items + shape.decode_items);
-  tables.pages = reinterpret_cast<int*>(tables.prefill_items + shape.prefill_items);
+  tables.prefill = reinterpret_cast<int*>(tables.decode_items + shape.decode_items);
+  tables.pages = reinterpret_cast<int*>(block + fixed_bytes(shape));
   return tables;
+}
+
+bool StepLayout::decodes(const Step& step, const Segment& segment) const {
+  return segment.count == 1 || (step.verifies && is_portable_);
 }
 
 int StepLayout::visible_pages(int position) const {
   const int pages = (position / kPageTokens) + 1;
-  return window_ > 0 ? std::min(pages, ceil_div(window_, kPageTokens) + 1) : pages;
+  return layers_.window > 0 ? std::min(pages, ceil_div(layers_.window, kPageTokens) + 1) : pages;
 }
 
-std::vector<int> StepLayout::decoded_pages(const Step& step) const {
-  std::vector<int> pages;
-  for (const Segment& segment : step.segments) {
-    if (!decodes(step, segment)) break;
-    for (int i = 0; i < segment.count; ++i) pages.push_back(visible_pages(segment.position + i));
+std::vector<StepLayout::Decoded> StepLayout::decoded_rows(const Step& step) const {
+  std::vector<Decoded> rows;
+  for (int row = 0; const Segment& segment : step.segments) {
+    for (int i = 0; decodes(step, segment) && i < segment.count; ++i) {
+      rows.push_back({.row = row + i, .pages = visible_pages(segment.position + i)});
+    }
+    row += segment.count;
   }
-  return pages;
+  return rows;
+}
+
+void StepLayout::split(std::vector<Decoded>& rows, bool persistent) const {
+  const std::int64_t total = total_pages(rows);
+  for (Decoded& row : rows) row.splits = splits_of(row.pages, total, persistent);
 }
 
 /// Gives each token a share of the items by its length, so that one long context among short ones is spread too.
@@ -129,37 +152,69 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
   const StepTables tables = locate(shape, block);
   std::fill(std::ranges::copy(step.samples, tables.samples).out, tables.samples + shape.samples,
             SampleRequest{.slot = -1});
-  std::fill_n(tables.rows, shape.rows, TokenRow{});
-  std::fill_n(tables.decode_items, shape.decode_items, DecodeItem{});
-  std::fill_n(tables.prefill_items, shape.prefill_items, PrefillItem{});
+  std::size_t bytes = write_rows(step, shape, tables);
+  write_decode_items(step, shape, tables);
+  if (shape.prefill_blocks > 0 && !is_portable_) bytes = write_prefill(step, shape, tables, bytes);
+  return fixed_bytes(shape) + bytes;
+}
 
-  PrefillItem* item = tables.prefill_items;
+std::size_t StepLayout::write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const {
   int row = 0;
   int pages = 0;
   for (const Segment& segment : step.segments) {
+    const RowKind kind = decodes(step, segment) ? RowKind::kDecode : RowKind::kPrefill;
     for (int i = 0; i < segment.count; ++i, ++row) {
-      if (!decodes(step, segment) && i % kPrefillItemTokens == 0) {
-        *item++ = {.row = row, .count = std::min(kPrefillItemTokens, segment.count - i)};
-      }
       tables.rows[row] = {.token = step.tokens.empty() ? 0 : step.tokens[row],
                           .slot = segment.slot,
                           .position = segment.position + i,
                           .pages = pages,
-                          .kind = kind_of(step, segment, i)};
+                          .kind = kind};
     }
-    std::ranges::copy(segment.pages.first(pages_of(segment)), tables.pages + pages);
+    if (kind == RowKind::kPrefill) tables.rows[row - 1].kind = RowKind::kLastOfPrefill;
+    for (int group = 0; group < layers_.page_tables; ++group) {
+      int* to = row_at(tables.pages, pages, tables.page_stride) + group;
+      for (const int page : segment.table(group).first(pages_of(segment))) *to = page, to += tables.page_stride;
+    }
     pages += pages_of(segment);
   }
+  std::fill(tables.rows + row, tables.rows + shape.rows, TokenRow{});
+  return sizeof(int) * pages * tables.page_stride;
+}
 
-  const std::vector<int> visible = decoded_pages(step);
-  const std::int64_t total = sum(visible);
-  DecodeItem* decode_item = tables.decode_items;
-  for (row = 0; row < std::ssize(visible); ++row) {
-    const int splits = splits_of(visible[row], total, shape.persistent);
-    for (int split = 0; split < splits; ++split)
-      *decode_item++ = {.row = row, .split = split, .splits = splits, .token = tables.rows[row]};
+void StepLayout::write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const {
+  std::vector<Decoded> decoded = decoded_rows(step);
+  split(decoded, shape.persistent);
+  // Blocks start in this order, so the kernel ends with short ones.
+  std::ranges::stable_sort(decoded, std::greater{}, [](const Decoded& each) { return each.pages / each.splits; });
+  DecodeItem* item = tables.decode_items;
+  for (const Decoded& each : decoded) {
+    for (int index = 0; index < each.splits; ++index) {
+      *item++ = {.row = each.row, .split = index, .splits = each.splits, .token = tables.rows[each.row]};
+    }
   }
-  return fixed_bytes(shape) + (pages * sizeof(int));
+  std::fill(item, tables.decode_items + shape.decode_items, DecodeItem{});
+}
+
+std::size_t StepLayout::write_prefill(const Step& step, const StepShape& shape, const StepTables& tables,
+                                      std::size_t page_table_bytes) const {
+  std::vector<PrefillSegment> segments;
+  for (int row = 0; const Segment& segment : step.segments) {
+    if (!decodes(step, segment)) segments.push_back({.row = row, .token = tables.rows[row], .count = segment.count});
+    row += segment.count;
+  }
+  const PrefillList list = list_prefill({.segments = segments,
+                                         .kv_heads = layers_.heads.kv_heads,
+                                         .group = layers_.heads.group(),
+                                         .window = layers_.window,
+                                         .blocks = shape.prefill_blocks,
+                                         .may_split = shape.merges});
+  const PrefillTables to(tables, shape);
+  const auto first = static_cast<int>(ceil_div(page_table_bytes, sizeof(PrefillItem)));
+  *to.merge_count = static_cast<int>(list.merges.size());
+  std::ranges::copy(list.merges, to.merges);
+  std::ranges::transform(list.starts, to.starts, [&](int start) { return first + start; });
+  std::ranges::copy(list.items, to.items + first);
+  return (first + list.items.size()) * sizeof(PrefillItem);
 }
 
 }  // namespace halfweight::gpu

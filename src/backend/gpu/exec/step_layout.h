@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backend/gpu/kernels/common/step_tables.h"
+#include "backend/gpu/kernels/attention/attention.h"
 
 namespace halfweight::gpu {
 
@@ -12,9 +12,19 @@ int pages_of(const Tokens& tokens) {
   return ceil_div(tokens.position + tokens.count, kPageTokens);
 }
 
-/// Turns the scheduler's steps into `StepTables`, and decides how each decoded token's context is split.
+/// Turns the scheduler's steps into `StepTables`, which hold all of attention's work: the splits of each decoded
+/// token's context, and the `PrefillList` of prompts and drafts.
 class StepLayout {
  public:
+  /// What it needs to know of a model's attention.
+  struct Layers {
+    HeadShape heads;
+    /// No layer sees more than this many tokens, unless it is 0.
+    int window = 0;
+    /// One for each of the `CacheGroups`.
+    int page_tables = 1;
+  };
+
   struct SplitTargets {
     /// How many decode items keep the GPU busy. A step with much context gets more.
     int items = 0;
@@ -22,31 +32,50 @@ class StepLayout {
     int persistent_items = 0;
   };
 
-  /// No layer sees more than `window` tokens, unless that is 0.
-  StepLayout(const BackendOptions& options, SplitTargets targets, int window = 0);
+  StepLayout(const DeviceInfo& device, const BackendOptions& options, const Layers& layers, SplitTargets targets);
 
   /// No step's shape exceeds this in any field.
   [[nodiscard]] StepShape largest() const;
   [[nodiscard]] std::size_t max_bytes() const;
 
-  /// A step that only decodes is padded to one of a few sizes.
+  /// A step without a prompt is padded to one of a few sizes.
   [[nodiscard]] StepShape shape_of(const Step& step) const;
   /// Where the tables of a step of this shape lie in a block of memory.
-  [[nodiscard]] static StepTables locate(const StepShape& shape, std::byte* block);
+  [[nodiscard]] StepTables locate(const StepShape& shape, std::byte* block) const;
   /// Fills the tables, and returns the bytes used. If the step has no tokens, its rows get token 0. The shape may have
-  /// more rows, samples and items than `shape_of` gave, up to the `largest`: the rest is padding.
+  /// more rows, samples and decode items than `shape_of` gave, up to the `largest`, and may set `merges`.
   std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
 
  private:
+  /// A row that takes decode attention.
+  struct Decoded {
+    int row = 0;
+    /// How many pages it attends to, and in how many splits.
+    int pages = 0;
+    int splits = 0;
+  };
+
+  [[nodiscard]] bool decodes(const Step& step, const Segment& segment) const;
   [[nodiscard]] int visible_pages(int position) const;
-  /// For each decode row, how many pages it attends to.
-  [[nodiscard]] std::vector<int> decoded_pages(const Step& step) const;
+  /// Their `splits` are still 0.
+  [[nodiscard]] std::vector<Decoded> decoded_rows(const Step& step) const;
+  void split(std::vector<Decoded>& rows, bool persistent) const;
   [[nodiscard]] int most_items() const { return 4 * targets_.items; }
   [[nodiscard]] int splits_of(int pages, std::int64_t total_pages, bool persistent) const;
 
+  /// Writes the rows and the page tables, and returns the size of those tables.
+  std::size_t write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const;
+  void write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const;
+  /// Returns the size of the page tables and the list's items together.
+  std::size_t write_prefill(const Step& step, const StepShape& shape, const StepTables& tables,
+                            std::size_t page_table_bytes) const;
+
   BackendOptions options_;
+  Layers layers_;
   SplitTargets targets_;
-  int window_;
+  int multiprocessors_;
+  /// The portable kernels take a prompt row by row, and split only the contexts of decode items.
+  bool is_portable_;
 };
 
 }  // namespace halfweight::gpu

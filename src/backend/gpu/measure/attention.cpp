@@ -6,7 +6,7 @@
 
 namespace halfweight::gpu {
 
-AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,
+AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, CacheType cache, bool prefill,
                                const Progress& progress) {
   Context& context = Context::of(kDefaultGpu);
   const DeviceScope scope(context);
@@ -19,21 +19,24 @@ AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype
       throw InvalidArgument(text("head_dim is ", size.head_dim, "; it must be at most ", kMaxHeadDim));
     }
     const HeadShape shape{.heads = size.heads, .kv_heads = size.kv_heads, .head_dim = size.head_dim};
+    AttentionProblem problem = AttentionProblem::uniform(shape, dtype, size.batch, size.context, prefill);
+    problem.cache = cache;
+    const double cache_bytes =
+        static_cast<double>(shape.cache_layout(cache).page_bytes()) / kPageTokens * size.batch * size.context;
     const AttentionRig rig =
-        AttentionRig::for_timing(AttentionProblem::uniform(shape, dtype, size.batch, size.context, prefill),
-                                 tuning.attention_splits(context.device(), shape), stream.get());
+        AttentionRig::for_timing(problem, tuning.attention_splits(context.device(), shape), stream.get());
     // Each key and each value is read once, and meets each query that sees it in a multiplication and an addition.
     const double channels = 2.0 * size.batch * size.context * size.head_dim;
     const double operations = 2 * channels * size.heads * (prefill ? (size.context + 1) / 2.0 : 1);
     const double microseconds = rig.time(true);
-    report.cases.push_back(
-        {.size = size,
-         .microseconds = microseconds,
-         .synchronized_microseconds = prefill || context.device().kernel_set == KernelSet::kPortable
-                                          ? std::nullopt
-                                          : std::optional(rig.time(false)),
-         .floor_microseconds = 1e6 * channels * size.kv_heads * sizeof(Half) / report.bytes_per_second,
-         .operations = operations});
+    report.cases.push_back({.size = size,
+                            .microseconds = microseconds,
+                            .synchronized_microseconds = prefill || cache == CacheType::kFp8 ||
+                                                                 context.device().kernel_set == KernelSet::kPortable
+                                                             ? std::nullopt
+                                                             : std::optional(rig.time(false)),
+                            .floor_microseconds = 1e6 * cache_bytes / report.bytes_per_second,
+                            .operations = operations});
   }
   if (progress) progress("Timing", std::ssize(cases), std::ssize(cases));
   return report;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/gpu/measure/workload.h"
+#include "format/fp8_cache.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -29,7 +30,8 @@ AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int c
       cache_copies_(cache_copies),
       stream_(stream),
       pages_(problem_.pages()),
-      cache_(problem_.cache_values() * cache_copies) {
+      sinks_(upload(problem_.sinks, stream)),
+      cache_(problem_.cache_bytes() * cache_copies) {
   std::iota(pages_.begin(), pages_.end(), 0);
   std::ranges::shuffle(pages_, std::minstd_rand(1));
   std::span<const int> free_pages = pages_;
@@ -50,9 +52,9 @@ AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int c
 }
 
 AttentionRig AttentionRig::for_timing(const AttentionProblem& problem, int attention_splits, Stream stream) {
-  AttentionRig rig(problem, attention_splits, copies_of(problem.cache_values() * std::int64_t{sizeof(Half)}), stream);
+  AttentionRig rig(problem, attention_splits, copies_of(problem.cache_bytes()), stream);
   fill_randomly(rig.qkv_, problem.dtype, stream);
-  fill_randomly(rig.cache_, problem.dtype, stream);
+  rig.fill_cache_randomly();
   std::vector<float> frequencies(problem.shape.head_dim / 2);
   float frequency = 1;
   for (float& each : frequencies) each = std::exchange(frequency, frequency * kRopeRatio);
@@ -66,20 +68,22 @@ void AttentionRig::set_splits(int attention_splits) {
     bounds.max_tokens += segment.count;
     bounds.max_positions = std::max(bounds.max_positions, segment.position + segment.count);
   }
-  const StepLayout layout(bounds, {.items = attention_splits});
+  const StepLayout layout(stream_.device(), bounds, {.heads = problem_.shape}, {.items = attention_splits});
   step_shape_ = layout.shape_of(step_);
   std::vector<std::byte> tables(layout.max_bytes());
   layout.write(step_, step_shape_, tables.data());
 
   splits_.assign(step_.segments.size(), 0);
-  const DecodeItem* items = StepLayout::locate(step_shape_, tables.data()).decode_items;
+  const DecodeItem* items = layout.locate(step_shape_, tables.data()).decode_items;
   for (const DecodeItem& item : std::span(items, step_shape_.decode_items)) {
     if (item.splits > 0) splits_[item.row] = item.splits;
   }
 
   synchronize(stream_);  // Earlier launches may still use what is replaced.
   mailboxes_ = make_mailboxes(problem_.shape.mailbox_floats(layout.largest().decode_items));
-  tables_ = upload(tables, stream_);
+  scratch_ = DeviceBuffer<float>(problem_.shape.scratch_floats(step_shape_));
+  table_memory_ = upload(tables, stream_);
+  tables_ = layout.locate(step_shape_, table_memory_.data());
 }
 
 int AttentionRig::qkv_pitch() const {
@@ -87,10 +91,17 @@ int AttentionRig::qkv_pitch() const {
   return pitch_of(shape.heads * shape.head_dim) + (2 * pitch_of(shape.kv_heads * shape.head_dim));
 }
 
-Half* AttentionRig::key(Half* cache, int request, int position, int kv_head) const {
-  const int page = step_.segments[request].pages[position / kPageTokens];
-  const CacheLayout layout = problem_.shape.cache_layout();
-  return cache + layout.start(layout.head_page(page, kv_head)) + layout.key_offset(position);
+void AttentionRig::fill_cache_randomly() const {
+  const DeviceBuffer<Half> random(problem_.cache_bytes() / sizeof(Half));
+  fill_randomly(random, problem_.dtype, stream_);
+  const int scale_bytes = problem_.shape.cache_layout(problem_.cache).page_scale_bytes() * problem_.pages();
+  for (int index = 0; index < cache_copies_; ++index) {
+    std::byte* const first = cache_.data() + (problem_.cache_bytes() * index);
+    copy(first, reinterpret_cast<const std::byte*>(random.data()), random.bytes(), stream_);
+    check(cudaMemsetAsync(first + random.bytes() - scale_bytes, format::CacheScale::of(1).code, scale_bytes, stream_),
+          "filling a cache");
+  }
+  synchronize(stream_);
 }
 
 std::int64_t AttentionRig::fallbacks() const {
@@ -100,16 +111,20 @@ std::int64_t AttentionRig::fallbacks() const {
 void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
   const AttentionArguments args{.shape = problem_.shape,
                                 .dtype = problem_.dtype,
-                                .window = problem_.window,
+                                .cache_type = problem_.cache,
                                 .unified_softmax = unified_softmax,
-                                .tables = StepLayout::locate(step_shape_, tables_.data()),
+                                .window = problem_.window,
+                                .tables = tables_,
                                 .qkv = {.data = qkv_.data(), .pitch = qkv_pitch()},
                                 .rope_frequencies = rope_frequencies_.data(),
                                 .rope_pairs = static_cast<int>(rope_frequencies_.size()),
                                 .cache = cache_.data() + (cache_.size() / cache_copies_ * cache_copy),
                                 .cache_pages = static_cast<int>(pages_.size()),
                                 .scale_dim = static_cast<float>(problem_.shape.head_dim),
+                                .score_cap = problem_.score_cap,
+                                .sinks = sinks_.data(),
                                 .queries = queries_.data(),
+                                .scratch = scratch_.data(),
                                 .mailboxes = mailboxes_.data(),
                                 .fallbacks = fallbacks_.data(),
                                 .out = out_.data()};
@@ -117,7 +132,7 @@ void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
 }
 
 double AttentionRig::time(bool unified_softmax) const {
-  const int calls = step_shape_.prefill_items > 0 ? cache_copies_ : round_up(kMinDecodeCalls, cache_copies_);
+  const int calls = step_shape_.prefill_blocks > 0 ? cache_copies_ : round_up(kMinDecodeCalls, cache_copies_);
   return time_calls(calls, stream_, [&](int i) { launch(unified_softmax, i % cache_copies_); });
 }
 

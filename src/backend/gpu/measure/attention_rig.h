@@ -16,14 +16,18 @@ struct AttentionProblem {
   };
   HeadShape shape;
   DType dtype = DType::kBFloat16;
+  CacheType cache = CacheType::kHalf;
+  /// See `Attention` for these three. `sinks` has a score for each head, or none.
   int window = 0;
+  float score_cap = 0;
+  std::vector<float> sinks;
   /// The requests with one new token come first.
   std::vector<Request> requests;
 
   /// A batch of equal requests. Of the `context` tokens of each, the last is new, or with `prefill` all are.
   static AttentionProblem uniform(const HeadShape& shape, DType dtype, int batch, int context, bool prefill);
   [[nodiscard]] int pages() const;
-  [[nodiscard]] std::int64_t cache_values() const { return shape.cache_layout().page_values() * pages(); }
+  [[nodiscard]] std::int64_t cache_bytes() const { return shape.cache_layout(cache).page_bytes() * pages(); }
 };
 
 /// Owns all that the kernels need: a plain qkv GEMM, copies of a cache whose pages are shuffled, and the step's
@@ -42,9 +46,11 @@ class AttentionRig {
   [[nodiscard]] const DeviceBuffer<float>& qkv() const { return qkv_; }
   [[nodiscard]] int qkv_pitch() const;
   /// All copies of the cache, one after another.
-  [[nodiscard]] const DeviceBuffer<Half>& cache() const { return cache_; }
-  /// Where a key lies in `cache`, which is laid out as one copy is.
-  [[nodiscard]] Half* key(Half* cache, int request, int position, int kv_head) const;
+  [[nodiscard]] const DeviceBuffer<std::byte>& cache() const { return cache_; }
+  /// The page that holds a position of a request.
+  [[nodiscard]] int page(int request, int position) const {
+    return step_.segments[request].pages[position / kPageTokens];
+  }
   /// [token][pitch].
   [[nodiscard]] const DeviceBuffer<Half>& out() const { return out_; }
   /// Waits, and returns the heads that were recomputed so far.
@@ -55,6 +61,8 @@ class AttentionRig {
   [[nodiscard]] double time(bool unified_softmax) const;
 
  private:
+  void fill_cache_randomly() const;
+
   AttentionProblem problem_;
   int cache_copies_;
   Stream stream_;
@@ -63,11 +71,14 @@ class AttentionRig {
   Step step_;
   StepShape step_shape_;
   std::vector<int> splits_;
-  DeviceBuffer<std::byte> tables_;
+  DeviceBuffer<std::byte> table_memory_;
+  StepTables tables_;
   DeviceBuffer<float> mailboxes_;
   DeviceBuffer<float> rope_frequencies_;
   DeviceBuffer<float> qkv_;
-  DeviceBuffer<Half> cache_;
+  DeviceBuffer<float> sinks_;
+  DeviceBuffer<float> scratch_;
+  DeviceBuffer<std::byte> cache_;
   DeviceBuffer<Half> queries_;
   DeviceBuffer<Half> out_;
   DeviceBuffer<unsigned long long> fallbacks_{1};

@@ -30,7 +30,7 @@ struct DecodeMemory {
   alignas(kBankBytes) uint4 first_key[PageRing<D>::kRowPieces];
 };
 
-template <DType T, int D, bool Unified>
+template <DType T, int D, bool Unified, CacheType C = CacheType::kHalf>
 class DecodeBlock {
  public:
   __device__ DecodeBlock(const AttentionArguments& args, const DecodeWork& work, const DecodeItem& item, u32 rings)
@@ -41,18 +41,20 @@ class DecodeBlock {
         first_box_((work.team * work.items) + work.item - item.split) {}
 
   __device__ const Team& team() const { return team_; }
-  __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D>::kBytes); }
+  __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D, C>::kBytes); }
 
   /// `first_key` is the shared address of the first visible key, or 0 to use a running maximum. Each warp leaves its
   /// result in its ring, and a block barrier follows.
-  __device__ __forceinline__ void attend(PageWalk<D>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
-    RunningAttention<T, D> attention(vectors, args_.scale_dim);
+  __device__ __forceinline__ void attend(PageWalk<D, C>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
+    RunningAttention<T, D, C> attention(args_, vectors);
     float reference[2] = {};
-    if (first_key != 0) {
+    if (Unified && first_key != 0) {
       attention.unify(first_key, shared_address(vectors.built[kKeyVector]));
       reference[0] = attention.shift[0], reference[1] = attention.shift[1];
     }
-    walk.run(attention, vectors);
+    walk.run(attention, vectors, team_.leads);
+    if (args_.sinks != nullptr && item_.split + 1 == item_.splits && warp_index() == 0)
+      attention.add_sinks(args_, team_);
     store_partial(attention, reference, shared_at<Partial<D>>(ring()));
     sync_heads();
   }
@@ -61,14 +63,14 @@ class DecodeBlock {
   __device__ __forceinline__ void write_alone(int from = 0) const {
 #pragma unroll 1
     for (int head = from + first_head(); head < team_.heads; head += kHeadsAtOnce) {
-      write_out(head, merge_warps<D>(rings_, head, quad()));
+      write_out(head, merge_warps<D, C>(rings_, head, quad()));
     }
   }
 
   __device__ __forceinline__ void send_split() const {
 #pragma unroll 1
     for (int head = first_head(); head < team_.heads; head += kHeadsAtOnce) {
-      const Part part = as_message<Unified>(merge_warps<D>(rings_, head, quad()));
+      const Part part = as_message<Unified>(merge_warps<D, C>(rings_, head, quad()));
       float4* box = box_of(item_.split)->quads[head];
       send(box + quad(), part.sum);
       if (quad() == 0) send(box + kQuads, {part.shift, part.weight, 0, 0});
@@ -93,7 +95,7 @@ class DecodeBlock {
       const int head = from + first_head();
       Part total;
       if (head < team_.heads) {
-        total = receive<Unified>(as_message<Unified>(merge_warps<D>(rings_, head, quad())), box_of(0), item_.split,
+        total = receive<Unified>(as_message<Unified>(merge_warps<D, C>(rings_, head, quad())), box_of(0), item_.split,
                                  head, quad());
       }
       const bool overflowed = isinf(total.sum.x + total.sum.y + total.sum.z + total.sum.w + total.weight);
@@ -124,8 +126,7 @@ class DecodeBlock {
 
   __device__ __forceinline__ void write_out(int head, const Part& total) const {
     const int dim = args_.shape.head_dim;
-    auto* out = reinterpret_cast<u32*>(row_at(args_.out, item_.row, pitch_of(args_.shape.heads * dim)) +
-                                       ((team_.first_head + head) * dim));
+    auto* out = reinterpret_cast<u32*>(args_.output(item_.row, team_.first_head + head));
     const float scale = __fdividef(1, total.weight);
     if (4 * quad() < dim) send(out + (2 * quad()), pack_halves(total.sum.x * scale, total.sum.y * scale, T));
     if ((4 * quad()) + 2 < dim) send(out + (2 * quad()) + 1, pack_halves(total.sum.z * scale, total.sum.w * scale, T));
@@ -145,45 +146,55 @@ __device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWor
   const DecodeItem item = args.tables.decode_items[work.item];
   const DecodeBlock<T, D, false> block(args, work, item, rings);
   if (threadIdx.x == 0) atomicAdd(args.fallbacks, block.team().heads);
-  PageWalk<D> walk(args, item.token, block.team().kv_head, 0, 1, block.ring());
+  PageWalk<D, CacheType::kHalf> walk(args, item.token, block.team().kv_head, 0, 1, block.ring());
   block.attend(walk, vectors, 0);
   block.write_alone(from);
 }
 
 /// The block's first `kHeadThreads` run it. `await` waits for the qkv GEMM; if `Persistent`, only for most of it.
-template <DType T, int D, bool Unified, bool Persistent, typename Await>
+template <DType T, int D, bool Unified, bool Persistent, CacheType C = CacheType::kHalf, typename Await>
 __device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& work, bool writes_cache,
                                             DecodeMemory<D>& memory, u32 rings, const Await& await) {
-  static_assert(sizeof(Partial<D>) <= PageRing<D>::kBytes);
+  static_assert(sizeof(Partial<D>) <= PageRing<D, C>::kBytes && (C == CacheType::kHalf || !Unified));
   auto& [vectors, first_key] = memory;
   const DecodeItem item = args.tables.decode_items[work.item];
   if (item.splits == 0) return;
   const TokenRow token = item.token;
-  const DecodeBlock<T, D, Unified> block(args, work, item, rings);
+  const DecodeBlock<T, D, Unified, C> block(args, work, item, rings);
   const Team& team = block.team();
   const bool last = item.split + 1 == item.splits;
 
   const int first_position = first_visible(args, token);
   const bool first_is_cached = first_position < token.position;
-  const auto* const oldest = KvCache(args).key(token, first_position, team.kv_head);
-  auto* const newest = KvCache(args).key(token, token.position, team.kv_head);
-  if (Unified && threadIdx.x < PageRing<D>::kRowPieces) {
-    KvCache(args).copy_key_piece(shared_address(&first_key[threadIdx.x]), oldest, threadIdx.x);
+  const KvCache<CacheType::kHalf> halves(args);
+  Half* newest = nullptr;
+  if constexpr (C == CacheType::kHalf) {
+    newest = halves.vector(halves.head_page(token, token.position, team.kv_head), kKeyVector, token.position);
+  }
+  if constexpr (Unified) {
+    const auto piece = static_cast<int>(threadIdx.x);
+    const Half* const oldest = halves.first_piece(halves.head_page(token, first_position, team.kv_head), piece);
+    if (piece < PageRing<D>::kRowPieces) {
+      halves.copy_piece<false>(shared_address(&first_key[piece]), oldest, first_position % kPageTokens,
+                               halves.has_piece(piece));
+    }
   }
   commit_copies();
-  PageWalk<D> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
-  HeadBuilder<T, D, kQkvDepth<D>, Persistent> builder(args, vectors, team, item.row, token.position,
-                                                      last && team.leads && writes_cache ? newest : nullptr);
+  PageWalk<D, C> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
+  HeadBuilder<T, D, C, Persistent> builder(args, vectors, team, item.row, token.position,
+                                           last && team.leads && writes_cache ? newest : nullptr);
 
   await();
-  await_copies<PageRing<D>::kStages>();
+  await_copies<PageRing<D, C>::kStages>();
   builder.build();
   const u32 reference_key = first_is_cached ? shared_address(first_key) : shared_address(vectors.built[kKeyVector]);
   block.attend(walk, vectors, Unified ? reference_key : 0);
   if (item.splits == 1) return block.write_alone();
   if (!last) return block.send_split();
   const int written = block.gather_splits();
-  if (Unified && written < team.heads) recompute<T, D>(args, work, written, vectors, rings);
+  if constexpr (Unified) {
+    if (written < team.heads) recompute<T, D>(args, work, written, vectors, rings);
+  }
 }
 
 }  // namespace halfweight::gpu

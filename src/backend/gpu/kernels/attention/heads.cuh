@@ -1,7 +1,7 @@
-// Builds one token's heads from the qkv GEMM: adds the partial sums and bias, applies norms and RoPE, caches k and v.
+// Builds the heads of a decoded token in shared memory: adds the qkv GEMM's partial sums, and applies norms and RoPE.
 #pragma once
 
-#include "backend/gpu/kernels/attention/kv_cache.cuh"
+#include "backend/gpu/kernels/attention/head_math.cuh"
 #include "backend/gpu/kernels/gemm/reduce.cuh"
 
 namespace halfweight::gpu {
@@ -32,9 +32,7 @@ __device__ inline int first_visible(const AttentionArguments& args, const TokenR
   return args.window > 0 ? max(0, token.position + 1 - args.window) : 0;
 }
 
-inline constexpr int kKeyVector = 0;
-inline constexpr int kValueVector = 1;
-inline constexpr int kFirstQueryVector = 2;
+inline constexpr int kFirstQueryVector = kQueryVector;
 inline constexpr int kHeadVectors = kFirstQueryVector + kTeamHeads;
 
 /// A team's key, value and queries, in shared memory.
@@ -47,74 +45,25 @@ struct HeadVectors {
   float squares[kHeadVectors][D / 2 / kWarpSize];
 };
 
-/// The head norms' weights and RoPE at one position, for a thread's two channels.
-template <int D>
-class Rotation {
- public:
-  /// A channel after the norm's weight and RoPE is `own * x[channel] + other * x[partner]`; index 0 is the key's.
-  struct Turn {
-    int partner = 0;
-    float own[2] = {};
-    float other[2] = {};
-  };
-
-  Turn turns[2];
-
-  static __device__ int channel() { return static_cast<int>(threadIdx.x) % (D / 2) * 2; }
-
-  __device__ __forceinline__ Rotation(const AttentionArguments& args, int position) {
-    if (channel() >= args.shape.head_dim) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) turns[i] = turn(args, channel() + i, position);
-  }
-
- private:
-  static __device__ __forceinline__ Turn turn(const AttentionArguments& args, int channel, int position) {
-    const int pairs = args.rope_pairs;
-    Turn result{.partner = channel};
-    float sine = 0;
-    float cosine = 1;
-    if (channel < 2 * pairs) {
-      const bool second = args.rope_adjacent ? channel % 2 == 1 : channel >= pairs;
-      const int distance = args.rope_adjacent ? 1 : pairs;
-      result.partner = second ? channel - distance : channel + distance;
-      const int pair = args.rope_adjacent ? channel / 2 : min(channel, result.partner);
-      sincosf(static_cast<float>(position) * args.rope_frequencies[pair], &sine, &cosine);
-      cosine *= args.rope_scale;
-      sine *= second ? args.rope_scale : -args.rope_scale;
-    }
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      const float* norm = query == 1 ? args.query_norm : args.key_norm;
-      result.own[query] = norm == nullptr ? cosine : cosine * norm[channel];
-      result.other[query] = norm == nullptr ? sine : sine * norm[result.partner];
-    }
-    return result;
-  }
-};
-
-// A 6144-row matrix on 132 SMs has up to seven partial sums.
-template <int D>
-constexpr int kQkvDepth = D <= 128 ? 7 : 4;
-
-/// A block of `kHeadThreads` runs this. A thread takes the same two channels of several vectors, with `Depth` partial
-/// sums of each in flight. The constructor belongs before `await_inputs`, and `build` after it.
-template <DType T, int D, int Depth, bool Persistent = false>
+/// A block of `kHeadThreads` runs this. A thread takes the same two channels of several vectors, with `kQkvDepth`
+/// partial sums of each in flight. The constructor belongs before `await_inputs`, and `build` after it.
+template <DType T, int D, CacheType C, bool Persistent>
 class HeadBuilder {
  public:
-  /// If `cached_key` is set, the key and the value are written there.
+  /// If `cached_key` is set, the key and the value are written to a 16-bit cache there.
   __device__ __forceinline__ HeadBuilder(const AttentionArguments& args, HeadVectors<D>& vectors, const Team& team,
-                                         int row, int position, KvCache::Element* cached_key)
-      : args_(args), vectors_(vectors), end_(kFirstQueryVector + team.heads), rotation_(args, position) {
-    const HeadShape& shape = args.shape;
-    if (channel() >= shape.head_dim) return;
+                                         int row, int position, Half* cached_key)
+      : args_(args), vectors_(vectors), team_(team), row_(row), end_(kFirstQueryVector + team.heads) {
+    if (channel() >= args.shape.head_dim) return;
+    find_turns<2>(args, channel(), position, turns_);
     if (cached_key != nullptr) cached_ = cached_key + channel();
-    const int keys_at = pitch_of(shape.heads * shape.head_dim) + (team.kv_head * shape.head_dim);
+    if (C == CacheType::kFp8 && offsets_keys(args)) {
+      key_offsets_ = {key_offset(args, team.kv_head, channel()), key_offset(args, team.kv_head, channel() + 1)};
+    }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int vector = vector_of(i);
-      const int start = vector >= kFirstQueryVector ? (team.first_head + vector - kFirstQueryVector) * shape.head_dim
-                                                    : keys_at + (vector * pitch_of(shape.kv_heads * shape.head_dim));
+      const int start = first_output(args.shape, min(vector, kQueryVector), head_of(vector));
       if (vector < end_) reduction_.locate(i, args.qkv, row, start + channel());
     }
   }
@@ -129,13 +78,16 @@ class HeadBuilder {
     }
     sync_warp();
     const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
+    float2 own[kVectors] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       if (vector_of(i) >= end_) continue;
-      const float2 own = reduction_[i];
-      *reinterpret_cast<float2*>(&vectors_.sums[vector_of(i)][channel()]) = own;
+      own[i] = reduction_[i];
+      if (!Persistent && args_.norms_span_heads) apply_span_norm(vector_of(i), own[i]);
+      *reinterpret_cast<float2*>(&vectors_.sums[vector_of(i)][channel()]) = own[i];
       if (normed) {
-        vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] = warp_total((own.x * own.x) + (own.y * own.y));
+        vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] =
+            warp_total((own[i].x * own[i].x) + (own[i].y * own[i].y));
       }
     }
     sync_heads();
@@ -144,9 +96,11 @@ class HeadBuilder {
       const int vector = vector_of(i);
       if (vector >= kHeadVectors) continue;
       u32 pair = 0;
-      if (vector < end_) pair = build_pair(vector, reduction_[i]);
+      if (vector < end_) pair = build_pair(vector, own[i]);
       *reinterpret_cast<u32*>(&vectors_.built[vector][channel()]) = pair;
-      if (vector < kFirstQueryVector && cached_ != nullptr) KvCache(args_).store_pair(cached_, vector, pair);
+      if (vector < kFirstQueryVector && cached_ != nullptr) {
+        *reinterpret_cast<u32*>(row_at(cached_, vector * kPageTokens, pitch_of(args_.shape.head_dim))) = pair;
+      }
     }
     sync_heads();
   }
@@ -156,32 +110,43 @@ class HeadBuilder {
   static constexpr int kVectors = ceil_div(kHeadVectors, kVectorsAtOnce);
 
   static __device__ int vector_of(int i) { return (i * kVectorsAtOnce) + (static_cast<int>(threadIdx.x) / (D / 2)); }
-  static __device__ int channel() { return Rotation<D>::channel(); }
+  static __device__ int channel() { return static_cast<int>(threadIdx.x) % (D / 2) * 2; }
+  __device__ int head_of(int vector) const {
+    return vector >= kFirstQueryVector ? team_.first_head + vector - kFirstQueryVector : team_.kv_head;
+  }
+
+  __device__ __forceinline__ void apply_span_norm(int vector, float2& own) const {
+    if (vector == kValueVector || channel() >= args_.shape.head_dim) return;
+    own.x *= span_factor(args_, row_, vector != kKeyVector, head_of(vector), channel());
+    own.y *= span_factor(args_, row_, vector != kKeyVector, head_of(vector), channel() + 1);
+  }
 
   __device__ __forceinline__ u32 build_pair(int vector, float2 own) const {
     if (vector == kValueVector) return pack_halves(own.x, own.y, T);
     const bool query = vector >= kFirstQueryVector;
     float scale = 1;
-    if ((query ? args_.query_norm : args_.key_norm) != nullptr) {
+    if (head_norm(args_, query) != nullptr) {
       float squares = 0;
 #pragma unroll
       for (const float part : vectors_.squares[vector]) squares += part;
-      scale = rsqrtf(__fdividef(squares, static_cast<float>(args_.shape.head_dim)) +
-                     (query ? args_.query_epsilon : args_.key_epsilon));
+      scale = norm_scale(args_, query, squares, args_.shape.head_dim);
     }
-    const auto turned = [&](const auto& turn, float value) {
-      return scale * (((query ? turn.own[1] : turn.own[0]) * value) +
-                      ((query ? turn.other[1] : turn.other[0]) * vectors_.sums[vector][turn.partner]));
+    const auto turned = [&](const Turn& turn, float value, float offset) {
+      const float result = scale * turn.apply(query, value, vectors_.sums[vector][turn.partner]);
+      return C == CacheType::kFp8 && !query ? result - offset : result;
     };
-    return pack_halves(turned(rotation_.turns[0], own.x), turned(rotation_.turns[1], own.y), T);
+    return pack_halves(turned(turns_[0], own.x, key_offsets_.x), turned(turns_[1], own.y, key_offsets_.y), T);
   }
 
   const AttentionArguments& args_;
   HeadVectors<D>& vectors_;
+  Team team_;
+  int row_;
   int end_;
-  Rotation<D> rotation_;
-  KvCache::Element* cached_ = nullptr;
-  Reduction<float2, kVectors, Depth, Persistent> reduction_;
+  Turn turns_[2];
+  float2 key_offsets_{};
+  Half* cached_ = nullptr;
+  Reduction<float2, kVectors, kQkvDepth<D>, Persistent> reduction_;
 };
 
 }  // namespace halfweight::gpu

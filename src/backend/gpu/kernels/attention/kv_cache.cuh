@@ -1,86 +1,76 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backend/gpu/kernels/attention/attention.h"
-#include "backend/gpu/kernels/common/primitives.cuh"
-#ifndef HALFWEIGHT_PORTABLE
-#include "backend/gpu/runtime/tensor_map.h"
-#endif
+#include "backend/gpu/kernels/attention/fp8_levels.cuh"
 
 namespace halfweight::gpu {
 
-/// One layer's KV cache. All attention kernels address, store and load keys and values through it, so it is the only
-/// device code that knows their type in memory. A piece is 16 bytes of a key or a value.
+/// In the order in which a head page holds them.
+inline constexpr int kKeyVector = 0;
+inline constexpr int kValueVector = 1;
+
+/// The page with this index in the page table of the token's request.
+__device__ inline const int& page_at(const StepTables& tables, const TokenRow& token, int index) {
+  return tables.pages[((token.pages + index) * tables.page_stride) + tables.page_table];
+}
+
+/// One layer's KV cache. All attention kernels address keys and values through it. A piece is 16 bytes of one of them.
+template <CacheType C>
 class KvCache {
  public:
-  using Element = Half;
+  using Element = std::conditional_t<C == CacheType::kFp8, std::uint8_t, Half>;
+  static constexpr int kPieceChannels = 16 / sizeof(Element);
 
-  HALFWEIGHT_SHARED explicit KvCache(const AttentionArguments& args) : args_(args), pitch_(layout().pitch()) {}
+  __device__ explicit KvCache(const AttentionArguments& args) : args_(args), pitch_(layout().pitch()) {}
 
+  [[nodiscard]] __device__ int pitch() const { return pitch_; }
+
+  __device__ int head_page(int page, int kv_head) const { return layout().head_page(page, kv_head); }
   /// The index of the head page that holds a position of the token's request.
   __device__ int head_page(const TokenRow& token, int position, int kv_head) const {
-    const int page = args_.tables.pages[token.pages + (position / kPageTokens)];
-    return layout().head_page(page, kv_head);
-  }
-  __device__ Element* key(const TokenRow& token, int position, int kv_head) const {
-    const int index = head_page(token, position, kv_head);
-    return args_.cache + layout().start(index) + layout().key_offset(position);
+    return head_page(page_at(args_.tables, token, position / kPageTokens), kv_head);
   }
 
-  /// Stores two channels of a key (`which` is 0) or of its value (1). `at` points to those channels of the key.
-  __device__ void store_pair(Element* at, int which, u32 pair) const {
-    *reinterpret_cast<u32*>(row_at(at, which * kPageTokens, pitch_)) = pair;
+  /// The key or the value of a position, in the head page that holds it.
+  __device__ Element* vector(int head_page, int which, int position) const {
+    return start(head_page) + (CacheLayout::row(which, position) * pitch_);
   }
-
-  /// A block of `threads` zeroes the values that follow this key's in its page.
-  __device__ __forceinline__ void clear_later_values(Element* key, int position, int threads) const {
-    const int pieces = pitch_ / 8;
-    auto* rest = reinterpret_cast<uint4*>(key) + ((kPageTokens + 1) * pieces);
-    const int count = (kPageTokens - 1 - (position % kPageTokens)) * pieces;
-    for (auto i = static_cast<int>(threadIdx.x); i < count; i += threads) rest[i] = uint4{};
-  }
-
-  /// These two load into registers: eight channels of a key, and two channels of that key's value.
-  __device__ uint4 load_key(const Element* key, int channel) const {
-    return *reinterpret_cast<const uint4*>(key + channel);
-  }
-  __device__ u32 load_value(const Element* key, int channel) const {
-    return *reinterpret_cast<const u32*>(key + layout().key_to_value() + channel);
+  /// The code of its `CacheScale`. Only an FP8 cache has one.
+  __device__ std::uint8_t* scale(int head_page, int which, int position) const {
+    return static_cast<std::uint8_t*>(args_.cache) + layout().scales(args_.cache_pages, head_page) +
+           CacheLayout::row(which, position);
   }
 
 #ifndef HALFWEIGHT_PORTABLE
   // The rest copies asynchronously into shared memory. A piece that is not `wanted` arrives as zeros.
 
-  __device__ bool has_piece(int piece) const { return piece * 8 < pitch_; }
-
-  __device__ void copy_key_piece(u32 to, const Element* key, unsigned piece) const {
-    const bool wanted = piece * 8 < pitch_;
-    copy_16(to, key + (wanted ? piece * 8 : 0), wanted ? 16 : 0);
-  }
+  __device__ bool has_piece(int piece) const { return piece * kPieceChannels < pitch_; }
 
   /// Where a piece of a head page's first row lies. Past the pitch it gives the last piece, to keep the address valid.
-  __device__ const Element* first_piece(int page, int kv_head, int piece) const {
-    return first_piece(layout().head_page(page, kv_head), piece);
-  }
   __device__ const Element* first_piece(int head_page, int piece) const {
-    return args_.cache + layout().start(head_page) + min(piece * 8, pitch_ - 8);
+    return start(head_page) + min(piece * kPieceChannels, pitch_ - kPieceChannels);
   }
 
-  /// Copies the piece that is `row` rows below a `first_piece`. A head page's keys come first, and then its values.
+  /// Copies the piece that is `row` rows below a `first_piece`.
   template <bool ReadOnce>
   __device__ void copy_piece(u32 to, const Element* first, int row, bool wanted) const {
     if constexpr (ReadOnce) return stream_16(to, first + (row * pitch_), wanted ? 16 : 0);
     copy_16(to, first + (row * pitch_), wanted ? 16 : 0);
   }
 
-  /// For Hopper's bulk copies: each head page is a plane, and a box has the keys or the values of one.
-  [[nodiscard]] CUtensorMap tensor_map() const {
-    const Extent extent{pitch_, 2 * kPageTokens, args_.cache_pages * args_.shape.kv_heads};
-    return map_boxes(args_.cache, extent, pitch_, kPageTokens);
+  /// Copies the codes of a head page's key scales or value scales. Those after the first `tokens` become zero.
+  __device__ void copy_scales(u32 to, int head_page, int which, int tokens) const {
+    copy_16(to, scale(head_page, which, 0), max(0, min(tokens, kPageTokens)));
   }
 #endif
 
  private:
-  [[nodiscard]] HALFWEIGHT_SHARED CacheLayout layout() const { return args_.shape.cache_layout(); }
+  [[nodiscard]] __device__ CacheLayout layout() const { return args_.shape.cache_layout(C); }
+  __device__ Element* start(int head_page) const {
+    return static_cast<Element*>(args_.cache) + layout().start(head_page);
+  }
 
   const AttentionArguments& args_;
   /// Read once: the compiler would load it from `args_` again after each asynchronous copy.

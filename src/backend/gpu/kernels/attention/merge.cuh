@@ -37,8 +37,8 @@ __device__ __forceinline__ Part rescale_and_add(const Part (&parts)[Count]) {
 }
 
 /// The shift is stored relative to `reference`.
-template <DType T, int D>
-__device__ __forceinline__ void store_partial(const RunningAttention<T, D>& attention, const float (&reference)[2],
+template <DType T, int D, CacheType C>
+__device__ __forceinline__ void store_partial(const RunningAttention<T, D, C>& attention, const float (&reference)[2],
                                               Partial<D>& partial) {
   const int lane = lane_index();
 #pragma unroll
@@ -46,7 +46,7 @@ __device__ __forceinline__ void store_partial(const RunningAttention<T, D>& atte
     float4* quads = partial.quads[(lane % 4 * 2) + query];
 #pragma unroll
     for (int i = 0; i < D / 8; ++i) {
-      reinterpret_cast<float*>(quads)[(i * 8) + (lane / 4)] = attention.out[i / 2][(i % 2 * 2) + query];
+      reinterpret_cast<float*>(quads)[attention.channel_of(i / 2, i % 2)] = attention.out[i / 2][(i % 2 * 2) + query];
     }
     const float weight = lanes_total<4, kWarpSize>(attention.weight[query]);
     if (lane < 4) quads[Partial<D>::kQuads] = {attention.shift[query] - reference[query], weight, 0, 0};
@@ -54,12 +54,12 @@ __device__ __forceinline__ void store_partial(const RunningAttention<T, D>& atte
 }
 
 /// The warps' partials lie at the start of their rings.
-template <int D>
+template <int D, CacheType C>
 __device__ __forceinline__ Part merge_warps(u32 rings, int head, int quad) {
   Part parts[kHeadWarps];
 #pragma unroll
   for (int warp = 0; warp < kHeadWarps; ++warp) {
-    const float4* quads = shared_at<Partial<D>>(rings + (warp * PageRing<D>::kBytes)).quads[head];
+    const float4* quads = shared_at<Partial<D>>(rings + (warp * PageRing<D, C>::kBytes)).quads[head];
     parts[warp] = {quads[quad], quads[Partial<D>::kQuads].x, quads[Partial<D>::kQuads].y};
   }
   return rescale_and_add(parts);

@@ -6,7 +6,7 @@
 // two channels of its share of the values, for every head.
 #define HALFWEIGHT_PORTABLE
 
-#include "backend/gpu/kernels/attention/build_heads.cuh"
+#include "backend/gpu/kernels/attention/heads.cuh"
 #include "backend/gpu/kernels/attention/softmax.cuh"
 
 namespace halfweight::gpu {
@@ -31,7 +31,8 @@ struct Memory {
 
   alignas(16) float queries[kTeamHeads][D];
   alignas(16) float weights[kTileKeys][kTeamHeads];
-  const KvCache::Element* keys[kTileKeys];
+  /// The head page of each key.
+  int head_pages[kTileKeys];
   float shift[kTeamHeads];
   float weight[kTeamHeads];
   /// The factor for earlier weights, after the last tile has raised the shift.
@@ -39,7 +40,27 @@ struct Memory {
   float2 sums[kTeamHeads][kHeadThreads];
 };
 
-template <DType T, int D>
+/// Loads `Count` channels of a key or a value, from a multiple of `Count` on.
+template <DType T, CacheType C, int Count>
+__device__ __forceinline__ void load_channels(const AttentionArguments& args, int head_page, int which, int position,
+                                              int channel, float (&to)[Count]) {
+  using Element = typename KvCache<C>::Element;
+  struct alignas(Count * sizeof(Element)) Run {
+    Element elements[Count];
+  };
+  const KvCache<C> cache(args);
+  const Run run = *reinterpret_cast<const Run*>(cache.vector(head_page, which, position) + channel);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if constexpr (C == CacheType::kFp8) {
+      to[i] = format::CacheScale{*cache.scale(head_page, which, position)}.decode(run.elements[i]);
+    } else {
+      to[i] = widen_half(run.elements[i], T);
+    }
+  }
+}
+
+template <DType T, int D, CacheType C>
 class Walk {
  public:
   __device__ Walk(const AttentionArguments& args, Memory<D>& memory, const Team& team, int row)
@@ -48,7 +69,7 @@ class Walk {
     for (int first = 0; first < kTeamHeads * D; first += kHeadThreads) {
       const int i = first + thread();
       const bool present = i / D < team.heads && i % D < args.shape.head_dim;
-      memory.queries[i / D][i % D] = present ? widen_half(query_of(args, row, team.first_head + (i / D))[i % D], T) : 0;
+      memory.queries[i / D][i % D] = present ? widen_half(args.query(row, team.first_head + (i / D))[i % D], T) : 0;
     }
     if (thread() < kTeamHeads) memory.shift[thread()] = kNoScore, memory.weight[thread()] = 0;
     __syncthreads();
@@ -58,11 +79,14 @@ class Walk {
   __device__ __forceinline__ void run(const TokenRow& token, int first, int end) {
     for (; first < end; first += kTileKeys) {
       const int count = min(kTileKeys, end - first);
-      score(thread() < count ? KvCache(args_).key(token, first + thread(), team_.kv_head) : nullptr);
+      const int position = first + min(thread(), count - 1);
+      const int head_page = KvCache<C>(args_).head_page(token, position, team_.kv_head);
+      memory_.head_pages[thread()] = head_page;
+      score(head_page, position, thread() < count);
       __syncthreads();
       for (int head = warp_index(); head < kTeamHeads; head += kHeadWarps) weigh(head);
       __syncthreads();
-      add_values(count);
+      add_values(first, count);
       __syncthreads();
     }
 #pragma unroll
@@ -82,27 +106,24 @@ class Walk {
  private:
   static __device__ int thread() { return static_cast<int>(threadIdx.x); }
 
-  __device__ __forceinline__ void score(const KvCache::Element* key) const {
+  __device__ __forceinline__ void score(int head_page, int position, bool exists) const {
     float scores[kTeamHeads] = {};
 #pragma unroll 8
-    for (int channel = 0; channel < (key == nullptr ? 0 : pitch_); channel += 8) {
-      const uint4 piece = KvCache(args_).load_key(key, channel);
-      const float2 pairs[] = {widen_pair<T>(piece.x), widen_pair<T>(piece.y), widen_pair<T>(piece.z),
-                              widen_pair<T>(piece.w)};
+    for (int channel = 0; channel < (exists ? pitch_ : 0); channel += 8) {
+      float key[8];
+      load_channels<T, C>(args_, head_page, kKeyVector, position, channel, key);
 #pragma unroll
       for (int head = 0; head < kTeamHeads; ++head) {
-        const float* query = &memory_.queries[head][channel];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          scores[head] = fmaf(pairs[i].x, query[2 * i], fmaf(pairs[i].y, query[(2 * i) + 1], scores[head]));
-        }
+        for (int i = 0; i < 8; ++i) scores[head] = fmaf(key[i], memory_.queries[head][channel + i], scores[head]);
       }
     }
-    memory_.keys[thread()] = key;
     const float scale = score_scale(args_.scale_dim);
 #pragma unroll
     for (int head = 0; head < kTeamHeads; ++head) {
-      memory_.weights[thread()][head] = key == nullptr ? -INFINITY : scores[head] * scale;
+      const float cap = args_.score_cap;
+      const float score = cap == 0 ? scores[head] * scale : capped_score(scores[head], scale, cap);
+      memory_.weights[thread()][head] = exists ? score : -INFINITY;
     }
   }
 
@@ -123,7 +144,7 @@ class Walk {
     memory_.shift[head] = shift;
   }
 
-  __device__ __forceinline__ void add_values(int count) {
+  __device__ __forceinline__ void add_values(int first, int count) {
     const int channel = thread() % (D / 2) * 2;
     if (channel >= pitch_) return;
 #pragma unroll
@@ -132,11 +153,12 @@ class Walk {
     }
 #pragma unroll 8
     for (int key = thread() / (D / 2); key < count; key += Memory<D>::kShares) {
-      const float2 value = widen_pair<T>(KvCache(args_).load_value(memory_.keys[key], channel));
+      float value[2];
+      load_channels<T, C>(args_, memory_.head_pages[key], kValueVector, first + key, channel, value);
 #pragma unroll
       for (int head = 0; head < kTeamHeads; ++head) {
         const float weight = memory_.weights[key][head];
-        sums_[head].x = fmaf(weight, value.x, sums_[head].x), sums_[head].y = fmaf(weight, value.y, sums_[head].y);
+        sums_[head].x = fmaf(weight, value[0], sums_[head].x), sums_[head].y = fmaf(weight, value[1], sums_[head].y);
       }
     }
   }
@@ -149,9 +171,9 @@ class Walk {
 };
 
 template <DType T>
-__device__ void write_out(const AttentionArguments& args, int row, int head, int channel, float value) {
-  const int dim = args.shape.head_dim;
-  row_at(args.out, row, pitch_of(args.shape.heads * dim))[(head * dim) + channel] = narrow(value, T);
+__device__ void write_out(const AttentionArguments& args, int row, int head, int channel, float sum,
+                          const MergedSplits& softmax) {
+  args.output(row, head)[channel] = narrow(sum * output_scale(args, head, softmax.shift, softmax.weight), T);
 }
 
 /// Where a team's results for one decode item lie.
@@ -166,7 +188,7 @@ struct Arguments : AttentionArguments {
   bool prefills;
 };
 
-template <DType T, int D>
+template <DType T, int D, CacheType C>
 __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ Arguments args) {
   __shared__ Memory<D> memory;
   const int row = static_cast<int>(gridDim.x - 1 - blockIdx.x);  // The longest rows start first.
@@ -178,7 +200,7 @@ __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ A
   const auto bound = [&](std::int64_t split) {
     return oldest + static_cast<int>(split * (item.token.position + 1 - oldest) / item.splits);
   };
-  Walk<T, D> walk(args, memory, team, item.row);
+  Walk<T, D, C> walk(args, memory, team, item.row);
   walk.run(item.token, bound(item.split), bound(item.split + 1));
 
   for (auto i = static_cast<int>(threadIdx.x); i < team.heads * D; i += kHeadThreads) {
@@ -186,7 +208,8 @@ __global__ void __launch_bounds__(kHeadThreads) attend(const __grid_constant__ A
     const int channel = i % D;
     if (channel >= args.shape.head_dim) continue;
     if (item.splits == 1) {
-      write_out<T>(args, item.row, team.first_head + head, channel, walk.total(head, channel) / memory.weight[head]);
+      write_out<T>(args, item.row, team.first_head + head, channel, walk.total(head, channel),
+                   {memory.shift[head], memory.weight[head]});
       continue;
     }
     SplitSums<D>& sums = split_sums<D>(args, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x))[head];
@@ -204,20 +227,23 @@ __global__ void __launch_bounds__(D) merge_splits(const __grid_constant__ Attent
   const auto head = static_cast<int>(blockIdx.y % kTeamHeads);
   const Team team(args.shape, index);
   if (item.split > 0 || item.splits < 2 || head >= team.heads || channel >= args.shape.head_dim) return;
-  float shift = kNoScore;
-  float weight = 0;
+  MergedSplits merged;
   float value = 0;
 #pragma unroll 8
   for (int split = 0; split < item.splits; ++split) {
     const SplitSums<D>& sums = split_sums<D>(args, index, static_cast<int>(blockIdx.x) + split)[head];
-    const float raised = fmaxf(shift, sums.shift);
-    const float shrink = fast_exp2(shift - raised);
-    const float share = fast_exp2(sums.shift - raised);
-    weight = (weight * shrink) + (sums.weight * share);
-    value = (value * shrink) + (sums.values[channel] * share);
-    shift = raised;
+    const float2 factors = merged.add(sums.shift, sums.weight);
+    value = (value * factors.x) + (sums.values[channel] * factors.y);
   }
-  write_out<T>(args, item.row, team.first_head + head, channel, value / weight);
+  write_out<T>(args, item.row, team.first_head + head, channel, value, merged);
+}
+
+template <DType T, int D>
+void launch_attend(const Arguments& args, int rows, int items, Stream stream) {
+  launch_build_heads(args, rows, args.prefills, stream);
+  const Grid grid{.blocks = dim3(items, args.shape.teams()), .threads = kHeadThreads};
+  if (args.cache_type == CacheType::kFp8) return launch<attend<T, D, CacheType::kFp8>>(grid, stream, args);
+  launch<attend<T, D, CacheType::kHalf>>(grid, stream, args);
 }
 
 }  // namespace
@@ -225,9 +251,7 @@ __global__ void __launch_bounds__(D) merge_splits(const __grid_constant__ Attent
 template <>
 void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_head_type(args, [&]<DType T, int D>() {
-    launch_decode_heads<T, D>(args, step, stream);
-    launch<attend<T, D>>({.blocks = dim3(step.decode_items, args.shape.teams()), .threads = kHeadThreads}, stream,
-                         Arguments{args, false});
+    launch_attend<T, D>({args, false}, step.rows, step.decode_items, stream);
     launch<merge_splits<T, D>>({.blocks = dim3(step.decode_items, args.shape.teams() * kTeamHeads), .threads = D},
                                stream, args);
   });
@@ -235,11 +259,7 @@ void launch_decode_attention<kKernelSet>(const AttentionArguments& args, const S
 
 template <>
 void launch_prefill_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
-  with_head_type(args, [&]<DType T, int D>() {
-    launch_prefill_heads<T, D>(args, step, stream);
-    launch<attend<T, D>>({.blocks = dim3(step.rows, args.shape.teams()), .threads = kHeadThreads}, stream,
-                         Arguments{args, true});
-  });
+  with_head_type(args, [&]<DType T, int D>() { launch_attend<T, D>({args, true}, step.rows, step.rows, stream); });
 }
 
 }  // namespace halfweight::gpu

@@ -1,114 +1,150 @@
-// The ring of key and value tiles in prefill attention, and the producers that fill it on Ampere and on Hopper.
+// What prefill attention keeps in shared memory, and its two GEMMs on that.
+//
+// Queries, keys and values all lie as swizzled boxes of 64 channels, with a row for each query or key. The queries have
+// one place. Tiles of keys and of values take turns in a ring of stages.
 #pragma once
 
-#include "backend/gpu/kernels/attention/kv_cache.cuh"
-#include "backend/gpu/kernels/common/ptx/bulk.cuh"
+#include "backend/gpu/kernels/attention/attention.h"
 #include "backend/gpu/kernels/common/ptx/warpgroup.cuh"
 #include "backend/gpu/kernels/sync/barrier.cuh"
+#include "backend/gpu/runtime/tensor_map.h"
 
 namespace halfweight::gpu {
-namespace {
 
-constexpr int kStages = 3;
+inline constexpr int kConsumerGroups = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumerGroups;
+inline constexpr int kProducerWarps = 4;
+static_assert(kTileQueries == 16 * kConsumerWarps);
 
+/// These fill the 227 KB of an SM on Hopper, and the 99 KB that the smaller GPUs of Ampere have.
 template <int D>
 struct Tile {
-  /// The widest heads leave few registers for scores, and Ampere has 32 KB for a stage.
-  static constexpr int kKeys = D > 128 ? 32 : kKernelSet == KernelSet::kHopper ? 128 : 64;
+  static constexpr bool kHopper = kKernelSet == KernelSet::kHopper;
+  static constexpr int kKeys = D <= 128 ? (kHopper ? 128 : 64) : (kHopper ? 64 : 16);
+  static constexpr int kStages = D == 64 ? 8 : !kHopper ? 4 : D == 128 ? 6 : 5;
+
   static constexpr int kPages = kKeys / kPageTokens;
   static constexpr int kBoxes = D / kBoxColumns;
+  static constexpr int kPageBoxBytes = kPageTokens * kSwizzleBytes;
   static constexpr int kBoxBytes = kKeys * kSwizzleBytes;
-  static constexpr int kValuesAt = kBoxes * kBoxBytes;
-  static constexpr int kBytes = 2 * kValuesAt;
+  static constexpr int kBytes = kBoxes * kBoxBytes;
+  static constexpr int kQueryBoxBytes = kTileQueries * kSwizzleBytes;
+  static constexpr int kRingAt = kBoxes * kQueryBoxBytes;
+  static constexpr int kScalesAt = kRingAt + (kStages * kBytes);
+  static constexpr int kBarriersAt = kScalesAt + (kStages * kKeys);
+  static constexpr int kSharedBytes = kBarriersAt + (2 * kStages * kBarrierBytes) + kSwizzleGroupBytes;
 };
 
+/// Shared addresses. Turns count the tiles that pass through the ring: keys on even turns, their values on odd ones.
 template <int D>
-struct Work {
-  PrefillItem item;
-  TokenRow token;
-  int window;
-  int first_key;
-  int end_key;
-  u32 tiles;
-  u32 barriers;
+struct TileRing {
+  using Layout = Tile<D>;
 
-  __device__ int turns() const { return ceil_div(end_key - first_key, +Tile<D>::kKeys); }
-  __device__ int key(int turn) const { return first_key + (turn * Tile<D>::kKeys); }
-  __device__ u32 tile(int turn) const { return tiles + (turn % kStages * Tile<D>::kBytes); }
-  __device__ u32 full(int turn) const { return barriers + (turn % kStages * kBarrierBytes); }
-  __device__ u32 empty(int turn) const { return full(turn) + (kStages * kBarrierBytes); }
+  /// A multiple of `kSwizzleGroupBytes`.
+  u32 queries;
 
-  /// The head page for one of a tile's pages. Past the segment's end it repeats the last page, whose scores are masked.
-  __device__ int head_page(const AttentionArguments& args, int turn, int page) const {
-    const int position = min(key(turn) + (page * kPageTokens), end_key - 1);
-    return KvCache(args).head_page(token, position, static_cast<int>(blockIdx.x) / args.shape.group());
+  __device__ TileRing() {
+    extern __shared__ std::uint8_t memory[];
+    queries = round_up<u32>(shared_address(memory), kSwizzleGroupBytes);
   }
-  static __device__ u32 parity(int turn) { return turn / kStages % 2; }
+
+  __device__ u32 tile(u32 turn) const { return queries + Layout::kRingAt + (stage(turn) * Layout::kBytes); }
+  /// The codes of the tile's scales, if the cache is FP8.
+  __device__ u32 scales(u32 turn) const { return queries + Layout::kScalesAt + (stage(turn) * Layout::kKeys); }
+  __device__ u32 full(u32 turn) const { return queries + Layout::kBarriersAt + (stage(turn) * kBarrierBytes); }
+  __device__ u32 empty(u32 turn) const { return full(turn) + (Layout::kStages * kBarrierBytes); }
+  static __device__ u32 stage(u32 turn) { return turn % Layout::kStages; }
+  static __device__ u32 parity(u32 turn) { return turn / Layout::kStages % 2; }
 };
+
+/// From the start of a box to a slice of 16 channels, in boxes of this size.
+__device__ constexpr int slice_offset(int slice, int box_bytes) { return (slice / 4 * box_bytes) + (slice % 4 * 32); }
 
 #ifdef HALFWEIGHT_AMPERE
-constexpr int kFullArrivals = kWarpgroupSize;
-
-struct Arguments : AttentionArguments {
-  explicit Arguments(const AttentionArguments& args) : AttentionArguments(args) {}
-};
-
-/// A warp fetches a page. Channels past the pitch arrive as zeros.
-template <int D>
-__device__ void produce(const Arguments& args, const Work<D>& work, int producer) {
-  using Layout = Tile<D>;
-  static_assert(Layout::kPages <= kWarpgroupSize / kWarpSize);
-  constexpr int kRowPieces = D / 8;
-  const KvCache cache(args);
-  const int piece = lane_index() % kRowPieces;
-  for (int turn = 0; turn < work.turns(); ++turn) {
-    const auto* from = cache.first_piece(work.head_page(args, turn, producer), piece);
-    await_phase(work.empty(turn), work.parity(turn) ^ 1U);
-    const u32 to = work.tile(turn) + (piece / 8 * Layout::kBoxBytes) + (producer * kPageTokens * kSwizzleBytes);
-#pragma unroll 4
-    for (int row = lane_index() / kRowPieces; producer < Layout::kPages && row < 2 * kPageTokens;
-         row += kWarpSize / kRowPieces) {
-      cache.copy_piece<false>(to + (row / kPageTokens * Layout::kValuesAt) + swizzled(row % kPageTokens, piece % 8),
-                              from, row, cache.has_piece(piece));
-    }
-    arrive_after_copies(work.full(turn));
+/// scores = queries keys^T, for the warpgroup whose first query is at `queries`.
+template <DType T, int D>
+__device__ __forceinline__ void multiply_keys(float (&scores)[Tile<D>::kKeys / 2], u32 queries, u32 keys) {
+  const int row = (static_cast<int>(threadIdx.x) % kWarpgroupSize / kWarpSize * 16) + (lane_index() % 16);
+#pragma unroll
+  for (float& score : scores) score = 0;
+#pragma unroll
+  for (int slice = 0; slice < D / 16; ++slice) {
+    Fragment a;
+    load_matrices(a,
+                  swizzled_operand(queries, slice_offset(slice, Tile<D>::kQueryBoxBytes)).at(row, lane_index() / 16));
+    wgmma<T, Tile<D>::kKeys>(scores, a, swizzled_operand(keys, slice_offset(slice, Tile<D>::kBoxBytes)));
   }
-  commit_copies();
-  await_copies<0>();
+}
+
+/// out += weights values.
+template <DType T, int D>
+__device__ __forceinline__ void multiply_values(float (&out)[D / 2], const Fragment (&weights)[Tile<D>::kPages],
+                                                u32 values) {
+  using Layout = Tile<D>;
+#pragma unroll
+  for (int i = 0; i < Layout::kPages * Layout::kBoxes; ++i) {
+    const int page = i / Layout::kBoxes;
+    const int box = i % Layout::kBoxes;
+    wgmma<T, kBoxColumns, Operand::kTransposed>(
+        out + (box * kBoxColumns / 2), weights[page],
+        swizzled_operand(values, (box * Layout::kBoxBytes) + (page * Layout::kPageBoxBytes)));
+  }
 }
 #else
-constexpr int kFullArrivals = 1;
+/// d (64 x N) = a b, plus d if `Adds`, with both operands in shared memory.
+template <DType T, int N, bool Adds>
+__device__ inline void wgmma_from_shared(float* d, u64 a, u64 b) {
+#define HALFWEIGHT_SHARED_WGMMA_AS(n, type, operands, ...)                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " " operands ",1,1,0,0;" \
+               : __VA_ARGS__                                                                           \
+               : "l"(a), "l"(b), "n"(Adds ? 1 : 0))
+#define HALFWEIGHT_SHARED_WGMMA(n, ...)                 \
+  if constexpr (T == DType::kBFloat16) {                \
+    HALFWEIGHT_SHARED_WGMMA_AS(n, "bf16", __VA_ARGS__); \
+  } else {                                              \
+    HALFWEIGHT_SHARED_WGMMA_AS(n, "f16", __VA_ARGS__);  \
+  }
+  if constexpr (N == 64) {
+    HALFWEIGHT_SHARED_WGMMA("64", "{" HALFWEIGHT_LIST32 "},%32,%33,%34", HALFWEIGHT_D32(0))
+  } else {
+    static_assert(N == 128);
+    HALFWEIGHT_SHARED_WGMMA("128", "{" HALFWEIGHT_LIST64 "},%64,%65,%66", HALFWEIGHT_D32(0), HALFWEIGHT_D32(32))
+  }
+#undef HALFWEIGHT_SHARED_WGMMA
+#undef HALFWEIGHT_SHARED_WGMMA_AS
+}
 
-struct Arguments : AttentionArguments {
-  explicit Arguments(const AttentionArguments& args)
-      : AttentionArguments(args), cache_map(KvCache(args).tensor_map()) {}
-
-  CUtensorMap cache_map;
-};
-
-/// A lane fetches the keys or the values of one page.
-template <int D>
-__device__ void produce(const Arguments& args, const Work<D>& work, int producer) {
-  if (producer > 0) return;
+template <DType T, int D>
+__device__ __forceinline__ void multiply_keys(float (&scores)[Tile<D>::kKeys / 2], u32 queries, u32 keys) {
   using Layout = Tile<D>;
-  const int lane = lane_index();
-  for (int turn = 0; turn < work.turns(); ++turn) {
-    const int page = work.head_page(args, turn, lane / 2);
-    await_phase(work.empty(turn), work.parity(turn) ^ 1U);
-    if (lane == 0) arrive_expecting(work.full(turn), Layout::kBytes);
-    sync_warp();
-    if (lane < 2 * Layout::kPages) {
-      const u32 to = work.tile(turn) + (lane % 2 * Layout::kValuesAt) + (lane / 2 * kPageTokens * kSwizzleBytes);
+  wgmma_from_shared<T, Layout::kKeys, false>(scores, swizzled_operand(queries, 0), swizzled_operand(keys, 0));
 #pragma unroll
-      for (int box = 0; box < Layout::kBoxes; ++box) {
-        copy_box(to + (box * Layout::kBoxBytes), args.cache_map, {box * kBoxColumns, lane % 2 * kPageTokens, page},
-                 work.full(turn));
-      }
-    }
-    sync_warp();
+  for (int slice = 1; slice < D / 16; ++slice) {
+    wgmma_from_shared<T, Layout::kKeys, true>(scores,
+                                              swizzled_operand(queries, slice_offset(slice, Layout::kQueryBoxBytes)),
+                                              swizzled_operand(keys, slice_offset(slice, Layout::kBoxBytes)));
+  }
+}
+
+template <DType T, int D>
+__device__ __forceinline__ void multiply_values(float (&out)[D / 2], const Fragment (&weights)[Tile<D>::kPages],
+                                                u32 values) {
+  using Layout = Tile<D>;
+  // A transposed operand that is wider than a box has the distance between its boxes in bits 16 and up of its
+  // description, in units of 16 bytes. `swizzled_operand` puts 1 there.
+  constexpr int kBoxDistance = ((Layout::kBoxBytes / 16) - 1) << 16U;
+#pragma unroll
+  for (int page = 0; page < Layout::kPages; ++page) {
+    wgmma<T, D, Operand::kTransposed>(out, weights[page],
+                                      swizzled_operand(values, (page * Layout::kPageBoxBytes) + (16 * kBoxDistance)));
   }
 }
 #endif
 
-}  // namespace
+struct PrefillArguments : AttentionArguments {
+  PrefillTables list;
+  /// For Hopper's bulk copies from a 16-bit cache: each head page is a plane, and a box has 16 of its rows.
+  CUtensorMap cache_map;
+};
+
 }  // namespace halfweight::gpu

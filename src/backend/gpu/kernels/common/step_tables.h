@@ -45,22 +45,16 @@ struct DecodeItem {
 inline constexpr int kSplitsAtOnce = 17;
 
 inline constexpr int kMaxPersistentRows = 8;
-inline constexpr int kPrefillItemTokens = 128;
-
-/// Up to `kPrefillItemTokens` consecutive tokens of a prompt, which one block attends for. One that pads has none.
-struct PrefillItem {
-  int row = 0;
-  int count = 0;
-};
 
 /// All that kernel launches depend on: steps of one shape can replay one graph.
 struct StepShape {
   int rows = 0;
   int samples = 0;
   int decode_items = 0;
-  int prefill_items = 0;
-  /// Whether the step verifies drafts, so that decode rows attend to each other.
-  bool verifies = false;
+  /// The blocks of prefill attention, or 0 if no segment takes it.
+  int prefill_blocks = 0;
+  /// Whether prefill attention may split contexts, so that a kernel follows it to merge them.
+  bool merges = false;
   /// Whether it takes the persistent kernel, which pays when a few tokens decode over little context.
   bool persistent = false;
 
@@ -71,8 +65,13 @@ struct StepTables {
   SampleRequest* samples = nullptr;
   TokenRow* rows = nullptr;
   DecodeItem* decode_items = nullptr;
-  PrefillItem* prefill_items = nullptr;
+  /// See `PrefillTables`.
+  int* prefill = nullptr;
+  /// The page tables of the `CacheGroups` are interleaved, so the entries of one lie `page_stride` apart.
   int* pages = nullptr;
+  int page_stride = 1;
+  /// Which of them a layer's attention follows.
+  int page_table = 0;
 };
 
 }  // namespace halfweight::gpu
