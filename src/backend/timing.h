@@ -20,7 +20,7 @@ namespace halfweight::gpu {
 LinearReport time_linear(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype,
                          std::span<const int> batches, bool each_path);
 double measure_bandwidth();
-AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, bool prefill,
+AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype, CacheType cache, bool prefill,
                                const Progress& progress);
 TuneReport tune(const Model& model, const Progress& progress);
 

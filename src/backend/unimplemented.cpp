@@ -18,24 +18,8 @@ std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
     return "FP8 activations";
   }
 
-  if (any_block(plan, [](const Block& block) { return block.attention.cache == CacheType::kFp8; })) {
-    return "an FP8 cache";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.norms_span_heads; })) {
-    return "norms over all heads";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.score_cap != 0; })) {
-    return "soft-capped scores";
-  }
-
   if (any_block(plan, [](const Block& block) { return !block.attention.sinks.empty(); })) {
     return "attention sinks";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.attention.query_growth != 0; })) {
-    return "queries that grow with their position";
   }
 
   if (any_block(plan, [](const Block& block) { return block.mlp.activation == Activation::kGeGlu; })) {

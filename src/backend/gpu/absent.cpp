@@ -24,7 +24,7 @@ LinearReport time_linear(const PlannedMatrix&, const TensorSource&, DType, std::
   throw Error(obstacle());
 }
 double measure_bandwidth() { throw Error(obstacle()); }
-AttentionReport time_attention(std::span<const AttentionCase>, DType, bool, const Progress&) {
+AttentionReport time_attention(std::span<const AttentionCase>, DType, CacheType, bool, const Progress&) {
   throw Error(obstacle());
 }
 TuneReport tune(const Model&, const Progress&) { throw Error(obstacle()); }

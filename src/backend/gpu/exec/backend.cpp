@@ -80,6 +80,10 @@ bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, S
                                std::vector<std::string>& notices) {
   // That kernel has no other softmax than the unified one.
   if (!techniques.persistent || !techniques.unified_softmax || !kernel_for(plan).exists(stream.device())) return false;
+  const auto is_separate = [](const Block& block) {
+    return block.attention.cache == CacheType::kFp8 || block.attention.norms_span_heads;
+  };
+  if (std::ranges::any_of(plan.blocks, is_separate)) return false;
   const std::string obstacle = kernel_for(plan).obstacle(stream);
   if (obstacle.empty()) return true;
   notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ",
@@ -102,10 +106,9 @@ class GpuBackend final : public ProfilingBackend {
       : stream_(context),
         upload_stream_(context),
         model_(plan, tensors, options, progress, stream()),
-        layout_(options,
+        layout_(context.device(), options, attention_layers(plan, options),
                 split_targets(context.device(), plan, tuning,
-                              can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_)),
-                widest_window(plan)),
+                              can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_))),
         executor_(model_, layout_.largest(), tuning, stream()),
         overlap_(Overlap::make(context, model_, options, tuning)),
         sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
@@ -204,7 +207,8 @@ class GpuBackend final : public ProfilingBackend {
     };
     flight.timeline = nullptr;
     const char* const try_graph = std::getenv("HW_TRY_GRAPH");
-    const bool as_graph = try_graph != nullptr && *try_graph != 0 ? *try_graph == '1' : pass.shape.prefill_items == 0;
+    const bool as_graph =
+        try_graph != nullptr && *try_graph != 0 ? *try_graph == '1' : pass.shape.prefill_blocks == 0 || step.verifies;
     if (!as_graph) {  // Steps with prompt tokens come in too many shapes for graphs.
       enqueue(start_timeline(flight));
     } else if (profiling_) {
@@ -313,6 +317,10 @@ class GpuBackend final : public ProfilingBackend {
 }  // namespace
 
 void check_limits(const Plan& plan) {
+  if (head_shape(plan).group() > kMaxGroup) {
+    throw Error(text(head_shape(plan).group(), " query heads share a KV head, but the GPU takes at most ", kMaxGroup,
+                     "; use --device cpu"));
+  }
   if (plan.hidden_size > kMaxHiddenSize || plan.head_dim > kMaxHeadDim) {
     throw Error(text("the hidden size is ", plan.hidden_size, " and the head size ", plan.head_dim,
                      ", but the GPU takes at most ", kMaxHiddenSize, " and ", kMaxHeadDim, "; use --device cpu"));

@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/cache_groups.h"
+#include "backend/gpu/exec/step_layout.h"
 #include "backend/gpu/exec/weights.h"
 
 namespace halfweight::gpu {
@@ -35,7 +36,6 @@ class DeviceModel : Immovable {
   int cache_pages_ = 0;
 };
 
-/// The most tokens that any layer sees, or 0 if one sees them all.
-int widest_window(const Plan& plan);
+StepLayout::Layers attention_layers(const Plan& plan, const BackendOptions& options);
 
 }  // namespace halfweight::gpu

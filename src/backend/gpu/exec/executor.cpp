@@ -22,6 +22,7 @@ Executor::Executor(const DeviceModel& model, const StepShape& largest, const Tun
   workspace_.intermediate = allocate<Half>(area(largest.rows, plan.max_columns()));
   workspace_.partials = runner_.partials();
   workspace_.queries = allocate<Half>(area(largest.rows, plan.head_dim) * plan.heads);
+  workspace_.attention_scratch = allocate<float>(head_shape(plan).scratch_floats(largest));
   attention_mailboxes_ = make_mailboxes(head_shape(plan).mailbox_floats(largest.decode_items));
   workspace_.attention_mailboxes = attention_mailboxes_.data();
   workspace_.fallbacks = allocate<unsigned long long>(1);
@@ -66,7 +67,8 @@ void Executor::launch(const PersistentLaunch& launch) const {
 
 StepLayout separate_layout(const DeviceInfo& device, const Plan& plan, const BackendOptions& options,
                            const Tuning& tuning) {
-  return {options, {.items = tuning.attention_splits(device, head_shape(plan))}, widest_window(plan)};
+  return {
+      device, options, attention_layers(plan, options), {.items = tuning.attention_splits(device, head_shape(plan))}};
 }
 
 }  // namespace halfweight::gpu

@@ -17,7 +17,7 @@ class Lowering {
   void run() && {
     if (plan_.embedding) embed(*plan_.embedding);
     for (std::size_t layer = 0; layer < plan_.blocks.size(); ++layer) {
-      attend(plan_.blocks[layer].attention, workspace_.cache_places[layer]);
+      attend(plan_.blocks[layer].attention, layer);
       feed_forward(plan_.blocks[layer].mlp);
     }
     if (!plan_.head) update_residual(rows(), nullptr);
@@ -46,15 +46,20 @@ class Lowering {
     add_to_residual(*embedding.projection);
   }
 
-  void attend(const Attention& attention, const CacheGroups::Place& place) {
+  void attend(const Attention& attention, std::size_t layer) {
     normalize(attention.norm, attention.qkv, rows());
     const PartialSums qkv = multiply(attention.qkv, workspace_.normed, rows());
     const Rope& rope = plan_.ropes[attention.rope];
+    const CacheGroups::Place& place = workspace_.cache_places[layer];
+    StepTables tables = pass_.tables;
+    tables.page_table = place.group;
     const AttentionArguments args{.shape = head_shape(plan_),
                                   .dtype = plan_.dtype,
-                                  .window = attention.window,
+                                  .cache_type = attention.cache,
                                   .unified_softmax = workspace_.unified_softmax,
-                                  .tables = pass_.tables,
+                                  .norms_span_heads = attention.norms_span_heads,
+                                  .window = attention.window,
+                                  .tables = tables,
                                   .qkv = qkv,
                                   .query_norm = weights_.norms[attention.query_norm].weight.data(),
                                   .key_norm = weights_.norms[attention.key_norm].weight.data(),
@@ -64,10 +69,14 @@ class Lowering {
                                   .rope_pairs = static_cast<int>(rope.frequencies.size()),
                                   .rope_adjacent = rope.adjacent,
                                   .rope_scale = rope.scale,
-                                  .cache = reinterpret_cast<Half*>(cache_of(place)),
+                                  .cache = cache_of(place),
                                   .cache_pages = workspace_.cache_pages,
                                   .scale_dim = attention.scale_dim,
+                                  .score_cap = attention.score_cap,
+                                  .query_growth = attention.query_growth,
+                                  .query_growth_period = attention.query_growth_period,
                                   .queries = workspace_.queries,
+                                  .scratch = workspace_.attention_scratch,
                                   .mailboxes = workspace_.attention_mailboxes,
                                   .fallbacks = workspace_.fallbacks,
                                   .out = workspace_.intermediate};
@@ -101,7 +110,7 @@ class Lowering {
   }
 
   [[nodiscard]] std::byte* cache_of(const CacheGroups::Place& place) const {
-    return workspace_.cache + (layer_page_bytes(plan_) * workspace_.cache_pages * place.layer);
+    return workspace_.cache + (cache_layout(plan_).page_bytes() * workspace_.cache_pages * place.layer);
   }
 
   [[nodiscard]] std::uint64_t* stamp(Phase phase, MatrixId matrix) const {
@@ -171,8 +180,8 @@ class Lowering {
 
 }  // namespace
 
-std::int64_t layer_page_bytes(const Plan& plan) {
-  return head_shape(plan).cache_layout().page_values() * std::int64_t{sizeof(Half)};
+CacheLayout cache_layout(const Plan& plan) {
+  return head_shape(plan).cache_layout(plan.blocks.empty() ? CacheType::kHalf : plan.blocks.front().attention.cache);
 }
 
 std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest) {

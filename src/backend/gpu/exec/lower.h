@@ -32,6 +32,7 @@ struct Workspace {
   /// It has the memory of the FP8 GEMMs.
   const Fp8Runner* fp8 = nullptr;
   Half* queries = nullptr;
+  float* attention_scratch = nullptr;
   float* attention_mailboxes = nullptr;
   unsigned long long* fallbacks = nullptr;
   float* logits = nullptr;
@@ -46,8 +47,8 @@ struct Workspace {
 
 inline HeadShape head_shape(const Plan& plan) { return {plan.heads, plan.kv_heads, plan.head_dim}; }
 
-/// The size of one page of a layer's cache, which is the same in all layers.
-std::int64_t layer_page_bytes(const Plan& plan);
+/// It is the same in all layers.
+CacheLayout cache_layout(const Plan& plan);
 
 /// Whether the matrix's GEMM has an epilogue. Otherwise the next kernel adds up its partial sums.
 inline bool has_epilogue(MatrixRole role) {

@@ -14,7 +14,7 @@ class TableBuffer {
   [[nodiscard]] Pass upload(const StepLayout& layout, const Step& step, Stream stream) const {
     const StepShape shape = layout.shape_of(step);
     copy(device_.data(), host_.data(), layout.write(step, shape, host_.data()), stream);
-    return {.shape = shape, .tables = StepLayout::locate(shape, device_.data())};
+    return {.shape = shape, .tables = layout.locate(shape, device_.data())};
   }
 
  private:

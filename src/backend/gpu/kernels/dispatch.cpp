@@ -35,7 +35,7 @@ void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream 
 void launch_attention(const AttentionArguments& args, const StepShape& step, Stream stream) {
   with_kernel_set(stream, [&]<KernelSet S>() {
     if (step.decode_items > 0) launch_decode_attention<S>(args, step, stream);
-    if (step.prefill_items > 0) launch_prefill_attention<S>(args, step, stream);
+    if (step.prefill_blocks > 0) launch_prefill_attention<S>(args, step, stream);
   });
 }
 
