@@ -76,6 +76,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
     for (const Rope& rope : plan.ropes) weights.rope_frequencies.push_back(upload(rope.frequencies, stream));
     for (const Norm& norm : plan.norms)
       weights.norms.push_back({uploader.vector(norm.read_weight(tensors)), uploader.vector(norm.bias)});
+    for (const Block& block : plan.blocks) weights.sinks.push_back(uploader.vector(block.attention.sinks));
     for (std::int64_t done = 0; const PlannedMatrix& planned : plan.matrices) {
       weights.matrices.push_back(load_matrix(planned, plan.dtype, uploader, unpacked, stream));
       if (planned.fp8_activations) weights.matrices.back().fp8 = Fp8Matrix::of(weights.matrices.back().packed, stream);

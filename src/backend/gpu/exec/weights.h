@@ -31,6 +31,8 @@ struct Weights {
   std::vector<LoadedMatrix> matrices;
   std::vector<LoadedNorm> norms;
   std::vector<DeviceBuffer<float>> rope_frequencies;
+  /// One for each block.
+  std::vector<DeviceBuffer<float>> sinks;
 };
 
 /// Only one matrix at a time lies on the GPU unpacked.
