@@ -41,6 +41,7 @@ enum class ValueCode : std::uint8_t {
   kInt4,
   kFp8,
   kGroupedInt8,
+  kFp4,
 };
 
 struct ValueTraits {
@@ -60,6 +61,7 @@ HALFWEIGHT_SHARED constexpr ValueTraits traits_of(ValueCode code) {
     case ValueCode::kInt8:
       return {.bits = 8, .option = Values::kInt8, .has_row_scales = true};
     case ValueCode::kInt4:
+    case ValueCode::kFp4:
       return {.bits = 4, .option = Values::kInt4, .has_row_scales = true, .is_grouped = true};
     case ValueCode::kFp8:
       return {.bits = 8, .option = Values::kFp8, .has_row_scales = true, .is_grouped = true};
@@ -91,11 +93,13 @@ inline constexpr auto kCodecs = std::to_array<NamedCodec>({
     {"dense12", {Mask::kDense, ValueCode::kBits12}},
     {"dense16", {Mask::kDense, ValueCode::kBits16}},
     {"dense8", {Mask::kDense, ValueCode::kInt8}},
+    {"fp4", {Mask::kDense, ValueCode::kFp4}},
     {"fp8", {Mask::kDense, ValueCode::kFp8}},
     {"grouped-int8", {Mask::kDense, ValueCode::kGroupedInt8}},
     {"int4", {Mask::kDense, ValueCode::kInt4}},
     {"three-layer", {Mask::kThreeLayer, ValueCode::kBits16}},
     {"two-four", {Mask::kTwoFour, ValueCode::kBits16}},
+    {"two-four-int4", {Mask::kTwoFour, ValueCode::kInt4}},
 });
 
 constexpr std::size_t index_of(Codec codec) {
@@ -116,12 +120,13 @@ constexpr void for_each_codec(const Body& body) {
 }
 
 HALFWEIGHT_SHARED constexpr bool is_bitmap(Codec codec) { return codec.mask == Mask::kBitmap; }
-HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
-  return codec.mask == Mask::kTwoFour || codec.mask == Mask::kThreeLayer;
-}
 HALFWEIGHT_SHARED constexpr bool is_12_bit(Codec codec) { return codec.values == ValueCode::kBits12; }
 HALFWEIGHT_SHARED constexpr bool is_quantized(Codec codec) { return traits_of(codec.values).option != Values::kExact; }
 HALFWEIGHT_SHARED constexpr bool is_grouped(Codec codec) { return traits_of(codec.values).is_grouped; }
+/// Whether the tiles are those of format/three_layer.h, whose slots hold 16-bit values.
+HALFWEIGHT_SHARED constexpr bool has_slots(Codec codec) {
+  return (codec.mask == Mask::kTwoFour || codec.mask == Mask::kThreeLayer) && !is_grouped(codec);
+}
 HALFWEIGHT_SHARED constexpr bool has_row_scales(Codec codec) { return traits_of(codec.values).has_row_scales; }
 HALFWEIGHT_SHARED constexpr bool supports(Codec codec, DType dtype) {
   return dtype == DType::kBFloat16 || !traits_of(codec.values).needs_bfloat16;

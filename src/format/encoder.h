@@ -52,6 +52,7 @@ HALFWEIGHT_SHARED inline Coded code_weight(const Source& source, int row, int co
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       break;
   }
   return {.code = value};
@@ -138,6 +139,7 @@ class StripWriter {
       case ValueCode::kInt4:
       case ValueCode::kFp8:
       case ValueCode::kGroupedInt8:
+      case ValueCode::kFp4:
         return;  // format/grouped_tile.h encodes these.
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "base/parallel.h"
 
@@ -46,7 +47,7 @@ std::vector<StripCounts> count_strips(const Source& source) {
 
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype) {
   if (const std::optional<Quantization> rounding = rounding_of(codec, columns)) {
-    return pack(*rounding, quantize(*rounding, weights, columns, dtype), columns, dtype);
+    return pack(*rounding, quantize(*rounding, weights, columns, dtype), columns, dtype, codec);
   }
   const std::vector<RowSummary> rows = summarize_rows(weights, columns);
   Source source{.weights = weights.data(),
@@ -64,17 +65,31 @@ HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType d
   return matrix;
 }
 
-Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, Format format) {
-  return plan_quantized_packing(quantization, matrix, dtype, format,
-                                [&](Codec codec) { return count_strips(source_of(matrix, codec)); });
+bool is_two_four(const QuantizedView& matrix) {
+  std::atomic<bool> has_surplus = false;
+  parallel_for(matrix.rows, [&](std::int64_t row) {
+    for (int first = 0; first < matrix.columns && !has_surplus.load(std::memory_order_relaxed); first += kGroupSize) {
+      if (matrix.has_surplus(static_cast<int>(row), first)) has_surplus = true;
+    }
+  });
+  return !has_surplus;
 }
 
-HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype) {
+Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, CodecChoice choice) {
+  const ValueCode values = value_code_of(quantization);
+  if (traits_of(values).is_grouped) {
+    return plan_grouped_packing(choose_grouped_codec(values, choice, [&] { return is_two_four(matrix); }), matrix, dtype);
+  }
+  return plan_int8_packing(matrix, dtype, std::get<Storage>(choice).format(),
+                           [&](Codec codec) { return count_strips(source_of(matrix, codec)); });
+}
+
+HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype, CodecChoice choice) {
   const QuantizedView view = view_of(quantization, rows, columns);
   HostMatrix matrix{.rows = view.rows,
                     .columns = columns,
                     .dtype = dtype,
-                    .packing = plan_on_host(quantization, view, dtype, Format::kAuto)};
+                    .packing = plan_on_host(quantization, view, dtype, choice)};
   const Source source = source_of(view, matrix.packing.codec);
   if (!is_grouped(source.codec)) {
     encode_strips(source, count_strips(source), matrix);

@@ -24,9 +24,11 @@ struct HostMatrix {
 /// Only the quantized codecs depend on `dtype`.
 HostMatrix pack(std::span<const Half> weights, int columns, Codec codec, DType dtype = DType::kBFloat16);
 /// The tiles have the columns in stored order.
-HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype);
+HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype,
+                CodecChoice choice = Format::kAuto);
 
-/// `plan_quantized_packing`, for a matrix in the host's memory.
-Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, Format format);
+bool is_two_four(const QuantizedView& matrix);
+/// Plans the packing of a quantized matrix in the host's memory. int8 with row scales takes no single codec as `choice`.
+Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, CodecChoice choice);
 
 }  // namespace halfweight::format

@@ -1,10 +1,10 @@
 // The quantizer of `Values::kInt8`. Host and device get the same levels from it, bit for bit.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "base/portable.h"
+#include "format/small_float.h"
 #include "halfweight/options.h"
 
 namespace halfweight::format {
@@ -19,21 +19,14 @@ inline constexpr int kLevelBias = 128;
 /// The bits without the sign, which order finite values of either type by size.
 HALFWEIGHT_SHARED constexpr std::uint16_t magnitude_of(std::uint16_t value) { return value & 0x7FFFU; }
 
-/// Unlike `to_float`, it runs on the device, and calls no library for a float16.
-HALFWEIGHT_SHARED inline float finite_to_float(std::uint16_t value, DType dtype) {
-  if (dtype == DType::kBFloat16) return std::bit_cast<float>(std::uint32_t{value} << 16U);
-  constexpr float kRebias = 0x1p112F;
-  return std::bit_cast<float>(((value & 0x8000U) << 16U) | (std::uint32_t{magnitude_of(value)} << 13U)) * kRebias;
-}
-
 /// The scale that gives a row's `largest` magnitude the largest level; 0 for a row of zeros.
 HALFWEIGHT_SHARED inline float int8_scale(std::uint16_t largest, DType dtype) {
-  return finite_to_float(largest, dtype) / (kLargestLevel * kLevelUnit);
+  return float_format(dtype).decode(largest) / (kLargestLevel * kLevelUnit);
 }
 
 /// The nearest level. The product with a power of two is exact, so it does not matter whether it is fused with the sum.
 HALFWEIGHT_SHARED inline std::int8_t quantize(std::uint16_t value, DType dtype, float scale) {
-  const float share = finite_to_float(value, dtype) / (scale == 0 ? 1 : scale);
+  const float share = float_format(dtype).decode(value) / (scale == 0 ? 1 : scale);
   return static_cast<std::int8_t>(static_cast<int>((share * (1 / kLevelUnit)) + (kLevelBias + 0.5F)) - kLevelBias);
 }
 

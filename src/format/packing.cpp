@@ -50,46 +50,6 @@ float reference_of(std::span<const float> scales) {
   return std::ldexp(1.0F, std::ilogb(std::max(largest, std::numeric_limits<float>::min())));
 }
 
-Packing plan_groups(Codec codec, const QuantizedView& matrix, DType dtype) {
-  Packing packing{.codec = codec,
-                  .scales = std::vector<float>(round_up(matrix.rows, kTileRows)),
-                  .references = std::vector<float>(matrix.rows)};
-  const int groups = matrix.groups();
-  std::atomic<bool> has_low_parts = false;
-  parallel_for(matrix.rows, [&](std::int64_t row) {
-    const std::span scales(matrix.scales + (row * groups), groups);
-    const float reference = packing.references[row] = reference_of(scales);
-    packing.scales[row] =
-        std::ldexp(reference, -top_exponent(dtype) - level_unit(matrix.type, dtype, static_cast<int>(row)));
-    const auto is_wide = [&](float scale) { return StoredScale(scale, reference, dtype).low != 0; };
-    if (!has_low_parts && std::ranges::any_of(scales, is_wide)) has_low_parts = true;
-  });
-
-  if (groups > 1 || matrix.type != LevelType::kFp8) {
-    packing.group_layout.fields = matrix.zero_points == nullptr ? GroupFields::kScales : GroupFields::kZeroPoints;
-    if (has_low_parts) packing.group_layout.fields = GroupFields::kLowParts;
-    packing.group_layout.records = groups == 1 ? 1 : kTileColumns / std::gcd(matrix.group_columns, kTileColumns);
-  }
-  packing.largest_tile = grouped_tile_bytes(matrix.type, packing.group_layout);
-  const int tiles = ceil_div(matrix.rows, kTileRows) * ceil_div(matrix.columns, kTileColumns);
-  for (std::uint32_t tile = 0; std::cmp_less_equal(tile, tiles); ++tile) {
-    packing.starts.push_back(tile * (packing.largest_tile / kTileAlignment));
-  }
-  return packing;
-}
-
-Packing plan_int8_rows(const QuantizedView& matrix, DType dtype, Format format, const StripCounter& count_strips) {
-  std::vector<RowSummary> rows(matrix.rows);
-  parallel_for(matrix.rows, [&](std::int64_t row) {
-    const std::span levels(matrix.levels + (row * matrix.columns), matrix.columns);
-    rows[row].nonzeros = matrix.columns - static_cast<int>(std::ranges::count(levels, kLevelBias));
-  });
-  const Storage storage(format == Format::kThreeLayer ? Format::kAuto : format, Values::kInt8);
-  Packing packing = plan_gpu_packing(storage, rows, matrix.columns, dtype, count_strips);
-  for (int row = 0; row < matrix.rows; ++row) packing.scales[row] = matrix.scales[row] / kLevelUnit;
-  return packing;
-}
-
 }  // namespace
 
 Codec choose_codec(std::span<const RowSummary> rows, int columns, DType dtype, Storage storage) {
@@ -165,10 +125,52 @@ std::optional<Quantization> rounding_of_choice(CodecChoice choice, int columns) 
   return rounding_of(std::get<Codec>(choice), columns);
 }
 
-Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
-                               Format format, const StripCounter& count_strips) {
-  const Codec codec{.values = value_code_of(quantization)};
-  return is_grouped(codec) ? plan_groups(codec, matrix, dtype) : plan_int8_rows(matrix, dtype, format, count_strips);
+Codec choose_grouped_codec(ValueCode values, CodecChoice choice, const std::function<bool()>& is_two_four) {
+  const Codec sparse{Mask::kTwoFour, values};
+  const auto* const storage = std::get_if<Storage>(&choice);
+  const bool allowed = storage != nullptr ? storage->format() != Format::kDense : std::get<Codec>(choice) == sparse;
+  return allowed && index_of(sparse) < kCodecs.size() && is_two_four() ? sparse : Codec{Mask::kDense, values};
+}
+
+Packing plan_grouped_packing(Codec codec, const QuantizedView& matrix, DType dtype) {
+  Packing packing{.codec = codec,
+                  .scales = std::vector<float>(round_up(matrix.rows, kTileRows)),
+                  .group_layout = {.mask = codec.mask},
+                  .references = std::vector<float>(matrix.rows)};
+  const int groups = matrix.groups();
+  std::atomic<bool> has_low_parts = false;
+  parallel_for(matrix.rows, [&](std::int64_t row) {
+    const std::span scales(matrix.scales + (row * groups), groups);
+    const float reference = packing.references[row] = reference_of(scales);
+    packing.scales[row] =
+        std::ldexp(reference, -top_exponent(matrix.type, dtype) - level_unit(matrix.type, dtype, static_cast<int>(row)));
+    const auto is_wide = [&](float scale) { return StoredScale(scale, reference, matrix.type, dtype).low != 0; };
+    if (!has_low_parts && std::ranges::any_of(scales, is_wide)) has_low_parts = true;
+  });
+
+  if (groups > 1 || matrix.type != LevelType::kFp8) {
+    packing.group_layout.fields = matrix.zero_points == nullptr ? GroupFields::kScales : GroupFields::kZeroPoints;
+    if (has_low_parts) packing.group_layout.fields = GroupFields::kLowParts;
+    packing.group_layout.records = groups == 1 ? 1 : kTileColumns / std::gcd(matrix.group_columns, kTileColumns);
+  }
+  packing.largest_tile = grouped_tile_bytes(matrix.type, packing.group_layout);
+  const int tiles = ceil_div(matrix.rows, kTileRows) * ceil_div(matrix.columns, kTileColumns);
+  for (std::uint32_t tile = 0; std::cmp_less_equal(tile, tiles); ++tile) {
+    packing.starts.push_back(tile * (packing.largest_tile / kTileAlignment));
+  }
+  return packing;
+}
+
+Packing plan_int8_packing(const QuantizedView& matrix, DType dtype, Format format, const StripCounter& count_strips) {
+  std::vector<RowSummary> rows(matrix.rows);
+  parallel_for(matrix.rows, [&](std::int64_t row) {
+    const std::span levels(matrix.levels + (row * matrix.columns), matrix.columns);
+    rows[row].nonzeros = matrix.columns - static_cast<int>(std::ranges::count(levels, kLevelBias));
+  });
+  const Storage storage(format == Format::kThreeLayer ? Format::kAuto : format, Values::kInt8);
+  Packing packing = plan_gpu_packing(storage, rows, matrix.columns, dtype, count_strips);
+  for (int row = 0; row < matrix.rows; ++row) packing.scales[row] = matrix.scales[row] / kLevelUnit;
+  return packing;
 }
 
 }  // namespace halfweight::format

@@ -62,10 +62,15 @@ class ScaleTooLarge : public InvalidArgument {
   using InvalidArgument::InvalidArgument;
 };
 
-/// A packing that keeps a quantized matrix's levels, whose groups are whole rows or multiples of `kGroupMultiple`.
-/// Only `ValueCode::kInt8` reads the levels here, calls `count_strips`, and has a choice of masks for `format` to make.
-/// Throws `ScaleTooLarge` if a scale is so large that sums would overflow.
-Packing plan_quantized_packing(const Quantization& quantization, const QuantizedView& matrix, DType dtype,
-                               Format format, const StripCounter& count_strips);
+/// The codec for levels of a grouped value code. It is 2:4 if such a codec exists, the choice allows it, and the levels
+/// are 2:4, which is asked last.
+Codec choose_grouped_codec(ValueCode values, CodecChoice choice, const std::function<bool()>& is_two_four);
+
+/// A packing that keeps a quantized matrix's levels, whose groups are whole rows or multiples of `kGroupMultiple`. It
+/// reads only the scales. Throws `ScaleTooLarge` if a scale is so large that sums would overflow.
+Packing plan_grouped_packing(Codec codec, const QuantizedView& matrix, DType dtype);
+
+/// A packing that keeps the levels of `ValueCode::kInt8`, with the mask that suits them and `format`.
+Packing plan_int8_packing(const QuantizedView& matrix, DType dtype, Format format, const StripCounter& count_strips);
 
 }  // namespace halfweight::format

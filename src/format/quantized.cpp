@@ -78,6 +78,8 @@ ValueCode value_code_of(const Quantization& quantization) {
       return ValueCode::kInt4;
     case LevelType::kFp8:
       return ValueCode::kFp8;
+    case LevelType::kFp4:
+      return ValueCode::kFp4;
     case LevelType::kInt8:
       break;
   }

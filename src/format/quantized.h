@@ -1,7 +1,8 @@
 // Quantized matrices as checkpoints describe them, and the round-to-nearest quantizer that host and device share.
 //
 // A *level* is a weight's stored number. A *group* is consecutive columns of one row, which share a scale and a zero
-// point. A weight is (level - zero point) * scale for the integer types, and e4m3(level) * scale for FP8.
+// point. A weight is (level - zero point) * scale for the integer types, and for FP8 and FP4 it is the
+// level's value as a float, times the scale.
 #pragma once
 
 #include <algorithm>
@@ -17,17 +18,24 @@
 
 namespace halfweight::format {
 
-/// `kFp8` is e4m3fn. Its two NaNs, 0x7F and 0xFF, must not occur.
-enum class LevelType : std::uint8_t { kInt4, kInt8, kFp8 };
+/// `kFp8` is e4m3fn. Its two NaNs, 0x7F and 0xFF, must not occur. `kFp4` is e2m1, as in MXFP4.
+enum class LevelType : std::uint8_t { kInt4, kInt8, kFp8, kFp4 };
 
 /// Kernels take groups of a multiple of this many columns, or of a whole row.
 inline constexpr int kGroupMultiple = 32;
 inline constexpr float kLargestFp8 = 448;
+inline constexpr float kLargestFp4 = 6;
 
-HALFWEIGHT_SHARED constexpr int bits_of(LevelType type) { return type == LevelType::kInt4 ? 4 : 8; }
-/// The zero point of a matrix that stores none. That of FP8 is the level of 0.0.
+HALFWEIGHT_SHARED constexpr int bits_of(LevelType type) {
+  return type == LevelType::kInt4 || type == LevelType::kFp4 ? 4 : 8;
+}
+HALFWEIGHT_SHARED constexpr bool is_float(LevelType type) { return type == LevelType::kFp8 || type == LevelType::kFp4; }
+/// The format and the largest value of a type that `is_float`.
+HALFWEIGHT_SHARED constexpr SmallFloat float_format(LevelType type) { return type == LevelType::kFp8 ? e4m3() : e2m1(); }
+HALFWEIGHT_SHARED constexpr float largest_of(LevelType type) { return type == LevelType::kFp8 ? +kLargestFp8 : +kLargestFp4; }
+/// The zero point of a matrix that stores none. That of a float type is the level of 0.0.
 HALFWEIGHT_SHARED constexpr std::uint8_t default_zero_point(LevelType type) {
-  return type == LevelType::kFp8 ? 0 : 1U << (bits_of(type) - 1);
+  return is_float(type) ? 0 : 1U << (bits_of(type) - 1);
 }
 
 struct Quantization {
@@ -45,7 +53,7 @@ struct Quantization {
 
 /// Row-major, with the columns in stored order. The scale of a tensor or a block is repeated for each of its rows.
 struct QuantizedRows {
-  /// One byte a weight: an unsigned level, or the e4m3 bits.
+  /// One byte a weight: an unsigned level, or the bits of a float.
   std::vector<std::uint8_t> levels;
   /// rows x groups. They are finite, and may be negative.
   std::vector<float> scales;
@@ -68,25 +76,30 @@ struct LevelGrid {
     LevelGrid grid{.type = type, .zero_point = default_zero_point(type)};
     if (lowest == highest) return grid;
     const auto steps = static_cast<float>((1 << bits_of(type)) - 1);
-    const float reach = type == LevelType::kFp8 ? kLargestFp8 : static_cast<float>(grid.zero_point);
+    const float reach = is_float(type) ? largest_of(type) : static_cast<float>(grid.zero_point);
     const float exact = has_zero_point ? (highest / steps) - (lowest / steps) : std::max(highest, -lowest) / reach;
     grid.scale = float_format(dtype).decode(std::max(float_format(dtype).encode(exact), 1U));
     if (has_zero_point) {
       grid.zero_point = LevelGrid{.type = type, .scale = grid.scale}.nearest(-lowest);
-    } else if (type != LevelType::kFp8 && highest > -lowest) {
+    } else if (!is_float(type) && highest > -lowest) {
       grid.scale = -grid.scale;
     }
     return grid;
   }
 
   [[nodiscard]] HALFWEIGHT_SHARED float value(std::uint8_t level) const {
-    return (type == LevelType::kFp8 ? e4m3().decode(level) : static_cast<float>(level - zero_point)) * scale;
+    return (is_float(type) ? float_format(type).decode(level) : static_cast<float>(level - zero_point)) * scale;
+  }
+
+  /// Whether the level stands for zero at any scale.
+  [[nodiscard]] HALFWEIGHT_SHARED bool is_zero(std::uint8_t level) const {
+    return level == zero_point || (is_float(type) && level == float_format(type).sign());
   }
 
   /// The level nearest to a finite weight. A zero stays a zero.
   [[nodiscard]] HALFWEIGHT_SHARED std::uint8_t nearest(float weight) const {
     const float steps = scale == 0 ? 0 : weight / scale;
-    if (type == LevelType::kFp8) return e4m3().encode(std::clamp(steps, -kLargestFp8, +kLargestFp8));
+    if (is_float(type)) return float_format(type).encode(std::clamp(steps, -largest_of(type), largest_of(type)));
     constexpr float kRounder = 0x1.8p23F;  // A sum with it has no fraction, so it is rounded with ties to even.
     const auto below = static_cast<float>(zero_point);
     const float within = std::clamp(steps, -below, static_cast<float>((1 << bits_of(type)) - 1) - below);
@@ -113,6 +126,19 @@ struct QuantizedView {
     const std::size_t index = (static_cast<std::size_t>(row) * groups()) + group;
     return {type, scales[index], zero_points == nullptr ? default_zero_point(type) : zero_points[index]};
   }
+  /// Bit i is set unless the level of column `first + i` is a zero or past the row's end. `first` is a multiple of 4.
+  [[nodiscard]] HALFWEIGHT_SHARED unsigned nonzeros_of_four(int row, int first) const {
+    const LevelGrid own = grid(row, first / group_columns);
+    unsigned mask = 0;
+    for (int i = 0; i < 4 && first + i < columns; ++i) mask |= own.is_zero(level(row, first + i)) ? 0 : 1U << i;
+    return mask;
+  }
+  /// Whether more than two of those four are non-zeros, so that the matrix is not 2:4.
+  [[nodiscard]] HALFWEIGHT_SHARED bool has_surplus(int row, int first) const {
+    const unsigned mask = nonzeros_of_four(row, first);
+    const unsigned after_first = mask & (mask - 1);
+    return (after_first & (after_first - 1)) != 0;
+  }
 };
 
 QuantizedView view_of(const Quantization& quantization, const QuantizedRows& rows, int columns);
@@ -123,11 +149,11 @@ HALFWEIGHT_SHARED inline LevelGrid quantize_group(LevelType type, bool has_zero_
   float lowest = 0;
   float highest = 0;
   for (int i = 0; i < count; ++i) {
-    const float weight = finite_to_float(weights[i], dtype);
+    const float weight = float_format(dtype).decode(weights[i]);
     lowest = std::min(lowest, weight), highest = std::max(highest, weight);
   }
   const LevelGrid grid = LevelGrid::covering(type, has_zero_point, lowest, highest, dtype);
-  for (int i = 0; i < count; ++i) levels[i] = grid.nearest(finite_to_float(weights[i], dtype));
+  for (int i = 0; i < count; ++i) levels[i] = grid.nearest(float_format(dtype).decode(weights[i]));
   return grid;
 }
 
@@ -137,7 +163,7 @@ QuantizedRows quantize(const Quantization& quantization, std::span<const std::ui
 /// Row-major, with the columns in the model's order.
 std::vector<float> dequantize(const Quantization& quantization, const QuantizedRows& rows, int columns);
 
-/// How a grouped codec rounds 16-bit weights at load, without zero points: FP8 with a scale for each row, and integers
+/// How a grouped codec rounds 16-bit weights at load, without zero points: FP8 with a scale for each row, and others
 /// in groups of 128, or of 64 or 32 where that does not divide `columns`. Nothing for any other codec.
 std::optional<Quantization> rounding_of(Codec codec, int columns);
 /// The same for `Values::kInt4` and `Values::kFp8`.
@@ -149,6 +175,7 @@ ValueCode value_code_of(const Quantization& quantization);
 /// The levels of a grouped value code.
 HALFWEIGHT_SHARED constexpr LevelType level_type_of(ValueCode code) {
   if (code == ValueCode::kInt4) return LevelType::kInt4;
+  if (code == ValueCode::kFp4) return LevelType::kFp4;
   return code == ValueCode::kFp8 ? LevelType::kFp8 : LevelType::kInt8;
 }
 

@@ -74,6 +74,7 @@ HALFWEIGHT_SHARED inline float row_scale(ValueCode code, const RowSummary& row, 
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       break;
   }
   return 1;

@@ -37,20 +37,21 @@ struct SmallFloat {
 
   [[nodiscard]] HALFWEIGHT_SHARED constexpr float round(float value) const { return decode(encode(value)); }
 
- private:
   [[nodiscard]] HALFWEIGHT_SHARED constexpr std::uint32_t sign() const { return 1U << (exponent_bits + mantissa_bits); }
+  [[nodiscard]] HALFWEIGHT_SHARED constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+
+ private:
   /// How many more mantissa bits a float32 has.
   [[nodiscard]] HALFWEIGHT_SHARED constexpr unsigned dropped() const { return 23 - mantissa_bits; }
   /// The difference of the two exponent biases, in the place of a float32's exponent.
-  [[nodiscard]] HALFWEIGHT_SHARED constexpr std::uint32_t rebias() const {
-    return (128 - (1U << (exponent_bits - 1))) << 23U;
-  }
+  [[nodiscard]] HALFWEIGHT_SHARED constexpr std::uint32_t rebias() const { return (127U - bias()) << 23U; }
   /// The bits of the float32 whose last place is worth this format's smallest subnormal.
   [[nodiscard]] HALFWEIGHT_SHARED constexpr std::uint32_t subnormal_base() const {
     return rebias() + ((dropped() + 1) << 23U);
   }
 };
 
+HALFWEIGHT_SHARED constexpr SmallFloat e2m1() { return {.exponent_bits = 2, .mantissa_bits = 1}; }
 HALFWEIGHT_SHARED constexpr SmallFloat e4m3() { return {.exponent_bits = 4, .mantissa_bits = 3}; }
 HALFWEIGHT_SHARED constexpr SmallFloat float_format(DType dtype) {
   return dtype == DType::kBFloat16 ? SmallFloat{8, 7} : SmallFloat{5, 10};

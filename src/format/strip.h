@@ -69,6 +69,7 @@ HALFWEIGHT_SHARED inline int high_plane_bytes(ValueCode code, int first_half, in
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       break;
   }
   return 0;

@@ -15,6 +15,7 @@
 // A 2:4 tile is the same with no moves and no outliers.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "format/tile.h"
@@ -58,6 +59,20 @@ HALFWEIGHT_SHARED constexpr int slot_metadata_lane(int lane, int place) {
 }
 HALFWEIGHT_SHARED constexpr int slot_metadata_bit(int lane, int place) {
   return metadata_bit(slot_row(lane, place), group_column(lane, place)) + (place % 2 * 2);
+}
+
+/// The index of the lowest set bit.
+HALFWEIGHT_SHARED inline int lowest_bit(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return std::countr_zero(bits);
+#endif
+}
+
+/// The metadata of a group whose slots are the two lowest positions in `mask`.
+HALFWEIGHT_SHARED inline unsigned metadata_of_lowest(unsigned mask) {
+  return lowest_bit(mask) | (lowest_bit(mask & (mask - 1)) << 2U);
 }
 
 /// The second operand's metadata, for eight groups. Positions (0, 1) and (2, 3) differ in the bits 0xA. Every other

@@ -11,15 +11,6 @@
 
 namespace halfweight::format::encoding {
 
-/// The index of the lowest set bit.
-HALFWEIGHT_SHARED inline int lowest_bit(std::uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __ffs(static_cast<int>(bits)) - 1;
-#else
-  return std::countr_zero(bits);
-#endif
-}
-
 /// A set of a strip's slots. `take` removes and returns them in the order of their numbers.
 class SlotSet {
  public:
@@ -70,7 +61,7 @@ class Arranger {
         return {.metadata = metadata, .holders = holder_};
       }
       case 2:
-        return {.metadata = nibble(lowest_bit(mask), lowest_bit(mask & (mask - 1)))};
+        return {.metadata = metadata_of_lowest(mask)};
       case 3: {
         const unsigned metadata = complement(with_neighbour(lowest_bit(~mask), home_)) & 0xFU;
         return {.metadata = metadata, .homes = home_};

@@ -42,10 +42,11 @@ std::int64_t cpu_bytes_of(const PlannedMatrix& planned, const WeightSummary& sum
   return same_tiles ? summary.bytes : bytes_on_cpu(planned, summary.nonzeros, dtype);
 }
 
-/// The memory that `survey_of` needs. Quantized weights are also held as levels and as float32.
+/// The memory that `survey_of` needs. Quantized weights are also held as levels, with up to five bytes for each group.
 std::int64_t survey_bytes(const PlannedMatrix& planned) {
   const bool has_levels = planned.quantization || format::rounding_of(planned.storage.values(), planned.columns);
-  return planned.weights() * (kHalfBytes + (has_levels ? 1 + std::int64_t{sizeof(float)} : 0));
+  const std::int64_t level_bytes = planned.weights() + (5 * planned.weights() / format::kGroupMultiple);
+  return (planned.weights() * kHalfBytes) + (has_levels ? level_bytes : 0);
 }
 
 format::Survey survey_of(const Model& model, const PlannedMatrix& planned, Half* buffer) {

@@ -90,6 +90,7 @@ void read_panel_row(const MatrixView& matrix, std::int64_t row, float* out) {
       return read_row<std::int8_t>(matrix, row, out,
                                    [&](std::int8_t level) { return format::dequantize(level, matrix.scales[row]); });
     case ValueCode::kInt4:
+    case ValueCode::kFp4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
       return read_grouped_row(matrix, row, out);

@@ -20,8 +20,8 @@ class RoundTrip : public testing::TestWithParam<Coding> {
 
 TEST_P(RoundTrip, EveryMaskAndShape) {
   for (const Sample& sample : ordinary_samples(GetParam().dtype)) {
-    if (GetParam().codec == named("two-four")) {
-      EXPECT_EQ(check(suited_to(named("two-four"), sample)).codec, named("two-four")) << sample.name;
+    if (GetParam().codec.mask == format::Mask::kTwoFour) {
+      EXPECT_EQ(check(suited_to(GetParam().codec, sample)).codec, GetParam().codec) << sample.name;
     } else {
       check(sample);
     }
@@ -31,7 +31,10 @@ TEST_P(RoundTrip, EveryMaskAndShape) {
 TEST_P(RoundTrip, ExtremeValues) {
   const std::vector<Sample> samples = extreme_samples(GetParam());
   const format::Packing scattered = check(samples.front());
-  EXPECT_EQ(scattered.codec, has_slots(GetParam().codec) ? named("three-layer") : GetParam().codec);
+  // These samples are not 2:4.
+  const format::Codec asked = GetParam().codec;
+  const format::Codec kept = is_grouped(asked) ? format::Codec{.values = asked.values} : asked;
+  EXPECT_EQ(scattered.codec, has_slots(asked) ? named("three-layer") : kept);
   EXPECT_EQ(scattered.outliers > 0, is_12_bit(GetParam().codec) || has_slots(GetParam().codec));
   EXPECT_FALSE(is_12_bit(check(samples.back()).codec));
 }
@@ -118,6 +121,15 @@ TEST(Choice, Int8TakesFiveOrEightBits) {
     EXPECT_EQ(survey_of(1, dtype, {Format::kBitmap, Values::kInt8}).codec, "bitmap8");
     EXPECT_EQ(survey_of(2, dtype, {Format::kDense, Values::kInt8}).codec, "dense8");
   }
+}
+
+TEST(Choice, Int4TakesThreeBitsIfItIsTwoFour) {
+  const format::Survey pruned = survey_of(2, DType::kBFloat16, {Format::kAuto, Values::kInt4});
+  EXPECT_EQ(pruned.codec, "two-four-int4");
+  EXPECT_NEAR(8.0 * static_cast<double>(pruned.bytes) / (256 * 1024), 3.16, 0.01);
+  EXPECT_EQ(survey_of(2, DType::kBFloat16, {Format::kDense, Values::kInt4}).codec, "int4");
+  EXPECT_EQ(survey_of(1, DType::kBFloat16, {Format::kAuto, Values::kInt4}).codec, "int4");
+  EXPECT_EQ(survey_of(2, DType::kBFloat16, {Format::kAuto, Values::kFp8}).codec, "fp8");
 }
 
 TEST(Choice, EmptyRowsCostNoOutliers) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -28,7 +29,7 @@ inline std::vector<QuantizedKind> every_kind(format::LevelType type) {
   for (const int group_size : {0, 32, 64, 96, 128, 256}) {
     for (const bool wide : {false, true}) {
       kinds.push_back({type, group_size, false, wide});
-      if (type != format::LevelType::kFp8) kinds.push_back({type, group_size, true, wide});
+      if (!is_float(type)) kinds.push_back({type, group_size, true, wide});
     }
   }
   return kinds;
@@ -80,6 +81,12 @@ inline QuantizedSample quantized_sample(const QuantizedKind& kind, int rows, int
     }
   }
   return sample;
+}
+
+/// A 2:4 mask whose four columns have two non-zeros in every arrangement, and often fewer.
+inline double two_of_four(std::int64_t row, std::int64_t column) {
+  constexpr std::array kPairs{0x3U, 0x5U, 0x6U, 0x9U, 0xAU, 0xCU};
+  return ((kPairs[(row + (column / 4 * (row + 1))) % 6] >> (column % 4)) & 1U) != 0 ? 0.8 : 0;
 }
 
 /// How far a weight may be from `exact` after one rounding to `dtype`. A wide scale adds its own small error.

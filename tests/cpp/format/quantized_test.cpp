@@ -11,7 +11,7 @@ namespace {
 
 using format::LevelType;
 
-constexpr std::array kLevelTypes{LevelType::kInt4, LevelType::kInt8, LevelType::kFp8};
+constexpr std::array kLevelTypes{LevelType::kInt4, LevelType::kInt8, LevelType::kFp8, LevelType::kFp4};
 constexpr std::array kHalfTypes{DType::kBFloat16, DType::kFloat16};
 
 TEST(SmallFloat, AgreesWithTheHostsConversions) {
@@ -37,6 +37,13 @@ TEST(SmallFloat, HasTheValuesOfE4m3) {
   EXPECT_EQ(format::e4m3().round(19), 20);
 }
 
+TEST(SmallFloat, HasTheValuesOfE2m1) {
+  for (unsigned bits = 0; const float value : {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F}) {
+    EXPECT_EQ(format::e2m1().decode(bits + 8), -value);
+    EXPECT_EQ(format::e2m1().encode(value), bits++);
+  }
+}
+
 TEST(GroupQuantizer, TakesTheNearestLevelAndKeepsZeros) {
   for (const DType dtype : kHalfTypes) {
     const Sample sample = random_sample(9, 200, dtype, uniform(0.7));
@@ -51,9 +58,10 @@ TEST(GroupQuantizer, TakesTheNearestLevelAndKeepsZeros) {
           const double weight = to_float(sample.weights[i], dtype);
           const double error = std::abs(grid.value(rows.levels[i]) - weight);
           ASSERT_EQ(to_float(to_half(grid.scale, dtype), dtype), grid.scale);
-          // FP8 keeps four bits of a weight. An integer grid may end a step short of the group's range.
+          // FP8 keeps four bits of a weight and FP4 two. An integer grid may end a step short of the group's range.
+          const double share = type == LevelType::kFp4 ? 4 : 16;
           const double step = std::abs(grid.scale) * (type == LevelType::kFp8 ? 0x1p-9 : 1.01);
-          ASSERT_LE(error, weight == 0 ? 0 : step + (std::abs(weight) / (type == LevelType::kFp8 ? 16 : 100))) << i;
+          ASSERT_LE(error, weight == 0 ? 0 : step + (std::abs(weight) / (is_float(type) ? share : 100))) << i;
           for (const int other : {rows.levels[i] - 1, rows.levels[i] + 1}) {
             if (other < 0 || other >= 1 << bits_of(type) || (type == LevelType::kFp8 && other % 128 == 127)) continue;
             ASSERT_LE(error, std::abs(grid.value(other) - weight) * 1.001) << i;
@@ -97,6 +105,30 @@ TEST(GroupedTiles, DecodeToTheCheckpointsWeights) {
   }
 }
 
+TEST(GroupedTiles, HoldTwoFourInt4WithTheWeightsOfDenseInt4) {
+  for (const DType dtype : kHalfTypes) {
+    for (const QuantizedKind& kind : every_kind(LevelType::kInt4)) {
+      QuantizedSample sample = quantized_sample(kind, 70, 301, dtype, two_of_four);
+      const auto packed = [&](Format format) { return pack(sample.quantization, sample.stored, 301, dtype, format); };
+      ASSERT_EQ(packed(Format::kAuto).packing.codec, named("two-four-int4")) << sample.name;
+      EXPECT_TRUE(decode(packed(Format::kAuto)) == decode(packed(Format::kDense))) << sample.name;
+      // Of four different levels, at most one is the zero point.
+      std::iota(sample.stored.levels.end() - 5, sample.stored.levels.end() - 1, 0);
+      EXPECT_EQ(packed(Format::kAuto).packing.codec, named("int4")) << sample.name;
+    }
+  }
+}
+
+TEST(Survey, CountsTheNonZerosOfLevels) {
+  for (const LevelType type : kLevelTypes) {
+    for (const QuantizedKind& kind : every_kind(type)) {
+      const QuantizedSample sample = quantized_sample(kind, 20, 300, DType::kBFloat16, uniform(0.7));
+      EXPECT_EQ(survey(sample.quantization, sample.stored, 300, DType::kBFloat16, Format::kAuto).nonzeros,
+                (20 * 300) - std::ranges::count(sample.weights(), 0.0F)) << sample.name;
+    }
+  }
+}
+
 TEST(GroupedTiles, StoreOnlyTheFieldsThatTheMatrixNeeds) {
   const auto bits = [](const QuantizedKind& kind) {
     const QuantizedSample sample = quantized_sample(kind, 64, 256, DType::kBFloat16);
@@ -104,6 +136,7 @@ TEST(GroupedTiles, StoreOnlyTheFieldsThatTheMatrixNeeds) {
   };
   EXPECT_EQ(bits({LevelType::kInt4, 128}), 4.125);
   EXPECT_EQ(bits({LevelType::kInt4, 32}), 4.5);
+  EXPECT_EQ(bits({LevelType::kFp4, 32}), 4.5);
   EXPECT_EQ(bits({LevelType::kInt4, 128, true}), 4.1875);
   EXPECT_EQ(bits({LevelType::kInt4, 128, true, true}), 4.3125);
   EXPECT_EQ(bits({LevelType::kFp8, 0, false, true}), 8);

@@ -32,6 +32,7 @@ inline Half bitmap_value(ValueCode code, const std::uint8_t* tile, const StripHe
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       break;
   }
   return join(low, tile[at]);
@@ -49,6 +50,7 @@ inline Half dense_value(ValueCode code, const std::uint8_t* tile, int strip, int
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       break;
   }
   return read<Half>(tile, dense16_at(strip, step, lane) + (2 * element));
@@ -149,21 +151,24 @@ struct HostMachine {
 };
 
 /// Runs the very decoder of the GPU's kernels.
-template <LevelType L, DType T>
+template <LevelType L, DType T, Mask M>
 Strip decode_groups(const std::uint8_t* tile, GroupLayout layout, int strip) {
-  using Decoding = GroupedDecoding<L, T, HostMachine<T>>;
+  using Decoding = GroupedDecoding<L, T, HostMachine<T>, M>;
   HostMachine<T>::tile = tile;
   Strip weights{};
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int word = 0; word < kWords; ++word) {
       typename Decoding::Word pairs;
       Decoding(0, strip, lane, layout).decode(word, pairs);
-      for (int place = 0; place < kPlaces; ++place) {
-        const int step = place / kElements;
+      constexpr int kWordPlaces = sizeof pairs / sizeof(Half);
+      for (int i = 0, place = word * kWordPlaces; i < kWordPlaces; ++i, ++place) {
         const int element = place % kElements;
-        weights[element_row(lane, element)]
-               [(((word * kStepsPerWord) + step) * kStepSize) + element_column(lane, element)] =
-                   pairs[step][element / 2] >> (element % 2 * 16);
+        int column = (place / kElements * kStepSize) + element_column(lane, element);
+        if constexpr (M == Mask::kTwoFour) {
+          const std::uint32_t metadata = Decoding(0, strip, slot_metadata_lane(lane, place), layout).metadata(word);
+          column = group_column(lane, place) + static_cast<int>((metadata >> slot_metadata_bit(lane, place)) % kGroupSize);
+        }
+        weights[element_row(lane, element)][column] = pairs[i / kElements][element / 2] >> (element % 2 * 16);
       }
     }
   }
@@ -178,8 +183,8 @@ inline Strip decode_strip(const HostMatrix& matrix, const std::uint8_t* tile, in
   for_each_codec([&]<Codec C>() {
     if constexpr (is_grouped(C)) {
       constexpr LevelType kType = level_type_of(C.values);
-      const auto decode = matrix.dtype == DType::kBFloat16 ? decode_groups<kType, DType::kBFloat16>
-                                                           : decode_groups<kType, DType::kFloat16>;
+      const auto decode = matrix.dtype == DType::kBFloat16 ? decode_groups<kType, DType::kBFloat16, C.mask>
+                                                           : decode_groups<kType, DType::kFloat16, C.mask>;
       if (codec == C) weights = decode(tile, matrix.packing.group_layout, strip);
     }
   });
@@ -196,6 +201,7 @@ inline float weight_of(const HostMatrix& matrix, int row, Half decoded) {
     case ValueCode::kInt4:
     case ValueCode::kFp8:
     case ValueCode::kGroupedInt8:
+    case ValueCode::kFp4:
       return to_float(decoded, matrix.dtype) * packing.scales[row];
     case ValueCode::kBits16:
       break;

@@ -94,10 +94,10 @@ inline Sample random_sample(int rows, int columns, DType dtype, const Density& d
   return sample;
 }
 
-/// Prunes a sample until it keeps a codec with slots on the GPU. Three-layer tiles then just fit a stage.
+/// Prunes a sample until it keeps a 2:4 or three-layer codec on the GPU. Three-layer tiles then just fit a stage.
 inline Sample suited_to(format::Codec codec, Sample sample) {
-  if (!has_slots(codec)) return sample;
-  const auto [width, most] = codec == named("two-four") ? std::pair{4, 2} : std::pair{128, 92};
+  if (codec.mask != format::Mask::kTwoFour && !has_slots(codec)) return sample;
+  const auto [width, most] = codec.mask == format::Mask::kTwoFour ? std::pair{4, 2} : std::pair{128, 92};
   for (int row = 0; row < sample.rows; ++row) {
     for (int first = 0; first < sample.columns; first += width) {
       int kept = 0;

@@ -205,7 +205,8 @@ TEST_P(GpuGemm, PacksLikeTheHostAndExpandsBitForBit) {
 TEST_P(GpuGemm, ChoosesTheCodecThatASurveyPredicts) {
   const format::Codec codec = GetParam().codec;
   const Format sparse = has_slots(codec) ? Format::kThreeLayer : Format::kBitmap;
-  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : Format::kDense, traits_of(codec.values).option);
+  const Format dense = is_grouped(codec) && codec.mask == format::Mask::kTwoFour ? Format::kAuto : Format::kDense;
+  const Storage family(has_slots(codec) || is_bitmap(codec) ? sparse : dense, traits_of(codec.values).option);
   for (const auto& [name, density] : every_mask()) {
     const Sample sample = random_sample(136, 302, dtype(), density);
     const gpu::PackedMatrix matrix = pack(sample, family);
@@ -340,7 +341,8 @@ class GpuQuantizedGemm : public GpuGemm {
 
 TEST_P(GpuQuantizedGemm, MultipliesEveryKindOfCheckpoint) {
   for (const QuantizedKind& kind : every_kind(type())) {
-    check(quantized_sample(kind, 72, 420, dtype()), {1, 13, 30, 60, 140, 150}, 140);
+    const Density density = GetParam().codec.mask == format::Mask::kTwoFour ? Density(two_of_four) : uniform(1);
+    check(quantized_sample(kind, 72, 420, dtype(), density), {1, 13, 30, 60, 140, 150}, 140);
   }
 }
 

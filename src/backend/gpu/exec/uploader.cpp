@@ -96,6 +96,19 @@ const QuantizedRows& Uploader::quantized(const PlannedMatrix& planned, RowOrder 
   return placed_;
 }
 
+PackedMatrix Uploader::packed(const PlannedMatrix& planned, RowOrder order) {
+  if (planned.quantization) {
+    return pack(*planned.quantization, quantized(planned, order), planned.columns, dtype_, planned.storage.format(), stream_);
+  }
+  const std::size_t values = static_cast<std::size_t>(padded_rows(planned)) * planned.columns;
+  if (unpacked_.size() < values) {
+    unpacked_ = {};
+    unpacked_ = DeviceBuffer<Half>(values);
+  }
+  matrix(planned, unpacked_.data(), planned.columns, order);
+  return pack(unpacked_.data(), padded_rows(planned), planned.columns, dtype_, planned.storage, stream_);
+}
+
 DeviceBuffer<Half> Uploader::table(const PlannedMatrix& planned) {
   DeviceBuffer<Half> values(static_cast<std::size_t>(padded_rows(planned)) * pitch_of(planned.columns));
   matrix(planned, values.data(), pitch_of(planned.columns));

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "backend/gpu/runtime/context.h"
+#include "backend/gpu/kernels/gemm/packed_matrix.h"
 #include "model/plan.h"
 
 namespace halfweight::gpu {
@@ -28,6 +28,8 @@ class Uploader : Immovable {
   void matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
   /// The `padded_rows(planned)` rows of a matrix that has a `quantization`, on the host. They last until the next call.
   const QuantizedRows& quantized(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked);
+  /// Uploads a matrix and packs it, in the codec that its `storage` or its `quantization` calls for.
+  PackedMatrix packed(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked);
   /// Uploads a table as [row][pitch].
   [[nodiscard]] DeviceBuffer<Half> table(const PlannedMatrix& planned);
   /// Uploads a bias with a value for each padded row. The result is empty if the matrix has none.
@@ -51,6 +53,8 @@ class Uploader : Immovable {
   /// A quantized matrix as it is read, and with its rows in place. Reusing their memory saves page faults.
   QuantizedRows read_;
   QuantizedRows placed_;
+  /// A matrix on the GPU before it is packed. It grows as needed.
+  DeviceBuffer<Half> unpacked_;
 };
 
 }  // namespace halfweight::gpu

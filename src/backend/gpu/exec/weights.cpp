@@ -1,7 +1,6 @@
 #include "backend/gpu/exec/weights.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "backend/gpu/exec/uploader.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
@@ -12,28 +11,12 @@ namespace {
 
 std::int64_t values_of(const PlannedMatrix& planned) { return std::int64_t{padded_rows(planned)} * planned.columns; }
 
-/// `unpacked` is scratch memory, which grows as needed.
-PackedMatrix pack_planned(const PlannedMatrix& planned, RowOrder order, DType dtype, Uploader& uploader,
-                          DeviceBuffer<Half>& unpacked, Stream stream) {
-  if (planned.quantization) {
-    return pack(*planned.quantization, uploader.quantized(planned, order), planned.columns, dtype,
-                planned.storage.format(), stream);
-  }
-  if (std::cmp_less(unpacked.size(), values_of(planned))) {
-    unpacked = {};
-    unpacked = DeviceBuffer<Half>(values_of(planned));
-  }
-  uploader.matrix(planned, unpacked.data(), planned.columns, order);
-  return pack(unpacked.data(), padded_rows(planned), planned.columns, dtype, planned.storage, stream);
-}
-
-LoadedMatrix load_matrix(const PlannedMatrix& planned, DType dtype, Uploader& uploader, DeviceBuffer<Half>& unpacked,
-                         Stream stream) {
+LoadedMatrix load_matrix(const PlannedMatrix& planned, Uploader& uploader) {
   if (planned.is_table()) return {.table = uploader.table(planned)};
   const bool gates = planned.role == MatrixRole::kGateUp || planned.role == MatrixRole::kExpertsGateUp;
   const RowOrder order = gates ? RowOrder::kGated : RowOrder::kStacked;
   try {
-    return {.packed = pack_planned(planned, order, dtype, uploader, unpacked, stream),
+    return {.packed = uploader.packed(planned, order),
             .bias = uploader.bias(planned, order)};
   } catch (const format::ScaleTooLarge& error) {
     throw InvalidArgument(text("in ", planned.name, ", ", error.what()));
@@ -70,7 +53,6 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
   for (const PlannedMatrix& planned : plan.matrices) total += values_of(planned);
   const std::int64_t free_bytes = stream.context->free_bytes();
   Weights weights;
-  DeviceBuffer<Half> unpacked;
   Uploader uploader(tensors, plan.dtype, stream);
   try {
     for (const Rope& rope : plan.ropes) weights.rope_frequencies.push_back(upload(rope.frequencies, stream));
@@ -78,7 +60,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, const Progre
       weights.norms.push_back({uploader.vector(norm.read_weight(tensors)), uploader.vector(norm.bias)});
     for (const Block& block : plan.blocks) weights.sinks.push_back(uploader.vector(block.attention.sinks));
     for (std::int64_t done = 0; const PlannedMatrix& planned : plan.matrices) {
-      weights.matrices.push_back(load_matrix(planned, plan.dtype, uploader, unpacked, stream));
+      weights.matrices.push_back(load_matrix(planned, uploader));
       if (planned.fp8_activations) weights.matrices.back().fp8 = Fp8Matrix::of(weights.matrices.back().packed, stream);
       done += values_of(planned);
       if (progress) progress("Loading weights", done, total);

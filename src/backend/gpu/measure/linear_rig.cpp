@@ -8,6 +8,21 @@
 #include "backend/gpu/measure/workload.h"
 
 namespace halfweight::gpu {
+namespace {
+
+template <typename T>
+DeviceBuffer<T> clone(const DeviceBuffer<T>& original, Stream stream) {
+  DeviceBuffer<T> buffer(original.size());
+  copy(buffer.data(), original.data(), original.size(), stream);
+  return buffer;
+}
+
+PackedMatrix clone(const PackedMatrix& original, Stream stream) {
+  const auto& [rows, columns, dtype, codec, layout, largest_tile, outliers, tiles, starts, scales, order] = original;
+  return {rows, columns, dtype, codec, layout, largest_tile, outliers, clone(tiles, stream), clone(starts, stream), clone(scales, stream), clone(order, stream)};
+}
+
+}  // namespace
 
 Tuning only(Path path, const MatrixShape& matrix) {
   const Crossovers crossovers{.gemv_tokens = path == Path::kGemv ? kMaxGemvTokens : 0,
@@ -29,20 +44,8 @@ LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, 
       stream_(stream),
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
       out_(static_cast<std::size_t>(max_tokens) * padded_rows(planned)) {
-  const int rows = padded_rows(planned);
-  const auto pack_copies = [&](const auto&... arguments) {
-    while (copies_.empty() || std::ssize(copies_) < copies_of(matrix().bytes())) {
-      copies_.push_back(pack(arguments..., stream));
-    }
-  };
-  Uploader uploader(tensors, dtype, stream);
-  if (planned.quantization) {
-    pack_copies(*planned.quantization, uploader.quantized(planned), planned.columns, dtype, planned.storage.format());
-  } else {
-    const DeviceBuffer<Half> dense(static_cast<std::size_t>(rows) * planned.columns);
-    uploader.matrix(planned, dense.data(), planned.columns);
-    pack_copies(dense.data(), rows, planned.columns, dtype, planned.storage);
-  }
+  copies_.push_back(Uploader(tensors, dtype, stream).packed(planned));
+  while (std::ssize(copies_) < copies_of(matrix().bytes())) copies_.push_back(clone(matrix(), stream));
   fill_randomly(x_, dtype, stream);
 }
 

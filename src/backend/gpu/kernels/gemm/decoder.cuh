@@ -18,8 +18,20 @@ struct Decoding {
   static constexpr bool kHasRowScales = has_row_scales(kCodec);
   using Decoder =
       std::conditional_t<has_slots(kCodec), SlotDecoder<M, V>,
-                         std::conditional_t<is_grouped(kCodec), GroupedDecoder<V, T>, WordDecoder<M, V, T>>>;
+                         std::conditional_t<is_grouped(kCodec), GroupedDecoder<M, V, T>, WordDecoder<M, V, T>>>;
 };
+
+/// Calls `visit(pair, half)` for each register of a decoded word. Its two weights are of row lane / 4 + 8 * half.
+template <int Steps, typename Visit>
+__device__ __forceinline__ void for_each_register(Fragment (&steps)[Steps], const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < 4 * Steps; ++i) visit(steps[i / 4][i % 4], i % 2);
+}
+
+template <typename Visit>
+__device__ __forceinline__ void for_each_register(SparseWord<1>& a, const Visit& visit) {
+  for_each_register(a.slots[0], visit);
+}
 
 inline constexpr int kTileThreads = format::kStrips * kWarpSize;
 

@@ -138,9 +138,7 @@ __global__ void __launch_bounds__(kTileThreads) expand(const Arguments args) {
     typename Decoder::Word a;
     decoder.decode(word, a);
     if constexpr (K::kHasRowScales) {
-#pragma unroll
-      for (int i = 0; i < 4 * format::kStepsPerWord; ++i)
-        a[i / 4][i % 4] = scale_pair<K::kType>(a[i / 4][i % 4], scales[i % 2]);
+      for_each_register(a, [&](u32& pair, int half) { pair = scale_pair<K::kType>(pair, scales[half]); });
     }
     store_word(a, word, plain + strip_row);
   }

@@ -10,7 +10,7 @@ namespace halfweight::gpu {
 
 /// Whether a codec's tiles are so small that four of them should share each copy of x for as long as registers allow.
 constexpr bool has_small_tiles(format::Codec codec) {
-  return is_bitmap(codec) || codec.values == format::ValueCode::kInt4;
+  return is_bitmap(codec) || traits_of(codec.values).bits == 4;
 }
 
 /// What one block of the flat kernel accumulates at once.
@@ -24,7 +24,7 @@ struct FlatTile {
 
   /// Whether two chunks' blocks pair up to share each copy of a tile. Sparse tensor cores would otherwise outrun L2.
   [[nodiscard]] constexpr bool pairs(format::Codec codec) const {
-    return codec.mask == format::Mask::kTwoFour && groups == 4 && tokens > 64;
+    return codec == format::Codec{.mask = format::Mask::kTwoFour} && groups == 4 && tokens > 64;
   }
 
   [[nodiscard]] constexpr bool makes(const StreamK& schedule) const {

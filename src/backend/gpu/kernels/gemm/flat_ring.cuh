@@ -54,9 +54,9 @@ struct Config : D {
   static constexpr bool kWide = kTokens * kGroups > 256;
   static constexpr bool kLooksAhead = kOnHopper && looks_ahead(D::kCodec, Tile, Persistent);
   /// A warp decodes both words before it multiplies, so that its warpgroup waits for the tensor cores once an item. For
-  /// a bitmap that gains only in this one tile. int4 has the least time for an item, and the registers to spare.
+  /// a bitmap that gains only in this one tile. 4-bit levels have the least time for an item, and registers to spare.
   static constexpr bool kWaitsOnce = (kLooksAhead && kTokens == 64 && kGroups == 4) ||
-                                     (kOnHopper && D::kCodec.values == format::ValueCode::kInt4 && kTokens <= 64);
+                                     (kOnHopper && traits_of(D::kCodec.values).bits == 4 && kTokens <= 64);
   /// Whether a warp decodes the next word while the tensor cores multiply. The ring then has few stages, so a stage's
   /// second box of x has barriers of its own, and the rest of the stage is refilled half an item sooner.
   static constexpr bool kOverlaps = kTokens > 64 && kGroups == 2;

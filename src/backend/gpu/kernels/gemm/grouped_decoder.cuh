@@ -1,7 +1,10 @@
 // The decoder of the grouped codecs: format/grouped_decoding.h, with the GPU's instructions. One warp runs it.
 #pragma once
 
-#include "backend/gpu/kernels/common/primitives.cuh"
+#include <type_traits>
+
+#include "backend/gpu/kernels/gemm/slot_decoder.cuh"
+#include "backend/gpu/kernels/gemm/word_decoder.cuh"
 #include "format/grouped_decoding.h"
 
 namespace halfweight::gpu {
@@ -18,13 +21,27 @@ struct GroupedInstructions {
   static __device__ u32 fma(u32 a, u32 b, u32 c) { return fma_pair<T>(a, b, c); }
 };
 
-template <format::ValueCode V, DType T>
-struct GroupedDecoder : format::GroupedDecoding<format::level_type_of(V), T, GroupedInstructions<T>> {
+template <format::Mask M, format::ValueCode V, DType T>
+class GroupedDecoder {
+ public:
+  using Word = std::conditional_t<M == format::Mask::kTwoFour, SparseWord<1>, DenseWord>;
   static constexpr int kScratchBytes = 0;
   static __device__ u32 prepare(u32 scratch) { return scratch; }
 
   __device__ __forceinline__ GroupedDecoder(u32 tile, int strip, u32 /*scratch*/, format::GroupLayout layout)
-      : GroupedDecoder::GroupedDecoding(tile, strip, lane_index(), layout) {}
+      : decoding_(tile, strip, lane_index(), layout) {}
+
+  __device__ __forceinline__ void decode(int word, Word& a) const {
+    if constexpr (M == format::Mask::kTwoFour) {
+      a.metadata[0] = decoding_.metadata(word);
+      decoding_.decode(word, a.slots[0]);
+    } else {
+      decoding_.decode(word, a);
+    }
+  }
+
+ private:
+  format::GroupedDecoding<format::level_type_of(V), T, GroupedInstructions<T>, M> decoding_;
 };
 
 }  // namespace halfweight::gpu

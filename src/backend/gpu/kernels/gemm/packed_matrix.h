@@ -71,7 +71,7 @@ struct PackedMatrix {
 
 /// Packs a row-major matrix that lies on the GPU, and waits for the result.
 PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, format::CodecChoice choice, Stream stream);
-/// The same for a quantized matrix that lies on the host. It keeps its levels; see `format::plan_quantized_packing`.
+/// The same for a quantized matrix that lies on the host. It keeps its levels.
 PackedMatrix pack(const format::Quantization& quantization, const format::QuantizedRows& rows, int columns, DType dtype,
                   Format format, Stream stream);
 

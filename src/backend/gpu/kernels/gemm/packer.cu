@@ -1,7 +1,7 @@
 // Runs the encoders of src/format on the GPU. A block summarizes a row or encodes a grouped codec's tile, and a thread
 // quantizes a group or encodes a strip of any other codec.
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
-#include "format/packing.h"
+#include "format/host_packer.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -54,6 +54,15 @@ __global__ void quantize_groups(const Half* weights, const format::QuantizedView
   const std::size_t first = (row * shape.columns) + column;
   const int count = min(shape.group_columns, shape.columns - column);
   scales[index] = format::quantize_group(shape.type, false, weights + first, count, dtype, levels + first).scale;
+}
+
+/// A block takes a row, and marks it if it is not 2:4.
+__global__ void find_surplus(const format::QuantizedView matrix, std::uint8_t* marks) {
+  for (int i = static_cast<int>(threadIdx.x) * format::kGroupSize; i < matrix.columns; i += kRowThreads * format::kGroupSize) {
+    if (!matrix.has_surplus(static_cast<int>(blockIdx.x), i)) continue;
+    marks[blockIdx.x] = 1;
+    return;
+  }
 }
 
 __global__ void encode_grouped_tiles(const format::GroupedSource source, std::uint8_t* tiles) {
@@ -125,7 +134,7 @@ PackedMatrix encode_groups(const format::Packing& packing, const format::Quantiz
 }
 
 PackedMatrix round_and_pack(const Half* weights, int rows, int columns, DType dtype,
-                            const format::Quantization& rounding, Stream stream) {
+                            const format::Quantization& rounding, format::CodecChoice choice, Stream stream) {
   const DeviceBuffer<std::uint8_t> levels(static_cast<std::size_t>(rows) * columns);
   const DeviceBuffer<float> scales(static_cast<std::size_t>(rows) * rounding.groups(columns));
   const format::QuantizedView on_gpu{.type = rounding.type,
@@ -137,18 +146,21 @@ PackedMatrix round_and_pack(const Half* weights, int rows, int columns, DType dt
   const auto blocks = static_cast<unsigned>(ceil_div<std::size_t>(scales.size(), kStripThreads));
   quantize_groups<<<blocks, kStripThreads, 0, stream>>>(weights, on_gpu, dtype, levels.data(), scales.data());
   check_launches();
-  // The plan of a grouped codec depends on the scales alone.
+  const format::Codec codec = format::choose_grouped_codec(value_code_of(rounding), choice, [&] {
+    const DeviceBuffer<std::uint8_t> marks(rows);
+    find_surplus<<<rows, kRowThreads, 0, stream>>>(on_gpu, marks.data());
+    check_launches();
+    return std::ranges::max(download(marks.data(), marks.size(), stream)) == 0;
+  });
   const format::QuantizedRows on_host{.scales = download(scales.data(), scales.size(), stream)};
-  const format::Packing packing =
-      format::plan_quantized_packing(rounding, view_of(rounding, on_host, columns), dtype, Format::kAuto, {});
-  return encode_groups(packing, on_gpu, dtype, stream);
+  return encode_groups(format::plan_grouped_packing(codec, view_of(rounding, on_host, columns), dtype), on_gpu, dtype, stream);
 }
 
 }  // namespace
 
 PackedMatrix pack(const Half* weights, int rows, int columns, DType dtype, format::CodecChoice choice, Stream stream) {
   if (const std::optional<format::Quantization> rounding = format::rounding_of_choice(choice, columns)) {
-    return round_and_pack(weights, rows, columns, dtype, *rounding, stream);
+    return round_and_pack(weights, rows, columns, dtype, *rounding, choice, stream);
   }
   const DeviceBuffer<format::RowSummary> device_summaries(rows);
   summarize_rows<<<rows, kRowThreads, 0, stream>>>(weights, columns, device_summaries.data());
@@ -169,11 +181,13 @@ PackedMatrix pack(const format::Quantization& quantization, const format::Quanti
   format::QuantizedView on_gpu = on_host;
   on_gpu.levels = levels.data(), on_gpu.scales = scales.data(), on_gpu.zero_points = zero_points.data();
 
-  StripEncoder encoder(format::source_of(on_gpu, {}), stream);
-  const format::Packing packing =
-      format::plan_quantized_packing(quantization, on_host, dtype, format, encoder.counter());
-  PackedMatrix matrix =
-      is_grouped(packing.codec) ? encode_groups(packing, on_gpu, dtype, stream) : encoder.encode(packing, dtype);
+  PackedMatrix matrix;
+  if (traits_of(value_code_of(quantization)).is_grouped) {
+    matrix = encode_groups(plan_on_host(quantization, on_host, dtype, Storage(format)), on_gpu, dtype, stream);
+  } else {
+    StripEncoder encoder(format::source_of(on_gpu, {}), stream);
+    matrix = encoder.encode(format::plan_int8_packing(on_host, dtype, format, encoder.counter()), dtype);
+  }
   matrix.column_order = upload(quantization.column_order, stream);
   return matrix;
 }
