@@ -22,14 +22,6 @@ std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
     return "attention sinks";
   }
 
-  if (any_block(plan, [](const Block& block) { return block.mlp.activation == Activation::kGeGlu; })) {
-    return "GeGLU";
-  }
-
-  if (any_block(plan, [](const Block& block) { return block.mlp.activation == Activation::kClampedSwiGlu; })) {
-    return "clamped SwiGLU";
-  }
-
   if (any_block(plan, [](const Block& block) { return block.mlp.router.has_value(); })) {
     return "a mixture of experts";
   }

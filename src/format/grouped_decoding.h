@@ -57,7 +57,8 @@ class GroupedDecoding {
 
   /// The positions of a 2:4 word's slots, as the tensor cores want them.
   [[nodiscard]] HALFWEIGHT_INLINE std::uint32_t metadata(int word) const {
-    return Machine::template load<std::uint32_t>(metadata_ + (slot_metadata_at(0, word, 0) - slot_metadata_at(0, 0, 0)));
+    return Machine::template load<std::uint32_t>(metadata_ +
+                                                 (slot_metadata_at(0, word, 0) - slot_metadata_at(0, 0, 0)));
   }
 
  private:
@@ -91,7 +92,8 @@ class GroupedDecoding {
       constexpr int kShift = int{float_format(T).mantissa_bits} - int{float_format(L).mantissa_bits};
       constexpr Pair kMagnitudes = ((float_format(L).sign() - 1) << kShift) * kTwice;
       const int first_bit = nth * bits_of(L);
-      const std::uint32_t magnitudes = first_bit < kShift ? levels << (kShift - first_bit) : levels >> (first_bit - kShift);
+      const std::uint32_t magnitudes =
+          first_bit < kShift ? levels << (kShift - first_bit) : levels >> (first_bit - kShift);
       return Machine::and_or(magnitudes, kMagnitudes, (levels << (16 - bits_of(L) - first_bit)) & kSigns);
     }
   }
@@ -140,11 +142,13 @@ class GroupedDecoding {
     const Record records[] = {load_record<Fields>(2 * word), load_record<Fields>((2 * word) + 1)};
     HALFWEIGHT_UNROLL
     for (int load = 0; load < kLoads; ++load) {
-      const auto levels = Machine::template load<Levels>(levels_ + (((word * kLoads) + load) * kLanes * int{sizeof(Levels)}));
+      const auto levels =
+          Machine::template load<Levels>(levels_ + (((word * kLoads) + load) * kLanes * int{sizeof(Levels)}));
       HALFWEIGHT_UNROLL
       for (int i = 0; i < 4 * kLoadSteps; ++i) {
         const int step = (load * kLoadSteps) + (i / 4);
-        a[step][i % 4] = weigh<Fields>(extract(levels.words[i / kPerHalf], i % kPerHalf), records[2 * step / kWordSteps], i % 2);
+        a[step][i % 4] =
+            weigh<Fields>(extract(levels.words[i / kPerHalf], i % kPerHalf), records[2 * step / kWordSteps], i % 2);
       }
     }
   }

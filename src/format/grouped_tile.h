@@ -4,7 +4,8 @@
 //
 //   levels   [strip][load][lane] 16 bytes, which hold four steps of a 4-bit type or two of an 8-bit type
 //   then a record for each group of the tile's columns, with as many of these fields as `GroupFields` says:
-//     u16 [strip][row % 8][row / 8] scales; u8 zero points in the same order (integers only); u16 low parts of the scales
+//     u16 [strip][row % 8][row / 8] scales; u8 zero points in the same order (integers only); u16 low parts of the
+//     scales
 //
 // A 2:4 tile has levels only for the slots of format/three_layer.h, so each of its steps covers 32 columns:
 //
@@ -198,7 +199,9 @@ class GroupedLane {
     return reinterpret_cast<T*>(tile_ + offset);
   }
   /// Where the `nth` level of a 32-bit word starts.
-  [[nodiscard]] HALFWEIGHT_SHARED int level_bit(int nth) const { return (nth / 2 * bits_of(matrix_.type)) + (nth % 2 * 16); }
+  [[nodiscard]] HALFWEIGHT_SHARED int level_bit(int nth) const {
+    return (nth / 2 * bits_of(matrix_.type)) + (nth % 2 * 16);
+  }
 
   // These take a row of the strip and a column of the tile. Padding decodes to zero.
 
@@ -207,10 +210,12 @@ class GroupedLane {
   }
   [[nodiscard]] HALFWEIGHT_SHARED LevelGrid grid(int row, int column) const {
     if (first_row_ + row >= matrix_.rows) return {};
-    return matrix_.grid(first_row_ + row, std::min(first_column_ + column, matrix_.columns - 1) / matrix_.group_columns);
+    return matrix_.grid(first_row_ + row,
+                        std::min(first_column_ + column, matrix_.columns - 1) / matrix_.group_columns);
   }
   [[nodiscard]] HALFWEIGHT_SHARED std::uint32_t level(int row, int column) const {
-    return is_inside(row, column) ? matrix_.level(first_row_ + row, first_column_ + column) : grid(row, column).zero_point;
+    return is_inside(row, column) ? matrix_.level(first_row_ + row, first_column_ + column)
+                                  : grid(row, column).zero_point;
   }
   /// The positions of the two slots of the four columns from `first` on. Zeros fill the slots that non-zeros leave.
   [[nodiscard]] HALFWEIGHT_SHARED std::uint32_t metadata(int row, int first) const {

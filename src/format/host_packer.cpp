@@ -78,13 +78,15 @@ bool is_two_four(const QuantizedView& matrix) {
 Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, CodecChoice choice) {
   const ValueCode values = value_code_of(quantization);
   if (traits_of(values).is_grouped) {
-    return plan_grouped_packing(choose_grouped_codec(values, choice, [&] { return is_two_four(matrix); }), matrix, dtype);
+    return plan_grouped_packing(choose_grouped_codec(values, choice, [&] { return is_two_four(matrix); }), matrix,
+                                dtype);
   }
   return plan_int8_packing(matrix, dtype, std::get<Storage>(choice).format(),
                            [&](Codec codec) { return count_strips(source_of(matrix, codec)); });
 }
 
-HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype, CodecChoice choice) {
+HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int columns, DType dtype,
+                CodecChoice choice) {
   const QuantizedView view = view_of(quantization, rows, columns);
   HostMatrix matrix{.rows = view.rows,
                     .columns = columns,

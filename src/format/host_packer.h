@@ -28,7 +28,8 @@ HostMatrix pack(const Quantization& quantization, const QuantizedRows& rows, int
                 CodecChoice choice = Format::kAuto);
 
 bool is_two_four(const QuantizedView& matrix);
-/// Plans the packing of a quantized matrix in the host's memory. int8 with row scales takes no single codec as `choice`.
+/// Plans the packing of a quantized matrix in the host's memory. int8 with row scales takes no single codec as
+/// `choice`.
 Packing plan_on_host(const Quantization& quantization, const QuantizedView& matrix, DType dtype, CodecChoice choice);
 
 }  // namespace halfweight::format

@@ -142,8 +142,8 @@ Packing plan_grouped_packing(Codec codec, const QuantizedView& matrix, DType dty
   parallel_for(matrix.rows, [&](std::int64_t row) {
     const std::span scales(matrix.scales + (row * groups), groups);
     const float reference = packing.references[row] = reference_of(scales);
-    packing.scales[row] =
-        std::ldexp(reference, -top_exponent(matrix.type, dtype) - level_unit(matrix.type, dtype, static_cast<int>(row)));
+    packing.scales[row] = std::ldexp(
+        reference, -top_exponent(matrix.type, dtype) - level_unit(matrix.type, dtype, static_cast<int>(row)));
     const auto is_wide = [&](float scale) { return StoredScale(scale, reference, matrix.type, dtype).low != 0; };
     if (!has_low_parts && std::ranges::any_of(scales, is_wide)) has_low_parts = true;
   });

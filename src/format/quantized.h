@@ -31,8 +31,12 @@ HALFWEIGHT_SHARED constexpr int bits_of(LevelType type) {
 }
 HALFWEIGHT_SHARED constexpr bool is_float(LevelType type) { return type == LevelType::kFp8 || type == LevelType::kFp4; }
 /// The format and the largest value of a type that `is_float`.
-HALFWEIGHT_SHARED constexpr SmallFloat float_format(LevelType type) { return type == LevelType::kFp8 ? e4m3() : e2m1(); }
-HALFWEIGHT_SHARED constexpr float largest_of(LevelType type) { return type == LevelType::kFp8 ? +kLargestFp8 : +kLargestFp4; }
+HALFWEIGHT_SHARED constexpr SmallFloat float_format(LevelType type) {
+  return type == LevelType::kFp8 ? e4m3() : e2m1();
+}
+HALFWEIGHT_SHARED constexpr float largest_of(LevelType type) {
+  return type == LevelType::kFp8 ? +kLargestFp8 : +kLargestFp4;
+}
 /// The zero point of a matrix that stores none. That of a float type is the level of 0.0.
 HALFWEIGHT_SHARED constexpr std::uint8_t default_zero_point(LevelType type) {
   return is_float(type) ? 0 : 1U << (bits_of(type) - 1);

@@ -76,6 +76,7 @@ if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
                             kernels/sampling/kernel.cu)
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kBFloat16")
   halfweight_instance(hopper kernels/persistent/kernel.cu "DTYPE kFloat16")
+  halfweight_kernels(hopper kernels/gemm/wide_gemm.cu)
   halfweight_flat_kernels(hopper ${codecs})
   halfweight_kernels(hopper kernels/fp8_gemm/gemm.cu kernels/fp8_gemm/quantize.cu)
 endif()
@@ -98,7 +99,7 @@ halfweight_layer(gpu
     ${vendor_sources}
     runtime/allocator.cpp runtime/context.cpp runtime/cuda.cpp runtime/graph.cpp runtime/kernel.cpp runtime/library.cpp
     kernels/attention/prefill_list.cpp
-    kernels/dispatch.cpp kernels/gemm/flat_schedule.cpp kernels/persistent/model_kernel.cpp
+    kernels/dispatch.cpp kernels/gemm/flat_schedule.cpp kernels/gemm/wide_schedule.cpp kernels/persistent/model_kernel.cpp
     kernels/sampling/device_sampler.cpp tuning/table.cpp tuning/tuning.cpp
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
     exec/device_model.cpp exec/micro_batches.cpp exec/overlap.cpp

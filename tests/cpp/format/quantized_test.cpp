@@ -97,7 +97,9 @@ TEST(GroupedTiles, DecodeToTheCheckpointsWeights) {
           const float rounded = to_float(to_half(exact[i], dtype), dtype);
           // A float16 subnormal is rounded by the decoder, and again with its row's scale.
           const bool same = !kind.has_wide_scales && (dtype == DType::kBFloat16 || std::abs(exact[i]) > 0x1p-10F);
-          ASSERT_NEAR(to_float(found[i], dtype), same ? rounded : exact[i], same ? 0 : rounding_bound(exact[i], dtype))
+          // So is the product of an FP4 level with a wide scale's low part, in a row with a far larger scale.
+          const double bound = rounding_bound(exact[i], dtype) + (type == LevelType::kFp4 ? 0x1p-21 : 0);
+          ASSERT_NEAR(to_float(found[i], dtype), same ? rounded : exact[i], same ? 0 : bound)
               << sample.name << ", type " << static_cast<int>(type) << ", weight " << i;
         }
       }
@@ -124,7 +126,8 @@ TEST(Survey, CountsTheNonZerosOfLevels) {
     for (const QuantizedKind& kind : every_kind(type)) {
       const QuantizedSample sample = quantized_sample(kind, 20, 300, DType::kBFloat16, uniform(0.7));
       EXPECT_EQ(survey(sample.quantization, sample.stored, 300, DType::kBFloat16, Format::kAuto).nonzeros,
-                (20 * 300) - std::ranges::count(sample.weights(), 0.0F)) << sample.name;
+                (20 * 300) - std::ranges::count(sample.weights(), 0.0F))
+          << sample.name;
     }
   }
 }

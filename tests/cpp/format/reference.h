@@ -166,7 +166,8 @@ Strip decode_groups(const std::uint8_t* tile, GroupLayout layout, int strip) {
         int column = (place / kElements * kStepSize) + element_column(lane, element);
         if constexpr (M == Mask::kTwoFour) {
           const std::uint32_t metadata = Decoding(0, strip, slot_metadata_lane(lane, place), layout).metadata(word);
-          column = group_column(lane, place) + static_cast<int>((metadata >> slot_metadata_bit(lane, place)) % kGroupSize);
+          column =
+              group_column(lane, place) + static_cast<int>((metadata >> slot_metadata_bit(lane, place)) % kGroupSize);
         }
         weights[element_row(lane, element)][column] = pairs[i / kElements][element / 2] >> (element % 2 * 16);
       }

@@ -4,6 +4,7 @@
 #include "backend/gpu/exec/gemm_runner.h"
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
+#include "backend/gpu/kernels/gemm/wide_gemm.h"
 #include "base/parallel.h"
 #include "format/quantized_samples.h"
 #include "format/reference.h"
@@ -17,6 +18,23 @@ namespace {
 using gpu::Crossovers;
 using gpu::DeviceBuffer;
 using gpu::pitch_of;
+
+float activated(Activation activation, float first, float second) {
+  switch (activation) {
+    case Activation::kSwiGlu:
+      return first / (1 + std::exp(-first)) * second;
+    case Activation::kGeGlu:
+      return first / 2 * (1 + std::tanh(0.7978846F * (first + (0.044715F * first * first * first)))) * second;
+    case Activation::kClampedSwiGlu:
+      return std::min(first, 7.0F) / (1 + std::exp(-1.702F * std::min(first, 7.0F))) *
+             (std::clamp(second, -7.0F, 7.0F) + 1);
+    case Activation::kRelu:
+      return std::max(first, 0.0F);
+    case Activation::kNone:
+      break;
+  }
+  return first;
+}
 
 gpu::StreamK flat_schedule(const gpu::DeviceInfo& device, const gpu::MatrixShape& shape, int tokens) {
   return gpu::schedule_flat(device, shape, tokens, gpu::choose_tile(device, shape, tokens, 8));
@@ -100,6 +118,27 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
     return gpu::download(bench.out.data(), tokens * bench.bias.size(), stream());
   }
 
+  /// For each output of the last `multiply`, the most that rounding its partial sums to bfloat16 can have changed it.
+  [[nodiscard]] std::vector<float> rounding_of_sums(const Bench& bench, int tokens) const {
+    const gpu::PartialSums sums{.data = bench.runner.partials(),
+                                .schedule = bench.runner.planner().schedule(bench.matrix.shape(), tokens),
+                                .pitch = pitch_of(bench.matrix.rows)};
+    std::vector<float> bounds(static_cast<std::size_t>(tokens) * sums.pitch);
+    if (sums.schedule.sum_type == DType::kAuto) return bounds;
+    const std::size_t count = sums.schedule.splits == 0 ? bounds.size() : sums.schedule.floats();
+    const std::vector<Half> stored = gpu::download(reinterpret_cast<const Half*>(sums.data), count, stream());
+    parallel_for(tokens, [&](std::int64_t token) {
+      for (int row = 0; row < sums.pitch; ++row) {
+        const gpu::Terms terms = sums.terms(static_cast<int>(token), row);
+        for (std::int64_t i = 0; i < terms.count; ++i) {
+          const Half term = stored[terms.first - sums.data + (i * sums.schedule.term_stride())];
+          bounds[(token * sums.pitch) + row] += std::abs(to_float(term, DType::kBFloat16)) * 0x1p-8F;
+        }
+      }
+    });
+    return bounds;
+  }
+
   void check_gemms(const Sample& given, std::initializer_list<int> batches,
                    Crossovers crossovers = {.gemv_tokens = 0, .flat_tokens = 1000}) const {
     const Sample sample = suited(given);
@@ -118,6 +157,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
       const std::vector<float> y = multiply(bench, x);
+      const std::vector<float> rounding = rounding_of_sums(bench, tokens);
       // Of a large GEMM, each row is checked for one token.
       const int stride = weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
@@ -132,14 +172,16 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
             size += std::abs(term);
           }
           // Tensor cores truncate, so each step of 16 can lose two fp32 roundings of the running sum.
-          const double tolerance = size * 0x1p-22 * (2 + (sample.columns / 16.0));
-          if (!(std::abs(y[(token * pitch_of(sample.rows)) + row] - sum) <= tolerance)) ++wrong[token];
+          const std::int64_t output = (token * pitch_of(sample.rows)) + row;
+          const double tolerance = (size * 0x1p-22 * (2 + (sample.columns / 16.0))) + rounding[output];
+          if (!(std::abs(y[output] - sum) <= tolerance)) ++wrong[token];
         }
       });
       EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
       EXPECT_TRUE(y == multiply(bench, x)) << sample.name << ", " << tokens << " tokens, repeated";
-      for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu}) {
-        EXPECT_EQ(wrong_after_epilogue(bench, y, activation), 0)
+      for (const Activation activation : {Activation::kNone, Activation::kRelu, Activation::kSwiGlu, Activation::kGeGlu,
+                                          Activation::kClampedSwiGlu}) {
+        EXPECT_EQ(wrong_after_epilogue(bench, y, rounding, activation), 0)
             << sample.name << ", " << tokens << " tokens, activation " << static_cast<int>(activation);
       }
     }
@@ -148,9 +190,9 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
  private:
   /// Counts the outputs that differ from the activation of `sums` and a bias, and any that is written past the end.
   [[nodiscard]] int wrong_after_epilogue(const Bench& bench, const std::vector<float>& sums,
-                                         Activation activation) const {
+                                         const std::vector<float>& rounding, Activation activation) const {
     const int pitch = pitch_of(bench.matrix.rows);
-    const bool gated = activation == Activation::kSwiGlu;
+    const bool gated = inputs_of(activation) == 2;
     if (gated && pitch % (2 * gpu::kGatedRows) != 0) return 0;
     const int outputs = static_cast<int>(sums.size()) / (gated ? 2 : 1);
     auto* const out = reinterpret_cast<Half*>(bench.out.data());
@@ -162,12 +204,16 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
     const auto biased = [&](int i) { return sums[i] + bench.bias[i % pitch]; };
     auto wrong = std::count_if(found.begin() + outputs, found.end(), [](float value) { return !std::isnan(value); });
     for (int i = 0; i < outputs; ++i) {
-      const float first = biased(gated ? gpu::gate_row(i) : i);
-      const float second = gated ? biased(gpu::gate_row(i) + gpu::kGatedRows) : 1;
-      float expected = activation == Activation::kRelu ? std::max(first, 0.0F) : first;
-      if (gated) expected = first / (1 + std::exp(-first)) * second;
+      const int at = gated ? gpu::gate_row(i) : i;
+      const float first = biased(at);
+      const float second = gated ? biased(at + gpu::kGatedRows) : 0;
+      const float expected = activated(activation, first, second);
+      // A fused epilogue does not round the collecting block's own partial sum. No activation has a slope of over 1.2.
+      const float unrounded = (1.2F * rounding[at] * (1 + std::abs(second))) +
+                              (gated ? (std::abs(first) + rounding[at]) * rounding[at + gpu::kGatedRows] * 1.2F : 0);
       // The rounding of the output, and of partial sums that are added in another order.
-      const float tolerance = (std::abs(expected) * 0x1p-7F) + ((1 + std::abs(first) + std::abs(second)) * 0x1p-14F);
+      const float tolerance =
+          unrounded + (std::abs(expected) * 0x1p-7F) + ((2 + std::abs(first) + std::abs(second)) * 0x1p-14F);
       const bool overflows = found[i] == to_float(to_half(expected, dtype()), dtype());
       if (!overflows && !(std::abs(found[i] - expected) <= tolerance)) ++wrong;
     }
@@ -289,8 +335,10 @@ TEST_P(GpuGemm, MultipliesExtremeValuesExactly) {
     for (int i = 0; i < sample.columns; ++i) x[(i * pitch_of(sample.columns)) + i] = to_half(1, dtype());
     const std::vector<float> y = multiply(bench, x);
     const std::vector<float> weights = sample.multiplied(GetParam());
+    const bool rounds = bench.runner.planner().schedule(matrix.shape(), sample.columns).sum_type != DType::kAuto;
     for (int i = 0; i < std::ssize(weights); ++i) {
-      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], weights[i])
+      const float expected = rounds ? to_float(to_half(weights[i], dtype()), dtype()) : weights[i];
+      ASSERT_EQ(y[(i % sample.columns * pitch_of(sample.rows)) + (i / sample.columns)], expected)
           << sample.name << ", weight " << i;
     }
   }
@@ -306,7 +354,11 @@ TEST(TileChoice, NamesAKernelThatIsBuiltAndCoversTheGemmOnAnyGpu) {
         const auto runs_it = [&](gpu::FlatTile tile) {
           return tile.makes(schedule) && tile.suits(codec, device.kernel_set);
         };
-        ASSERT_TRUE(std::ranges::any_of(gpu::kFlatTiles, runs_it)) << device.name << ", " << name << ", " << tokens;
+        const bool runs_wide = schedule.is_wide && device.kernel_set == kHopper &&
+                               schedule.chunk_tokens % gpu::kWideStep == 0 &&
+                               schedule.chunk_tokens <= gpu::kWideTile.tokens;
+        ASSERT_TRUE(runs_wide || std::ranges::any_of(gpu::kFlatTiles, runs_it))
+            << device.name << ", " << name << ", " << tokens;
         ASSERT_GE(schedule.chunks * schedule.chunk_tokens, tokens);
         ASSERT_TRUE(schedule.splits >= 1 && schedule.splits <= schedule.items);
         ASSERT_TRUE(tokens > 16 || schedule.splits == device.multiprocessors) << "a decoding step leaves SMs idle";

@@ -98,7 +98,8 @@ const QuantizedRows& Uploader::quantized(const PlannedMatrix& planned, RowOrder 
 
 PackedMatrix Uploader::packed(const PlannedMatrix& planned, RowOrder order) {
   if (planned.quantization) {
-    return pack(*planned.quantization, quantized(planned, order), planned.columns, dtype_, planned.storage.format(), stream_);
+    return pack(*planned.quantization, quantized(planned, order), planned.columns, dtype_, planned.storage.format(),
+                stream_);
   }
   const std::size_t values = static_cast<std::size_t>(padded_rows(planned)) * planned.columns;
   if (unpacked_.size() < values) {

@@ -16,8 +16,7 @@ LoadedMatrix load_matrix(const PlannedMatrix& planned, Uploader& uploader) {
   const bool gates = planned.role == MatrixRole::kGateUp || planned.role == MatrixRole::kExpertsGateUp;
   const RowOrder order = gates ? RowOrder::kGated : RowOrder::kStacked;
   try {
-    return {.packed = uploader.packed(planned, order),
-            .bias = uploader.bias(planned, order)};
+    return {.packed = uploader.packed(planned, order), .bias = uploader.bias(planned, order)};
   } catch (const format::ScaleTooLarge& error) {
     throw InvalidArgument(text("in ", planned.name, ", ", error.what()));
   }

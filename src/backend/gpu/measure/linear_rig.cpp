@@ -19,7 +19,17 @@ DeviceBuffer<T> clone(const DeviceBuffer<T>& original, Stream stream) {
 
 PackedMatrix clone(const PackedMatrix& original, Stream stream) {
   const auto& [rows, columns, dtype, codec, layout, largest_tile, outliers, tiles, starts, scales, order] = original;
-  return {rows, columns, dtype, codec, layout, largest_tile, outliers, clone(tiles, stream), clone(starts, stream), clone(scales, stream), clone(order, stream)};
+  return {rows,
+          columns,
+          dtype,
+          codec,
+          layout,
+          largest_tile,
+          outliers,
+          clone(tiles, stream),
+          clone(starts, stream),
+          clone(scales, stream),
+          clone(order, stream)};
 }
 
 }  // namespace

@@ -9,30 +9,37 @@
 
 namespace halfweight::gpu {
 
+/// Starts to add a decoded word, times its box of x, to the first `Tokens / 2` of a thread's `values`.
+template <DType T, int Tokens>
+__device__ __forceinline__ void multiply_word(float* values, const DenseWord& a, u32 box) {
+  begin_wgmmas();
+#pragma unroll
+  for (int j = 0; j < format::kStepsPerWord; ++j) {
+    wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
+  }
+  commit_wgmmas();
+}
+
+template <DType T, int Tokens, int Operands>
+__device__ __forceinline__ void multiply_word(float* values, const SparseWord<Operands>& a, u32 box) {
+  begin_wgmmas();
+#pragma unroll
+  for (int i = 0; i < Operands; ++i) {
+    wgmma<T, Tokens, Operand::kFirstSparse>(values, a.slots[i][0], swizzled_operand(box, 0), a.metadata[i]);
+    wgmma<T, Tokens, Operand::kSecondSparse>(values, a.slots[i][1], swizzled_operand(box, kSwizzleBytes / 2),
+                                             a.metadata[i]);
+  }
+  commit_wgmmas();
+}
+
 template <DType T, int Tokens>
 struct TensorSums {
   static constexpr int kValues = Tokens / 2;
   float values[kValues] = {};
 
-  __device__ __forceinline__ void add(const DenseWord& a, u32 box) {
-    begin_wgmmas();
-#pragma unroll
-    for (int j = 0; j < format::kStepsPerWord; ++j) {
-      wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
-    }
-    commit_wgmmas();
-  }
-
-  template <int Operands>
-  __device__ __forceinline__ void add(const SparseWord<Operands>& a, u32 box) {
-    begin_wgmmas();
-#pragma unroll
-    for (int i = 0; i < Operands; ++i) {
-      wgmma<T, Tokens, Operand::kFirstSparse>(values, a.slots[i][0], swizzled_operand(box, 0), a.metadata[i]);
-      wgmma<T, Tokens, Operand::kSecondSparse>(values, a.slots[i][1], swizzled_operand(box, kSwizzleBytes / 2),
-                                               a.metadata[i]);
-    }
-    commit_wgmmas();
+  template <typename Word>
+  __device__ __forceinline__ void add(const Word& a, u32 box) {
+    multiply_word<T, Tokens>(values, a, box);
   }
 
   __device__ __forceinline__ void await() { await_wgmmas<0>(); }

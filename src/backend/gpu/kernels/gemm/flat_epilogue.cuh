@@ -71,8 +71,7 @@ template <typename K, int Values>
 __device__ __forceinline__ void write_activated(const Work& args, const float (&values)[Values], TokenRange chunk,
                                                 int row, int lane) {
   constexpr int kQuads = Values / 4;
-  static_assert(kActivations == 5, "apply the new activation here");
-  const bool gates = args.epilogue.activation == Activation::kSwiGlu;
+  const bool gates = inputs_of(args.epilogue.activation) == 2;
   const bool rectifies = args.epilogue.activation == Activation::kRelu;
   const int pitch = gates ? args.pitch / 2 : args.pitch;
   const int tokens = row < args.pitch ? chunk.count - (lane / 4) : 0;
@@ -89,13 +88,13 @@ __device__ __forceinline__ void write_activated(const Work& args, const float (&
       }
     }
   };
-  if (gates) {
+  const auto write_gated = [&]<Activation A>() {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      write(i, 0, gated(values[4 * i], values[(4 * i) + 2]), gated(values[(4 * i) + 1], values[(4 * i) + 3]));
+      write(i, 0, gated<A>(values[4 * i], values[(4 * i) + 2]), gated<A>(values[(4 * i) + 1], values[(4 * i) + 3]));
     }
-    return;
-  }
+  };
+  if (with_gated_activation(args.epilogue.activation, write_gated)) return;
   const auto activated = [&](float value) { return rectifies ? rectified(value) : value; };
 #pragma unroll
   for (int i = 0; i < 2 * kQuads; ++i) write(i / 2, i % 2, activated(values[2 * i]), activated(values[(2 * i) + 1]));

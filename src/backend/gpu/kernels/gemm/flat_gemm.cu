@@ -9,9 +9,11 @@
 //   pool for the stages' tiles.
 // - Barriers. A stage's `full` counts the producers and their copies; its `empty` counts consumer warps.
 // - Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
+#include <cstdlib>
 #include <stdexcept>
 
 #include "backend/gpu/kernels/gemm/flat_consumer.cuh"
+#include "backend/gpu/kernels/gemm/wide_gemm.h"
 #ifdef HALFWEIGHT_AMPERE
 #include "backend/gpu/kernels/gemm/flat_producer_ampere.cuh"
 #else
@@ -30,6 +32,7 @@ template <typename K>
 __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ std::uint8_t ring_memory[];
   __shared__ RingControl control;
+  __builtin_assume(threadIdx.x < K::kThreads);  // Or all that follows from it is computed as if it could be negative.
   release_next_kernel();
   init_ring<K>(args, control);
   const int first = args.schedule.first_item(own_split());
@@ -58,6 +61,12 @@ template <typename K>
 void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   Arguments args{work_for(matrix, problem), describe_input(problem.x, problem.tokens, matrix.columns, K::kTokens)};
   const std::size_t shared_bytes = size_ring<K>(matrix, stream.device(), K::kTokens <= 16, args);
+  args.early_stages = kEarlyStages;
+  if (const char* early = std::getenv("HW_TRY_EARLY")) {
+    const int fitting = std::min(args.stages, args.pool_bytes / (K::kGroups * most_room(matrix.largest_tile)));
+    args.early_stages = std::min(std::atoi(early) % 10, fitting);
+    args.early_items = std::atoi(early) / 10;
+  }
   // This takes over half of an SM's shared memory. If two blocks fitted, some SMs would get two and others none.
   launch<multiply<K>>({.blocks = dim3(args.schedule.chunks, args.schedule.splits),
                        .threads = K::kThreads,
@@ -87,6 +96,9 @@ constexpr format::Codec kCodec = format::find_codec(HALFWEIGHT_CODEC).value();
 
 template <>
 void launch_flat<kKernelSet, kCodec>(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
+  if constexpr (kKernelSet == KernelSet::kHopper) {
+    if (problem.schedule.is_wide) return launch_wide(matrix, problem, stream);
+  }
   with_dtype<kCodec>(matrix, [&]<format::Codec C, DType T>() { flat::launch_from<C, T>(matrix, problem, stream); });
 }
 

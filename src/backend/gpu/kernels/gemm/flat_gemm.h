@@ -9,15 +9,15 @@
 namespace halfweight::gpu {
 
 /// Whether a codec's tiles are so small that four of them should share each copy of x for as long as registers allow.
-constexpr bool has_small_tiles(format::Codec codec) {
-  return is_bitmap(codec) || traits_of(codec.values).bits == 4;
-}
+constexpr bool has_small_tiles(format::Codec codec) { return is_bitmap(codec) || traits_of(codec.values).bits == 4; }
 
 /// What one block of the flat kernel accumulates at once.
 struct FlatTile {
   int tokens = 0;
   /// The consumer warpgroups, each of which takes 64 rows of the matrix.
   int groups = 0;
+  /// See `StreamK::is_wide`.
+  bool is_wide = false;
 
   /// Whether the tile has too few tokens for tensor cores, and so is multiplied on CUDA cores.
   [[nodiscard]] constexpr bool is_gemv() const { return tokens < 8; }
@@ -28,7 +28,8 @@ struct FlatTile {
   }
 
   [[nodiscard]] constexpr bool makes(const StreamK& schedule) const {
-    return schedule.chunk_tokens == tokens && schedule.band_rows == groups * format::kTileRows;
+    return schedule.is_wide == is_wide && schedule.chunk_tokens == tokens &&
+           schedule.band_rows == groups * format::kTileRows;
   }
 
   /// Whether Hopper's or Ampere's set has this kernel for the codec. 2:4 operands need tensor cores, and a three-layer
@@ -111,6 +112,9 @@ struct Work {
   int pool_bytes;
   /// In the persistent kernel, the lowest bit of each sum that goes to `partials` or `mailboxes`.
   std::uint32_t tag;
+  /// How many items a block requests before x exists: into the ring, and in all, counting those that go only into L2.
+  std::uint16_t early_stages;
+  std::uint16_t early_items;
 };
 
 /// Fills in all but the ring, which the kernel's launch sizes.

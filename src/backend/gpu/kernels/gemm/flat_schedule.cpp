@@ -1,8 +1,11 @@
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 #include <ranges>
+
+#include "backend/gpu/kernels/gemm/wide_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -57,6 +60,7 @@ bool has_gemv(const DeviceInfo& device, format::Codec codec) {
 
 FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int tokens, int least_tokens) {
   if (device.kernel_set == KernelSet::kPortable) return kPortableTile;
+  if (device.kernel_set == KernelSet::kHopper && tokens > 64 && std::getenv("HW_TRY_WIDE") != nullptr) return kWideTile;
   const auto suits = [&](FlatTile tile) { return tile.suits(matrix.codec, device.kernel_set); };
   const auto find = [&](int chunks) {
     const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
@@ -80,6 +84,7 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
 }
 
 StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
+  if (tile.is_wide) return schedule_wide(device, matrix, tokens);
   StreamK best = schedule_evenly(device, matrix, tokens, tile);
   if (device.kernel_set != KernelSet::kHopper || tokens <= kFlatTiles.back().tokens) return best;
   const double input_bytes = static_cast<double>(tokens) * matrix.columns * sizeof(Half);

@@ -58,7 +58,8 @@ __global__ void quantize_groups(const Half* weights, const format::QuantizedView
 
 /// A block takes a row, and marks it if it is not 2:4.
 __global__ void find_surplus(const format::QuantizedView matrix, std::uint8_t* marks) {
-  for (int i = static_cast<int>(threadIdx.x) * format::kGroupSize; i < matrix.columns; i += kRowThreads * format::kGroupSize) {
+  for (int i = static_cast<int>(threadIdx.x) * format::kGroupSize; i < matrix.columns;
+       i += kRowThreads * format::kGroupSize) {
     if (!matrix.has_surplus(static_cast<int>(blockIdx.x), i)) continue;
     marks[blockIdx.x] = 1;
     return;
@@ -153,7 +154,8 @@ PackedMatrix round_and_pack(const Half* weights, int rows, int columns, DType dt
     return std::ranges::max(download(marks.data(), marks.size(), stream)) == 0;
   });
   const format::QuantizedRows on_host{.scales = download(scales.data(), scales.size(), stream)};
-  return encode_groups(format::plan_grouped_packing(codec, view_of(rounding, on_host, columns), dtype), on_gpu, dtype, stream);
+  return encode_groups(format::plan_grouped_packing(codec, view_of(rounding, on_host, columns), dtype), on_gpu, dtype,
+                       stream);
 }
 
 }  // namespace

@@ -21,6 +21,8 @@ struct StreamK {
   int splits = 0;
   /// `kAuto` for float32 sums, or `kBFloat16`. Either kind has the same indices, and `Reduction` reads both.
   DType sum_type = DType::kAuto;
+  /// Whether it is for the kernel of wide_gemm.h, where a cluster takes the place of a block.
+  bool is_wide = false;
 
   bool operator==(const StreamK&) const = default;
 

@@ -61,6 +61,15 @@ __device__ inline void copy_box(u32 to, const CUtensorMap& map, int3 at, u32 bar
       : "memory");
 }
 
+/// The same to both blocks of a cluster of two, each of which counts the bytes on its own barrier.
+__device__ inline void copy_box_to_pair(u32 to, const CUtensorMap& map, int3 at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0],[%1,{%2,%3,%4}],[%5],%6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(std::uint16_t{3})
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 }  // namespace halfweight::gpu

@@ -63,9 +63,15 @@ __device__ inline void wgmma(float* d, const Fragment& a, u64 b, u32 positions =
   } else if constexpr (N == 128) {
     HALFWEIGHT_WGMMA("128", "{" HALFWEIGHT_LIST64 "},{%64,%65,%66,%67},%68", "%70", "%69", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32))
+  } else if constexpr (N == 160) {
+    HALFWEIGHT_WGMMA("160", "{" HALFWEIGHT_LIST80 "},{%80,%81,%82,%83},%84", "%86", "%85", HALFWEIGHT_D32(0),
+                     HALFWEIGHT_D32(32), HALFWEIGHT_D16(64))
   } else if constexpr (N == 192) {
     HALFWEIGHT_WGMMA("192", "{" HALFWEIGHT_LIST96 "},{%96,%97,%98,%99},%100", "%102", "%101", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32), HALFWEIGHT_D32(64))
+  } else if constexpr (N == 224) {
+    HALFWEIGHT_WGMMA("224", "{" HALFWEIGHT_LIST112 "},{%112,%113,%114,%115},%116", "%118", "%117", HALFWEIGHT_D32(0),
+                     HALFWEIGHT_D32(32), HALFWEIGHT_D32(64), HALFWEIGHT_D16(96))
   } else {
     static_assert(N == 256);
     HALFWEIGHT_WGMMA("256", "{" HALFWEIGHT_LIST128 "},{%128,%129,%130,%131},%132", "%134", "%133", HALFWEIGHT_D32(0),

@@ -1,0 +1,229 @@
+// What a consumer warp of the wide kernel does with its sums for one band. As in flat_epilogue.cuh, it leaves them as
+// partial sums, or the split that starts the band collects them through mailboxes and applies the fused epilogue.
+//
+// In a bfloat16 model, sums leave the block in bfloat16. Rounding each of an output's partial sums adds about as much
+// error as rounding their total once. 16-bit results pass through shared memory, and so are written in whole lines.
+#pragma once
+
+#include "backend/gpu/kernels/common/ptx/box_store.cuh"
+#include "backend/gpu/kernels/gemm/activation.cuh"
+#include "backend/gpu/kernels/gemm/wide_ring.cuh"
+#include "backend/gpu/kernels/sync/mailbox.cuh"
+
+namespace halfweight::gpu::wide {
+
+/// A thread's sums, in the order of accumulators.cuh.
+using Values = float[kWideTile.tokens / 2];
+
+/// A warpgroup's results are staged `kWideStep` tokens at a time, in two buffers that take turns.
+inline constexpr int kStagedBytes = kWideStep * kSwizzleBytes;
+inline constexpr int kStagingBytes = kGroups * 2 * kStagedBytes;
+
+template <typename D>
+class BandEpilogue {
+ public:
+  /// Fetches the rows' scales, so construct it before the sums are computed. `warp` counts within the block.
+  __device__ __forceinline__ BandEpilogue(const Arguments& args, int band, int warp, u32 staging)
+      : args_(args), band_(band), warp_(warp), staging_(staging) {
+    if constexpr (D::kHasRowScales) {
+      const float* scales = args.matrix.scales + (own_tile_row(args, band, group()) * format::kTileRows) + lane_row();
+      scales_[0] = scales[0], scales_[1] = scales[8];
+    }
+  }
+
+  __device__ __forceinline__ void deliver(Values& values, bool starts_band) {
+    lane_ = fresh_lane_index();
+    const Epilogue& epilogue = args_.epilogue;
+    const int row = (band_ * kBandRows) + group_row();
+    if constexpr (D::kHasRowScales) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) values[i] *= scales_[i / 2 % 2];
+    }
+
+    Target target{
+        .first = reinterpret_cast<Half*>(args_.partials) + partial_offset(), .pitch = kBandRows, .columns = kBandRows};
+    if (epilogue.out == nullptr) {
+      if constexpr (!kRounds) return write_floats(values);
+    } else {
+      if (!starts_band) return send_sums(values);
+      if (epilogue.bias != nullptr) add_bias(values, row + lane_row());
+      receive_sums(values);
+      if (with_gated_activation(epilogue.activation, [&]<Activation A>() { apply_gates<A>(values); })) {
+        return write_staged<1>(values, output(row / 2, args_.pitch / 2));
+      }
+      if (epilogue.activation == Activation::kRelu) {
+#pragma unroll
+        for (float& value : values) value = rectified(value);
+      }
+      target = output(row, args_.pitch);
+    }
+    write_staged<2>(values, target);
+  }
+
+ private:
+  static constexpr bool kRounds = D::kType == DType::kBFloat16;
+  static constexpr int kValues = sizeof(Values) / sizeof(float);
+  static constexpr int kBandRows = kWideTile.groups * format::kTileRows;
+  static constexpr int kClusterThreads = kWideTile.groups * kWarpgroupSize;
+  /// A message is 16 bytes of one thread's sums, for `2 * kMessageValues` tokens.
+  static constexpr int kMessageValues = kRounds ? 8 : 4;
+
+  /// Where a warpgroup's 16-bit results go, as [token][pitch]. `columns` of them lie before the end of a row.
+  struct Target {
+    Half* first;
+    int pitch;
+    int columns;
+  };
+
+  __device__ int group() const { return warp_ / format::kStrips; }
+  /// The warpgroup's first row within the band, and the lane's within the warpgroup.
+  __device__ int group_row() const { return ((own_rank() * kGroups) + group()) * format::kTileRows; }
+  __device__ int lane_row() const { return (warp_ % format::kStrips * format::kStepSize) + (lane_ / 4); }
+
+  __device__ std::int64_t partial_offset() const {
+    const StreamK& schedule = args_.schedule;
+    return (std::int64_t{schedule.partial_index(own_chunk(), own_split(), band_)} * schedule.partial_floats()) +
+           group_row();
+  }
+  __device__ Target output(int column, int pitch) const {
+    return {row_at(args_.epilogue.out, first_token(args_), pitch) + column, pitch, pitch - column};
+  }
+
+  __device__ __forceinline__ void add_bias(Values& values, int row) const {
+    const auto bias_of = [&](int own) { return own < args_.pitch ? args_.epilogue.bias[own] : 0; };
+    const float bias[] = {bias_of(row), bias_of(row + 8)};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] += bias[i / 2 % 2];
+  }
+
+  /// Leaves each output in the place of its gate.
+  template <Activation A>
+  static __device__ __forceinline__ void apply_gates(Values& values) {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      values[i] = gated<A>(values[i], values[i + 2]), values[i + 1] = gated<A>(values[i + 1], values[i + 3]);
+    }
+  }
+
+  __device__ __forceinline__ void write_floats(const Values& values) const {
+    const int tokens = own_tokens(args_) - (lane_ % 4 * 2);
+    float* const out = args_.partials + partial_offset() + (lane_ % 4 * 2 * kBandRows) + lane_row();
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int token = (i / 4 * 8) + (i % 2);
+      if (token < tokens) out[(token * kBandRows) + (i / 2 % 2 * 8)] = values[i];
+    }
+  }
+
+  /// The whole warpgroup writes its results. Each warp has `Halves` times eight of them for a token.
+  template <int Halves>
+  __device__ __forceinline__ void write_staged(const Values& values, Target target) const {
+    constexpr int kPieces = format::kStrips * Halves;
+    constexpr int kPassTokens = kWarpgroupSize / kPieces;
+    const int strip = warp_ % format::kStrips;
+    const int thread = (strip * kWarpSize) + lane_;
+    const int piece = thread % kPieces;
+    const int tokens = own_tokens(args_);
+    const int writable = 8 * piece < target.columns ? tokens - (thread / kPieces) : 0;
+    Half* const out = row_at(target.first, thread / kPieces, target.pitch) + (8 * piece);
+    const u32 buffers = staging_ + (group() * 2 * kStagedBytes);
+    const u32 to = buffers + swizzled((lane_ / 8 / Halves * 8) + (lane_ % 8), (strip * Halves) + (lane_ / 8 % Halves));
+    const u32 from = buffers + swizzled(thread / kPieces, piece);
+    sync_named(1 + group(), kWarpgroupSize);  // Another warp may still be reading the last band's results.
+#pragma unroll
+    for (int first = 0; first < kWideTile.tokens; first += kWideStep) {
+      if (first >= tokens) break;
+      const int buffer = first / kWideStep % 2 * kStagedBytes;
+#pragma unroll
+      for (int token = 0; token < kWideStep; token += kPassTokens) {
+        u32 matrices[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int at = ((first + token) / 2) + (i / Halves * 4) + (i % Halves * 2);
+          matrices[i] = pack_halves(values[at], values[at + 1], D::kType);
+        }
+        store_matrices_transposed(to + buffer + (token * kSwizzleBytes), matrices);
+      }
+      sync_named(1 + group(), kWarpgroupSize);
+#pragma unroll
+      for (int token = 0; token < kWideStep; token += kPassTokens) {
+        const uint4 results = shared_at<uint4>(from + buffer + (token * kSwizzleBytes));
+        if (first + token < writable) *reinterpret_cast<uint4*>(row_at(out, first + token, target.pitch)) = results;
+      }
+    }
+  }
+
+  /// This thread's place in the mailbox of one of its chunk's splits.
+  __device__ uint4* mailbox(int split) const {
+    const StreamK& schedule = args_.schedule;
+    return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * schedule.splits) + split,
+                  kClusterThreads * schedule.chunk_tokens / (2 * kMessageValues)) +
+           (((own_rank() * kConsumerWarps) + warp_) * kWarpSize) + lane_;
+  }
+  __device__ int messages() const { return ceil_div(own_tokens(args_), 2 * kMessageValues); }
+
+  __device__ __forceinline__ void send_sums(const Values& values) const {
+    uint4* const box = mailbox(own_split());
+    const int messages = this->messages();
+#pragma unroll
+    for (int i = 0; i < kValues / kMessageValues; ++i) {
+      if (i >= messages) break;
+      const float* const sums = values + (i * kMessageValues);
+      if constexpr (kRounds) {
+        const auto pair = [&](int j) { return __uint_as_float(pack_halves(sums[j], sums[j + 1], D::kType)); };
+        send(reinterpret_cast<float4*>(box + (i * kClusterThreads)), {pair(0), pair(2), pair(4), pair(6)});
+      } else {
+        send_exact(box + (i * kClusterThreads), sums);
+      }
+    }
+  }
+
+  /// Adds the sums of the band's other splits, and empties their mailboxes.
+  __device__ __forceinline__ void receive_sums(Values& values) const {
+    constexpr int kBatch = 8;
+    const int messages = this->messages();
+    const int last = args_.schedule.last_split(band_);
+#pragma unroll 1
+    for (int sender = own_split() + 1; sender <= last; ++sender) {
+      uint4* const box = mailbox(sender);
+#pragma unroll
+      for (int first = 0; first < kValues / kMessageValues; first += kBatch) {
+        uint4 received[kBatch] = {};
+        for (Deadline deadline;; deadline.check()) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            peek(received[i], box + ((first + i) * kClusterThreads), first + i < messages);
+          if (all_arrived(received)) break;
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i < messages) empty(box + ((first + i) * kClusterThreads));
+          add(received[i], values + ((first + i) * kMessageValues));
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  static __device__ __forceinline__ void add(uint4 message, float* sums) {
+    const u32 words[] = {message.x, message.y, message.z, message.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kRounds) {
+        const float2 pair = widen_pair<D::kType>(words[i]);
+        sums[2 * i] += pair.x, sums[(2 * i) + 1] += pair.y;
+      } else {
+        sums[i] += __uint_as_float(words[i]);
+      }
+    }
+  }
+
+  const Arguments& args_;
+  int band_;
+  int warp_;
+  u32 staging_;
+  int lane_ = fresh_lane_index();
+  float scales_[2] = {1, 1};
+};
+
+}  // namespace halfweight::gpu::wide

@@ -1,0 +1,86 @@
+// What the wide kernel's warps share: its arguments, a block's share of the work, and the rings in shared memory.
+#pragma once
+
+#include "backend/gpu/kernels/common/ptx/bulk.cuh"
+#include "backend/gpu/kernels/common/ptx/operand.cuh"
+#include "backend/gpu/kernels/gemm/wide_gemm.h"
+#include "backend/gpu/kernels/sync/barrier.cuh"
+
+namespace halfweight::gpu::wide {
+
+/// A block's consumer warpgroups, and their warps.
+inline constexpr int kGroups = kWideTile.groups / kWideBlocks;
+inline constexpr int kConsumerWarps = kGroups * format::kStrips;
+inline constexpr int kMaxStages = 8;
+
+/// The size of a ring.
+struct Stages {
+  int count = 0;
+  int bytes = 0;
+};
+
+struct Arguments : flat::Work {
+  /// Its boxes have half of a chunk's tokens.
+  CUtensorMap x;
+  Stages boxes;
+  /// Each consumer warpgroup has a ring of this size.
+  Stages tiles;
+  int variant;
+  long long* cycles;
+};
+
+// The grid is [batch of chunks][split, last first][chunk of the batch][block of the cluster].
+
+__device__ inline int own_rank() { return static_cast<int>(blockIdx.x % kWideBlocks); }
+__device__ inline int own_chunk() { return static_cast<int>(((blockIdx.z * gridDim.x) + blockIdx.x) / kWideBlocks); }
+__device__ inline int own_split() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
+
+__device__ inline int first_token(const Arguments& args) { return own_chunk() * args.schedule.chunk_tokens; }
+__device__ inline int own_tokens(const Arguments& args) {
+  return min(args.schedule.chunk_tokens, args.tokens - first_token(args));
+}
+
+/// The row of tiles that one of this block's warpgroups takes of a band. A warpgroup past the end of the matrix repeats
+/// the last, into rows that nobody reads.
+__device__ inline int own_tile_row(const Arguments& args, int band, int group) {
+  return min((band * kWideTile.groups) + (own_rank() * kGroups) + group, args.matrix.tile_rows - 1);
+}
+
+struct RingBarriers {
+  /// The producer and its copies arrive at `full`, and the consumer warps at `empty`.
+  u64 full[kMaxStages];
+  u64 empty[kMaxStages];
+
+  __device__ void init(int stage, int consumers) {
+    init_barrier(shared_address(&full[stage]), 1);
+    init_barrier(shared_address(&empty[stage]), consumers);
+  }
+};
+
+/// One warp's position in a ring of stages of one size.
+class Ring {
+ public:
+  __device__ Ring(const Stages& stages, u32 memory, u32 barriers)
+      : stages_(stages), memory_(memory), barriers_(barriers) {}
+
+  __device__ u32 data() const { return memory_ + (stage_ * stages_.bytes); }
+  __device__ u32 full() const { return barriers_ + (stage_ * kBarrierBytes); }
+  __device__ u32 empty() const { return full() + (kMaxStages * kBarrierBytes); }
+
+  /// For consumers. The warp that fetches x watches them.
+  __device__ void await_full() const { await_phase_watched(full(), parity_); }
+  __device__ void await_empty() const { await_phase(empty(), parity_ ^ 1U); }
+
+  __device__ void advance() {
+    if (++stage_ == stages_.count) stage_ = 0, parity_ ^= 1U;
+  }
+
+ private:
+  const Stages& stages_;
+  u32 memory_;
+  u32 barriers_;
+  int stage_ = 0;
+  u32 parity_ = 0;
+};
+
+}  // namespace halfweight::gpu::wide
