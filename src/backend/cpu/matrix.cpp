@@ -203,6 +203,7 @@ void Matrix::pack_panels(const RowReader& read) {
         case ValueCode::kBits16:
           return copy_panel(rows, columns, values, masks);
         case ValueCode::kInt4:
+        case ValueCode::kFp4:
         case ValueCode::kFp8:
         case ValueCode::kGroupedInt8:
           throw std::logic_error("a grouped codec is packed from levels");

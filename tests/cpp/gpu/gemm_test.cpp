@@ -42,6 +42,8 @@ gpu::StreamK flat_schedule(const gpu::DeviceInfo& device, const gpu::MatrixShape
 
 class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
  protected:
+  bool may_round_sums_ = true;
+
   static DType dtype() { return GetParam().dtype; }
 
   static Sample suited(const Sample& sample) { return suited_to(GetParam().codec, sample); }
@@ -94,7 +96,7 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
   [[nodiscard]] Bench bench_for(const gpu::PackedMatrix& matrix, int tokens, const gpu::Tuning& tuning = {}) const {
     std::vector<float> bias(pitch_of(matrix.rows));
     for (int row = 0; row < std::ssize(bias); ++row) bias[row] = static_cast<float>((row % 13) - 6) / 8;
-    const gpu::GemmUse use{matrix.shape(), tokens, false, matrix.column_order.size() > 0};
+    const gpu::GemmUse use{matrix.shape(), tokens, false, matrix.column_order.size() > 0, may_round_sums_};
     return {matrix,
             gpu::GemmRunner(context(), std::array{use}, tuning),
             DeviceBuffer<Half>(static_cast<std::size_t>(tokens) * pitch_of(matrix.columns)),
@@ -293,6 +295,8 @@ TEST_P(GpuGemm, FusesTheEpilogueOfATallGemmThroughMailboxes) {
   }
   EXPECT_GE(sending, runs(gpu::KernelSet::kHopper) ? batches.size() : 1);
   check_gemms(tall, batches);
+  may_round_sums_ = false;
+  if (dtype() == DType::kBFloat16) check_gemms(tall, {193});
 }
 
 // The even schedule has 11 splits over 16 or 32 bands, no two of which would read the same part of x together.

@@ -46,8 +46,9 @@ std::optional<Fp8Matrix> Fp8Matrix::of(const PackedMatrix& matrix, Stream stream
   weights.row_scales = matrix.scales.data();
   weights.fields = matrix.group_layout.fields;
   // The matrix's scales are made for a decoder that takes a level's bits as those of a 16-bit float.
-  weights.unit = std::ldexp(weights.fields == format::GroupFields::kNone ? format::top_scale(matrix.dtype) : 1,
-                            format::level_unit(format::LevelType::kFp8, matrix.dtype, 0));
+  weights.unit = std::ldexp(
+      weights.fields == format::GroupFields::kNone ? format::top_scale(format::LevelType::kFp8, matrix.dtype) : 1,
+      format::level_unit(format::LevelType::kFp8, matrix.dtype, 0));
   return result;
 }
 

@@ -38,7 +38,9 @@ StreamK GemmPlanner::schedule(const MatrixShape& matrix, int tokens) const {
     return {.sum_type = rounds ? DType::kBFloat16 : DType::kAuto};
   }
   const FlatTile tile = choose_tile(device_, matrix, tokens, path == Path::kGemv ? 1 : least_tile_tokens_);
-  return schedule_flat(device_, matrix, tokens, tile);
+  StreamK schedule = schedule_flat(device_, matrix, tokens, tile);
+  if (!may_round_sums) schedule.sum_type = DType::kAuto;
+  return schedule;
 }
 
 GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tuning& tuning)

@@ -1,8 +1,9 @@
 // What a consumer warp of the wide kernel does with its sums for one band. As in flat_epilogue.cuh, it leaves them as
 // partial sums, or the split that starts the band collects them through mailboxes and applies the fused epilogue.
 //
-// In a bfloat16 model, sums leave the block in bfloat16. Rounding each of an output's partial sums adds about as much
-// error as rounding their total once. 16-bit results pass through shared memory, and so are written in whole lines.
+// Sums leave the block as `StreamK::sum_type` says. Rounding each of an output's partial sums to bfloat16 adds about as
+// much error as rounding their total once. 16-bit results pass through shared memory, and so are written in whole
+// lines.
 #pragma once
 
 #include "backend/gpu/kernels/common/ptx/box_store.cuh"
@@ -43,11 +44,11 @@ class BandEpilogue {
     Target target{
         .first = reinterpret_cast<Half*>(args_.partials) + partial_offset(), .pitch = kBandRows, .columns = kBandRows};
     if (epilogue.out == nullptr) {
-      if constexpr (!kRounds) return write_floats(values);
+      if (!rounds()) return write_floats(values);
     } else {
-      if (!starts_band) return send_sums(values);
+      if (!starts_band) return rounds() ? send_sums<true>(values) : send_sums<false>(values);
       if (epilogue.bias != nullptr) add_bias(values, row + lane_row());
-      receive_sums(values);
+      rounds() ? receive_sums<true>(values) : receive_sums<false>(values);
       if (with_gated_activation(epilogue.activation, [&]<Activation A>() { apply_gates<A>(values); })) {
         return write_staged<1>(values, output(row / 2, args_.pitch / 2));
       }
@@ -61,12 +62,12 @@ class BandEpilogue {
   }
 
  private:
-  static constexpr bool kRounds = D::kType == DType::kBFloat16;
   static constexpr int kValues = sizeof(Values) / sizeof(float);
   static constexpr int kBandRows = kWideTile.groups * format::kTileRows;
   static constexpr int kClusterThreads = kWideTile.groups * kWarpgroupSize;
   /// A message is 16 bytes of one thread's sums, for `2 * kMessageValues` tokens.
-  static constexpr int kMessageValues = kRounds ? 8 : 4;
+  template <bool Rounded>
+  static constexpr int kMessageValues = Rounded ? 8 : 4;
 
   /// Where a warpgroup's 16-bit results go, as [token][pitch]. `columns` of them lie before the end of a row.
   struct Target {
@@ -75,6 +76,7 @@ class BandEpilogue {
     int columns;
   };
 
+  __device__ bool rounds() const { return D::kType == DType::kBFloat16 && args_.schedule.sum_type == DType::kBFloat16; }
   __device__ int group() const { return warp_ / format::kStrips; }
   /// The warpgroup's first row within the band, and the lane's within the warpgroup.
   __device__ int group_row() const { return ((own_rank() * kGroups) + group()) * format::kTileRows; }
@@ -157,19 +159,19 @@ class BandEpilogue {
   __device__ uint4* mailbox(int split) const {
     const StreamK& schedule = args_.schedule;
     return row_at(reinterpret_cast<uint4*>(args_.mailboxes), (own_chunk() * schedule.splits) + split,
-                  kClusterThreads * schedule.chunk_tokens / (2 * kMessageValues)) +
+                  schedule.partial_floats() / 4) +
            (((own_rank() * kConsumerWarps) + warp_) * kWarpSize) + lane_;
   }
-  __device__ int messages() const { return ceil_div(own_tokens(args_), 2 * kMessageValues); }
 
+  template <bool Rounded>
   __device__ __forceinline__ void send_sums(const Values& values) const {
     uint4* const box = mailbox(own_split());
-    const int messages = this->messages();
+    const int messages = ceil_div(own_tokens(args_), 2 * kMessageValues<Rounded>);
 #pragma unroll
-    for (int i = 0; i < kValues / kMessageValues; ++i) {
+    for (int i = 0; i < kValues / kMessageValues<Rounded>; ++i) {
       if (i >= messages) break;
-      const float* const sums = values + (i * kMessageValues);
-      if constexpr (kRounds) {
+      const float* const sums = values + (i * kMessageValues<Rounded>);
+      if constexpr (Rounded) {
         const auto pair = [&](int j) { return __uint_as_float(pack_halves(sums[j], sums[j + 1], D::kType)); };
         send(reinterpret_cast<float4*>(box + (i * kClusterThreads)), {pair(0), pair(2), pair(4), pair(6)});
       } else {
@@ -179,15 +181,16 @@ class BandEpilogue {
   }
 
   /// Adds the sums of the band's other splits, and empties their mailboxes.
+  template <bool Rounded>
   __device__ __forceinline__ void receive_sums(Values& values) const {
     constexpr int kBatch = 8;
-    const int messages = this->messages();
+    const int messages = ceil_div(own_tokens(args_), 2 * kMessageValues<Rounded>);
     const int last = args_.schedule.last_split(band_);
 #pragma unroll 1
     for (int sender = own_split() + 1; sender <= last; ++sender) {
       uint4* const box = mailbox(sender);
 #pragma unroll
-      for (int first = 0; first < kValues / kMessageValues; first += kBatch) {
+      for (int first = 0; first < kValues / kMessageValues<Rounded>; first += kBatch) {
         uint4 received[kBatch] = {};
         for (Deadline deadline;; deadline.check()) {
 #pragma unroll
@@ -198,18 +201,19 @@ class BandEpilogue {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           if (first + i < messages) empty(box + ((first + i) * kClusterThreads));
-          add(received[i], values + ((first + i) * kMessageValues));
+          add<Rounded>(received[i], values + ((first + i) * kMessageValues<Rounded>));
         }
       }
     }
     __syncwarp();
   }
 
+  template <bool Rounded>
   static __device__ __forceinline__ void add(uint4 message, float* sums) {
     const u32 words[] = {message.x, message.y, message.z, message.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kRounds) {
+      if constexpr (Rounded) {
         const float2 pair = widen_pair<D::kType>(words[i]);
         sums[2 * i] += pair.x, sums[(2 * i) + 1] += pair.y;
       } else {
