@@ -107,7 +107,10 @@ PackedMatrix Uploader::packed(const PlannedMatrix& planned, RowOrder order) {
     unpacked_ = DeviceBuffer<Half>(values);
   }
   matrix(planned, unpacked_.data(), planned.columns, order);
-  return pack(unpacked_.data(), padded_rows(planned), planned.columns, dtype_, planned.storage, stream_);
+  // The kernel that routes tokens to experts reads a router's tiles without a decoder.
+  const format::CodecChoice choice =
+      planned.role == MatrixRole::kRouter ? format::CodecChoice(format::Codec{}) : planned.storage;
+  return pack(unpacked_.data(), padded_rows(planned), planned.columns, dtype_, choice, stream_);
 }
 
 DeviceBuffer<Half> Uploader::table(const PlannedMatrix& planned) {

@@ -9,7 +9,6 @@
 //   pool for the stages' tiles.
 // - Barriers. A stage's `full` counts the producers and their copies; its `empty` counts consumer warps.
 // - Dependent launch. Only the producer awaits the previous kernel. Consumers write nothing before x has arrived.
-#include <cstdlib>
 #include <stdexcept>
 
 #include "backend/gpu/kernels/gemm/flat_consumer.cuh"
@@ -61,12 +60,6 @@ template <typename K>
 void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream) {
   Arguments args{work_for(matrix, problem), describe_input(problem.x, problem.tokens, matrix.columns, K::kTokens)};
   const std::size_t shared_bytes = size_ring<K>(matrix, stream.device(), K::kTokens <= 16, args);
-  args.early_stages = kEarlyStages;
-  if (const char* early = std::getenv("HW_TRY_EARLY")) {
-    const int fitting = std::min(args.stages, args.pool_bytes / (K::kGroups * most_room(matrix.largest_tile)));
-    args.early_stages = std::min(std::atoi(early) % 10, fitting);
-    args.early_items = std::atoi(early) / 10;
-  }
   // This takes over half of an SM's shared memory. If two blocks fitted, some SMs would get two and others none.
   launch<multiply<K>>({.blocks = dim3(args.schedule.chunks, args.schedule.splits),
                        .threads = K::kThreads,

@@ -112,9 +112,6 @@ struct Work {
   int pool_bytes;
   /// In the persistent kernel, the lowest bit of each sum that goes to `partials` or `mailboxes`.
   std::uint32_t tag;
-  /// How many items a block requests before x exists: into the ring, and in all, counting those that go only into L2.
-  std::uint16_t early_stages;
-  std::uint16_t early_items;
 };
 
 /// Fills in all but the ring, which the kernel's launch sizes.

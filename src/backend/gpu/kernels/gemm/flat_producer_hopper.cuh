@@ -1,7 +1,7 @@
 // Hopper's producer for the flat kernel: one warp, whose lanes take turns to issue bulk copies.
 #pragma once
 
-#include "backend/gpu/kernels/common/ptx/box_store.cuh"
+#include "backend/gpu/kernels/common/ptx/bulk.cuh"
 #include "backend/gpu/kernels/gemm/flat_pool.cuh"
 #include "backend/gpu/runtime/tensor_map.h"
 
@@ -43,16 +43,12 @@ __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int firs
   if (lane_index() == 0) prefetch_map(x);
   PoolOf<K> pool;
   const auto open = [&](const Fetch<K>& fetch) {
-    const int early = min(int{args.early_stages}, last - first);
+    const int early = min(kEarlyStages, last - first);
     Ring<K> own = ring;
     own.advance(fetch.turn());
     if (fetch.turn() < early) request_tile(args, own, pool, fetch);
     sync_warp();
     pool.claim_first(fetch, early);
-    for (int item = first + early; item < min(last, first + args.early_items); item += Fetch<K>::kRound) {
-      const Fetch<K> later(args, item, min(last, first + args.early_items));
-      if (later.end != 0) prefetch_bulk(args.matrix.tile(later.start), later.bytes() - later.lead());
-    }
     ring.advance(early);
     await_inputs();
     if (fetch.turn() < early && fetch.group() == 0) {
