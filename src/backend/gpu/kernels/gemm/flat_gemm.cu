@@ -12,7 +12,6 @@
 #include <stdexcept>
 
 #include "backend/gpu/kernels/gemm/flat_consumer.cuh"
-#include "backend/gpu/kernels/gemm/wide_gemm.h"
 #ifdef HALFWEIGHT_AMPERE
 #include "backend/gpu/kernels/gemm/flat_producer_ampere.cuh"
 #else

@@ -86,6 +86,7 @@ struct FlatProblem {
 void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
 template <KernelSet, format::Codec>
 void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
+void launch_wide(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
 void launch_portable_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
 
 /// Unpacks `rows` rows of the matrix into `out`, as [row][pitch] with arbitrary padding. `first_row` starts a tile.

@@ -21,6 +21,4 @@ StreamK schedule_wide(const MatrixShape& matrix, int tokens, int chunks, int spl
 /// their part of x needs to stay in L2.
 int chunks_at_once(const DeviceInfo& device, const StreamK& schedule);
 
-void launch_wide(const PackedMatrix& matrix, const FlatProblem& problem, Stream stream);
-
 }  // namespace halfweight::gpu
