@@ -29,6 +29,8 @@ constexpr float kMiddling = 20;
 struct Case {
   HeadShape shape;
   std::vector<Request> requests;
+  /// Whether the qkv GEMM leaves its sums in bfloat16, as long as that is the model's type.
+  bool rounds_sums = false;
   CacheType cache = CacheType::kHalf;
   int window = 0;
   float score_cap = 0;
@@ -116,6 +118,7 @@ class Trial {
         vectors_(test, dtype),
         rig_({.shape = test.shape,
               .dtype = dtype,
+              .sum_type = rounds_sums() ? dtype : DType::kAuto,
               .cache = test.cache,
               .window = test.window,
               .score_cap = test.score_cap,
@@ -151,6 +154,7 @@ class Trial {
  private:
   [[nodiscard]] int width() const { return case_.shape.heads * case_.shape.head_dim; }
 
+  [[nodiscard]] bool rounds_sums() const { return case_.rounds_sums && dtype_ == DType::kBFloat16; }
   [[nodiscard]] bool is_fp8() const { return case_.cache == CacheType::kFp8; }
 
   /// The bytes of the cache at which a key or a value lies, and its scale if it has one.
@@ -199,7 +203,10 @@ class Trial {
         to += pitch_of(heads * case_.shape.head_dim);
       }
     }
+    std::vector<Half> rounded(rounds_sums() ? qkv.size() : 0);
+    for (std::size_t i = 0; i < rounded.size(); ++i) rounded[i] = to_half(qkv[i], dtype_);
     gpu::copy(rig_.qkv().data(), qkv.data(), qkv.size(), stream_);
+    gpu::copy(reinterpret_cast<Half*>(rig_.qkv().data()), rounded.data(), rounded.size(), stream_);
     gpu::synchronize(stream_);
   }
 
@@ -376,11 +383,24 @@ TEST_F(GpuAttention, SplitsTheContextsOfDraftsAndChunks) {
 }
 
 TEST_F(GpuAttention, GivesEachBlockSeveralItemsOfPrompts) {
-  std::vector<Request> requests = {{0, 290}, {140, 60}};
-  for (int i = 0; i < 100; ++i) requests.push_back({i % 3 * 70, 2 + (i % 5)});
+  std::vector<Request> requests = {{0, 140}, {140, 20}};
+  for (int i = 0; i < 100; ++i) requests.push_back({i % 10 == 0 ? 140 : i % 7, 2 + (i % 5)});
   for (const CacheType cache : kCaches) {
     for (const int dim : {64, 128, 256}) check({.shape = {8, 4, dim}, .requests = requests, .cache = cache});
   }
+}
+
+TEST_F(GpuAttention, WidensAnFp8CacheOnceForALongPrompt) {
+  for (const int dim : {24, 128, 256}) {
+    check({.shape = {dim < 64 ? 32 : 16, dim < 64 ? 2 : 1, dim},
+           .requests = {{50}, {270, 101}, {0, 3}},
+           .cache = CacheType::kFp8});
+  }
+}
+
+TEST_F(GpuAttention, ReadsSumsInBfloat16) {
+  for (const auto& requests : {kRagged, kContinued})
+    check({.shape = {4, 2, 128}, .requests = requests, .rounds_sums = true});
 }
 
 TEST_F(GpuAttention, TakesSoftCapsAndSinks) {

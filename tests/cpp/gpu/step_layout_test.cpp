@@ -95,6 +95,26 @@ TEST(StepTables, InterleavesThePageTablesOfGroups) {
   EXPECT_EQ(tables.rows[1].pages * tables.page_stride, 4);
 }
 
+TEST(StepTables, WidensAnFp8CacheOnlyForPromptsThatReadItOftenAndFitTheCopy) {
+  static const std::vector<int> pages(1 << 13);
+  const auto widens = [](CacheType cache, int position, int count) {
+    const gpu::StepLayout layout(kDevice, {.max_slots = 2, .max_tokens = 2048, .max_positions = 1 << 17},
+                                 {.heads = kLlama, .cache = cache}, {.items = 16});
+    const Step step{.segments = {{.position = 100000, .count = 1, .pages = pages},
+                                 {.position = position, .count = count, .pages = pages}}};
+    const gpu::StepShape shape = layout.shape_of(step);
+    std::vector<std::byte> block(layout.max_bytes());
+    layout.write(step, shape, block.data());
+    EXPECT_EQ(layout.locate(shape, block.data()).rows[1].pages, 0);
+    return shape.widened_pages >= gpu::pages_of(step.segments[1]);
+  };
+  EXPECT_TRUE(widens(CacheType::kFp8, 0, 1024));
+  EXPECT_TRUE(widens(CacheType::kFp8, 60000, 512));
+  EXPECT_FALSE(widens(CacheType::kFp8, 60000, 8));
+  EXPECT_FALSE(widens(CacheType::kFp8, 100000, 2000));
+  EXPECT_FALSE(widens(CacheType::kHalf, 0, 1024));
+}
+
 /// The prefill list of a step, as the kernel finds it in the tables.
 class Listed {
  public:
@@ -114,7 +134,7 @@ class Listed {
     EXPECT_LE(layout.write(step, shape, block.data()), layout.max_bytes());
     const gpu::PrefillTables list(layout.locate(shape, block.data()), shape);
     for (int i = 0; i < blocks; ++i) items.emplace_back(list.items + list.starts[i], list.items + list.starts[i + 1]);
-    merges.assign(list.merges, list.merges + *list.merge_count);
+    merges.assign(list.merges, list.merges + list.counts->merges);
   }
 
   /// The tiles of 128 keys that the busiest block takes, and all blocks together.

@@ -16,6 +16,10 @@ constexpr int kLongSplitPages = 32;
 /// Unless a prompt or a draft follows this many cached tokens, its splits would not pay for the kernel that merges
 /// them.
 constexpr int kMinSplitContext = 256;
+/// A 16-bit copy of an FP8 cache pays if the step's tiles of queries read each key this many times on average.
+constexpr int kMinReadsToWiden = 8;
+/// The copy has room for one context of this length, beside the step's other prompts.
+constexpr int kLongestWidenedContext = 1 << 16;
 
 /// Each count of items needs a graph of its own, so counts are rounded up a little. Empty items take time too.
 int padded_items(int items) {
@@ -61,6 +65,7 @@ StepShape StepLayout::largest() const {
           .samples = std::max(options_.max_samples, batch),
           .decode_items = padded_items(batch + std::max(most_items(), targets_.persistent_items)),
           .prefill_blocks = multiprocessors_,
+          .widened_pages = widened_pages(),
           .merges = !is_portable_,
           .persistent = targets_.persistent_items > 0};
 }
@@ -82,6 +87,7 @@ StepShape StepLayout::shape_of(const Step& step) const {
     shape.prefill_blocks = multiprocessors_;
     shape.merges = shape.merges || (!is_portable_ && segment.position >= kMinSplitContext);
   }
+  if (widens(step)) shape.widened_pages = widened_pages();
   if (shape.prefill_blocks == 0 || step.verifies) {
     shape.rows = padded_batch(shape.rows);
     if (shape.samples > 0) shape.samples = std::max(shape.samples, shape.rows);
@@ -111,6 +117,28 @@ StepTables StepLayout::locate(const StepShape& shape, std::byte* block) const {
 
 bool StepLayout::decodes(const Step& step, const Segment& segment) const {
   return segment.count == 1 || (step.verifies && is_portable_);
+}
+
+int StepLayout::prefill_pages(const Step& step) const {
+  int pages = 0;
+  for (const Segment& segment : step.segments) pages += decodes(step, segment) ? 0 : pages_of(segment);
+  return pages;
+}
+
+int StepLayout::widened_pages() const {
+  if (layers_.cache != CacheType::kFp8 || layers_.window > 0 || is_portable_) return 0;
+  return ceil_div(std::min(options_.max_positions, kLongestWidenedContext) + (2 * options_.max_tokens), kPageTokens);
+}
+
+bool StepLayout::widens(const Step& step) const {
+  const int pages = prefill_pages(step);
+  if (pages == 0 || pages > widened_pages()) return false;
+  std::int64_t reads = 0;
+  for (const Segment& segment : step.segments) {
+    const std::int64_t tiles = std::int64_t{segment.count} * layers_.heads.group() / kTileQueries;
+    reads += decodes(step, segment) ? 0 : tiles * (segment.position + (segment.count / 2));
+  }
+  return reads >= std::int64_t{pages} * kPageTokens * kMinReadsToWiden;
 }
 
 int StepLayout::visible_pages(int position) const {
@@ -160,9 +188,11 @@ std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byt
 
 std::size_t StepLayout::write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const {
   int row = 0;
-  int pages = 0;
+  int next_of_prefill = 0;
+  int next_of_decode = prefill_pages(step);
   for (const Segment& segment : step.segments) {
     const RowKind kind = decodes(step, segment) ? RowKind::kDecode : RowKind::kPrefill;
+    int& pages = kind == RowKind::kDecode ? next_of_decode : next_of_prefill;
     for (int i = 0; i < segment.count; ++i, ++row) {
       tables.rows[row] = {.token = step.tokens.empty() ? 0 : step.tokens[row],
                           .slot = segment.slot,
@@ -178,7 +208,7 @@ std::size_t StepLayout::write_rows(const Step& step, const StepShape& shape, con
     pages += pages_of(segment);
   }
   std::fill(tables.rows + row, tables.rows + shape.rows, TokenRow{});
-  return sizeof(int) * pages * tables.page_stride;
+  return sizeof(int) * next_of_decode * tables.page_stride;
 }
 
 void StepLayout::write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const {
@@ -210,7 +240,7 @@ std::size_t StepLayout::write_prefill(const Step& step, const StepShape& shape, 
                                          .may_split = shape.merges});
   const PrefillTables to(tables, shape);
   const auto first = static_cast<int>(ceil_div(page_table_bytes, sizeof(PrefillItem)));
-  *to.merge_count = static_cast<int>(list.merges.size());
+  *to.counts = {.merges = static_cast<int>(list.merges.size()), .pages = prefill_pages(step)};
   std::ranges::copy(list.merges, to.merges);
   std::ranges::transform(list.starts, to.starts, [&](int start) { return first + start; });
   std::ranges::copy(list.items, to.items + first);

@@ -23,6 +23,7 @@ class StepLayout {
     int window = 0;
     /// One for each of the `CacheGroups`.
     int page_tables = 1;
+    CacheType cache = CacheType::kHalf;
   };
 
   struct SplitTargets {
@@ -56,6 +57,10 @@ class StepLayout {
   };
 
   [[nodiscard]] bool decodes(const Step& step, const Segment& segment) const;
+  [[nodiscard]] int prefill_pages(const Step& step) const;
+  /// The room for a 16-bit copy of an FP8 cache, and whether the step is to make one.
+  [[nodiscard]] int widened_pages() const;
+  [[nodiscard]] bool widens(const Step& step) const;
   [[nodiscard]] int visible_pages(int position) const;
   /// Their `splits` are still 0.
   [[nodiscard]] std::vector<Decoded> decoded_rows(const Step& step) const;

@@ -53,7 +53,10 @@ AttentionRig::AttentionRig(AttentionProblem problem, int attention_splits, int c
 
 AttentionRig AttentionRig::for_timing(const AttentionProblem& problem, int attention_splits, Stream stream) {
   AttentionRig rig(problem, attention_splits, copies_of(problem.cache_bytes()), stream);
-  fill_randomly(rig.qkv_, problem.dtype, stream);
+  // Two values in bfloat16 also make a float of the same size.
+  const DeviceBuffer<Half> sums(2 * rig.qkv_.size());
+  fill_randomly(sums, DType::kBFloat16, stream);
+  copy(reinterpret_cast<Half*>(rig.qkv_.data()), sums.data(), sums.size(), stream);
   rig.fill_cache_randomly();
   std::vector<float> frequencies(problem.shape.head_dim / 2);
   float frequency = 1;
@@ -68,7 +71,8 @@ void AttentionRig::set_splits(int attention_splits) {
     bounds.max_tokens += segment.count;
     bounds.max_positions = std::max(bounds.max_positions, segment.position + segment.count);
   }
-  const StepLayout layout(stream_.device(), bounds, {.heads = problem_.shape}, {.items = attention_splits});
+  const StepLayout layout(stream_.device(), bounds, {.heads = problem_.shape, .cache = problem_.cache},
+                          {.items = attention_splits});
   step_shape_ = layout.shape_of(step_);
   std::vector<std::byte> tables(layout.max_bytes());
   layout.write(step_, step_shape_, tables.data());
@@ -109,25 +113,26 @@ std::int64_t AttentionRig::fallbacks() const {
 }
 
 void AttentionRig::launch(bool unified_softmax, int cache_copy) const {
-  const AttentionArguments args{.shape = problem_.shape,
-                                .dtype = problem_.dtype,
-                                .cache_type = problem_.cache,
-                                .unified_softmax = unified_softmax,
-                                .window = problem_.window,
-                                .tables = tables_,
-                                .qkv = {.data = qkv_.data(), .pitch = qkv_pitch()},
-                                .rope_frequencies = rope_frequencies_.data(),
-                                .rope_pairs = static_cast<int>(rope_frequencies_.size()),
-                                .cache = cache_.data() + (cache_.size() / cache_copies_ * cache_copy),
-                                .cache_pages = static_cast<int>(pages_.size()),
-                                .scale_dim = static_cast<float>(problem_.shape.head_dim),
-                                .score_cap = problem_.score_cap,
-                                .sinks = sinks_.data(),
-                                .queries = queries_.data(),
-                                .scratch = scratch_.data(),
-                                .mailboxes = mailboxes_.data(),
-                                .fallbacks = fallbacks_.data(),
-                                .out = out_.data()};
+  const AttentionArguments args{
+      .shape = problem_.shape,
+      .dtype = problem_.dtype,
+      .cache_type = problem_.cache,
+      .unified_softmax = unified_softmax,
+      .window = problem_.window,
+      .tables = tables_,
+      .qkv = {.data = qkv_.data(), .schedule = {.sum_type = problem_.sum_type}, .pitch = qkv_pitch()},
+      .rope_frequencies = rope_frequencies_.data(),
+      .rope_pairs = static_cast<int>(rope_frequencies_.size()),
+      .cache = cache_.data() + (cache_.size() / cache_copies_ * cache_copy),
+      .cache_pages = static_cast<int>(pages_.size()),
+      .scale_dim = static_cast<float>(problem_.shape.head_dim),
+      .score_cap = problem_.score_cap,
+      .sinks = sinks_.data(),
+      .queries = queries_.data(),
+      .scratch = scratch_.data(),
+      .mailboxes = mailboxes_.data(),
+      .fallbacks = fallbacks_.data(),
+      .out = out_.data()};
   launch_attention(args, step_shape_, stream_);
 }
 

@@ -16,6 +16,8 @@ struct AttentionProblem {
   };
   HeadShape shape;
   DType dtype = DType::kBFloat16;
+  /// See `StreamK::sum_type`.
+  DType sum_type = DType::kAuto;
   CacheType cache = CacheType::kHalf;
   /// See `Attention` for these three. `sinks` has a score for each head, or none.
   int window = 0;
@@ -42,7 +44,7 @@ class AttentionRig {
   void set_splits(int attention_splits);
   [[nodiscard]] int splits(int request) const { return splits_[request]; }
 
-  /// [token][q, k, v, each padded to its pitch].
+  /// [token][q, k, v, each padded to its pitch]. Sums in bfloat16 fill its first half.
   [[nodiscard]] const DeviceBuffer<float>& qkv() const { return qkv_; }
   [[nodiscard]] int qkv_pitch() const;
   /// All copies of the cache, one after another.

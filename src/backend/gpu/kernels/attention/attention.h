@@ -63,10 +63,15 @@ struct HeadShape {
   }
   /// The size of one split's result for one query of prefill attention.
   [[nodiscard]] constexpr int query_partial_floats() const { return padded_dim() + 8; }
+  /// The room for those of a step.
+  [[nodiscard]] std::size_t prefill_partial_floats(const StepShape& step) const {
+    const std::size_t partials = step.merges ? kPartialsPerBlock * step.prefill_blocks : 0;
+    return partials * kTileQueries * query_partial_floats();
+  }
   /// The size of `AttentionArguments::scratch`, for steps up to the `largest`.
   [[nodiscard]] std::size_t scratch_floats(const StepShape& largest) const {
-    const std::size_t partials = largest.merges ? kPartialsPerBlock * largest.prefill_blocks : 0;
-    return std::max(partials * kTileQueries * query_partial_floats(), std::size_t{2} * largest.rows);
+    const std::size_t copy = cache_layout(CacheType::kHalf).page_bytes() / sizeof(float) * largest.widened_pages;
+    return std::max(prefill_partial_floats(largest) + copy, std::size_t{2} * largest.rows);
   }
 
   auto operator<=>(const HeadShape&) const = default;
@@ -105,7 +110,8 @@ struct AttentionArguments {
   const float* sinks = nullptr;
   /// Scratch: [token][head][pitch_of(head_dim)].
   Half* queries = nullptr;
-  /// First the scales of the norms that span heads, and then the partial results of prefill attention.
+  /// First the scales of the norms that span heads, and later the partial results of prefill attention, followed by its
+  /// `widened_pages`.
   float* scratch = nullptr;
   /// Through these the splits of a decoded token's context send their results to the block that merges them.
   float* mailboxes = nullptr;

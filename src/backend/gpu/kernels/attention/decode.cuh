@@ -38,7 +38,8 @@ class DecodeBlock {
         item_(item),
         team_(args.shape, work.team),
         rings_(rings),
-        first_box_((work.team * work.items) + work.item - item.split) {}
+        first_box_((work.team * work.items) + work.item - item.split),
+        adds_sinks_(args.sinks != nullptr && item.split + 1 == item.splits && threadIdx.x < kWarpSize) {}
 
   __device__ const Team& team() const { return team_; }
   __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D, C>::kBytes); }
@@ -53,8 +54,7 @@ class DecodeBlock {
       reference[0] = attention.shift[0], reference[1] = attention.shift[1];
     }
     walk.run(attention, vectors, team_.leads);
-    if (args_.sinks != nullptr && item_.split + 1 == item_.splits && warp_index() == 0)
-      attention.add_sinks(args_, team_);
+    if (__builtin_expect(adds_sinks_, 0)) attention.add_sinks(args_, team_);
     store_partial(attention, reference, shared_at<Partial<D>>(ring()));
     sync_heads();
   }
@@ -137,6 +137,7 @@ class DecodeBlock {
   Team team_;
   u32 rings_;
   int first_box_;
+  bool adds_sinks_;
 };
 
 /// Does the whole context again with a running maximum. It is not inlined, to take no registers from the usual path.

@@ -49,6 +49,13 @@ __device__ inline u32 widen_levels(u32 levels, u32 multipliers) {
                                            : multiply_add(extended, 1U << 7U, 0) & 0xBF80BF80U;
   return fma_pair<T>(placed, multipliers, 0);
 }
+
+/// Eight levels of one vector, in their order.
+template <DType T>
+__device__ inline uint4 widen_eight(u32 low, u32 high, u32 multipliers) {
+  return {widen_levels<T, 0, 1>(low, multipliers), widen_levels<T, 2, 3>(low, multipliers),
+          widen_levels<T, 0, 1>(high, multipliers), widen_levels<T, 2, 3>(high, multipliers)};
+}
 #endif
 
 }  // namespace halfweight::gpu

@@ -83,7 +83,7 @@ class HeadBuilder {
     for (int i = 0; i < kVectors; ++i) {
       if (vector_of(i) >= end_) continue;
       own[i] = reduction_[i];
-      if (!Persistent && args_.norms_span_heads) apply_span_norm(vector_of(i), own[i]);
+      if (!Persistent && __builtin_expect(args_.norms_span_heads, 0)) apply_span_norm(vector_of(i), own[i]);
       *reinterpret_cast<float2*>(&vectors_.sums[vector_of(i)][channel()]) = own[i];
       if (normed) {
         vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] =

@@ -94,7 +94,7 @@ struct RunningAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = (halves[0][i] + halves[1][i]) * scale;
-    if (cap == 0) return;
+    if (__builtin_expect(cap == 0, 1)) return;
 #pragma unroll
     for (float& each : scores) each = capped_score(each, 1, cap);
   }

@@ -10,6 +10,7 @@
 // queries, as soon as it has the last scores of the item before.
 #include "backend/gpu/kernels/attention/prefill_output.cuh"
 #include "backend/gpu/kernels/attention/prefill_producer.cuh"
+#include "backend/gpu/kernels/attention/widen_pages.cuh"
 
 namespace halfweight::gpu {
 namespace {
@@ -289,7 +290,7 @@ template <int D>
 __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_constant__ PrefillArguments args) {
   constexpr int kRowPieces = D / 8;
   release_next_kernel();
-  const int merges = *args.list.merge_count;
+  const int merges = args.list.counts->merges;
   if (merges == 0) return await_inputs();
 #pragma unroll 1
   for (auto i = static_cast<int>(((blockIdx.x * kMergeThreads) + threadIdx.x) / kRowPieces); i < merges * kTileQueries;
@@ -301,21 +302,43 @@ __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_const
   }
 }
 
+template <DType T, int D>
+__global__ void __launch_bounds__(kWidenThreads) widen_pages(const __grid_constant__ WidenArguments args) {
+  release_next_kernel();
+  widen_head_pages<T, D>(args);
+}
+
+/// Makes the 16-bit copy of an FP8 cache, and points `args` to it.
+template <DType T, int D>
+void launch_widen_pages(PrefillArguments& args, const StepShape& step, Stream stream) {
+  constexpr int kBlocksPerSm = 12;
+  auto* const copy = reinterpret_cast<Half*>(args.scratch + args.shape.prefill_partial_floats(step));
+  launch<widen_pages<T, D>>({.blocks = dim3(kBlocksPerSm * step.prefill_blocks), .threads = kWidenThreads}, stream,
+                            WidenArguments{args, args.list.counts, copy});
+  args.cache = copy;
+  args.cache_type = CacheType::kHalf;
+  args.cache_pages = step.widened_pages;
+  args.reads_copy = true;
+}
+
+CUtensorMap map_cache(const AttentionArguments& args) {
+  const int pitch = pitch_of(args.shape.head_dim);
+  const Extent extent{pitch, CacheLayout::kHeadPageRows, args.cache_pages * args.shape.kv_heads};
+  return map_boxes(static_cast<const Half*>(args.cache), extent, pitch, kPageTokens);
+}
+
 }  // namespace
 
 template <>
 void launch_prefill_attention<kKernelSet>(const AttentionArguments& args, const StepShape& step, Stream stream) {
-  PrefillArguments whole{args, PrefillTables(args.tables, step), {}};
-  if (kKernelSet == KernelSet::kHopper && args.cache_type == CacheType::kHalf) {
-    const int pitch = pitch_of(args.shape.head_dim);
-    whole.cache_map = map_boxes(static_cast<const Half*>(args.cache),
-                                {pitch, 2 * kPageTokens, args.cache_pages * args.shape.kv_heads}, pitch, kPageTokens);
-  }
   launch_build_heads(args, step.rows, true, stream);
   with_head_type(args, [&]<DType T, int D>() {
-    launch<prefill<T, D>>(
-        {.blocks = dim3(step.prefill_blocks), .threads = kThreads, .shared_bytes = Tile<D>::kSharedBytes}, stream,
-        whole);
+    PrefillArguments whole{args, PrefillTables(args.tables, step), false, {}};
+    // A layer with a window would read little of the copy.
+    if (step.widened_pages > 0 && args.window == 0) launch_widen_pages<T, D>(whole, step, stream);
+    if (kKernelSet == KernelSet::kHopper && whole.cache_type == CacheType::kHalf) whole.cache_map = map_cache(whole);
+    const Grid grid{.blocks = dim3(step.prefill_blocks), .threads = kThreads, .shared_bytes = Tile<D>::kSharedBytes};
+    launch<prefill<T, D>>(grid, stream, whole);
     if (!step.merges) return;
     launch<merge_splits<D>>({.blocks = dim3(kMergeBlocksPerSm * step.prefill_blocks), .threads = kMergeThreads}, stream,
                             whole);

@@ -109,24 +109,31 @@ struct PrefillProblem {
 /// Deals the work out so that all blocks end together.
 PrefillList list_prefill(const PrefillProblem& problem);
 
+struct PrefillCounts {
+  int merges = 0;
+  /// The segments that take prefill attention have the first this many entries of each page table.
+  int pages = 0;
+};
+
 /// Where a step's list lies in its tables. Its items follow the page tables, since the size of both varies.
 struct PrefillTables {
-  int* merge_count = nullptr;
+  PrefillCounts* counts = nullptr;
   int* starts = nullptr;
   MergeItem* merges = nullptr;
   /// `starts` counts from here, where the page tables begin.
   PrefillItem* items = nullptr;
 
   PrefillTables(const StepTables& tables, const StepShape& shape)
-      : merge_count(tables.prefill),
-        starts(merge_count + 1),
+      : counts(reinterpret_cast<PrefillCounts*>(tables.prefill)),
+        starts(reinterpret_cast<int*>(counts + 1)),
         merges(reinterpret_cast<MergeItem*>(starts + shape.prefill_blocks + 1)),
         items(reinterpret_cast<PrefillItem*>(tables.pages)) {}
 
   /// The size of all but the items.
   static std::size_t fixed_bytes(const StepShape& shape) {
     if (shape.prefill_blocks == 0) return 0;
-    return ((shape.prefill_blocks + 2) * sizeof(int)) + (shape.merges ? shape.prefill_blocks * sizeof(MergeItem) : 0);
+    return sizeof(PrefillCounts) + ((shape.prefill_blocks + 1) * sizeof(int)) +
+           (shape.merges ? shape.prefill_blocks * sizeof(MergeItem) : 0);
   }
 };
 

@@ -65,8 +65,10 @@ class Producer {
         for (int i = 0; i < kWarpPages; ++i) {
           // Past the newest key, its page is repeated. Those scores are masked.
           const int first = tiles.first_key + (tile * Layout::kKeys) + (page_index(i) * kPageTokens);
-          pages[i] = {KvCache<C>(args_).head_page(item.queries.token, min(first, newest), item.queries.kv_head),
-                      newest + 1 - first};
+          const int entry = min(first, newest) / kPageTokens;
+          const TokenRow& token = item.queries.token;
+          const int page = args_.reads_copy ? token.pages + entry : page_at(args_.tables, token, entry);
+          pages[i] = {KvCache<C>(args_).head_page(page, item.queries.kv_head), newest + 1 - first};
         }
 #pragma unroll 1
         for (int which = kKeyVector; which <= kValueVector; ++which, ++turn_) {
@@ -173,13 +175,9 @@ class Producer {
     }
 #pragma unroll
     for (int i = 0; i < 2 * kBoxesAtOnce; ++i) {
-      const auto widened = [multiplier = multipliers[i % 2]](u32 low, u32 high) {
-        return uint4{widen_levels<T, 0, 1>(low, multiplier), widen_levels<T, 2, 3>(low, multiplier),
-                     widen_levels<T, 0, 1>(high, multiplier), widen_levels<T, 2, 3>(high, multiplier)};
-      };
       const u32 first = piece_at(turn, page, first_box + (i / 2), i % 2);
-      shared_at<uint4>(first) = widened(levels[i].x, levels[i].y);
-      shared_at<uint4>(first ^ 16U) = widened(levels[i].z, levels[i].w);
+      shared_at<uint4>(first) = widen_eight<T>(levels[i].x, levels[i].y, multipliers[i % 2]);
+      shared_at<uint4>(first ^ 16U) = widen_eight<T>(levels[i].z, levels[i].w, multipliers[i % 2]);
     }
   }
 

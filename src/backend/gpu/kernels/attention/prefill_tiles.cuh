@@ -143,6 +143,8 @@ __device__ __forceinline__ void multiply_values(float (&out)[D / 2], const Fragm
 
 struct PrefillArguments : AttentionArguments {
   PrefillTables list;
+  /// Whether `cache` is the copy that widen_pages.cuh makes.
+  bool reads_copy;
   /// For Hopper's bulk copies from a 16-bit cache: each head page is a plane, and a box has 16 of its rows.
   CUtensorMap cache_map;
 };

@@ -53,6 +53,8 @@ struct StepShape {
   int decode_items = 0;
   /// The blocks of prefill attention, or 0 if no segment takes it.
   int prefill_blocks = 0;
+  /// The room, in pages, for a 16-bit copy of the prompts' part of an FP8 cache, or 0 if the step makes no such copy.
+  int widened_pages = 0;
   /// Whether prefill attention may split contexts, so that a kernel follows it to merge them.
   bool merges = false;
   /// Whether it takes the persistent kernel, which pays when a few tokens decode over little context.
