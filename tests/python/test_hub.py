@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import transformers
 
-from checkpoints import write_byte_tokenizer, write_model
+from checkpoints import SHAPE, write_byte_tokenizer, write_model
 from halfweight import LLM, Error, hub
 from pruning import MAGNITUDE
 
@@ -91,7 +91,9 @@ def server(tmp_path, monkeypatch):
 
 
 def stand_ins(names, shards=SHARDS):
-    return dict.fromkeys(names, json.dumps({"weight_map": dict(enumerate(shards))}).encode())
+    """Files that each serve as a config and as an index."""
+    content = SHAPE | {"model_type": "llama", "weight_map": dict(enumerate(shards))}
+    return dict.fromkeys(names, json.dumps(content).encode())
 
 
 def names_in(folder):
@@ -153,6 +155,14 @@ def test_an_adapter_is_refused_before_any_weights_are_downloaded(server, tmp_pat
     with pytest.raises(Error, match=r"adapter.*merge_and_unload"):
         hub.model_folder(NAME)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_an_unknown_architecture_is_refused_before_any_weights_are_downloaded(server, tmp_path):
+    server.commits[MAIN] = stand_ins(TOKENIZER + MODEL) | {"config.json": b'{"model_type": "mamba"}'}
+    with pytest.raises(Error, match=r"mamba.*halfweight distill"):
+        hub.model_folder(NAME)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    assert set(SHARDS) <= names_in(hub.checkpoint_folder(NAME))
 
 
 @pytest.fixture

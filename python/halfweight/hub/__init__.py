@@ -5,7 +5,7 @@ import fnmatch
 import glob
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,13 +70,18 @@ class Origin(NamedTuple):
 
 
 def model_folder(model: Location, revision: str | None = None) -> Path:
-    """A folder that the native library can read. `revision` is a branch, tag or commit of a model on the Hub."""
-    return as_safetensors(checkpoint_folder(model, revision))
+    """A folder that the native library can read. `revision` is a branch, tag or commit of a model on the Hub.
+
+    A model that the engine cannot run is refused before its weights are downloaded.
+    """
+    folder = _local_folder(model, revision) or _download_model(str(model), revision, _native.check_config)
+    _refuse_adapter(folder)
+    return as_safetensors(folder)
 
 
 def checkpoint_folder(model: Location, revision: str | None = None) -> Path:
     """The checkpoint as it was saved, for transformers to read: of any architecture, and perhaps with `.bin` files."""
-    folder = _local_folder(model, revision) or _download_model(str(model), revision)
+    folder = _local_folder(model, revision) or _download_model(str(model), revision, _refuse_adapter)
     _refuse_adapter(folder)
     return folder
 
@@ -144,11 +149,12 @@ def _refuse_adapter(folder: Path) -> None:
         _native.check_config(folder)  # It raises an error that says how to merge the adapter.
 
 
-def _download_model(repository: str, revision: str | None) -> Path:
+def _download_model(repository: str, revision: str | None, check: Callable[[Path], None]) -> Path:
+    """`check` sees the folder before any weights are downloaded."""
     optional = [_CARD, *QUANTIZATION_SETTINGS, *_TOKENIZER_FILES, *_CODE_FILES, *_PROCESSOR_FILES, *_LEGAL_FILES]
     folder = _download(repository, revision, _MODEL_SETTINGS, optional=optional)
     commit = folder.name  # Later downloads name the commit, since the branch may move meanwhile.
-    _refuse_adapter(folder)  # Checked before any weights are downloaded.
+    check(folder)
     if any((folder / name).exists() for name in _VOCABULARY_FILES):
         _download(repository, commit, _TOKENIZER_SETTINGS)
 
