@@ -119,7 +119,8 @@ TEST(StepTables, WidensAnFp8CacheOnlyForPromptsThatReadItOftenAndFitTheCopy) {
 class Listed {
  public:
   /// Each request is its cached tokens and its new ones.
-  Listed(const std::vector<std::pair<int, int>>& requests, const gpu::HeadShape& heads = kLlama, int blocks = 132) {
+  explicit Listed(const std::vector<std::pair<int, int>>& requests, const gpu::HeadShape& heads = kLlama,
+                  int blocks = 132) {
     static const std::vector<int> pages(1 << 14);
     BackendOptions options{.max_slots = static_cast<int>(requests.size())};
     Step step;

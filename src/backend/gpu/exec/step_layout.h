@@ -69,11 +69,11 @@ class StepLayout {
   [[nodiscard]] int splits_of(int pages, std::int64_t total_pages, bool persistent) const;
 
   /// Writes the rows and the page tables, and returns the size of those tables.
-  std::size_t write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const;
+  [[nodiscard]] std::size_t write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const;
   void write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const;
   /// Returns the size of the page tables and the list's items together.
-  std::size_t write_prefill(const Step& step, const StepShape& shape, const StepTables& tables,
-                            std::size_t page_table_bytes) const;
+  [[nodiscard]] std::size_t write_prefill(const Step& step, const StepShape& shape, const StepTables& tables,
+                                          std::size_t page_table_bytes) const;
 
   BackendOptions options_;
   Layers layers_;

@@ -37,7 +37,8 @@ struct CacheLayout {
   static HALFWEIGHT_SHARED int row(int which, int position) { return (which * kPageTokens) + (position % kPageTokens); }
   /// The index of a head page's first channel.
   [[nodiscard]] HALFWEIGHT_SHARED std::int64_t start(int head_page) const {
-    return std::int64_t{head_page} * (kHeadPageRows * pitch());
+    const int channels = kHeadPageRows * pitch();
+    return std::int64_t{head_page} * channels;
   }
   /// The byte at which a head page's scales start, in an FP8 cache of this many pages.
   [[nodiscard]] HALFWEIGHT_SHARED std::int64_t scales(int pages, int head_page) const {

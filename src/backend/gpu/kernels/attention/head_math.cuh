@@ -61,7 +61,8 @@ __device__ __forceinline__ void find_turns(const AttentionArguments& args, int f
   if (first >= args.shape.head_dim) return;
   float growth = 1;
   if (args.query_growth != 0) {
-    growth += args.query_growth * __logf(static_cast<float>(1 + (position / args.query_growth_period)));
+    const int periods = position / args.query_growth_period;
+    growth += args.query_growth * __logf(static_cast<float>(1 + periods));
   }
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
