@@ -21,6 +21,7 @@ AttentionReport time_attention(std::span<const AttentionCase> cases, DType dtype
     const HeadShape shape{.heads = size.heads, .kv_heads = size.kv_heads, .head_dim = size.head_dim};
     AttentionProblem problem = AttentionProblem::uniform(shape, dtype, size.batch, size.context, prefill);
     problem.cache = cache;
+    if (prefill && dtype == DType::kBFloat16) problem.sum_type = dtype;  // As the GEMMs of long prompts leave them.
     const double cache_bytes =
         static_cast<double>(shape.cache_layout(cache).page_bytes()) / kPageTokens * size.batch * size.context;
     const AttentionRig rig =
