@@ -3,7 +3,6 @@
 #include <cudaTypedefs.h>
 
 #include <array>
-#include <cstdlib>
 
 namespace halfweight::gpu {
 namespace {
@@ -60,10 +59,9 @@ std::vector<Partition> halve(int ordinal) {
   std::array<CUdevResource, 2> parts{};
   unsigned groups = 1;
   if (get(device, &all, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return {};
-  const bool coarse = std::getenv("HW_TRY_COARSE") != nullptr;
-  const unsigned flags = coarse ? 0 : CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING;
-  const unsigned half = coarse ? all.sm.smCount / 16 * 8 : all.sm.smCount / 2;
-  if (split(parts.data(), &groups, &all, &parts[1], flags, half) != CUDA_SUCCESS || groups != 1) return {};
+  // Hopper's SMs come in groups of eight, within which clusters of any size can run.
+  const unsigned first_half = all.sm.smCount / 16 * 8;
+  if (split(parts.data(), &groups, &all, &parts[1], 0, first_half) != CUDA_SUCCESS || groups != 1) return {};
 
   std::vector<Partition> halves;
   for (CUdevResource& part : parts) {
