@@ -39,7 +39,8 @@ DeviceDefaults defaults_of(Device device) {
   // On an H100, 1024 mixed tokens take about 30 ms for a model of 8 billion weights. A newcomer waits for three such
   // steps: the two in flight, and its own.
   if (device == Device::kCuda)
-    return {.step_tokens = 2048, .step_samples = 256, .mixed_tokens = 1024, .verified_tokens = 32};
+    return {
+        .step_tokens = 2048, .step_samples = 256, .mixed_tokens = 1024, .verified_tokens = 32, .frees_windows = true};
   return {.step_tokens = 512,
           .step_samples = 64,
           .mixed_tokens = 128,

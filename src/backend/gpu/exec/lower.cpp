@@ -75,6 +75,7 @@ class Lowering {
                                   .score_cap = attention.score_cap,
                                   .query_growth = attention.query_growth,
                                   .query_growth_period = attention.query_growth_period,
+                                  .sinks = attention.sinks.empty() ? nullptr : weights_.sinks[layer].data(),
                                   .queries = workspace_.queries,
                                   .scratch = workspace_.attention_scratch,
                                   .mailboxes = workspace_.attention_mailboxes,
