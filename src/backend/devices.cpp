@@ -36,13 +36,22 @@ void require_gpu(Device device, std::string_view refusal, int ordinal) {
 }
 
 DeviceDefaults defaults_of(Device device) {
-  // On an H100, 1024 mixed tokens take about 30 ms for a model of 8 billion weights. A newcomer waits for three such
-  // steps: the two in flight, and its own.
-  if (device == Device::kCuda)
-    return {
-        .step_tokens = 2048, .step_samples = 256, .mixed_tokens = 1024, .verified_tokens = 32, .frees_windows = true};
-  return {.step_tokens = 512,
+  // On an H100, 1024 mixed tokens take about 30 ms for a model of 8 billion weights. A newcomer waits for three steps:
+  // the two in flight, and its own. Prompts run 5% faster in steps of 4096 tokens than of 2048, and no faster beyond.
+  if (device == Device::kCuda) {
+    return {.slots = 512,
+            .step_tokens = 4096,
+            .step_samples = 256,
+            .served_step_tokens = 2048,
+            .mixed_tokens = 1024,
+            .token_multiple = 256,
+            .verified_tokens = 32,
+            .frees_windows = true};
+  }
+  return {.slots = 256,
+          .step_tokens = 512,
           .step_samples = 64,
+          .served_step_tokens = 512,
           .mixed_tokens = 128,
           .verified_tokens = 8,
           .cache_bytes = 1 << 30,

@@ -17,10 +17,15 @@ void require_gpu(Device device, std::string_view refusal, int ordinal = 0);
 
 /// The sizes that suit a device, where the options leave them open.
 struct DeviceDefaults {
+  /// The most requests that run at once.
+  int slots = 0;
   int step_tokens = 0;
   int step_samples = 0;
-  /// A server's `EngineOptions::max_mixed_tokens`.
+  /// A server's `step_tokens`, and its `EngineOptions::max_mixed_tokens`.
+  int served_step_tokens = 0;
   int mixed_tokens = 0;
+  /// A step takes about as long as if it were padded to a multiple of this many tokens.
+  int token_multiple = 1;
   /// Drafts fill a step up to this many tokens. Past that, a row costs too much of a step to spend on a guess.
   int verified_tokens = 0;
   /// The size of the KV cache, or 0 where it follows `EngineOptions::gpu_memory_utilization`.
