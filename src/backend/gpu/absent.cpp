@@ -23,6 +23,7 @@ std::unique_ptr<pruning::Workbench> make_workbench() { throw Error(obstacle()); 
 LinearReport time_linear(const PlannedMatrix&, const TensorSource&, DType, std::span<const int>, bool) {
   throw Error(obstacle());
 }
+std::int64_t total_memory() { throw Error(obstacle()); }
 double measure_bandwidth() { throw Error(obstacle()); }
 AttentionReport time_attention(std::span<const AttentionCase>, DType, CacheType, bool, const Progress&) {
   throw Error(obstacle());

@@ -10,6 +10,8 @@ namespace halfweight::gpu {
 
 /// Why the back end cannot run on the visible GPU of this index, or nothing if it can.
 std::string obstacle(int ordinal = 0);
+/// All the memory of the first visible GPU, which must have no obstacle.
+std::int64_t total_memory();
 
 /// Refuses a plan that the kernels are too small for.
 void check_limits(const Plan& plan);

@@ -85,6 +85,12 @@ std::string obstacle(int ordinal) {
 #endif
 }
 
+std::int64_t total_memory() {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "starting up");
+  return static_cast<std::int64_t>(properties.totalGlobalMem);
+}
+
 struct Context::State {
   std::mutex mutex;
   std::map<std::type_index, void*> by_type;
