@@ -32,9 +32,17 @@ inline bool keeps_fp8_levels(const std::optional<Quantization>& quantization) {
   return quantization && quantization->type == LevelType::kFp8 && quantization->group_size % kFp8GroupMultiple == 0;
 }
 
+/// From this many tokens in a step, FP8 pays even for a matrix that has to be rounded anew for each GEMM.
+inline constexpr int kFp8TokensForAnyWeights = 512;
+
 /// The fewest tokens of a step in which a matrix is multiplied in FP8. Smaller steps stay exact: memory limits them, or
-/// they would lose more time in rounding the weights than they gain.
-constexpr int least_fp8_tokens(bool keeps_levels) { return keeps_levels ? 65 : 512; }
+/// they would lose more time in rounding the weights than they gain. A GPU rounds int4 weights while it multiplies,
+/// unless it holds them as 2:4, in which case it waits for `kFp8TokensForAnyWeights`.
+inline int least_fp8_tokens(const std::optional<Quantization>& quantization) {
+  if (keeps_fp8_levels(quantization)) return 65;
+  return quantization && quantization->type == LevelType::kInt4 ? 129 : kFp8TokensForAnyWeights;
+}
+constexpr int least_fp8_tokens(bool keeps_levels) { return keeps_levels ? 65 : kFp8TokensForAnyWeights; }
 
 /// The scale of a token's input, or of a row of weights.
 class Fp8Scale {
