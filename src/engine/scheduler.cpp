@@ -13,6 +13,8 @@ namespace {
 /// A sequence may pass one that waits for pages if it needs this many times fewer.
 constexpr int kBackfillRatio = 4;
 constexpr int kMostBackfillTries = 64;
+/// Prompts wait at most this many steps for others to fill their tile.
+constexpr int kMostDeferrals = 4;
 
 /// Whether a running sequence is in prefill: it has more than one token to compute, and may compute them now.
 bool is_prompt(const Sequence& sequence) { return sequence.ready() && sequence.backlog() > 1; }
@@ -112,6 +114,7 @@ bool Scheduler::submit() {
 
 void Scheduler::grow_running() {
   prompts_.clear();
+  spare_pages_ = 0;
   FairQueue::Entries& running = queue_.running();
   for (auto place = running.begin(); place != running.end();) {
     Entry& entry = *place;
@@ -124,6 +127,7 @@ void Scheduler::grow_running() {
       continue;
     }
     entry.sequence.take_pages();
+    spare_pages_ += entry.sequence.spare_pages();
     if (is_prompt(entry.sequence)) prompts_.push_back(&entry);
     ++place;
   }
@@ -205,6 +209,7 @@ bool Scheduler::start(Entry& entry) {
   }
   sequence.start(slots_);
   sequence.take_pages();
+  spare_pages_ += sequence.spare_pages();
   queue_.start(entry);
   if (is_prompt(sequence)) prompts_.push_back(&entry);
   return true;
@@ -213,8 +218,8 @@ bool Scheduler::start(Entry& entry) {
 bool Scheduler::make_room(const Entry& entry) {
   const int needed = entry.sequence.missing_pages();
   const auto fits = [&](std::int64_t spare) { return slots_.available() > 0 && needed + spare <= pages_.available(); };
-  // Room for each running sequence to grow by a page makes it unlikely that the newcomer is preempted at once.
-  if (fits(std::ssize(queue_.running()) * options_.cache.groups())) return true;
+  // With spare pages for the running sequences, it is unlikely that the newcomer is soon preempted.
+  if (fits(spare_pages_ * options_.cache.groups())) return true;
   // A sequence that may preempt others needs no spare pages, since it may preempt again. If it lacks pages, the
   // victim's group must keep as many as it asks for, so that one long prompt cannot push out a whole group.
   while (Entry* victim = queue_.victim_for(entry, needed > pages_.available() ? needed : 0)) {
@@ -251,6 +256,28 @@ void Scheduler::schedule() {
   schedule_prompts({.tokens = options_.backend.max_tokens - singles,
                     .samples = options_.backend.max_samples - singles,
                     .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
+  if (singles > 0) round_step_down(singles);
+}
+
+void Scheduler::round_step_down(int singles) {
+  const std::span<Chunk> prompts = std::span(chunks_).subspan(singles);
+  int tokens = 0;
+  bool more_will_come = queue_.waiting() > 0;
+  for (const auto& [sequence, count] : prompts) {
+    tokens += count;
+    more_will_come = more_will_come || sequence->backlog() >= count + options_.token_multiple;
+  }
+  int excess = (singles + tokens) % options_.token_multiple;
+  // Each chunk keeps a token, so that the oldest prompt is still sure to end.
+  const bool pays = more_will_come && excess <= tokens - std::ssize(prompts);
+  const bool defers = pays && 2 * excess > tokens;
+  deferrals_ = defers && deferrals_ < kMostDeferrals ? deferrals_ + 1 : 0;
+  if (!pays || (defers && deferrals_ == 0)) return;
+  for (Chunk& chunk : std::views::reverse(prompts)) {
+    const int cut = std::min(excess, chunk.count - 1);
+    chunk.count -= cut;
+    excess -= cut;
+  }
 }
 
 void Scheduler::schedule_drafts() {

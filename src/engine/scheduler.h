@@ -13,6 +13,9 @@
 // A step first takes one token from every sequence that decodes. The rest of its token budget goes to chunked prefill:
 // half to the oldest prompt, so that it is sure to end, and the remainder to the groups with the fewest prompt tokens.
 //
+// A GEMM takes as long for a partly filled tile of tokens as for a full one. So while more prompt tokens are sure to
+// come, those that would start another tile wait for a later step.
+//
 // With speculative decoding, a step without prompts gives its spare rows to drafts. The next step depends on how many
 // draft tokens are accepted, so it cannot be submitted ahead.
 //
@@ -47,6 +50,8 @@ struct SchedulerOptions {
   /// costs 1 + p * `attention_cost`.
   int mixed_tokens = 0;
   double attention_cost = 0;
+  /// A step takes the device about as long as if it were padded to a multiple of this many tokens.
+  int token_multiple = 1;
   /// The most tokens in a request's draft. 0 switches speculative decoding off.
   int draft_tokens = 0;
   /// The `Output::error` of a request whose logits are not finite.
@@ -113,6 +118,9 @@ class Scheduler {
   void schedule();
   void schedule_drafts();
   void schedule_prompts(Budget budget);
+  /// Leaves the prompt tokens past a multiple of `token_multiple` to a later step, if that step is likely to fill them
+  /// up.
+  void round_step_down(int singles);
   /// The largest chunk that fits, which may be empty.
   [[nodiscard]] Chunk fit(Sequence& sequence, const Budget& budget) const;
   /// Subtracts a chunk from the budget, or with a `sign` of -1 adds it back.
@@ -128,6 +136,8 @@ class Scheduler {
   std::deque<std::vector<SampleOwner>> in_flight_;
   /// Whether the newest step in flight verifies drafts.
   bool verifying_ = false;
+  /// How many steps in a row `round_step_down` has taken most of the prompt tokens from.
+  int deferrals_ = 0;
   bool stalled_ = true;
   std::atomic<bool> awaits_device_ = false;
   /// The cumulative metrics. `metrics` adds the others.
@@ -135,6 +145,8 @@ class Scheduler {
 
   /// The running sequences that have more than one token to compute, oldest first.
   std::vector<Entry*> prompts_;
+  /// The sum of `Sequence::spare_pages` over those that have run in this round of scheduling.
+  std::int64_t spare_pages_ = 0;
   /// The page that each of the first `prompts_indexed_` prompts computes next, by `pending_key`. The value is the least
   /// length that a sequence must have to gain by waiting for that page.
   std::unordered_map<std::uint64_t, int> pending_pages_;

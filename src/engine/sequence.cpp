@@ -20,6 +20,12 @@ Sequence::Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, 
       pages_(pages, request_->empty_prefix),
       shares_pages_(shares_pages) {}
 
+int Sequence::spare_pages() const {
+  // Older sequences end about as fast as they grow, so a page each is enough. A burst of new ones only grows at first.
+  constexpr int kEarlyTokens = 64;
+  return std::max(1, (std::min(max_length_, prompt_length_ + kEarlyTokens) - length()) / kPageTokens);
+}
+
 std::span<const std::uint64_t> Sequence::borrowable_hashes() const {
   return std::span(request_->page_hashes)
       .first(std::min<std::size_t>(borrowable_pages(), request_->page_hashes.size()));

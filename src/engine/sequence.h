@@ -42,6 +42,9 @@ class Sequence {
   /// The pages that the backlog and the draft need beyond those held.
   [[nodiscard]] int missing_pages() const { return pages_.missing(planned_length()); }
 
+  /// The pages that should be available for it to grow into, before another sequence is admitted.
+  [[nodiscard]] int spare_pages() const;
+
   /// The `page_hashes` of the prompt's pages that it could borrow.
   [[nodiscard]] std::span<const std::uint64_t> borrowable_hashes() const;
   /// The hash of the page that it will publish next, if that page is part of the prompt.

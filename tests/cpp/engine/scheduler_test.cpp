@@ -76,6 +76,7 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
              .prefix_caching = seed % 4 != 0,
              .mixed_tokens = one_of(random, {0, 1, 20}),
              .attention_cost = 0.02,
+             .token_multiple = seed % 5 == 0 ? 8 : 1,
              .draft_tokens = speculates ? one_of(random, {1, 3, 7}) : 0});
     std::vector<Token> common(bounds.max_positions);
     for (Token& token : common) token = static_cast<Token>(random() % kPoison);
@@ -157,6 +158,19 @@ TEST_P(Scheduling, PromptChunksShrinkWithTheirCostWhileARequestDecodes) {
   // Nobody decodes during the first step. At position 199 a token costs 2.99, so 13 fit beside the decoded one.
   EXPECT_THAT(std::span(sizes).first(4), ElementsAre(200, 14, 13, 13));
   EXPECT_EQ(std::ranges::count(sizes, 200), 2);  // Again once the first request has ended.
+}
+
+TEST_P(Scheduling, PromptTokensWaitAFewStepsForAWholeTileWhileRequestsQueue) {
+  Rig rig({.max_slots = 8, .max_tokens = 200, .max_samples = 8, .max_positions = 512}, 64, GetParam(),
+          {.token_multiple = 8});
+  for (int i = 0; i < 7; ++i) rig.add({1}, exactly(12));
+  for (int i = 0; i < 2; ++i) rig.add(std::vector<Token>(23, 5), exactly(1));
+  rig.drain();
+  std::vector<std::size_t> sizes;
+  for (const auto& tokens : rig.backend.steps()) sizes.push_back(tokens.size());
+  // The first prompt's last 6 tokens find no others to share a tile with. Nothing queues behind the second prompt.
+  EXPECT_THAT(std::span(sizes).first(6), ElementsAre(24, 8, 8, 8, 8, 7 + 2));
+  EXPECT_EQ(std::ranges::count(sizes, 7 + 23), 1);
 }
 
 TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {
