@@ -49,12 +49,6 @@ std::string overflow_message(DType dtype) {
                                        : "an activation overflowed; check the checkpoint's weights and config");
 }
 
-EngineOptions for_serving(EngineOptions options) {
-  if (options.max_mixed_tokens == 0)
-    options.max_mixed_tokens = defaults_of(resolve_device(options.device)).mixed_tokens;
-  return options;
-}
-
 }  // namespace
 
 LoadedModel load_model(const ModelSource& source, EngineOptions options, int token_count, const Progress& progress,
@@ -102,6 +96,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                          .prefix_caching = options.enable_prefix_caching,
                          .mixed_tokens = options.max_mixed_tokens,
                          .attention_cost = attention_cost(model.plan, bounds.max_positions),
+                         .token_multiple = defaults_of(options.device).token_multiple,
                          .draft_tokens = options.num_speculative_tokens,
                          .overflow_message = overflow_message(model.plan.dtype)},
           .stall_limits = options.device == Device::kCuda ? gpu_stall_limits(model.plan, bounds) : StallLimits{}};
@@ -110,6 +105,6 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
 // This is defined here so that engine_loop.cpp links without a real model or device, as its tests need.
 EngineLoop::EngineLoop(const ModelSource& source, const EngineOptions& options, int token_count,
                        const Progress& progress)
-    : EngineLoop(load_model(source, for_serving(options), token_count, progress)) {}
+    : EngineLoop(load_model(source, for_serving(options, resolve_device(options.device)), token_count, progress)) {}
 
 }  // namespace halfweight

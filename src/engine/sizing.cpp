@@ -18,6 +18,10 @@ std::int64_t asked_pages(const EngineOptions& options, const CachePolicy& policy
   return std::min(ceil_div<std::int64_t>(options.kv_cache_tokens, kPageTokens) * policy.groups(), kMostPages);
 }
 
+int max_slots(const EngineOptions& options) {
+  return options.max_num_seqs > 0 ? options.max_num_seqs : defaults_of(options.device).slots;
+}
+
 int max_positions(const EngineOptions& options, int model_positions, const CachePolicy& policy) {
   check_context(options, model_positions, policy);
   const int positions = options.max_model_len > 0 ? options.max_model_len : model_positions;
@@ -39,13 +43,21 @@ void check_context(const EngineOptions& options, int model_positions, const Cach
 
 int step_tokens(const EngineOptions& options) {
   if (options.max_num_batched_tokens > 0) return options.max_num_batched_tokens;
-  return std::max(defaults_of(options.device).step_tokens, options.max_num_seqs);
+  return std::max(defaults_of(options.device).step_tokens, max_slots(options));
+}
+
+EngineOptions for_serving(EngineOptions options, Device device) {
+  const DeviceDefaults defaults = defaults_of(device);
+  if (options.max_num_batched_tokens == 0)
+    options.max_num_batched_tokens = std::max(defaults.served_step_tokens, options.max_num_seqs);
+  if (options.max_mixed_tokens == 0) options.max_mixed_tokens = defaults.mixed_tokens;
+  return options;
 }
 
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count,
                                const CachePolicy& policy) {
   const int tokens = step_tokens(options);
-  const int slots = std::min(options.max_num_seqs, tokens);
+  const int slots = std::min(max_slots(options), tokens);
   const int verified = std::min(defaults_of(options.device).verified_tokens, tokens);
   return {.max_slots = slots,
           .max_tokens = tokens,

@@ -16,6 +16,10 @@ void check_context(const EngineOptions& options, int model_positions, const Cach
 /// The most tokens in one step.
 int step_tokens(const EngineOptions& options);
 
+/// Fills in the sizes that keep a server's waits short, where the options leave them open. `device` replaces theirs,
+/// which may be `kAuto`.
+EngineOptions for_serving(EngineOptions options, Device device);
+
 /// Returns the limits to load a model with. It calls `check_context`.
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count,
                                const CachePolicy& policy = {});

@@ -81,8 +81,8 @@ void check_options(const EngineOptions& options, int token_count) {
           options.kv_cache_tokens, "from 1 to ", kMostCacheTokens, ", or 0 to suit the device");
   require(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1, "gpu_memory_utilization",
           options.gpu_memory_utilization, "above 0 and at most 1");
-  require(options.max_num_seqs >= 1 && options.max_num_seqs <= kMostSequences, "max_num_seqs", options.max_num_seqs,
-          "from 1 to ", kMostSequences);
+  require(options.max_num_seqs >= 0 && options.max_num_seqs <= kMostSequences, "max_num_seqs", options.max_num_seqs,
+          "from 1 to ", kMostSequences, ", or 0 to suit the device");
   require(options.max_num_batched_tokens >= 0 && options.max_num_batched_tokens <= kMostBatchedTokens,
           "max_num_batched_tokens", options.max_num_batched_tokens, "from 1 to ", kMostBatchedTokens,
           ", or 0 to suit the device");

@@ -82,11 +82,11 @@ TEST_P(TinyEngine, DecodingInACrowdedCacheAgreesWithScoringTheTextInOnePass) {
 
 TEST_P(TinyEngine, MinTokensHoldsOffTheEndAcrossDraftsAndPreemptions) {
   for (const int drafts : {0, 7}) {
-    Engine engine = load({.kv_cache_tokens = 96, .num_speculative_tokens = drafts});
+    Engine engine = load({.kv_cache_tokens = 192, .num_speculative_tokens = drafts});
     const Token end = engine.info().eos_token_ids.at(0);
-    std::vector<Token> expected(40, 4);
+    std::vector<Token> expected(100, 4);
     expected.push_back(end);
-    const SamplingParams params{.max_tokens = 50, .logit_bias = {{4, 50.0F}, {end, 100.0F}}, .min_tokens = 40};
+    const SamplingParams params{.max_tokens = 110, .logit_bias = {{4, 50.0F}, {end, 100.0F}}, .min_tokens = 100};
     for (const Output& output : engine.generate({prompt_of(5), prompt_of(6, 20), prompt_of(7, 40)}, params)) {
       EXPECT_EQ(output.tokens, expected);
       EXPECT_EQ(output.finish_reason, FinishReason::kStop);

@@ -137,7 +137,7 @@ TEST_P(Scheduling, ALongPromptDoesNotStallDecoding) {
 }
 
 TEST_P(Scheduling, PreemptsAndRecomputesWhenPagesRunOut) {
-  Rig rig(kRoomy, 4, GetParam());
+  Rig rig(kRoomy, 5, GetParam());
   SamplingParams params = exactly(60);
   params.frequency_penalty = 1;
   const std::array ids = {rig.add({1, 2}, params), rig.add({1, 2}, params)};
@@ -164,13 +164,13 @@ TEST_P(Scheduling, PromptTokensWaitAFewStepsForAWholeTileWhileRequestsQueue) {
   Rig rig({.max_slots = 8, .max_tokens = 200, .max_samples = 8, .max_positions = 512}, 64, GetParam(),
           {.token_multiple = 8});
   for (int i = 0; i < 7; ++i) rig.add({1}, exactly(12));
-  for (int i = 0; i < 2; ++i) rig.add(std::vector<Token>(23, 5), exactly(1));
+  for (int i = 0; i < 2; ++i) rig.add(std::vector<Token>(24, 5), exactly(1));
   rig.drain();
   std::vector<std::size_t> sizes;
   for (const auto& tokens : rig.backend.steps()) sizes.push_back(tokens.size());
-  // The first prompt's last 6 tokens find no others to share a tile with. Nothing queues behind the second prompt.
-  EXPECT_THAT(std::span(sizes).first(6), ElementsAre(24, 8, 8, 8, 8, 7 + 2));
-  EXPECT_EQ(std::ranges::count(sizes, 7 + 23), 1);
+  // The first prompt's last 7 tokens find no others to share a tile with. Nothing queues behind the second prompt.
+  EXPECT_THAT(std::span(sizes).first(6), ElementsAre(24, 8, 8, 8, 8, 7 + 3));
+  EXPECT_EQ(std::ranges::count(sizes, 7 + 24), 1);
 }
 
 TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {

@@ -25,11 +25,27 @@ auto sizes_are(int slots, int tokens, int samples, int positions, int token_coun
 }
 
 TEST(Sizing, AStepHasRoomForEverySlot) {
-  EXPECT_THAT(bounds({.device = Device::kCuda}), sizes_are(256, 2048, 256, kModelPositions, 1000));
+  EXPECT_THAT(bounds({.device = Device::kCuda, .max_num_seqs = 0}), sizes_are(512, 4096, 512, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
               sizes_are(1000, 1000, 1000, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
               sizes_are(7, 7, 7, 32, 1000));
+}
+
+TEST(Sizing, AServerTakesShorterStepsUnlessItIsToldOtherwise) {
+  const auto served = [](const EngineOptions& options) { return for_serving(options, Device::kCuda); };
+  EXPECT_EQ(served({}).max_num_batched_tokens, 2048);
+  EXPECT_EQ(served({}).max_mixed_tokens, 1024);
+  EXPECT_EQ(served({.max_num_seqs = 3000}).max_num_batched_tokens, 3000);
+  EXPECT_EQ(served({.max_num_batched_tokens = 8192}).max_num_batched_tokens, 8192);
+}
+
+TEST(Sizing, WindowsLetTheSameCacheHoldALongerContext) {
+  constexpr CachePolicy kLikeGemma{.windowed = 5, .window = 1024, .step_tokens = 2048};
+  const EngineOptions options{.device = Device::kCuda, .kv_cache_tokens = 16'000};
+  const BackendOptions limits = backend_options(options, kModelPositions, 1000, 0, kLikeGemma);
+  EXPECT_EQ(limits.max_positions, 80'000);
+  EXPECT_EQ(cache_pages(options, limits, kPageBytes / 6, 10 * kGigabyte, kLikeGemma), 6000);
 }
 
 TEST(Sizing, DraftsFitAStepEvenWithOneSlot) {
@@ -48,7 +64,7 @@ TEST(Sizing, TheTokenizerCannotWidenTheVocabulary) {
 TEST(Sizing, TheGpuCacheTakesItsShareOrAllThatRequestsCanUse) {
   EXPECT_EQ(pages({.device = Device::kCuda}, 10 * kGigabyte), 4500);
   EXPECT_EQ(pages({.device = Device::kCuda, .gpu_memory_utilization = 0.5}, 10 * kGigabyte), 2500);
-  EXPECT_EQ(pages({.device = Device::kCuda, .max_model_len = 32}, 10 * kGigabyte), 2 * 256);
+  EXPECT_EQ(pages({.device = Device::kCuda, .max_model_len = 32, .max_num_seqs = 9}, 10 * kGigabyte), 2 * 9);
   EXPECT_EQ(pages({.device = Device::kCuda, .kv_cache_tokens = 17}, 10 * kGigabyte), 2);
 }
 

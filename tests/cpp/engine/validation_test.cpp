@@ -83,7 +83,7 @@ TEST(Validation, NamesTheBadOptionAndItsValue) {
       {{.kv_cache_tokens = 1'000'000'000'000}, "kv_cache_tokens is 1000000000000"},
       {{.gpu_memory_utilization = 90}, "gpu_memory_utilization is 90"},
       {{.gpu_memory_utilization = NAN}, "gpu_memory_utilization is nan"},
-      {{.max_num_seqs = 0}, "max_num_seqs is 0"},
+      {{.max_num_seqs = -1}, "max_num_seqs is -1"},
       {{.max_num_batched_tokens = 1'000'000}, "max_num_batched_tokens is 1000000"}};
   for (const auto& entry : cases) EXPECT_THAT([&] { check_options(entry.first, 0); }, refuses(entry.second));
   EXPECT_THAT([] { check_options({}, -1); }, refuses("token_count is -1"));

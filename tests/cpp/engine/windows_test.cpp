@@ -65,13 +65,13 @@ std::vector<Token> text_of(int length, int seed = 0) {
 
 TEST(Windows, FourLongTextsRunAtOnceInTheRoomThatOneWouldFill) {
   Rig rig(kBounds, kPolicy.groups() * 1024 / kPageTokens, 2, {.cache = kPolicy, .prefix_caching = true});
-  for (int i = 0; i < 4; ++i) rig.add(text_of(900, i), exactly(120));
+  for (int i = 0; i < 4; ++i) rig.add(text_of(800, i), exactly(220));
   rig.step();
   EXPECT_EQ(rig.scheduler.metrics().running, 4);
   rig.drain();
   EXPECT_EQ(rig.scheduler.metrics().preemptions, 0);
   for (int i = 0; i < 4; ++i)
-    EXPECT_EQ(rig.transcripts[i].fields(), run_alone(text_of(900, i), exactly(120), 1024).fields());
+    EXPECT_EQ(rig.transcripts[i].fields(), run_alone(text_of(800, i), exactly(220), 1024).fields());
 }
 
 TEST(Windows, APrefixIsFoundWhereverItsWindowIsStillCached) {
