@@ -15,14 +15,14 @@ std::uint8_t flip_of(LevelType type) { return type == LevelType::kInt8 ? format:
 
 /// Where the byte that holds a level lies within its panel.
 std::int64_t level_at(LevelType type, std::int64_t row, std::int64_t column) {
-  if (type != LevelType::kInt4) return (column * kPanelRows) + row;
+  if (bits_of(type) == 8) return (column * kPanelRows) + row;
   return (((column / kWordColumns * kPanelRows) + row) * 4) + (column % 4);
 }
 
 /// Packs one row's levels of the chunk that starts at `column`.
 void pack_chunk(LevelType type, const std::uint8_t* levels, std::int64_t row, std::int64_t column,
                 std::uint8_t* panel) {
-  if (type != LevelType::kInt4) {
+  if (bits_of(type) == 8) {
     for (std::int64_t c = 0; c < kChunkColumns; ++c) panel[level_at(type, row, column + c)] = levels[c] ^ flip_of(type);
     return;
   }
@@ -42,25 +42,6 @@ float read_scale(const Half* scales, DType type, std::int64_t index) {
 }
 
 }  // namespace
-
-bool narrow_to_fp4(std::span<std::uint8_t> levels) {
-  static constexpr std::uint8_t kNoCode = 0xFF;
-  static constexpr auto kCodes = [] {
-    constexpr std::uint8_t kSign = 0x80;
-    constexpr std::uint8_t kFp4Sign = 8;
-    std::array<std::uint8_t, 256> codes{};
-    codes.fill(kNoCode);
-    for (std::uint8_t code = 0; code < kFp4Sign; ++code) {
-      const std::uint32_t level = format::e4m3().encode(kFp4Values[code]);
-      codes[level] = code;
-      codes[level | kSign] = code | kFp4Sign;
-    }
-    return codes;
-  }();
-  std::uint8_t all = 0;
-  for (std::uint8_t& level : levels) all |= level = kCodes[level];
-  return all != kNoCode;
-}
 
 GroupedSizes::GroupedSizes(const format::Quantization& quantization, std::int64_t rows, std::int64_t columns)
     : panel(kPanelRows * round_up(columns, kChunkColumns) * bits_of(quantization.type) / 16),
@@ -111,7 +92,7 @@ DType narrow_scales(Half* scales, std::int64_t count) {
 }
 
 void read_grouped_row(const MatrixView& matrix, std::int64_t row, float* out) {
-  const LevelType type = matrix.groups.is_fp4 ? LevelType::kInt4 : format::level_type_of(matrix.codec.values);
+  const LevelType type = format::level_type_of(matrix.codec.values);
   const std::int64_t lane = row % kPanelRows;
   const auto* levels = matrix.panel_values<std::uint8_t>(row / kPanelRows);
   PanelGroups groups(matrix, row / kPanelRows);
@@ -123,9 +104,8 @@ void read_grouped_row(const MatrixView& matrix, std::int64_t row, float* out) {
       if (groups.zero_points() != nullptr) grid.zero_point = groups.zero_points()[lane] ^ flip_of(type);
     }
     std::uint8_t level = levels[level_at(type, lane, c)] ^ flip_of(type);
-    if (type == LevelType::kInt4) level = c % kWordColumns < 4 ? level & 0xFU : level >> 4U;
-    out[matrix.groups.column_order == nullptr ? c : matrix.groups.column_order[c]] =
-        matrix.groups.is_fp4 ? kFp4Values[level] * grid.scale : grid.value(level);
+    if (bits_of(type) == 4) level = c % kWordColumns < 4 ? level & 0xFU : level >> 4U;
+    out[matrix.groups.column_order == nullptr ? c : matrix.groups.column_order[c]] = grid.value(level);
   }
 }
 

@@ -5,15 +5,11 @@
 //   8 bits   A column of a panel is a byte for each row: an e4m3 value, or an int8 level less 128.
 //   4 bits   Eight columns are a 32-bit word for each row. Byte i of a word has column i in its low half and column
 //            i + 4 in its high half, so that one AND gives the four consecutive columns that a dot product takes.
-//   FP4      MXFP4 checkpoints arrive as FP8 levels that are all e2m1 values. Their e2m1 bits are stored as 4-bit
-//   levels.
 //
 // Zero points and scales are both [panel][group][row]. Zero points are bytes, and those of int8 are less 128 too.
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <span>
 
 #include "backend/cpu/layout.h"
 #include "format/quantized.h"
@@ -24,18 +20,6 @@ namespace halfweight::cpu {
 inline constexpr std::int64_t kChunkColumns = format::kGroupMultiple;
 /// The columns whose 4-bit levels share a word.
 inline constexpr std::int64_t kWordColumns = 8;
-
-/// The value of each e2m1 code.
-inline constexpr std::array<float, 16> kFp4Values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-
-/// Whether a matrix has the form in which MXFP4 arrives. Only its levels can tell whether it is MXFP4.
-inline bool may_be_fp4(const format::Quantization& quantization) {
-  constexpr int kMxGroup = 32;
-  return quantization.type == format::LevelType::kFp8 && quantization.group_size == kMxGroup;
-}
-
-/// Replaces e4m3 levels with the e2m1 codes of the same values. Returns false, having spoiled them, if one has none.
-bool narrow_to_fp4(std::span<std::uint8_t> levels);
 
 /// See `GroupsView::scale_type`.
 constexpr std::int64_t halves_per_scale(DType type) { return type == DType::kAuto ? 2 : 1; }

@@ -29,8 +29,6 @@ struct GroupsView {
   std::int64_t size = 0;
   std::int64_t count = 0;
   bool has_zero_points = false;
-  /// Whether the FP8 levels are held in 4 bits.
-  bool is_fp4 = false;
   /// A 16-bit type if it holds every scale exactly, or else `DType::kAuto` for float32.
   DType scale_type = DType::kAuto;
   /// Offsets into `MatrixView::values`.

@@ -1,7 +1,6 @@
 #include "backend/cpu/matrix.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
@@ -62,7 +61,7 @@ Matrix::Matrix(std::int64_t rows, std::int64_t columns, DType dtype, Format form
                const format::Quantization& quantization, const LevelReader& read)
     : view_{.dtype = dtype, .rows = rows, .columns = columns} {
   if (value_code_of(quantization) != ValueCode::kInt8) {
-    if (!may_be_fp4(quantization) || !pack_groups(quantization, read, true)) pack_groups(quantization, read);
+    pack_groups(quantization, read);
     return;
   }
   reads_levels_ = true;
@@ -220,12 +219,11 @@ void Matrix::pack_panels(const RowReader& read) {
   }
 }
 
-bool Matrix::pack_groups(format::Quantization quantization, const LevelReader& read, bool as_fp4) {
+void Matrix::pack_groups(const format::Quantization& quantization, const LevelReader& read) {
   // Checkpoints that store their matrices transposed are read fastest in ranges of this many rows.
   constexpr std::int64_t kRowMultiple = 128;
   const auto columns = static_cast<int>(view_.columns);
   view_.codec = {.values = value_code_of(quantization)};
-  if (as_fp4) quantization.type = format::LevelType::kInt4;  // The two have one layout.
   const GroupedSizes sizes(quantization, view_.rows, columns);
   column_order_ = quantization.column_order;
   offsets_.resize(ceil_div(view_.rows, kPanelRows));
@@ -236,7 +234,6 @@ bool Matrix::pack_groups(format::Quantization quantization, const LevelReader& r
   view_.groups = {.size = quantization.group_columns(columns),
                   .count = quantization.groups(columns),
                   .has_zero_points = quantization.has_zero_points,
-                  .is_fp4 = as_fp4,
                   .zero_points_at = sizes.zero_points_at,
                   .scales_at = sizes.scales_at,
                   .column_order = column_order_.empty() ? nullptr : column_order_.data()};
@@ -248,19 +245,13 @@ bool Matrix::pack_groups(format::Quantization quantization, const LevelReader& r
     read(first, count, slice);
     require_slice_memory(count * columns);
     const format::QuantizedView rows = view_of(quantization, slice, columns);
-    std::atomic<bool> fits = true;
     parallel_for(ceil_div(count, kPanelRows), [&](std::int64_t i) {
-      const std::int64_t row = i * kPanelRows;
-      const auto levels = std::span(slice.levels).subspan(row * columns, std::min(kPanelRows, count - row) * columns);
-      if (as_fp4 && !narrow_to_fp4(levels)) fits = false;
-      pack_grouped_panel(rows, static_cast<int>(row), view_, (first / kPanelRows) + i, values_.data());
+      pack_grouped_panel(rows, static_cast<int>(i * kPanelRows), view_, (first / kPanelRows) + i, values_.data());
     });
-    if (!fits) return false;
   }
   view_.groups.scale_type = narrow_scales(values_.data() + sizes.scales_at, sizes.scale_count);
   value_count_ = sizes.scales_at + (sizes.scale_count * halves_per_scale(view_.groups.scale_type));
   values_.shrink(value_count_ + kPanelRows);
-  return true;
 }
 
 void Matrix::read_row(std::int64_t row, float* out) const {
@@ -273,11 +264,9 @@ void Matrix::read_row(std::int64_t row, float* out) const {
 }
 
 std::int64_t packed_bytes(const PlannedMatrix& planned, std::int64_t nonzeros, DType dtype) {
-  if (!planned.quantization) return packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage);
-  format::Quantization quantization = *planned.quantization;
-  // Experts in that form are MXFP4 in every published model, and so take as much as 4-bit levels.
-  if (planned.holds_experts() && may_be_fp4(quantization)) quantization.type = format::LevelType::kInt4;
-  return packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage.format(), quantization);
+  return planned.quantization ? packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage.format(),
+                                             *planned.quantization)
+                              : packed_bytes(planned.rows(), planned.columns, nonzeros, dtype, planned.storage);
 }
 
 Matrix load_matrix(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype) {

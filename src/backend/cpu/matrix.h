@@ -47,8 +47,7 @@ class Matrix {
   void pack(const RowReader& read, Codec codec);
   void pack_panels(const RowReader& read);
   void pack_tiles(const RowReader& read);
-  /// With `as_fp4` it gives up, and returns false, at a level that is not an e2m1 value.
-  bool pack_groups(format::Quantization quantization, const LevelReader& read, bool as_fp4 = false);
+  void pack_groups(const format::Quantization& quantization, const LevelReader& read);
 
   /// Whether the reader gives int8 levels in place of weights, and fills `scales_` itself.
   bool reads_levels_ = false;

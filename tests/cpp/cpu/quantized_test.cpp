@@ -9,7 +9,7 @@ namespace {
 using cpu::Matrix;
 using format::LevelType;
 
-constexpr std::array kLevelTypes = {LevelType::kInt4, LevelType::kInt8, LevelType::kFp8};
+constexpr std::array kLevelTypes = {LevelType::kInt4, LevelType::kInt8, LevelType::kFp8, LevelType::kFp4};
 
 template <typename T>
 std::vector<T> rows_of(const std::vector<T>& all, std::int64_t rows, std::int64_t first, std::int64_t count) {
@@ -27,7 +27,7 @@ Matrix pack(const QuantizedSample& sample, Format format = Format::kAuto) {
 }
 
 QuantizedSample sample_of(LevelType type, int rows, int columns, const Density& density = uniform(1)) {
-  return quantized_sample({type, 64, type != LevelType::kFp8}, rows, columns, DType::kBFloat16, density);
+  return quantized_sample({type, 64, !is_float(type)}, rows, columns, DType::kBFloat16, density);
 }
 
 class QuantizedGemm : public GemmTest {
@@ -67,17 +67,6 @@ TEST_P(QuantizedGemm, OddShapesAndEveryTileHeight) {
     check(sample_of(type, 40, 140), {2, 3, 4, 6, 7, 8, 9, 10, 11, 12, 13, 25, 192, 193, 400});
     check(sample_of(type, 1100, 350), {190});  // Inputs this large are shared by several panels.
   }
-}
-
-TEST_P(QuantizedGemm, Mxfp4TakesFourBitsAWeightUnlessOneLevelIsNotE2m1) {
-  QuantizedSample sample = quantized_sample({.type = LevelType::kFp8, .group_size = 32}, 100, 416, DType::kBFloat16);
-  for (std::uint8_t& level : sample.stored.levels) level = format::e4m3().encode(cpu::kFp4Values[level % 16]);
-  sample.stored.levels.front() = 0x80;  // -0.0
-  const std::int64_t narrow = pack(sample).bytes();
-  check(sample, {1, 5, 14});
-  sample.stored.levels.back() = format::e4m3().encode(5);
-  EXPECT_EQ(pack(sample).bytes() - narrow, 128 * 416 / 2);
-  check(sample, {1});
 }
 
 TEST_P(QuantizedGemm, AGroupedGemmGivesEachTokenItsOwnSliceOfTheMatrix) {

@@ -45,6 +45,13 @@ inline constexpr std::int64_t kMaxHeadDim = 256;
 inline constexpr auto kFp8InHalf = static_cast<std::int16_t>(0xBFFF);
 inline constexpr float kWidenedFp8 = 0x1p-8F;
 
+/// The value of each e2m1 code.
+inline constexpr auto kFp4Values = [] {
+  std::array<float, 16> values{};
+  for (std::uint32_t code = 0; code < values.size(); ++code) values[code] = format::e2m1().decode(code);
+  return values;
+}();
+
 inline constexpr int kDigits = 3;
 
 /// `kChunkColumns` of one token's inputs, as the GEMM for 4-bit levels takes them. An input is `unit` times an integer

@@ -189,9 +189,9 @@ void multiply(const LinearTask& task) {
       return multiply_coded<Isa, LevelCode<Isa>>(task);
     case ValueCode::kInt4:
       return multiply_task<Isa>(task, multiply_int4<Isa>);
-    case ValueCode::kFp4:  // The CPU holds these levels as FP8.
+    case ValueCode::kFp4:
+      return multiply_panels<Isa, GroupedBlocks<Isa, Fp4Source<Isa>>>(task);
     case ValueCode::kFp8:
-      if (task.matrix.groups.is_fp4) return multiply_panels<Isa, GroupedBlocks<Isa, Fp4Source<Isa>>>(task);
       return multiply_panels<Isa, GroupedBlocks<Isa, GroupSource<Isa, format::LevelType::kFp8>>>(task);
     case ValueCode::kGroupedInt8:
       return multiply_panels<Isa, GroupedBlocks<Isa, GroupSource<Isa, format::LevelType::kInt8>>>(task);
