@@ -37,12 +37,11 @@ void require_gpu(Device device, std::string_view refusal, int ordinal) {
 
 DeviceDefaults defaults_of(Device device) {
   // On an H100, 1024 mixed tokens take about 30 ms for a model of 8 billion weights. A newcomer waits for three steps:
-  // the two in flight, and its own. Prompts run 5% faster in steps of 4096 tokens than of 2048, and no faster beyond.
+  // the two in flight, and its own.
   if (device == Device::kCuda) {
-    return {.slots = 512,
-            .step_tokens = 4096,
+    return {.slots = 256,
+            .step_tokens = 2048,
             .step_samples = 256,
-            .served_step_tokens = 2048,
             .mixed_tokens = 1024,
             .token_multiple = 256,
             .verified_tokens = 32,
@@ -51,12 +50,13 @@ DeviceDefaults defaults_of(Device device) {
   return {.slots = 256,
           .step_tokens = 512,
           .step_samples = 64,
-          .served_step_tokens = 512,
           .mixed_tokens = 128,
           .verified_tokens = 8,
           .cache_bytes = 1 << 30,
           .frees_windows = true};
 }
+
+std::int64_t gpu_memory_of(Device device) { return device == Device::kCuda ? gpu::total_memory() : 0; }
 
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,
                                       const BackendOptions& options, const Progress& progress) {

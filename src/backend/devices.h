@@ -21,8 +21,7 @@ struct DeviceDefaults {
   int slots = 0;
   int step_tokens = 0;
   int step_samples = 0;
-  /// A server's `step_tokens`, and its `EngineOptions::max_mixed_tokens`.
-  int served_step_tokens = 0;
+  /// A server's `EngineOptions::max_mixed_tokens`.
   int mixed_tokens = 0;
   /// A step takes about as long as if it were padded to a multiple of this many tokens.
   int token_multiple = 1;
@@ -36,6 +35,9 @@ struct DeviceDefaults {
 
 /// `device` is resolved, here and below.
 DeviceDefaults defaults_of(Device device);
+
+/// All of a GPU's memory, or 0 for the CPU.
+std::int64_t gpu_memory_of(Device device);
 
 /// Loads a whole model's weights.
 std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const TensorSource& tensors,

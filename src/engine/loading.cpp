@@ -56,6 +56,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
   check_options(options, token_count);
   std::vector<std::string> notices = device_notices(options.device);
   options.device = resolve_device(options.device);
+  options = for_throughput(options, gpu_memory_of(options.device));
   const Model model = open_model(source, options);
   const CacheGroups groups = cache_groups(model.plan, frees_windows && defaults_of(options.device).frees_windows);
   const CachePolicy policy = CachePolicy::of(groups, step_tokens(options));

@@ -20,6 +20,9 @@ int step_tokens(const EngineOptions& options);
 /// which may be `kAuto`.
 EngineOptions for_serving(EngineOptions options, Device device);
 
+/// Fills in larger sizes than the device's defaults, where the options leave them open and the GPU has room for them.
+EngineOptions for_throughput(const EngineOptions& options, std::int64_t gpu_memory);
+
 /// Returns the limits to load a model with. It calls `check_context`.
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count,
                                const CachePolicy& policy = {});

@@ -25,19 +25,23 @@ auto sizes_are(int slots, int tokens, int samples, int positions, int token_coun
 }
 
 TEST(Sizing, AStepHasRoomForEverySlot) {
-  EXPECT_THAT(bounds({.device = Device::kCuda, .max_num_seqs = 0}), sizes_are(512, 4096, 512, kModelPositions, 1000));
+  EXPECT_THAT(bounds({.device = Device::kCuda, .max_num_seqs = 0}), sizes_are(256, 2048, 256, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCpu, .max_num_seqs = 1000}),
               sizes_are(1000, 1000, 1000, kModelPositions, 1000));
   EXPECT_THAT(bounds({.device = Device::kCuda, .kv_cache_tokens = 20, .max_num_batched_tokens = 7}),
               sizes_are(7, 7, 7, 32, 1000));
 }
 
-TEST(Sizing, AServerTakesShorterStepsUnlessItIsToldOtherwise) {
-  const auto served = [](const EngineOptions& options) { return for_serving(options, Device::kCuda); };
-  EXPECT_EQ(served({}).max_num_batched_tokens, 2048);
-  EXPECT_EQ(served({}).max_mixed_tokens, 1024);
-  EXPECT_EQ(served({.max_num_seqs = 3000}).max_num_batched_tokens, 3000);
-  EXPECT_EQ(served({.max_num_batched_tokens = 8192}).max_num_batched_tokens, 8192);
+TEST(Sizing, OnlyOfflineWorkOnALargeGpuTakesLargerBatches) {
+  const auto sizes = [](const EngineOptions& options, std::int64_t gigabytes) {
+    const BackendOptions limits = bounds(for_throughput(options, gigabytes * kGigabyte));
+    return std::pair(limits.max_slots, limits.max_tokens);
+  };
+  const EngineOptions open{.device = Device::kCuda, .max_num_seqs = 0};
+  EXPECT_EQ(sizes(open, 80), std::pair(512, 4096));
+  EXPECT_EQ(sizes(open, 24), std::pair(256, 2048));
+  EXPECT_EQ(sizes(for_serving(open, Device::kCuda), 80), std::pair(256, 2048));
+  EXPECT_EQ(sizes({.device = Device::kCuda, .max_num_seqs = 9, .max_num_batched_tokens = 99}, 80), std::pair(9, 99));
 }
 
 TEST(Sizing, WindowsLetTheSameCacheHoldALongerContext) {
