@@ -11,7 +11,7 @@ namespace halfweight::eval {
 namespace {
 
 /// With this many tokens in a step, FP8 activations apply to every kind of weights.
-constexpr int kFp8StepTokens = format::least_fp8_tokens(false);
+constexpr int kFp8StepTokens = format::kFp8TokensForAnyWeights;
 
 bool has_fp8_activations(const Plan& plan) {
   return std::ranges::any_of(plan.matrices, &PlannedMatrix::fp8_activations);

@@ -7,13 +7,13 @@
 namespace halfweight::cpu {
 namespace {
 
-bool keeps_fp8_levels(const PlannedMatrix& planned) {
-  return format::keeps_fp8_levels(
-      planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns));
+std::optional<Quantization> quantization_of(const PlannedMatrix& planned) {
+  return planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns);
 }
 
 bool needs_fp8_copy(const PlannedMatrix& planned, int max_tokens) {
-  return planned.fp8_activations && !keeps_fp8_levels(planned) && max_tokens >= format::least_fp8_tokens(false);
+  return planned.fp8_activations && !format::keeps_fp8_levels(quantization_of(planned)) &&
+         max_tokens >= format::least_fp8_tokens(quantization_of(planned));
 }
 
 /// A GPU rounds these weights anew in each step. The CPU has no FP8 arithmetic to repay that, so it keeps them.
@@ -100,7 +100,7 @@ Weights load_weights(const Plan& plan, const TensorSource& tensors, int max_toke
     } else {
       pack(planned, tensors, plan.dtype, loaded);
     }
-    if (planned.fp8_activations) loaded.least_fp8_tokens = format::least_fp8_tokens(keeps_fp8_levels(planned));
+    if (planned.fp8_activations) loaded.least_fp8_tokens = format::least_fp8_tokens(quantization_of(planned));
     if (needs_fp8_copy(planned, max_tokens))
       footprint.weight_bytes += loaded.fp8_copy.emplace(round_rows_to_fp8(*loaded.packed.front())).bytes();
 

@@ -65,7 +65,7 @@ std::vector<Case> parts() {
       {"Fp8Activations",
        {.hidden_size = 128, .layers = 1, .ffn_size = 128, .vocab_size = 50},
        use_fp8_activations,
-       format::least_fp8_tokens(false) + 21},
+       format::kFp8TokensForAnyWeights + 21},
   };
 }
 

@@ -63,9 +63,10 @@ Reference::Matrix Reference::load(const PlannedMatrix& planned, const TensorSour
   std::ranges::transform(halves, matrix.weights.begin(), [&](Half half) { return to_float(half, plan_.dtype); });
   if (!planned.fp8_activations) return matrix;
 
-  const bool keeps_levels = format::keeps_fp8_levels(
-      planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns));
-  matrix.fp8_from = format::least_fp8_tokens(keeps_levels);
+  const std::optional<Quantization> quantization =
+      planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns);
+  const bool keeps_levels = format::keeps_fp8_levels(quantization);
+  matrix.fp8_from = format::least_fp8_tokens(quantization);
   matrix.fp8_weights = matrix.weights;
   for (std::size_t start = 0; !keeps_levels && start < halves.size(); start += planned.columns) {
     format::round_to_fp8(std::span(matrix.fp8_weights).subspan(start, planned.columns));
