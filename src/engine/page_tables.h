@@ -6,6 +6,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/page_cache.h"
@@ -15,7 +16,7 @@ namespace halfweight {
 class PageTables {
  public:
   /// The cache must outlive this.
-  PageTables(PageCache& cache, const Prefix& empty_prefix) : cache_(&cache), prefix_(empty_prefix) {}
+  PageTables(PageCache& cache, Prefix empty_prefix) : cache_(&cache), prefix_(std::move(empty_prefix)) {}
 
   [[nodiscard]] int held() const;
   /// The pages that a text of this length needs for now, beyond those held.

@@ -80,7 +80,7 @@ TEST_P(QuantizedGemm, AGroupedGemmGivesEachTokenItsOwnSliceOfTheMatrix) {
     const std::array slices = {matrix.view().slice(3 * kRows, kRows), matrix.view().slice(0, kRows),
                                matrix.view().slice(kRows, kRows)};
     const std::array<cpu::GemmGroup, 3> groups = {
-        {{&slices[0], {}, 0, 1}, {&slices[1], {}, 1, 200}, {&slices[2], {}, 201, 10}}};
+        {{slices.data(), {}, 0, 1}, {&slices[1], {}, 1, 200}, {&slices[2], {}, 201, 10}}};
     std::vector<int> tokens(kTokens);
     std::iota(tokens.rbegin(), tokens.rend(), 0);
     cpu::Multiplier multiplier(kernels(), kTokens, kColumns);
