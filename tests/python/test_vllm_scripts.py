@@ -49,6 +49,10 @@ def test_vllms_spellings_are_translated(theirs, ours):
     assert Options.of(**theirs) == Options(**ours)
 
 
+def test_the_batch_is_left_to_the_device_unless_it_is_given():
+    assert [Options.of(max_num_seqs=given).native().max_num_seqs for given in (None, 7)] == [0, 7]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

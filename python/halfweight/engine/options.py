@@ -127,6 +127,10 @@ class Options(ModelOptions, BatchingOptions, ReplyOptions):
             options.chat_template = _template_text(options.chat_template)
         return options
 
+    def native(self) -> _native.EngineOptions:
+        """Unless `max_num_seqs` is given, the engine chooses it to suit the device."""
+        return fill(super().native(), max_num_seqs=0 if self.max_num_seqs is None else None)
+
     def tokenizer_of(self, model: object) -> hub.Location | None:
         """Where to load the tokenizer from, or None if it is the one in the model's own folder."""
         if self.tokenizer not in (None, model):
