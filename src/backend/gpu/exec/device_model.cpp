@@ -47,7 +47,8 @@ StepLayout::Layers attention_layers(const Plan& plan, const BackendOptions& opti
   }
   return {.heads = head_shape(plan),
           .window = sees_all ? 0 : widest,
-          .page_tables = cache_groups(plan, options.frees_windows).count()};
+          .page_tables = cache_groups(plan, options.frees_windows).count(),
+          .cache = cache_layout(plan).type};
 }
 
 }  // namespace halfweight::gpu

@@ -5,7 +5,7 @@
 // Each of them, but the persistent one, calls `await_inputs` in at least one thread of each block that has work, before
 // it touches anything that an earlier kernel of the step reads or writes. Weights and the step's uploaded tables may be
 // read before that, and so may the cache entries of earlier steps: a step's last kernel releases only after it has
-// awaited, and prefill attention never releases.
+// awaited, and so does prefill attention.
 //
 // Order of blocks: outside a cooperative launch or a cluster, a block may wait only for blocks of a lower index. That
 // assumes that the GPU starts a grid's blocks in the order of their indices. NVIDIA's GPUs do, and CUB's scans rely on
