@@ -136,7 +136,9 @@ SamplingParams sampling_of(const DecodeWorkload& workload) {
 std::int64_t cache_tokens_for(int batch, const DecodeWorkload& workload, int tokens_in_step) {
   const std::int64_t room = std::max(1, tokens_in_step - batch);
   const std::int64_t prompt_steps = ceil_div(std::int64_t{batch} * workload.prompt_tokens, room);
-  const std::int64_t length = workload.prompt_tokens + prompt_steps + workload.new_tokens;
+  // The scheduler admits a request only while the earlier ones have room for this many tokens after their prompts.
+  constexpr std::int64_t kLeastGrowth = 64;
+  const std::int64_t length = workload.prompt_tokens + std::max(kLeastGrowth, prompt_steps + workload.new_tokens);
   return batch * (round_up<std::int64_t>(length, kPageTokens) + kPageTokens);
 }
 
