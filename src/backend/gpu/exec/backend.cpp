@@ -4,7 +4,6 @@
 #include <set>
 
 #include "backend/gpu/exec/executor.h"
-#include "backend/gpu/exec/overlap.h"
 #include "backend/gpu/exec/table_buffer.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
@@ -32,39 +31,27 @@ struct ProfiledGraph {
 
 bool listed_on_host(const SampleRequest& sample) { return sample.top > kMaxDeviceTop; }
 
-/// Where a sample's logits lie on the device, and where the sampler writes its result.
-struct SampleData {
-  const float* logits = nullptr;
-  const DeviceResult* result = nullptr;
-};
-
 /// The buffers and graphs of a step in flight. There are two, so that the host prepares a step while the GPU runs one.
 struct Flight {
-  Flight(const StepLayout& layout, const Overlap* overlap, const BackendOptions& options, const Plan& plan)
+  Flight(const StepLayout& layout, const BackendOptions& options, const Plan& plan)
       : tables(layout),
         host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
         device_masks(host_masks.size()),
-        results(std::size_t{2} * layout.largest().samples),
-        own_timeline(plan.matrices.size()) {
-    for (int batch = 0; overlap != nullptr && batch < 2; ++batch) micro_tables.emplace_back(overlap->layout(batch));
-  }
+        results(layout.largest().samples),
+        own_timeline(plan.matrices.size()) {}
 
   /// Whether the host needs the sample's row of logits.
   [[nodiscard]] bool downloads(const SampleRequest& sample) const { return keeps_logits || listed_on_host(sample); }
 
   TableBuffer tables;
-  /// One for each micro-batch, if steps can be split.
-  std::vector<TableBuffer> micro_tables;
   PinnedBuffer<std::uint32_t> host_masks;
   DeviceBuffer<std::uint32_t> device_masks;
-  /// The sampler writes its results straight into host memory. Each micro-batch may pad its own.
+  /// The sampler writes its results straight into host memory.
   PinnedBuffer<DeviceResult> results;
   /// A row of logits for each sample for which `downloads` holds.
   PinnedBuffer<float> logits;
   bool keeps_logits = false;
   std::vector<SampleRequest> samples;
-  /// One for each of the `samples`.
-  std::vector<SampleData> sample_data;
   std::map<StepShape, Graph> graphs;
   std::map<StepShape, ProfiledGraph> profiled_graphs;
   /// For profiled steps that are not graphs.
@@ -110,9 +97,8 @@ class GpuBackend final : public ProfilingBackend {
                 split_targets(context.device(), plan, tuning,
                               can_use_persistent_kernel(plan, tuning.techniques, stream(), notices_))),
         executor_(model_, layout_.largest(), tuning, stream()),
-        overlap_(Overlap::make(context, model_, options, tuning)),
         sampler_(plan.vocab_size, options.token_count, options.max_slots, layout_.largest().samples),
-        flights_{Flight(layout_, overlap_.get(), options, plan), Flight(layout_, overlap_.get(), options, plan)} {
+        flights_{Flight(layout_, options, plan), Flight(layout_, options, plan)} {
     if (executor_.misses_blas()) {
       notices_.push_back(text(Blas::name(),
                               " cannot be loaded, so long prompts and large batches are slower; install it, "
@@ -136,14 +122,17 @@ class GpuBackend final : public ProfilingBackend {
   void submit(const Step& step) override {
     const DeviceScope scope(context());
     Flight& flight = flights_[submitted_ % flights_.size()];
+    Pass pass = upload_tables(step, flight);
+    pass.last_drawn = sampler_.last_drawn();
+    for (const History& history : step.histories) sampler_.set_history(history, stream());
+    // Steps with prompt tokens come in too many shapes for graphs. Padding them would cost more than a graph saves.
+    launch_step(pass, pass.shape.prefill_blocks == 0 || step.verifies, flight);
     flight.samples = step.samples;
-    flight.sample_data.clear();
     flight.keeps_logits = step.keeps_logits;
-    const std::optional<MicroBatches> batches = overlap_ ? overlap_->split(step) : std::nullopt;
-    batches ? submit_split(step, *batches, flight) : submit_whole(step, flight);
     download_logits(flight);
-    record(flight.done, stream());
+    check(cudaEventRecord(flight.done.get(), stream()), "starting a step");
     ++submitted_;
+    if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
     decoded_rows_ += step.verifies ? std::ssize(step.tokens) : std::ranges::count(step.segments, 1, &Segment::count);
   }
 
@@ -160,7 +149,7 @@ class GpuBackend final : public ProfilingBackend {
     results.reserve(flight.samples.size());
     const float* logits = flight.logits.data();
     for (const SampleRequest& sample : flight.samples) {
-      SampleResult& result = results.emplace_back(to_result(*flight.sample_data[results.size()].result, sample));
+      SampleResult& result = results.emplace_back(to_result(flight.results.data()[results.size()], sample));
       if (listed_on_host(sample) && result.finite) {
         result.logprobs.top = sampling::top_logprobs({logits, logits + vocab_size()}, sample.top);
       }
@@ -174,11 +163,8 @@ class GpuBackend final : public ProfilingBackend {
 
   [[nodiscard]] EngineStats stats() const override {
     const DeviceScope scope(context());
-    const auto read = [&](const unsigned long long* count) { return download(count, 1, stream()).front(); };
-    unsigned long long fallbacks = read(executor_.fallbacks());
-    if (overlap_) fallbacks += read(overlap_->fallbacks(0)) + read(overlap_->fallbacks(1));
     return {.attention_heads = decoded_rows_ * plan().heads * std::ssize(plan().blocks),
-            .softmax_fallbacks = static_cast<std::int64_t>(fallbacks),
+            .softmax_fallbacks = static_cast<std::int64_t>(download(executor_.fallbacks(), 1, stream()).front()),
             .persistent_steps = persistent_steps_};
   }
 
@@ -195,22 +181,23 @@ class GpuBackend final : public ProfilingBackend {
   [[nodiscard]] const Plan& plan() const { return model_.plan(); }
   [[nodiscard]] int vocab_size() const { return plan().vocab_size; }
 
-  void submit_whole(const Step& step, Flight& flight) {
-    Pass pass = prepare(flight.tables, layout_, step);
-    upload_rest(step, flight);
+  void launch_step(Pass pass, bool as_graph, Flight& flight) {
     const auto enqueue = [&](Timeline* timeline) {
+      const auto mark = [&](Phase phase) {
+        if (timeline != nullptr) launch_stamp(timeline->begin(phase, plan().head->matrix), stream());
+      };
       pass.timeline = timeline;
       if (executor_.enqueue(pass)) persistent_shapes_.insert(pass.shape);
-      mark(timeline, Phase::kSampling);
-      sample(pass, executor_.logits(), flight.results.data(), flight);
-      mark(timeline, Phase::kEnd);
+      mark(Phase::kSampling);
+      sampler_.launch(executor_.logits(), pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples,
+                      flight.results.data(), stream(), flight.device_masks.data());
+      mark(Phase::kEnd);
     };
     flight.timeline = nullptr;
-    const char* const try_graph = std::getenv("HW_TRY_GRAPH");
-    const bool as_graph =
-        try_graph != nullptr && *try_graph != 0 ? *try_graph == '1' : pass.shape.prefill_blocks == 0 || step.verifies;
-    if (!as_graph) {  // Steps with prompt tokens come in too many shapes for graphs.
-      enqueue(start_timeline(flight));
+    if (!as_graph) {
+      flight.own_timeline.clear();
+      enqueue(profiling_ ? &flight.own_timeline : nullptr);
+      flight.timeline = pass.timeline;
     } else if (profiling_) {
       const std::size_t matrices = plan().matrices.size();
       const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;
@@ -220,65 +207,16 @@ class GpuBackend final : public ProfilingBackend {
       if (flight.graphs.size() >= kMaxGraphs && !flight.graphs.contains(pass.shape)) flight.graphs.clear();
       flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
     }
-    if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
-    for (std::size_t i = 0; i < step.samples.size(); ++i) {
-      flight.sample_data.push_back(locate(executor_.logits(), flight.results.data(), static_cast<int>(i)));
-    }
   }
 
-  /// A profile follows the first micro-batch. The sampler runs on the whole GPU, whose clusters it needs.
-  void submit_split(const Step& step, const MicroBatches& batches, Flight& flight) {
-    std::array<Pass, 2> passes;
-    for (const int batch : {0, 1}) {
-      passes[batch] = prepare(flight.micro_tables[batch], overlap_->layout(batch), batches.steps[batch]);
-    }
-    upload_rest(step, flight);
-    Timeline* const timeline = passes[0].timeline = start_timeline(flight);
-    overlap_->enqueue(passes, batches.share_prompt, stream());
-    mark(timeline, Phase::kSampling);
-    const std::array results{flight.results.data(), flight.results.data() + passes[0].shape.samples};
-    for (const int batch : {0, 1}) sample(passes[batch], overlap_->logits(batch), results[batch], flight);
-    mark(timeline, Phase::kEnd);
-    for (const auto& [batch, index] : batches.places) {
-      flight.sample_data.push_back(locate(overlap_->logits(batch), results[batch], index));
-    }
-  }
-
-  /// Uploads have a stream of their own, so that they overlap the step before.
-  Pass prepare(const TableBuffer& tables, const StepLayout& layout, const Step& step) {
-    Pass pass = tables.upload(layout, step, upload_stream_.get());
-    pass.last_drawn = sampler_.last_drawn();
-    return pass;
-  }
-
-  /// Uploads the masks and the histories, and has the step wait for all that was uploaded.
-  void upload_rest(const Step& step, Flight& flight) {
+  /// The copies have a stream of their own, so that they overlap the step before.
+  Pass upload_tables(const Step& step, Flight& flight) {
+    const Pass pass = flight.tables.upload(layout_, step, upload_stream_.get());
     std::ranges::copy(step.masks, flight.host_masks.data());
     copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
-    record(flight.uploaded, upload_stream_.get());
-    wait_for(flight.uploaded, stream());
-    for (const History& history : step.histories) sampler_.set_history(history, stream());
-  }
-
-  /// For a step that is not a graph. Returns null unless it is profiled.
-  Timeline* start_timeline(Flight& flight) const {
-    Timeline* const timeline = profiling_ ? &flight.own_timeline : nullptr;
-    flight.own_timeline.clear();
-    flight.timeline = timeline;
-    return timeline;
-  }
-
-  void mark(Timeline* timeline, Phase phase) const {
-    if (timeline != nullptr) launch_stamp(timeline->begin(phase, plan().head->matrix), stream());
-  }
-
-  void sample(const Pass& pass, const float* logits, DeviceResult* results, const Flight& flight) {
-    sampler_.launch(logits, pitch_of(vocab_size()), pass.tables.samples, pass.shape.samples, results, stream(),
-                    flight.device_masks.data());
-  }
-
-  [[nodiscard]] SampleData locate(const float* logits, const DeviceResult* results, int index) const {
-    return {.logits = row_at(logits, index, pitch_of(vocab_size())), .result = results + index};
+    check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
+    check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
+    return pass;
   }
 
   void download_logits(Flight& flight) {
@@ -288,7 +226,7 @@ class GpuBackend final : public ProfilingBackend {
     float* to = flight.logits.data();
     for (std::size_t i = 0; i < flight.samples.size(); ++i) {
       if (!downloads(flight.samples[i])) continue;
-      copy(to, flight.sample_data[i].logits, vocab_size(), stream());
+      copy(to, executor_.logits() + (i * pitch_of(vocab_size())), vocab_size(), stream());
       to += vocab_size();
     }
   }
@@ -299,8 +237,6 @@ class GpuBackend final : public ProfilingBackend {
   DeviceModel model_;
   StepLayout layout_;
   Executor executor_;
-  /// Null if no step is ever split.
-  std::unique_ptr<Overlap> overlap_;
   Sampler sampler_;
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;

@@ -13,7 +13,8 @@ class GpuRunner final : public CalibrationRunner {
             const Tuning& tuning)
       : stream_(context),
         model_(plan, tensors, options, {}, stream_.get()),
-        layout_(separate_layout(context.device(), plan, options, tuning)),
+        layout_(context.device(), options, attention_layers(plan, options),
+                {.items = tuning.attention_splits(context.device(), head_shape(plan))}),
         executor_(model_, layout_.largest(), tuning, stream_.get()) {
     model_.allocate_cache(pages);
   }

@@ -7,7 +7,7 @@
 
 namespace halfweight::gpu {
 
-/// A plan on one GPU, with all that outlasts a step: its weights and its KV cache. Several executors may share it.
+/// A plan on one GPU, with all that outlasts a step: its weights and its KV cache.
 class DeviceModel : Immovable {
  public:
   DeviceModel(const Plan& plan, const TensorSource& tensors, const BackendOptions& options, const Progress& progress,

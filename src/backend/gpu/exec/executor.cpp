@@ -65,10 +65,4 @@ void Executor::launch(const PersistentLaunch& launch) const {
   kernel_for(model_.plan()).launch(*launch.args, launch.mean_tile, stream_);
 }
 
-StepLayout separate_layout(const DeviceInfo& device, const Plan& plan, const BackendOptions& options,
-                           const Tuning& tuning) {
-  return {
-      device, options, attention_layers(plan, options), {.items = tuning.attention_splits(device, head_shape(plan))}};
-}
-
 }  // namespace halfweight::gpu

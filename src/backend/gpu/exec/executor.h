@@ -18,9 +18,6 @@ class Executor {
 
   /// Lowers the plan, fuses what it can, and queues the launches. Returns whether one is the persistent kernel.
   bool enqueue(const Pass& pass) const;  // NOLINT(modernize-use-nodiscard): most callers only want the launches.
-  /// The two halves of `enqueue`, for a caller that puts work of its own between the launches. They fuse nothing.
-  void lower(const Pass& pass, const EmitLaunch& emit) const;
-  void launch(const Launch& launch) const;
 
   /// [token][pitch]: the input and the output of a block's plan.
   [[nodiscard]] float* residual() const { return workspace_.residual; }
@@ -35,6 +32,8 @@ class Executor {
   T* allocate(std::size_t count) {
     return reinterpret_cast<T*>(buffers_.emplace_back(count * sizeof(T)).data());
   }
+  void lower(const Pass& pass, const EmitLaunch& emit) const;
+  void launch(const Launch& launch) const;
   void launch(const PersistentLaunch& launch) const;
   void run(const Gemm& gemm) const { runner_.launch(gemm, stream_); }
   void run(const Fp8Gemm& gemm) const { fp8_runner_.launch(gemm, stream_); }
@@ -57,10 +56,6 @@ class Executor {
   /// See `kArenaBytes`. It is null if no step is persistent.
   std::byte* arena_ = nullptr;
 };
-
-/// The layout for steps that never take the persistent kernel.
-StepLayout separate_layout(const DeviceInfo& device, const Plan& plan, const BackendOptions& options,
-                           const Tuning& tuning);
 
 inline persistent::ModelKernel kernel_for(const Plan& plan) { return {head_shape(plan), plan.dtype, plan.hidden_size}; }
 

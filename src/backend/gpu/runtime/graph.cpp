@@ -23,12 +23,6 @@ void CUDART_CB drop(void* kept) {
 
 }  // namespace
 
-void record(const Event& event, cudaStream_t stream) { check(cudaEventRecord(event.get(), stream), "queuing work"); }
-
-void wait_for(const Event& event, cudaStream_t stream) {
-  check(cudaStreamWaitEvent(stream, event.get()), "queuing work");
-}
-
 Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
   // The capture is relaxed, because a kernel's first launch loads and configures it.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");

@@ -1,4 +1,4 @@
-// Order across streams, and CUDA graphs: our own, and those that another framework captures around our kernels.
+// CUDA graphs: our own, and those that another framework captures around our kernels.
 #pragma once
 
 #include <functional>
@@ -7,11 +7,6 @@
 #include "backend/gpu/runtime/cuda.h"
 
 namespace halfweight::gpu {
-
-/// Work that is queued after `wait_for` starts once the work that was queued before the event's latest `record` has
-/// ended.
-void record(const Event& event, cudaStream_t stream);
-void wait_for(const Event& event, cudaStream_t stream);
 
 /// Kernel launches, captured once and replayed with one call.
 class Graph {
