@@ -23,6 +23,9 @@ struct GpuTapInput {
   DType dtype = DType::kBFloat16;
   /// The CUDA stream on which to read them.
   void* stream = nullptr;
+  /// For a stack of experts, the rows are sorted by expert. Then this is, on the device, where each expert's rows
+  /// start, and where the last one's end.
+  const int* first_rows = nullptr;
 };
 
 /// A matrix's input for some tokens, as the device holds it.

@@ -18,10 +18,6 @@ std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
     return "FP8 activations";
   }
 
-  if (any_block(plan, [](const Block& block) { return block.mlp.router.has_value(); })) {
-    return "a mixture of experts";
-  }
-
   return {};
 }
 

@@ -51,24 +51,35 @@ function(halfweight_flat_kernels kind)
   set(kernels ${kernels} PARENT_SCOPE)
 endfunction()
 
+# The same for the grouped kernels of a mixture of experts.
+function(halfweight_grouped_kernels kind)
+  foreach(codec ${ARGN})
+    halfweight_instance(${kind} kernels/experts/grouped_gemm.cu "CODEC \"${codec}\"")
+  endforeach()
+  set(kernels ${kernels} PARENT_SCOPE)
+endfunction()
+
 # Every set of kernels needs these.
 set(kernels "")
 halfweight_kernels(portable kernels/gemm/packer.cu pruning/kernels.cu kernels/sampling/history.cu measure/bandwidth.cu)
 halfweight_instance(portable kernels/sampling/kernel.cu)
 halfweight_kernels(all kernels/attention/build_heads.cu)
 halfweight_kernels(all kernels/gemm/expand.cu kernels/elementwise/elementwise.cu kernels/norm/block_norm.cu)
+halfweight_kernels(all kernels/experts/routing.cu)
 
 # See HALFWEIGHT_BUILT_KERNEL_SETS in runtime/device_info.h.
 set(built_sets 0)
 if(portable IN_LIST HALFWEIGHT_KERNEL_SETS)
   string(APPEND built_sets +4)
   halfweight_kernels(portable kernels/attention/portable_attention.cu kernels/gemm/portable_gemm.cu)
+  halfweight_kernels(portable kernels/experts/portable_grouped_gemm.cu)
 endif()
 if(ampere IN_LIST HALFWEIGHT_KERNEL_SETS)
   string(APPEND built_sets +2)
   halfweight_instance(ampere kernels/attention/decode.cu)
   halfweight_instance(ampere kernels/attention/prefill.cu)
   halfweight_flat_kernels(ampere ${codecs})
+  halfweight_grouped_kernels(ampere ${codecs})
 endif()
 if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   string(APPEND built_sets +1)
@@ -79,6 +90,8 @@ if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   halfweight_kernels(hopper kernels/gemm/wide_gemm.cu)
   halfweight_flat_kernels(hopper ${codecs})
   halfweight_kernels(hopper kernels/fp8_gemm/gemm.cu kernels/fp8_gemm/quantize.cu)
+  halfweight_grouped_kernels(hopper ${codecs})
+  halfweight_kernels(hopper kernels/experts/norm_and_choose.cu)
 endif()
 math(EXPR built_sets ${built_sets})
 
@@ -105,6 +118,7 @@ halfweight_layer(gpu
     exec/device_model.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
     exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
+    exec/experts.cpp kernels/experts/grouped_schedule.cpp
     layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
     measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp
     measure/tuner.cpp measure/workload.cpp

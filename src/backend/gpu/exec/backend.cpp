@@ -65,6 +65,7 @@ struct Flight {
 /// Whether steps can take the persistent kernel. Adds a notice if they should, and it cannot start.
 bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, Stream stream,
                                std::vector<std::string>& notices) {
+  if (!mixture_shapes(plan).empty()) return false;  // It would have to end and start again in every layer.
   // That kernel has no other softmax than the unified one.
   if (!techniques.persistent || !techniques.unified_softmax || !kernel_for(plan).exists(stream.device())) return false;
   const auto is_separate = [](const Block& block) {

@@ -9,7 +9,8 @@ Executor::Executor(const DeviceModel& model, const StepShape& largest, const Tun
     : stream_(stream),
       model_(model),
       runner_(*stream.context, gemm_uses(model.plan(), model.weights(), largest), tuning),
-      fp8_runner_(stream.device()) {
+      fp8_runner_(stream.device()),
+      experts_(stream.device(), mixture_shapes(model.plan()), largest.rows) {
   const Plan& plan = model.plan();
   for (MatrixId id = 0; const LoadedMatrix& matrix : model.weights().matrices) {
     const MatrixRole role = plan.matrices[id++].role;
@@ -27,6 +28,7 @@ Executor::Executor(const DeviceModel& model, const StepShape& largest, const Tun
   workspace_.attention_mailboxes = attention_mailboxes_.data();
   workspace_.fallbacks = allocate<unsigned long long>(1);
   workspace_.logits = allocate<float>(area(plan.head ? largest.samples : 0, plan.vocab_size));
+  workspace_.experts = experts_.workspace();
   workspace_.cache_places = model.groups().places;
   workspace_.unified_softmax = tuning.techniques.unified_softmax;
   if (largest.persistent) arena_ = allocate<std::byte>(kArenaBytes);

@@ -44,12 +44,16 @@ class Executor {
   }
   void run(const AttentionLaunch& attention) const { launch_attention(attention.args, attention.step, stream_); }
   void run(const SumLaunch& sum) const { launch_sum(sum.partials, sum.tokens, sum.out, stream_, sum.cap); }
+  void run(const RouteLaunch& route) const { launch_route(route, stream_); }
+  void run(const GroupedGemm& gemm) const { launch_grouped(gemm, stream_); }
+  void run(const CombineArguments& combine) const { launch_combine(combine, stream_); }
   void run(TapLaunch shown) const { shown.input.stream = stream_.handle, shown.tap->add(shown.input); }
 
   Stream stream_;
   const DeviceModel& model_;
   GemmRunner runner_;
   Fp8Runner fp8_runner_;
+  ExpertMemory experts_;
   std::vector<DeviceBuffer<std::byte>> buffers_;
   DeviceBuffer<float> attention_mailboxes_;
   Workspace workspace_;

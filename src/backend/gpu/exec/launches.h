@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "backend/calibration.h"
+#include "backend/gpu/exec/experts.h"
 #include "backend/gpu/exec/fp8_runner.h"
 #include "backend/gpu/exec/gemm_runner.h"
 #include "backend/gpu/kernels/attention/attention.h"
@@ -47,7 +48,9 @@ struct TapLaunch {
 /// One operation of a step, with all its addresses and sizes. If a `Gemm` leaves partial sums, only the launch that
 /// follows it reads them.
 struct Launch {
-  std::variant<Gemm, GatherLaunch, NormLaunch, AttentionLaunch, SumLaunch, TapLaunch, Fp8Gemm> work;
+  std::variant<Gemm, GatherLaunch, NormLaunch, AttentionLaunch, SumLaunch, TapLaunch, Fp8Gemm, RouteLaunch, GroupedGemm,
+               CombineArguments>
+      work;
   /// When a step is profiled, where the GPU notes the time at which the work can begin.
   std::uint64_t* stamp = nullptr;
 };

@@ -86,7 +86,39 @@ class Lowering {
     normalize_branch(attention.branch_norm);
   }
 
+  void mix(const Mlp& mlp, const Router& router) {
+    const auto loaded = [&](MatrixId id) { return &weights_.matrices[id]; };
+    MixtureLaunches launches = lower_mixture(
+        {router, mlp.activation, plan_.hidden_size, loaded(router.matrix), loaded(mlp.up), loaded(mlp.down)},
+        {workspace_.normed, rows(), pass_.tables.rows, !pass_.taps.empty()}, workspace_.experts);
+    if (launches.route_takes_norm) {
+      prepare_norm(mlp.norm);
+      launches.route.norm = take_pending();
+    } else {
+      normalize(mlp.norm, router.matrix, rows());
+      launches.route.args.logits = multiply(router.matrix, workspace_.normed, rows());
+    }
+    emit_({launches.route, stamp(Phase::kNorm, mlp.up)});
+    multiply_experts(mlp.up, launches.up);
+    multiply_experts(mlp.down, launches.down);
+    if (launches.combine) emit_({*launches.combine});
+    pending_.addend = launches.result;
+    normalize_branch(mlp.branch_norm);
+  }
+
+  void multiply_experts(MatrixId id, const GroupedGemm& gemm) {
+    if (!pass_.taps.empty()) {
+      const GpuTapInput input{.values = gemm.problem.x,
+                              .tokens = gemm.problem.shape.choices(),
+                              .dtype = plan_.dtype,
+                              .first_rows = gemm.problem.routing.first_rows};
+      emit_({TapLaunch{pass_.taps[id], input}});
+    }
+    emit_({gemm, stamp(Phase::kGemm, id)});
+  }
+
   void feed_forward(const Mlp& mlp) {
+    if (mlp.router) return mix(mlp, *mlp.router);
     normalize(mlp.norm, mlp.up, rows());
     multiply(mlp.up, workspace_.normed, rows(), mlp.activation, workspace_.intermediate);
     add_to_residual(mlp.down);
@@ -146,23 +178,31 @@ class Lowering {
     pending_.addend_epsilon = plan_.norms[*id].epsilon;
   }
 
-  void update_residual(int tokens, std::uint64_t* stamp) {
+  NormArguments take_pending() {
     if (pending_.addend_weight != nullptr && pending_.bias != nullptr) {
       throw Error("the GPU cannot run a LayerNorm that follows the norm of a branch; use --device cpu");
     }
     pending_.residual = workspace_.residual;
     pending_.hidden_size = plan_.hidden_size;
     pending_.dtype = plan_.dtype;
-    emit_({NormLaunch{std::exchange(pending_, {}), tokens, is_input_rounded_}, stamp});
+    return std::exchange(pending_, {});
   }
 
-  /// normed = norm(residual), which is the input of the matrix `reader`.
-  void normalize(NormId id, MatrixId reader, int tokens) {
+  void update_residual(int tokens, std::uint64_t* stamp) {
+    emit_({NormLaunch{take_pending(), tokens, is_input_rounded_}, stamp});
+  }
+
+  void prepare_norm(NormId id) {
     pending_.weight = weights_.norms[id].weight.data();
     pending_.bias = weights_.norms[id].bias.data();
     pending_.epsilon = plan_.norms[id].epsilon;
     pending_.replaces_residual = plan_.norms[id].replaces_residual;
     pending_.out = workspace_.normed;
+  }
+
+  /// normed = norm(residual), which is the input of the matrix `reader`.
+  void normalize(NormId id, MatrixId reader, int tokens) {
+    prepare_norm(id);
     const LoadedMatrix& matrix = weights_.matrices[reader];
     is_input_rounded_ = matrix.fp8 && tokens >= matrix.fp8->least_tokens && matrix.packed.column_order.size() == 0;
     update_residual(tokens, stamp(Phase::kNorm, reader));
@@ -188,7 +228,7 @@ CacheLayout cache_layout(const Plan& plan) {
 std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const StepShape& largest) {
   std::vector<GemmUse> uses;
   for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
-    if (plan.matrices[id].is_table()) continue;
+    if (plan.matrices[id].is_table() || plan.matrices[id].holds_experts()) continue;
     const MatrixRole role = plan.matrices[id].role;
     const std::optional<Fp8Matrix>& fp8 = weights.matrices[id].fp8;
     const int rows = fp8 ? std::min(largest.rows, fp8->least_tokens - 1) : largest.rows;

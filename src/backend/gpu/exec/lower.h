@@ -36,6 +36,7 @@ struct Workspace {
   float* attention_mailboxes = nullptr;
   unsigned long long* fallbacks = nullptr;
   float* logits = nullptr;
+  ExpertWorkspace experts;
   /// See `DeviceModel`.
   std::byte* cache = nullptr;
   int cache_pages = 0;

@@ -1,5 +1,6 @@
 // Sends each launch to the kernel set of the stream's GPU.
 #include "backend/gpu/kernels/attention/attention.h"
+#include "backend/gpu/kernels/experts/grouped_gemm.h"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/kernels/norm/norm.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
@@ -29,6 +30,23 @@ void launch_flat(const PackedMatrix& matrix, const FlatProblem& problem, Stream 
     } else {
       with_codec(matrix, [&]<format::Codec C, DType>() { launch_flat<S, C>(matrix, problem, stream); });
     }
+  });
+}
+
+void launch_grouped(const PackedMatrix& matrix, const GroupedProblem& problem, Stream stream) {
+  with_kernel_set(stream, [&]<KernelSet S>() {
+    if constexpr (S == KernelSet::kPortable) {
+      launch_portable_grouped(matrix, problem, stream);
+    } else {
+      with_codec(matrix, [&]<format::Codec C, DType>() { launch_grouped<S, C>(matrix, problem, stream); });
+    }
+  });
+}
+
+void launch_norm_and_choose(const NormArguments& norm, const PackedMatrix& router, const RouteArguments& route,
+                            Stream stream) {
+  with_kernel_set(stream, [&]<KernelSet S>() {
+    if constexpr (S == KernelSet::kHopper) launch_norm_and_choose<S>(norm, router, route, stream);
   });
 }
 
