@@ -49,7 +49,7 @@ TEST(Fp8Schedule, MultipliesEachItemOnceAndLeavesItsSumsWhereTheyAreRead) {
 }
 
 TEST(Fp8Schedule, KeepsGroupsToTheChunksThatApplyTheirScales) {
-  const fp8::Weights grouped{.rows = 4096, .columns = 4096, .fields = format::GroupFields::kScales};
+  const fp8::Weights grouped{.rows = 4096, .columns = 4096, .layout = {format::GroupFields::kScales, 1}};
   for (const int tokens : {256, 2048}) {
     EXPECT_LE(fp8::schedule({.multiprocessors = 132}, grouped, tokens, false).chunk_tokens, fp8::kMostGroupedTokens);
   }
@@ -89,7 +89,17 @@ class Fp8Gemm : public GpuTest {
   [[nodiscard]] Matrix load(const QuantizedSample& sample, DType dtype) const {
     Matrix matrix = load(sample.name,
                          gpu::pack(sample.quantization, sample.stored, sample.columns, dtype, Format::kAuto, stream()));
-    if (format::keeps_fp8_levels(sample.quantization)) matrix.weights = sample.weights();
+    const std::vector<std::int32_t>& order = sample.quantization.column_order;
+    const std::vector<float> stored = std::exchange(matrix.weights, sample.weights());
+    for (int row = 0; row < sample.rows && !format::keeps_fp8_levels(sample.quantization); ++row) {
+      const std::span weights =
+          std::span(matrix.weights).subspan(row * std::size_t{1} * sample.columns, sample.columns);
+      // The decoder applies a row's only scale in float32, so the weights have not been rounded to 16 bits.
+      if (sample.quantization.group_size == 0) format::round_to_fp8(weights);
+      for (int i = 0; i < sample.columns && sample.quantization.group_size != 0; ++i) {
+        weights[order.empty() ? i : order[i]] = stored[(row * sample.columns) + i];
+      }
+    }
     EXPECT_EQ(matrix.fp8.least_tokens, format::least_fp8_tokens(format::keeps_fp8_levels(sample.quantization)));
     return matrix;
   }
@@ -258,6 +268,17 @@ TEST_F(Fp8Gemm, KeepsTheLevelsOfFp8GroupsWhereItCan) {
       if (kind.group_size == 256) sample.shuffle_columns();
       const Matrix matrix = load(sample, dtype);
       for (const int chunk_tokens : {128, 192}) check(matrix, random_input(200, matrix.packed), {chunk_tokens, 2});
+    }
+  }
+}
+
+TEST_F(Fp8Gemm, DecodesInt4WeightsAndRoundsThem) {
+  for (const DType dtype : kTypes) {
+    for (int turn = 0; const QuantizedKind& kind : every_kind(format::LevelType::kInt4)) {
+      QuantizedSample sample = quantized_sample(kind, 136, 700, dtype);
+      if (kind.group_size == 64) sample.shuffle_columns();
+      const Matrix matrix = load(sample, dtype);
+      check(matrix, random_input(200, matrix.packed), {fp8::kChunkTokens[turn++ % fp8::kChunkTokens.size()], 2});
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/kernels/gemm/expand.h"
@@ -13,13 +14,23 @@ namespace {
 /// A build without Hopper's kernels must not refer to them. It never has an `Fp8Matrix`.
 constexpr bool kHasKernels = is_built(KernelSet::kHopper);
 
-DeviceBuffer<float> find_rounding_scales(const PackedMatrix& matrix, Stream stream) {
+std::vector<float> find_rounding_scales(const PackedMatrix& matrix, Stream stream) {
   const DeviceBuffer<std::uint32_t> largest(round_up(matrix.rows, format::kTileRows));
   launch_largest_weights(matrix, largest.data(), stream);
   std::vector<float> scales(largest.size());
   std::ranges::transform(download(largest.data(), largest.size(), stream), scales.begin(),
                          [](std::uint32_t magnitude) { return format::Fp8Scale(magnitude).value(); });
-  return upload(scales, stream);
+  return scales;
+}
+
+/// See `fp8::Weights::level_factors`. That of a row of zeros could overflow, which would turn its zeros into NaN.
+std::vector<float> find_level_factors(const PackedMatrix& matrix, const std::vector<float>& rounding_scales,
+                                      Stream stream) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  std::vector<float> factors = download(matrix.scales.data(), rounding_scales.size(), stream);
+  std::ranges::transform(factors, rounding_scales, factors.begin(),
+                         [](float own, float rounding) { return std::clamp(own / rounding, -kLargest, +kLargest); });
+  return factors;
 }
 
 template <typename T>
@@ -37,18 +48,24 @@ std::optional<Fp8Matrix> Fp8Matrix::of(const PackedMatrix& matrix, Stream stream
   Fp8Matrix result{.least_tokens = format::least_fp8_tokens(keeps_levels),
                    .weights = {.rows = matrix.rows, .columns = matrix.columns, .dtype = matrix.dtype}};
   fp8::Weights& weights = result.weights;
-  if (!keeps_levels) {
-    result.rounding_scales = find_rounding_scales(matrix, stream);
-    weights.row_scales = result.rounding_scales.data();
+  const bool decodes = matrix.codec == format::Codec{.values = format::ValueCode::kInt4};
+  if (keeps_levels || decodes) {
+    weights.tiles = matrix.tiles.data();
+    weights.type = level_type_of(matrix.codec.values);
+    weights.layout = matrix.group_layout;
+  }
+  if (keeps_levels) {
+    weights.row_scales = matrix.scales.data();
+    // The matrix's scales are made for a decoder that takes a level's bits as those of a 16-bit float.
+    weights.unit = std::ldexp(weights.has_group_scales() ? 1 : format::top_scale(weights.type, matrix.dtype),
+                              format::level_unit(weights.type, matrix.dtype, 0));
     return result;
   }
-  weights.tiles = matrix.tiles.data();
-  weights.row_scales = matrix.scales.data();
-  weights.fields = matrix.group_layout.fields;
-  // The matrix's scales are made for a decoder that takes a level's bits as those of a 16-bit float.
-  weights.unit = std::ldexp(
-      weights.fields == format::GroupFields::kNone ? format::top_scale(format::LevelType::kFp8, matrix.dtype) : 1,
-      format::level_unit(format::LevelType::kFp8, matrix.dtype, 0));
+  const std::vector<float> scales = find_rounding_scales(matrix, stream);
+  result.rounding_scales = upload(scales, stream);
+  if (decodes) result.level_factors = upload(find_level_factors(matrix, scales, stream), stream);
+  weights.row_scales = result.rounding_scales.data();
+  weights.level_factors = result.level_factors.data();
   return result;
 }
 
@@ -61,7 +78,7 @@ void Fp8Runner::reserve(const PackedMatrix& matrix, const Fp8Matrix& fp8, int ma
   if (fp8.weights.tiles == nullptr) {
     grow(tiles_, area(round_up(matrix.rows, format::kTileRows), round_up(matrix.columns, format::kTileColumns)));
   }
-  if (!reserved_.emplace(matrix.shape(), fp8.weights.fields, max_tokens, has_epilogue).second) return;
+  if (!reserved_.emplace(matrix.shape(), fp8.weights.layout.fields, max_tokens, has_epilogue).second) return;
   std::size_t sums = 0;
   for (int tokens = round_up(max_tokens, fp8::kTokenMultiple); tokens > 0; tokens -= fp8::kTokenMultiple) {
     const StreamK schedule = fp8::schedule(device_, fp8.weights, tokens, has_epilogue);

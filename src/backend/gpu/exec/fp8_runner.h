@@ -13,10 +13,11 @@ namespace halfweight::gpu {
 struct Fp8Matrix {
   /// GEMMs of fewer tokens are exact.
   int least_tokens = 0;
-  /// It has no tiles if the matrix must be rounded for each GEMM.
+  /// It has no tiles if the matrix must be rounded into scratch memory for each GEMM.
   fp8::Weights weights;
-  /// In that case, these are its `row_scales`.
+  /// What `weights` points to if the matrix does not keep its levels.
   DeviceBuffer<float> rounding_scales;
+  DeviceBuffer<float> level_factors;
 
   /// Nothing if the GPU has no FP8 GEMM.
   static std::optional<Fp8Matrix> of(const PackedMatrix& matrix, Stream stream);

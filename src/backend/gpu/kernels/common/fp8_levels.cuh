@@ -11,11 +11,16 @@ __device__ inline float2 widen_pair(u32 pair, DType dtype) {
 }
 
 #ifndef HALFWEIGHT_HIP
-/// The levels of a pair of values, in the low half of the result. `inverse` is that of their `Fp8Scale`.
-__device__ inline u32 pair_levels(u32 pair, float inverse, DType dtype) {
-  const float2 values = widen_pair(pair, dtype);
-  std::uint16_t levels;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0,%1,%2;" : "=h"(levels) : "f"(values.y * inverse), "f"(values.x * inverse));
+/// The levels of two pairs of values, in their order. `inverse` is that of their `Fp8Scale`.
+template <DType T>
+__device__ inline u32 quad_levels(u32 first, u32 second, float inverse) {
+  const float2 low = widen_pair<T>(first);
+  const float2 high = widen_pair<T>(second);
+  u32 levels;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low,%2,%1; cvt.rn.satfinite.e4m3x2.f32 high,%4,%3;"
+      "mov.b32 %0,{low,high};}"
+      : "=r"(levels)
+      : "f"(low.x * inverse), "f"(low.y * inverse), "f"(high.x * inverse), "f"(high.y * inverse));
   return levels;
 }
 #endif

@@ -48,7 +48,7 @@ class SegmentEpilogue {
     const int lane = fresh_lane_index();
     const Factors& factors = shared_.factors[group_];
     const int row = (strip_ * format::kStepSize) + (lane / 4);
-    const float unit = args_.weights.fields == format::GroupFields::kNone ? args_.weights.unit : 1;
+    const float unit = args_.weights.has_group_scales() ? 1 : args_.weights.unit;
     const float scales[] = {factors.row_scales[row] * unit, factors.row_scales[row + 8] * unit};
     const float bias[] = {factors.bias[row], factors.bias[row + 8]};
     const auto scaled = [&](int i) {

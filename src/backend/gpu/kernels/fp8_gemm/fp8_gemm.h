@@ -51,7 +51,7 @@ void launch_quantize(const Half* x, int tokens, int columns, DType dtype, const 
 /// A norm whose output is rounded on its way. Nothing is written to `args.out`.
 void launch_norm(const NormArguments& args, int tokens, const Input& out, Stream stream);
 
-/// A matrix as FP8 tiles (format/grouped_tile.h), with at most one record in each.
+/// A matrix in the tiles of format/grouped_tile.h: of FP8 levels with at most one record, or of dense int4.
 struct Weights {
   const std::uint8_t* tiles = nullptr;
   /// Padded to whole tiles.
@@ -60,9 +60,18 @@ struct Weights {
   int columns = 0;
   /// The type of the records, and of an epilogue's output.
   DType dtype = DType::kBFloat16;
-  format::GroupFields fields = format::GroupFields::kNone;
-  /// A weight is its level times this, times its row's scale, times its record's scale if there are records.
+  format::LevelType type = format::LevelType::kFp8;
+  format::GroupLayout layout;
+  /// An FP8 weight is its level times this, times its row's scale, times its record's scale if there are records.
   float unit = 1;
+  /// The kernel decodes an int4 weight, multiplies it by its row's factor here, and rounds that to an FP8 level.
+  const float* level_factors = nullptr;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int tile_bytes() const { return format::grouped_tile_bytes(type, layout); }
+  /// Whether each tile has scales of its own for the sums.
+  [[nodiscard]] HALFWEIGHT_SHARED bool has_group_scales() const {
+    return type == format::LevelType::kFp8 && layout.fields != format::GroupFields::kNone;
+  }
 };
 
 /// Whether each split is a whole band. Only then can the kernel apply an epilogue.
@@ -70,7 +79,7 @@ HALFWEIGHT_SHARED constexpr bool has_whole_bands(const StreamK& schedule) {
   return schedule.splits * schedule.items_per_band == schedule.items;
 }
 
-/// Chooses the chunks and splits that should take the least time. Only the shape and `fields` of `weights` matter,
+/// Chooses the chunks and splits that should take the least time. The addresses in `weights` do not matter,
 /// and `tokens` only as rounded up to `kTokenMultiple`.
 StreamK schedule(const DeviceInfo& device, const Weights& weights, int tokens, bool has_epilogue);
 

@@ -1,5 +1,5 @@
-// The GEMM on Hopper's FP8 tensor cores. It multiplies the same tiles as the flat kernel does, so an FP8 matrix lies in
-// memory once and is never unpacked.
+// The GEMM on Hopper's FP8 tensor cores. It multiplies the same tiles as the flat kernel does, so an FP8 or int4 matrix
+// lies in memory once and is never unpacked.
 //
 // The weights are the tensor cores' A operand, and pass through registers. A lane's weights in a tile are not the
 // consecutive columns that the instruction expects, so `Input` has the columns of x in the same order instead.
@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kThreads = (kBlockGroups + 1) * kWarpgroupSize;
 
-template <int Tokens>
+template <int Tokens, typename Tiles>
 __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(kSwizzleGroupBytes) std::uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Tokens>*>(memory);
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
     for_own_segments(args, [&](const Segment& segment) {
       const SegmentEpilogue<Tokens> epilogue(args, shared, segment, warp);
       Totals<Tokens> totals;
-      consumer.accumulate(segment.items, totals);
+      consumer.template accumulate<Tiles>(segment, totals);
       epilogue.deliver(totals);
     });
     await_box_reads();
@@ -61,19 +61,19 @@ CUtensorMap describe_output(const Problem& problem) {
   return map_boxes(problem.sums, {kBandRows, schedule.chunk_tokens, partials}, kBandRows, kBoxTokens);
 }
 
-template <std::size_t Index = 0>
+template <typename Tiles, std::size_t Index = 0>
 void launch_from(const Arguments& args, Stream stream) {
   constexpr int kTokens = kChunkTokens[Index];
   if constexpr (Index + 1 < kChunkTokens.size()) {
-    if (args.schedule.chunk_tokens != kTokens) return launch_from<Index + 1>(args, stream);
+    if (args.schedule.chunk_tokens != kTokens) return launch_from<Tiles, Index + 1>(args, stream);
   }
   const int clusters =
       std::min(stream.device().multiprocessors / kClusterBlocks, args.schedule.splits * args.schedule.chunks);
-  launch<multiply<kTokens>>({.blocks = dim3(clusters * kClusterBlocks),
-                             .threads = kThreads,
-                             .shared_bytes = sizeof(Shared<kTokens>),
-                             .cluster = kClusterBlocks},
-                            stream, args);
+  launch<multiply<kTokens, Tiles>>({.blocks = dim3(clusters * kClusterBlocks),
+                                    .threads = kThreads,
+                                    .shared_bytes = sizeof(Shared<kTokens>),
+                                    .cluster = kClusterBlocks},
+                                   stream, args);
 }
 
 }  // namespace
@@ -81,7 +81,9 @@ void launch_from(const Arguments& args, Stream stream) {
 void launch_gemm(const Problem& problem, Stream stream) {
   Arguments args{problem, describe_output(problem)};
   if (args.epilogue.out == nullptr) args.epilogue = {};  // Whoever adds up the sums also adds the bias.
-  launch_from(args, stream);
+  if (args.weights.type == format::LevelType::kFp8) return launch_from<Fp8Tiles>(args, stream);
+  if (args.weights.dtype == DType::kBFloat16) return launch_from<Int4Tiles<DType::kBFloat16>>(args, stream);
+  launch_from<Int4Tiles<DType::kFloat16>>(args, stream);
 }
 
 }  // namespace halfweight::gpu::fp8

@@ -35,9 +35,7 @@ __device__ __forceinline__ void round_row(const uint4* row, int pieces, const In
       __reduce_max_sync(kAllLanes, lane_index() < blockDim.x / kWarpSize ? warp_largest[lane_index()] : 0));
   if (threadIdx.x == 0) out.scales[token] = __float_as_uint(scale.value()) >> 16U;
 
-  const auto levels = [&](u32 low, u32 high) {
-    return pair_levels(low, scale.inverse(), T) | (pair_levels(high, scale.inverse(), T) << 16U);
-  };
+  const auto levels = [&](u32 low, u32 high) { return quad_levels<T>(low, high, scale.inverse()); };
   for (u32 i = threadIdx.x; i < pieces / 2; i += blockDim.x) {
     constexpr int kLevelPieces = kTilePieces / 2;
     const uint4 low = row[2 * i];

@@ -11,10 +11,6 @@ namespace halfweight::gpu::fp8 {
 inline constexpr int kConsumerWarps = kBlockGroups * format::kStrips;
 inline constexpr int kHopperSharedBytes = 227 * 1024;
 
-HALFWEIGHT_SHARED constexpr int tile_bytes(format::GroupFields fields) {
-  return format::grouped_tile_bytes(format::LevelType::kFp8, {fields, 1});
-}
-
 struct Arguments : Problem {
   /// The epilogue's output, or the sums.
   CUtensorMap out;
@@ -33,8 +29,9 @@ inline constexpr int kStagingBytes = 16 * 1024;
 template <int Tokens>
 struct Shared {
   static constexpr int kXBytes = Tokens * format::kTileColumns;
-  static constexpr int kTileRoom =
-      tile_bytes(Tokens <= kMostGroupedTokens ? format::GroupFields::kLowParts : format::GroupFields::kNone);
+  static constexpr int kTileRoom = format::grouped_tile_bytes(
+      format::LevelType::kFp8,
+      {Tokens <= kMostGroupedTokens ? format::GroupFields::kLowParts : format::GroupFields::kNone, 1});
   static constexpr int kStages = (kHopperSharedBytes - (kBlockGroups * (kStagingBytes + sizeof(Factors)))) /
                                  (kXBytes + (kBlockGroups * kTileRoom) + (2 * kBarrierBytes));
 
@@ -94,7 +91,7 @@ template <int Tokens>
 __device__ __forceinline__ void produce(const Arguments& args, Shared<Tokens>& shared) {
   constexpr int kStages = Shared<Tokens>::kStages;
   constexpr int kXBytes = Shared<Tokens>::kXBytes;
-  const u32 bytes = tile_bytes(args.weights.fields);
+  const u32 bytes = args.weights.tile_bytes();
   const u32 half = block_rank() * (kXBytes / kClusterBlocks);
   Ring<Tokens> ring(shared);
   bool is_first = true;

@@ -41,7 +41,7 @@ StreamK schedule(const DeviceInfo& device, const Weights& weights, int tokens, b
   StreamK best;
   double least = std::numeric_limits<double>::infinity();
   for (const int chunk_tokens : kChunkTokens) {
-    if (chunk_tokens > kMostGroupedTokens && weights.fields != format::GroupFields::kNone) break;
+    if (chunk_tokens > kMostGroupedTokens && weights.has_group_scales()) break;
     trial.chunk_tokens = chunk_tokens;
     trial.chunks = ceil_div(tokens, chunk_tokens);
     // Whole bands; splits that fill the GPU in one turn; and those of them that end where bands do.

@@ -5,9 +5,9 @@
 // Sum i of a lane belongs to row lane / 4 + i / 2 % 2 * 8 of the strip, and to token i / 4 * 8 + lane % 4 * 2 + i % 2.
 #pragma once
 
-#include "backend/gpu/kernels/common/fp8_levels.cuh"
 #include "backend/gpu/kernels/common/ptx/fp8_wgmma.cuh"
 #include "backend/gpu/kernels/fp8_gemm/ring.cuh"
+#include "backend/gpu/kernels/fp8_gemm/tiles.cuh"
 
 namespace halfweight::gpu::fp8 {
 
@@ -55,8 +55,11 @@ class Consumer {
   __device__ Consumer(const Arguments& args, Shared<Tokens>& shared, int warp)
       : args_(args), ring_(shared), group_(warp / format::kStrips), strip_(warp % format::kStrips) {}
 
-  __device__ __forceinline__ void accumulate(int items, Totals<Tokens>& totals) {
-    const bool has_groups = Tokens <= kMostGroupedTokens && args_.weights.fields != format::GroupFields::kNone;
+  template <typename Tiles>
+  __device__ __forceinline__ void accumulate(const Segment& segment, Totals<Tokens>& totals) {
+    const Tiles tiles(args_.weights, within_matrix(args_.weights, tile_row_of(segment.band, group_)), strip_);
+    const bool has_groups = Tokens <= kMostGroupedTokens && tiles.has_group_scales();
+    int items = segment.items;
     float sums[Tokens / 2] = {};
 #pragma unroll 1
     while (items > 0) {
@@ -66,10 +69,10 @@ class Consumer {
 #pragma unroll 1
       for (const int stop = items - span; items > stop; --items, ring_.advance()) {
         await_phase_watched(ring_.full(), ring_.parity());
-        multiply(0, sums, held);
+        multiply(tiles, 0, sums, held);
         if (held != 0) release(held);
-        if (has_groups) scales = group_scales();
-        multiply(1, sums, 1);
+        if (has_groups) scales = tiles.group_scales(ring_.tile(group_));
+        multiply(tiles, 1, sums, 1);
         held = ring_.empty();
       }
       await_wgmmas<0>();
@@ -81,22 +84,15 @@ class Consumer {
 
  private:
   /// Starts on one word of the tile, and waits for the word before it.
-  __device__ __forceinline__ void multiply(int word, float (&sums)[Tokens / 2], u32 accumulates) const {
-    constexpr int kLoads = 2;
-    constexpr int kLoadColumns = format::kTileColumns / format::kWords / kLoads;
-    Fragment a[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int at = format::levels_at(format::LevelType::kFp8, strip_, (word * kLoads) + i, lane_index());
-      const auto levels = shared_at<uint4>(ring_.tile(group_) + at);
-      // In a tile, the bytes of the lane's two rows alternate.
-      a[i][0] = permute(levels.x, levels.y, 0x6420), a[i][1] = permute(levels.x, levels.y, 0x7531);
-      a[i][2] = permute(levels.z, levels.w, 0x6420), a[i][3] = permute(levels.z, levels.w, 0x7531);
-    }
+  template <typename Tiles>
+  __device__ __forceinline__ void multiply(const Tiles& tiles, int word, float (&sums)[Tokens / 2],
+                                           u32 accumulates) const {
+    LevelWord a;
+    tiles.load(ring_.tile(group_), word, a);
     begin_wgmmas();
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const u64 b = swizzled_operand(ring_.x(), ((word * kLoads) + i) * kLoadColumns);
+    for (int i = 0; i < kWordFragments; ++i) {
+      const u64 b = swizzled_operand(ring_.x(), ((word * kWordFragments) + i) * kFragmentColumns);
       fp8_wgmma<Tokens>(sums, a[i], b, i == 0 ? accumulates : 1);
     }
     commit_wgmmas();
@@ -106,16 +102,6 @@ class Consumer {
   /// Both blocks' producers write to the stage, so both are told.
   static __device__ void release(u32 empty) {
     if (lane_index() < kClusterBlocks) arrive_in(lane_index(), empty);
-  }
-
-  __device__ __forceinline__ float2 group_scales() const {
-    const u32 at = ring_.tile(group_) + format::records_at(format::LevelType::kFp8) +
-                   (sizeof(Half) * format::record_entry(strip_, lane_index()));
-    const bool is_wide = args_.weights.fields == format::GroupFields::kLowParts;
-    const float2 high = widen_pair(shared_at<u32>(at), args_.weights.dtype);
-    const float2 low = widen_pair(is_wide ? shared_at<u32>(at + format::low_parts_at(format::LevelType::kFp8)) : 0,
-                                  args_.weights.dtype);
-    return {(high.x + low.x) * args_.weights.unit, (high.y + low.y) * args_.weights.unit};
   }
 
   const Arguments& args_;

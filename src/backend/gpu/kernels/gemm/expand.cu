@@ -94,12 +94,14 @@ __device__ __forceinline__ void write_fp8_tile(const Arguments& args, const Plai
   const float inverses[] = {1 / scales[0], 1 / scales[8]};
   u32 words[4 * kLoads];
 #pragma unroll
-  for (int i = 0; i < 4 * kLoads; ++i) {
+  for (int step = 0; step < format::kSteps; ++step) {
     const auto levels = [&](int half) {
-      const u32 pair = reinterpret_cast<const u32*>(rows[(lane / 4) + (8 * half)])[(4 * i) + (lane % 4)];
-      return pair_levels(pair, inverses[half], T);
+      const u32* const pairs = reinterpret_cast<const u32*>(rows[(lane / 4) + (8 * half)]) + (8 * step) + (lane % 4);
+      return quad_levels<T>(pairs[0], pairs[4], inverses[half]);
     };
-    words[i] = permute(levels(0), levels(1), 0x5140);
+    // In a tile, the bytes of the lane's two rows alternate.
+    words[2 * step] = permute(levels(0), levels(1), 0x5140);
+    words[(2 * step) + 1] = permute(levels(0), levels(1), 0x7362);
   }
   std::uint8_t* const tile =
       row_at(args.fp8_tiles, (blockIdx.y * gridDim.x) + blockIdx.x, format::grouped_tile_bytes(kType, {}));
