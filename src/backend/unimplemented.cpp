@@ -1,7 +1,6 @@
 #include "backend/unimplemented.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/text.h"
 #include "halfweight/error.h"
@@ -14,10 +13,6 @@ bool any_block(const Plan& plan, auto has) { return std::ranges::any_of(plan.blo
 std::string_view unimplemented_on_cpu(const Plan& /*plan*/) { return {}; }
 
 std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
-  if (std::ranges::any_of(plan.matrices, &PlannedMatrix::fp8_activations) && std::getenv("HW_TRY_FP8") == nullptr) {
-    return "FP8 activations";
-  }
-
   return {};
 }
 

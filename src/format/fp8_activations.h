@@ -42,7 +42,6 @@ inline int least_fp8_tokens(const std::optional<Quantization>& quantization) {
   if (keeps_fp8_levels(quantization)) return 65;
   return quantization && quantization->type == LevelType::kInt4 ? 129 : kFp8TokensForAnyWeights;
 }
-constexpr int least_fp8_tokens(bool keeps_levels) { return keeps_levels ? 65 : kFp8TokensForAnyWeights; }
 
 /// The scale of a token's input, or of a row of weights.
 class Fp8Scale {

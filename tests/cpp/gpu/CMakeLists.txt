@@ -7,10 +7,12 @@ if(HALFWEIGHT_HAS_CUDA OR HALFWEIGHT_HIP)
 endif()
 
 if(HALFWEIGHT_HAS_CUDA AND NOT HALFWEIGHT_HIP)
-  target_sources(gpu_test PRIVATE fp8_gemm_test.cpp nvidia_test.cpp)
+  target_sources(gpu_test PRIVATE nvidia_test.cpp)
 endif()
 
 if(HALFWEIGHT_HAS_CUDA AND hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
+  target_sources(gpu_test PRIVATE fp8_gemm_test.cpp)
+
   # Copies of the kernels that the soak tests use, with injected delays and a short deadline (kernels/sync/delay.cuh). Each
   # defines all that one object of the GPU layer's archive does, so the linker leaves that object out.
   set(for_hopper -gencode=arch=compute_90a,code=sm_90a)

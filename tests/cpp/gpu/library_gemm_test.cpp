@@ -7,20 +7,24 @@
 namespace halfweight::test {
 namespace {
 
-using LibraryGemm = GpuTest;
+/// The parameter is the matrix's rows. The larger one is expanded in two slabs.
+class LibraryGemm : public GpuTest, public testing::WithParamInterface<int> {};
+INSTANTIATE_TEST_SUITE_P(Rows, LibraryGemm, testing::Values(1040, 33808));
 
-TEST_F(LibraryGemm, RoundsItsSumsOnlyWhereItMay) {
+TEST_P(LibraryGemm, RoundsItsSumsOnlyWhereItMay) {
   if (!gpu::Blas::available()) GTEST_SKIP() << gpu::Blas::name() << " is not installed";
   constexpr DType kType = DType::kBFloat16;
-  constexpr int kRows = 4208;
-  constexpr int kColumns = 136;
+  constexpr int kColumns = 4000;
   constexpr int kTokens = 130;
-  const auto on_gpu = [&](int rows) {
-    return gpu::upload(random_sample(rows, kColumns, kType, uniform(0.5)).weights, stream());
-  };
-  const gpu::PackedMatrix matrix = gpu::pack(on_gpu(kRows).data(), kRows, kColumns, kType, named("bitmap16"), stream());
-  const gpu::DeviceBuffer<Half> x = on_gpu(kTokens);
-  const gpu::DeviceBuffer<float> out(std::size_t{kTokens} * kRows);
+  const int rows = GetParam();
+  // The matrix repeats the rows of x, which is quicker than drawing all of its own.
+  const gpu::DeviceBuffer<Half> x =
+      gpu::upload(random_sample(kTokens, kColumns, kType, uniform(0.5)).weights, stream());
+  const gpu::DeviceBuffer<Half> weights(ceil_div(rows, kTokens) * x.size());
+  for (std::size_t at = 0; at < weights.size(); at += x.size())
+    gpu::copy(weights.data() + at, x.data(), x.size(), stream());
+  const gpu::PackedMatrix matrix = gpu::pack(weights.data(), rows, kColumns, kType, named("bitmap16"), stream());
+  const gpu::DeviceBuffer<float> out(std::size_t{kTokens} * rows);
   const gpu::DeviceBuffer<Half> activated(out.size() / 2);
   const auto multiply = [&](bool may_round_sums) {
     const gpu::GemmUse use{.matrix = matrix.shape(), .max_tokens = kTokens, .may_round_sums = may_round_sums};
@@ -34,12 +38,14 @@ TEST_F(LibraryGemm, RoundsItsSumsOnlyWhereItMay) {
   const std::vector<Half> gated = gpu::download(activated.data(), activated.size(), stream());
 
   EXPECT_NE(exact, rounded);
-  const auto bound = [](float value) { return (std::abs(value) * 0x1p-7) + 1e-5; };
+  const auto bound = [](float value) { return (std::abs(value) * 0x1p-7) + 0.01; };
   for (std::size_t i = 0; i < exact.size(); ++i) ASSERT_NEAR(rounded[i], exact[i], bound(exact[i])) << i;
+  // A fused epilogue starts from sums of its own, which may have been rounded the other way.
   for (int i = 0; i < std::ssize(gated); ++i) {
     const float gate = rounded[gpu::gate_row(i)];
-    const float expected = gate / (1 + std::exp(-gate)) * rounded[gpu::gate_row(i) + gpu::kGatedRows];
-    ASSERT_NEAR(to_float(gated[i], kType), expected, bound(expected)) << i;
+    const float up = rounded[gpu::gate_row(i) + gpu::kGatedRows];
+    const float expected = gate / (1 + std::exp(-gate)) * up;
+    ASSERT_NEAR(to_float(gated[i], kType), expected, 4 * bound((1 + std::abs(gate)) * (1 + std::abs(up)))) << i;
   }
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
+#include "backend/gpu/kernels/elementwise/rms_norm.h"
 #include "backend/gpu/kernels/gemm/expand.h"
 #include "format/fp8_activations.h"
 
@@ -45,14 +46,15 @@ void grow(DeviceBuffer<T>& buffer, std::size_t size) {
 std::optional<Fp8Matrix> Fp8Matrix::of(const PackedMatrix& matrix, Stream stream) {
   if (!has_fp8_gemm(stream.device())) return std::nullopt;
   const bool keeps_levels = matrix.codec.values == format::ValueCode::kFp8 && matrix.group_layout.records <= 1;
-  Fp8Matrix result{.least_tokens = format::least_fp8_tokens(keeps_levels),
+  const bool decodes = matrix.codec == format::Codec{.values = format::ValueCode::kInt4};
+  Fp8Matrix result{.least_tokens = format::kFp8TokensForAnyWeights,
                    .weights = {.rows = matrix.rows, .columns = matrix.columns, .dtype = matrix.dtype}};
   fp8::Weights& weights = result.weights;
-  const bool decodes = matrix.codec == format::Codec{.values = format::ValueCode::kInt4};
   if (keeps_levels || decodes) {
     weights.tiles = matrix.tiles.data();
     weights.type = level_type_of(matrix.codec.values);
     weights.layout = matrix.group_layout;
+    result.least_tokens = format::least_fp8_tokens(format::Quantization{.type = weights.type});
   }
   if (keeps_levels) {
     weights.row_scales = matrix.scales.data();
@@ -101,7 +103,8 @@ Fp8Gemm Fp8Runner::plan(const PackedMatrix& matrix, const Fp8Matrix& fp8, const 
 }
 
 void Fp8Runner::normalize(const NormArguments& norm, int tokens, Stream stream) const {
-  if constexpr (kHasKernels) fp8::launch_norm(norm, tokens, input(), stream);
+  if constexpr (kHasKernels)
+    (is_plain_rms_norm(norm) ? launch_rms_norm : fp8::launch_norm)(norm, tokens, input(), stream);
 }
 
 void Fp8Runner::launch(Fp8Gemm gemm, Stream stream) const {

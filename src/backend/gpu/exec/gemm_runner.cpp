@@ -4,6 +4,7 @@
 #include <set>
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
+#include "backend/gpu/kernels/fp8_gemm/fp8_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -15,6 +16,11 @@ constexpr int kLeastRoundedTokens = 128;
 int slab_rows(const MatrixShape& matrix) {
   const auto slabs = ceil_div(std::int64_t{matrix.rows} * pitch_of(matrix.columns), kMaxSlabValues);
   return round_up(ceil_div(matrix.rows, static_cast<int>(slabs)), format::kTileRows);
+}
+
+/// Whether an expanded GEMM with an epilogue takes a kernel of ours, which fuses it, in place of the library's.
+bool fuses_expanded(const DeviceInfo& device, const StreamK& schedule) {
+  return schedule.splits == 0 && schedule.sum_type == DType::kBFloat16 && has_fp8_gemm(device);
 }
 
 }  // namespace
@@ -59,9 +65,10 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
       if (fuses_epilogue(schedule)) mailboxes = std::max(mailboxes, schedule.mailbox_floats());
       if (fuses_epilogue(schedule) && has_epilogue) continue;
       const bool expands = schedule.splits == 0;
+      if (expands) slab = std::max(slab, static_cast<std::size_t>(slab_rows(matrix)) * pitch_of(matrix.columns));
+      if (fuses_expanded(context.device(), schedule) && has_epilogue) continue;
       const std::size_t sums = expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats();
       partials = std::max(partials, expands && schedule.sum_type == DType::kBFloat16 ? sums / 2 : sums);
-      if (expands) slab = std::max(slab, static_cast<std::size_t>(slab_rows(matrix)) * pitch_of(matrix.columns));
     }
   }
   partials_ = DeviceBuffer<float>(partials);
@@ -84,6 +91,7 @@ void GemmRunner::launch(Gemm gemm, Stream stream) const {
     problem.mailboxes = mailboxes_.data();
     return launch_flat(*matrix, problem, stream);
   }
+  if (epilogue.out != nullptr && fuses_expanded(stream.device(), schedule)) return expand_and_activate(gemm, stream);
   problem.partials = partials();
   schedule.splits > 0 ? launch_flat(*matrix, problem, stream) : expand_and_multiply(gemm, stream);
   if (epilogue.out == nullptr) return;
@@ -97,24 +105,46 @@ PartialSums GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int 
   return sums_of(gemm, partials());
 }
 
+template <typename Multiply>
+void GemmRunner::for_each_slab(const PackedMatrix& matrix, Stream stream, const Multiply& multiply) const {
+  const int pitch = pitch_of(matrix.rows);
+  for (int first = 0; first < pitch; first += slab_rows(matrix.shape())) {
+    const int rows = std::min(slab_rows(matrix.shape()), pitch - first);
+    launch_expand(matrix, first, rows, slab_.data(), stream);
+    multiply(first, rows);
+  }
+}
+
 void GemmRunner::expand_and_multiply(const Gemm& gemm, Stream stream) const {
-  const MatrixShape shape = gemm.matrix->shape();
-  const int pitch = pitch_of(shape.rows);
   const bool rounds = gemm.schedule.sum_type == DType::kBFloat16;
-  for (int first = 0; first < pitch; first += slab_rows(shape)) {
-    const int rows = std::min(slab_rows(shape), pitch - first);
-    launch_expand(*gemm.matrix, first, rows, slab_.data(), stream);
+  for_each_slab(*gemm.matrix, stream, [&](int first, int rows) {
     blas_->multiply({.weights = slab_.data(),
                      .x = gemm.x,
                      .out = partials() + (rounds ? first / 2 : first),
                      .rows = rows,
-                     .columns = shape.columns,
+                     .columns = gemm.matrix->columns,
                      .tokens = gemm.tokens,
-                     .out_pitch = pitch,
-                     .dtype = shape.dtype,
+                     .out_pitch = pitch_of(gemm.matrix->rows),
+                     .dtype = gemm.matrix->dtype,
                      .float_out = !rounds},
                     stream);
-  }
+  });
+}
+
+void GemmRunner::expand_and_activate(const Gemm& gemm, Stream stream) const {
+  const Epilogue& whole = gemm.epilogue;
+  const int inputs = inputs_of(whole.activation);
+  for_each_slab(*gemm.matrix, stream, [&](int first, int rows) {
+    const fp8::PlainProblem problem{.weights = slab_.data(),
+                                    .x = gemm.x,
+                                    .rows = rows,
+                                    .columns = gemm.matrix->columns,
+                                    .tokens = gemm.tokens,
+                                    .epilogue = {whole.bias == nullptr ? nullptr : whole.bias + first, whole.activation,
+                                                 whole.out + (first / inputs)},
+                                    .out_pitch = pitch_of(gemm.matrix->rows) / inputs};
+    if constexpr (is_built(KernelSet::kHopper)) fp8::launch_gemm(problem, stream);
+  });
 }
 
 }  // namespace halfweight::gpu

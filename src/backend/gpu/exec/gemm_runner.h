@@ -68,7 +68,12 @@ class GemmRunner {
                        Stream stream) const;
 
  private:
+  /// Expands the matrix a slab at a time, and calls `multiply(first_row, rows)` for each.
+  template <typename Multiply>
+  void for_each_slab(const PackedMatrix& matrix, Stream stream, const Multiply& multiply) const;
+  /// The first leaves the sums to the next kernel, and the second applies the epilogue itself.
   void expand_and_multiply(const Gemm& gemm, Stream stream) const;
+  void expand_and_activate(const Gemm& gemm, Stream stream) const;
 
   GemmPlanner planner_;
   DeviceBuffer<float> partials_;

@@ -15,7 +15,9 @@ enum class Path : std::uint8_t {
   kGemv,
   /// The flat GEMM, for few tokens beside a large matrix: it decodes tiles straight into tensor cores.
   kFlat,
-  /// The matrix is expanded into scratch memory, and multiplied by `Blas`.
+  /// The matrix is expanded into scratch memory, and multiplied by `Blas`, or as an `fp8::PlainProblem` if that can
+  /// fuse
+  /// an epilogue.
   kExpand,
 };
 

@@ -121,7 +121,6 @@ struct Problem {
   Epilogue epilogue;
   /// Otherwise the sums go here in bfloat16: as [token][pitch] if the bands are whole, and else as `StreamK` lays them.
   Half* sums = nullptr;
-  int trial[4] = {8, 1, 0, 16};
 };
 
 /// What the next kernel reads of a GEMM without an epilogue.
@@ -133,6 +132,25 @@ inline PartialSums sums_of(const Problem& problem) {
 }
 
 void launch_gemm(const Problem& problem, Stream stream);
+
+/// The same pipeline also multiplies plain bfloat16 operands, which gives an expanded matrix the fused epilogue that
+/// the vendor's library lacks. The sums are rounded to bfloat16 before the epilogue.
+struct PlainProblem {
+  /// Both are [row][pitch].
+  const Half* weights = nullptr;
+  const Half* x = nullptr;
+  /// A multiple of `kPitchMultiple`.
+  int rows = 0;
+  int columns = 0;
+  int tokens = 0;
+  /// Its output is [token][out_pitch].
+  Epilogue epilogue;
+  int out_pitch = 0;
+};
+
+/// It has whole bands.
+StreamK schedule(const DeviceInfo& device, const PlainProblem& problem);
+void launch_gemm(const PlainProblem& problem, Stream stream);
 
 }  // namespace fp8
 }  // namespace halfweight::gpu

@@ -4,15 +4,18 @@
 // The weights are the tensor cores' A operand, and pass through registers. A lane's weights in a tile are not the
 // consecutive columns that the instruction expects, so `Input` has the columns of x in the same order instead.
 //
+// `PlainProblem` runs 16-bit operands through the same pipeline.
+//
 // - Blocks. One runs on each SM and works through its segments. The two blocks of a cluster take different rows for the
 //   same tokens, and share each copy of x.
 // - Warps. Two consumer warpgroups each own one tile of every item. One thread of a third warpgroup is the producer.
+//   It also works out the segments, and hands each to the consumers as an `Assignment`.
 // - Barriers. A stage's `full` counts the producer and the bytes of both blocks' copies. Its `empty` counts the
 // consumer
 //   warps of both blocks. No block waits for one outside its cluster.
 // - Dependent launch. Before the previous kernel has ended, the producer only brings the first tiles into L2.
-#include "backend/gpu/kernels/fp8_gemm/epilogue.cuh"
-#include "backend/gpu/runtime/tensor_map.h"
+#include "backend/gpu/kernels/fp8_gemm/consumer.cuh"
+#include "backend/gpu/kernels/fp8_gemm/producer.cuh"
 
 namespace halfweight::gpu::fp8 {
 namespace {
@@ -22,9 +25,11 @@ constexpr int kThreads = (kBlockGroups + 1) * kWarpgroupSize;
 template <int Tokens, typename Tiles>
 __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(kSwizzleGroupBytes) std::uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<Tokens>*>(memory);
+  using S = typename Consumer<Tokens, Tiles>::Memory;
+  using Items = std::conditional_t<Consumer<Tokens, Tiles>::kIsPlain, PlainItems<S>, PackedItems<S>>;
+  auto& shared = *reinterpret_cast<S*>(memory);
   release_next_kernel();
-  if (threadIdx.x < Shared<Tokens>::kStages) {
+  if (threadIdx.x < S::kStages) {
     init_barrier(shared_address(shared.full + threadIdx.x), 1);
     init_barrier(shared_address(shared.empty + threadIdx.x), kClusterBlocks * kConsumerWarps);
   }
@@ -33,18 +38,11 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
 
   if (warp >= kConsumerWarps) {
     shrink_registers<40>();
-    if (threadIdx.x == kConsumerWarps * kWarpSize) produce(args, shared);
+    if (threadIdx.x == kConsumerWarps * kWarpSize) produce<Items>(args, shared);
   } else {
     grow_registers<232>();
-    Consumer<Tokens> consumer(args, shared, warp);
     await_inputs();
-    for_own_segments(args, [&](const Segment& segment) {
-      const SegmentEpilogue<Tokens> epilogue(args, shared, segment, warp);
-      Totals<Tokens> totals;
-      consumer.template accumulate<Tiles>(segment, totals);
-      epilogue.deliver(totals);
-    });
-    await_box_reads();
+    Consumer<Tokens, Tiles>(args, shared, warp).run();
   }
 }
 
@@ -64,14 +62,14 @@ CUtensorMap describe_output(const Problem& problem) {
 template <typename Tiles, std::size_t Index = 0>
 void launch_from(const Arguments& args, Stream stream) {
   constexpr int kTokens = kChunkTokens[Index];
-  if constexpr (Index + 1 < kChunkTokens.size()) {
+  if constexpr (kTokens < (Tiles::kHasGroupScales ? kMostGroupedTokens : kChunkTokens.back())) {
     if (args.schedule.chunk_tokens != kTokens) return launch_from<Tiles, Index + 1>(args, stream);
   }
   const int clusters =
       std::min(stream.device().multiprocessors / kClusterBlocks, args.schedule.splits * args.schedule.chunks);
   launch<multiply<kTokens, Tiles>>({.blocks = dim3(clusters * kClusterBlocks),
                                     .threads = kThreads,
-                                    .shared_bytes = sizeof(Shared<kTokens>),
+                                    .shared_bytes = sizeof(Shared<kTokens, Tiles::kHasGroupScales>),
                                     .cluster = kClusterBlocks},
                                    stream, args);
 }
@@ -81,9 +79,24 @@ void launch_from(const Arguments& args, Stream stream) {
 void launch_gemm(const Problem& problem, Stream stream) {
   Arguments args{problem, describe_output(problem)};
   if (args.epilogue.out == nullptr) args.epilogue = {};  // Whoever adds up the sums also adds the bias.
-  if (args.weights.type == format::LevelType::kFp8) return launch_from<Fp8Tiles>(args, stream);
+  if (args.weights.has_group_scales()) return launch_from<Fp8Tiles<true>>(args, stream);
+  if (args.weights.type == format::LevelType::kFp8) return launch_from<Fp8Tiles<false>>(args, stream);
   if (args.weights.dtype == DType::kBFloat16) return launch_from<Int4Tiles<DType::kBFloat16>>(args, stream);
   launch_from<Int4Tiles<DType::kFloat16>>(args, stream);
+}
+
+void launch_gemm(const PlainProblem& problem, Stream stream) {
+  const auto& [weights, x, rows, columns, tokens, epilogue, out_pitch] = problem;
+  const int inputs = inputs_of(epilogue.activation);
+  Arguments args{};
+  args.weights = {.rows = rows, .columns = columns};
+  args.tokens = tokens;
+  args.schedule = schedule(stream.device(), problem);
+  args.epilogue = epilogue;
+  args.out = map_boxes(epilogue.out, {rows / inputs, tokens}, out_pitch, kBoxTokens, box_columns(inputs == 2));
+  args.plain_weights = map_boxes(weights, {columns, rows}, pitch_of(columns), kBlockGroups * format::kTileRows);
+  args.plain_x = map_boxes(x, {columns, tokens}, pitch_of(columns), args.schedule.chunk_tokens / kClusterBlocks);
+  launch_from<PlainTiles>(args, stream);
 }
 
 }  // namespace halfweight::gpu::fp8

@@ -13,11 +13,10 @@ double estimate(const StreamK& schedule, int clusters, int tokens, bool has_epil
   const int pieces = schedule.splits * schedule.chunks;
   const int length = ceil_div(schedule.items, schedule.splits);
   const int bands = schedule.bands();
-  // Tensor cores take four cycles for each token of an item, unless L2 is slower to deliver the tiles and half of x.
-  constexpr double kBytesPerCycle = 36;
-  const double item = std::max(4 * chunk, (16384 + (64 * chunk)) / kBytesPerCycle);
+  // Shared memory is the limit, at 128 bytes a cycle. Each tile crosses it twice, and x three times.
+  const double item = 256 + (3 * chunk);
   const double segments = schedule.splits % bands == 0 ? 1 : 1 + ceil_div(length - 1, schedule.items_per_band);
-  const double segment_end = 600 + (6 * chunk);
+  const double segment_end = 600 + (8 * chunk);
   double cycles = ceil_div(pieces, clusters) * ((length * item) + (segments * segment_end));
   if (has_whole_bands(schedule)) return cycles;
 
@@ -28,9 +27,7 @@ double estimate(const StreamK& schedule, int clusters, int tokens, bool has_epil
   return has_epilogue ? cycles + 3000 : cycles;
 }
 
-}  // namespace
-
-StreamK schedule(const DeviceInfo& device, const Weights& weights, int tokens, bool has_epilogue) {
+StreamK fastest(const DeviceInfo& device, const Weights& weights, int tokens, bool has_epilogue, bool may_split) {
   tokens = round_up(tokens, kTokenMultiple);
   const int clusters = device.multiprocessors / kClusterBlocks;
   const int bands = ceil_div(weights.rows, kBandRows);
@@ -47,13 +44,24 @@ StreamK schedule(const DeviceInfo& device, const Weights& weights, int tokens, b
     // Whole bands; splits that fill the GPU in one turn; and those of them that end where bands do.
     const int filling = std::min(clusters / trial.chunks, trial.items);
     for (const int splits : {bands, filling / bands * bands, filling}) {
-      if (splits == 0) continue;
+      if (splits == 0 || (splits != bands && !may_split)) continue;
       trial.splits = splits;
       const double cycles = estimate(trial, clusters, tokens, has_epilogue);
       if (cycles < least) least = cycles, best = trial;
     }
   }
   return best;
+}
+
+}  // namespace
+
+StreamK schedule(const DeviceInfo& device, const Weights& weights, int tokens, bool has_epilogue) {
+  return fastest(device, weights, tokens, has_epilogue, true);
+}
+
+StreamK schedule(const DeviceInfo& device, const PlainProblem& problem) {
+  // An item has as many bytes, and takes as long, as one of twice as many FP8 columns.
+  return fastest(device, {.rows = problem.rows, .columns = 2 * problem.columns}, problem.tokens, true, false);
 }
 
 }  // namespace halfweight::gpu::fp8

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/common/fp8_levels.cuh"
+#include "backend/gpu/kernels/common/ptx/operand.cuh"
 #include "backend/gpu/kernels/fp8_gemm/fp8_gemm.h"
 #include "backend/gpu/kernels/gemm/grouped_decoder.cuh"
 
@@ -12,8 +13,11 @@ inline constexpr int kFragmentColumns = 2 * format::kStepSize;
 inline constexpr int kWordFragments = format::kStepsPerWord / 2;
 using LevelWord = Fragment[kWordFragments];
 
+template <bool HasGroupScales>
 class Fp8Tiles {
  public:
+  static constexpr bool kHasGroupScales = HasGroupScales;
+
   __device__ Fp8Tiles(const Weights& weights, int /*tile_row*/, int strip) : weights_(weights), strip_(strip) {}
 
   __device__ __forceinline__ void load(u32 tile, int word, LevelWord& a) const {
@@ -27,15 +31,13 @@ class Fp8Tiles {
     }
   }
 
-  __device__ bool has_group_scales() const { return weights_.layout.fields != format::GroupFields::kNone; }
-
   /// Those of the lane's two rows.
-  __device__ __forceinline__ float2 group_scales(u32 tile) const {
+  __device__ __forceinline__ void load_scales(u32 tile, float (&scales)[2]) const {
     const u32 at = tile + format::records_at(kType) + (sizeof(Half) * format::record_entry(strip_, lane_index()));
     const bool is_wide = weights_.layout.fields == format::GroupFields::kLowParts;
     const float2 high = widen_pair(shared_at<u32>(at), weights_.dtype);
     const float2 low = widen_pair(is_wide ? shared_at<u32>(at + format::low_parts_at(kType)) : 0, weights_.dtype);
-    return {(high.x + low.x) * weights_.unit, (high.y + low.y) * weights_.unit};
+    scales[0] = (high.x + low.x) * weights_.unit, scales[1] = (high.y + low.y) * weights_.unit;
   }
 
  private:
@@ -49,6 +51,8 @@ class Fp8Tiles {
 template <DType T>
 class Int4Tiles {
  public:
+  static constexpr bool kHasGroupScales = false;
+
   __device__ Int4Tiles(const Weights& weights, int tile_row, int strip) : weights_(weights), strip_(strip) {
     const float* const first = weights.level_factors + (tile_row * format::kTileRows) + (strip * format::kStepSize);
     factors_[0] = first[lane_index() / 4], factors_[1] = first[(lane_index() / 4) + 8];
@@ -64,15 +68,32 @@ class Int4Tiles {
     }
   }
 
-  __device__ bool has_group_scales() const { return false; }
-  __device__ float2 group_scales(u32 /*tile*/) const { return {1, 1}; }
-
  private:
   using Decoding = format::GroupedDecoding<format::LevelType::kInt4, T, GroupedInstructions<T>>;
 
   const Weights& weights_;
   int strip_;
   float factors_[2];
+};
+
+/// A plain bfloat16 matrix, which arrives as swizzled boxes. Such a tile has the bytes of an FP8 one, and half its
+/// columns.
+class PlainTiles {
+ public:
+  static constexpr bool kHasGroupScales = false;
+
+  __device__ PlainTiles(const Weights& /*weights*/, int /*tile_row*/, int strip) : strip_(strip) {}
+
+  __device__ __forceinline__ void load(u32 tile, int word, LevelWord& a) const {
+#pragma unroll
+    for (int i = 0; i < kWordFragments; ++i) {
+      const int piece = (2 * ((word * kWordFragments) + i)) + (lane_index() / 16);
+      load_matrices(a[i], tile + swizzled((strip_ * format::kStepSize) + (lane_index() % 16), piece));
+    }
+  }
+
+ private:
+  int strip_;
 };
 
 }  // namespace halfweight::gpu::fp8

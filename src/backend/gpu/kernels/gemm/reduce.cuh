@@ -19,6 +19,12 @@ __device__ inline void operator+=(float4& a, float4 b) { a.x += b.x, a.y += b.y,
 __device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 #endif
 
+/// Two or four bfloat16 sums.
+__device__ inline float2 widen_sums(u32 pair) { return widen_pair<DType::kBFloat16>(pair); }
+__device__ inline float4 widen_sums(uint2 pairs) {
+  return {widen_sums(pairs.x).x, widen_sums(pairs.x).y, widen_sums(pairs.y).x, widen_sums(pairs.y).y};
+}
+
 /// Adds up `Count` vectors of a GEMM's consecutive outputs. `locate` does the index arithmetic, and belongs before
 /// `await_inputs`. `add_up` then has `Depth` loads in flight for each, so that it usually takes one trip to L2. If
 /// `Persistent`, it repeats the loads until every partial sum has the expected tag.
@@ -80,11 +86,6 @@ class Reduction {
  private:
   using Pairs = std::conditional_t<sizeof(Vector) == sizeof(float4), uint2, u32>;
 
-  static __device__ float2 widen(u32 pair) { return widen_pair<DType::kBFloat16>(pair); }
-  static __device__ float4 widen(uint2 pairs) {
-    return {widen(pairs.x).x, widen(pairs.x).y, widen(pairs.y).x, widen(pairs.y).y};
-  }
-
   /// Such sums come from GEMMs of many tokens, which have few splits.
   template <int Used>
   __device__ __forceinline__ void add_up_bfloat16(const PartialSums& partials) {
@@ -102,7 +103,7 @@ class Reduction {
         loaded[i / kDepth][i % kDepth] = load_result(reinterpret_cast<const Pairs*>(from));
       }
 #pragma unroll
-      for (int i = (Used * kDepth) - 1; i >= 0; --i) sums_[i / kDepth] += widen(loaded[i / kDepth][i % kDepth]);
+      for (int i = (Used * kDepth) - 1; i >= 0; --i) sums_[i / kDepth] += widen_sums(loaded[i / kDepth][i % kDepth]);
     }
   }
 

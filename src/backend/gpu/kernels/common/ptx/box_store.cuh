@@ -5,7 +5,7 @@
 
 namespace halfweight::gpu {
 
-/// `stream_bulk` and `stream_bulk_to_pair` for data that other blocks will read too.
+/// `stream_bulk` for data that other blocks will read too. The second form copies to both blocks of a cluster of two.
 __device__ inline void fetch_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(barrier)
