@@ -106,12 +106,12 @@ __device__ void gather_rows(const RouteArguments& args, int first_token, int tok
 }
 
 __global__ void __launch_bounds__(kSortThreads) sort(const SortArguments args) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ int counts[];
   __shared__ std::uint16_t experts[kSortThreads];
   __shared__ int rows[kSortThreads];
   release_next_kernel();
   const RoutingShape& shape = args.shape;
-  int* const before = reinterpret_cast<int*>(memory);
+  int* const before = counts;
   int* const after = before + shape.experts;
   const auto thread = static_cast<int>(threadIdx.x);
   for (int i = thread; i < 2 * shape.experts; i += kSortThreads) before[i] = 0;
