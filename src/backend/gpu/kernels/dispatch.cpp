@@ -1,6 +1,7 @@
 // Sends each launch to the kernel set of the stream's GPU.
 #include "backend/gpu/kernels/attention/attention.h"
 #include "backend/gpu/kernels/experts/grouped_gemm.h"
+#include "backend/gpu/kernels/elementwise/rms_norm.h"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/kernels/norm/norm.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
@@ -58,6 +59,12 @@ void launch_attention(const AttentionArguments& args, const StepShape& step, Str
 }
 
 void launch_norm(const NormArguments& args, int tokens, Stream stream) {
+  if constexpr (is_built(KernelSet::kHopper)) {
+    const bool on_hopper = stream.device().kernel_set == KernelSet::kHopper;
+    if (on_hopper && has_many_rows(stream.device(), tokens) && is_plain_rms_norm(args)) {
+      return launch_rms_norm(args, tokens, {}, stream);
+    }
+  }
   if (has_many_rows(stream.device(), tokens)) return launch_norm<KernelSet::kPortable>(args, tokens, stream);
   with_kernel_set(stream, [&]<KernelSet S>() { launch_norm<hopper_or_portable(S)>(args, tokens, stream); });
 }
