@@ -1,6 +1,4 @@
 // The GPU's packer, decoders and GEMMs, against the host's encoder and float64.
-#include <numeric>
-
 #include "backend/gpu/exec/gemm_runner.h"
 
 #include "backend/gpu/kernels/elementwise/elementwise.h"
@@ -278,7 +276,7 @@ TEST_P(GpuGemm, MultipliesEveryBatchSize) {
                                     [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
   check_gemms(doubled(wide, 6), {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
   check_gemms(random_sample(520, 700, dtype(), density),
-              {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 193, 256, 257, 600});
+              {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 161, 193, 256, 257, 600});
   check_gemms(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});
 }
 
@@ -299,14 +297,14 @@ TEST_P(GpuGemm, FusesTheEpilogueOfATallGemmThroughMailboxes) {
   if (dtype() == DType::kBFloat16) check_gemms(tall, {193});
 }
 
-// The even schedule has 11 splits over 16 or 32 bands, no two of which would read the same part of x together.
-TEST_P(GpuGemm, KeepsTheSplitsOfALongGemmInStep) {
-  if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper's flat kernel takes long GEMMs";
-  constexpr int kTokens = 3000;
-  const Sample sample = doubled(random_sample(64, 8200, dtype(), usual_density()), 6);
+// The 17 chunks run in several batches, the last of which is not full, and the last chunk is ragged.
+TEST_P(GpuGemm, MultipliesALongGemmInBatchesOfChunks) {
+  if (!runs(gpu::KernelSet::kHopper)) GTEST_SKIP() << "only Hopper's kernels take long GEMMs";
+  constexpr int kTokens = 4200;
+  const Sample sample = doubled(random_sample(64, 2100, dtype(), usual_density()), 6);
   const gpu::MatrixShape shape{.rows = sample.rows, .columns = sample.columns, .codec = GetParam().codec};
   const gpu::StreamK schedule = flat_schedule(context().device(), shape, kTokens);
-  EXPECT_GE(std::gcd(schedule.splits, schedule.bands()), 4);
+  EXPECT_NE(schedule.chunks % gpu::chunks_at_once(context().device(), schedule), 0);
   check_gemms(sample, {kTokens}, {.gemv_tokens = 0, .flat_tokens = kTokens});
 }
 
@@ -321,7 +319,7 @@ TEST_P(GpuGemm, MultipliesTilesOfEverySize) {
 
 TEST_P(GpuGemm, TakesMoreChunksThanSms) {
   constexpr int kTokens = (133 * 256) + 1;
-  // With one column of tiles the chunks stay wide. With two, a band has several splits, or narrower chunks.
+  // With two columns of tiles, a band can have several splits.
   for (const int columns : {120, 130}) {
     check_gemms(random_sample(80, columns, dtype(), usual_density()), {kTokens},
                 {.gemv_tokens = 0, .flat_tokens = kTokens});

@@ -39,9 +39,6 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   const Ring<K> ring(args, uniform(round_up<u32>(shared_address(ring_memory), kSwizzleGroupBytes)),
                      uniform(shared_address(&control)));
   __syncthreads();
-  if constexpr (K::kPairs) {
-    if (is_paired<K>(args)) meet_cluster();
-  }
 
   if (warp >= K::kConsumerWarps) {
     if constexpr (K::kWide) shrink_registers<K::kGroups == 4 ? 32 : 40>();
@@ -49,9 +46,6 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   } else {
     if constexpr (K::kWide) grow_registers<K::kGroups == 4 ? 112 : 232>();
     consume<K>(args, ring, first, last, warp, [](auto& /*values*/) {});
-  }
-  if constexpr (K::kPairs) {
-    if (is_paired<K>(args)) sync_warp(), meet_cluster();  // The other block still signals this one's barriers.
   }
 }
 
@@ -62,8 +56,7 @@ void launch_as(const PackedMatrix& matrix, const FlatProblem& problem, Stream st
   // This takes over half of an SM's shared memory. If two blocks fitted, some SMs would get two and others none.
   launch<multiply<K>>({.blocks = dim3(args.schedule.chunks, args.schedule.splits),
                        .threads = K::kThreads,
-                       .shared_bytes = shared_bytes,
-                       .cluster = is_paired<K>(args) ? 2U : 1U},
+                       .shared_bytes = shared_bytes},
                       stream, args);
 }
 

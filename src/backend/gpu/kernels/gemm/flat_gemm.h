@@ -22,11 +22,6 @@ struct FlatTile {
   /// Whether the tile has too few tokens for tensor cores, and so is multiplied on CUDA cores.
   [[nodiscard]] constexpr bool is_gemv() const { return tokens < 8; }
 
-  /// Whether two chunks' blocks pair up to share each copy of a tile. Sparse tensor cores would otherwise outrun L2.
-  [[nodiscard]] constexpr bool pairs(format::Codec codec) const {
-    return codec == format::Codec{.mask = format::Mask::kTwoFour} && groups == 4 && tokens > 64;
-  }
-
   [[nodiscard]] constexpr bool makes(const StreamK& schedule) const {
     return schedule.is_wide == is_wide && schedule.chunk_tokens == tokens &&
            schedule.band_rows == groups * format::kTileRows;
@@ -49,11 +44,11 @@ struct FlatTile {
   }
 };
 
-/// By rising tokens. A block's accumulators take at most half of the SM's registers.
+/// By rising tokens. With more tokens than the last, Hopper takes the kernel of wide_gemm.h.
 // clang-format off
 inline constexpr auto kFlatTiles = std::to_array<FlatTile>({
     {1, 4}, {2, 4}, {4, 4}, {8, 4}, {8, 2}, {16, 4}, {16, 2}, {32, 4}, {32, 2}, {64, 4}, {64, 2},
-    {96, 4}, {96, 2}, {128, 4}, {128, 2}, {192, 2}, {256, 2}});
+    {96, 4}, {96, 2}, {128, 4}, {128, 2}});
 // clang-format on
 
 inline constexpr FlatTile kPersistentTile{.tokens = kMaxPersistentRows, .groups = 4};

@@ -96,26 +96,6 @@ class Pool {
   u32 stage_parity_ = 1;
 };
 
-/// Replaces the `Pool` for tiles of one size, which each have a fixed place in their stage. Paired blocks keep shared
-/// memory so busy that a pool's shuffles would delay their few stages.
-template <typename K>
-struct FixedPlaces {
-  static constexpr int kPlaceBytes = most_room(format::kRunsAt);
-  static_assert(K::kCodec.mask == format::Mask::kTwoFour);
-
-  __device__ void lay_out(const Work& /*args*/, const Fetch<K>& /*fetch*/) {}
-  __device__ u32 address(const Ring<K>& ring, const Fetch<K>& fetch) const {
-    return ring.pool() + (((ring.place().stage * K::kGroups) + fetch.group()) * kPlaceBytes);
-  }
-  __device__ void claim(const Work& /*args*/, const Ring<K>& ring, const Fetch<K>& /*fetch*/, int /*turn*/) {
-    await_phase(ring.empty(), ring.parity() ^ 1U);
-  }
-  __device__ void claim_first(const Fetch<K>& /*fetch*/, int /*items*/) {}
-};
-
-template <typename K>
-using PoolOf = std::conditional_t<K::kPairs, FixedPlaces<K>, Pool<K>>;
-
 struct NoOpening {
   template <typename K>
   __device__ int operator()(const Fetch<K>& /*fetch*/) const {
@@ -127,7 +107,7 @@ struct NoOpening {
 /// items at once, one round ahead. Before that, `open(fetch)` may itself request some items, and returns how many.
 /// A kernel with another order of items gives a `Fetched` that extends `Fetch`.
 template <typename K, typename Fetched = Fetch<K>, typename Arguments, typename Request, typename Open = NoOpening>
-__device__ __forceinline__ void keep_full(const Arguments& args, Ring<K>& ring, PoolOf<K>& pool, int first, int last,
+__device__ __forceinline__ void keep_full(const Arguments& args, Ring<K>& ring, Pool<K>& pool, int first, int last,
                                           const Request& request, const Open& open = {}) {
   constexpr int kRound = Fetch<K>::kRound;
   Fetched next(args, first, last);

@@ -16,7 +16,7 @@ inline Input describe_input(const Half* x, int tokens, int columns, int chunk_to
 /// Requests this lane's tile. The first group's lane also makes the stage wait for x, whose boxes have `box_bytes`
 /// each.
 template <typename K>
-__device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const PoolOf<K>& pool,
+__device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ring, const Pool<K>& pool,
                                              const Fetch<K>& fetch, u32 box_bytes = K::kBoxBytes) {
   const int group = fetch.group();
   const u32 to = pool.address(ring, fetch);
@@ -24,8 +24,7 @@ __device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ri
   const u32 x_bytes = group > 0 || K::kPersistent ? 0 : (K::kOverlaps ? 1 : format::kWords) * box_bytes;
   arrive_expecting(ring.full(), fetch.bytes() + x_bytes);
   const std::uint8_t* from = args.matrix.tile(fetch.start) - fetch.lead();
-  if (!is_paired<K>(args)) return stream_bulk(to, from, fetch.bytes(), ring.full());
-  if (group % 2 == own_chunk() % 2) stream_bulk_to_pair(to, from, fetch.bytes(), ring.full());
+  stream_bulk(to, from, fetch.bytes(), ring.full());
 }
 
 template <typename K>
@@ -36,12 +35,60 @@ __device__ void request_box(const Input& x, const Ring<K>& ring, int tile_column
            {(tile_column * format::kTileColumns) + (word * kBoxColumns), own_chunk() * K::kTokens, 0}, barrier);
 }
 
+/// `produce` for tiles of one size, which each have a fixed place in their stage. That spares the pool's bookkeeping,
+/// which takes nearly as long as memory does to deliver an item of 4-bit tiles.
+template <typename K>
+__device__ void produce_uniform(const Work& args, const Input& x, Ring<K> ring, int first, int last) {
+  const u32 bytes = args.matrix.stride * format::kTileAlignment;
+  const u32 place_bytes = most_room(static_cast<int>(bytes));
+  const int columns = args.schedule.items_per_band;
+  int band = first / columns;
+  int column = first % columns;
+  const auto request_tiles = [&] {
+#pragma unroll
+    for (int group = 0; group < K::kGroups; ++group) {
+      const u32 start = ((tile_row_of<K>(args, band, group) * columns) + column) * args.matrix.stride;
+      const u32 lead = start * format::kTileAlignment % kLineBytes;
+      const u32 to = ring.pool() + (((ring.place().stage * K::kGroups) + group) * place_bytes);
+      if (elect_one()) {
+        ring.tile(group) = to + lead;
+        arrive_expecting(ring.full(), lead + bytes + (group == 0 ? K::kXBytes : 0));
+        stream_bulk(to, args.matrix.tile(start) - lead, lead + bytes, ring.full());
+      }
+    }
+    ring.advance();
+    if (++column == columns) column = 0, ++band;
+  };
+  const auto request_x = [&](const Ring<K>& stage, int tile_column) {
+    if (!elect_one()) return;
+#pragma unroll
+    for (int word = 0; word < format::kWords; ++word) request_box(x, stage, tile_column, word);
+  };
+
+  if (elect_one()) prefetch_map(x);
+  const int early = min(int{kEarlyStages}, last - first);
+  Ring<K> opening = ring;
+#pragma unroll 1
+  for (int i = 0; i < early; ++i) request_tiles();
+  await_inputs();
+#pragma unroll 1
+  for (int i = 0; i < early; ++i, opening.advance()) request_x(opening, (first + i) % columns);
+#pragma unroll 1
+  for (int left = last - first - early; left > 0; --left) {
+    await_phase(ring.empty(), ring.parity() ^ 1U);
+    request_x(ring, column);
+    request_tiles();
+  }
+  ring.await_drained();
+}
+
 /// Requests the first tiles, and only then awaits the kernel before.
 template <typename K>
 __device__ void produce(const Work& args, const Input& x, Ring<K> ring, int first, int last, int producer) {
   if (producer > 0) return;
+  if constexpr (is_grouped(K::kCodec) && !K::kOverlaps) return produce_uniform(args, x, ring, first, last);
   if (lane_index() == 0) prefetch_map(x);
-  PoolOf<K> pool;
+  Pool<K> pool;
   const auto open = [&](const Fetch<K>& fetch) {
     const int early = min(kEarlyStages, last - first);
     Ring<K> own = ring;

@@ -16,7 +16,8 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxGroups = 4;
 /// A token has this many pieces of 16 bytes in a stage.
 inline constexpr int kRowPieces = format::kTileColumns / 8;
-/// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower.
+/// The stages whose weights are requested before x exists. The first x queues behind them, so more is slower,
+/// as is prefetching further ones into L2.
 inline constexpr int kEarlyStages = 2;
 
 /// In the pool, a tile has the same place within a cache line as in memory. Bulk copies are some 4% slower otherwise.
@@ -63,7 +64,6 @@ struct Config : D {
   static constexpr int kFewestTiles = kOnHopper ? fewest_tiles(kGroups, kEarlyStages, kLooksAhead) : kGroups;
   /// In the persistent kernel, tiles arrive long before x, which therefore has barriers of its own.
   static constexpr bool kPersistent = Persistent;
-  static constexpr bool kPairs = Tile.pairs(D::kCodec);
   static constexpr int kProducerWarps = kOnHopper ? 1 : kGroups;
   static constexpr int kThreads = (kGroups * kWarpgroupSize) + (kWide ? kWarpgroupSize : kProducerWarps * kWarpSize);
   /// Narrow kernels leave room on the SM, so that the next kernel is already waiting there when this one ends. With
@@ -104,12 +104,6 @@ __device__ inline int own_chunk() { return static_cast<int>(blockIdx.x); }
 /// Later splits get lower block indices, so that they start first; flat_epilogue.cuh says why.
 __device__ inline int own_split() { return static_cast<int>(gridDim.y - 1 - blockIdx.y); }
 
-/// Whether this block and the other one of its cluster fetch half of the tiles each, for both.
-template <typename K>
-HALFWEIGHT_SHARED bool is_paired(const Work& args) {
-  return K::kPairs && args.schedule.chunks > 1;
-}
-
 /// Where a piece of a token's columns lies within a stage's x.
 template <typename K>
 __device__ u32 piece_of_x(int token, int piece) {
@@ -145,10 +139,7 @@ class Ring {
 
   /// Every lane of a consumer warp calls it with one of the `empty` barriers.
   __device__ void release(u32 barrier) const {
-    if constexpr (K::kPairs) {
-      if (is_paired<K>(args_) && lane_index() < 2) arrive_in(lane_index(), barrier);
-    }
-    if (!is_paired<K>(args_) && lane_index() == 0) arrive(barrier);
+    if (lane_index() == 0) arrive(barrier);
   }
 
   /// A producer calls it from the place after its last item. It returns once the consumers have released that item, and
@@ -173,12 +164,11 @@ class Ring {
 
 /// The block's first threads call it, before a block barrier.
 template <typename K>
-__device__ void init_ring(const Work& args, RingControl& control) {
+__device__ void init_ring(const Work& /*args*/, RingControl& control) {
   if (threadIdx.x >= (K::kOverlaps || K::kPersistent ? 4 : 2) * kMaxStages) return;
   const unsigned kind = threadIdx.x / kMaxStages;
   const int producers = kind == 0 ? K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1) : 1;
-  const int consumers = K::kConsumerWarps * (is_paired<K>(args) ? 2 : 1);
-  init_barrier(shared_address(&control.barriers[threadIdx.x]), kind % 2 == 0 ? producers : consumers);
+  init_barrier(shared_address(&control.barriers[threadIdx.x]), kind % 2 == 0 ? producers : K::kConsumerWarps);
 }
 
 /// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.

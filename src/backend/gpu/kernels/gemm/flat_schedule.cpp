@@ -1,8 +1,6 @@
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <numeric>
 #include <ranges>
 
 #include "backend/gpu/kernels/gemm/wide_gemm.h"
@@ -26,7 +24,6 @@ int count_splits(const DeviceInfo& device, int chunks) {
 StreamK schedule_evenly(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
   StreamK schedule{.band_rows = tile.groups * format::kTileRows, .chunk_tokens = tile.tokens};
   schedule.chunks = ceil_div(tokens, schedule.chunk_tokens);
-  if (schedule.chunks > 1 && tile.pairs(matrix.codec)) schedule.chunks = round_up(schedule.chunks, 2);
   schedule.items_per_band = ceil_div(matrix.columns, format::kTileColumns);
   schedule.items = ceil_div(matrix.rows, schedule.band_rows) * schedule.items_per_band;
   schedule.splits = std::min(count_splits(device, schedule.chunks), schedule.items);
@@ -37,21 +34,6 @@ StreamK schedule_evenly(const DeviceInfo& device, const MatrixShape& matrix, int
   return schedule;
 }
 
-/// Estimates the time of a GEMM with many tokens, in items, as fitted to an H100. Only splits that are at the same
-/// column of their bands share their reads of x, which matters as x outgrows L2.
-double estimate(const DeviceInfo& device, const StreamK& schedule, double input_bytes) {
-  constexpr double kStartItems = 8;
-  constexpr double kSumItems = 3;
-  constexpr double kCachedBytes = 16 << 20;
-  constexpr double kUncachedBytes = 80 << 20;
-  const double turns = ceil_div(schedule.splits * schedule.chunks, device.multiprocessors);
-  const double in_step = std::gcd(schedule.splits, schedule.bands());
-  const double sums = (schedule.splits + schedule.bands() - in_step) / schedule.splits;
-  const double missed = std::clamp((input_bytes - kCachedBytes) / (kUncachedBytes - kCachedBytes), 0.0, 1.0);
-  return turns * (ceil_div(schedule.items, schedule.splits) + kStartItems + (kSumItems * sums)) *
-         (1 + (missed * std::min(1.0, turns / in_step)));
-}
-
 }  // namespace
 
 bool has_gemv(const DeviceInfo& device, format::Codec codec) {
@@ -60,7 +42,7 @@ bool has_gemv(const DeviceInfo& device, format::Codec codec) {
 
 FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int tokens, int least_tokens) {
   if (device.kernel_set == KernelSet::kPortable) return kPortableTile;
-  if (device.kernel_set == KernelSet::kHopper && tokens > 64 && std::getenv("HW_TRY_WIDE") != nullptr) return kWideTile;
+  if (device.kernel_set == KernelSet::kHopper && tokens > kFlatTiles.back().tokens) return kWideTile;
   const auto suits = [&](FlatTile tile) { return tile.suits(matrix.codec, device.kernel_set); };
   const auto find = [&](int chunks) {
     const int chunk = std::max(least_tokens, ceil_div(tokens, chunks));
@@ -73,7 +55,6 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
     const StreamK schedule = schedule_evenly(device, matrix, tokens, {.tokens = find(chunks).tokens, .groups = 2});
     if (schedule.items / schedule.splits >= std::min(kShortestSplit, schedule.items_per_band)) break;
   }
-  if (const FlatTile halved = find(2 * chunks); halved.pairs(matrix.codec)) return halved;
   FlatTile tile = find(chunks);
   if (tile.tokens < 32 || tile.groups == 2) return tile;
   // Half as many warpgroups write half the partial sums, which matters when a block has few items, but decode slower.
@@ -84,18 +65,7 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
 }
 
 StreamK schedule_flat(const DeviceInfo& device, const MatrixShape& matrix, int tokens, FlatTile tile) {
-  if (tile.is_wide) return schedule_wide(device, matrix, tokens);
-  StreamK best = schedule_evenly(device, matrix, tokens, tile);
-  if (device.kernel_set != KernelSet::kHopper || tokens <= kFlatTiles.back().tokens) return best;
-  const double input_bytes = static_cast<double>(tokens) * matrix.columns * sizeof(Half);
-  StreamK other = best;
-  for (const int turns : {1, 2, 3}) {
-    for (const int multiple : {1, 4, 8, best.bands()}) {
-      other.splits = std::min(turns * device.multiprocessors / other.chunks / multiple * multiple, other.items);
-      if (other.splits > 0 && estimate(device, other, input_bytes) < estimate(device, best, input_bytes)) best = other;
-    }
-  }
-  return best;
+  return tile.is_wide ? schedule_wide(device, matrix, tokens) : schedule_evenly(device, matrix, tokens, tile);
 }
 
 bool fuses_epilogue(const StreamK& schedule) {

@@ -49,16 +49,17 @@ class BandEpilogue {
       if (!starts_band) return rounds() ? send_sums<true>(values) : send_sums<false>(values);
       if (epilogue.bias != nullptr) add_bias(values, row + lane_row());
       rounds() ? receive_sums<true>(values) : receive_sums<false>(values);
-      if (with_gated_activation(epilogue.activation, [&]<Activation A>() { apply_gates<A>(values); })) {
-        return write_staged<1>(values, output(row / 2, args_.pitch / 2));
-      }
+      const auto write_gated = [&]<Activation A>() {
+        write_staged<1>(output(row / 2, args_.pitch / 2), [&](int i) { return gated<A>(values[i], values[i + 2]); });
+      };
+      if (with_gated_activation(epilogue.activation, write_gated)) return;
       if (epilogue.activation == Activation::kRelu) {
 #pragma unroll
         for (float& value : values) value = rectified(value);
       }
       target = output(row, args_.pitch);
     }
-    write_staged<2>(values, target);
+    write_staged<2>(target, [&](int i) { return values[i]; });
   }
 
  private:
@@ -98,15 +99,6 @@ class BandEpilogue {
     for (int i = 0; i < kValues; ++i) values[i] += bias[i / 2 % 2];
   }
 
-  /// Leaves each output in the place of its gate.
-  template <Activation A>
-  static __device__ __forceinline__ void apply_gates(Values& values) {
-#pragma unroll
-    for (int i = 0; i < kValues; i += 4) {
-      values[i] = gated<A>(values[i], values[i + 2]), values[i + 1] = gated<A>(values[i + 1], values[i + 3]);
-    }
-  }
-
   __device__ __forceinline__ void write_floats(const Values& values) const {
     const int tokens = own_tokens(args_) - (lane_ % 4 * 2);
     float* const out = args_.partials + partial_offset() + (lane_ % 4 * 2 * kBandRows) + lane_row();
@@ -117,9 +109,10 @@ class BandEpilogue {
     }
   }
 
-  /// The whole warpgroup writes its results. Each warp has `Halves` times eight of them for a token.
-  template <int Halves>
-  __device__ __forceinline__ void write_staged(const Values& values, Target target) const {
+  /// The whole warpgroup writes its results. Each warp has `Halves` times eight of them for a token, and
+  /// `result(i)` is the one in the place of value i.
+  template <int Halves, typename Result>
+  __device__ __forceinline__ void write_staged(Target target, const Result& result) const {
     constexpr int kPieces = format::kStrips * Halves;
     constexpr int kPassTokens = kWarpgroupSize / kPieces;
     const int strip = warp_ % format::kStrips;
@@ -131,7 +124,8 @@ class BandEpilogue {
     const u32 buffers = staging_ + (group() * 2 * kStagedBytes);
     const u32 to = buffers + swizzled((lane_ / 8 / Halves * 8) + (lane_ % 8), (strip * Halves) + (lane_ / 8 % Halves));
     const u32 from = buffers + swizzled(thread / kPieces, piece);
-    sync_named(1 + group(), kWarpgroupSize);  // Another warp may still be reading the last band's results.
+    sync_named(kEpilogueBarriers + group(),
+               kWarpgroupSize);  // Another warp may still be reading the last band's results.
 #pragma unroll
     for (int first = 0; first < kWideTile.tokens; first += kWideStep) {
       if (first >= tokens) break;
@@ -142,11 +136,11 @@ class BandEpilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int at = ((first + token) / 2) + (i / Halves * 4) + (i % Halves * 2);
-          matrices[i] = pack_halves(values[at], values[at + 1], D::kType);
+          matrices[i] = pack_halves(result(at), result(at + 1), D::kType);
         }
         store_matrices_transposed(to + buffer + (token * kSwizzleBytes), matrices);
       }
-      sync_named(1 + group(), kWarpgroupSize);
+      sync_named(kEpilogueBarriers + group(), kWarpgroupSize);
 #pragma unroll
       for (int token = 0; token < kWideStep; token += kPassTokens) {
         const uint4 results = shared_at<uint4>(from + buffer + (token * kSwizzleBytes));

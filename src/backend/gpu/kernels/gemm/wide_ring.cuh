@@ -12,21 +12,32 @@ namespace halfweight::gpu::wide {
 inline constexpr int kGroups = kWideTile.groups / kWideBlocks;
 inline constexpr int kConsumerWarps = kGroups * format::kStrips;
 inline constexpr int kMaxStages = 8;
+/// The first of the named barriers, one for each consumer warpgroup, for its epilogue and for its turns.
+inline constexpr int kEpilogueBarriers = 1;
+inline constexpr int kTurnBarriers = kEpilogueBarriers + kGroups;
 
 /// The size of a ring.
 struct Stages {
   int count = 0;
   int bytes = 0;
+
+  [[nodiscard]] HALFWEIGHT_SHARED int total_bytes() const { return count * bytes; }
 };
 
 struct Arguments : flat::Work {
   /// Its boxes have half of a chunk's tokens.
   CUtensorMap x;
   Stages boxes;
-  /// Each consumer warpgroup has a ring of this size.
+  /// A stage has a tile for each consumer warpgroup.
   Stages tiles;
-  int variant;
-  long long* cycles;
+};
+
+/// A split's items.
+struct Items {
+  int first;
+  int last;
+
+  __device__ int count() const { return last - first; }
 };
 
 // The grid is [batch of chunks][split, last first][chunk of the batch][block of the cluster].
@@ -50,9 +61,12 @@ struct RingBarriers {
   /// The producer and its copies arrive at `full`, and the consumer warps at `empty`.
   u64 full[kMaxStages];
   u64 empty[kMaxStages];
+  /// Where scanners prepare the tiles, the copies arrive here, and the scanners at `full`.
+  u64 landed[kMaxStages];
 
-  __device__ void init(int stage, int consumers) {
-    init_barrier(shared_address(&full[stage]), 1);
+  __device__ void init(int stage, int producers, int consumers) {
+    init_barrier(shared_address(&full[stage]), producers);
+    init_barrier(shared_address(&landed[stage]), producers);
     init_barrier(shared_address(&empty[stage]), consumers);
   }
 };
@@ -64,10 +78,14 @@ class Ring {
       : stages_(stages), memory_(memory), barriers_(barriers) {}
 
   __device__ u32 data() const { return memory_ + (stage_ * stages_.bytes); }
+  /// A warpgroup's part of a stage of tiles.
+  __device__ u32 part(int group) const { return data() + (group * (stages_.bytes / kGroups)); }
   __device__ u32 full() const { return barriers_ + (stage_ * kBarrierBytes); }
   __device__ u32 empty() const { return full() + (kMaxStages * kBarrierBytes); }
+  __device__ u32 landed() const { return empty() + (kMaxStages * kBarrierBytes); }
 
-  /// For consumers. The warp that fetches x watches them.
+  // The warp that fetches x keeps a deadline on the first two.
+  __device__ void await_landed() const { await_phase_watched(landed(), parity_); }
   __device__ void await_full() const { await_phase_watched(full(), parity_); }
   __device__ void await_empty() const { await_phase(empty(), parity_ ^ 1U); }
 
@@ -76,7 +94,7 @@ class Ring {
   }
 
  private:
-  const Stages& stages_;
+  Stages stages_;
   u32 memory_;
   u32 barriers_;
   int stage_ = 0;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "backend/gpu/kernels/gemm/wide_gemm.h"
@@ -13,14 +12,14 @@ int clusters_of(const DeviceInfo& device) { return std::max(1, device.multiproce
 double item_cycles(format::Codec codec, int width) {
   const double multiplying = (codec.mask == format::Mask::kTwoFour ? 6.0 : 8.0) * width;
   const bool decodes_slowly = is_bitmap(codec) || codec.mask == format::Mask::kThreeLayer;
-  return std::max(multiplying, decodes_slowly ? 1400.0 : 700.0);
+  return std::max(multiplying, decodes_slowly ? 2100.0 : 1300.0);
 }
 
 /// Estimates the cycles of a GEMM and of adding up its partial sums, as fitted to an H100.
 double estimate(const DeviceInfo& device, const MatrixShape& matrix, const StreamK& schedule) {
-  constexpr double kStartCycles = 5000;
+  constexpr double kStartCycles = 7000;
   // For each token of a chunk: what a cluster takes to write a band's sums, and the whole GPU to read them.
-  constexpr double kWriteCycles = 12;
+  constexpr double kWriteCycles = 16;
   constexpr double kReadCycles = 0.25;
   constexpr double kMemoryBytesPerCycle = 1600;
   // Memory's traffic costs this share of its time even where arithmetic hides it, since both draw power.
@@ -71,20 +70,16 @@ StreamK schedule_wide(const DeviceInfo& device, const MatrixShape& matrix, int t
   // With more chunks at once, their x would not stay in L2.
   constexpr int kUsualBatch = 8;
   const int clusters = clusters_of(device);
-  const int fewest = ceil_div(tokens, kWideTile.tokens);
-  StreamK best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const int asked : {fewest, fewest + 1, 2 * fewest}) {
-    StreamK schedule = schedule_wide(matrix, tokens, asked, 1);
-    const int chunks = schedule.chunks;
-    const int bands = schedule.bands();
-    for (const int most : {clusters / chunks, 2 * clusters / chunks, clusters / std::min(chunks, kUsualBatch)}) {
-      // Fewer splits can end where bands do, or keep in step.
-      for (const int splits : {most, most >= bands ? most / bands * bands : most / 4 * 4}) {
-        schedule.splits = std::clamp(splits, 1, schedule.items);
-        const double cycles = estimate(device, matrix, schedule);
-        if (cycles < least) best = schedule, least = cycles;
-      }
+  // Narrower chunks would write fewer partial sums, but decoding the weights more often always cost more.
+  StreamK schedule = schedule_wide(matrix, tokens, ceil_div(tokens, kWideTile.tokens), 1);
+  const int chunks = schedule.chunks;
+  const int bands = schedule.bands();
+  StreamK best = schedule;
+  for (const int most : {clusters / chunks, 2 * clusters / chunks, clusters / std::min(chunks, kUsualBatch)}) {
+    // Fewer splits can end where bands do, or keep in step.
+    for (const int splits : {most, most >= bands ? most / bands * bands : most / 4 * 4}) {
+      schedule.splits = std::clamp(splits, 1, schedule.items);
+      if (estimate(device, matrix, schedule) < estimate(device, matrix, best)) best = schedule;
     }
   }
   return best;

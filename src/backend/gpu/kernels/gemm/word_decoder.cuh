@@ -26,23 +26,38 @@ class WordDecoder {
   /// Finds where the lane's values lie. That takes few instructions, but each waits for the last, so a caller does well
   /// to construct the next tile's decoder beside the work on this one.
   __device__ __forceinline__ WordDecoder(u32 tile, int strip, u32 /*scratch*/, format::GroupLayout /*layout*/)
-      : tile_(tile), strip_(strip), lane_(lane_index()) {
-    if constexpr (V == format::ValueCode::kBits12 || (kBitmap && V == format::ValueCode::kBits16)) {
-      header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));
-    }
+      : WordDecoder(tile, strip, uint2{}) {
     if constexpr (kBitmap) {
-      const u32 at = tile + format::mask_at(strip, 0, lane_);
-      masks_ = shared_at<uint2>(at);
-      const uint2 before = shared_at<uint2>(at - sizeof(uint2));
+      const uint2 before = shared_at<uint2>(tile + format::mask_at(strip, 0, lane_) - sizeof(uint2));
       pivots_ = inclusive_scan(uint2{pivot_distances(masks_.x, lane_ == 0 ? 0 : before.x),
                                      pivot_distances(masks_.y, lane_ == 0 ? 0 : before.y)});
     }
   }
 
+  /// Skips that work, with the `pivots` that the same lane of another warp has found for the strip.
+  __device__ __forceinline__ WordDecoder(u32 tile, int strip, uint2 pivots)
+      : tile_(tile), strip_(strip), lane_(lane_index()), pivots_(pivots) {
+    if constexpr (V == format::ValueCode::kBits12 || (kBitmap && V == format::ValueCode::kBits16)) {
+      header_ = shared_at<uint2>(tile + (strip * sizeof(format::StripHeader)));
+    }
+    if constexpr (kBitmap) masks_ = shared_at<uint2>(tile + format::mask_at(strip, 0, lane_));
+  }
+
+  __device__ uint2 pivots() const { return pivots_; }
+  /// Where the values of a bitmap word's steps start.
+  __device__ uint2 positions(int word) const {
+    return shared_at<uint2>(tile_ + format::position_at(strip_, word * kSteps));
+  }
+
   /// `word` must be known at compile time. Values come out without their row's scale.
   __device__ __forceinline__ void decode(int word, Word& a) const {
+    decode(word, a, kBitmap ? positions(word) : uint2{});
+  }
+
+  /// The same, for a caller that has loaded the word's `positions` earlier.
+  __device__ __forceinline__ void decode(int word, Word& a, uint2 positions) const {
     if constexpr (kBitmap) {
-      decode_bitmap(word, a);
+      decode_bitmap(word, a, positions);
     } else if constexpr (V == format::ValueCode::kBits12) {
       decode_dense12(word, a);
     } else if constexpr (V == format::ValueCode::kInt8) {
@@ -110,9 +125,8 @@ class WordDecoder {
     return {cut(shared_at<u32>(at), middle), cut(middle, shared_at<u32>(at + 8))};
   }
 
-  __device__ __forceinline__ void decode_bitmap(int word, Word& a) const {
+  __device__ __forceinline__ void decode_bitmap(int word, Word& a, uint2 positions) const {
     const u32 mask = word == 0 ? masks_.x : masks_.y;
-    const uint2 positions = shared_at<uint2>(tile_ + format::position_at(strip_, word * kSteps));
     const u32 high_origin = tile_ + (header_.x & 0xFFFFU);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {

@@ -7,6 +7,14 @@
 
 namespace halfweight::gpu {
 
+/// Is true in one lane of a warp whose lanes all call it. The compiler then knows that only one lane issues a copy, and
+/// builds no loop over the lanes around it.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p,0xFFFFFFFF; selp.u32 %0,1,0,p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 /// Arrives at the same barrier of any block of the cluster.
 __device__ inline void arrive_in(int block, u32 barrier) {
   asm volatile(
@@ -40,15 +48,6 @@ __device__ inline void stream_bulk(u32 to, const void* from, u32 bytes, u32 barr
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;" ::"r"(
           to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(read_once())
-      : "memory");
-}
-
-/// The same to both blocks of a cluster of two, each of which counts the bytes on its own barrier.
-__device__ inline void stream_bulk_to_pair(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
-      "[%0],[%1],%2,[%3],%5,%4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(read_once()), "h"(std::uint16_t{3})
       : "memory");
 }
 

@@ -35,6 +35,10 @@ __device__ inline float2 load_relaxed(u32 address) {
 __device__ inline void sync_named(int barrier, int threads) {
   asm volatile("bar.sync %0,%1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+/// Counts this warp towards the barrier, without waiting there.
+__device__ inline void arrive_named(int barrier, int threads) {
+  asm volatile("bar.arrive %0,%1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 __device__ inline bool any_of_named(int barrier, int threads, bool value) {
   u32 any = value ? 1 : 0;
   asm volatile("{.reg .pred p; setp.ne.u32 p,%0,0; bar.red.or.pred p,%1,%2,p; selp.u32 %0,1,0,p;}"
