@@ -26,6 +26,16 @@ struct Arguments : Work {
   Input x;
 };
 
+/// `K` for a matrix whose records hold only scales, as most int4 matrices' do. Its decoder has no branch, which saves a
+/// few percent of the little time that an item of such tiles takes.
+template <typename K>
+struct WithScalesOnly : K {
+  struct Decoder : K::Decoder {
+    __device__ __forceinline__ Decoder(u32 tile, int strip, u32 scratch, format::GroupLayout layout)
+        : K::Decoder(tile, strip, scratch, {format::GroupFields::kScales, layout.records, layout.mask}) {}
+  };
+};
+
 template <typename K>
 __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ std::uint8_t ring_memory[];
@@ -65,8 +75,13 @@ void launch_from(const PackedMatrix& matrix, const FlatProblem& problem, Stream 
   if constexpr (Index < kFlatTiles.size()) {
     constexpr FlatTile kTile = kFlatTiles[Index];
     if constexpr (kTile.suits(C, kKernelSet)) {
-      if (kTile.makes(problem.schedule))
-        return launch_as<Config<Decoding<C.mask, C.values, T>, kTile>>(matrix, problem, stream);
+      using K = Config<Decoding<C.mask, C.values, T>, kTile>;
+      if constexpr (C.values == format::ValueCode::kInt4 && K::kWaitsOnce && kTile.tokens >= 16) {
+        if (kTile.makes(problem.schedule) && matrix.group_layout.fields == format::GroupFields::kScales) {
+          return launch_as<WithScalesOnly<K>>(matrix, problem, stream);
+        }
+      }
+      if (kTile.makes(problem.schedule)) return launch_as<K>(matrix, problem, stream);
     }
     launch_from<C, T, Index + 1>(matrix, problem, stream);
   } else {

@@ -33,7 +33,7 @@ struct FlatTile {
     // In 99 KB, only a bitmap's tiles beside a narrow x leave room for several items of four.
     if (set == KernelSet::kAmpere)
       return !is_gemv() && tokens <= 64 && groups == (has_small_tiles(codec) && tokens <= 16 ? 4 : 2);
-    if (groups == 2 && tokens < 32) return false;
+    if (groups == 2 && tokens < 32) return tokens == 16 && codec.values == format::ValueCode::kInt4;
     if (is_quantized(codec)) {
       if (groups == 2) return tokens != 96;
       return !is_gemv() && tokens <= (has_small_tiles(codec) ? 64 : 16);

@@ -56,7 +56,7 @@ FlatTile choose_tile(const DeviceInfo& device, const MatrixShape& matrix, int to
     if (schedule.items / schedule.splits >= std::min(kShortestSplit, schedule.items_per_band)) break;
   }
   FlatTile tile = find(chunks);
-  if (tile.tokens < 32 || tile.groups == 2) return tile;
+  if (tile.groups == 2 || !suits({.tokens = tile.tokens, .groups = 2})) return tile;
   // Half as many warpgroups write half the partial sums, which matters when a block has few items, but decode slower.
   const StreamK schedule = schedule_evenly(device, matrix, tokens, tile);
   const bool gains_from_four = has_small_tiles(matrix.codec) || matrix.codec.mask == format::Mask::kThreeLayer;
