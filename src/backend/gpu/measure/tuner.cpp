@@ -42,7 +42,8 @@ std::vector<const PlannedMatrix*> distinct_matrices(const Model& model) {
   std::vector<const PlannedMatrix*> distinct;
   const DType dtype = model.plan.dtype;
   for (const PlannedMatrix& planned : model.plan.matrices) {
-    if (planned.is_table()) continue;
+    // A mixture's matrices have kernels of their own, with no choice of paths.
+    if (planned.is_table() || planned.holds_experts() || planned.role == MatrixRole::kRouter) continue;
     const format::Codec codec = likely_codec(planned, model);
     if (is_always_flat(codec)) continue;
     if (seen.insert({padded_rows(planned), planned.columns, codec, dtype}).second) distinct.push_back(&planned);
