@@ -11,8 +11,7 @@
 // - Warps. Two consumer warpgroups each own one tile of every item. One thread of a third warpgroup is the producer.
 //   It also works out the segments, and hands each to the consumers as an `Assignment`.
 // - Barriers. A stage's `full` counts the producer and the bytes of both blocks' copies. Its `empty` counts the
-// consumer
-//   warps of both blocks. No block waits for one outside its cluster.
+//   consumer warps of both blocks. No block waits for one outside its cluster.
 // - Dependent launch. Before the previous kernel has ended, the producer only brings the first tiles into L2.
 #include "backend/gpu/kernels/fp8_gemm/consumer.cuh"
 #include "backend/gpu/kernels/fp8_gemm/producer.cuh"

@@ -6,6 +6,10 @@
 #include "backend/gpu/kernels/norm/normalize.cuh"
 
 namespace halfweight::gpu::fp8 {
+
+/// The values of the block's token.
+extern __shared__ uint4 row[];
+
 namespace {
 
 /// A piece is 16 bytes: this many values, or twice as many levels.
@@ -16,9 +20,9 @@ constexpr int kMaxThreads = 512;
 /// The pieces of a token's values, padded to whole tiles.
 HALFWEIGHT_SHARED constexpr int pieces_of(int columns) { return ceil_div(columns, format::kTileColumns) * kTilePieces; }
 
-/// Rounds the block's token from `row`, which is in shared memory and complete for all threads.
+/// Rounds `row`, which must be complete for all threads.
 template <DType T>
-__device__ __forceinline__ void round_row(const uint4* row, int pieces, const Input& out) {
+__device__ __forceinline__ void round_row(int pieces, const Input& out) {
   __shared__ u32 warp_largest[kMaxThreads / kWarpSize];
   const auto token = static_cast<int>(blockIdx.x);
   // Without their signs, 16-bit values compare as integers.
@@ -47,10 +51,10 @@ __device__ __forceinline__ void round_row(const uint4* row, int pieces, const In
   }
 }
 
-__device__ __forceinline__ void round_row(const uint4* row, int columns, DType dtype, const Input& out) {
+__device__ __forceinline__ void round_row(int columns, DType dtype, const Input& out) {
   __syncthreads();
-  if (dtype == DType::kBFloat16) return round_row<DType::kBFloat16>(row, pieces_of(columns), out);
-  round_row<DType::kFloat16>(row, pieces_of(columns), out);
+  if (dtype == DType::kBFloat16) return round_row<DType::kBFloat16>(pieces_of(columns), out);
+  round_row<DType::kFloat16>(pieces_of(columns), out);
 }
 
 struct QuantizeArguments {
@@ -61,7 +65,6 @@ struct QuantizeArguments {
 };
 
 __global__ void __launch_bounds__(kMaxThreads) quantize(const QuantizeArguments args) {
-  extern __shared__ uint4 row[];
   release_next_kernel();
   const Half* const x = row_at(args.x, blockIdx.x, pitch_of(args.columns));
   await_inputs();
@@ -72,7 +75,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(const QuantizeArguments 
   }
   commit_copies();
   await_copies<0>();
-  round_row(row, args.columns, args.dtype, args.out);
+  round_row(args.columns, args.dtype, args.out);
 }
 
 struct QuantizedNormArguments {
@@ -80,11 +83,11 @@ struct QuantizedNormArguments {
   Input out;
 };
 
-/// With few quads a thread, the registers allow two blocks on an SM, so that one loads while the other computes.
+/// For the norms that elementwise/rms_norm.h leaves out. With few quads a thread, the registers allow two blocks on an
+/// SM, so that one loads while the other computes.
 template <int Quads>
 __global__ void __launch_bounds__(kMaxThreads, Quads <= 2 ? 2 : 1)
     norm_and_quantize(const QuantizedNormArguments args) {
-  extern __shared__ uint4 row[];
   __shared__ BlockSums sums;
   release_next_kernel();
   const auto token = static_cast<int>(blockIdx.x);
@@ -93,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, Quads <= 2 ? 2 : 1)
   NormArguments norm = args.norm;
   norm.out = row_at(reinterpret_cast<Half*>(row), -token, pitch);  // This token's row of it is `row`.
   normalize<false, Quads>(norm, token, 4 * static_cast<int>(threadIdx.x), sums, [] { await_inputs(); });
-  round_row(row, pitch, norm.dtype, args.out);
+  round_row(pitch, norm.dtype, args.out);
 }
 
 /// A thread takes about `values` values of the token.
