@@ -51,6 +51,7 @@ int timed_calls(int copies, int tokens) {
 LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, DType dtype, int max_tokens,
                      bool has_epilogue, Stream stream)
     : has_epilogue_(has_epilogue),
+      may_round_sums_(planned.role != MatrixRole::kHead),
       stream_(stream),
       x_(static_cast<std::size_t>(max_tokens) * pitch_of(planned.columns)),
       out_(static_cast<std::size_t>(max_tokens) * padded_rows(planned)) {
@@ -60,7 +61,7 @@ LinearRig::LinearRig(const PlannedMatrix& planned, const TensorSource& tensors, 
 }
 
 GemmRunner LinearRig::runner(const Tuning& tuning, int max_tokens) const {
-  const GemmUse use{shape(), max_tokens, has_epilogue_, matrix().column_order.size() > 0};
+  const GemmUse use{shape(), max_tokens, has_epilogue_, matrix().column_order.size() > 0, may_round_sums_};
   return {*stream_.context, std::array{use}, tuning};
 }
 

@@ -34,6 +34,7 @@ class LinearRig {
 
  private:
   bool has_epilogue_;
+  bool may_round_sums_;
   Stream stream_;
   std::vector<PackedMatrix> copies_;
   DeviceBuffer<Half> x_;

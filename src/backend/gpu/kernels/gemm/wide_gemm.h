@@ -14,8 +14,6 @@ inline constexpr int kWideLeastTokens = 160;
 
 /// Chooses the width of the chunks, and the splits.
 StreamK schedule_wide(const DeviceInfo& device, const MatrixShape& matrix, int tokens);
-/// The schedule with about this many chunks and splits.
-StreamK schedule_wide(const MatrixShape& matrix, int tokens, int chunks, int splits);
 
 /// How many chunks the GPU works on at once. It finishes such a batch of chunks before it starts the next, so that only
 /// their part of x needs to stay in L2.

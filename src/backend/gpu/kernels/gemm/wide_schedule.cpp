@@ -15,7 +15,7 @@ double item_cycles(format::Codec codec, int width) {
   return std::max(multiplying, decodes_slowly ? 2100.0 : 1300.0);
 }
 
-/// Estimates the cycles of a GEMM and of adding up its partial sums, as fitted to an H100.
+/// Estimates the cycles of a GEMM and of adding up its partial sums. The constants are roughly those of an H100.
 double estimate(const DeviceInfo& device, const MatrixShape& matrix, const StreamK& schedule) {
   constexpr double kStartCycles = 7000;
   // For each token of a chunk: what a cluster takes to write a band's sums, and the whole GPU to read them.
@@ -53,25 +53,21 @@ int chunks_at_once(const DeviceInfo& device, const StreamK& schedule) {
   return std::clamp(clusters_of(device) / schedule.splits, 1, schedule.chunks);
 }
 
-StreamK schedule_wide(const MatrixShape& matrix, int tokens, int chunks, int splits) {
-  // A partial sum could overflow float16 where the whole sum does not.
-  StreamK schedule{.band_rows = kWideTile.groups * format::kTileRows,
-                   .chunk_tokens = std::max(round_up(ceil_div(tokens, chunks), kWideStep), kWideLeastTokens),
-                   .items_per_band = ceil_div(matrix.columns, format::kTileColumns),
-                   .sum_type = matrix.dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kAuto,
-                   .is_wide = true};
-  schedule.chunks = ceil_div(tokens, schedule.chunk_tokens);
-  schedule.items = ceil_div(matrix.rows, schedule.band_rows) * schedule.items_per_band;
-  schedule.splits = std::clamp(splits, 1, schedule.items);
-  return schedule;
-}
-
 StreamK schedule_wide(const DeviceInfo& device, const MatrixShape& matrix, int tokens) {
   // With more chunks at once, their x would not stay in L2.
   constexpr int kUsualBatch = 8;
   const int clusters = clusters_of(device);
   // Narrower chunks would write fewer partial sums, but decoding the weights more often always cost more.
-  StreamK schedule = schedule_wide(matrix, tokens, ceil_div(tokens, kWideTile.tokens), 1);
+  const int width = round_up(ceil_div(tokens, ceil_div(tokens, kWideTile.tokens)), kWideStep);
+  StreamK schedule{.band_rows = kWideTile.groups * format::kTileRows,
+                   .chunk_tokens = std::max(width, kWideLeastTokens),
+                   .items_per_band = ceil_div(matrix.columns, format::kTileColumns),
+                   .splits = 1,
+                   // A partial sum could overflow float16 where the whole sum does not.
+                   .sum_type = matrix.dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kAuto,
+                   .is_wide = true};
+  schedule.chunks = ceil_div(tokens, schedule.chunk_tokens);
+  schedule.items = ceil_div(matrix.rows, schedule.band_rows) * schedule.items_per_band;
   const int chunks = schedule.chunks;
   const int bands = schedule.bands();
   StreamK best = schedule;
