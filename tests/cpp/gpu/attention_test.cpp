@@ -393,7 +393,7 @@ TEST_F(GpuAttention, GivesEachBlockSeveralItemsOfPrompts) {
 TEST_F(GpuAttention, WidensAnFp8CacheOnceForALongPrompt) {
   for (const int dim : {24, 128, 256}) {
     check({.shape = {dim < 64 ? 32 : 16, dim < 64 ? 2 : 1, dim},
-           .requests = {{50}, {270, 101}, {0, 3}},
+           .requests = {{50}, {260, 60}, {0, 3}},
            .cache = CacheType::kFp8});
   }
 }

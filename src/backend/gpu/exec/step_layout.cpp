@@ -17,7 +17,7 @@ constexpr int kLongSplitPages = 32;
 /// them.
 constexpr int kMinSplitContext = 256;
 /// A 16-bit copy of an FP8 cache pays if the step's tiles of queries read each key this many times on average.
-constexpr int kMinReadsToWiden = 8;
+constexpr int kMinReadsToWiden = 5;
 /// The copy has room for one context of this length, beside the step's other prompts.
 constexpr int kLongestWidenedContext = 1 << 16;
 

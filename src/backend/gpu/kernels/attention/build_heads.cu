@@ -12,7 +12,8 @@
 namespace halfweight::gpu {
 namespace {
 
-constexpr int kWarps = 4;
+/// With three, the blocks of 1024 rows all fit an H100 at once, and share out Llama's 12 batches evenly.
+constexpr int kWarps = 3;
 constexpr int kThreads = kWarps * kWarpSize;
 
 struct Arguments : AttentionArguments {
@@ -53,8 +54,9 @@ __global__ void __launch_bounds__(kThreads) find_span_scales(const __grid_consta
   }
   totals[warp_index()] = warp_total(squares);
   __syncthreads();
+  static_assert(kWarps == 3);
   if (threadIdx.x > 0) return;
-  *span_scale(args, row, query) = norm_scale(args, query, totals[0] + totals[1] + totals[2] + totals[3], channels);
+  *span_scale(args, row, query) = norm_scale(args, query, totals[0] + totals[1] + totals[2], channels);
 }
 
 /// How a warp holds a batch of heads of up to `D` channels. A lane has `Runs` runs of `Width` consecutive channels, and
@@ -274,7 +276,7 @@ __global__ void __launch_bounds__(kThreads) build_heads(const __grid_constant__ 
 }
 
 /// A warp gets more than one batch only if there are this many warps for each SM without that.
-constexpr int kBusyWarps = 24;
+constexpr int kBusyWarps = 14;
 
 template <typename Held>
 void launch_builders(const Arguments& args, int rows, Stream stream) {

@@ -39,7 +39,7 @@ class DecodeBlock {
         team_(args.shape, work.team),
         rings_(rings),
         first_box_((work.team * work.items) + work.item - item.split),
-        adds_sinks_(args.sinks != nullptr && item.split + 1 == item.splits && threadIdx.x < kWarpSize) {}
+        is_plain_(args.score_cap == 0 && args.sinks == nullptr) {}
 
   __device__ const Team& team() const { return team_; }
   __device__ u32 ring() const { return rings_ + (warp_index() * PageRing<D, C>::kBytes); }
@@ -47,15 +47,12 @@ class DecodeBlock {
   /// `first_key` is the shared address of the first visible key, or 0 to use a running maximum. Each warp leaves its
   /// result in its ring, and a block barrier follows.
   __device__ __forceinline__ void attend(PageWalk<D, C>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
-    RunningAttention<T, D, C> attention(args_, vectors);
-    float reference[2] = {};
-    if (Unified && first_key != 0) {
-      attention.unify(first_key, shared_address(vectors.built[kKeyVector]));
-      reference[0] = attention.shift[0], reference[1] = attention.shift[1];
+    // A test for the cap in each page's scores would cost other models 0.2 us a layer, so there are two loops.
+    if (__builtin_expect(is_plain_, 1)) {
+      walk_pages<true>(walk, vectors, first_key);
+    } else {
+      walk_pages<false>(walk, vectors, first_key);
     }
-    walk.run(attention, vectors, team_.leads);
-    if (__builtin_expect(adds_sinks_, 0)) attention.add_sinks(args_, team_);
-    store_partial(attention, reference, shared_at<Partial<D>>(ring()));
     sync_heads();
   }
 
@@ -120,6 +117,21 @@ class DecodeBlock {
   static __device__ int quad() { return static_cast<int>(threadIdx.x % kQuads); }
   static __device__ int first_head() { return static_cast<int>(threadIdx.x / kQuads); }
 
+  template <bool Plain>
+  __device__ __forceinline__ void walk_pages(PageWalk<D, C>& walk, const HeadVectors<D>& vectors, u32 first_key) const {
+    RunningAttention<T, D, C, Plain> attention(args_, vectors);
+    float reference[2] = {};
+    if (Unified && first_key != 0) {
+      attention.unify(first_key, shared_address(vectors.built[kKeyVector]));
+      reference[0] = attention.shift[0], reference[1] = attention.shift[1];
+    }
+    walk.run(attention, vectors, team_.leads);
+    if (!Plain && args_.sinks != nullptr && item_.split + 1 == item_.splits && warp_index() == 0) {
+      attention.add_sinks(args_, team_);
+    }
+    store_partial(attention, reference, shared_at<Partial<D>>(ring()));
+  }
+
   __device__ Partial<D>* box_of(int split) const {
     return reinterpret_cast<Partial<D>*>(args_.mailboxes) + first_box_ + split;
   }
@@ -137,7 +149,7 @@ class DecodeBlock {
   Team team_;
   u32 rings_;
   int first_box_;
-  bool adds_sinks_;
+  bool is_plain_;
 };
 
 /// Does the whole context again with a running maximum. It is not inlined, to take no registers from the usual path.

@@ -78,12 +78,16 @@ class HeadBuilder {
     }
     sync_warp();
     const bool normed = args_.query_norm != nullptr || args_.key_norm != nullptr;
-    float2 own[kVectors] = {};
+    float2 own[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) own[i] = reduction_[i];
+    if (!Persistent && __builtin_expect(args_.norms_span_heads, 0)) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) apply_span_norm(vector_of(i), own[i]);
+    }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       if (vector_of(i) >= end_) continue;
-      own[i] = reduction_[i];
-      if (!Persistent && __builtin_expect(args_.norms_span_heads, 0)) apply_span_norm(vector_of(i), own[i]);
       *reinterpret_cast<float2*>(&vectors_.sums[vector_of(i)][channel()]) = own[i];
       if (normed) {
         vectors_.squares[vector_of(i)][channel() / 2 / kWarpSize] =
@@ -116,7 +120,7 @@ class HeadBuilder {
   }
 
   __device__ __forceinline__ void apply_span_norm(int vector, float2& own) const {
-    if (vector == kValueVector || channel() >= args_.shape.head_dim) return;
+    if (vector == kValueVector || vector >= end_ || channel() >= args_.shape.head_dim) return;
     own.x *= span_factor(args_, row_, vector != kKeyVector, head_of(vector), channel());
     own.y *= span_factor(args_, row_, vector != kKeyVector, head_of(vector), channel() + 1);
   }

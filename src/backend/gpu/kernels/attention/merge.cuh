@@ -37,9 +37,9 @@ __device__ __forceinline__ Part rescale_and_add(const Part (&parts)[Count]) {
 }
 
 /// The shift is stored relative to `reference`.
-template <DType T, int D, CacheType C>
-__device__ __forceinline__ void store_partial(const RunningAttention<T, D, C>& attention, const float (&reference)[2],
-                                              Partial<D>& partial) {
+template <DType T, int D, CacheType C, bool Plain>
+__device__ __forceinline__ void store_partial(const RunningAttention<T, D, C, Plain>& attention,
+                                              const float (&reference)[2], Partial<D>& partial) {
   const int lane = lane_index();
 #pragma unroll
   for (int query = 0; query < 2; ++query) {

@@ -43,7 +43,8 @@ struct PageRing {
   }
 };
 
-template <DType T, int D, CacheType C>
+/// If `Plain`, the layer has no soft cap.
+template <DType T, int D, CacheType C, bool Plain>
 struct RunningAttention {
   using Ring = PageRing<D, C>;
   static constexpr int kSlices = D / 16;
@@ -94,9 +95,10 @@ struct RunningAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = (halves[0][i] + halves[1][i]) * scale;
-    if (__builtin_expect(cap == 0, 1)) return;
+    if (!Plain && cap != 0) {
 #pragma unroll
-    for (float& each : scores) each = capped_score(each, 1, cap);
+      for (float& each : scores) each = capped_score(each, 1, cap);
+    }
   }
 
   /// Starts from the larger of each query's scores for two keys, in place of a running maximum.
@@ -211,8 +213,8 @@ class PageWalk {
   }
 
   /// The new token's key and value come from `vectors`. If `caches`, they also join an FP8 cache.
-  template <DType T>
-  __device__ __forceinline__ void run(RunningAttention<T, D, C>& attention, const HeadVectors<D>& vectors,
+  template <DType T, bool Plain>
+  __device__ __forceinline__ void run(RunningAttention<T, D, C, Plain>& attention, const HeadVectors<D>& vectors,
                                       bool caches) {
     const int first_key = first_visible(args_, token_);
 #pragma unroll 1
