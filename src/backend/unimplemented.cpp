@@ -12,9 +12,7 @@ bool any_block(const Plan& plan, auto has) { return std::ranges::any_of(plan.blo
 
 std::string_view unimplemented_on_cpu(const Plan& /*plan*/) { return {}; }
 
-std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) {
-  return {};
-}
+std::string_view unimplemented_on_gpu([[maybe_unused]] const Plan& plan) { return {}; }
 
 }  // namespace
 

@@ -235,7 +235,8 @@ TEST_F(GpuPersistent, SaysWhyItCannotStart) {
   EXPECT_NE(cudaStreamEndCapture(stream(), &graph), cudaSuccess);
   cudaGetLastError();
 
-  model.hidden_size = (context().device().multiprocessors + 1) * gpu::persistent::kSliceChannels;
+  model.hidden_size =
+      (context().device().multiprocessors + 1) * gpu::persistent::kPrologueWarps * gpu::persistent::kPartChannels;
   EXPECT_THAT(model.obstacle(stream()), testing::HasSubstr("multiprocessors"));
 }
 

@@ -12,7 +12,8 @@ using persistent::Task;
 Prologue prologue_of(const Launch* launch) {
   if (launch == nullptr) return Prologue::kNone;
   if (std::holds_alternative<NormLaunch>(launch->work)) return Prologue::kNorm;
-  return std::holds_alternative<AttentionLaunch>(launch->work) ? Prologue::kAttention : Prologue::kNone;
+  const auto* const attention = std::get_if<AttentionLaunch>(&launch->work);
+  return attention != nullptr && persistent::attends(attention->args) ? Prologue::kAttention : Prologue::kNone;
 }
 
 /// The partial sums that a norm or attention reads.
@@ -52,7 +53,7 @@ struct Fusion {
     started.prologue_stamp = held->stamp;
     if (const auto* norm = std::get_if<NormLaunch>(&held->work)) {
       started.norm = norm->args;
-      started.across = kernel.norm_slices();
+      started.across = kernel.norm_parts();
       started.down = norm->tokens;
     } else {
       const auto& [args, step] = std::get<AttentionLaunch>(held->work);
@@ -75,7 +76,7 @@ struct Fusion {
 
     // This bounds what the task takes from the arena: an epilogue's mailboxes are smaller than partial sums.
     const Task started = start_task();
-    const std::size_t bytes = (sizeof(float) * (schedule.floats() + started.sum_floats(started.down))) +
+    const std::size_t bytes = (sizeof(float) * (schedule.floats() + started.sum_floats())) +
                               (sizeof(Half) * tokens * matrix->columns) + (std::size_t{3} * kLineBytes);
     if (bytes > kArenaBytes) return false;
     if (!open.args || open.args->count == persistent::kMaxTasks || open.arena_bytes + bytes > kArenaBytes) {
@@ -109,7 +110,7 @@ struct Fusion {
     added.x = x;
     if (added.prologue == Prologue::kNorm) {
       added.norm.out = x;
-      added.sums = take<float>(added.sum_floats(added.down));
+      added.sums = take<float>(added.sum_floats());
       added.defers_scale = can_defer_scale(added.norm);
     }
     if (added.prologue == Prologue::kAttention) added.attention.out = x;

@@ -1,7 +1,7 @@
 // Sends each launch to the kernel set of the stream's GPU.
 #include "backend/gpu/kernels/attention/attention.h"
-#include "backend/gpu/kernels/experts/grouped_gemm.h"
 #include "backend/gpu/kernels/elementwise/rms_norm.h"
+#include "backend/gpu/kernels/experts/grouped_gemm.h"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/kernels/norm/norm.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"

@@ -88,11 +88,12 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   });
   const float share = channel_share(args);
 
-  await();
+  if constexpr (!Persistent) await();
   float4 value[Quads] = {};
   for_each_quad([&](int i, int channel) {
     value[i] = args.rows != nullptr ? embed(args, token, channel) : load_result(residual(channel));
   });
+  if constexpr (Persistent) await();  // There the residual is this thread's own.
   addend.add_up(args.addend);
   sync_warp();
   float4 normed[Quads];
@@ -114,12 +115,16 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
 #pragma unroll
   for (int i = 0; i < Quads; ++i) value[i] += normed[i], normed[i] = value[i];
 
-  const auto scale_for = [&](float squares) {
-    if constexpr (Persistent) {
-      if (sums.defers_scale) return sums.post(1, squares), 1.0F;
+  const auto out = [&](int channel) { return reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel); };
+  if constexpr (Persistent) {
+    if (sums.defers_scale) {  // The next GEMM is waiting, so x goes first.
+      for_each_quad([&](int i, int channel) {
+        send(out(channel), pack_halves(value[i] * weight[i], DType::kBFloat16));
+        if (args.samples == nullptr) *residual(channel) = value[i];
+      });
+      return sums.post(1, part(true));
     }
-    return norm_scale(sums.total(1, squares) * share, args.epsilon);
-  };
+  }
   if (args.bias != nullptr) {
     const float mean = sums.total(0, part(false)) * share;
     for_each_quad([&](int i, int channel) {
@@ -129,18 +134,17 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   }
   if (args.weight != nullptr) {
     if (Quads > 1) for_each_quad(load_factors);
-    const float4 scale = splat(scale_for(part(true)));
+    const float4 scale = splat(norm_scale(sums.total(1, part(true)) * share, args.epsilon));
 #pragma unroll
     for (int i = 0; i < Quads; ++i) normed[i] = normed[i] * scale * weight[i], normed[i] += bias[i];
   }
   for_each_quad([&](int i, int channel) {
     if (args.samples == nullptr) *residual(channel) = args.replaces_residual ? normed[i] : value[i];
     if (args.out == nullptr) return;
-    auto* const out = reinterpret_cast<uint2*>(row_at(args.out, row, pitch) + channel);
     if constexpr (Persistent) {
-      send(out, pack_halves(normed[i], args.dtype));
+      send(out(channel), pack_halves(normed[i], args.dtype));
     } else {
-      *out = pack_halves(normed[i], args.dtype);
+      *out(channel) = pack_halves(normed[i], args.dtype);
       if (kept != nullptr) *kept = pack_halves(normed[i], args.dtype);
     }
   });

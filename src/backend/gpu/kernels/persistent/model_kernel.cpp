@@ -23,9 +23,10 @@ bool ModelKernel::exists(const DeviceInfo& device) const {
 }
 
 std::string ModelKernel::obstacle(Stream stream) const {
-  // The slices of a norm wait for each other, so each needs a block of its own.
-  if (const int sms = stream.device().multiprocessors; norm_slices() > sms) {
-    return text("a hidden size of ", hidden_size, " needs ", norm_slices(), " multiprocessors, and the GPU has ", sms);
+  // The parts of a norm wait for each other, so each needs a warp of its own.
+  const int needed = ceil_div(norm_parts(), kPrologueWarps);
+  if (const int sms = stream.device().multiprocessors; needed > sms) {
+    return text("a hidden size of ", hidden_size, " needs ", needed, " multiprocessors, and the GPU has ", sms);
   }
   // A process may get fewer SMs than its GPU reports. CUDA then refuses the launch even without tasks.
   try {

@@ -7,30 +7,31 @@
 
 namespace halfweight::gpu::persistent {
 
-/// The sums over the blocks that share a token. Every warp posts its part, and reads them all.
+/// The mailbox for one part's share of a token's sum. Each part has cache lines of its own: all blocks poll them, and a
+/// line that many SMs write while it is polled takes a microsecond longer to settle.
+__device__ inline float* sum_box(const Task& task, int which, int part, int token) {
+  return task.sums + (((which * task.across) + part) * kLineFloats) + token;
+}
+
+/// The sums over the warps that share a token. Every warp posts its part, and reads them all.
 struct GridSums {
-  float* boxes;
-  int warp;
-  int warps;
+  const Task& task;
+  int token;
+  int own_part;
   bool defers_scale;
 
-  __device__ GridSums(const Task& task, int token, int slice)
-      : boxes(task.sums + task.sum_floats(token)),
-        warp((slice * kSliceWarps) + warp_index()),
-        warps(task.across * kSliceWarps),
-        defers_scale(task.defers_scale) {}
-
-  __device__ float* parts(int which) const { return boxes + (which * warps); }
+  __device__ GridSums(const Task& of, int row, int part)
+      : task(of), token(row), own_part(part), defers_scale(of.defers_scale) {}
 
   __device__ void post(int which, float part) const {
-    if (lane_index() == 0) send_exact(parts(which) + warp, part);
+    if (lane_index() == 0) send_exact(sum_box(task, which, own_part, token), part);
   }
 
   __device__ float total(int which, float part) const {
     post(which, part);
     float sum = 0;
 #pragma unroll 1
-    for (int i = lane_index(); i < warps; i += kWarpSize) sum += receive_exact(parts(which) + i);
+    for (int i = lane_index(); i < task.across; i += kWarpSize) sum += receive_exact(sum_box(task, which, i, token));
     return warp_total(sum);
   }
 };
@@ -41,31 +42,35 @@ class DeferredScales {
  public:
   /// The block's first threads call it, before a block barrier.
   __device__ void init() {
-    if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&known_[threadIdx.x]), kSliceWarps);
+    if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&known_[threadIdx.x]), kGatherWarps);
   }
 
-  /// The prologues' warpgroup calls it to add up the sums of squares, which arrive when x does.
-  __device__ __forceinline__ void gather(const Task& task, int index) {
-    static_assert(kSliceWarps * sizeof(float) == sizeof(uint4), "a lane loads a slice's parts at once");
-    constexpr int kLanes = kSliceWarps * kWarpSize / kPersistentTile.tokens;
-    const auto token = static_cast<int>(threadIdx.x) / kLanes;
-    const auto* slices = reinterpret_cast<const uint4*>(GridSums(task, token, 0).parts(1));
+  /// The prologues' warpgroup calls it to add up the sums of squares, which arrive when x does. `await` waits until
+  /// they are worth a look. A warp takes two tokens, and a lane loads two parts of each at once.
+  template <typename Await>
+  __device__ __forceinline__ void gather(const Task& task, int index, const Await& await) {
+    const int token = 2 * warp_index();
     const float share = channel_share(task.norm);
-    float squares = 0;
+    await();
+    float2 squares{};
 #pragma unroll 1
-    for (int first = 0; first < task.across; first += kLanes) {
-      const int slice = first + (lane_index() % kLanes);
+    for (int first = 0; first < task.across && token < task.down; first += 2 * kWarpSize) {
       uint4 parts[1] = {};
+      const auto look = [&](u32& to, int part, int row) {
+        peek(to, reinterpret_cast<const u32*>(sum_box(task, 1, part, row)), part < task.across && row < task.down);
+      };
+      const int part = first + lane_index();
       for (Deadline deadline;; deadline.check()) {
-        peek(parts[0], slices + slice, token < task.down && slice < task.across);
-        if (__all_sync(kAllLanes, all_arrived(parts))) break;
+        look(parts[0].x, part, token), look(parts[0].y, part, token + 1);
+        look(parts[0].z, part + kWarpSize, token), look(parts[0].w, part + kWarpSize, token + 1);
+        if (__all_sync(kAllLanes, all_arrived(parts)) != 0) break;
       }
-      squares += __uint_as_float(parts[0].x) + __uint_as_float(parts[0].y) + __uint_as_float(parts[0].z) +
-                 __uint_as_float(parts[0].w);
+      squares.x += __uint_as_float(parts[0].x) + __uint_as_float(parts[0].z);
+      squares.y += __uint_as_float(parts[0].y) + __uint_as_float(parts[0].w);
     }
-    squares = lanes_total<1, kLanes>(squares);
-    if (lane_index() % kLanes == 0)
-      store_relaxed(shared_address(&scales_[token]), norm_scale(squares * share, task.norm.epsilon));
+    squares = {warp_total(squares.x), warp_total(squares.y)};
+    const float scale = norm_scale((lane_index() == 0 ? squares.x : squares.y) * share, task.norm.epsilon);
+    if (lane_index() < 2) store_relaxed(shared_address(&scales_[token + lane_index()]), scale);
     sync_warp();
     if (lane_index() == 0) arrive(shared_address(&known_[index]));
   }
@@ -78,6 +83,9 @@ class DeferredScales {
   }
 
  private:
+  static constexpr int kGatherWarps = kPersistentTile.tokens / 2;
+  static_assert(kGatherWarps == kPrologueWarps);
+
   u64 known_[kMaxTasks];
   float scales_[kPersistentTile.tokens];
 };

@@ -8,9 +8,10 @@
 
 namespace halfweight::gpu::persistent {
 
-/// A norm is shared out in slices of this many channels, four for each thread of a warpgroup.
-inline constexpr int kSliceWarps = 4;
-inline constexpr int kSliceChannels = kSliceWarps * 32 * 4;
+/// A norm is shared out among the blocks' prologue warps in parts of this many channels, four for each lane.
+inline constexpr int kPartChannels = 32 * 4;
+inline constexpr int kPrologueWarps = 4;
+inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 
 /// Whether the persistent kernel decodes the codec. 2:4 operands need more shared memory than attention leaves.
 constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
@@ -30,7 +31,7 @@ struct Task {
   Prologue prologue = Prologue::kNone;
   /// If set, the norm leaves out each token's scale, which is slow to agree on, and the GEMM's sums get it instead.
   bool defers_scale = false;
-  /// The prologue's work is `across` x `down` pieces: slices x tokens, or teams x decode items.
+  /// The prologue's work is `across` x `down` pieces: parts x tokens, or teams x decode items.
   int across = 0;
   int down = 0;
   int columns = 0;
@@ -42,22 +43,38 @@ struct Task {
   /// Null, or where to note the times at which the prologue and the GEMM can begin.
   std::uint64_t* prologue_stamp = nullptr;
   std::uint64_t* gemm_stamp = nullptr;
-  /// For a norm, empty mailboxes: [token][values, squares][warp].
+  /// For a norm, empty mailboxes: [first sum, squares][part][token], with a cache line for each part.
   float* sums = nullptr;
   union {
     NormArguments norm;
     AttentionArguments attention;
   };
 
-  [[nodiscard]] HALFWEIGHT_SHARED int sum_floats(int tokens) const { return 2 * tokens * across * kSliceWarps; }
+  [[nodiscard]] int sum_floats() const { return prologue == Prologue::kNorm ? 2 * across * kLineFloats : 0; }
 };
 
-/// A kernel's parameters hold up to 32 KB.
-inline constexpr int kMaxTasks = 32000 / sizeof(Task) / 4 * 4;
+/// A kernel's parameters hold up to 32,764 bytes.
+inline constexpr int kMaxTasks = 32700 / sizeof(Task) / 4 * 4;
+
+/// Whether attention can be a prologue. Norms that span heads need a kernel of their own first.
+inline bool attends(const AttentionArguments& args) {
+  return args.cache_type == CacheType::kHalf && args.unified_softmax && !args.norms_span_heads;
+}
+
+/// How a block's requests for tiles are spread over time; see tiles.cuh.
+struct Pacing {
+  /// The most items that are on their way from memory into the ring.
+  int items_in_flight = 0;
+  /// The most items that wait in L2 for room in the ring; up to 8.
+  int items_prefetched = 0;
+  /// The SM's cycles from one prefetch to the next.
+  std::uint32_t item_cycles = 0;
+};
 
 struct Arguments {
   std::array<Task, kMaxTasks> tasks;
   int count = 0;
+  Pacing pacing;
 };
 
 /// The kernel for a 16-bit type and a padded head size `D`, which is 64 or 128.
@@ -73,7 +90,7 @@ struct ModelKernel {
   DType dtype = DType::kBFloat16;
   int hidden_size = 0;
 
-  [[nodiscard]] int norm_slices() const { return ceil_div(pitch_of(hidden_size), kSliceChannels); }
+  [[nodiscard]] int norm_parts() const { return ceil_div(pitch_of(hidden_size), kPartChannels); }
   /// Whether the build has such a kernel for the GPU. Call the functions below only if so.
   [[nodiscard]] bool exists(const DeviceInfo& device) const;
   /// Why the kernel cannot start on the SMs that the stream may use, or nothing if it can.

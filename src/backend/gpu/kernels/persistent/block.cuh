@@ -1,0 +1,63 @@
+// What the warps of the persistent kernel have in common: their roles, and their way through the tasks and the ring.
+#pragma once
+
+#include "backend/gpu/kernels/attention/heads.cuh"
+#include "backend/gpu/kernels/common/clock.cuh"
+#include "backend/gpu/kernels/gemm/flat_ring.cuh"
+#include "backend/gpu/kernels/persistent/persistent.h"
+
+namespace halfweight::gpu::persistent {
+
+/// Stands for any configuration of the flat kernel's parts, where the codec makes no difference.
+using Any =
+    flat::Config<Decoding<format::Mask::kDense, format::ValueCode::kBits16, DType::kBFloat16>, kPersistentTile, true>;
+
+inline constexpr int kFirstConsumer = kHeadWarps;
+inline constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
+inline constexpr int kInputWarps = 3;
+inline constexpr int kThreads = (kTileWarp + 1 + kInputWarps) * kWarpSize;
+
+/// This block's items of a GEMM.
+struct Split {
+  int first = 0;
+  int last = 0;
+
+  __device__ explicit Split(const StreamK& schedule) {
+    if (flat::own_split() < schedule.splits)
+      first = schedule.first_item(flat::own_split()), last = schedule.first_item(flat::own_split() + 1);
+  }
+  __device__ bool empty() const { return first == last; }
+};
+
+/// A warp's place in the ring, which it keeps from one task to the next.
+struct Walker {
+  u32 memory;
+  u32 control;
+  flat::Place place;
+
+  template <typename K>
+  __device__ flat::Ring<K> ring(const Task& task) const {
+    return {task.gemm, memory, control, place};
+  }
+};
+
+/// In each block's shared memory: for each task, a barrier that tells when the block has done its part of the GEMM.
+/// All blocks end a GEMM at about the same time, so its sums are not worth a look before that.
+class Progress {
+ public:
+  /// The block's first threads call it, before a block barrier.
+  __device__ void init() {
+    if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&multiplied_[threadIdx.x]), 1);
+  }
+  /// One thread calls it.
+  __device__ void finish(int task) { arrive(shared_address(&multiplied_[task])); }
+  __device__ void await(int task) const {
+    await_phase<true>(shared_address(&multiplied_[task]), 0);
+    sync_warp();
+  }
+
+ private:
+  u64 multiplied_[kMaxTasks];
+};
+
+}  // namespace halfweight::gpu::persistent
