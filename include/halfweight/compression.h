@@ -53,12 +53,18 @@ CalibrationSize calibration_size(const std::filesystem::path& model, const Calib
 struct CompressionReport {
   /// Where calibration ran; the CPU if there was none.
   Device device = Device::kCpu;
-  /// The checkpoint matrices that were changed, their weights, and how many of those are now zero.
+  /// The checkpoint matrices that were changed, their weights, and how many of those are now zero. Each expert has
+  /// three matrices, however the checkpoint stores them.
   int matrices = 0;
   std::int64_t weights = 0;
   std::int64_t zeros = 0;
   int calibration_windows = 0;
   std::int64_t calibration_tokens = 0;
+  /// The experts of all layers that were calibrated; those of them that got fewer than 64 tokens, and so were changed
+  /// mostly by what is known without those; and those of the latter that got no token.
+  int calibrated_experts = 0;
+  int seldom_reached_experts = 0;
+  int unreached_experts = 0;
   /// The size of the output's weight files.
   std::int64_t bytes = 0;
   double seconds = 0;

@@ -243,6 +243,9 @@ class CompressionReport:
     zeros: int
     calibration_windows: int
     calibration_tokens: int
+    calibrated_experts: int
+    seldom_reached_experts: int
+    unreached_experts: int
     bytes: int
     seconds: float
     notices: list[str]

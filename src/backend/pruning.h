@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -60,6 +61,11 @@ class Hessian : public Tap {
   [[nodiscard]] virtual std::vector<double> diagonal() const = 0;
   [[nodiscard]] std::vector<double> squares() const final { return diagonal(); }
 
+  /// Before `reorder` and `factorize`. Adds `weight` times the sums of a Hessian of the same size and workbench.
+  virtual void add_sums(const Hessian& other, float weight) = 0;
+  /// Before `reorder` and `factorize`.
+  virtual void add_to_diagonal(float term) = 0;
+
   /// Before `factorize`. Reorders the input channels, so that channel i is the one that was `order[i]`.
   virtual void reorder(std::span<const std::int32_t> order) = 0;
   /// Let H be the sums times `scale`, with the given diagonal. Replaces the sums with the upper Cholesky factor of
@@ -78,16 +84,25 @@ class Hessian : public Tap {
                                                                      std::span<const float> norms) = 0;
 };
 
+/// Takes the inputs of one expert, and the number of tokens that they come from.
+using ExpertVisitor = std::function<void(int expert, const TapInput& input, int tokens)>;
+
 /// A device's resources while one model is calibrated. It must outlive the objects that it makes.
 class Workbench : public Interface {
  public:
   /// Room for the residual stream in the device's own memory, or nothing if it is better left in the host's.
   /// Call once.
   [[nodiscard]] virtual std::span<float> allocate_residual(std::int64_t count) = 0;
+  /// How much of the memory that holds Hessians is free.
+  [[nodiscard]] virtual std::int64_t free_bytes() const = 0;
 
   /// A tap that sums only the square of each input channel, which is the Hessian's diagonal.
   [[nodiscard]] virtual std::unique_ptr<Tap> make_tap(int columns) = 0;
   [[nodiscard]] virtual std::unique_ptr<Hessian> make_hessian(int columns) = 0;
+
+  /// Divides what the tap of `matrix` was given among the experts that have any of it. A matrix that holds no experts
+  /// counts as expert 0.
+  virtual void split(const PlannedMatrix& matrix, const TapInput& input, const ExpertVisitor& visit) const = 0;
 };
 
 /// `device` is not `kAuto`.

@@ -151,6 +151,9 @@ void bind_compress(nb::module_& module) {
       .def_ro("zeros", &CompressionReport::zeros)
       .def_ro("calibration_windows", &CompressionReport::calibration_windows)
       .def_ro("calibration_tokens", &CompressionReport::calibration_tokens)
+      .def_ro("calibrated_experts", &CompressionReport::calibrated_experts)
+      .def_ro("seldom_reached_experts", &CompressionReport::seldom_reached_experts)
+      .def_ro("unreached_experts", &CompressionReport::unreached_experts)
       .def_ro("bytes", &CompressionReport::bytes)
       .def_ro("seconds", &CompressionReport::seconds)
       .def_ro("notices", &CompressionReport::notices);

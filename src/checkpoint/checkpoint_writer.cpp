@@ -25,6 +25,9 @@ constexpr std::int64_t kElementsPerCopy = 1 << 21;
 constexpr const char* kWeightsFileKey = "transformers_weights";
 constexpr const char* kNotForTransformers =
     "these weights are packed, which transformers cannot read; `halfweight unpack MODEL OUT` writes a copy that it can";
+constexpr const char* kExpertsNotForTransformers =
+    "these experts are stored one by one, which transformers cannot read for this architecture; run the model with "
+    "halfweight or vLLM, or load the one that it was made from";
 
 // The lower-case prefixes of the files that are copied with a model. The model card and other copies of the weights
 // describe the source, so they are left out. The Python files are those that transformers runs for ChatGLM2.
@@ -70,14 +73,20 @@ void copy_matching(const fs::path& from, const fs::path& to, std::span<const std
   }
 }
 
+std::string output_name(const std::map<std::string, std::string>& renamed, const std::string& name) {
+  const auto found = renamed.find(name);
+  return found == renamed.end() ? name : found->second;
+}
+
 std::vector<TensorInfo> output_tensors(const Checkpoint& source, const SafetensorsFile& shard, const Packing& packing) {
   std::vector<TensorInfo> tensors;
   for (const StoredTensor& tensor : shard.tensors) {
     if (const auto parts = packing.parts.find(tensor.info.name); parts != packing.parts.end()) {
       tensors.insert(tensors.end(), parts->second.begin(), parts->second.end());
     } else {
-      std::vector<std::int64_t>& shape = tensors.emplace_back(tensor.info).shape;
-      if (source.is_transposed_when_plain(tensor.info.name)) std::swap(shape[1], shape[2]);
+      TensorInfo& plain = tensors.emplace_back(tensor.info);
+      if (source.is_transposed_when_plain(plain.name)) std::swap(plain.shape[1], plain.shape[2]);
+      plain.name = output_name(packing.renamed, plain.name);
     }
   }
   return tensors;
@@ -91,16 +100,22 @@ std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
   return bytes;
 }
 
+// The JSON value of the output's `kWeightsFileKey`.
+std::string message_for_transformers(const JsonObject& config, const Packing& packing) {
+  const bool is_marked =
+      config.is_string(kWeightsFileKey) && config.find<std::string>(kWeightsFileKey) == kExpertsNotForTransformers;
+  if (packing.has_foreign_experts || is_marked) return json_string(kExpertsNotForTransformers);
+  return packing.stops_transformers ? json_string(kNotForTransformers) : "null";
+}
+
 std::string changed_config(const Checkpoint& source, const Packing& packing) {
   const JsonObject config = read_config(source.folder());
   if (packing.parts.empty() && !declares_encodings(config)) return {};
-  std::string removals = text("{", json_string(kWeightsFileKey), ":null");
+  std::string removals = text("{", json_string(kWeightsFileKey), ":", message_for_transformers(config, packing));
   for (const char* key : kCompressionKeys) removals += text(",", json_string(key), ":null");
   std::string plain = config.patched(JsonObject::parse(removals + "}", kConfigName));
   if (packing.parts.empty()) return plain;
-  const std::string addition =
-      text("{", json_string(kCompressionKeys.front()), ":", packing.config, ",", json_string(kWeightsFileKey), ":",
-           packing.stops_transformers ? json_string(kNotForTransformers) : "null", "}");
+  const std::string addition = text("{", json_string(kCompressionKeys.front()), ":", packing.config, "}");
   return JsonObject::parse(plain, kConfigName).patched(JsonObject::parse(addition, kConfigName));
 }
 
@@ -190,6 +205,7 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
     : source_(&source),
       config_(changed_config(source, packing)),
       index_(changed_index(source, packing)),
+      renamed_(packing.renamed),
       folder_(output, output_bytes(source, packing)) {
   copy_companions(source.folder(), tokenizer, folder_.path());
   for (const SafetensorsFile& shard : source.files()) {
@@ -210,7 +226,7 @@ void CheckpointWriter::copy(const TensorInfo& tensor, const std::function<void(s
     source_->read_stored(tensor.name, first, bytes);
     if (transposes) bytes = transposed(bytes, tensor.shape[1], tensor.shape[2]);
     if (check) check(bytes);
-    write(tensor.name, bytes);
+    write(output_name(renamed_, tensor.name), bytes);
   }
 }
 

@@ -47,6 +47,10 @@ struct Packing {
   std::string config;
   /// Marks the config so that transformers refuses the output. It is for an encoding that transformers would skip.
   bool stops_transformers = false;
+  /// Does the same for a layout of experts that transformers would skip. All later copies keep this mark.
+  bool has_foreign_experts = false;
+  /// The new names of some tensors that are not encoded.
+  std::map<std::string, std::string> renamed;
 };
 
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
@@ -72,6 +76,7 @@ class CheckpointWriter {
   /// The output's config and index. Each is empty if the source's file can be copied unchanged.
   std::string config_;
   std::string index_;
+  std::map<std::string, std::string> renamed_;
   StagedFolder folder_;
   std::deque<SafetensorsWriter> shards_;
   std::map<std::string, SafetensorsWriter*> shard_of_;

@@ -1,12 +1,10 @@
 #include "compress/calibration.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "base/portable.h"
 #include "base/text.h"
-#include "checkpoint/json.h"
 #include "engine/validation.h"
 #include "halfweight/error.h"
 
@@ -40,13 +38,6 @@ std::int64_t check_windows(const Windows& windows, const Model& model, Device de
 void require_host_memory(std::int64_t tokens, const Model& model) {
   require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
                  text("a calibration of ", tokens, " tokens"), kRemedy);
-}
-
-void check_finite(const Plan& block, MatrixId id, const Tap& tap) {
-  if (std::ranges::all_of(tap.squares(), [](double sum) { return sum <= std::numeric_limits<float>::max(); })) return;
-  throw Error(
-      text("the input of ", shown(block.matrices[id].parts.front().weight), " overflowed during calibration; ",
-           block.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
 }
 
 }  // namespace
@@ -108,30 +99,9 @@ void Calibration::plan_batches(const Windows& windows) {
   }
 }
 
-template <typename Kind>
-std::vector<std::unique_ptr<Kind>> Calibration::measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int),
-                                                        const Plan& block, const TensorSource& tensors,
-                                                        const Tick& tick) {
-  std::vector<std::unique_ptr<Kind>> owned;
-  std::vector<Tap*> taps;
-  taps.reserve(block.matrices.size());
-  for (const PlannedMatrix& matrix : block.matrices) {
-    taps.push_back(owned.emplace_back(std::invoke(make, workbench_, matrix.columns)).get());
-  }
+void Calibration::observe(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps,
+                          const Tick& tick) {
   run(block, tensors, taps, tick);
-  for (std::size_t i = 0; i < taps.size(); ++i) check_finite(block, i, *taps[i]);
-  return owned;
-}
-
-Squares Calibration::measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick) {
-  Squares squares;
-  for (const auto& tap : measure(&pruning::Workbench::make_tap, block, tensors, tick))
-    squares.push_back(tap->squares());
-  return squares;
-}
-
-Hessians Calibration::measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick) {
-  return measure(&pruning::Workbench::make_hessian, block, tensors, tick);
 }
 
 void Calibration::advance(const Plan& block, const TensorSource& tensors, const Tick& tick) {

@@ -13,10 +13,6 @@
 namespace halfweight {
 
 using Windows = std::vector<std::vector<Token>>;
-/// For each matrix of a block's plan, the sum of squares of each of its input channels.
-using Squares = std::vector<std::vector<double>>;
-/// One for each matrix of a block's plan. Checkpoint matrices that share an input, like q, k and v, share a Hessian.
-using Hessians = std::vector<std::unique_ptr<pruning::Hessian>>;
 /// Called now and then during long work. It may throw to cancel that work.
 using Tick = std::function<void()>;
 
@@ -35,17 +31,15 @@ class Calibration {
   /// The number of batches in a pass over all tokens. A pass calls its `tick` after each.
   [[nodiscard]] std::int64_t batches() const { return std::ssize(batches_); }
 
-  /// Both measure the inputs of the block's matrices and keep the residual. A Hessian must not outlive this object.
-  [[nodiscard]] Squares measure_squares(const Plan& block, const TensorSource& tensors, const Tick& tick);
-  [[nodiscard]] Hessians measure_hessians(const Plan& block, const TensorSource& tensors, const Tick& tick);
+  /// It makes the taps, which must not outlive this object.
+  [[nodiscard]] pruning::Workbench& workbench() const { return *workbench_; }
+  /// Shows the input of each of the block's matrices to its tap, and keeps the residual.
+  void observe(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick);
   /// Replaces the residual with the block's output.
   void advance(const Plan& block, const TensorSource& tensors, const Tick& tick);
 
  private:
   void plan_batches(const Windows& windows);
-  template <typename Kind>
-  std::vector<std::unique_ptr<Kind>> measure(std::unique_ptr<Kind> (pruning::Workbench::*make)(int), const Plan& block,
-                                             const TensorSource& tensors, const Tick& tick);
   void run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick);
 
   Device device_;

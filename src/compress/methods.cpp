@@ -1,6 +1,6 @@
 #include "compress/methods.h"
 
-#include <vector>
+#include <span>
 
 #include "compress/admm.h"
 #include "compress/gptq.h"
@@ -13,16 +13,21 @@ namespace {
 Method by_magnitude(Sparsity sparsity) {
   return [=](const BlockJob& job) {
     BlockResult result;
-    for (StoredMatrix& matrix : job.weights->matrices()) result.zeros += prune_by_magnitude(matrix, sparsity);
+    for (StoredMatrix& matrix : job.weights->matrices()) {
+      result.zeros += prune_by_magnitude(matrix, sparsity);
+      job.poll();
+    }
     return result;
   };
 }
 
 Method with_squares(decltype(&prune_by_wanda) prune, Sparsity sparsity) {
   return [=](const BlockJob& job) {
-    const Squares squares = job.calibration->measure_squares(*job.plan, *job.weights, job.step);
     BlockResult result;
-    for (StoredMatrix& matrix : job.weights->matrices()) result.zeros += prune(matrix, squares[matrix.id], sparsity);
+    result.expert_tokens =
+        change_by_squares(job, [&](std::span<const double> squares, std::span<StoredMatrix> readers) {
+          for (StoredMatrix& matrix : readers) result.zeros += prune(matrix, squares, sparsity);
+        });
     return result;
   };
 }
@@ -30,16 +35,13 @@ Method with_squares(decltype(&prune_by_wanda) prune, Sparsity sparsity) {
 // `prepare` runs once for each input, however many matrices read it. `goal` is a sparsity or a quantization.
 Method with_hessians(Factorized (*prepare)(pruning::Hessian&), auto solve, const auto& goal) {
   return [=](const BlockJob& job) {
-    const Hessians hessians = job.calibration->measure_hessians(*job.plan, *job.weights, job.step);
     BlockResult result;
-    std::vector<Factorized> prepared;
-    for (const auto& hessian : hessians) {
-      if (prepared.emplace_back(prepare(*hessian)).overdamped) ++result.overdamped;
+    result.expert_tokens = change_by_hessians(job, [&](pruning::Hessian& hessian, std::span<StoredMatrix> readers) {
+      const Factorized prepared = prepare(hessian);
+      if (prepared.overdamped) ++result.overdamped;
       job.poll();
-    }
-    for (StoredMatrix& matrix : job.weights->matrices()) {
-      result.zeros += solve(matrix, prepared[matrix.id], goal, job.poll);
-    }
+      for (StoredMatrix& matrix : readers) result.zeros += solve(matrix, prepared, goal, job.poll);
+    });
     return result;
   };
 }

@@ -8,12 +8,14 @@
 
 #include "backend/devices.h"
 #include "base/clock.h"
-#include "base/parallel.h"
 #include "base/text.h"
 #include "compress/self_calibration.h"
 
 namespace halfweight {
 namespace {
+
+// The experts' Hessians take at most a quarter of the free memory. The rest is for the weights of the blocks in flight.
+constexpr std::int64_t kHessianShare = 4;
 
 // Reports the progress of one stage. Repeating the same count gives the caller a chance to cancel during long work.
 struct Stage {
@@ -54,6 +56,22 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
   }
 }
 
+void count_experts(std::span<const std::int64_t> expert_tokens, CompressionReport& report) {
+  for (const std::int64_t tokens : expert_tokens) {
+    ++report.calibrated_experts;
+    if (tokens < kFlatPriorTokens) ++report.seldom_reached_experts;
+    if (tokens == 0) ++report.unreached_experts;
+  }
+}
+
+std::string seldom_reached_notice(const CompressionReport& report) {
+  return text(report.seldom_reached_experts, " of the ", report.calibrated_experts, " experts got fewer than ",
+              kFlatPriorTokens, " calibration tokens",
+              report.unreached_experts > 0 ? text(", and ", report.unreached_experts, " of those got none") : "",
+              ", so the inputs of their whole layer and the sizes of their weights stood in; more --samples, or more ",
+              "varied text, may give a better model");
+}
+
 // `calibration` is null if the method needs none.
 void change_blocks(const Pipeline& pipeline, std::span<const Plan> blocks, const Checkpoint& checkpoint,
                    Calibration* calibration, const Progress& progress, CheckpointWriter& writer,
@@ -61,11 +79,8 @@ void change_blocks(const Pipeline& pipeline, std::span<const Plan> blocks, const
   // While one block is changed, another thread writes the block before it and then reads the block after it.
   using Weights = std::unique_ptr<BlockWeights>;
   const auto exchange = [&](Weights finished, std::size_t next) -> Weights {
-    if (finished) {
-      const std::span<StoredMatrix> matrices = finished->matrices();
-      parallel_for(std::ssize(matrices), [&](std::int64_t i) { pipeline.write(matrices[i], writer); });
-      finished.reset();
-    }
+    if (finished) pipeline.write(*finished, writer);
+    finished.reset();
     return next < blocks.size() ? std::make_unique<BlockWeights>(blocks[next], checkpoint) : nullptr;
   };
 
@@ -75,19 +90,21 @@ void change_blocks(const Pipeline& pipeline, std::span<const Plan> blocks, const
   const Tick step = [&] { stage.advance(); };
   const Tick poll = [&] { stage.report(); };
   stage.report();
+  const std::int64_t hessian_bytes = calibration != nullptr ? calibration->workbench().free_bytes() / kHessianShare : 0;
   int overdamped = 0;
   Weights finished;
   Weights weights = exchange(nullptr, 0);
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     std::future<Weights> next = std::async(std::launch::async, exchange, std::move(finished), i + 1);
-    const BlockResult result = pipeline.method({&blocks[i], weights.get(), calibration, step, poll});
+    const BlockResult result = pipeline.method({weights.get(), calibration, hessian_bytes, step, poll});
     overdamped += result.overdamped;
     report.zeros += result.zeros;
+    count_experts(result.expert_tokens, report);
     for (const StoredMatrix& matrix : weights->matrices()) {
       report.weights += matrix.info.elements();
       ++report.matrices;
     }
-    if (calibration != nullptr && i + 1 < blocks.size()) calibration->advance(blocks[i], *weights, step);
+    if (calibration != nullptr && i + 1 < blocks.size()) calibration->advance(weights->plan(), *weights, step);
     finished = std::exchange(weights, next.get());
     stage.done = steps * static_cast<std::int64_t>(i + 1);
     stage.report();
@@ -97,6 +114,7 @@ void change_blocks(const Pipeline& pipeline, std::span<const Plan> blocks, const
     report.notices.push_back(text(overdamped, " of the Hessians needed more than the usual damping; ",
                                   "more calibration text may give a better model"));
   }
+  if (report.seldom_reached_experts > 0) report.notices.push_back(seldom_reached_notice(report));
 }
 
 }  // namespace
@@ -107,10 +125,6 @@ CompressionReport run_pipeline(const Pipeline& pipeline, const CheckpointModel& 
   const auto start = Clock::now();
   const Model& model = source.model;
   const Checkpoint& checkpoint = *source.checkpoint;
-  if (std::ranges::any_of(model.plan.matrices, &PlannedMatrix::holds_experts)) {
-    throw Error(text(checkpoint.folder(), " is a mixture of experts, which this command cannot change yet; ",
-                     "`halfweight distill` prunes one, and --values rounds it as it loads"));
-  }
   CompressionReport report;
   if (pipeline.needs_calibration) {
     report.device = resolve_device(options.device);

@@ -19,8 +19,8 @@ struct Pipeline {
   /// These two are as for a `CheckpointWriter`.
   std::filesystem::path tokenizer;
   Packing packing;
-  /// Writes a matrix that `method` has changed. Several threads call it at once.
-  std::function<void(const StoredMatrix&, CheckpointWriter&)> write;
+  /// Writes the matrices of a block that `method` has changed.
+  std::function<void(BlockWeights&, CheckpointWriter&)> write;
 };
 
 /// Each block is calibrated on the output of the changed blocks before it.

@@ -21,8 +21,6 @@ Sparsity checked_sparsity(const PruneOptions& options) {
   return *options.pattern;
 }
 
-void write_plain(const StoredMatrix& matrix, CheckpointWriter& writer) { writer.write(matrix.info.name, matrix.bytes); }
-
 }  // namespace
 
 CalibrationOptions PruneOptions::calibration_options() const {
@@ -48,7 +46,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
                           .method = pruning_method(method, checked_sparsity(options)),
                           .needs_calibration = method != PruneMethod::kMagnitude,
                           .tokenizer = options.tokenizer,
-                          .write = write_plain};
+                          .write = &BlockWeights::write};
   const CheckpointModel source = open_checkpoint(model, options.dtype);
   source.checkpoint->require_unquantized("prune");
   PruneReport report{run_pipeline(pipeline, source, output, options.calibration_options(), progress), method};

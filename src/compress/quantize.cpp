@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cctype>
 #include <iterator>
+#include <map>
+#include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "compress/pipeline.h"
 #include "compress/quantized_writer.h"
@@ -14,14 +18,15 @@
 namespace halfweight {
 namespace {
 
-// The head, and the projections that some models have around their blocks. A checkpoint may lack the prefix that
-// transformers gives their names, so each is matched by the last part of its name.
+// The head, the routers, and the projections that some models have around their blocks. A checkpoint may lack the
+// prefix that transformers gives their names, so each is matched by the last part of its name.
 std::vector<std::string> plain_modules(const Plan& plan) {
   std::vector<std::string> modules = {"lm_head"};  // A tied head has no tensor of its own.
   for (const PlannedTensor& tensor : tensors_of(plan)) {
     const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
     if (tensor.role != TensorRole::kOuterMatrix || module == modules.front()) continue;
-    modules.push_back(text("re:.*", module.substr(module.rfind('.') + 1), "$"));
+    const std::string pattern = text("re:.*", module.substr(module.rfind('.') + 1), "$");
+    if (std::ranges::count(modules, pattern) == 0) modules.push_back(pattern);
   }
   return modules;
 }
@@ -43,17 +48,54 @@ std::set<std::string> unplanned_modules(const Plan& plan, const Checkpoint& chec
   return modules;
 }
 
-QuantizedLayers layers_of(const Plan& plan, const Checkpoint& checkpoint, const QuantizeOptions& options) {
-  QuantizedLayers layers{.plain_modules = plain_modules(plan)};
-  std::ranges::copy(unplanned_modules(plan, checkpoint), std::back_inserter(layers.plain_modules));
+// A matrix of the source, as its tensor's name and its first row there.
+using Place = std::pair<std::string, int>;
+
+// How the output holds the model. No library reads fused experts in int4, so experts are always written one by one.
+struct Layout {
+  format::Quantization quantization;
+  std::map<Place, TensorInfo> matrices;
+  Packing packing;
+};
+
+SeparateExperts output_plan(const CheckpointModel& source) {
+  const Plan& plan = source.model.plan;
+  if (std::ranges::none_of(plan.matrices, &PlannedMatrix::holds_experts)) return {plan, true};
+  std::optional<SeparateExperts> separate = separate_experts(source);
+  if (separate) return std::move(*separate);
+  throw Error(
+      text(source.checkpoint->folder(), " is a ", source.model.family, " model, whose experts neither ",
+           "transformers nor vLLM would read in the formats that this command writes; give --values to `serve` ",
+           "or `generate` to round them as they load, or use a release of the model in MXFP4"));
+}
+
+Layout layout_of(const CheckpointModel& source, const QuantizeOptions& options) {
+  const Plan& plan = source.model.plan;
+  const SeparateExperts output = output_plan(source);
   std::vector<int> widths;
-  for (const PlannedTensor& tensor : tensors_of(plan)) {
-    if (tensor.role != TensorRole::kBlockMatrix) continue;
-    layers.matrices.push_back(tensor.name);
-    widths.push_back(static_cast<int>(tensor.shape.back()));
+  for (const PlannedMatrix& matrix : plan.matrices) {
+    if (matrix.is_compressible()) widths.push_back(matrix.columns);
   }
-  layers.quantization = choose_quantization(options.values, options.group_size, widths);
-  return layers;
+  Layout layout{.quantization = choose_quantization(options.values, options.group_size, widths)};
+  std::vector<std::string> plain = plain_modules(output.plan);
+  std::ranges::copy(unplanned_modules(plan, *source.checkpoint), std::back_inserter(plain));
+  layout.packing = {.config = quantization_config(layout.quantization, plain),
+                    .has_foreign_experts = !output.loads_in_transformers};
+
+  for (MatrixId id = 0; id < plan.matrices.size(); ++id) {
+    const PlannedMatrix& matrix = plan.matrices[id];
+    for (std::size_t i = 0; const MatrixPart& to : output.plan.matrices[id].parts) {
+      const MatrixPart& from = matrix.parts[i++];
+      if (matrix.role == MatrixRole::kRouter) layout.packing.renamed[from.weight] = to.weight;
+      if (!matrix.is_compressible() || to.first_row > 0) continue;
+      TensorInfo& written = layout.matrices[{from.weight, from.first_row}] = source.checkpoint->info(from.weight);
+      written.name = to.weight;
+      if (matrix.holds_experts()) written.shape = {to.rows, matrix.columns};
+      std::ranges::move(quantized_parts(written, layout.quantization),
+                        std::back_inserter(layout.packing.parts[from.weight]));
+    }
+  }
+  return layout;
 }
 
 }  // namespace
@@ -62,17 +104,29 @@ QuantizeReport quantize(const std::filesystem::path& model, const std::filesyste
                         const QuantizeOptions& options, const Progress& progress) {
   const CheckpointModel source = open_checkpoint(model, options.calibration.dtype);
   source.checkpoint->require_unquantized("quantize");
-  const QuantizedLayers layers = layers_of(source.model.plan, *source.checkpoint, options);
-  const auto write = [&](const StoredMatrix& matrix, CheckpointWriter& writer) {
-    write_quantized(matrix.info, layers.quantization, matrix.quantized, writer);
+  const Layout layout = layout_of(source, options);
+  const auto write = [&](BlockWeights& block, CheckpointWriter& writer) {
+    parallel_for(std::ssize(block.matrices()), [&](std::int64_t i) {
+      const StoredMatrix& matrix = block.matrices()[i];
+      write_quantized(layout.matrices.at({matrix.place.weight, matrix.place.first_row}), layout.quantization,
+                      matrix.quantized, writer);
+    });
   };
   const Pipeline pipeline{.stage = "Quantizing blocks",
-                          .method = gptq_method(layers.quantization),
+                          .method = gptq_method(layout.quantization),
                           .tokenizer = options.tokenizer,
-                          .packing = quantized_packing(*source.checkpoint, layers),
+                          .packing = layout.packing,
                           .write = write};
-  return {run_pipeline(pipeline, source, output, options.calibration, progress), options.values,
-          layers.quantization.group_size};
+  QuantizeReport report{run_pipeline(pipeline, source, output, options.calibration, progress), options.values,
+                        layout.quantization.group_size};
+  if (layout.packing.has_foreign_experts) {
+    report.notices.push_back(text("transformers cannot read quantized experts of a ", source.model.family,
+                                  " model, and will refuse the output"));
+  }
+  if (options.values == Values::kFp8 && report.calibrated_experts > 0) {
+    report.notices.emplace_back("vLLM refuses experts whose weights alone are FP8; it takes --values int4");
+  }
+  return report;
 }
 
 }  // namespace halfweight

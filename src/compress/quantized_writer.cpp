@@ -17,34 +17,6 @@ using format::Quantization;
 constexpr std::array kGroupSizes = {128, 64, 32};
 constexpr std::int64_t kLevelsPerWord = 8;
 
-// The levels and the scales, and for int4 also the shape.
-std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const Quantization& quantization) {
-  const std::int64_t rows = matrix.shape.at(0);
-  const std::int64_t columns = matrix.shape.at(1);
-  const std::int64_t groups = quantization.groups(static_cast<int>(columns));
-  const TensorInfo scales{.name = matrix.name + "_scale", .type = matrix.type, .shape = {rows, groups}};
-  if (quantization.type == LevelType::kFp8) {
-    return {{.name = matrix.name, .type = kStoredFp8, .shape = matrix.shape}, scales};
-  }
-  return {{.name = matrix.name + "_packed", .type = kStoredInt32, .shape = {rows, columns / kLevelsPerWord}},
-          scales,
-          {.name = matrix.name + "_shape", .type = kStoredInt64, .shape = {2}}};
-}
-
-// It declares no quantized activations, so other engines compute the model that was measured here.
-std::string quantization_config(const QuantizedLayers& layers) {
-  const bool is_fp8 = layers.quantization.type == LevelType::kFp8;
-  const std::string format = json_string(is_fp8 ? "float-quantized" : "pack-quantized");
-  const std::string weights =
-      is_fp8 ? R"("type":"float","num_bits":8,"strategy":"channel")"
-             : text(R"("type":"int","num_bits":4,"strategy":"group","group_size":)", layers.quantization.group_size);
-  std::string ignore;
-  for (const std::string& name : layers.plain_modules) ignore += text(ignore.empty() ? "" : ",", json_string(name));
-  return text(R"({"quant_method":"compressed-tensors","quantization_status":"compressed","format":)", format,
-              R"(,"config_groups":{"group_0":{"targets":["Linear"],"format":)", format, R"(,"weights":{)", weights,
-              R"(,"symmetric":true,"dynamic":false}}},"ignore":[)", ignore, "]}");
-}
-
 void write_scales(const TensorInfo& part, std::span<const float> scales, CheckpointWriter& writer) {
   if (part.type == kStoredFloat32) {
     writer.write(part.name, std::as_bytes(scales));
@@ -88,12 +60,32 @@ Quantization choose_quantization(Values values, int group_size, std::span<const 
   return {.type = LevelType::kInt4, .group_size = group_size != 0 ? group_size : largest};
 }
 
-Packing quantized_packing(const Checkpoint& source, const QuantizedLayers& layers) {
-  Packing packing{.config = quantization_config(layers)};
-  for (const std::string& name : layers.matrices) {
-    packing.parts[name] = quantized_parts(source.info(name), layers.quantization);
+// The levels and the scales, and for int4 also the shape.
+std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const Quantization& quantization) {
+  const std::int64_t rows = matrix.shape.at(0);
+  const std::int64_t columns = matrix.shape.at(1);
+  const std::int64_t groups = quantization.groups(static_cast<int>(columns));
+  const TensorInfo scales{.name = matrix.name + "_scale", .type = matrix.type, .shape = {rows, groups}};
+  if (quantization.type == LevelType::kFp8) {
+    return {{.name = matrix.name, .type = kStoredFp8, .shape = matrix.shape}, scales};
   }
-  return packing;
+  return {{.name = matrix.name + "_packed", .type = kStoredInt32, .shape = {rows, columns / kLevelsPerWord}},
+          scales,
+          {.name = matrix.name + "_shape", .type = kStoredInt64, .shape = {2}}};
+}
+
+// It declares no quantized activations, so other engines compute the model that was measured here.
+std::string quantization_config(const Quantization& quantization, std::span<const std::string> plain_modules) {
+  const bool is_fp8 = quantization.type == LevelType::kFp8;
+  const std::string format = json_string(is_fp8 ? "float-quantized" : "pack-quantized");
+  const std::string weights =
+      is_fp8 ? R"("type":"float","num_bits":8,"strategy":"channel")"
+             : text(R"("type":"int","num_bits":4,"strategy":"group","group_size":)", quantization.group_size);
+  std::string ignore;
+  for (const std::string& name : plain_modules) ignore += text(ignore.empty() ? "" : ",", json_string(name));
+  return text(R"({"quant_method":"compressed-tensors","quantization_status":"compressed","format":)", format,
+              R"(,"config_groups":{"group_0":{"targets":["Linear"],"format":)", format, R"(,"weights":{)", weights,
+              R"(,"symmetric":true,"dynamic":false}}},"ignore":[)", ignore, "]}");
 }
 
 void write_quantized(const TensorInfo& matrix, const Quantization& quantization, const format::QuantizedRows& rows,
@@ -112,7 +104,10 @@ void write_quantized_copy(const std::filesystem::path& model, const std::filesys
                           const QuantizedLayers& layers,
                           const std::function<format::QuantizedRows(const std::string&)>& levels_of) {
   const Checkpoint source(model);
-  const Packing packing = quantized_packing(source, layers);
+  Packing packing{.config = quantization_config(layers.quantization, layers.plain_modules)};
+  for (const std::string& name : layers.matrices) {
+    packing.parts[name] = quantized_parts(source.info(name), layers.quantization);
+  }
   CheckpointWriter writer(source, output, {}, packing);
   for (const TensorInfo* tensor : source.tensors()) {
     if (packing.parts.contains(tensor->name)) {

@@ -33,8 +33,10 @@ struct QuantizedLayers {
   std::vector<std::string> plain_modules;
 };
 
-/// The tensors that take the place of each matrix, and the config that describes them.
-Packing quantized_packing(const Checkpoint& source, const QuantizedLayers& layers);
+/// The tensors that take the place of `matrix`.
+std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const format::Quantization& quantization);
+/// The JSON of the `quantization_config`. `plain_modules` is as in `QuantizedLayers`.
+std::string quantization_config(const format::Quantization& quantization, std::span<const std::string> plain_modules);
 
 /// Writes the tensors that take the place of `matrix`. Each scale must be a value of the matrix's type.
 void write_quantized(const TensorInfo& matrix, const format::Quantization& quantization,

@@ -97,7 +97,7 @@ ModelReport inspect(const ModelSource& source, const EngineOptions& options, con
   for (const PlannedMatrix& planned : plan.matrices) {
     const WeightSummary& summary = report.matrices.emplace_back(survey_matrix(model, planned, buffer.data())).summary;
     add(report.total, summary);
-    if (planned.in_block) add(report.blocks, summary);
+    if (planned.is_compressible()) add(report.blocks, summary);
     if (!planned.tied_to) report.dense_bytes += summary.weights * kHalfBytes;
     if (!plan.can_share(planned)) report.cpu_bytes += cpu_bytes_of(planned, summary, plan.dtype);
     if (progress) progress("Inspecting matrices", std::ssize(report.matrices), std::ssize(plan.matrices));

@@ -228,6 +228,18 @@ CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype
   return open_for_context(folder, dtype, 0);
 }
 
+std::optional<SeparateExperts> separate_experts(const CheckpointModel& source) {
+  const JsonObject config = read_config(source.checkpoint->folder());
+  Decoder decoder = describe_decoder(config);
+  settle_prefixes(*source.checkpoint, decoder.names);
+  settle_tied_head(*source.checkpoint, config, decoder);
+  std::vector<ExpertNames>& names = decoder.mixture.names;
+  const auto separate = std::ranges::find(names, TensorLayout::kMatrix, &ExpertNames::layout);
+  if (separate == names.end()) return std::nullopt;
+  std::iter_swap(separate, names.begin());
+  return SeparateExperts{make_plan(decoder, source.model.plan.dtype), separate == names.begin()};
+}
+
 Model open_model(const ModelSource& source, DType dtype) { return open_source(source, dtype, 0); }
 
 Model open_model(const ModelSource& source, const EngineOptions& options) {

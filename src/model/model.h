@@ -35,6 +35,14 @@ struct CheckpointModel {
   std::shared_ptr<const Checkpoint> checkpoint;
 };
 
+/// A mixture with a tensor for each matrix of each expert, under the names that vLLM reads.
+struct SeparateExperts {
+  /// It differs from the checkpoint's plan only in the names and places of the experts' and routers' parts.
+  Plan plan;
+  /// transformers reads separate experts only of a family that is published that way.
+  bool loads_in_transformers = false;
+};
+
 /// Builds a model in memory, for a `ModelSource` that does not name a folder.
 struct ModelGenerator {
   std::function<Model(DType)> open;
@@ -46,5 +54,8 @@ Model open_model(const ModelSource& source, DType dtype);
 /// Opens the model in `options.dtype`, and gives its plan the storage, activations and cache that the options ask for.
 /// A model whose RoPE changes with the length of the context gets the RoPE for `options.max_model_len`.
 Model open_model(const ModelSource& source, const EngineOptions& options);
+
+/// Returns nothing if the checkpoint's family has no such layout.
+std::optional<SeparateExperts> separate_experts(const CheckpointModel& source);
 
 }  // namespace halfweight

@@ -300,13 +300,6 @@ def test_quantize_declares_that_an_image_encoder_stays_plain(tmp_path, command):
             assert ignored == (f"{name}.weight_scale" not in quantized), name
 
 
-@pytest.mark.parametrize("arguments", [["prune", "--method", "magnitude"], ["quantize", "--values", "fp8"]])
-def test_one_shot_compression_refuses_a_mixture(tmp_path, command, arguments):
-    folder = write_byte_tokenizer(write_model(tmp_path / "model", **MIXTURES["gpt-oss"]))
-    assert "halfweight distill" in command.error(arguments[0], folder, tmp_path / "out", *arguments[1:], "--no-measure")
-    assert not (tmp_path / "out").exists()
-
-
 def test_an_unknown_architecture_is_refused_with_the_way_round(tmp_path):
     write_model(tmp_path, "starcoder2")
     with pytest.raises(halfweight.Error, match=r"starcoder2.*halfweight distill.*halfweight\.torch"):

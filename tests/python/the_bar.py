@@ -58,10 +58,13 @@ def compare(folder, dtype, runs):
 def _forward(model, tokens):
     """The logits after each token but the last, and the routers' logits for them as [layer, token, expert]."""
     routers = []
+
+    def record(_module, _input, outputs):
+        # Routers differ in the order of their outputs. Only the logits have a column for every expert.
+        routers.append(max(outputs, key=lambda output: output.shape[-1])[:-1].double())
+
     hooks = [
-        module.register_forward_hook(lambda _module, _input, output: routers.append(output[0][:-1].double()))
-        for module in model.modules()
-        if type(module).__name__.endswith("Router")
+        module.register_forward_hook(record) for module in model.modules() if type(module).__name__.endswith("Router")
     ]
     logits = model(torch.tensor([tokens])).logits[0, :-1].double()
     for hook in hooks:

@@ -76,6 +76,11 @@ class Calibration:
         return {
             "Calibration text": self._flags.calibration or written,
             "Calibration size": f"{report.calibration_tokens:,} tokens in {report.calibration_windows:,} windows",
+            "Experts that it seldom reached": (
+                f"{report.seldom_reached_experts:,} of {report.calibrated_experts:,}"
+                if report.calibrated_experts
+                else None
+            ),
             "Device": report.device.name,
             "Type in calibration": None if self.options.dtype is _native.DType.auto else self.options.dtype.name,
         }

@@ -8,15 +8,15 @@ from halfweight import _native
 from halfweight.cli.charts import drawing
 
 # Series often coincide, so their markers are hollow and differ in shape.
-_STYLES = [("#1668c1", "o"), ("#c2410c", "s"), ("#15803d", "^"), ("#77828f", "x")]
+_STYLES = [("#1668c1", "o"), ("#c2410c", "s"), ("#15803d", "^"), ("#77828f", "x"), ("#7e22ce", "D"), ("#0e7490", "v")]
 _DENSE_BITS = 16
 
 
 def draw(path: Path, title: str, report: _native.ModelReport) -> None:
-    """Sparsity above and bits a weight below, by layer, with a line for each matrix of a block."""
+    """Sparsity above and bits a weight below, by layer, with a line for each matrix of a block but a router."""
     series: dict[str, dict[int, _native.WeightSummary]] = {}
     for matrix in report.matrices:
-        if match := re.fullmatch(r"layers\.(\d+)\.(.+)", matrix.name):
+        if match := re.fullmatch(r"layers\.(\d+)\.(?!router$)(.+)", matrix.name):
             series.setdefault(match[2], {})[int(match[1])] = matrix.summary
 
     with drawing(path, title, height=6) as figure:

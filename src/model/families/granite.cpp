@@ -46,7 +46,12 @@ Decoder describe_granite_moe(const JsonObject& file) {
                             .gate = "input_linear.weight",
                             .up = "input_linear.weight",
                             .down = "output_linear.weight",
-                            .layout = TensorLayout::kExperts}};
+                            .layout = TensorLayout::kExperts},
+                           {.router = "block_sparse_moe.router.layer",
+                            .prefix = "block_sparse_moe.experts.",
+                            .gate = "w1",
+                            .up = "w3",
+                            .down = "w2"}};
   for (ExpertNames& names : usual_expert_names()) {
     names.router = "block_sparse_moe.router";
     names.prefix = "block_sparse_moe.experts.";

@@ -93,6 +93,8 @@ TEST(MasksTest, OrdersSubnormalsAndScoresThatOverflow) {
 
 // A Hessian with the given diagonal that is indefinite the first `failures` times.
 struct Indefinite : pruning::Hessian {
+  void add_sums(const Hessian& /*other*/, float /*weight*/) override {}
+  void add_to_diagonal(float /*term*/) override {}
   void reorder(std::span<const std::int32_t> /*order*/) override {}
   void add(const TapInput& /*input*/) override {}
   [[nodiscard]] std::vector<double> diagonal() const override { return {2, 0, 10}; }

@@ -1,9 +1,11 @@
 #include "halfweight/prune.h"
 
+#include <numeric>
 #include <set>
 
 #include "backend/devices.h"
 #include "compress/masks.h"
+#include "compress/methods.h"
 #include "compress/self_calibration.h"
 #include "halfweight/engine.h"
 #include "support/errors.h"
@@ -19,6 +21,21 @@ using testing::AllOf;
 using testing::Each;
 using testing::HasSubstr;
 using testing::SizeIs;
+
+using Squares = std::vector<std::vector<double>>;
+
+// For each of a dense block's matrices, the sum of squares of each input channel.
+Squares measure_squares(Calibration& calibration, const Plan& block, const TensorSource& tensors) {
+  std::vector<std::unique_ptr<Tap>> owned;
+  std::vector<Tap*> taps(block.matrices.size());
+  std::ranges::transform(block.matrices, taps.begin(), [&](const PlannedMatrix& matrix) {
+    return owned.emplace_back(calibration.workbench().make_tap(matrix.columns)).get();
+  });
+  calibration.observe(block, tensors, taps, [] {});
+  Squares squares(taps.size());
+  std::ranges::transform(taps, squares.begin(), &Tap::squares);
+  return squares;
+}
 
 Windows random_windows(std::initializer_list<int> lengths) {
   std::mt19937 random(1);
@@ -108,8 +125,8 @@ TEST_F(PruneTest, TheFirstTapIsTheNormedEmbedding) {
   const test::TinySpec spec{.max_positions = 2048};
   const Model tiny = test::tiny_model(spec);
   const Windows windows = random_windows({1100, 7});
-  const Squares taps =
-      Calibration(tiny, windows, Device::kCpu, {}).measure_squares(block_plans(tiny.plan)[0], *tiny.tensors, [] {});
+  Calibration calibration(tiny, windows, Device::kCpu, {});
+  const Squares taps = measure_squares(calibration, block_plans(tiny.plan)[0], *tiny.tensors);
 
   const std::vector<float> table = tiny.tensors->read_vector("model.embed_tokens.weight");
   const std::vector<float> gains = tiny.tensors->read_vector("model.layers.0.input_layernorm.weight");
@@ -133,7 +150,8 @@ TEST_F(PruneTest, WindowsDoNotMeetWhateverRunsTheyShare) {
   Windows windows = random_windows({30, device == Device::kCpu ? 1100 : 8300, 1, 17, 500});
   windows.insert(windows.end(), 40, {7, 8});
   const auto last_tap = [&](const Windows& some) {
-    return Calibration(tiny, some, device, {}).measure_squares(block, *tiny.tensors, [] {}).back();
+    Calibration calibration(tiny, some, device, {});
+    return measure_squares(calibration, block, *tiny.tensors).back();
   };
   const std::vector<double> together = last_tap(windows);
   std::vector<double> apart(together.size());
@@ -163,13 +181,33 @@ TEST_F(PruneTest, ABlockIsCalibratedOnThePrunedBlocksBeforeIt) {
     Calibration calibration(dense, options.calibration, Device::kCpu, {});
     calibration.advance(blocks[0], first_block, [] {});
     BlockWeights weights(blocks[1], checkpoint);
-    prune_by_wanda(weights.matrices().back(), calibration.measure_squares(blocks[1], *dense.tensors, [] {}).back(),
-                   0.5);
+    prune_by_wanda(weights.matrices().back(), measure_squares(calibration, blocks[1], *dense.tensors).back(), 0.5);
     return weights.matrices().back().bytes;
   };
   const std::vector<std::byte> written = test::read_tensors(output).at("model.layers.1.mlp.down_proj.weight").bytes;
   EXPECT_TRUE(written == last_matrix_after(Checkpoint(output)));
   EXPECT_FALSE(written == last_matrix_after(*dense.tensors));
+}
+
+TEST_F(PruneTest, ExpertsComeOutTheSameHoweverManyPassesTheirHessiansNeed) {
+  const fs::path folder = model.parent_path() / "mixture";
+  test::write_tiny_checkpoint(folder, {.family = "gpt_oss", .layers = 1});
+  const auto [mixture, checkpoint] = open_checkpoint(folder, DType::kAuto);
+  const Plan block = block_plans(mixture.plan).front();
+  Calibration calibration(mixture, random_windows({50, 60}), resolve_device(Device::kAuto), {});
+  const auto pruned = [&, &checkpoint = checkpoint](std::int64_t hessian_bytes) {
+    BlockWeights weights(block, *checkpoint);
+    int steps = 0;
+    const BlockResult result =
+        pruning_method(PruneMethod::kAdmm, 0.5)({&weights, &calibration, hessian_bytes, [&] { ++steps; }, [] {}});
+    EXPECT_EQ(steps, calibration.batches());
+    EXPECT_EQ(std::reduce(result.expert_tokens.begin(), result.expert_tokens.end()),
+              calibration.tokens() * block.blocks[0].mlp.router->chosen);
+    std::vector<std::vector<std::byte>> bytes;
+    for (const StoredMatrix& matrix : weights.matrices()) bytes.push_back(matrix.bytes);
+    return bytes;
+  };
+  EXPECT_TRUE(pruned(0) == pruned(1 << 30));
 }
 
 TEST_F(PruneTest, TheModelFillsItsOwnWindowsAcrossEndsOfText) {

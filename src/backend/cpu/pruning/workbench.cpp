@@ -76,6 +76,17 @@ class Hessian final : public pruning::Hessian {
     return entries;
   }
 
+  void add_sums(const pruning::Hessian& other, float weight) override {
+    const float* const terms = dynamic_cast<const Hessian&>(other).values_.data();
+    for_each_token(size_, [&, sums = values_.data()](std::int64_t column) {
+      for (std::int64_t i = column * size_; i <= column * (size_ + 1); ++i) sums[i] += weight * terms[i];
+    });
+  }
+
+  void add_to_diagonal(float term) override {
+    for (std::int64_t i = 0; i < size_; ++i) values_.data()[i * (size_ + 1)] += term;
+  }
+
   void reorder(std::span<const std::int32_t> order) override {
     Buffer<float> reordered = checked_buffer(size_ * size_);
     run_tasks(size_, [&](std::int64_t column) {
@@ -127,8 +138,15 @@ class Hessian final : public pruning::Hessian {
 class Workbench final : public pruning::Workbench {
  public:
   std::span<float> allocate_residual(std::int64_t /*count*/) override { return {}; }
+  [[nodiscard]] std::int64_t free_bytes() const override { return free_memory(); }
   std::unique_ptr<Tap> make_tap(int columns) override { return std::make_unique<Squares>(columns); }
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override { return std::make_unique<Hessian>(columns); }
+
+  void split(const PlannedMatrix& /*matrix*/, const TapInput& input,
+             const pruning::ExpertVisitor& visit) const override {
+    const auto& own = std::get<CpuTapInput>(input);
+    visit(own.expert, input, own.tokens);
+  }
 };
 
 }  // namespace

@@ -47,6 +47,11 @@ __global__ void __launch_bounds__(kWarpSize* kTokenLanes) squares(const GpuTapIn
   sums[column + warp] += total;
 }
 
+__global__ void add_scaled(const float* from, std::int64_t count, float scale, float* to) {
+  const std::int64_t i = (std::int64_t{blockIdx.x} * kThreads) + threadIdx.x;
+  if (i < count) to[i] += scale * from[i];
+}
+
 __global__ void reverse(const float* from, std::int64_t count, float scale, float* to) {
   const std::int64_t i = (std::int64_t{blockIdx.x} * kThreads) + threadIdx.x;
   if (i < count) to[i] = scale * from[count - 1 - i];
@@ -109,6 +114,11 @@ void check_launch() { check(cudaGetLastError(), "pruning"); }
 void launch_squares(const GpuTapInput& input, int columns, double* sums) {
   squares<<<ceil_div(columns, 2 * kWarpSize), dim3(kWarpSize, kTokenLanes), 0,
             static_cast<cudaStream_t>(input.stream)>>>(input, columns, sums);
+  check_launch();
+}
+
+void launch_add(const float* from, std::int64_t count, float scale, float* to, cudaStream_t stream) {
+  add_scaled<<<blocks_for(count, kThreads), kThreads, 0, stream>>>(from, count, scale, to);
   check_launch();
 }
 

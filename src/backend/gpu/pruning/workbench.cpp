@@ -1,4 +1,5 @@
 // The GPU's share of pruning; backend/pruning.h states the contracts.
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -53,6 +54,18 @@ class Hessian final : public pruning::Hessian {
     std::vector<float> entries(size_);
     copy_strided(entries.data(), 1, values_.data(), size_ + 1, size_, stream_);
     return {entries.begin(), entries.end()};
+  }
+
+  void add_sums(const pruning::Hessian& other, float weight) override {
+    const DeviceScope scope(*stream_.context);
+    launch_add(dynamic_cast<const Hessian&>(other).values_.data(), size_ * size_, weight, values_.data(), stream_);
+  }
+
+  void add_to_diagonal(float term) override {
+    const DeviceScope scope(*stream_.context);
+    std::vector<float> sums(size_);
+    std::ranges::transform(diagonal(), sums.begin(), [term](double sum) { return static_cast<float>(sum) + term; });
+    set_diagonal(values_, sums);
   }
 
   void reorder(std::span<const std::int32_t> order) override {
@@ -126,6 +139,8 @@ class Workbench final : public pruning::Workbench {
     return {residual_.data(), residual_.size()};
   }
 
+  [[nodiscard]] std::int64_t free_bytes() const override { return context_.free_bytes(); }
+
   std::unique_ptr<Tap> make_tap(int columns) override {
     const DeviceScope scope(context_);
     return std::make_unique<Squares>(columns, stream_.get());
@@ -135,6 +150,19 @@ class Workbench final : public pruning::Workbench {
     const DeviceScope scope(context_);
     if (!algebra_) algebra_.emplace(stream_.get());
     return std::make_unique<Hessian>(columns, *algebra_, stream_.get());
+  }
+
+  void split(const PlannedMatrix& matrix, const TapInput& input, const pruning::ExpertVisitor& visit) const override {
+    const auto& all = std::get<GpuTapInput>(input);
+    if (!matrix.holds_experts()) return visit(0, input, all.tokens);
+    const std::vector<int> starts = download(all.first_rows, matrix.experts + 1, static_cast<cudaStream_t>(all.stream));
+    for (int expert = 0; expert < matrix.experts; ++expert) {
+      const GpuTapInput own{.values = all.values + (std::int64_t{starts[expert]} * pitch_of(matrix.columns)),
+                            .tokens = starts[expert + 1] - starts[expert],
+                            .dtype = all.dtype,
+                            .stream = all.stream};
+      if (own.tokens > 0) visit(expert, own, own.tokens);
+    }
   }
 
  private:
