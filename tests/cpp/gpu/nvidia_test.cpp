@@ -71,7 +71,7 @@ TEST_F(GpuContext, IsPushedAndPoppedWithoutATrace) {
   std::thread([&] {
     const auto current = [] {
       CUcontext found = nullptr;
-      gpu::driver_function<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent", 12000)(&found);
+      HALFWEIGHT_DRIVER(cuCtxGetCurrent)(&found);
       return found;
     };
     ASSERT_TRUE(gpu::push_context(primary));
@@ -80,17 +80,6 @@ TEST_F(GpuContext, IsPushedAndPoppedWithoutATrace) {
     gpu::pop_context();
     EXPECT_EQ(current(), nullptr);
   }).join();
-}
-
-TEST_F(GpuContext, HasHalvesThatShareItsMultiprocessors) {
-  if (context().halves().empty()) GTEST_SKIP() << "the driver cannot divide this GPU";
-  int multiprocessors = 0;
-  for (gpu::Context* half : context().halves()) {
-    multiprocessors += half->device().multiprocessors;
-    const gpu::OwnedStream own(*half);
-    EXPECT_EQ(gpu::download(gpu::upload(std::vector{7}, stream()).data(), 1, own.get()).front(), 7);
-  }
-  EXPECT_EQ(multiprocessors, context().device().multiprocessors);
 }
 
 using GpuMemoryDeathTest = GpuTest;

@@ -94,33 +94,20 @@ std::int64_t total_memory() {
 struct Context::State {
   std::mutex mutex;
   std::map<std::type_index, void*> by_type;
-  std::once_flag divided;
-  std::vector<Context*> halves;
 #ifndef HALFWEIGHT_HIP
   CUcontext primary = nullptr;
-  /// It has no handle in the context of a whole GPU.
-  Partition partition;
 #endif
 };
 
 Context::Context(int ordinal)
     : ordinal_(ordinal),
       device_(describe(ordinal)),
-      allocator_(make_allocator(ordinal).release()),
+      allocator_(make_allocator(ordinal)),
       kernels_(new LoadedKernels(device_)),
       state_(new State) {
 #ifndef HALFWEIGHT_HIP
   state_->primary = primary_context(ordinal);
 #endif
-}
-
-Context::Context(const Context& whole, int multiprocessors)
-    : ordinal_(whole.ordinal_),
-      device_(whole.device_),
-      allocator_(whole.allocator_),
-      kernels_(new LoadedKernels(device_)),
-      state_(new State) {
-  device_.multiprocessors = multiprocessors;
 }
 
 Context& Context::of(int ordinal) {
@@ -150,8 +137,6 @@ std::int64_t Context::free_bytes() const {
 
 #ifdef HALFWEIGHT_HIP
 
-std::span<Context* const> Context::halves() { return state_->halves; }
-
 DeviceScope::DeviceScope(const Context& context) {
   restores_ = cudaGetDevice(&previous_) == cudaSuccess && previous_ != context.ordinal();
   if (restores_) cudaSetDevice(context.ordinal());
@@ -162,18 +147,6 @@ DeviceScope::~DeviceScope() {
 }
 
 #else
-
-std::span<Context* const> Context::halves() {
-  std::call_once(state_->divided, [this] {
-    const DeviceScope scope(*this);
-    for (const Partition& partition : halve(ordinal_)) {
-      State& half = *state_->halves.emplace_back(new Context(*this, partition.multiprocessors))->state_;
-      half.primary = state_->primary;
-      half.partition = partition;
-    }
-  });
-  return state_->halves;
-}
 
 // Going back with cudaSetDevice would create a context on GPU 0, with its memory, in a thread that never chose a GPU.
 DeviceScope::DeviceScope(const Context& context) {
@@ -190,12 +163,6 @@ DeviceScope::~DeviceScope() {
 
 OwnedStream::OwnedStream(Context& context) : context_(&context) {
   const DeviceScope scope(context);
-#ifndef HALFWEIGHT_HIP
-  if (const Partition& partition = context.state_->partition; partition.handle != nullptr) {
-    handle_.reset(partition.make_stream());
-    return;
-  }
-#endif
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
   handle_.reset(stream);

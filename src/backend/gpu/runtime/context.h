@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <typeinfo>
 
 #include "backend/gpu/runtime/allocator.h"
@@ -26,10 +25,6 @@ class Context : Immovable {
   [[nodiscard]] LoadedKernels& kernels() const { return *kernels_; }
   [[nodiscard]] std::int64_t free_bytes() const;
 
-  /// Two contexts that share this one's memory and have half of its SMs each, so that their kernels run side by side.
-  /// To the code that launches on them, they are smaller GPUs. The result is empty if the GPU cannot be divided.
-  std::span<Context* const> halves();
-
   /// This GPU's only `T`, such as its BLAS handle. The first call makes it with `T(*this)`, which must not call this.
   template <typename T>
   T& shared() {
@@ -38,16 +33,14 @@ class Context : Immovable {
 
  private:
   friend class DeviceScope;
-  friend class OwnedStream;
   struct State;
 
   explicit Context(int ordinal);
-  Context(const Context& whole, int multiprocessors);
   void* find_or_make(const std::type_info& type, void* (*make)(Context&));
 
   int ordinal_;
   DeviceInfo device_;
-  Allocator* allocator_;
+  std::unique_ptr<Allocator> allocator_;
   LoadedKernels* kernels_;
   State* state_;
 };

@@ -5,7 +5,7 @@
 namespace halfweight::gpu {
 
 CUtensorMap map_boxes(const Half* values, const Extent& extent, int pitch, int box_rows, int box_columns) {
-  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled", 12000);
+  static const auto encode = HALFWEIGHT_DRIVER(cuTensorMapEncodeTiled);
   const cuuint64_t size[] = {static_cast<cuuint64_t>(extent.columns), static_cast<cuuint64_t>(extent.rows),
                              static_cast<cuuint64_t>(extent.planes)};
   const cuuint64_t strides[] = {pitch * sizeof(Half), pitch * sizeof(Half) * extent.rows};
