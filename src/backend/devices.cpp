@@ -4,7 +4,6 @@
 #include "backend/cpu/matrix.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu_presence.h"
-#include "backend/unimplemented.h"
 #include "base/text.h"
 #include "halfweight/error.h"
 
@@ -66,14 +65,12 @@ std::unique_ptr<Backend> make_backend(Device device, const Plan& plan, const Ten
 std::unique_ptr<ProfilingBackend> make_profiling_backend(Device device, const Plan& plan, const TensorSource& tensors,
                                                          const BackendOptions& options, const Progress& progress,
                                                          const Techniques& techniques) {
-  refuse_unimplemented(device, plan);
   return device == Device::kCuda ? gpu::make_backend(plan, tensors, options, progress, techniques)
                                  : cpu::make_backend(plan, tensors, options, progress);
 }
 
 std::unique_ptr<CalibrationRunner> make_calibration_runner(Device device, const Plan& plan, const TensorSource& tensors,
                                                            const BackendOptions& options, int pages) {
-  refuse_unimplemented(device, plan);
   return (device == Device::kCuda ? gpu::make_runner : cpu::make_runner)(plan, tensors, options, pages);
 }
 

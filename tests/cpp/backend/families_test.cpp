@@ -4,7 +4,6 @@
 
 #include "backend/harness.h"
 #include "backend/near_ties.h"
-#include "backend/unimplemented.h"
 #include "format/fp8_activations.h"
 #include "support/tiny_model.h"
 
@@ -122,8 +121,6 @@ TEST_P(Plans, GiveTheAnswersOfTheReference) {
     spec.dtype = dtype;
     Plan plan = tiny_plan(spec);
     if (each.change) each.change(plan);
-    const std::string_view missing = unimplemented(device, plan);
-    if (!missing.empty()) GTEST_SKIP() << "the back end lacks " << missing;
     expect_correct_steps(device, plan, *tiny_tensors(spec), each.length);
   }
 }
