@@ -39,6 +39,8 @@ def read_saved(path: Path) -> list[Point]:
 
 def draw(path: Path, title: str, curves: Sequence[tuple[str, Sequence[Point]]]) -> None:
     """Each latency against the throughput, with one colour for each server."""
+    from matplotlib.ticker import LogLocator
+
     with drawing(path, title, height=4.6) as figure:
         for axes, (latency, label) in zip(figure.subplots(1, 2), _LATENCIES.items(), strict=True):
             for index, (name, points) in enumerate(curves):
@@ -51,5 +53,7 @@ def draw(path: Path, title: str, curves: Sequence[tuple[str, Sequence[Point]]]) 
                     )
             axes.set(xlabel="Output tokens/s", yscale="log")
             axes.set_xlim(left=0)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
             axes.set_title(f"{label} (less is better)", loc="left", fontsize=10)
