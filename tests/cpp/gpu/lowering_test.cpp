@@ -72,6 +72,10 @@ TEST_F(Fusing, JoinsTheBlocksAndGoesOnPastAMatrixThatItCannotDecode) {
   EXPECT_EQ(spell({.layers = 2}, true, "layers.1.qkv"), "N[GAGNGG]NGA[GNGG]NGS");
 }
 
+TEST_F(Fusing, LeavesOutAttentionWhoseNormsSpanHeads) {
+  EXPECT_EQ(spell({.family = "olmo2", .layers = 1}, true), "NGA[GNGG]NGS");
+}
+
 TEST_F(Fusing, PointsEachReaderToItsWriterAndAlternatesTheTagsOfReusedSums) {
   spell({.layers = (gpu::persistent::kMaxTasks / 4) + 1}, true);
   const auto tasks = tasks_of(fused(1));
