@@ -26,7 +26,7 @@ from halfweight.distill.trainer import Trainer
 from halfweight.distill.workspace import Workspace
 from halfweight.tokenizer import Tokenizer
 
-WARM_UP_STEPS = 4
+WARM_UP_STEPS = 3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", type=Path, help="a checkpoint to time in place of the generated one")
     parser.add_argument("--values", choices=["exact", "int4"], default="exact", help="int4 also rounds the weights")
     parser.add_argument("--blocks", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=4)
     return parser.parse_args()
 
 

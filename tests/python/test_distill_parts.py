@@ -14,8 +14,9 @@ from halfweight.distill.guard import DivergenceGuard
 from halfweight.distill.masking import kept_weights
 from halfweight.distill.optimizer import LatentOptimizer
 from halfweight.distill.ranks import Ranks
-from halfweight.distill.schedule import LEAST_STEPS, Schedule, advanced
+from halfweight.distill.schedule import LEAST_STEPS, Schedule, advanced, passes_in_a_step
 from halfweight.distill.settings import Pattern, Recipe, Settings
+from halfweight.distill.teacher_student import state_error
 
 
 def visible(weights, threshold, *, pattern=None, transposed=False):
@@ -53,12 +54,40 @@ def test_the_quantile_rises_from_the_first_sparsity_to_its_end(sparsity, last):
     assert quantiles[-1] == last
 
 
-def test_the_rate_falls_with_the_root_of_the_width_and_of_a_small_step():
-    def rate(width, step_tokens):
-        return Schedule(Settings(source=Path(), out=Path()), width, 0).rate(0.5, 100, step_tokens, back_offs=0)
+def peak_rate(width=576, step_tokens=16384, run_tokens=4e6):
+    schedule = Schedule(Settings(source=Path(), out=Path()), width, 0)
+    return schedule.rate(0.2, 100, step_tokens=step_tokens, run_tokens=run_tokens, back_offs=0)
 
-    assert rate(576, 16384) == rate(576, 65536) == Recipe().rate
-    assert rate(4 * 576, 16384) == rate(576, 4096) == Recipe().rate / 2
+
+def test_the_rate_falls_with_the_root_of_the_width_and_of_a_small_step():
+    assert peak_rate() == peak_rate(step_tokens=65536) == Recipe().rate
+    assert peak_rate(width=4 * 576) == peak_rate(step_tokens=4096) == Recipe().rate / 2
+
+
+def test_the_rate_falls_with_the_length_of_a_run_unless_its_steps_grow_too():
+    assert peak_rate(run_tokens=4e7) == pytest.approx(Recipe().rate / 2, rel=0.01)
+    assert peak_rate(run_tokens=4e7, step_tokens=65536) == Recipe().rate
+    assert peak_rate(run_tokens=100, step_tokens=1024) < Recipe().rate / 2
+
+
+@pytest.mark.parametrize(
+    ("pass_tokens", "run_passes", "passes"),
+    [(4096, 300, 1), (4096, 1000, 2), (4096, 5000, 4), (4096, 30_000, 10), (32768, 1500, 1), (4096, 1e7, 32)],
+)
+def test_a_step_grows_to_the_tuned_size_and_further_in_a_long_run(pass_tokens, run_passes, passes):
+    assert passes_in_a_step(1, pass_tokens, run_passes) == passes
+
+
+def test_the_error_of_states_counts_a_huge_token_like_any_other():
+    torch.manual_seed(0)
+    theirs, noise = torch.randn(2, 50, 16), 0.1 * torch.randn(2, 50, 16)
+    sizes = torch.ones(2, 50, 1)
+    sizes[:, 0] = 1000
+    assert state_error(theirs, theirs) == 0
+    assert state_error(theirs + noise, theirs).item() == pytest.approx(0.01, rel=0.3)
+    assert state_error((theirs + noise) * sizes, theirs * sizes).item() == pytest.approx(
+        state_error(theirs + noise, theirs).item(), rel=1e-4
+    )
 
 
 def test_progress_follows_the_budget_but_never_leaps():
@@ -121,6 +150,14 @@ def test_a_loss_that_rises_with_the_sparsity_is_no_divergence():
     for _ in range(9):
         guard.note(9.0)
     assert guard.has_diverged
+
+
+@pytest.mark.parametrize(("sparsity_a_step", "diverges"), [(0.05, False), (0.001, True)])
+def test_a_loss_may_rise_quickly_only_while_the_sparsity_does(sparsity_a_step, diverges):
+    guard = DivergenceGuard(None)
+    for step in range(16):
+        guard.note(0.3 * step, sparsity_a_step * step)
+    assert guard.has_diverged == diverges
 
 
 @pytest.mark.parametrize("loss", [1.1, 8.0])

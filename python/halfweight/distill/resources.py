@@ -20,8 +20,8 @@ from halfweight.errors import Error, InvalidArgument, OutOfMemory
 
 _GPU_WINDOW, _CPU_WINDOW = 2048, 256
 _CPU_PASS_TOKENS = 1024
-# The work wanted in one forward and backward pass, as tokens x weights. With less, the GPU would wait for Python.
-_GPU_PASS_WORK = 4e12
+# The work wanted in one forward and backward pass, as tokens x weights. With less, the GPU is not kept busy.
+_GPU_PASS_WORK = 1.4e13
 _GPU_PASS_TOKENS = range(4096, 32768)
 # A budget in tokens is cut into at least this many steps, if its rows allow it.
 _STEPS_OF_A_SMALL_BUDGET = 250

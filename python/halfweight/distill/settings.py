@@ -25,16 +25,18 @@ class Pattern(NamedTuple):
 class Recipe:
     """The hyperparameters, which benchmarks/distill_recipe.py tunes. A point in a run is its progress, from 0 to 1."""
 
-    rate: float = 4e-4
-    """The peak learning rate, relative to the RMS of each matrix, at `TUNED_WIDTH` and `TUNED_STEP_TOKENS`."""
+    rate: float = 5e-4
+    """The peak learning rate, relative to the RMS of each matrix, in a run of the `TUNED_` sizes below."""
     quantizing_rate: float = 3e-4
     """The same for a run that only quantizes. Its weights need to move no further than to the next level."""
     momentum: float = 0.9
-    pruning_ends: float = 0.8
+    state_weight: float = 1.0
+    """How much the error of the hidden states counts in the loss, beside the KL (SquareHead, arXiv 2310.06927)."""
+    pruning_ends: float = 0.5
     """The sparsity grows until this point, quickly at first (Zhu and Gupta, arXiv 1710.01878)."""
     mask_freezes: float = 0.85
     """Until this point, a pruned weight can return in place of a kept one."""
-    cooling_starts: float = 0.65
+    cooling_starts: float = 0.3
     """From this point, the learning rate decays linearly to 0."""
     pruned_decay: float = 3.0
     """Pulls pruned weights towards 0, so that only a lasting gradient brings one back (SR-STE, arXiv 2102.04010)."""
@@ -46,14 +48,14 @@ class Recipe:
     """In that search, a squared error counts by the running mean square of its column's momentum, to this power."""
     grids_freeze: float = 0.85
     """Until this point, and as long as the mask moves, the grids are fitted to the latent weights every few steps."""
-    writing_share: float = 0.2
+    writing_share: float = 0.3
     """The share of a budget in minutes that the model spends on writing its training text."""
     epochs: int = 3
     """With a budget in tokens, how often each written token is trained on."""
 
 
-TUNED_WIDTH, TUNED_STEP_TOKENS = 576, 16384
-"""The hidden size of the model that the recipe was tuned on, and the tokens in each of its steps."""
+TUNED_WIDTH, TUNED_STEP_TOKENS, TUNED_RUN_TOKENS = 576, 16384, 4_000_000
+"""The hidden size of the model that the recipe was tuned on, and the tokens in each step and in the whole run."""
 
 
 @dataclass(frozen=True, kw_only=True)

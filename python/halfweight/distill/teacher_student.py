@@ -23,6 +23,11 @@ from halfweight.distill.settings import Settings
 from halfweight.distill.shards import gathered, local, shard_of
 from halfweight.writing import Document
 
+# The hidden states that the loss compares: those after the last block, and after every third one before it.
+_COMPARED_STATES = slice(None, 0, -3)
+# Added to each channel's mean square, which is 1 on average, so that no nearly unused channel dominates the error.
+_LEAST_CHANNEL_SIZE = 1e-2
+
 
 def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     """The KL divergence from the teacher's distribution to the student's at each position, given their logits."""
@@ -32,6 +37,22 @@ def kl_divergence(student: Tensor, teacher: Tensor) -> Tensor:
 
 def _mean_kl(student: Tensor, teacher: Tensor) -> Tensor:
     return kl_divergence(student, teacher).mean()
+
+
+def state_error(student: Tensor, teacher: Tensor) -> Tensor:
+    """The mean squared error of hidden states, relative to the size of each token's state and of each channel.
+
+    A few tokens and channels are thousands of times the rest, and a plain mean would measure those alone.
+    """
+    ours, theirs = student.flatten(0, -2).float(), teacher.flatten(0, -2).float()
+    by_token = (theirs.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
+    by_channel = 1 / ((theirs * by_token).square().mean(0) + _LEAST_CHANNEL_SIZE)
+    return (((ours - theirs) * by_token).square() * by_channel).mean(-1).mean()
+
+
+def _predict(model: PreTrainedModel, token_ids: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    output = model(token_ids, use_cache=False, output_hidden_states=True)
+    return output.logits, output.hidden_states[_COMPARED_STATES]
 
 
 class TeacherStudent:
@@ -45,19 +66,21 @@ class TeacherStudent:
         self.student.enable_input_require_grads()
         self._place(self.student, recomputes=plan.recomputes)
         self._place(self._teacher, recomputes=False)
-        self._mean_kl = self.compiled(_mean_kl)
+        self._mean_kl, self._state_error = self.compiled(_mean_kl), self.compiled(state_error)
         gc.collect()
 
     def compiled(self, function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
         return torch.compile(function, dynamic=dynamic) if self._compiles else function
 
     def learn(self, token_ids: Tensor, share: float) -> Tensor:
-        """Returns the mean KL divergence, and adds this share of its gradient to the student's matrices."""
+        """Returns the mean KL divergence, and adds this share of the loss's gradient to the student's matrices."""
         with torch.no_grad():
-            targets = self._teacher(token_ids, use_cache=False).logits
-        kl: Tensor = self._mean_kl(self.student(token_ids, use_cache=False).logits, targets)
-        del targets
-        (kl * share).backward()
+            their_logits, their_states = _predict(self._teacher, token_ids)
+        logits, states = _predict(self.student, token_ids)
+        kl: Tensor = self._mean_kl(logits, their_logits)
+        error = torch.stack([self._state_error(*pair) for pair in zip(states, their_states, strict=True)]).mean()
+        del logits, states, their_logits, their_states  # The backward pass frees each once it is done with it.
+        ((kl + self._settings.recipe.state_weight * error) * share).backward()
         return kl.detach()
 
     @torch.no_grad()

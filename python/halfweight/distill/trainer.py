@@ -16,16 +16,13 @@ from halfweight.distill.optimizer import LatentOptimizer
 from halfweight.distill.quantization import Grids
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import RunPlan
-from halfweight.distill.schedule import Schedule, advanced
+from halfweight.distill.schedule import Schedule, advanced, passes_in_a_step
 from halfweight.distill.settings import Pattern, Settings
 from halfweight.distill.teacher_student import TeacherStudent
 from halfweight.distill.text import TrainingData
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error
 
-# A run takes at most about this many steps. A longer one accumulates the gradients of several passes in each step.
-_WANTED_STEPS = 3000
-_MOST_PASSES = 32
 # The threshold of the mask and the grids of int4 are brought up to date this often.
 _STEPS_BETWEEN_FITS = 8
 _MOST_BACK_OFFS = 3
@@ -82,7 +79,8 @@ class Trainer:
         self.begin()
         while state.progress < 1:
             report = int(state.progress * _REPORTS)
-            guard.note(self.step())
+            loss = self.step()
+            guard.note(loss, self._schedule.quantile(state.progress) if self._settings.sparsity else 0)
             if guard.has_diverged:
                 return None
             state.usual_loss = guard.usual_loss
@@ -136,9 +134,8 @@ class Trainer:
         state.steps += 1
         state.training_seconds += seconds
         if state.progress > before:
-            wanted = self._passes / ((state.progress - before) * _WANTED_STEPS)
-            if abs(wanted - self._passes) > 0.75:  # More than half, so that the count does not flip back and forth.
-                self._passes = min(max(round(wanted), 1), _MOST_PASSES)
+            pass_tokens = ranks.count * plan.rows * plan.window
+            self._passes = passes_in_a_step(self._passes, pass_tokens, self._passes / (state.progress - before))
         return loss
 
     def _update(self, step_tokens: int) -> None:
@@ -150,7 +147,11 @@ class Trainer:
                 optimizer.aim_at(schedule.quantile(progress))
             if schedule.grids_move(progress):
                 optimizer.fit_grids()
-        optimizer.step(schedule.rate(progress, optimizer.steps, step_tokens, self.state.back_offs))
+        run_tokens = self._settings.tokens or self.state.tokens / max(progress, 1e-9)
+        rate = schedule.rate(
+            progress, optimizer.steps, step_tokens=step_tokens, run_tokens=run_tokens, back_offs=self.state.back_offs
+        )
+        optimizer.step(rate)
 
     def _settle_mask(self, before: float) -> None:
         """If the mask freezes at this step, first brings it to the target sparsity."""
