@@ -82,7 +82,7 @@ struct EngineOptions {
   std::int64_t kv_cache_tokens = 0;
   /// The KV cache's share of the GPU memory that is free after weights, scratch and graphs.
   double gpu_memory_utilization = 0.9;
-  /// The most requests that run at once.
+  /// The most requests that run at once. 0 suits the device.
   int max_num_seqs = 256;
   /// The most tokens in one step; longer prompts are processed in chunks. 0 suits the device.
   int max_num_batched_tokens = 0;
