@@ -6,7 +6,8 @@ from pathlib import Path
 GPU = Path(__file__).parents[2] / "src/backend/gpu"
 # A file may include from its own folder, and from those of earlier tiers. "" has the back end's entry points.
 TIERS = [[""], ["runtime"], ["kernels/common"], ["kernels/sync"], ["kernels/gemm"]]
-TIERS += [["kernels/attention", "kernels/elementwise", "kernels/norm", "kernels/sampling"], ["kernels/persistent"]]
+TIERS += [["kernels/attention", "kernels/norm", "kernels/sampling"], ["kernels/fp8_gemm"]]
+TIERS += [["kernels/elementwise", "kernels/experts", "kernels/persistent"]]
 TIERS += [["kernels"], ["tuning"], ["exec"], ["layer", "measure", "pruning"]]
 TIER_OF = {folder: tier for tier, folders in enumerate(TIERS) for folder in folders}
 
