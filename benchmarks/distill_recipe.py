@@ -6,22 +6,27 @@
 A change sets fields of `Recipe`. The first run has none, and a change that measures better stays for those after it.
 The measure is the rise in the logarithm of the perplexity on --text, plus the held-out KL on chats.
 
-These runs are the reasons for the recipe. Each trained SmolLM2-135M-Instruct to 50% on 4 million tokens, in 2.5 passes
-over its text. The figures are KL divergences from the source. Differences of about 1% may be chance.
+These runs are the reasons for the recipe. Each trained SmolLM2-135M-Instruct to 50% in 320 steps of 4096 tokens, which
+is about as few tokens for each weight as a 1.7B model gets in 12 minutes. The first made four passes over its text, at
+a peak rate of 2e-4, with state_weight=0, pruning_ends=0.8 and cooling_starts=0.65. The figures are KL divergences from
+the source, and differences of about 1% may be chance.
 
-  Setting                                          WikiText-2's validation split   Held-out prose   Held-out chats
-  rate=2e-4                                        0.267                           0.285            0.326
-  rate=4e-4, the recipe                            0.259                           0.276            0.313
-  rate=8e-4                                        0.284                           0.286            0.319
-  rate=1.6e-3                                      0.370                           0.346            0.375
-  Orthogonalized updates (Muon, Jordan et al.)     0.250                           0.266            0.299
+  Change from the first run                                   WikiText-2 (validation)   Held-out prose   Held-out chats
+  None                                                        0.294                     0.330            0.379
+  Gains, which the recipe follows:
+    state_weight=2 (with 8: 0.327, 0.330, 0.393)              0.292                     0.320            0.374
+    state_weight=1, earlier pruning and cooling, 1.5 x rate   0.283                     0.318            0.361
+    New text for every step                                   0.286                     0.320            0.367
+    New text, state_weight=1, 2 x rate                        0.276                     0.306            0.347
+  No gain:
+    importance_power=1                                        0.353                     0.357            0.411
+    pruned_decay=40                                           0.299                     0.331            0.376
+    8% of the tokens replaced at random                       0.303                     0.336            0.412
+    Noise added to both models' embeddings                    0.298                     0.331            0.384
+    A pull of the kept weights towards the source's           0.298                     0.339            0.391
+    Orthogonalized updates (Muon, Jordan et al.), in blocks   0.296                     0.332            0.382
 
-Muon gains a little, but is not in the recipe, since its extra GEMMs grow with the model's width. The KL on the training
-text ends near 0.17, far below the held-out KL, so more text may help more than any of these.
-
-The other settings were chosen with an optimizer that lost its smallest steps, and are worth trying again. With it,
-clipping outliers gained much. A loss on hidden states (SquareHead, arXiv 2310.06927), random tokens in the text, and
-training the embedding gained nothing.
+On whole matrices Muon gains about 4%, but the cost of its GEMMs grows with the width of the model.
 """
 
 import argparse
