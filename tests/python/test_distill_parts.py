@@ -154,8 +154,8 @@ def test_a_loss_that_rises_with_the_sparsity_is_no_divergence():
 
 @pytest.mark.parametrize(("sparsity_a_step", "diverges"), [(0.05, False), (0.001, True)])
 def test_a_loss_may_rise_quickly_only_while_the_sparsity_does(sparsity_a_step, diverges):
-    guard = DivergenceGuard(None)
-    for step in range(16):
+    guard = DivergenceGuard(usual_loss=0.1, sparsity=3 * sparsity_a_step)  # As when a run is resumed.
+    for step in range(4, 16):
         guard.note(0.3 * step, sparsity_a_step * step)
     assert guard.has_diverged == diverges
 

@@ -128,7 +128,9 @@ def _card(settings: Settings, report: "Report") -> Card:
     values = values_text(report.group_size) if report.group_size else None
     if values:
         sentences.append(f"The weights in this model's blocks are {values}.")
-    sentences.append("The blocks were trained to give the predictions of the source, on text that it wrote.")
+    sentences.append(
+        "The blocks were trained to give the predictions and hidden states of the source, on text that it wrote."
+    )
     return Card(
         settings.source,
         "distill",

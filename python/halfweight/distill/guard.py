@@ -13,14 +13,13 @@ _SPIKES_TO_DIVERGE = 10
 
 
 class DivergenceGuard:
-    def __init__(self, usual_loss: float | None) -> None:
-        """`usual_loss` is that of the checkpoint from which training goes on, or None at the start of a run."""
-        self.usual_loss, self._spikes = usual_loss, 0
-        self._calm_sparsity: float | None = None
+    def __init__(self, usual_loss: float | None, sparsity: float = 0.0) -> None:
+        """These are of the checkpoint from which training goes on. At the start of a run there is no `usual_loss`."""
+        self.usual_loss, self._spikes, self._calm_sparsity = usual_loss, 0, sparsity
 
     def note(self, loss: float, sparsity: float = 0.0) -> None:
         usual = loss if self.usual_loss is None else self.usual_loss
-        added = 0.0 if self._calm_sparsity is None else sparsity - self._calm_sparsity
+        added = sparsity - self._calm_sparsity
         if not math.isfinite(loss):
             self._spikes = _SPIKES_TO_DIVERGE
         elif loss > _SPIKE_FACTOR * usual + _SPIKE_MARGIN + _MARGIN_FOR_SPARSITY * added:

@@ -128,9 +128,11 @@ def _fit(
     activations = kept * ranks.dtype.itemsize * (0.9 if compiles else 1.8)
     # Both models' logits and a gradient, and uncompiled also about five float32 steps on the way to the loss.
     logits = embedding_shape(model)[0] * (4 * ranks.dtype.itemsize if compiles else 28)
+    # The teacher's hidden states, and what the loss keeps of those that it compares.
+    states = blocks * embedding_shape(model)[1] * (ranks.dtype.itemsize + 2)
     # Recomputing keeps each block's input, about a tenth of its activations, and all those of two blocks.
     for recomputes, share in ((False, 1.0), (True, 0.1 + 2 / blocks)):
-        row_bytes = int((activations * share + logits) * window)
+        row_bytes = int((activations * share + states + logits) * window)
         if fixed + row_bytes <= free:
             return (free - fixed) // row_bytes, recomputes
     place = "GPU memory" if ranks.device.type == "cuda" else "memory"

@@ -23,7 +23,7 @@ from halfweight.distill.settings import Settings
 from halfweight.distill.shards import gathered, local, shard_of
 from halfweight.writing import Document
 
-# The hidden states that the loss compares: those after the last block, and after every third one before it.
+# The hidden states that the loss compares: the last, which the head reads, and every third one before it.
 _COMPARED_STATES = slice(None, 0, -3)
 # Added to each channel's mean square, which is 1 on average, so that no nearly unused channel dominates the error.
 _LEAST_CHANNEL_SIZE = 1e-2

@@ -75,12 +75,11 @@ class Trainer:
 
     def _attempt(self) -> dict[str, float] | None:
         """Trains from the last checkpoint to the end. None if it diverges."""
-        state, guard, saved = self.state, DivergenceGuard(self.state.usual_loss), time.monotonic()
+        state, guard, saved = self.state, DivergenceGuard(self.state.usual_loss, self._sparsity), time.monotonic()
         self.begin()
         while state.progress < 1:
             report = int(state.progress * _REPORTS)
-            loss = self.step()
-            guard.note(loss, self._schedule.quantile(state.progress) if self._settings.sparsity else 0)
+            guard.note(self.step(), self._sparsity)
             if guard.has_diverged:
                 return None
             state.usual_loss = guard.usual_loss
@@ -108,6 +107,11 @@ class Trainer:
             self.optimizer.step(0)
         elif self._settings.quantizes:
             self.optimizer.step(0)
+
+    @property
+    def _sparsity(self) -> float:
+        """The sparsity that the schedule has reached, or 0 in a run that adds no zeros."""
+        return self._schedule.quantile(self.state.progress) if self._settings.sparsity else 0
 
     @property
     def _grids(self) -> list[Grids]:
