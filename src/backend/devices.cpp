@@ -43,16 +43,14 @@ DeviceDefaults defaults_of(Device device) {
             .step_samples = 256,
             .mixed_tokens = 1024,
             .token_multiple = 256,
-            .verified_tokens = 32,
-            .frees_windows = true};
+            .verified_tokens = 32};
   }
   return {.slots = 256,
           .step_tokens = 512,
           .step_samples = 64,
           .mixed_tokens = 128,
           .verified_tokens = 8,
-          .cache_bytes = 1 << 30,
-          .frees_windows = true};
+          .cache_bytes = 1 << 30};
 }
 
 std::int64_t gpu_memory_of(Device device) { return device == Device::kCuda ? gpu::total_memory() : 0; }

@@ -29,8 +29,6 @@ struct DeviceDefaults {
   int verified_tokens = 0;
   /// The size of the KV cache, or 0 where it follows `EngineOptions::gpu_memory_utilization`.
   std::int64_t cache_bytes = 0;
-  /// Whether the back end takes `BackendOptions::frees_windows`.
-  bool frees_windows = false;
 };
 
 /// `device` is resolved, here and below.

@@ -39,7 +39,8 @@ std::set<std::string> unplanned_modules(const Plan& plan, const Checkpoint& chec
   std::set<std::string> modules;
   for (const TensorInfo* tensor : checkpoint.tensors()) {
     std::string_view name = tensor->name;
-    if (tensor->shape.size() != 2 || planned.contains(tensor->name) || name.ends_with("lm_head.weight")) continue;
+    const bool is_matrix = tensor->shape.size() == 2 && name.ends_with(".weight");
+    if (!is_matrix || planned.contains(tensor->name) || name.ends_with("lm_head.weight")) continue;
     if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
     const std::string_view module = name.substr(0, name.find('.'));
     const auto is_plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };

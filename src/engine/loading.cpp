@@ -58,7 +58,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
   options.device = resolve_device(options.device);
   options = for_throughput(options, gpu_memory_of(options.device));
   const Model model = open_model(source, options);
-  const CacheGroups groups = cache_groups(model.plan, frees_windows && defaults_of(options.device).frees_windows);
+  const CacheGroups groups = cache_groups(model.plan, frees_windows);
   const CachePolicy policy = CachePolicy::of(groups, step_tokens(options));
   BackendOptions bounds = backend_options(options, model.max_positions, model.plan.vocab_size, token_count, policy);
   std::unique_ptr<Backend> backend = make(options.device, model.plan, *model.tensors, bounds, progress);

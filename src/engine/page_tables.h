@@ -1,8 +1,8 @@
 // One sequence's pages of the KV cache: a page table for each group of layers.
 //
 // The full groups hold the whole text. The windowed groups hold a range of pages that slides along it. While a prompt
-// is computed, that range is as long as any step can need, so a sequence that was admitted needs no more pages before
-// it decodes. The pages that it leaves behind stay in the prefix cache until their room is needed.
+// is computed, that range is as long as any step can need, so an admitted sequence needs more pages before it decodes
+// only in place of shared ones. The pages that it leaves behind stay in the prefix cache until their room is needed.
 #pragma once
 
 #include <span>

@@ -263,14 +263,17 @@ void Scheduler::round_step_down(int singles) {
   const std::span<Chunk> prompts = std::span(chunks_).subspan(singles);
   int tokens = 0;
   bool more_will_come = queue_.waiting() > 0;
+  bool is_limited = false;  // By the step's budget, which the next step has too, so waiting would not fill a tile.
   for (const auto& [sequence, count] : prompts) {
     tokens += count;
     more_will_come = more_will_come || sequence->backlog() >= count + options_.token_multiple;
+    is_limited = is_limited || sequence->backlog() > count;
   }
   int excess = (singles + tokens) % options_.token_multiple;
+  const bool cuts_most = 2 * excess > tokens;
   // Each chunk keeps a token, so that the oldest prompt is still sure to end.
-  const bool pays = more_will_come && excess <= tokens - std::ssize(prompts);
-  const bool defers = pays && 2 * excess > tokens;
+  const bool pays = more_will_come && excess <= tokens - std::ssize(prompts) && !(is_limited && cuts_most);
+  const bool defers = pays && cuts_most;
   deferrals_ = defers && deferrals_ < kMostDeferrals ? deferrals_ + 1 : 0;
   if (!pays || (defers && deferrals_ == 0)) return;
   for (Chunk& chunk : std::views::reverse(prompts)) {

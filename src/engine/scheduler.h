@@ -13,8 +13,8 @@
 // A step first takes one token from every sequence that decodes. The rest of its token budget goes to chunked prefill:
 // half to the oldest prompt, so that it is sure to end, and the remainder to the groups with the fewest prompt tokens.
 //
-// A GEMM takes as long for a partly filled tile of tokens as for a full one. So while more prompt tokens are sure to
-// come, those that would start another tile wait for a later step.
+// A GEMM takes as long for a partly filled tile of tokens as for a full one. So while more prompt tokens are likely to
+// come, those that would start another tile wait for a later step, but only for a few steps in a row.
 //
 // With speculative decoding, a step without prompts gives its spare rows to drafts. The next step depends on how many
 // draft tokens are accepted, so it cannot be submitted ahead.

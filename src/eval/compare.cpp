@@ -171,8 +171,11 @@ Verdict verdict_of(double kl) {
 Comparison compare(const ModelSource& model, const ModelSource& source, const EvalText& text,
                    const CompareOptions& options, const EngineOptions& engine_options, const Progress& progress) {
   require(options.turn_bytes >= 0, "turn_bytes", options.turn_bytes, "positive, or 0 to load both models if they fit");
-  const Model opened = open_model(model, engine_options.dtype);
-  const Model opened_source = open_model(source, options.source_dtype);
+  const auto open = [&](const ModelSource& which, DType dtype) {
+    return open_model(which, EngineOptions{.dtype = dtype, .max_model_len = engine_options.max_model_len});
+  };
+  const Model opened = open(model, engine_options.dtype);
+  const Model opened_source = open(source, options.source_dtype);
   if (opened.plan.vocab_size != opened_source.plan.vocab_size) {
     throw InvalidArgument(halfweight::text("the vocabularies differ: ", model.name.string(), " has ",
                                            opened.plan.vocab_size, " tokens and ", source.name.string(), " has ",

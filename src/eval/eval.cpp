@@ -77,7 +77,8 @@ EvalReport evaluate(Engine& engine, std::span<const std::vector<Token>> windows,
 
 EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalOptions& options,
                     const EngineOptions& engine_options, const Progress& progress) {
-  const int context = eval::context_of(open_model(source, engine_options.dtype), engine_options);
+  const EngineOptions opening{.dtype = engine_options.dtype, .max_model_len = engine_options.max_model_len};
+  const int context = eval::context_of(open_model(source, opening), engine_options);
   eval::Windows windows(text, options, context);
 
   int length = std::min(windows.longest() + 1, context);

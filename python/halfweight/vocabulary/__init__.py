@@ -20,7 +20,7 @@ _GPT2_DEFAULTS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endof
 _QWEN_DEFAULTS = {"eos_token": "<|endoftext|>"}
 _DEFAULTS = {"llama": _LLAMA_DEFAULTS, "codellama": _LLAMA_DEFAULTS, "gpt2": _GPT2_DEFAULTS, "qwen2": _QWEN_DEFAULTS}
 """What transformers assumes for each class of tokenizer, where the config is silent."""
-_READ_AS_SAVED = ("mistral", "mixtral", "mistral3", "ministral3", "phi3", "granite", "granitemoe", "olmo2")
+_READ_AS_SAVED = ("mistral", "mixtral", "mistral3", "ministral", "ministral3", "phi3", "granite", "granitemoe", "olmo2")
 """Families whose checkpoints may name Llama's class, but for which transformers goes by the files."""
 
 

@@ -99,7 +99,6 @@ TEST(Windows, CompletionsOfOnePromptShareItsWindow) {
 class WindowsOnADevice : public OnEachDevice {};
 
 TEST_P(WindowsOnADevice, FreeingPagesHoldsALongerContextAndChangesNoResult) {
-  if (!defaults_of(GetParam()).frees_windows) GTEST_SKIP() << "this back end keeps its windows' pages";
   // The first has a full group and three windowed ones, and the second only a windowed one.
   for (const char* family : {"gemma3_text", "mistral"}) {
     SCOPED_TRACE(family);
