@@ -39,7 +39,10 @@ std::vector<LinearReport> bench_linear(const ModelSource& source, const std::vec
                                        const EngineOptions& options, const Progress& progress, bool each_path) {
   check_batches(batches, kMostTokens);
   const Model model = open_model(source, options);
-  const Plan block = block_plans(model.plan).front();
+  Plan block = block_plans(model.plan).front();
+  // A mixture's matrices have kernels of their own, which `bench_step` times.
+  std::erase_if(block.matrices,
+                [](const PlannedMatrix& each) { return each.holds_experts() || each.role == MatrixRole::kRouter; });
   const std::int64_t count = std::ssize(block.matrices);
   std::vector<LinearReport> reports;
   for (const PlannedMatrix& planned : block.matrices) {

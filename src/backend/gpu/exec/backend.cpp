@@ -18,7 +18,7 @@ namespace {
 // Memory left free for what is allocated at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
 // The most graphs kept for each of the steps that can be in flight. Contexts give a batch size several shapes.
-constexpr std::size_t kMaxGraphs = 64;
+constexpr std::size_t kMaxGraphs = 128;
 
 /// A step's graph that notes when each phase begins, and the timeline that it writes to.
 struct ProfiledGraph {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/kernels/experts/routing.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "base/parallel.h"
 #include "format/tile.h"
@@ -109,7 +110,7 @@ PackedMatrix Uploader::packed(const PlannedMatrix& planned, RowOrder order) {
   matrix(planned, unpacked_.data(), planned.columns, order);
   // The kernel that routes tokens to experts reads a router's tiles without a decoder.
   const format::CodecChoice choice =
-      planned.role == MatrixRole::kRouter ? format::CodecChoice(format::Codec{}) : planned.storage;
+      planned.role == MatrixRole::kRouter ? format::CodecChoice(kRouterCodec) : planned.storage;
   return pack(unpacked_.data(), padded_rows(planned), planned.columns, dtype_, choice, stream_);
 }
 

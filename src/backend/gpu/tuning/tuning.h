@@ -16,8 +16,7 @@ enum class Path : std::uint8_t {
   /// The flat GEMM, for few tokens beside a large matrix: it decodes tiles straight into tensor cores.
   kFlat,
   /// The matrix is expanded into scratch memory, and multiplied by `Blas`, or as an `fp8::PlainProblem` if that can
-  /// fuse
-  /// an epilogue.
+  /// fuse an epilogue.
   kExpand,
 };
 

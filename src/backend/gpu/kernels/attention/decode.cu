@@ -13,7 +13,7 @@ __global__ void __maxnreg__(D <= 128 ? 152 : 232) decode(const __grid_constant__
   __shared__ DecodeMemory<D> memory;
   release_next_kernel();
   const DecodeWork work{static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y)};
-  attend_item<T, D, Unified, false, C>(args, work, true, memory, shared_address(rings), [] { await_inputs(); });
+  attend_item<T, D, Unified, false, C>(args, work, memory, shared_address(rings), [] { await_inputs(); });
 }
 
 template <DType T, int D, bool Unified, CacheType C>

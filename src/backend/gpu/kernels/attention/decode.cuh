@@ -166,7 +166,7 @@ __device__ __noinline__ void recompute(const AttentionArguments& args, DecodeWor
 
 /// The block's first `kHeadThreads` run it. `await` waits for the qkv GEMM; if `Persistent`, only for most of it.
 template <DType T, int D, bool Unified, bool Persistent, CacheType C = CacheType::kHalf, typename Await>
-__device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& work, bool writes_cache,
+__device__ __forceinline__ void attend_item(const AttentionArguments& args, const DecodeWork& work,
                                             DecodeMemory<D>& memory, u32 rings, const Await& await) {
   static_assert(sizeof(Partial<D>) <= PageRing<D, C>::kBytes && (C == CacheType::kHalf || !Unified));
   auto& [vectors, first_key] = memory;
@@ -195,7 +195,7 @@ __device__ __forceinline__ void attend_item(const AttentionArguments& args, cons
   commit_copies();
   PageWalk<D, C> walk(args, token, team.kv_head, item.split, item.splits, block.ring());
   HeadBuilder<T, D, C, Persistent> builder(args, vectors, team, item.row, token.position,
-                                           last && team.leads && writes_cache ? newest : nullptr);
+                                           last && team.leads ? newest : nullptr);
 
   await();
   await_copies<PageRing<D, C>::kStages>();

@@ -24,7 +24,7 @@ template <typename K>
 __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ std::uint8_t ring_memory[];
   __shared__ Control control;
-  flat::init_ring<K>(args, control.ring);
+  flat::init_ring<K>(control.ring);
   const int warp = warp_index();
   const flat::Ring<K> ring(args, uniform(round_up<u32>(shared_address(ring_memory), kSwizzleGroupBytes)),
                            uniform(shared_address(&control.ring)));

@@ -2,9 +2,9 @@
 // kernel, or it takes part in the fused epilogue.
 //
 // For the epilogue, the split that starts a band collects the sums of the band's other splits, each of which sends them
-// through its own mailbox. A separate kernel uses each mailbox once, and leaves it empty. The persistent kernel uses it
-// in every layer, and tags the sums instead. A block waits only for blocks of a lower index; runtime/launch.cuh says
-// why those have started.
+// through its own mailbox. A GEMM that is launched alone uses each mailbox once, and leaves it empty. The persistent
+// kernel uses it in every layer, and tags the sums instead. A block waits only for blocks of a lower index;
+// runtime/launch.cuh says why those have started.
 #pragma once
 
 #include "backend/gpu/kernels/gemm/activation.cuh"

@@ -42,7 +42,7 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
   __shared__ RingControl control;
   __builtin_assume(threadIdx.x < K::kThreads);  // Or all that follows from it is computed as if it could be negative.
   release_next_kernel();
-  init_ring<K>(args, control);
+  init_ring<K>(control);
   const int first = args.schedule.first_item(own_split());
   const int last = args.schedule.first_item(own_split() + 1);
   const int warp = warp_index();

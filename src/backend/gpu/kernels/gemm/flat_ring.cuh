@@ -164,7 +164,7 @@ class Ring {
 
 /// The block's first threads call it, before a block barrier.
 template <typename K>
-__device__ void init_ring(const Work& /*args*/, RingControl& control) {
+__device__ void init_ring(RingControl& control) {
   if (threadIdx.x >= (K::kOverlaps || K::kPersistent ? 4 : 2) * kMaxStages) return;
   const unsigned kind = threadIdx.x / kMaxStages;
   const int producers = kind == 0 ? K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1) : 1;

@@ -1,5 +1,5 @@
-// The result of a GEMM, as fp32 partial sums. The kernel that consumes it adds them in a fixed order, so the
-// reduction is deterministic and takes no launch of its own.
+// The result of a GEMM, as float32 or bfloat16 partial sums. The kernel that consumes it adds them in a fixed order, so
+// the reduction is deterministic and takes no launch of its own.
 #pragma once
 
 #include "backend/gpu/runtime/cuda.h"
@@ -19,7 +19,7 @@ struct StreamK {
   int items_per_band = 0;
   int items = 0;
   int splits = 0;
-  /// `kAuto` for float32 sums, or `kBFloat16`. Either kind has the same indices, and `Reduction` reads both.
+  /// `kAuto` for float32 sums, or `kBFloat16`. Either kind has the same indices. A reader must handle both.
   DType sum_type = DType::kAuto;
   /// Whether it is for the kernel of wide_gemm.h, where a cluster takes the place of a block.
   bool is_wide = false;

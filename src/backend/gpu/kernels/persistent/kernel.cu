@@ -42,7 +42,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
   __shared__ StaticMemory<D> shared;
   shared.progress.init();
   shared.scales.init();
-  flat::init_ring<Any>(args.tasks[0].gemm, shared.ring);
+  flat::init_ring<Any>(shared.ring);
   const Walker walker{uniform(round_up<u32>(shared_address(memory) + kAttentionBytes<D>, kSwizzleGroupBytes)),
                       uniform(shared_address(&shared.ring))};
   const int warp = warp_index();

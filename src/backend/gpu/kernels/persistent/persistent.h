@@ -13,7 +13,7 @@ inline constexpr int kPartChannels = 32 * 4;
 inline constexpr int kPrologueWarps = 4;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 
-/// Whether the persistent kernel decodes the codec. 2:4 operands need more shared memory than attention leaves.
+/// Whether the persistent kernel decodes the codec. Tiles with slots need more shared memory than attention leaves.
 constexpr bool decodes(format::Codec codec) { return !has_slots(codec); }
 
 /// With more tokens, fetching x one column at a time for a matrix with a column order would hold up the GEMM.

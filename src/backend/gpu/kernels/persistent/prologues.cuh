@@ -69,7 +69,7 @@ __device__ void run_prologues(const Arguments& args, DecodeMemory<D>& memory, u3
           progress.await(i);
           if (piece == 0 && warp_index() == 0) stamp(task.prologue_stamp);
         };
-        attend_item<T, D, true, true>(task.attention, work, true, memory, rings, await);
+        attend_item<T, D, true, true>(task.attention, work, memory, rings, await);
       });
     }
     if (!has_normed) run_norm<T>(args, i, progress, scales);
