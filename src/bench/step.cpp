@@ -15,7 +15,7 @@ namespace halfweight {
 namespace {
 
 constexpr int kMostRequests = 4096;
-constexpr int kMostTokens = 1 << 16;
+constexpr int kMostStepTokens = 1 << 16;
 constexpr int kLongestContext = 1 << 24;
 constexpr int kLongestSeconds = 3600;
 /// Enough to capture a graph for each of the steps in flight.
@@ -45,11 +45,11 @@ void check_workload(const StepWorkload& workload) {
   for (const std::vector<StepPart>& parts : workload.steps) {
     for (const StepPart& part : parts) {
       check("the number of requests", part.requests, 1, kMostRequests);
-      check("the number of a request's tokens", part.tokens, 1, kMostTokens);
+      check("the number of a request's tokens", part.tokens, 1, kMostStepTokens);
       check("the number of cached tokens", part.cached, 0, kLongestContext);
     }
     check("the number of a step's requests", count_requests(parts), 1, kMostRequests);
-    check("the number of a step's tokens", total(parts, &StepPart::tokens), 1, kMostTokens);
+    check("the number of a step's tokens", total(parts, &StepPart::tokens), 1, kMostStepTokens);
   }
 }
 
