@@ -147,7 +147,9 @@ def test_tune_writes_a_table_that_later_runs_follow(command, cache):
     assert path.parent == cache / "halfweight" / "tuning"
     assert (len(table["matrices"]), len(table["attention"])) == (5, 1)
     entries = table["matrices"] | table["attention"]
-    assert all(entries[choice["subject"]][choice["setting"]] == choice["tuned"] for choice in report["choices"])
+    for choice in report["choices"]:
+        setting = "attention_splits" if choice["setting"] == "wave_items" else choice["setting"]  # The table's name.
+        assert entries[choice["subject"]][setting] == choice["tuned"]
 
     matrix = {"rows": 4096, "columns": 4096, "format": "bitmap16", "dtype": "float16"}
     has_gemv = any(choice["setting"] == "gemv_tokens" for choice in report["choices"])

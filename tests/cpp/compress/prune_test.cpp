@@ -158,7 +158,9 @@ TEST_F(PruneTest, WindowsDoNotMeetWhateverRunsTheyShare) {
   for (const std::vector<Token>& window : windows) {
     std::ranges::transform(last_tap({window}), apart, apart.begin(), std::plus{});
   }
-  for (std::size_t i = 0; i < apart.size(); ++i) EXPECT_NEAR(together[i], apart[i], 0.002 * apart[i]);
+  // A GPU rounds the sums of a long run to bfloat16, and not those of a short one.
+  const double tolerance = device == Device::kCpu ? 0.002 : 0x1p-7;
+  for (std::size_t i = 0; i < apart.size(); ++i) EXPECT_NEAR(together[i], apart[i], tolerance * apart[i]);
 }
 
 TEST_F(PruneTest, ProgressCountsThroughEachBlock) {

@@ -151,13 +151,14 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
     const Bench bench = bench_for(matrix, std::max(batches), {.matrices = {{matrix.shape(), crossovers}}});
     for (const int tokens : batches) {
       // Expansion rounds a weight that has its row's scale. The batches rise, so all that follow are expanded too.
-      if (bench.runner.planner().schedule(matrix.shape(), tokens).splits == 0) {
+      const bool expands = bench.runner.planner().schedule(matrix.shape(), tokens).splits == 0;
+      if (expands) {
         for (float& weight : weights) weight = format::float_format(dtype()).round(weight);
       }
       const std::vector<Half> x = random_input(tokens, sample.columns);
       const std::vector<float> inputs = widen(x);
       const std::vector<float> y = multiply(bench, x);
-      const std::vector<float> rounding = rounding_of_sums(bench, tokens);
+      std::vector<float> rounding = rounding_of_sums(bench, tokens);
       // Of a large GEMM, each row is checked for one token.
       const int stride = weights.size() > 1 << 20 ? tokens : 1;
       std::vector<int> wrong(tokens);
@@ -173,8 +174,10 @@ class GpuGemm : public GpuTest, public testing::WithParamInterface<Coding> {
           }
           // Tensor cores truncate, so each step of 16 can lose two fp32 roundings of the running sum.
           const std::int64_t output = (token * pitch_of(sample.rows)) + row;
-          const double tolerance = (size * 0x1p-22 * (2 + (sample.columns / 16.0))) + rounding[output];
-          if (!(std::abs(y[output] - sum) <= tolerance)) ++wrong[token];
+          const double truncation = size * 0x1p-22 * (2 + (sample.columns / 16.0));
+          if (!(std::abs(y[output] - sum) <= truncation + rounding[output])) ++wrong[token];
+          // With an epilogue, an expanded matrix may take another kernel, which truncates at other places.
+          if (expands) rounding[output] += static_cast<float>(2 * truncation);
         }
       });
       EXPECT_EQ(std::ranges::max(wrong), 0) << sample.name << ", " << tokens << " tokens";
