@@ -21,7 +21,9 @@ from checkpoints import (
     write_byte_tokenizer,
     write_model,
 )
-from halfweight import LLM
+from halfweight import LLM, _native
+from halfweight.base.native_options import fill
+from halfweight.base.progress import no_progress
 from the_bar import BF16, FP16, PROMPTS, SMALL_ENGINE, assert_meets_the_bar, distance_ratios, run
 
 
@@ -168,6 +170,12 @@ def test_a_rope_that_depends_on_the_length(tmp_path, device, caplog, settings, o
     assert_meets_the_bar(tmp_path, BF16, run(tmp_path, device, [long], max_model_len=len(long) + 20))
     with pytest.raises(ValueError, match=str(longest)):
         LLM(tmp_path, device=device, max_model_len=longest + 1)
+
+    engine = fill(_native.EngineOptions(), device=device, max_model_len=len(long))
+    text = iter([_native.Passage(long)])
+    assert (
+        _native.compare(tmp_path, tmp_path, text, _native.CompareOptions(), engine, no_progress).tokens == len(long) - 1
+    )
 
 
 def write_multimodal(folder, family, text, tied):

@@ -173,6 +173,16 @@ TEST_P(Scheduling, PromptTokensWaitAFewStepsForAWholeTileWhileRequestsQueue) {
   EXPECT_EQ(std::ranges::count(sizes, 7 + 24), 1);
 }
 
+TEST_P(Scheduling, PromptTokensDoNotWaitForATileThatTheBudgetCannotFill) {
+  Rig rig({.max_slots = 8, .max_tokens = 15, .max_samples = 8, .max_positions = 512}, 64, GetParam(),
+          {.token_multiple = 8});
+  for (int i = 0; i < 7; ++i) rig.add({1}, exactly(12));
+  rig.add(std::vector<Token>(200, 5), exactly(1));
+  rig.drain();
+  // Cutting a step to 8 tokens would leave the prompt 1 of its 8.
+  for (int step = 0; step < 10; ++step) EXPECT_THAT(rig.backend.steps()[step], SizeIs(15)) << step;
+}
+
 TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {
   Rig rig({.max_slots = 4, .max_tokens = 20, .max_samples = 4, .max_positions = 512}, 64, GetParam());
   const RequestId longest = rig.add(std::vector<Token>(400, 5), exactly(1));

@@ -14,7 +14,7 @@ constexpr int kMaxBatch = 40;
 constexpr int kMaxContext = 40000;
 
 constexpr gpu::HeadShape kLlama{32, 8, 128};
-const gpu::DeviceInfo kDevice{.multiprocessors = 132};
+const gpu::DeviceInfo kGpu{.multiprocessors = 132};
 
 struct Splits {
   gpu::StepShape shape;
@@ -25,7 +25,7 @@ struct Splits {
 
 Splits split(const std::vector<int>& contexts, gpu::StepLayout::SplitTargets targets) {
   static const std::vector<int> pages(kMaxContext / kPageTokens);
-  const gpu::StepLayout layout(kDevice, {.max_slots = kMaxBatch, .max_tokens = kMaxBatch, .max_positions = kMaxContext},
+  const gpu::StepLayout layout(kGpu, {.max_slots = kMaxBatch, .max_tokens = kMaxBatch, .max_positions = kMaxContext},
                                {.heads = kLlama}, targets);
   Step step;
   for (const int context : contexts) step.segments.push_back({.position = context - 1, .count = 1, .pages = pages});
@@ -57,7 +57,7 @@ TEST(StepTables, IsPersistentOnlyIfItsSamplesAreItsRows) {
   const auto is_persistent = [](const std::vector<int>& queried_rows) {
     Step step{.segments = std::vector(3, Segment{.count = 1})};
     for (const int row : queried_rows) step.samples.push_back({.row = row});
-    return gpu::StepLayout(kDevice, {.max_slots = 3}, {.heads = kLlama}, {.items = 16, .persistent_items = 16})
+    return gpu::StepLayout(kGpu, {.max_slots = 3}, {.heads = kLlama}, {.items = 16, .persistent_items = 16})
         .shape_of(step)
         .persistent;
   };
@@ -83,7 +83,7 @@ TEST(StepTables, GivesEveryTokenItsSplitsWithinTheShape) {
 }
 
 TEST(StepTables, InterleavesThePageTablesOfGroups) {
-  const gpu::StepLayout layout(kDevice, {.max_slots = 2, .max_tokens = 2, .max_positions = 32},
+  const gpu::StepLayout layout(kGpu, {.max_slots = 2, .max_tokens = 2, .max_positions = 32},
                                {.heads = kLlama, .page_tables = 2}, {.items = 16});
   const std::vector<std::vector<int>> pages = {{1, 2}, {3, 4}, {5}, {6}};
   const Step step{.segments = {{.position = 20, .count = 1, .pages = pages[0], .more_pages = {&pages[1], 1}},
@@ -98,7 +98,7 @@ TEST(StepTables, InterleavesThePageTablesOfGroups) {
 TEST(StepTables, WidensAnFp8CacheOnlyForPromptsThatReadItOftenAndFitTheCopy) {
   static const std::vector<int> pages(1 << 13);
   const auto widens = [](CacheType cache, int position, int count) {
-    const gpu::StepLayout layout(kDevice, {.max_slots = 2, .max_tokens = 2048, .max_positions = 1 << 17},
+    const gpu::StepLayout layout(kGpu, {.max_slots = 2, .max_tokens = 2048, .max_positions = 1 << 17},
                                  {.heads = kLlama, .cache = cache}, {.items = 16});
     const Step step{.segments = {{.position = 100000, .count = 1, .pages = pages},
                                  {.position = position, .count = count, .pages = pages}}};

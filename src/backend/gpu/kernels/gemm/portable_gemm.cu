@@ -8,7 +8,11 @@
 namespace halfweight::gpu {
 namespace {
 
-using namespace portable;
+using portable::for_each_token;
+using portable::kTokens;
+using portable::shared_bytes_for;
+using portable::Sums;
+using portable::TileMultiplier;
 
 struct Arguments : flat::Work {
   const Half* x;
