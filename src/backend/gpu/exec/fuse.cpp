@@ -13,7 +13,10 @@ Prologue prologue_of(const Launch* launch) {
   if (launch == nullptr) return Prologue::kNone;
   if (std::holds_alternative<NormLaunch>(launch->work)) return Prologue::kNorm;
   const auto* const attention = std::get_if<AttentionLaunch>(&launch->work);
-  return attention != nullptr && persistent::attends(attention->args) ? Prologue::kAttention : Prologue::kNone;
+  if (attention == nullptr) return Prologue::kNone;
+  const AttentionArguments& args = attention->args;
+  return persistent::attends(args.cache_type, args.unified_softmax, args.norms_span_heads) ? Prologue::kAttention
+                                                                                           : Prologue::kNone;
 }
 
 /// The partial sums that a norm or attention reads.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/exec/grow.h"
 #include "backend/gpu/kernels/experts/routing.h"
 #include "backend/gpu/kernels/gemm/partial_sums.h"
 #include "base/parallel.h"
@@ -53,7 +54,7 @@ void Uploader::matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrde
       const std::size_t padded = pitch_of(rows);
       Staging& staging = staging_[turn_++ % staging_.size()];
       check(cudaEventSynchronize(staging.copied.get()), "copying weights");
-      if (staging.values.size() < padded * columns) staging.values = PinnedBuffer<Half>(padded * columns);
+      grow(staging.values, padded * columns);
       Half* const values = staging.values.data();
       planned.read_rows(tensors_, first_row + done, dtype_, {values, rows * columns});
       std::fill(values + (rows * columns), values + (padded * columns), Half{0});
@@ -102,11 +103,7 @@ PackedMatrix Uploader::packed(const PlannedMatrix& planned, RowOrder order) {
     return pack(*planned.quantization, quantized(planned, order), planned.columns, dtype_, planned.storage.format(),
                 stream_);
   }
-  const std::size_t values = static_cast<std::size_t>(padded_rows(planned)) * planned.columns;
-  if (unpacked_.size() < values) {
-    unpacked_ = {};
-    unpacked_ = DeviceBuffer<Half>(values);
-  }
+  grow(unpacked_, static_cast<std::size_t>(padded_rows(planned)) * planned.columns);
   matrix(planned, unpacked_.data(), planned.columns, order);
   // The kernel that routes tokens to experts reads a router's tiles without a decoder.
   const format::CodecChoice choice =

@@ -26,8 +26,6 @@ class Uploader : Immovable {
 
   /// Fills `padded_rows(planned)` rows that lie `pitch` values apart, and waits for them to arrive.
   void matrix(const PlannedMatrix& planned, Half* to, int pitch, RowOrder order = RowOrder::kStacked);
-  /// The `padded_rows(planned)` rows of a matrix that has a `quantization`, on the host. They last until the next call.
-  const QuantizedRows& quantized(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked);
   /// Uploads a matrix and packs it, in the codec that its `storage` or its `quantization` calls for.
   PackedMatrix packed(const PlannedMatrix& planned, RowOrder order = RowOrder::kStacked);
   /// Uploads a table as [row][pitch].
@@ -44,6 +42,9 @@ class Uploader : Immovable {
     PinnedBuffer<Half> values;
     Event copied = make_event();
   };
+
+  /// The `padded_rows(planned)` rows of a matrix that has a `quantization`, on the host. They last until the next call.
+  const QuantizedRows& quantized(const PlannedMatrix& planned, RowOrder order);
 
   const TensorSource& tensors_;
   DType dtype_;

@@ -1,7 +1,6 @@
 // Runs the encoders of src/format on the GPU. A block summarizes a row or encodes a grouped codec's tile, and a thread
 // quantizes a group or encodes a strip of any other codec.
 #include "backend/gpu/kernels/gemm/packed_matrix.h"
-#include "format/host_packer.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -122,8 +121,20 @@ class StripEncoder {
 };
 
 /// `levels` has its arrays on the GPU.
-PackedMatrix encode_groups(const format::Packing& packing, const format::QuantizedView& levels, DType dtype,
-                           Stream stream) {
+bool has_two_four_mask(const format::QuantizedView& levels, Stream stream) {
+  const DeviceBuffer<std::uint8_t> marks(levels.rows);
+  find_surplus<<<levels.rows, kRowThreads, 0, stream>>>(levels, marks.data());
+  check_launches();
+  return std::ranges::max(download(marks.data(), marks.size(), stream)) == 0;
+}
+
+/// Packs a matrix in a grouped codec. `levels` has its arrays on the GPU. `on_host` is the same matrix, of which the
+/// plan needs only the scales and zero points.
+PackedMatrix pack_groups(format::ValueCode values, format::CodecChoice choice, const format::QuantizedView& levels,
+                         const format::QuantizedView& on_host, DType dtype, Stream stream) {
+  const format::Codec codec =
+      format::choose_grouped_codec(values, choice, [&] { return has_two_four_mask(levels, stream); });
+  const format::Packing packing = format::plan_grouped_packing(codec, on_host, dtype);
   PackedMatrix matrix = allocate(packing, levels.rows, levels.columns, dtype, stream);
   const DeviceBuffer<float> references = upload(packing.references, stream);
   const format::GroupedSource source{levels, references.data(), dtype, packing.group_layout};
@@ -147,15 +158,8 @@ PackedMatrix round_and_pack(const Half* weights, int rows, int columns, DType dt
   const auto blocks = static_cast<unsigned>(ceil_div<std::size_t>(scales.size(), kStripThreads));
   quantize_groups<<<blocks, kStripThreads, 0, stream>>>(weights, on_gpu, dtype, levels.data(), scales.data());
   check_launches();
-  const format::Codec codec = format::choose_grouped_codec(value_code_of(rounding), choice, [&] {
-    const DeviceBuffer<std::uint8_t> marks(rows);
-    find_surplus<<<rows, kRowThreads, 0, stream>>>(on_gpu, marks.data());
-    check_launches();
-    return std::ranges::max(download(marks.data(), marks.size(), stream)) == 0;
-  });
   const format::QuantizedRows on_host{.scales = download(scales.data(), scales.size(), stream)};
-  return encode_groups(format::plan_grouped_packing(codec, view_of(rounding, on_host, columns), dtype), on_gpu, dtype,
-                       stream);
+  return pack_groups(value_code_of(rounding), choice, on_gpu, view_of(rounding, on_host, columns), dtype, stream);
 }
 
 }  // namespace
@@ -185,7 +189,7 @@ PackedMatrix pack(const format::Quantization& quantization, const format::Quanti
 
   PackedMatrix matrix;
   if (traits_of(value_code_of(quantization)).is_grouped) {
-    matrix = encode_groups(plan_on_host(quantization, on_host, dtype, Storage(format)), on_gpu, dtype, stream);
+    matrix = pack_groups(value_code_of(quantization), Storage(format), on_gpu, on_host, dtype, stream);
   } else {
     StripEncoder encoder(format::source_of(on_gpu, {}), stream);
     matrix = encoder.encode(format::plan_int8_packing(on_host, dtype, format, encoder.counter()), dtype);

@@ -56,9 +56,10 @@ struct Task {
 /// A kernel's parameters hold up to 32,764 bytes.
 inline constexpr int kMaxTasks = 32700 / sizeof(Task) / 4 * 4;
 
-/// Whether attention can be a prologue. Norms that span heads need a kernel of their own first.
-inline bool attends(const AttentionArguments& args) {
-  return args.cache_type == CacheType::kHalf && args.unified_softmax && !args.norms_span_heads;
+/// Whether attention can be a prologue. The kernel has only the unified softmax, which needs a 16-bit cache. Norms that
+/// span heads need a kernel of their own first.
+constexpr bool attends(CacheType cache, bool unified_softmax, bool norms_span_heads) {
+  return cache == CacheType::kHalf && unified_softmax && !norms_span_heads;
 }
 
 /// How a block's requests for tiles are spread over time; see tiles.cuh.
