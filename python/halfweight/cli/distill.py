@@ -42,6 +42,9 @@ def distill(
         Literal["exact", "int4"], Option(help="int4: quantize the blocks' weights. exact: keep their type.")
     ] = "exact",
     group_size: GroupSize = None,
+    draft: Annotated[
+        bool, Option("--draft", help="Train an EAGLE-3 head that drafts MODEL's tokens, and leave MODEL as it is.")
+    ] = False,
     minutes: Annotated[
         float | None, Option(help=f"The time that the whole run takes.  [default: {DEFAULT_MINUTES:g}]")
     ] = None,
@@ -63,7 +66,7 @@ def distill(
     json: Json = False,
 ) -> None:
     """Prune or quantize a model while training it to answer as before. Repeat the command to resume it."""
-    amount = _amount(sparsity or "0.5") if sparsity or not (start or values != "exact") else None
+    amount = _amount(sparsity or "0.5") if sparsity or not (start or draft or values != "exact") else None
     for package in ("torch", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise Error(f"distill trains with {package}, which is not installed: pip install 'halfweight[distill]'")
@@ -73,6 +76,7 @@ def distill(
         sparsity=amount,
         quantizes=values == "int4",
         group_size=group_size,
+        draft=draft,
         start=None if start is None else _folder(start),
         minutes=minutes,
         tokens=tokens,
@@ -93,7 +97,7 @@ def distill(
     if not json:
         _print_report(settings, report, out)
     fields = fields_of(report)
-    if measure:
+    if measure and not draft:
         vocabulary, engine = find_tokenizer(settings.source, settings.tokenizer), {"device": device}
         fields |= report_quality(
             out, settings.source, vocabulary, engine, _card(settings, report), remedy=settings.remedy, json=json
@@ -129,7 +133,9 @@ def _card(settings: Settings, report: "Report") -> Card:
     if values:
         sentences.append(f"The weights in this model's blocks are {values}.")
     sentences.append(
-        "The blocks were trained to give the predictions and hidden states of the source, on text that it wrote."
+        "This EAGLE-3 head was trained to predict the next tokens of its source, on text that the source wrote."
+        if settings.draft
+        else "The blocks were trained to give the predictions and hidden states of the source, on text that it wrote."
     )
     return Card(
         settings.source,
@@ -143,16 +149,23 @@ def _card(settings: Settings, report: "Report") -> Card:
             "Other text": settings.calibration and f"{report.calibration_tokens:,} tokens of a local file",
             "Training": f"{report.trained_tokens:,} tokens in {report.steps:,} steps, in rows of {report.window:,}",
             "Time": f"{report.seconds / 60:.1f} minutes on {report.processes} x {report.device_name}",
-            "Held-out KL in training": ", ".join(f"{kl:.3f} on {kind}" for kind, kl in report.held_out_kl.items()),
+            "Held-out KL in training": _by_kind(report.held_out_kl),
+            "Tokens for each round of drafts, estimated in training": _by_kind(report.held_out_tokens_a_round),
         },
         changes=(*["pruned"] * settings.prunes, *["quantized"] * settings.quantizes, "distilled"),
+        is_draft_head=settings.draft,
     )
+
+
+def _by_kind(figures: dict[str, float] | None) -> str | None:
+    return None if figures is None else ", ".join(f"{value:.3f} on {kind}" for kind, value in figures.items())
 
 
 def _print_report(settings: Settings, report: "Report", out: Path) -> None:
     results = [f"{report.zeros / report.weights:.1%} zeros"] if settings.prunes else []
     if report.group_size:
         results.append(values_text(report.group_size))
-    print(f"Distilled {report.matrices} matrices to {' and '.join(results)} in {report.seconds:.0f} s")
+    made = "a draft head" if settings.draft else f"{report.matrices} matrices to {' and '.join(results)}"
+    print(f"Distilled {made} in {report.seconds:.0f} s")
     print(f"Trained on {report.trained_tokens:,} tokens in {report.steps:,} steps")
     print(f"Wrote {size_text(report.bytes)} to {out}", flush=True)

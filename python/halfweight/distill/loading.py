@@ -18,17 +18,25 @@ from halfweight.errors import Error, first_line
 _SHARD_SIZE = "5GB"
 
 
-@contextlib.contextmanager
-def _through_transformers(folder: Path) -> Iterator[None]:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def is_plain(folder: Path) -> bool:
+    """Whether the checkpoint is neither packed nor quantized."""
     config = read_json_object(folder / "config.json")
     has_config_file = any((folder / name).exists() for name in hub.QUANTIZATION_SETTINGS)
-    if config.get("quantization_config") or config.get("compression_config") or has_config_file:
+    return not (config.get("quantization_config") or config.get("compression_config") or has_config_file)
+
+
+def require_plain(folder: Path) -> None:
+    if not is_plain(folder):
         raise Error(
             f"{folder} is packed or quantized, and distill trains plain weights: "
             "give the original model, or the plain copy that `halfweight unpack MODEL OUT` writes"
         )
+
+
+@contextlib.contextmanager
+def _through_transformers(folder: Path) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         yield
     except (Error, MemoryError, torch.OutOfMemoryError):
@@ -47,6 +55,7 @@ def skeleton(folder: Path) -> PreTrainedModel:
 
 def load(folder: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Loads the model on the CPU, frozen and without dropout. With no `dtype`, its tensors keep their stored type."""
+    require_plain(folder)
     with _through_transformers(folder):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
@@ -67,22 +76,29 @@ def stored_dtype(folder: Path) -> torch.dtype:
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
 
 
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """For writing a checkpoint with a config.json, in place of what an earlier attempt may have left in `folder`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        yield
+    except Exception as error:  # safetensors has an exception of its own for a full disk.
+        raise Error(f"cannot write {folder}: {first_line(error)}; repeat the command to resume") from error
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", path)  # safetensors makes its files private.
+        flush(path)
+
+
 def save(model: PreTrainedModel, folder: Path, *, source: Path, tokenizer: Path | None, module_names: bool) -> None:
     """Writes a whole checkpoint of `model`, with the source's config, tokenizer and licence.
 
     With `module_names`, tensors are named after their modules, even if transformers renamed them on loading.
     """
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
+    with writing(folder):
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=not module_names)
-    except Exception as error:  # safetensors has an exception of its own for a full disk.
-        raise Error(f"cannot write {folder}: {first_line(error)}; repeat the command to resume") from error
     config, written = read_json_object(source / "config.json"), read_json_object(folder / "config.json")
     # Keep the source's config, since older engines misread what a newer transformers writes. The exception is where
     # `model_type` differs: then only the language model of a multimodal checkpoint was loaded.
     if config.get("model_type") == written["model_type"]:
         shutil.copyfile(source / "config.json", folder / "config.json")
     _native.copy_companions(source, tokenizer or source, folder)
-    for path in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", path)  # safetensors makes its files private.
-        flush(path)

@@ -4,6 +4,7 @@ import math
 import shutil
 import statistics
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -12,6 +13,7 @@ from halfweight import _native
 from halfweight.base.units import size_text
 from halfweight.distill import loading
 from halfweight.distill.anatomy import blocks_of, embedding_shape, matrices_of, text_config, weight_count
+from halfweight.distill.draft.head import UNROLLED_DRAFTS, Head, HeadShape
 from halfweight.distill.quantized_checkpoint import group_size_for
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.settings import Settings
@@ -51,7 +53,17 @@ class RunPlan:
     """The weights in an int4 group, or None if the run does not quantize."""
 
 
+class _Memory(NamedTuple):
+    """The bytes that training takes in each process."""
+
+    fixed: int
+    for_a_token: dict[bool, float]
+    """Without activation checkpointing (False), and with it (True) where that is possible."""
+
+
 def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
+    if not settings.draft:
+        loading.require_plain(settings.source)
     model = loading.skeleton(settings.source)
     if settings.start is not None:
         _check_same_shapes(model, loading.skeleton(settings.start), settings)
@@ -62,8 +74,11 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
         raise InvalidArgument(f"--window is {window}: give from 16 to the model's context of {context} tokens")
     _check_divisible(model, ranks.count)
     group_size = group_size_for(model, settings.group_size) if settings.quantizes else None
+    with torch.device("meta"):
+        head = Head(HeadShape.for_model(model)) if settings.draft else None
+    trained = [matrix.weight for matrix in matrices_of(model)] if head is None else head.matrices()
     if ranks.is_first:
-        _check_disk(weights * loading.stored_dtype(settings.source).itemsize, workspace)
+        _check_disk(settings, weights, head, workspace)
 
     is_long = (
         settings.seconds - workspace.seconds >= _SECONDS_WORTH_COMPILING
@@ -75,8 +90,8 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
     wanted = min(
         wanted if on_gpu else _CPU_PASS_TOKENS, (settings.tokens or math.inf) / _STEPS_OF_A_SMALL_BUDGET / ranks.count
     )
-    fitting, recomputes = _fit(model, settings, window, compiles, group_size, ranks)
-    matrices = matrices_of(model)
+    memory = _student_memory(model, compiles, group_size, ranks) if head is None else _head_memory(model, head, ranks)
+    fitting, recomputes = _fit(memory, weights, settings, window, ranks)
     return RunPlan(
         window=window,
         rows=max(1, min(round(wanted / window), fitting)),
@@ -84,17 +99,14 @@ def plan_run(settings: Settings, workspace: Workspace, ranks: Ranks) -> RunPlan:
         compiles=compiles,
         hidden_size=embedding_shape(model)[1],
         vocab_size=embedding_shape(model)[0],
-        trained_matrices=len(matrices),
-        trained_weights=sum(matrix.weight.numel() for matrix in matrices),
-        first_sparsity=_first_sparsity(settings),
+        trained_matrices=len(trained),
+        trained_weights=sum(weight.numel() for weight in trained),
+        first_sparsity=0 if settings.draft else _first_sparsity(settings),
         group_size=group_size,
     )
 
 
-def _fit(
-    model: PreTrainedModel, settings: Settings, window: int, compiles: bool, group_size: int | None, ranks: Ranks
-) -> tuple[int, bool]:
-    """How many rows a pass has room for, and whether that takes recomputing. All processes get the same answer."""
+def _student_memory(model: PreTrainedModel, compiles: bool, group_size: int | None, ranks: Ranks) -> _Memory:
     weights, matrices, blocks = weight_count(model), matrices_of(model), len(blocks_of(model))
     trained = sum(matrix.weight.numel() for matrix in matrices)
     # The teacher and the student, and the optimizer's two tensors. FSDP also gathers some weights whole.
@@ -102,6 +114,35 @@ def _fit(
     fixed = ((2 * weights + 2 * trained) // ranks.count + gathered) * ranks.dtype.itemsize
     if group_size is not None:
         fixed += 4 * trained // group_size // ranks.count  # A float32 scale for each group.
+
+    # For its backward pass, a block keeps about the input and the output of each matrix. Uncompiled code keeps more.
+    experts = getattr(text_config(model), "num_experts_per_tok", None) or 2
+    kept = sum(sum(m.weight.shape[-2:]) * (experts if m.weight.ndim == 3 else 1) for m in matrices)
+    activations = kept * ranks.dtype.itemsize * (0.9 if compiles else 1.8)
+    # Both models' logits and a gradient, and uncompiled also about five float32 steps on the way to the loss.
+    logits = embedding_shape(model)[0] * (4 * ranks.dtype.itemsize if compiles else 28)
+    # The teacher's hidden states, and what the loss keeps of those that it compares.
+    states = blocks * embedding_shape(model)[1] * (ranks.dtype.itemsize + 2)
+    # Recomputing keeps each block's input, about a tenth of its activations, and all those of two blocks.
+    shares = {False: 1.0, True: 0.1 + 2 / blocks}
+    return _Memory(fixed, {recomputes: activations * share + states + logits for recomputes, share in shares.items()})
+
+
+def _head_memory(model: PreTrainedModel, head: Head, ranks: Ranks) -> _Memory:
+    shape, size, blocks = head.shape, ranks.dtype.itemsize, blocks_of(model)
+    weights, in_blocks = weight_count(model), weight_count(blocks)
+    gathered = weights - in_blocks + 2 * in_blocks // len(blocks) if ranks.count > 1 else 0
+    # The source and a copy of its embedding. The head has float32 weights, gradients and up to two moments.
+    fixed = (weights // ranks.count + gathered + shape.vocab_size * shape.hidden_size) * size + 18 * weight_count(head)
+    # The source's hidden states and logits. Each draft keeps the layer's activations, and its logits in two types.
+    source = (len(blocks) * shape.hidden_size + 2 * shape.vocab_size) * size + 12 * shape.draft_vocab_size
+    draft = (32 * shape.hidden_size + 4 * shape.intermediate_size) * size + 12 * shape.draft_vocab_size
+    return _Memory(fixed, {False: source + UNROLLED_DRAFTS * draft})
+
+
+def _fit(memory: _Memory, weights: int, settings: Settings, window: int, ranks: Ranks) -> tuple[int, bool]:
+    """How many rows a pass has room for, and whether that takes recomputing. All processes get the same answer."""
+    fixed = memory.fixed
     checkpoint = weights * loading.stored_dtype(settings.source).itemsize
     host = _native.available_host_memory()
     if ranks.device.type == "cuda":
@@ -121,18 +162,8 @@ def _fit(
             f"each process writes text with the whole source, which takes {size_text(whole)}, "
             f"but {size_text(free)} is free: use larger devices"
         )
-
-    # For its backward pass, a block keeps about the input and the output of each matrix. Uncompiled code keeps more.
-    experts = getattr(text_config(model), "num_experts_per_tok", None) or 2
-    kept = sum(sum(m.weight.shape[-2:]) * (experts if m.weight.ndim == 3 else 1) for m in matrices)
-    activations = kept * ranks.dtype.itemsize * (0.9 if compiles else 1.8)
-    # Both models' logits and a gradient, and uncompiled also about five float32 steps on the way to the loss.
-    logits = embedding_shape(model)[0] * (4 * ranks.dtype.itemsize if compiles else 28)
-    # The teacher's hidden states, and what the loss keeps of those that it compares.
-    states = blocks * embedding_shape(model)[1] * (ranks.dtype.itemsize + 2)
-    # Recomputing keeps each block's input, about a tenth of its activations, and all those of two blocks.
-    for recomputes, share in ((False, 1.0), (True, 0.1 + 2 / blocks)):
-        row_bytes = int((activations * share + states + logits) * window)
+    for recomputes, token_bytes in memory.for_a_token.items():
+        row_bytes = int(token_bytes * window)
         if fixed + row_bytes <= free:
             return (free - fixed) // row_bytes, recomputes
     place = "GPU memory" if ranks.device.type == "cuda" else "memory"
@@ -143,9 +174,13 @@ def _fit(
     )
 
 
-def _check_disk(checkpoint_bytes: int, workspace: Workspace) -> None:
+def _check_disk(settings: Settings, weights: int, head: Head | None, workspace: Workspace) -> None:
     """Requires room for two checkpoints, since one is removed only once the next is complete, and a tenth for text."""
+    model_bytes = weights * loading.stored_dtype(settings.source).itemsize
+    checkpoint_bytes = model_bytes if head is None else 2 * weight_count(head)
     needed = int(checkpoint_bytes * (1.1 if workspace.checkpoint else 2.1))
+    if not loading.is_plain(settings.source) and not workspace.plain_source.exists():
+        needed += model_bytes
     if (free := shutil.disk_usage(workspace.folder).free) < needed:
         raise Error(
             f"distilling this model takes {size_text(needed)} of disk, but that of {workspace.folder.parent} has "

@@ -10,7 +10,7 @@ import torch
 
 from halfweight import _native
 from halfweight.base.progress import Progress, no_progress
-from halfweight.distill import quantized_checkpoint, text
+from halfweight.distill import loading, quantized_checkpoint, text
 from halfweight.distill.ranks import Ranks, joined
 from halfweight.distill.resources import RunPlan, plan_run
 from halfweight.distill.settings import Settings
@@ -42,7 +42,9 @@ class Report:
     window: int
     tokens_per_second: float
     back_offs: int
-    held_out_kl: dict[str, float]
+    held_out_kl: dict[str, float] | None
+    """For each kind of text. A draft head has `held_out_tokens_a_round` instead."""
+    held_out_tokens_a_round: dict[str, float] | None
     bytes: int
     seconds: float
 
@@ -104,7 +106,11 @@ def _run(
     rows = text.TrainingData(workspace, settings.seed)
     own = f", and {settings.calibration} gave {rows.users_tokens:,}" if settings.calibration else ""
     tell(f"The model wrote {rows.written_tokens:,} tokens to train on{own}")
-    kl, zeros = _train(
+    if settings.draft and not loading.is_plain(settings.source):
+        if ranks.is_first and not workspace.plain_source.exists():
+            _native.unpack(settings.source, workspace.plain_source, progress)
+        ranks.wait_for_all()
+    figures, zeros = _train(
         lambda each: Trainer(settings, workspace, each, rows, ranks, progress, tell).train(), plan, ranks, tell
     )
     state, checkpoint = workspace.state, workspace.checkpoint
@@ -114,7 +120,7 @@ def _run(
             gc.collect()  # Frees the GPU of the models.
             quantized_checkpoint.write_output(checkpoint, workspace.result, plan.group_size, ranks.device)
         ranks.wait_for_all()
-    if _native.verdict_of(worst := max(kl.values())) is _native.Verdict.badly_hurt:
+    if not settings.draft and _native.verdict_of(worst := max(figures.values())) is _native.Verdict.badly_hurt:
         raise Error(
             f"the model is badly hurt, with a held-out KL of {worst:.2f}, so it stays in {workspace.result} and is "
             f"not the output: delete {workspace.folder}, and {settings.remedy}"
@@ -134,7 +140,8 @@ def _run(
         window=plan.window,
         tokens_per_second=state.tokens / state.training_seconds,
         back_offs=state.back_offs,
-        held_out_kl=kl,
+        held_out_kl=None if settings.draft else figures,
+        held_out_tokens_a_round=figures if settings.draft else None,
         bytes=sum(path.stat().st_size for path in workspace.result.glob("*.safetensors")),
         seconds=workspace.seconds,
     )
@@ -147,6 +154,6 @@ def _train(train: Callable[[RunPlan], Outcome], plan: RunPlan, ranks: Ranks, tel
     except torch.OutOfMemoryError:
         if plan.recomputes or ranks.count > 1:  # The other processes could not follow.
             raise
-    tell("the activations do not fit the GPU, so training goes on from the last checkpoint and computes them twice")
+    tell("the activations do not fit the GPU, so training goes on from the last checkpoint and keeps fewer of them")
     gc.collect()
     return train(replace(plan, recomputes=True, rows=max(1, plan.rows // 4)))

@@ -34,8 +34,7 @@ class Schedule:
         by_tokens = min((step_tokens / TUNED_STEP_TOKENS) ** 0.5 * by_length, 1)
         rate = self._recipe.rate if self.settings.prunes else self._recipe.quantizing_rate
         peak: float = rate * by_tokens * (TUNED_WIDTH / self.hidden_size) ** 0.5 / 2**back_offs
-        decay = max(1 - progress, 1e-3) / (1 - self._recipe.cooling_starts)
-        return peak * min((steps_since_start + 1) / _WARM_UP_STEPS, 1, decay)
+        return peak * share_of_peak(progress, steps_since_start, self._recipe)
 
     def mask_moves(self, progress: float) -> bool:
         return self.settings.sparsity is not None and progress < self._recipe.mask_freezes
@@ -56,6 +55,12 @@ class Schedule:
     @property
     def _recipe(self) -> Recipe:
         return self.settings.recipe
+
+
+def share_of_peak(progress: float, steps_since_start: int, recipe: Recipe) -> float:
+    """The learning rate over its peak: it warms up, holds, and then decays linearly to 0."""
+    decay = max(1 - progress, 1e-3) / (1 - recipe.cooling_starts)
+    return min((steps_since_start + 1) / _WARM_UP_STEPS, 1, decay)
 
 
 def passes_in_a_step(present: int, pass_tokens: int, run_passes: float) -> int:

@@ -30,6 +30,8 @@ class Recipe:
     quantizing_rate: float = 3e-4
     """The same for a run that only quantizes. Its weights need to move no further than to the next level."""
     momentum: float = 0.9
+    head_rate: float = 2e-3
+    """The peak learning rate of a draft head of the `TUNED_WIDTH`, as AdamW would count it."""
     state_weight: float = 1.0
     """How much the error of the hidden states counts in the loss, beside the KL (SquareHead, arXiv 2310.06927)."""
     pruning_ends: float = 0.5
@@ -68,6 +70,8 @@ class Settings:
     """Whether the output's values are int4."""
     group_size: int | None = None
     """None is the largest that suits the model."""
+    draft: bool = False
+    """Whether the output is a draft head for the source, which then stays as it is."""
     start: Path | None = None
     """A pruned copy of the source to train, in place of the source itself."""
     minutes: float | None = None
@@ -84,6 +88,11 @@ class Settings:
             raise InvalidArgument("there are two budgets: give either --minutes or --tokens")
         if self.minutes is not None and not 0 < self.minutes < math.inf:
             raise InvalidArgument(f"--minutes is {self.minutes}: give a number above 0")
+        if self.draft and (self.prunes or self.quantizes):
+            raise InvalidArgument(
+                "--draft leaves the model as it is, so it takes no --sparsity, --values or --start: "
+                "shrink the model first, and then train a head for the result"
+            )
         if self.group_size is not None and not self.quantizes:
             raise InvalidArgument(f"--group-size is {self.group_size}, but nothing is quantized: give --values int4")
         if isinstance(self.sparsity, Pattern):
@@ -119,6 +128,7 @@ class Settings:
             "--sparsity": self.sparsity and str(self.sparsity),
             "--values": "int4" if self.quantizes else None,
             "--group-size": self.group_size,
+            "--draft": self.draft or None,
             "--window": self.window,
             "--seed": self.seed,
         }

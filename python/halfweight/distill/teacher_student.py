@@ -1,22 +1,17 @@
 """The teacher, which is the frozen source model, the student, which is being compressed, and the loss between them."""
 
-import contextlib
-import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import Shard
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from halfweight.distill import loading
-from halfweight.distill.anatomy import blocks_of, matrices_of
+from halfweight.distill.anatomy import matrices_of
+from halfweight.distill.held_out import means_by_kind
+from halfweight.distill.placement import Placement
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import RunPlan
 from halfweight.distill.settings import Settings
@@ -57,20 +52,18 @@ def _predict(model: PreTrainedModel, token_ids: Tensor) -> tuple[Tensor, Sequenc
 
 class TeacherStudent:
     def __init__(self, settings: Settings, plan: RunPlan, ranks: Ranks) -> None:
-        self._settings, self._ranks, self._compiles = settings, ranks, plan.compiles
+        self._settings, self._ranks = settings, ranks
+        self.placement = placement = Placement(ranks, plan.compiles)
         self._teacher = loading.load(settings.source, ranks.dtype)
         self.student = loading.load(settings.start or settings.source, ranks.dtype)
         for matrix in matrices_of(self.student):
             matrix.weight.requires_grad_()
         # The first block's input then needs a gradient as the others' do, so one compiled block serves for all.
         self.student.enable_input_require_grads()
-        self._place(self.student, recomputes=plan.recomputes)
-        self._place(self._teacher, recomputes=False)
-        self._mean_kl, self._state_error = self.compiled(_mean_kl), self.compiled(state_error)
+        placement.place(self.student, recomputes=plan.recomputes)
+        placement.place(self._teacher, recomputes=False)
+        self._mean_kl, self._state_error = placement.compiled(_mean_kl), placement.compiled(state_error)
         gc.collect()
-
-    def compiled(self, function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
-        return torch.compile(function, dynamic=dynamic) if self._compiles else function
 
     def learn(self, token_ids: Tensor, share: float) -> Tensor:
         """Returns the mean KL divergence, and adds this share of the loss's gradient to the student's matrices."""
@@ -86,20 +79,13 @@ class TeacherStudent:
     @torch.no_grad()
     def held_out_kl(self, documents: Sequence[Document], tokens_at_once: int) -> dict[str, float]:
         """For each kind of document, the mean KL divergence over the tokens that the teacher wrote."""
-        sums: dict[str, list[Tensor]] = {}
-        count = max(1, tokens_at_once // max(len(document.token_ids) for document in documents))
-        for first in range(0, len(documents), count):
-            batch = documents[first : first + count]
-            # Padding comes after a document, so it changes none of its logits.
-            padded = nn.utils.rnn.pad_sequence([torch.tensor(each.token_ids) for each in batch], batch_first=True)
-            with self._uncompiled():
-                logits = [
-                    m(padded.to(self._ranks.device), use_cache=False).logits for m in (self.student, self._teacher)
-                ]
-            for document, ours, theirs in zip(batch, *logits, strict=True):
-                scored = slice(document.first_scored - 1, len(document.token_ids) - 1)
-                sums.setdefault(document.kind, []).append(kl_divergence(ours[scored], theirs[scored]))
-        return {kind: torch.cat(parts).mean().item() for kind, parts in sums.items()}
+
+        def divergences(token_ids: Tensor) -> Iterable[Tensor]:
+            with self.placement.evaluating(self.student):
+                logits = [model(token_ids, use_cache=False).logits for model in (self.student, self._teacher)]
+            return map(kl_divergence, *logits)
+
+        return means_by_kind(documents, divergences, tokens_at_once, self._ranks.device)
 
     @torch.no_grad()
     def save(self, folder: Path, values_of: Callable[[Tensor], Tensor] = local) -> None:
@@ -126,26 +112,3 @@ class TeacherStudent:
         """Gives the student the matrices of a checkpoint."""
         for matrix, saved in zip(matrices_of(self.student), matrices_of(loading.load(folder)), strict=True):
             local(matrix.weight).copy_(shard_of(saved.weight.detach(), matrix.weight))
-
-    def _place(self, model: PreTrainedModel, *, recomputes: bool) -> None:
-        """Moves a model to its device, or shards it among those of all processes."""
-        blocks = blocks_of(model)
-        for block in blocks:  # They share their compiled code, so a deep model compiles as fast as a shallow one.
-            block.forward = self.compiled(block.forward)
-            if recomputes:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        if self._ranks.count == 1:
-            nn.Module.to(model, self._ranks.device)
-            return
-        mesh = init_device_mesh(self._ranks.device.type, (self._ranks.count,))
-        # A process holds all inputs of some outputs, and so whole groups (N:M or int4) and a part of every expert.
-        dimensions = {id(matrix.weight): matrix.output_dimension for matrix in matrices_of(model)}
-        for module in (*blocks, model):
-            fully_shard(module, mesh=mesh, shard_placement_fn=lambda weight: Shard(dimensions.get(id(weight), 0)))
-
-    @contextlib.contextmanager
-    def _uncompiled(self) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager") if self._compiles else contextlib.nullcontext():
-            yield
-        if isinstance(self.student, FSDPModule):
-            self.student.reshard()  # FSDP keeps the root's weights gathered for a backward pass, and none follows.

@@ -171,6 +171,10 @@ class TrainingData:
         self._epoch, self._order = -1, list[int]()
         self.held_out = [Document(**fields) for fields in json.loads((workspace.folder / _HELD_OUT).read_text())]
 
+    def token_counts(self, vocab_size: int) -> torch.Tensor:
+        """How often each token occurs in the text."""
+        return torch.stack([torch.bincount(rows.flatten(), minlength=vocab_size) for rows in self._files]).sum(0)
+
     def rows(self, first: int, count: int) -> torch.Tensor:
         """`count` rows from position `first` of the endless training sequence, in which each epoch is a new shuffle."""
         rows = []

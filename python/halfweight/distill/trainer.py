@@ -9,22 +9,18 @@ from typing import NamedTuple
 import torch
 
 from halfweight.base.progress import Progress
-from halfweight.distill import quantized_checkpoint
-from halfweight.distill.anatomy import matrices_of
+from halfweight.distill.compression import Compression
+from halfweight.distill.draft.training import HeadTraining
 from halfweight.distill.guard import DivergenceGuard
-from halfweight.distill.optimizer import LatentOptimizer
-from halfweight.distill.quantization import Grids
 from halfweight.distill.ranks import Ranks
 from halfweight.distill.resources import RunPlan
-from halfweight.distill.schedule import Schedule, advanced, passes_in_a_step
-from halfweight.distill.settings import Pattern, Settings
-from halfweight.distill.teacher_student import TeacherStudent
+from halfweight.distill.schedule import advanced, passes_in_a_step
+from halfweight.distill.settings import Settings
 from halfweight.distill.text import TrainingData
+from halfweight.distill.trainee import Trainee
 from halfweight.distill.workspace import Workspace
 from halfweight.errors import Error
 
-# The threshold of the mask and the grids of int4 are brought up to date this often.
-_STEPS_BETWEEN_FITS = 8
 _MOST_BACK_OFFS = 3
 _REPORTS = 10
 # Checkpoints take about a twentieth of the time, but are at least and at most this many seconds apart.
@@ -35,7 +31,8 @@ _CLOSING_SECONDS, _CLOSING_SECONDS_A_WEIGHT = 8, 6e-9
 
 
 class Outcome(NamedTuple):
-    held_out_kl: dict[str, float]
+    held_out: dict[str, float]
+    """What `Trainee.measure` gave at the end."""
     zeros: int
 
 
@@ -52,14 +49,11 @@ class Trainer:
     ) -> None:
         self._settings, self._workspace, self._plan, self._text, self._ranks = settings, workspace, plan, text, ranks
         self._show, self._tell = progress, tell
-        self.models = TeacherStudent(settings, plan, ranks)
-        pattern = settings.sparsity if isinstance(settings.sparsity, Pattern) else None
-        matrices = matrices_of(self.models.student)
-        self.optimizer = LatentOptimizer(
-            matrices, settings.recipe, pattern, ranks, self.models.compiled, plan.group_size
+        self._trainee: Trainee = (
+            HeadTraining(settings, workspace, plan, text, ranks)
+            if settings.draft
+            else Compression(settings, plan, text.held_out, ranks)
         )
-        self._weights = [matrix.weight for matrix in matrices]
-        self._schedule = Schedule(settings, plan.hidden_size, plan.first_sparsity)
         self.state = dataclasses.replace(workspace.state)
         self._checkpoint_interval = CHECKPOINT_SECONDS[0]
         self._passes = 1
@@ -67,11 +61,11 @@ class Trainer:
     def train(self) -> Outcome:
         """Runs to the end of the budget, and leaves the result as the workspace's checkpoint."""
         if self._workspace.checkpoint is not None:
-            self.models.restore(self._workspace.checkpoint)
-        while (kl := self._attempt()) is None:
+            self._trainee.restore(self._workspace.checkpoint)
+        while (figures := self._attempt()) is None:
             self._back_off()
         self._save()
-        return Outcome(kl, self.optimizer.zero_count())
+        return Outcome(figures, self._trainee.zero_count())
 
     def _attempt(self) -> dict[str, float] | None:
         """Trains from the last checkpoint to the end. None if it diverges."""
@@ -83,7 +77,7 @@ class Trainer:
             if guard.has_diverged:
                 return None
             state.usual_loss = guard.usual_loss
-            if self.optimizer.steps == 1:  # The first step is mostly compiling, so it does not make a checkpoint due.
+            if self._trainee.steps == 1:  # The first step is mostly compiling, so it does not make a checkpoint due.
                 saved = time.monotonic()
             self._show("Training", int(1000 * state.progress), 1000)
             (since_saved,) = self._ranks.mean([time.monotonic() - saved])
@@ -97,25 +91,11 @@ class Trainer:
         return self._report()
 
     def begin(self) -> None:
-        """Makes the first few zeros, unless the student has been trained already. If quantizing, rounds it."""
-        if self._settings.quantizes and (checkpoint := self._workspace.checkpoint):
-            quantized_checkpoint.restore_grids(checkpoint, self._weights, self._grids)
-        elif self._settings.quantizes:
-            self.optimizer.fit_grids()
-        if self.state.steps == 0 and self._schedule.mask_moves(0):
-            self.optimizer.aim_at(self._schedule.quantile(0))
-            self.optimizer.step(0)
-        elif self._settings.quantizes:
-            self.optimizer.step(0)
+        self._trainee.begin(self.state, self._workspace.checkpoint)
 
     @property
     def _sparsity(self) -> float:
-        """The sparsity that the schedule has reached, or 0 in a run that adds no zeros."""
-        return self._schedule.quantile(self.state.progress) if self._settings.sparsity else 0
-
-    @property
-    def _grids(self) -> list[Grids]:
-        return [self.optimizer.grids_of(weight) for weight in self._weights]
+        return self._trainee.sparsity(self.state.progress)
 
     def step(self) -> float:
         """Takes one optimizer step, and returns the mean KL divergence on its rows."""
@@ -123,18 +103,18 @@ class Trainer:
         kl, tokens = torch.zeros((), device=ranks.device), state.tokens
         for _ in range(self._passes):
             rows = self._text.rows(state.tokens // plan.window + ranks.rank * plan.rows, plan.rows)
-            kl += self.models.learn(rows.to(ranks.device), 1 / self._passes) / self._passes
+            kl += self._trainee.learn(rows.to(ranks.device), 1 / self._passes) / self._passes
             state.tokens += ranks.count * rows.numel()
-        self._update(state.tokens - tokens)
+        self._trainee.update(state, state.tokens - tokens)
         loss, seconds, elapsed = ranks.mean([kl.item(), time.monotonic() - began, self._workspace.seconds])
 
         if (budget := self._settings.seconds) is None:
             used, left = float(state.tokens - tokens), float((self._settings.tokens or 0) - state.tokens)
         else:
             # The first step mostly compiles kernels. Its time shortens the budget, but counts as no progress.
-            used, left = seconds if self.optimizer.steps > 1 else 0.0, self._deadline(budget) - elapsed
+            used, left = seconds if self._trainee.steps > 1 else 0.0, self._deadline(budget) - elapsed
         before, state.progress = state.progress, advanced(state.progress, used, left)
-        self._settle_mask(before)
+        self._trainee.advance(before, state.progress)
         state.steps += 1
         state.training_seconds += seconds
         if state.progress > before:
@@ -142,59 +122,30 @@ class Trainer:
             self._passes = passes_in_a_step(self._passes, pass_tokens, self._passes / (state.progress - before))
         return loss
 
-    def _update(self, step_tokens: int) -> None:
-        optimizer, schedule, progress = self.optimizer, self._schedule, self.state.progress
-        # A short run moves far in each step, so it needs a new threshold and new grids for each.
-        every = max(1, min(_STEPS_BETWEEN_FITS, int(self.state.steps / max(progress, 1e-9)) // 100))
-        if optimizer.steps >= 2 and optimizer.steps % every == 0:
-            if schedule.mask_moves(progress):
-                optimizer.aim_at(schedule.quantile(progress))
-            if schedule.grids_move(progress):
-                optimizer.fit_grids()
-        run_tokens = self._settings.tokens or self.state.tokens / max(progress, 1e-9)
-        rate = schedule.rate(
-            progress, optimizer.steps, step_tokens=step_tokens, run_tokens=run_tokens, back_offs=self.state.back_offs
-        )
-        optimizer.step(rate)
-
-    def _settle_mask(self, before: float) -> None:
-        """If the mask freezes at this step, first brings it to the target sparsity."""
-        if self._schedule.mask_moves(before) and not self._schedule.mask_moves(self.state.progress):
-            self.optimizer.aim_at(self._schedule.quantile(1))
-            self.optimizer.step(0)
-            self.optimizer.freeze_mask()
-
     def _deadline(self, budget: float) -> float:
         closing = _CLOSING_SECONDS + _CLOSING_SECONDS_A_WEIGHT * self._plan.trained_weights
         return max(budget - closing, 0.8 * budget)
 
     def _report(self) -> dict[str, float] | None:
-        """Prints a status line. Returns the held-out KL, or None if that is not finite."""
-        state, plan = self.state, self._plan
-        kl = self.models.held_out_kl(self._text.held_out, plan.rows * plan.window)
-        kl = dict(zip(kl, self._ranks.mean(list(kl.values())), strict=True))
-        zeros = f"{self.optimizer.zero_count() / plan.trained_weights:.1%} zeros, " if self._settings.prunes else ""
+        """Prints a status line. Returns the figures on the held-out text, or None if they are not finite."""
+        state, figures = self.state, self._trainee.measure()
+        figures = dict(zip(figures, self._ranks.mean(list(figures.values())), strict=True))
         left = state.training_seconds * (1 - state.progress) / max(state.progress, 1e-9)
         if (budget := self._settings.seconds) is not None and state.progress < 1:
             left = max(budget - self._workspace.seconds, 0)
-        figures = " and ".join(f"{value:.3f} on {kind}" for kind, value in kl.items())
+        status = self._trainee.status(" and ".join(f"{value:.3f} on {kind}" for kind, value in figures.items()))
         self._tell(
-            f"{state.progress:4.0%}: {zeros}held-out KL {figures}, "
+            f"{state.progress:4.0%}: {status}, "
             f"{state.tokens / state.training_seconds:,.0f} tokens/s, {int(left) // 60}:{int(left) % 60:02} left"
         )
-        return kl if all(map(math.isfinite, kl.values())) else None
+        return figures if all(map(math.isfinite, figures.values())) else None
 
     def _save(self) -> None:
         workspace, state, began = self._workspace, self.state, time.monotonic()
         if workspace.checkpoint is not None and workspace.state.steps == state.steps:
             return  # A finished run was resumed.
         state.checkpoint = f"checkpoint-{state.steps}"
-        folder = workspace.folder / state.checkpoint
-        if self._settings.quantizes:
-            self.models.save(folder, self.optimizer.storable_latent)
-            quantized_checkpoint.save_grids(folder, self._weights, self._grids, self._ranks)
-        else:
-            self.models.save(folder)
+        self._trainee.save(workspace.folder / state.checkpoint)
         workspace.state = dataclasses.replace(state)
         if self._ranks.is_first:
             workspace.save()
@@ -214,5 +165,4 @@ class Trainer:
             workspace.save()
         self._tell(f"training diverged, so it goes back to {workspace.state.progress:.0%} with half the rate")
         self.state = dataclasses.replace(workspace.state)
-        self.models.restore(workspace.checkpoint or settings.start or settings.source)
-        self.optimizer.reset()
+        self._trainee.restore(workspace.checkpoint)

@@ -47,6 +47,8 @@ class Workspace:
         self._started = started
         self.folder = self._out.with_name(self._out.name + ".distilling")
         self._record, self._new_record = self.folder / "run.json", self.folder / "run.json.new"
+        self.plain_source = self.folder / "source"
+        """Where a packed or quantized source is unpacked, so that transformers can run it."""
         self.state = State()
         self.resumed = False
 

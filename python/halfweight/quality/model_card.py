@@ -25,6 +25,11 @@ _USE_WHEN_QUANTIZED = (
     "This checkpoint has the format of compressed-tensors. vLLM reads that, and so does transformers if the "
     "`compressed-tensors` package is installed. To serve it with halfweight:"
 )
+_USE_OF_A_HEAD = (
+    "A head works only with the model that it was trained for, whose tokens it does not change. To serve both in vLLM:",
+    """```sh\nvllm serve SOURCE --speculative-config '{"method": "eagle3", "model": "THIS_HEAD", """
+    """"num_speculative_tokens": 5}'\n```""",
+)
 # The fields of the source's card that are copied to the new one.
 _INHERITED = ("license_name", "license_link", "language")
 
@@ -40,6 +45,7 @@ class Card:
     """Settings that are None are left out, and a path is shown only as "a local file"."""
     changes: Sequence[str] = ("pruned",)
     """Which of "pruned", "quantized" and "distilled" the model is, for its title and tags."""
+    is_draft_head: bool = False
 
     def write(self, out: Path, quality: Quality | None = None) -> None:
         """Writes the card whole, in place of any earlier one. Without figures, it says that there are none."""
@@ -62,7 +68,7 @@ class Card:
             license=origin.license,
             library_name="transformers",
             pipeline_tag="text-generation",
-            tags=[_TAG, *self.changes],
+            tags=[_TAG, *self.changes, *["eagle3"] * self.is_draft_head],
             **{name: inherited[name] for name in _INHERITED if _is_text(inherited.get(name))},
         )
         title = _escaped(base.rpartition("/")[2]) if base else "A language model"
@@ -70,18 +76,19 @@ class Card:
         settings = [(name, _shown(value)) for name, value in self.settings.items() if value is not None]
         sections = [
             f"---\n{metadata.to_yaml()}\n---",
-            f"# {title}, {changes}",
+            f"# {title}, {'its draft head' if self.is_draft_head else changes}",
             f"{_escaped(self.method)} It was made by `halfweight {self.command}`, version {_native.__version__}.",
             "## Source",
             _source_text(origin, base),
             "## Settings",
             _table(("Setting", "Value"), settings),
-            "## What it cost",
-            *_cost_text(measured),
-            "## Use",
-            _USE_WHEN_QUANTIZED if "quantized" in self.changes else _USE_WHEN_PRUNED,
-            "```sh\nhalfweight serve THIS_MODEL\n```",
         ]
+        if self.is_draft_head:
+            sections += ["## Use", *_USE_OF_A_HEAD]
+        else:
+            use = _USE_WHEN_QUANTIZED if "quantized" in self.changes else _USE_WHEN_PRUNED
+            sections += ["## What it cost", *_cost_text(measured)]
+            sections += ["## Use", use, "```sh\nhalfweight serve THIS_MODEL\n```"]
         return "\n\n".join(sections) + "\n"
 
 
