@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from checkpoints import VOCAB_SIZE, write_model
 from halfweight import AsyncLLM
 from serving import CHAT, COMPLETIONS, HI, events, server_thread, strict_json
+from translated import MESSAGES, RESPONSES, named_events
 
 many = settings(max_examples=int(os.environ.get("HALFWEIGHT_FUZZ_EXAMPLES", 300)))
 
@@ -53,6 +54,39 @@ VALID = [
 ]
 VALID = [(path, {"max_tokens": 2, **body} if path.startswith("/v1") else body) for path, body in VALID]
 
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}], "encrypted_content": "halfweight:Yg=="},
+    {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "c"},
+    {"type": "function_call_output", "call_id": "1", "output": "d"},
+]
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}
+CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "g"}]}
+FORMAT = {"format": {"type": "json_schema", "schema": SCHEMA}}
+USE = [
+    {"type": "thinking", "thinking": "", "signature": "b"},
+    {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+]
+DOCUMENT = {"type": "document", "title": "c", "source": {"type": "text", "data": "d"}}
+TURNS = [
+    {"role": "system", "content": "a", "clear_at": "never", "output_config": {"effort": "low"}},
+    {"role": "assistant", "content": USE},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [DOCUMENT], "is_error": True}]},
+]
+THINKING = {"thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"}, "chat_template_kwargs": {}}
+THINKING["context_management"] = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+FORCED = {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}}
+VALID += [
+    (RESPONSES, {"input": ITEMS, "tools": [NAMESPACE], "max_output_tokens": 2, "include": [], "stream": True}),
+    (RESPONSES, {"input": "a", "tools": [CUSTOM], "tool_choice": ALLOWED, "max_output_tokens": 2}),
+    (RESPONSES, {"instructions": "a", "text": FORMAT, "reasoning": {"effort": "low"}, "max_output_tokens": 2}),
+    (MESSAGES, {"messages": TURNS, "max_tokens": 2, "stop_sequences": ["a"], "stream": True, **THINKING}),
+    (MESSAGES, {"messages": HI, "system": [{"type": "text", "text": "a"}], "max_tokens": 2, "output_config": FORMAT}),
+    (f"{MESSAGES}/count_tokens", {"messages": HI, **FORCED}),
+]
+
 
 def places(value):
     """Each container within a value, with each of its keys or indices."""
@@ -85,9 +119,10 @@ def server(tiny_model, tmp_path_factory):
 def assert_answered(response):
     assert response.status in (200, 400, 404), response.body
     if response.headers["Content-Type"] == "text/event-stream":
-        assert not any("error" in event for event in events(response.body)), response.body
+        objects = named_events(response.body) if response.body.startswith(b"event:") else events(response.body)
+        assert all(event.get("code") == "context_length_exceeded" for event in objects if "error" in event), objects
     else:
-        assert ("error" in strict_json(response.body)) == (response.status != 200)
+        assert bool(strict_json(response.body).get("error")) == (response.status != 200)
 
 
 def test_the_requests_are_valid_to_begin_with(server):

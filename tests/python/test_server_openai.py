@@ -1,4 +1,4 @@
-"""The official client against a server process with the real model."""
+"""The official clients against a server process with the real model."""
 
 import json
 from typing import Literal
@@ -87,3 +87,20 @@ def test_models_and_errors(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(prompt="a", suffix="b", stream=True, **ASK)
     assert (refusal.value.param, refusal.value.type) == ("suffix", "invalid_request_error")
+
+
+def test_responses_and_messages_answer_as_chat_does(client):
+    anthropic = pytest.importorskip("anthropic")
+    expected = client.chat.completions.create(messages=QUESTION, max_completion_tokens=40, **ASK)
+    with client.responses.stream(input=QUESTION, max_output_tokens=40, **ASK) as stream:
+        response = stream.get_final_response()
+    with (
+        anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="sesame") as other,
+        other.messages.stream(model="smol", messages=QUESTION, max_tokens=40, extra_body={"temperature": 0}) as stream,
+    ):
+        message = stream.get_final_message()
+    assert response.output_text == message.content[0].text == expected.choices[0].message.content
+    assert response.usage.output_tokens == message.usage.output_tokens == expected.usage.completion_tokens
+    cached = message.usage.cache_read_input_tokens
+    assert response.usage.input_tokens == cached + message.usage.input_tokens == expected.usage.prompt_tokens
+    assert response.usage.input_tokens_details.cached_tokens == cached > 0

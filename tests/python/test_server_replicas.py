@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from halfweight import LLM, SamplingParams
-from serving import COMPLETIONS, PATIENCE, server_process, wait_until
+from serving import COMPLETIONS, HI, PATIENCE, server_process, wait_until
+from translated import MESSAGES, RESPONSES, named_events
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs ray[serve]")
 
@@ -65,6 +66,9 @@ def test_the_service_outlives_a_replica_and_stays_on_this_machine(tiny_model, tm
             assert server.post(COMPLETIONS, **BODY)["choices"][0]["text"] == expected.text
             assert server.request(COMPLETIONS, {**BODY, "suffix": "a"}).error["param"] == "suffix"
             assert server.request(COMPLETIONS, BODY, {"Host": "rebound.example"}).status == 403
+            message = {"messages": HI, "max_tokens": 2, "stream": True}
+            assert named_events(server.request(f"{MESSAGES}?beta=true", message).body)[-1]["type"] == "message_stop"
+            assert server.post(RESPONSES, input="Hi", max_output_tokens=2)["object"] == "response"
             assert {address.is_loopback for address in local_addresses(server)} == {True}
 
             victim, survivor = replicas(server)

@@ -60,16 +60,17 @@ class Access:
         """Refuses a request without a valid key. Returns the key's number if there are several keys."""
         if not self._keys:
             return None
-        scheme, _, given = exchange.headers.get("authorization", "").partition(" ")
-        digest = _digest(given.strip())
-        matches = [hmac.compare_digest(digest, key) for key in self._keys]
-        if not any(matches) or scheme.lower() != "bearer":
-            raise ApiError(
-                "the API key is missing or wrong: send the header `Authorization: Bearer KEY`",
-                status=401,
-                code="invalid_api_key",
-            )
-        return matches.index(True) if len(matches) > 1 else None
+        scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both headers, with a key for another server in one of them.
+        for given in (token if scheme.lower() == "bearer" else "", exchange.headers.get("x-api-key", "")):
+            digest = _digest(given.strip())
+            if any(matches := [hmac.compare_digest(digest, key) for key in self._keys]):
+                return matches.index(True) if len(matches) > 1 else None
+        raise ApiError(
+            "the API key is missing or wrong: send the header `Authorization: Bearer KEY` or `x-api-key: KEY`",
+            status=401,
+            code="invalid_api_key",
+        )
 
     def _check_host(self, header: str) -> None:
         host = re.sub(r":\d*$", "", header).strip("[]").lower()

@@ -22,11 +22,14 @@ from halfweight.server.fields import Fields
 from halfweight.server.job import Job
 from halfweight.server.json_pieces import pieces
 from halfweight.server.model import ServedModel
-from halfweight.server.response_builder import ResponseBuilder
+from halfweight.server.plan import Builder, Plan
 from halfweight.server.response_writer import ResponseWriter
 from halfweight.server.settings import Settings
 from halfweight.server.sharing import Admission, Budget, LoopIterations, Readers, TimeSlice
 from halfweight.server.tokens import detokenize, tokenize
+from halfweight.server.translation.block_builder import BlockBuilder
+from halfweight.server.translation.messages_request import count_message_tokens, read_message
+from halfweight.server.translation.responses_request import count_response_tokens, read_response
 
 T = TypeVar("T")
 _Reader = Callable[[Fields, ServedModel], T]
@@ -34,6 +37,14 @@ _Reader = Callable[[Fields, ServedModel], T]
 _log = logging.getLogger("halfweight.server")
 
 _CARD = "/v1/models/"
+
+
+def _plan_completion(fields: Fields, model: ServedModel) -> Plan:
+    return Plan(read_completion(fields, model), CompletionResponseBuilder)
+
+
+def _plan_chat(fields: Fields, model: ServedModel) -> Plan:
+    return Plan(read_chat(fields, model), ChatResponseBuilder)
 
 
 class Api:
@@ -56,8 +67,12 @@ class Api:
             "/metrics": ("GET", self._scrape),
             "/v1/models": ("GET", self._models),
             _CARD: ("GET", self._models),
-            "/v1/completions": ("POST", functools.partial(self._generate, read_completion, CompletionResponseBuilder)),
-            "/v1/chat/completions": ("POST", functools.partial(self._generate, read_chat, ChatResponseBuilder)),
+            "/v1/completions": ("POST", functools.partial(self._generate, _plan_completion)),
+            "/v1/chat/completions": ("POST", functools.partial(self._generate, _plan_chat)),
+            "/v1/responses": ("POST", functools.partial(self._generate, read_response)),
+            "/v1/responses/input_tokens": ("POST", functools.partial(self._convert, count_response_tokens)),
+            "/v1/messages": ("POST", functools.partial(self._generate, read_message)),
+            "/v1/messages/count_tokens": ("POST", functools.partial(self._convert, count_message_tokens)),
             "/tokenize": ("POST", functools.partial(self._convert, tokenize)),
             "/detokenize": ("POST", functools.partial(self._convert, detokenize)),
         }
@@ -137,7 +152,7 @@ class Api:
         def work() -> T:
             return read(Fields(parse_json(body)), self._model)
 
-        is_tiny = len(body) <= limits.TINY_BODY_BYTES and read is read_completion  # A chat's template may be slow.
+        is_tiny = len(body) <= limits.TINY_BODY_BYTES and read is _plan_completion  # A chat's template may be slow.
         if is_tiny and not self._parsing_slice.is_over():
             return work(), take_slots
         return await self._readers.run(work, len(body), client), take_slots
@@ -147,13 +162,11 @@ class Api:
             answer, _ = await self._read(convert, response.exchange, client, held)
             await response.send_json(pieces(answer))
 
-    async def _generate(
-        self, read: _Reader[Job], builder_type: type[ResponseBuilder], response: ResponseWriter, client: int | None
-    ) -> None:
+    async def _generate(self, read: _Reader[Plan], response: ResponseWriter, client: int | None) -> None:
         arrival = time.monotonic()
         self._llm.check_health()
         with contextlib.ExitStack() as held:
-            job, take_slots = await self._read(read, response.exchange, client, held)
+            (job, new_builder), take_slots = await self._read(read, response.exchange, client, held)
             if job.choices > self._queue.size:
                 raise ApiError(f"{job.choices} completions would never fit the queue: ask for {self._queue.size}", "n")
             take_slots(job.choices - 1)
@@ -170,7 +183,10 @@ class Api:
                 held.callback(stopwatch.stop)
                 meter = _OutputMeter(job, stream, take_tokens)
                 held.callback(meter.stop)
-                builder = builder_type(job, stream.results, self._model)
+                builder = new_builder(job, stream.results, self._model)
+                if job.stream and isinstance(builder, BlockBuilder):
+                    response.failure_events = builder.failure
+                    held.callback(asyncio.create_task(response.keep_alive(builder.keep_alive)).cancel)
                 await self._follow(job, stream, builder, response, stopwatch)
                 if meter.refusal:
                     raise meter.refusal
@@ -180,7 +196,7 @@ class Api:
         self,
         job: Job,
         stream: AsyncStream,
-        builder: ResponseBuilder,
+        builder: Builder,
         response: ResponseWriter,
         stopwatch: metrics.Stopwatch,
     ) -> None:
@@ -189,7 +205,9 @@ class Api:
             await response.start_stream()
             if opening := builder.opening():
                 await response.exchange.write(opening)
+        response.is_idle = True
         async for delta in stream:
+            response.is_idle = False
             stopwatch.note(delta)
             if delta.finish_reason == "error":
                 kind = InvalidArgument if delta.is_invalid_argument else EngineDeadError if self._llm.errored else Error
@@ -198,6 +216,8 @@ class Api:
                 await response.time_slice.wait_for_next()
             if job.stream and (chunk := builder.chunk(delta)):
                 await (response.exchange.write(chunk) if isinstance(chunk, bytes) else response.write(chunk))
+            response.is_idle = True
+        response.is_idle = False
 
 
 class _OutputMeter:

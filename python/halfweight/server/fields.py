@@ -1,9 +1,10 @@
 """Validates a request's JSON field by field, and stops at the first fault, so a huge bad body costs little."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
+from halfweight.server import limits
 from halfweight.server.errors import ApiError
 
 T = TypeVar("T")
@@ -48,6 +49,10 @@ class Fields:
     def has(self, name: str) -> bool:
         return name in self._left
 
+    def given(self, name: str) -> Any:
+        """A field's value, whether or not it has been taken. This does not take it."""
+        return self._given.get(name)
+
     def any(self, name: str) -> Any:
         return self._left.pop(name, None)
 
@@ -79,11 +84,23 @@ class Fields:
             self.refuse(name, f"give an integer from {least} to {most}")
         return value
 
+    def choice(self, name: str, options: Sequence[str], default: str | None = None) -> str:
+        """One of `options`. Without a default, the field is needed."""
+        value: str = default if (given := self.any(name)) is None else given
+        if value not in options:
+            self.refuse(name, f"choose one of {', '.join(options)}")
+        return value
+
     def items(self, name: str, most: int) -> list[Any]:
         items: list[Any] = self.get(name, list, [])
         if len(items) > most:
             self.refuse(name, f"give at most {most:,} items, not {len(items):,}")
         return items
+
+    def objects(self, name: str, most: int = limits.JSON_NODES) -> Iterator["Fields"]:
+        """The fields of each object in a list. An absent list counts as empty."""
+        path = self.path_of(name)
+        return (Fields(item, f"{path}[{number}]") for number, item in enumerate(self.items(name, most)))
 
     def inner(self, name: str) -> "Fields":
         """The fields of a nested object. An absent object counts as empty."""

@@ -9,7 +9,7 @@ from halfweight.chat import ChatPrompt
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.server import limits
 from halfweight.server.body import parse_json
-from halfweight.server.errors import ApiError
+from halfweight.server.errors import ApiError, ContextExceededError
 from halfweight.server.fields import Fields
 from halfweight.server.model import ServedModel
 from halfweight.vocabulary.long_text import LengthLimit, PromptTooLong
@@ -123,11 +123,11 @@ class Job:
 
     def _refuse_length(self, length: str, param: str) -> NoReturn:
         # Clients recognize OpenAI's opening words here, and react by shortening their history.
-        raise ApiError(
+        raise ContextExceededError(
             f"This model's maximum context length is {self.context} tokens, but the prompt has {length} and the output "
             f"needs {self.output_room}: shorten the prompt or lower max_tokens",
             param,
-            code="context_length_exceeded",
+            length,
         )
 
 
@@ -221,14 +221,14 @@ def _structured_outputs(fields: Fields) -> StructuredOutputsParams | None:
     asked = [*_constraints(fields, "guided_"), *_constraints(inner, "")]
     inner.refuse_rest(unsupported=dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), False))
 
-    response_format = fields.inner("response_format")
+    response_format, label = fields.inner("response_format"), fields.path_of("response_format")
     match response_format.get("type", str, "text"):
         case "json_schema":
             described = response_format.inner("json_schema")
             schema, strict = described.need("schema", dict), described.get("strict", bool, False)
-            asked.append(StructuredOutputsParams(json=schema, strict=strict, label="response_format"))
+            asked.append(StructuredOutputsParams(json=schema, strict=strict, label=label))
         case "json_object":
-            asked.append(StructuredOutputsParams(json_object=True, label="response_format"))
+            asked.append(StructuredOutputsParams(json_object=True, label=label))
         case other if other != "text":
             response_format.refuse("type", "choose text, json_object or json_schema")
     response_format.refuse_rest()

@@ -30,7 +30,7 @@ TOP_LOGPROBS = 20
 LOGPROBS = 4_000_000
 """The most log-probabilities in a response, counted as if it ran to its full length."""
 MESSAGES = 10_000
-TOOLS = 512
+TOOLS = 2048
 
 SMALL_BODY_BYTES = 64 << 10
 SMALL_TOKENS = 1 << 16
@@ -42,6 +42,8 @@ TINY_BODY_BYTES = 1 << 10
 
 COUNT_SECONDS = 1.0
 """How often a request's output is counted against `ALL_TOKENS`."""
+KEEP_ALIVE_SECONDS = 15.0
+"""How often a silent stream of the Responses or the Messages API gets an event. Agents give up on a long silence."""
 BODY_SECONDS = 60.0
 """How long a body may take to arrive."""
 STALL_SECONDS = 30.0

@@ -155,7 +155,7 @@ class Listener:
             deadline.cancel()
         if self._draining:  # A connection that was already open can still bring requests.
             refusal = ApiError.shutting_down()
-            return web.json_response(refusal.body(), status=refusal.status, headers={"Connection": "close"})
+            return web.json_response(refusal.body(request.path), status=refusal.status, headers={"Connection": "close"})
         exchange = _Exchange(request)
         self._active += 1
         self._idle.clear()

@@ -1,8 +1,11 @@
 """Sends a response, sharing the event loop with other responses, and no faster than its client reads."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from halfweight.server.errors import ApiError
+from halfweight.server import limits
+from halfweight.server.errors import ApiError, StreamedError
 from halfweight.server.exchange import Exchange
 from halfweight.server.json_pieces import to_json
 from halfweight.server.response_builder import DONE
@@ -14,12 +17,20 @@ _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cac
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
+def _error_then_done(error: ApiError) -> str:
+    return f"data: {to_json({'error': error.as_openai()})}\n\n{DONE}"
+
+
 class ResponseWriter:
     """Writes one exchange's response, adds the common headers, and reports the status to `count`."""
 
     def __init__(self, exchange: Exchange, time_slice: TimeSlice, count: Callable[[int], None]) -> None:
         self.exchange, self.time_slice, self._count = exchange, time_slice, count
         self.headers = {"X-Content-Type-Options": "nosniff"}
+        self.failure_events: Callable[[ApiError], str] = _error_then_done
+        """Makes the end of a stream that fails after it began."""
+        self.is_idle = False
+        """Whether a stream is between two events, with nothing that waits for the client."""
         self._started = False
 
     async def send(self, body: bytes, status: int = 200, content_type: str = _JSON) -> None:
@@ -48,13 +59,23 @@ class ResponseWriter:
             if len(data) < _WRITE_BYTES:
                 break
 
+    async def keep_alive(self, next_event: Callable[[], bytes]) -> None:
+        """Offers `next_event` a turn now and then while the stream is idle. It runs until it is cancelled."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
+                if self.is_idle and (event := next_event()):
+                    await self.exchange.write(event)
+
     async def fail(self, error: ApiError) -> None:
-        text = to_json(error.body())
         if self._started:
-            await self.exchange.write(f"data: {text}\n\n{DONE}".encode())
+            await self.exchange.write(self.failure_events(error).encode())
+        elif isinstance(error, StreamedError):
+            await self.start_stream()
+            await self.exchange.write(error.events.encode())
         else:
             self.headers |= _ERROR_HEADERS.get(error.status, {})
-            await self.send(text.encode(), error.status)
+            await self.send(to_json(error.body(self.exchange.path)).encode(), error.status)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self._started = True
