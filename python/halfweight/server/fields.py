@@ -86,10 +86,10 @@ class Fields:
 
     def choice(self, name: str, options: Sequence[str], default: str | None = None) -> str:
         """One of `options`. Without a default, the field is needed."""
-        value: str = default if (given := self.any(name)) is None else given
+        value = default if (given := self.any(name)) is None else given
         if value not in options:
             self.refuse(name, f"choose one of {', '.join(options)}")
-        return value
+        return str(value)
 
     def items(self, name: str, most: int) -> list[Any]:
         items: list[Any] = self.get(name, list, [])

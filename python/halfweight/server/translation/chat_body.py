@@ -107,7 +107,7 @@ class ChatBody:
             tool.refuse("name", "give each tool a name of its own")
         if "direct" not in tool.get("allowed_callers", list, ["direct"]):
             tool.refuse("allowed_callers", "halfweight runs no code that could call a tool, so allow direct calls")
-        function = {
+        function: dict[str, Any] = {
             "name": name,
             "description": "\n\n".join(filter(None, descriptions)) or None,
             "parameters": parameters,
