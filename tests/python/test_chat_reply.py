@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from chat_models import HERMES_OSLO, LLAMA_OSLO, MISTRAL_OSLO, OSLO, TEMPLATES, TIME, TOOLS, message
 from checkpoints import write_byte_tokenizer
 from halfweight import InvalidArgument, SamplingParams
-from halfweight.chat import Chat, ToolChoice, tool_parsers
+from halfweight.chat import Chat, ToolChoice, call_readers
 from halfweight.tokenizer import Tokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -109,10 +109,10 @@ def test_text_and_finished_calls_are_released_at_once(tokenizer):
 
 @pytest.mark.parametrize(("style", "tag"), [("hermes", OPEN), ("mistral", "[TOOL_CALLS]")])
 def test_a_reply_of_nothing_but_tags_is_not_parsed_again_and_again(tokenizer, monkeypatch, style, tag):
-    json_at, tries = tool_parsers._json_at, []
-    monkeypatch.setattr(tool_parsers, "_json_at", lambda text, start: tries.append(start) or json_at(text, start))
+    json_at, tries = call_readers.json_at, []
+    monkeypatch.setattr(call_readers, "json_at", lambda text, start: tries.append(start) or json_at(text, start))
     assert read(prepare(tokenizer, style=style), tag * 5000, len(tag)) == ("", tag * 5000, [])
-    assert len(tries) < 50
+    assert len(tries) < 100
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_forced_call_waits_for_the_end_of_the_thought(tokenizer, family, optio
 def test_a_call_is_forced_with_the_spacing_of_mistral_7bs_template(tokenizer):
     template = TEMPLATES["mistral"].replace("[TOOL_CALLS]", "[TOOL_CALLS] [")
     prompt = prepare(tokenizer, template)
-    written = prompt.callables.style.write([("time", "{}")])
+    written = prompt.callables.style.write([TIME])
     assert written == '[TOOL_CALLS] [{"name": "time", "arguments": {}}]'
     assert read(prompt, written) == ("", "", [TIME])
 

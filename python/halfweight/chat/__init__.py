@@ -4,9 +4,10 @@
 reasoning that a model writes before its answer, between tags such as <think> and </think>.
 """
 
+from halfweight.chat.call_readers import Call
 from halfweight.chat.messages import BadField
-from halfweight.chat.prompt import Chat, ChatPrompt, check_parsers
+from halfweight.chat.preparation import Chat, check_parsers
+from halfweight.chat.prompt import ChatPrompt
 from halfweight.chat.tool_choice import ToolChoice
-from halfweight.chat.tool_parsers import Call
 
 __all__ = ["BadField", "Call", "Chat", "ChatPrompt", "ToolChoice", "check_parsers"]

@@ -1,6 +1,7 @@
 """Checks a conversation in OpenAI's form, and puts it into the one form that templates expect."""
 
 import json
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,11 @@ Message = Mapping[str, Any]
 JSON = json.JSONDecoder(strict=False)
 """A JSON decoder that accepts the raw line breaks that models write in strings."""
 
+THOUGHT_MARKS = tuple(f"{secrets.randbits(64):020}" for _ in range(2))
+"""These stand around a thought that was given as a part of a message's content, until the model's tags replace them."""
+
+_ONLY_TEXT = "halfweight reads only text parts, also for a model that can see images"
+_MEDIA_KEYS = ("image_url", "image", "images", "input_audio", "audio_url", "video_url")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 """For each type of part that is text, the key of its text."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -92,9 +98,12 @@ def _read_message(given: object, path: str) -> dict[str, Any]:
     fields = as_object(given, path, 'that is not a message, so give {"role": ..., "content": ...}')
     message = {key: value for key, value in fields.items() if value is not None}
     role = string_in(message, "role", path)
+    _refuse_media(message, path)
     if role == "assistant":
         message["content"] = message.get("content") or message.get("refusal") or ""
     message["content"] = _read_content(message.get("content"), f"{path}.content")
+    if THOUGHT_MARKS[0] in message["content"] and role not in ("system", "developer", "assistant"):
+        raise BadField(f"{path}.role", role, "only the system's and the assistant's messages can have thinking parts")
     for key in ("name", "tool_call_id"):
         if key in message:
             string_in(message, key, path)
@@ -121,7 +130,16 @@ def _read_content(content: object, path: str) -> str:
     if not isinstance(content, list | tuple):
         problem = "the message has no content, so " if content is None else ""
         raise BadField(path, content, f"{problem}give a string or a list of text parts")
-    return "\n".join([_read_part(part, f"{path}[{number}]") for number, part in enumerate(content)])
+    text = "\n".join([_read_part(part, f"{path}[{number}]") for number, part in enumerate(content)])
+    opening, closing = THOUGHT_MARKS
+    return text.replace(f"\n{opening}", opening).replace(f"{closing}\n", closing)
+
+
+def _refuse_media(fields: Mapping[str, Any], path: str) -> None:
+    """Some clients send an image without a type, or beside the content."""
+    for key in _MEDIA_KEYS:
+        if fields.get(key) is not None and fields[key] != []:
+            raise BadField(f"{path}.{key}", "given", _ONLY_TEXT)
 
 
 def _read_part(given: object, path: str) -> str:
@@ -129,8 +147,11 @@ def _read_part(given: object, path: str) -> str:
         return given
     part = as_object(given, path)
     kind = part.get("type") or "text"
+    if kind == "thinking":  # Mistral's form, also in the system message that it recommends for its reasoning models.
+        return string_in(part, kind, path).join(THOUGHT_MARKS)
     if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-        raise BadField(f"{path}.type", kind, "halfweight reads only text parts, also for a model that can see images")
+        raise BadField(f"{path}.type", kind, _ONLY_TEXT)
+    _refuse_media(part, path)
     return string_in(part, _TEXT_PARTS[kind], path)
 
 

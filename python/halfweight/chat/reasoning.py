@@ -3,36 +3,62 @@
 import enum
 from dataclasses import dataclass, replace
 
+from halfweight.chat.signs import Signs, has, has_either
 from halfweight.chat.tool_parsers import unfinished_tag
 
 
 @dataclass(frozen=True)
 class ThoughtStyle:
+    names: tuple[str, ...]
+    """The values of `--reasoning-parser`, as in vLLM."""
     opening: str
     closing: str
+    is_in: Signs
+    """Whether a template's source shows that the model has this style."""
     always: bool = False
     """Whether a reply starts with a thought even if neither it nor the prompt has the opening tag."""
+    around_answer: tuple[str, str] | None = None
+    """The tags that the model puts around its answer."""
+    switch: str = "enable_thinking"
+    """The template's variable that turns thinking on."""
+    stays_in_content: bool = False
+    """Whether a template expects past thoughts in the content, unless it reads a field for them."""
 
 
-THINK = ThoughtStyle("<think>", "</think>")
-_STYLES = {
-    "qwen3": THINK,
-    "deepseek_r1": replace(THINK, always=True),
-    "deepseek_v3": THINK,
-    "glm45": THINK,
-    "mistral": ThoughtStyle("[THINK]", "[/THINK]"),
-    "seed_oss": ThoughtStyle("<seed:think>", "</seed:think>"),
-}
-"""The styles under vLLM's names for its reasoning parsers. "auto" takes the first whose tags the template has."""
+def _tagged(names: tuple[str, ...], opening: str, closing: str) -> ThoughtStyle:
+    return ThoughtStyle(names, opening, closing, is_in=has_either(opening, closing))
 
-REASONING_PARSERS = ("auto", "none", *_STYLES)
-THOUGHT_TAGS = tuple(tag for style in _STYLES.values() for tag in (style.opening, style.closing))
+
+THINK = _tagged(("qwen3", "deepseek_v3", "glm45", "olmo3"), "<think>", "</think>")
+_GRANITE = replace(
+    THINK,
+    names=("granite",),
+    is_in=has("<think>", "<response>", "<|start_of_role|>"),
+    around_answer=("<response>", "</response>"),
+    switch="thinking",
+)
+_STYLES = (
+    replace(_tagged(("granite",), "Here is my thought process:", "Here is my response:"), switch="thinking"),
+    _GRANITE,
+    THINK,
+    replace(THINK, names=("deepseek_r1",), always=True),
+    replace(THINK, names=(), is_in=has("Your name is Phi, an AI math expert")),  # Phi-4-mini-reasoning.
+    replace(_tagged(("mistral",), "[THINK]", "[/THINK]"), stays_in_content=True),
+    _tagged(("seed_oss",), "<seed:think>", "</seed:think>"),
+)
+"""A template's style is the first of these that matches it."""
+ANALYSIS = _tagged(("openai_gptoss",), "<|channel|>analysis<|message|>", "<|end|>")
+"""Harmony's thought, which is a message on the channel "analysis"."""
+
+REASONING_PARSERS = ("auto", "none", *dict.fromkeys(n for style in (THINK, *_STYLES, ANALYSIS) for n in style.names))
+THOUGHT_TAGS = tuple(tag for style in _STYLES for tag in (style.opening, style.closing))
 
 
 def find_thought_style(name: str, source: str) -> ThoughtStyle | None:
-    if name != "auto":
-        return _STYLES.get(name)
-    return next((style for style in _STYLES.values() if style.opening in source or style.closing in source), None)
+    """The style of that name, or with "auto" the one that the template shows. "none" gives None."""
+    named = [style for style in _STYLES if name in style.names]
+    candidates = _STYLES if name == "auto" else named
+    return next((style for style in candidates if style.is_in(source)), named[0] if named else None)
 
 
 class Start(enum.Enum):
@@ -77,7 +103,7 @@ class ThoughtSplitter:
         if tag.startswith(rest) and not last:
             self._held = text
             return "", ""
-        self._step = self._thought if self._opened else self._answer
+        self._step = self._thought if self._opened else self._answer_opening
         return self._step(text, last)
 
     def _thought(self, text: str, last: bool) -> tuple[str, str]:
@@ -89,10 +115,34 @@ class ThoughtSplitter:
         self._step = self._answer if self._verbatim else self._gap
         return thought + (tag if self._verbatim else ""), self._step(rest, last)[1]
 
-    def _gap(self, text: str, _last: bool) -> tuple[str, str]:
+    def _gap(self, text: str, last: bool) -> tuple[str, str]:
         if answer := text.lstrip():
-            self._step = self._answer
-        return "", answer
+            self._step = self._answer_opening
+            return self._step(answer, last)
+        return "", ""
+
+    def _answer_opening(self, text: str, last: bool) -> tuple[str, str]:
+        """Drops the tag before the answer, if the style has one and the model wrote it."""
+        self._step = self._answer
+        if self._style.around_answer and not self._verbatim:
+            tag, rest = self._style.around_answer[0], text.lstrip()
+            if rest.startswith(tag):
+                self._step, text = self._enclosed_answer, rest[len(tag) :]
+            elif tag.startswith(rest) and not last:
+                self._step, self._held = self._answer_opening, text
+                return "", ""
+        return self._step(text, last)
+
+    def _enclosed_answer(self, text: str, last: bool) -> tuple[str, str]:
+        """Drops the tag after the answer if the reply ends with it."""
+        assert self._style.around_answer
+        tag, trimmed = self._style.around_answer[1], text.rstrip()
+        if trimmed.endswith(tag):
+            certain = len(trimmed) - len(tag)
+        else:
+            certain = len(text) - (0 if last else unfinished_tag(text, tag))
+        self._held = text[certain:]
+        return "", text[:certain]
 
     def _answer(self, text: str, _last: bool) -> tuple[str, str]:
         return "", text

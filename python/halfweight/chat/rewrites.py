@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from halfweight.chat.argument_syntax import to_json
 from halfweight.chat.messages import Conversation
-from halfweight.chat.tool_styles import RESULT_TAGS, ToolStyle, to_json
+from halfweight.chat.tool_styles import RESULT_TAGS, ToolStyle
 
 _Message = dict[str, Any]
 
@@ -74,7 +75,7 @@ def tools_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
         "You can call these tools:",
         "\n".join(map(to_json, conversation.tools)),
         "To call one, reply in this form:",
-        dialect.style.write([("the tool's name", '{"a parameter": "its value"}')]),
+        dialect.style.write([("the tool's name", {"a parameter": "its value"})]),
     )
     if not dialect.is_native:  # The model will imitate its past calls, so they must look as it is told to write them.
         conversation = results_as_text(calls_as_text(conversation, dialect), dialect)
@@ -124,7 +125,7 @@ def calls_as_text(conversation: Conversation, dialect: Dialect) -> Conversation:
     def rewritten(message: _Message) -> _Message:
         message = dict(message)
         functions = (call["function"] for call in message.pop("tool_calls"))
-        calls = dialect.style.write((function["name"], to_json(function["arguments"])) for function in functions)
+        calls = dialect.style.write((function["name"], function["arguments"]) for function in functions)
         return {**message, "content": _joined(message["content"], calls)}
 
     return replace(conversation, messages=[rewritten(m) if "tool_calls" in m else m for m in conversation.messages])

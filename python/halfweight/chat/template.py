@@ -7,8 +7,8 @@ from typing import Any
 
 from halfweight.chat import sandbox
 from halfweight.chat.control_tokens import ControlTokens, Escaper
-from halfweight.chat.messages import Conversation, as_list, read_messages
-from halfweight.chat.reasoning import THOUGHT_TAGS
+from halfweight.chat.messages import THOUGHT_MARKS, Conversation, as_list, read_messages
+from halfweight.chat.reasoning import THOUGHT_TAGS, find_thought_style
 from halfweight.chat.tool_styles import TOOL_TAGS
 from halfweight.errors import InvalidArgument
 from halfweight.vocabulary.interface import Vocabulary
@@ -38,7 +38,7 @@ class Template:
         self, messages: object, tools: object, variables: Mapping[str, object]
     ) -> tuple[Conversation, dict[str, Any]]:
         """Checks and copies the inputs, escaping control tokens everywhere but in the assistant's content."""
-        escaper = Escaper(self._control_tokens.marks)
+        escaper = self.escaper()
         knows_developer = "'developer'" in self.source or '"developer"' in self.source
         copies = []
         for message in read_messages(messages):
@@ -46,8 +46,13 @@ class Template:
                 message["role"] = "system"
             content = str.__str__(message["content"])  # A template must not reach a subclass's methods.
             copies.append(escaper.copy(message | {"content": ""}))
-            copies[-1]["content"] = content if message["role"] == "assistant" else escaper.marked(content)
+            copies[-1]["content"] = self._with_thought_tags(
+                content if message["role"] == "assistant" else escaper.marked(content)
+            )
         return Conversation(copies, escaper.copy(as_list(tools, "tools")) or None), escaper.copy(variables)
+
+    def escaper(self) -> Escaper:
+        return Escaper(self._control_tokens.marks)
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         """With the variable `continue_final_message`, the text stops where the last message's content does."""
@@ -70,6 +75,14 @@ class Template:
     def encode(self, rendered: str, limit: LengthLimit | None = None) -> tuple[list[int], bool]:
         """The tokens, and whether they are those of the whole text."""
         return encode_within(checked_unicode(rendered), self._control_tokens.encode, limit)
+
+    def _with_thought_tags(self, content: str) -> str:
+        opening, closing = THOUGHT_MARKS
+        if opening not in content:
+            return content
+        if (style := find_thought_style("auto", self.source)) is None:
+            raise InvalidArgument("a message has a thinking part, but the chat template has no tags for one: send text")
+        return content.replace(opening, style.opening).replace(closing, style.closing)
 
     def _render(self, variables: Mapping[str, object]) -> str:
         try:

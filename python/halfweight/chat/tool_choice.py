@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from halfweight import grammar
+from halfweight.chat.argument_syntax import JSON_ARGUMENTS
+from halfweight.chat.call_readers import Functions
 from halfweight.chat.messages import BadField, as_object, string_in
 from halfweight.chat.tool_styles import ToolStyle
 from halfweight.sampling_params import StructuredOutputsParams
-
-# Models are trained on this spacing, and with free spacing one can write blanks for ever.
-_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +32,20 @@ class CallableTools:
 
     choice: ToolChoice
     style: ToolStyle
-    functions: Mapping[str, Mapping[str, Any]]
-    """The functions that may be called, by name."""
+    functions: Functions
+
+    def lark(self) -> str:
+        """Lark rules, of which `calls` matches the calls that a reply may make."""
+        return self.style.lark(self.functions, several=self.choice.several)
 
     def constraint(self, answer: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         """The grammar for the reply: a tool call, or, unless one is required, the structured `answer` instead."""
         if not self.choice.required and answer is None:
             return None
-        arguments = {name: _arguments_lark(name, function) for name, function in self.functions.items()}
-        rules = self.style.lark(arguments, several=self.choice.several)
+        rules = self.lark()
         if self.choice.required or answer is None:
             return StructuredOutputsParams(grammar=f"start: calls\n{rules}", label="tools")
-        lark = grammar.json_schema({**_answer_schema(answer), **_SPACING}, strict=answer.strict, label=answer.label)
+        lark = JSON_ARGUMENTS.value_lark(_answer_schema(answer), strict=answer.strict, label=answer.label)
         return StructuredOutputsParams(grammar=f"start: calls | answer\nanswer: {lark}\n{rules}", label="tools")
 
 
@@ -72,12 +72,6 @@ def read_functions(tools: Sequence[Any], choice: ToolChoice) -> dict[str, Mappin
     if choice.required and not names:
         raise BadField("tool_choice", "required", "give tools as well")
     return {name: functions[name] for name in names}
-
-
-def _arguments_lark(name: str, function: Mapping[str, Any]) -> str:
-    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False}), **_SPACING}
-    label = f"the parameters of the tool {name!r:.80}"
-    return grammar.json_schema(schema, strict=function.get("strict") is True, label=label)
 
 
 def _answer_schema(answer: StructuredOutputsParams) -> Mapping[str, Any]:

@@ -1,14 +1,17 @@
-"""How each family of models writes tool calls. A style is one entry of `_STYLES`, with a parser."""
+"""How each family of models writes tool calls. A style is one entry of `_STYLES`."""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from halfweight import grammar
-from halfweight.chat.tool_parsers import AnnouncedCalls, EnclosedCalls, LeadingCalls, Parser, read_list
+from halfweight.chat.argument_syntax import JSON_ARGUMENTS, ArgumentSyntax, JsonArguments, NamedArguments
+from halfweight.chat.call_readers import Functions, read_json, read_mistral, read_objects, read_python, read_xml
+from halfweight.chat.signs import Signs, has, has_either
+from halfweight.chat.tool_parsers import LeadingCalls, Parser, TaggedCalls
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 """The tags put around a tool's result, for a template that has no place for one."""
@@ -18,45 +21,46 @@ RESULT_TAGS = ("<tool_response>", "</tool_response>")
 class ToolStyle:
     name: str
     """The value of `--tool-call-parser`, as in vLLM."""
-    is_in: Callable[[str], bool]
+    alias: str | None = None
+    """Another of vLLM's names for it."""
+    is_in: Signs
     """Whether a template's source teaches this style."""
-    parser: Callable[[Collection[str]], Parser]
-    """Creates the parser for one reply, given the names of the tools that may be called."""
+    parser: Callable[[Functions], Parser] | None
+    """Creates the parser for one reply. Harmony has none, since its calls are messages beside the answer."""
     tags: tuple[str, ...] = ()
     """The parts of the layout that may be tokens of their own."""
+    result_role: str = "tool"
+    """The role in which the model expects a tool's result."""
 
     # The layout: `opening`, calls with `separator` between them, and `closing`.
     opening: str = ""
     call: str
-    """The text of one call, with NAME for the tool's name, and ARGUMENTS for the JSON of its arguments."""
-    separator: str
+    """The text of one call, with NAME for the tool's name, and ARGUMENTS for its arguments."""
+    arguments: ArgumentSyntax = JSON_ARGUMENTS
+    separator: str | None
+    """None if a reply ends with its first call."""
     closing: str = ""
 
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """The text of calls, from each one's name and the JSON of its arguments."""
-        written = (arguments.join(self._around_arguments(name)) for name, arguments in calls)
-        return self.opening + self.separator.join(written) + self.closing
+    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+        """The text of calls, from each one's name and arguments."""
+        written = (self.arguments.write(arguments).join(self._around_arguments(name)) for name, arguments in calls)
+        return self.opening + (self.separator or "").join(written) + self.closing
 
-    def lark(self, arguments: Mapping[str, str], *, several: bool) -> str:
-        """Lark rules, of which `calls` matches the reply. `arguments` maps each tool to Lark for its arguments."""
-        more = f"({self._lark(self.separator)} call)*" if several else ""
+    def lark(self, functions: Functions, *, several: bool) -> str:
+        """Lark rules, of which `calls` matches calls of the functions."""
+        more = f"({self.layout_lark(self.separator)} call)*" if several and self.separator is not None else ""
         rules = [
-            f"calls: {self._lark(self.opening)} call {more} {self._lark(self.closing)}",
-            "call: " + " | ".join(f"tool_{number}" for number in range(len(arguments))),
+            f"calls: {self.layout_lark(self.opening)} call {more} {self.layout_lark(self.closing)}",
+            "call: " + " | ".join(f"tool_{number}" for number in range(len(functions))),
         ]
         before, after = self.call.split("ARGUMENTS")
-        for number, (name, lark) in enumerate(arguments.items()):
-            rules.append(f"tool_{number}: {self._lark(before, name)} arguments_{number} {self._lark(after)}")
-            rules.append(f"arguments_{number}: {lark}")
+        for number, (name, function) in enumerate(functions.items()):
+            rule = f"arguments_{number}"
+            rules.append(f"tool_{number}: {self.layout_lark(before, name)} {rule} {self.layout_lark(after)}")
+            rules += self.arguments.lark(rule, function)
         return "\n".join(rules)
 
-    def _spelled(self, name: str) -> str:
-        return json.dumps(name, ensure_ascii=False)[1:-1] if '"NAME"' in self.call else name
-
-    def _around_arguments(self, name: str) -> list[str]:
-        return [part.replace("NAME", self._spelled(name)) for part in self.call.split("ARGUMENTS")]
-
-    def _lark(self, layout: str, name: str = "") -> str:
+    def layout_lark(self, layout: str, name: str = "") -> str:
         """Lark for a part of the layout. The name goes in last, so that it stays text even if it spells a tag."""
         parts = re.split(f"({'|'.join(map(re.escape, self.tags)) or '(?!)'})", layout)
         return " ".join(
@@ -65,43 +69,65 @@ class ToolStyle:
             if part
         )
 
+    def _spelled(self, name: str) -> str:
+        return json.dumps(name, ensure_ascii=False)[1:-1] if '"NAME"' in self.call else name
 
-def _has_xml_calls(source: str) -> bool:
-    """True of Qwen3-Coder's, GLM-4.5's and Functionary's templates, which otherwise resemble Hermes' or Llama's."""
-    return "<function=" in source or "<arg_key>" in source
+    def _around_arguments(self, name: str) -> list[str]:
+        return [part.replace("NAME", self._spelled(name)) for part in self.call.split("ARGUMENTS")]
+
+
+def _listed_after(*openings: str, closing: str = "") -> Callable[[Functions], Parser]:
+    """Calls in a JSON list after a tag, which the model may leave out if they open its reply."""
+    tagged = partial(TaggedCalls, read=read_json, openings=openings, closing=closing)
+    return partial(LeadingCalls, read=read_json, start="[{", otherwise=tagged)
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
+_XML_CALLS = ("<function=", "<arg_key>")
+"""These are in Qwen3.5's, GLM-4.5's and Functionary's templates, which otherwise resemble Hermes' or Llama's."""
 
 HERMES = ToolStyle(
     name="hermes",
-    is_in=lambda source: "<tool_call>" in source and not _has_xml_calls(source),
-    parser=partial(EnclosedCalls, opening="<tool_call>", closing="</tool_call>"),
+    alias="granite4",
+    is_in=has("<tool_call>", without=_XML_CALLS),
+    parser=partial(TaggedCalls, read=read_json, openings=["<tool_call>"], closing="</tool_call>"),
     tags=("<tool_call>", "</tool_call>"),
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
     separator="\n",
 )
+QWEN_XML = ToolStyle(
+    name="qwen3_xml",
+    alias="qwen3_coder",
+    is_in=has("<tool_call>", "<function=", "<parameter="),
+    parser=partial(TaggedCalls, read=read_xml, openings=["<tool_call>"], closing="</tool_call>"),
+    tags=HERMES.tags,
+    call="<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+    arguments=NamedArguments(
+        before_name="<parameter=", before_value=">\n", after_value="\n</parameter>\n", bare_strings=True
+    ),
+    separator="\n",
+)
 LLAMA = ToolStyle(
     name="llama3_json",
-    is_in=lambda source: "<|start_header_id|>" in source and "tool_calls" in source and not _has_xml_calls(source),
-    parser=partial(LeadingCalls, tag="<|python_tag|>"),
+    is_in=has("<|start_header_id|>", "tool_calls", without=_XML_CALLS),
+    parser=partial(LeadingCalls, read=read_objects, start="{", tag="<|python_tag|>"),
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     separator="; ",
 )
 MISTRAL = ToolStyle(
     name="mistral",
-    is_in=lambda source: "[TOOL_CALLS]" in source or "[AVAILABLE_TOOLS]" in source,
-    parser=partial(AnnouncedCalls, tag="[TOOL_CALLS]", read=read_list),
+    is_in=has_either("[TOOL_CALLS]", "[AVAILABLE_TOOLS]"),
+    parser=partial(TaggedCalls, read=read_mistral, openings=["[TOOL_CALLS]"]),
     tags=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     opening="[TOOL_CALLS][",
     call=_JSON_CALL,
     separator=", ",
     closing="]",
 )
-MISTRAL_7B = replace(MISTRAL, is_in=lambda source: "[TOOL_CALLS] [" in source, opening="[TOOL_CALLS] [")
+MISTRAL_7B = replace(MISTRAL, is_in=has("[TOOL_CALLS] ["), opening="[TOOL_CALLS] [")
 LATER_MISTRAL = replace(
     MISTRAL,
-    is_in=lambda source: "[TOOL_CALLS]" in source and "[ARGS]" in source,
+    is_in=has("[TOOL_CALLS]", "[ARGS]"),
     opening="",
     call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
     separator="",
@@ -110,24 +136,55 @@ LATER_MISTRAL = replace(
 GRANITE = replace(
     MISTRAL,
     name="granite",
-    is_in=lambda source: "<|tool_call|>" in source and "<|start_of_role|>" in source,
-    parser=partial(AnnouncedCalls, tag="<|tool_call|>", read=read_list),
+    is_in=has("<|tool_call|>", "<|start_of_role|>"),
+    parser=_listed_after("<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes the second, despite its template.
     tags=("<|tool_call|>",),
     opening="<|tool_call|>[",
 )
+GRANITE_3_1 = replace(GRANITE, is_in=has("<|tool_call|>", "<|start_of_role|>tools<"), result_role="tool_response")
+PHI = replace(
+    MISTRAL,
+    name="phi4_mini_json",
+    is_in=has("<|/tool|>"),
+    parser=_listed_after("<|tool_call|>", closing="<|/tool_call|>"),
+    tags=("<|tool_call|>", "<|/tool_call|>"),
+    opening="<|tool_call|>[",
+    closing="]<|/tool_call|>",
+)
+PHI_FUNCTOOLS = replace(  # What the template that vLLM offers for Phi-4-mini asks for.
+    PHI, is_in=has("functools["), parser=_listed_after("functools"), tags=(), opening="functools[", closing="]"
+)
+OLMO = ToolStyle(
+    name="olmo3",
+    is_in=has("<function_calls>", "<functions>", without=("<invoke",)),
+    parser=partial(TaggedCalls, read=read_python, openings=["<function_calls>"], closing="</function_calls>"),
+    tags=("<function_calls>", "</function_calls>"),
+    opening="<function_calls>",
+    call="NAME(ARGUMENTS)",
+    arguments=NamedArguments(before_value="=", separator=", "),
+    separator="\n",
+    closing="</function_calls>",
+)
+HARMONY = ToolStyle(
+    name="openai",
+    is_in=has("<|channel|>", "<|message|>"),
+    parser=None,
+    tags=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    call="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+    arguments=JsonArguments((",", ":")),
+    separator=None,
+)
 
-_STYLES = (HERMES, LLAMA, LATER_MISTRAL, MISTRAL_7B, MISTRAL, GRANITE)
-"""A template's style is the first of these that matches it."""
-TOOL_CALL_PARSERS = ("auto", *dict.fromkeys(style.name for style in _STYLES))
+_STYLES = (HERMES, QWEN_XML, LLAMA, LATER_MISTRAL, MISTRAL_7B, MISTRAL, GRANITE_3_1, GRANITE, PHI_FUNCTOOLS, PHI, OLMO)
+"""A template's style is the first of these that matches it. Harmony depends on the vocabulary too, so it is apart."""
+TOOL_CALL_PARSERS = (
+    "auto",
+    *dict.fromkeys(name for style in (*_STYLES, HARMONY) for name in (style.name, style.alias) if name),
+)
 TOOL_TAGS = (*RESULT_TAGS, *(tag for style in _STYLES for tag in style.tags))
 
 
 def find_tool_style(name: str, source: str) -> ToolStyle | None:
     """The style of that name, or with "auto" the one that the template teaches, if it is known."""
-    candidates = [style for style in _STYLES if name in ("auto", style.name)]
+    candidates = [style for style in _STYLES if name in ("auto", style.name, style.alias)]
     return next((style for style in candidates if style.is_in(source)), None if name == "auto" else candidates[-1])
-
-
-def to_json(value: Any) -> str:
-    """JSON as chat templates write it, without escaping characters outside ASCII."""
-    return json.dumps(value, ensure_ascii=False)

@@ -2,11 +2,20 @@
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from halfweight.errors import InvalidArgument
 from halfweight.grammar.limits import SOURCE_BYTES
 from halfweight.sampling_params import StructuredOutputsParams
+
+
+@dataclass(kw_only=True)
+class FramedOutputs(StructuredOutputsParams):
+    """A constraint on the answer of a reply that has other parts too."""
+
+    frame: str
+    """Lark for the whole reply, in which `@answer` stands for the answer."""
 
 
 class GrammarSpec(NamedTuple):
@@ -22,6 +31,7 @@ class GrammarSpec(NamedTuple):
     def of(cls, params: StructuredOutputsParams, client: Hashable = None) -> "GrammarSpec":
         form, value = params.form()
         fields = {name: getattr(params, name) for name in ("label", "strict", "thought_start", "thought_end")}
+        fields["frame"] = params.frame if isinstance(params, FramedOutputs) else None
         try:
             data = json.dumps({**fields, "form": form, "value": value}, ensure_ascii=False, default=_plain).encode()
         except RecursionError:

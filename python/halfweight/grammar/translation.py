@@ -53,7 +53,9 @@ def compile_matcher(spec: bytes, vocabulary: GrammarVocabulary, rewrite: _Rewrit
     except (TypeError, ValueError) as error:
         raise _refusal(label, cause_of(str(error))) from None
     grammars = [answer]
-    if fields["thought_end"] is not None:
+    if fields["frame"] is not None:
+        grammars.insert(0, {"lark_grammar": _expanded(fields["frame"], vocabulary, rewrite, embedded)})
+    elif fields["thought_end"] is not None:
         grammars.insert(0, {"lark_grammar": _thought(fields["thought_start"], fields["thought_end"], vocabulary)})
     answer["name"] = "answer"
     matcher = LLMatcher(vocabulary.tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_PARSER_LIMITS)

@@ -33,7 +33,7 @@ class ChatResponseBuilder(ResponseBuilder):
     def _content(self, index: int, delta: Delta, *, first: bool) -> dict[str, Any] | None:
         parser = self._parsers[index]
         earlier_calls = parser.call_count
-        thought, text, found = parser.add(delta.text, last=delta.finish_reason is not None)
+        thought, text, found = parser.add(delta.text, delta.token_ids, last=delta.finish_reason is not None)
         reasoning = thought if self._job.include_reasoning else ""
         if not (reasoning or text or found or self._must_send(delta)):
             return None

@@ -1,9 +1,7 @@
 """Divides a reply into blocks: a thought, texts and tool calls. Both APIs stream a block's start, pieces and end."""
 
 import abc
-import bisect
 import enum
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -40,8 +38,7 @@ class BlockBuilder(abc.ABC):
         assert job.chat is not None
         self._job, self._result, self._tokenizer = job, results[0], model.tokenizer
         self._output = self._result.outputs[0]
-        self._parser = job.chat.reply_parser()
-        self._thought_end = job.chat.thought.closing
+        self._chat, self._parser = job.chat, job.chat.reply_parser()
         self._has_thought = False
         self._open: Block | None = None
         self._pieces: list[str] = []
@@ -77,7 +74,7 @@ class BlockBuilder(abc.ABC):
         return b""
 
     def chunk(self, delta: Delta) -> bytes:
-        if events := self._add(delta.text, last=delta.finish_reason is not None):
+        if events := self._add(delta.text, delta.token_ids, last=delta.finish_reason is not None):
             self._was_silent = False
         return events.encode()
 
@@ -90,7 +87,7 @@ class BlockBuilder(abc.ABC):
         return self._close(is_cut_short=self._is_cut_short), self._last_events()
 
     def whole(self) -> Iterator[str]:
-        self._add(self._output.text, last=True)
+        self._add(self._output.text, self._output.token_ids, last=True)
         self._close(is_cut_short=self._is_cut_short)
         yield self._whole_json()
 
@@ -103,22 +100,12 @@ class BlockBuilder(abc.ABC):
         return 0 if self._job.score_only else len(self._output.token_ids)
 
     def _thought_tokens(self) -> int:
-        """The output tokens up to the thought's closing tag, or all of them if there is none."""
-        token_ids, tag = self._output.token_ids, self._thought_end
-        if not self._has_thought:
-            return 0
-        if (tag_id := self._tokenizer.token_to_id(tag)) is not None and tag_id in token_ids:
-            return token_ids.index(tag_id) + 1
-        if tag not in self._output.text:
-            return len(token_ids)
-        pieces = list(map(self._tokenizer.piece_bytes, token_ids))
-        tag_end = b"".join(pieces).find(tag.encode()) + len(tag.encode())
-        return bisect.bisect_left(list(itertools.accumulate(map(len, pieces))), tag_end) + 1
+        return self._chat.thought_length(self._output.token_ids, self._tokenizer) if self._has_thought else 0
 
-    def _add(self, piece: str, *, last: bool) -> str:
+    def _add(self, piece: str, token_ids: Sequence[int], *, last: bool) -> str:
         if self._job.score_only:
             return ""
-        thought, text, calls = self._parser.add(piece, last=last)
+        thought, text, calls = self._parser.add(piece, token_ids, last=last)
         events = ""
         if thought:
             self._has_thought = True
