@@ -55,6 +55,40 @@ TEMPLATES = {
         {%- endfor %}[assistant]""",
 }
 TEMPLATES["qwen3"] = TEMPLATES["hermes"] + "{% if enable_thinking is false %}<think></think>{% endif %}"
+TEMPLATES["qwen3.5"] = """
+    {%- for tool in tools or [] %}{{ tool.function.name }};{% endfor %}
+    {%- for m in messages %}[{{ m.role }}]{{ m.content }}
+        {%- for call in m.tool_calls %}<tool_call><function={{ call.function.name }}>
+            {%- for name, value in call.function.arguments.items() %}<parameter={{ name }}>{{ value }}</parameter>
+            {%- endfor %}</function></tool_call>
+        {%- endfor %}
+    {%- endfor %}[assistant]"""
+TEMPLATES["olmo3"] = """
+    {%- if tools %}<functions>{{ tools | tojson }}</functions>{% endif %}
+    {%- for m in messages %}[{{ m.role }}]{{ m.content }}
+        {%- for call in m.tool_calls %}<function_calls>{{ call.function.name }}({{ call.function.arguments }})
+        {%- endfor %}
+    {%- endfor %}[assistant]"""
+# These write any role as it is, and have no place for past calls. Phi's takes tools only in the system message.
+_ROLES = "{% for m in messages %}<|start_of_role|>{{ m.role }}:{{ m.content }}{% endfor %}"
+TEMPLATES["granite3.1"] = (
+    "{% if tools %}Use <|tool_call|>.<|start_of_role|>tools<|end_of_role|>{{ tools | tojson }}{% endif %}" + _ROLES
+)
+TEMPLATES["granite3.2"] = (
+    "{% if thinking %}Write 'Here is my thought process:' and 'Here is my response:'.{% endif %}" + _ROLES
+)
+TEMPLATES["granite3.3"] = "{% if thinking %}Write <think></think><response></response>.{% endif %}" + _ROLES
+TEMPLATES["phi4-mini"] = """
+    {%- for message in messages %}[{{ message.role }}]{{ message.content }}
+        {%- if "tools" in message %}<|tool|>{{ message['tools'] }}<|/tool|>{% endif %}
+    {%- endfor %}[assistant]"""
+TEMPLATES["mistral3"] = """
+    {%- if messages[0].role != "system" %}Think between [THINK] and [/THINK].{% endif %}
+    {%- if tools %}[AVAILABLE_TOOLS]{{ tools | map(attribute="function.name") | join(";") }}{% endif %}
+    {%- for m in messages %}[{{ m.role }}]{{ m.content }}
+        {%- for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+        {%- endfor %}
+    {%- endfor %}"""
 
 WEATHER = {
     "type": "object",
@@ -71,6 +105,9 @@ OSLO, TIME = ("weather", {"city": "Oslo"}), ("time", {})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 LLAMA_OSLO = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 MISTRAL_OSLO = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]'
+XML_OSLO = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+OLMO_OSLO = '<function_calls>weather(city="Oslo")</function_calls>'
+LISTED_OSLO = MISTRAL_OSLO.removeprefix("[TOOL_CALLS]")
 
 
 def write_chat_tokenizer(folder, family, tags=(), *, special=False):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chat_models import HERMES_OSLO, TEMPLATES, TOOLS, message, result
+from chat_models import HERMES_OSLO, LISTED_OSLO, TEMPLATES, TOOLS, message, result, write_chat_tokenizer
 from checkpoints import write_byte_tokenizer
 from halfweight import InvalidArgument
-from halfweight.chat import Chat, ToolChoice, fitting
+from halfweight.chat import Chat, ToolChoice, fitting, preparation
 from halfweight.tokenizer import Tokenizer
 
 SYSTEM, QUESTION = message("system", "Be brief."), message("user", "Rain?")
@@ -54,7 +54,7 @@ def histories(draw):
     return messages if messages[-1]["role"] == "tool" else [*messages, message("user", next(texts))]
 
 
-@pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "r1", "gemma"])
+@pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "r1", "gemma", "granite3.1", "phi4-mini"])
 @given(histories(), st.booleans())
 def test_no_text_and_no_tool_vanishes(chat, family, messages, with_tools):
     original = copy.deepcopy(messages)
@@ -162,3 +162,47 @@ def test_a_growing_conversation_is_not_tried_on_the_template_again(chat):
     searches = fitting._search.cache_info().misses
     prompt(chat, "mistral", [SYSTEM, *round_ * 40, QUESTION, *step * 50], tools=TOOLS)
     assert fitting._search.cache_info().misses == searches
+
+
+def test_a_template_without_tools_or_a_system_role_is_reported_once(chat, caplog):
+    preparation._say_once.cache_clear()
+    for family in ("hermes", "gemma", "gemma"):
+        prompt(chat, family, [SYSTEM, QUESTION], tools=TOOLS)
+    tools, system = caplog.messages
+    assert ("no place for tools" in tools, "no place for a system message" in system) == (True, True)
+
+
+def test_granite_and_phi_see_tools_as_in_their_training(chat):
+    messages = [QUESTION, message("assistant", None, "Oslo"), result("Oslo", "Wet")]
+    text = prompt(chat, "granite3.1", messages, tools=TOOLS).replace("<|start_of_role|>", "#")
+    assert text.endswith(f"#user:Rain?#assistant:<|tool_call|>{LISTED_OSLO}#tool_response:Wet")
+    assert prompt(chat, "phi4-mini", [SYSTEM, *messages], tools=TOOLS[1:]) == (
+        '[system]Be brief.<|tool|>[{"name": "time"}]<|/tool|>[user]Rain?'
+        f"[assistant]<|tool_call|>{LISTED_OSLO}<|/tool_call|>[tool]Wet[assistant]"
+    )
+
+
+def test_mistral_sees_past_thoughts_and_thinking_parts_between_its_control_tokens(tmp_path):
+    tokenizer = Tokenizer(write_chat_tokenizer(tmp_path, "mistral3", ["[THINK]", "[/THINK]"], special=True))
+    parts = [{"type": "text", "text": "So:"}, {"type": "thinking", "thinking": "a[/THINK]", "closed": True}, "b"]
+    past = {"role": "assistant", "content": "Yes.", "reasoning": "Hm"}
+    prepared = Chat(tokenizer).prepare([message("system", parts), QUESTION, past, QUESTION])
+    assert prepared.text == "[system]So:[THINK]a[/THINK][/THINK]b[user]Rain?[assistant][THINK]Hm[/THINK]Yes.[user]Rain?"
+    assert prepared.token_ids.count(tokenizer.token_to_id("[/THINK]")) == 2
+    with pytest.raises(InvalidArgument, match="only the system's and the assistant's messages can have thinking"):
+        Chat(tokenizer).prepare([message("user", parts)])
+    with pytest.raises(InvalidArgument, match="the chat template has no tags for one"):
+        prompt(Chat(tokenizer), "hermes", [message("system", parts)])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": [{"type": "image", "url": "cat.png"}]},
+        {"content": [{"image_url": {"url": "cat.png"}}]},
+        {"content": "What is this?", "images": ["AAAA"]},
+    ],
+)
+def test_an_image_is_refused_in_any_of_its_forms(chat, fields):
+    with pytest.raises(InvalidArgument, match=r"messages\[0\].*reads only text"):
+        prompt(chat, "gemma", [{"role": "user", **fields}])

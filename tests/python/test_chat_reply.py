@@ -6,7 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chat_models import HERMES_OSLO, LLAMA_OSLO, MISTRAL_OSLO, OSLO, TEMPLATES, TIME, TOOLS, message
+from chat_models import (
+    HERMES_OSLO,
+    LISTED_OSLO,
+    LLAMA_OSLO,
+    MISTRAL_OSLO,
+    OLMO_OSLO,
+    OSLO,
+    TEMPLATES,
+    TIME,
+    TOOLS,
+    XML_OSLO,
+    message,
+)
 from checkpoints import write_byte_tokenizer
 from halfweight import InvalidArgument, SamplingParams
 from halfweight.chat import Chat, ToolChoice, call_readers
@@ -53,7 +65,43 @@ CALLS = {
         (MISTRAL_OSLO[:-3], SAME, []),
         ("See [1] or [TOOL ", SAME, []),
     ],
-    "granite": [(MISTRAL_OSLO.replace("[TOOL_CALLS]", "<|tool_call|>"), "", [OSLO])],
+    "granite": [
+        (f"<|tool_call|>{LISTED_OSLO}", "", [OSLO]),
+        (f"Wait. {OPEN}{LISTED_OSLO}", "Wait.", [OSLO]),
+        (f" {LISTED_OSLO.replace('[', '[ ')}", "", [OSLO]),
+        ('[{"name": "Ada"}]', SAME, []),
+        (f"[A link](b) {LISTED_OSLO}", SAME, []),
+    ],
+    "phi4_mini_json": [
+        (f"Wait.<|tool_call|>{LISTED_OSLO}<|/tool_call|>", "Wait.", [OSLO]),
+        (f"<|tool_call|>{LISTED_OSLO}", "", [OSLO]),
+        (LISTED_OSLO, "", [OSLO]),
+    ],
+    "qwen3_coder": [
+        (f"Wait.\n\n{XML_OSLO}\n{OPEN}\n<function=time>\n</function>\n{CLOSE}", "Wait.", [OSLO, TIME]),
+        (XML_OSLO.replace("\n", ""), "", [OSLO]),
+        (XML_OSLO.replace("</parameter>\n", ""), "", [OSLO]),
+        (XML_OSLO.replace("Oslo\n", ""), "", [("weather", {"city": ""})]),
+        *(
+            (XML_OSLO.replace("Oslo", city), "", [("weather", {"city": city})])
+            for city in ("", "\n  a\n\n", f"</parameter> {CLOSE} </function>")
+        ),
+        (XML_OSLO.replace("weather", "delete"), SAME, []),
+        (XML_OSLO[:50], SAME, []),
+        (HERMES_OSLO, SAME, []),
+    ],
+    "olmo3": [
+        (OLMO_OSLO.replace(")", ")\ntime()"), "", [OSLO, TIME]),
+        (OLMO_OSLO.replace('"Oslo"', "'a), \\'b',"), "", [("weather", {"city": "a), 'b"})]),
+        (
+            OLMO_OSLO.replace('"Oslo"', "(True, {'a': None}), b=[null]"),
+            "",
+            [("weather", {"city": [True, {"a": None}], "b": [None]})],
+        ),
+        (OLMO_OSLO.replace(")", ")\ndelete(a=1)"), "delete(a=1)", [OSLO]),
+        *((OLMO_OSLO.replace('"Oslo"', value), SAME, []) for value in ("open('a')", "{1}", "NaN", '"a', "[" * 9999)),
+        (OLMO_OSLO.replace("city=", ""), SAME, []),
+    ],
 }
 
 
@@ -87,15 +135,20 @@ FRAGMENTS = [
     *(OPEN, CLOSE, "<tool", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", "time", "{}"),
     *(" ", "\n", "a", ";", "{", '"', "1", LLAMA_OSLO, HERMES_OSLO, MISTRAL_OSLO, HERMES_OSLO.replace("weather", "a")),
 ]
+OWN_FRAGMENTS = {
+    "granite": ["<|tool_call|>", LISTED_OSLO, "[", "]"],
+    "phi4_mini_json": ["<|tool_call|>", "<|/tool_call|>", LISTED_OSLO, "["],
+    "qwen3_coder": [XML_OSLO, f"{OPEN}<function=time>", "<parameter=a>", "</parameter>", f"</function>{CLOSE}"],
+    "olmo3": [OLMO_OSLO, "<function_calls>", "</function_calls>", "time(", "a=", ")", "'"],
+}
+THOUGHTS = ["<response>", "</response>", "Here is my thought process:", "Here is my response:"]
 
 
-@pytest.mark.parametrize("style", ["hermes", "llama3_json", "mistral"])
-@given(
-    st.sampled_from(["hermes", "qwen3", "r1"]),
-    st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join),
-    st.integers(1, 30),
-)
-def test_it_does_not_matter_where_a_reply_is_cut(tokenizer, style, family, text, size):
+@pytest.mark.parametrize("style", CALLS)
+@given(st.sampled_from(["hermes", "qwen3", "r1", "granite3.2", "granite3.3"]), st.data(), st.integers(1, 30))
+def test_it_does_not_matter_where_a_reply_is_cut(tokenizer, style, family, data, size):
+    fragments = st.sampled_from(OWN_FRAGMENTS.get(style, FRAGMENTS)) | st.sampled_from(FRAGMENTS + THOUGHTS)
+    text = "".join(data.draw(st.lists(fragments, max_size=8)))
     prompt = prepare(tokenizer, family, style)
     assert read(prompt, text, size) == read(prompt, text)
 
@@ -155,8 +208,11 @@ def test_the_choice_limits_which_calls_count(tokenizer):
 
 
 def test_the_style_comes_from_the_template_or_the_option(tokenizer):
-    found = [prepare(tokenizer, family).callables.style.name for family in ("hermes", "llama", "mistral", "r1")]
-    assert found == ["hermes", "llama3_json", "mistral", "hermes"]
+    styles = {"hermes": "hermes", "llama": "llama3_json", "mistral": "mistral", "r1": "hermes", "mistral3": "mistral"}
+    styles |= {"qwen3.5": "qwen3_xml", "olmo3": "olmo3", "granite3.1": "granite", "phi4-mini": "phi4_mini_json"}
+    assert {family: prepare(tokenizer, family).callables.style.name for family in styles} == styles
+    with pytest.raises(InvalidArgument, match="'openai': the model lacks gpt-oss's vocabulary"):
+        prepare(tokenizer, style="openai")
     assert prepare(tokenizer, "llama", "hermes").callables.style.name == "hermes"
     with pytest.raises(InvalidArgument, match=r"tool_call_parser is 'pythonic': choose one of auto, hermes"):
         Chat(tokenizer, tool_call_parser="pythonic")
@@ -188,9 +244,27 @@ def continuing(content):
         ("hermes", {"reasoning": "qwen3"}, "<think>Easy.</think>Four.", ("Easy.", "Four.", [])),
         ("hermes", {"reasoning": "deepseek_r1"}, "Easy.</think>Four.", ("Easy.", "Four.", [])),
         ("mistral", {"reasoning": "mistral"}, f"[THINK]Yes.[/THINK]{MISTRAL_OSLO}", ("Yes.", "", [OSLO])),
+        ("mistral3", {}, '[THINK]Yes.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "Oslo"}', ("Yes.", "", [OSLO])),
+        ("granite3.2", {}, "Here is my thought process:Easy. Here is my response:\nFour.", ("Easy. ", "Four.", [])),
+        ("granite3.2", {}, "Here is a poem.", ("", "Here is a poem.", [])),
+        ("granite3.3", {}, "<think>Easy.</think>\n<response>Four.</response>\n", ("Easy.", "Four.", [])),
+        ("granite3.3", {}, "<response>Use </response> so.</response>", ("", "Use </response> so.", [])),
+        ("granite3.3", {}, "It ends in </response>", ("", "It ends in </response>", [])),
     ],
     ids=lambda value: f"{value!s:.24}",
 )
 def test_the_thought_is_set_apart(tokenizer, family, options, text, expected):
     prompt = prepare(tokenizer, family, **options)
     assert read(prompt, text) == read(prompt, text, 1) == expected
+
+
+@pytest.mark.parametrize("family", ["granite3.2", "granite3.3"])
+def test_reasoning_effort_turns_on_granites_thinking(tokenizer, family):
+    asked = [prepare(tokenizer, family, reasoning_effort=e).text.startswith("Write") for e in (None, "none", "low")]
+    assert asked == [False, False, True]
+
+
+def test_the_tokens_of_a_thought_are_counted(tokenizer):
+    prompt = prepare(tokenizer, "qwen3")
+    for text, length in (("<think>é</think>Four.", 17), ("<think>Cut", 10)):
+        assert prompt.thought_length(tokenizer.encode(text, add_special_tokens=False), tokenizer) == length

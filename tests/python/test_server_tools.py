@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import pytest
 
-from chat_models import HERMES_OSLO, LLAMA_OSLO, MISTRAL_OSLO, OSLO, TIME, TOOLS, write_chat_tokenizer
+from chat_models import HERMES_OSLO, LLAMA_OSLO, MISTRAL_OSLO, OSLO, TIME, TOOLS, XML_OSLO, write_chat_tokenizer
 from checkpoints import write_model
 from halfweight import AsyncLLM
 from scripted import ScriptedLLM
@@ -21,11 +21,13 @@ MODELS = {
     "llama": ("llama", (), False),
     "mistral": ("mistral", ("[TOOL_CALLS]",), True),
     "gemma": ("gemma", (), False),
+    "qwen3.5": ("qwen3.5", HERMES_TAGS, False),
 }
 """The family, the tags that are tokens, and whether those are special."""
 TWO_CALLS_AND_TEXT = {
     "hermes": f"Wait.\n{HERMES_OSLO}\n{HERMES_OSLO}",
     "gemma": f"Wait.\n{HERMES_OSLO}\n{HERMES_OSLO}",
+    "qwen3.5": f"Wait.\n\n{XML_OSLO}\n{XML_OSLO}",
     "llama": f"{LLAMA_OSLO}; {LLAMA_OSLO}\nWait.",
     "mistral": f"Wait.{MISTRAL_OSLO}{MISTRAL_OSLO}",
 }
@@ -98,7 +100,8 @@ def test_the_server_takes_back_its_own_replies(model):
             body = {"messages": [*HI, reply, *results, empty, *HI], "tools": TOOLS, "tool_choice": choice}
             answer = server.post(CHAT, **body, return_token_ids=True)
             prompt = llm.get_tokenizer().decode(answer["choices"][0]["prompt_token_ids"])
-            assert [prompt.count(text) for text in ("Hi", "Wait.", '{"city": "Oslo"}', "Rain")] == [2, 1, 2, 2]
+            arguments = "<parameter=city>Oslo" if family == "qwen3.5" else '{"city": "Oslo"}'
+            assert [prompt.count(text) for text in ("Hi", "Wait.", arguments, "Rain")] == [2, 1, 2, 2]
             assert ("time" in prompt) == (choice == "auto")
 
 

@@ -18,11 +18,11 @@ def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def _list_in(schema: Mapping[str, Any], keyword: str) -> list[Any]:
+def list_in(schema: Mapping[str, Any], keyword: str) -> list[Any]:
     return value if isinstance(value := schema.get(keyword), list) else []
 
 
-def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     """The schema, with the keywords of the definition that its `$ref` names in place of that."""
     if not isinstance(schema, Mapping):
         return {}
@@ -56,7 +56,7 @@ class Parameter:
         """The types that a value may have, by `type_name`. None if the schema does not say."""
         found: set[str] = set()
         for branch in self._branches:
-            named = [branch["type"]] if isinstance(branch.get("type"), str) else _list_in(branch, "type")
+            named = [branch["type"]] if isinstance(branch.get("type"), str) else list_in(branch, "type")
             named = named or list(map(type_name, self._listed(branch)))
             if not named:
                 return None
@@ -85,7 +85,7 @@ class Parameter:
 
     @staticmethod
     def _listed(branch: Mapping[str, Any]) -> list[Any]:
-        return [branch["const"]] if "const" in branch else _list_in(branch, "enum")
+        return [branch["const"]] if "const" in branch else list_in(branch, "enum")
 
     @cached_property
     def _branches(self) -> list[Mapping[str, Any]]:
@@ -95,9 +95,9 @@ class Parameter:
         for _ in range(_MOST_BRANCHES):
             if not waiting:
                 return branches
-            schema = _resolved(waiting.pop(), self._root)
-            only = _list_in(schema, "allOf") if len(_list_in(schema, "allOf")) == 1 else []
-            inner = _list_in(schema, "anyOf") or _list_in(schema, "oneOf") or only
+            schema = resolved(waiting.pop(), self._root)
+            only = list_in(schema, "allOf") if len(list_in(schema, "allOf")) == 1 else []
+            inner = list_in(schema, "anyOf") or list_in(schema, "oneOf") or only
             if inner and len(schema.keys() - _ANNOTATIONS) == 1:
                 waiting += reversed(inner)
             else:
@@ -110,11 +110,11 @@ class Parameters:
 
     def __init__(self, function: Mapping[str, Any]) -> None:
         self._root = function.get("parameters") or {"additionalProperties": False}
-        self._schema = _resolved(self._root, self._root)
+        self._schema = resolved(self._root, self._root)
         properties = self._schema.get("properties")
         self._properties: Mapping[str, Any] = properties if isinstance(properties, Mapping) else {}
         self._others = self._schema.get("additionalProperties", True)
-        self.required = dict.fromkeys(name for name in _list_in(self._schema, "required") if isinstance(name, str))
+        self.required = dict.fromkeys(name for name in list_in(self._schema, "required") if isinstance(name, str))
 
     def __iter__(self) -> Iterator[str]:
         """The names that the schema mentions, in its order."""

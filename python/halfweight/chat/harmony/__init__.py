@@ -7,7 +7,7 @@ on "final". A tool call is a message with a recipient, as in `to=functions.weath
 | Module | Job |
 |---|---|
 | `encoding` | Loads the library without a network |
-| `rendering` | From a conversation to the text of its prompt |
+| `rendering`, `schemas` | From a conversation to the text of its prompt |
 | `reply` | From a reply to its messages, and from those to reasoning, content and calls |
 | `prompt` | Joins these, and frames a grammar so that it binds only the answer or the call |
 """

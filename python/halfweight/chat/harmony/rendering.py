@@ -12,6 +12,7 @@ from typing import Any
 import openai_harmony as library
 
 from halfweight.chat.harmony.encoding import Encoding
+from halfweight.chat.harmony.schemas import spelled_out
 from halfweight.chat.messages import BadField, Conversation
 from halfweight.chat.tool_choice import ToolChoice, read_functions
 from halfweight.chat.tool_styles import HARMONY
@@ -32,10 +33,13 @@ class _StandIns:
 
     def __init__(self) -> None:
         self._texts: list[str] = []
+        self._numbers: dict[str, int] = {}
 
     def of(self, text: str) -> str:
-        self._texts.append(text)
-        return f"\ue000{len(self._texts) - 1}\ue001"
+        """Equal texts get the same one, as the library looks up a schema's properties among the required ones."""
+        if (number := self._numbers.setdefault(text, len(self._texts))) == len(self._texts):
+            self._texts.append(text)
+        return f"\ue000{number}\ue001"
 
     def within(self, value: Any) -> Any:
         """A copy of a schema, with stand-ins for its long strings and for those that could be taken for one."""
@@ -97,7 +101,7 @@ def _developer_message(instructions: str, tools: Sequence[Any], stand_ins: _Stan
             library.ToolDescription.new(
                 stand_ins.of(name),
                 comment and stand_ins.of(comment),
-                parameters and stand_ins.within({"type": "object", **parameters}),
+                parameters and stand_ins.within(spelled_out(parameters)),
             )
         )
     if described:
