@@ -85,7 +85,7 @@ def test_any_forced_call_is_read_as_arguments_of_its_schema(tokenizer, family, s
     validator = pytest.importorskip("jsonschema").Draft202012Validator(schema)
     prompt, chance = prepare(tokenizer, family, schema), random.Random(0)
     start, names = matcher_of(prompt, tokenizer), set()
-    for _ in range(30):
+    for _ in range(50):
         arguments = arguments_in(prompt, random_reply(start, tokenizer, chance))
         validator.validate(arguments)
         names |= arguments.keys()
@@ -138,3 +138,10 @@ def test_a_strict_tool_is_refused_if_its_parameters_cannot_be_enforced_one_by_on
     assert not matcher_of(prepare(tokenizer, "qwen3.5", schema, strict=False), tokenizer).is_error()
     with pytest.raises(InvalidArgument, match=r"the tool 'keep' cannot be used \(oneOf cannot be enforced"):
         matcher_of(prepare(tokenizer, "qwen3.5", schema), tokenizer)
+
+
+def test_definitions_that_many_parameters_share_cannot_make_a_huge_grammar(tokenizer):
+    properties = {f"p{number}": {"$ref": "#/$defs/a"} for number in range(5000)}
+    schema = {"properties": properties, "$defs": {"a": {"type": "integer", "description": "a" * 1_000_000}}}
+    with pytest.raises(InvalidArgument, match="the tools' grammar has over 4,194,304 bytes"):
+        prepare(tokenizer, "qwen3.5", schema).sampling_params(SamplingParams())

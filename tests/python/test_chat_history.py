@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from chat_models import HERMES_OSLO, LISTED_OSLO, TEMPLATES, TOOLS, message, result, write_chat_tokenizer
 from checkpoints import write_byte_tokenizer
 from halfweight import InvalidArgument
-from halfweight.chat import Chat, ToolChoice, fitting, preparation
+from halfweight.chat import Chat, ToolChoice, fitting, whole_prompt
 from halfweight.tokenizer import Tokenizer
 
 SYSTEM, QUESTION = message("system", "Be brief."), message("user", "Rain?")
@@ -165,11 +165,11 @@ def test_a_growing_conversation_is_not_tried_on_the_template_again(chat):
 
 
 def test_a_template_without_tools_or_a_system_role_is_reported_once(chat, caplog):
-    preparation._say_once.cache_clear()
+    whole_prompt._say_once.cache_clear()
     for family in ("hermes", "gemma", "gemma"):
         prompt(chat, family, [SYSTEM, QUESTION], tools=TOOLS)
     tools, system = caplog.messages
-    assert ("no place for tools" in tools, "no place for a system message" in system) == (True, True)
+    assert ("no place for tools" in tools, "no system role" in system) == (True, True)
 
 
 def test_granite_and_phi_see_tools_as_in_their_training(chat):

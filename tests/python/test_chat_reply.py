@@ -69,6 +69,7 @@ CALLS = {
         (f"<|tool_call|>{LISTED_OSLO}", "", [OSLO]),
         (f"Wait. {OPEN}{LISTED_OSLO}", "Wait.", [OSLO]),
         (f" {LISTED_OSLO.replace('[', '[ ')}", "", [OSLO]),
+        (LISTED_OSLO[1:-1], "", [OSLO]),
         ('[{"name": "Ada"}]', SAME, []),
         (f"[A link](b) {LISTED_OSLO}", SAME, []),
     ],

@@ -157,7 +157,7 @@ def test_references_and_optional_fields_are_shown_with_their_types(chat):
     text = shown({"node": reference("node"), "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, {"node": node})
     assert 'node?: { unit?: "m" | "ft", next?: any, }, note?: string | null,' in " ".join(text.split())
     doubling = {str(n): {"type": "object", "properties": dict.fromkeys("ab", reference(n + 1))} for n in range(30)}
-    assert len(shown({"a": reference(0)}, doubling)) < 500_000
+    assert len(shown({"a": reference(0)}, doubling)) < 3_000_000
 
 
 def nested(depth):
@@ -267,6 +267,18 @@ def test_the_server_runs_a_loop_of_calls(llm, server):
     assert outcome(server, messages=messages) == ("Rain.", [], "stop")
     prompt = llm.get_tokenizer().decode(server.post("/tokenize", messages=messages, tools=TOOLS)["tokens"])
     assert all(text in prompt for text in ("type weather = ", "Hm.", '{"city":"Oslo"}<|call|>', f"Wet{NEXT}"))
+
+
+def test_the_other_apis_get_the_thought_and_the_call(llm, server, tokenizer):
+    llm.will_write(THOUGHT + CALL)
+    llm.engine.script.append(tokenizer.token_to_id("<|call|>"))
+    response = server.post("/v1/responses", input="Hi", tools=[{"type": "function", **TOOLS[0]["function"]}])
+    assert [item["type"] for item in response["output"]] == ["reasoning", "function_call"]
+    thought = tokenizer.encode(THOUGHT.removesuffix("<|start|>assistant"))
+    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == len(thought)
+    tools = [{"name": "weather", "input_schema": TOOLS[0]["function"]["parameters"]}]
+    answer = server.post("/v1/messages", model="tiny", messages=HI, tools=tools, max_tokens=99)
+    assert (answer["stop_reason"], answer["content"][-1]["input"]) == ("tool_use", OSLO[1])
 
 
 def test_control_tokens_that_the_model_only_spells_stay_text(llm, server, tokenizer, encoding):

@@ -1,7 +1,7 @@
 """The ways to write a call's arguments: as text in a prompt, and as a grammar for a reply."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ def to_json(value: Any) -> str:
 class ArgumentSyntax(Protocol):
     def write(self, arguments: Mapping[str, Any]) -> str: ...
 
-    def lark(self, rule: str, function: Mapping[str, Any]) -> list[str]:
+    def lark(self, rule: str, function: Mapping[str, Any]) -> Iterable[str]:
         """Lark rules, of which `rule` matches the function's arguments. The others' names start with its name."""
 
 
@@ -68,7 +68,7 @@ class NamedArguments:
             for name, value in arguments.items()
         )
 
-    def lark(self, rule: str, function: Mapping[str, Any]) -> list[str]:
+    def lark(self, rule: str, function: Mapping[str, Any]) -> Iterator[str]:
         parameters, separator = Parameters(function), grammar.literal(self.separator)
         if function.get("strict") is True and (keywords := parameters.joint_keywords()):
             raise InvalidArgument(
@@ -77,26 +77,26 @@ class NamedArguments:
             )
         if unnamed := parameters.unnamed():
             name = rf"{grammar.literal(self.before_name)} /[\w.\-]+/ {grammar.literal(self.before_value)}"
-            return [
+            yield from [
                 f"{rule}: ({rule}_item ({separator} {rule}_item)*)?",
                 f"{rule}_item: {rule.upper()}_NAME {rule}_value",
                 f"{rule.upper()}_NAME: {name}",
                 *self._value_lark(f"{rule}_value", unnamed, function),
             ]
+            return
 
         # `first_N` matches the arguments from number N on if none came before them, and `more_N` if one did.
         names = list(parameters)
-        rules = [f"{rule}: {rule}_first_0", f'{rule}_first_{len(names)}: ""', f'{rule}_more_{len(names)}: ""']
+        yield from [f"{rule}: {rule}_first_0", f'{rule}_first_{len(names)}: ""', f'{rule}_more_{len(names)}: ""']
         for number, name in enumerate(names):
             value, first, more = f"{rule}_value_{number}", f"{rule}_first_{number + 1}", f"{rule}_more_{number + 1}"
             item = f"{grammar.literal(self.before_name + name + self.before_value)} {value}"
             is_optional = name not in parameters.required
-            rules += [
+            yield from [
                 f"{rule}_first_{number}: {item} {more}" + (f" | {first}" if is_optional else ""),
                 f"{rule}_more_{number}: {separator} {item} {more}" + (f" | {more}" if is_optional else ""),
                 *self._value_lark(value, parameters[name], function),
             ]
-        return rules
 
     def _text(self, value: Any) -> str:
         return value if self.bare_strings and isinstance(value, str) else to_json(value)

@@ -9,7 +9,7 @@ from typing import Any
 _ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema"})
 _DEFINITIONS = ("$defs", "definitions")
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-_MOST_BRANCHES = 256  # Where the search through unions and references ends, since those can form a cycle.
+_MOST_BRANCHES = 64  # Where the search through unions and references ends, since those can form a cycle.
 _OTHER_REFERENCE = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 
 
@@ -66,12 +66,12 @@ class Parameter:
     @cached_property
     def is_free_text(self) -> bool:
         """Whether a value may be any string, and nothing else but perhaps null."""
-        return self.types in ({"string"}, {"string", "null"}) and self._has_only("type")
+        return self.types is not None and self.types - {"null"} == {"string"} and self._has_only("type")
 
     @cached_property
     def choices(self) -> list[Any]:
         """The values that are allowed, if the schema does no more than list strings and perhaps null."""
-        choices = []
+        choices: list[Any] = []
         for branch in self._branches:
             listed = [None] if branch.get("type") == "null" else self._listed(branch)
             if not listed:
@@ -99,7 +99,7 @@ class Parameter:
             only = list_in(schema, "allOf") if len(list_in(schema, "allOf")) == 1 else []
             inner = list_in(schema, "anyOf") or list_in(schema, "oneOf") or only
             if inner and len(schema.keys() - _ANNOTATIONS) == 1:
-                waiting += reversed(inner)
+                waiting += reversed(inner[:_MOST_BRANCHES])
             else:
                 branches.append(schema)
         return [{}]

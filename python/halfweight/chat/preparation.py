@@ -1,27 +1,21 @@
 """Prepares a conversation for a model, along with all that is needed to constrain and to read its reply."""
 
-import functools
-import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from halfweight.chat import harmony
-from halfweight.chat.fitting import find_rewrites, rewritten
 from halfweight.chat.habits import as_model_expects
-from halfweight.chat.messages import BadField, Conversation, Message, as_list
+from halfweight.chat.messages import BadField, Message, as_list
 from halfweight.chat.prompt import ChatPrompt
 from halfweight.chat.reasoning import ANALYSIS, REASONING_PARSERS, THINK, find_start, find_thought_style
-from halfweight.chat.rewrites import Dialect, system_as_user, tools_as_text
-from halfweight.chat.sandbox import TemplateRefusal
-from halfweight.chat.template import Template
+from halfweight.chat.rewrites import Dialect
 from halfweight.chat.tool_choice import CallableTools, ToolChoice, read_functions
 from halfweight.chat.tool_styles import HARMONY, HERMES, LLAMA, TOOL_CALL_PARSERS, find_tool_style
+from halfweight.chat.whole_prompt import render_all
 from halfweight.vocabulary.long_text import LengthLimit
 
 if TYPE_CHECKING:
     from halfweight.tokenizer import Tokenizer
-
-_log = logging.getLogger("halfweight")
 
 
 class Chat:
@@ -94,7 +88,7 @@ class Chat:
         style = find_tool_style(self._tool_call_parser, compiled.source)
         dialect = Dialect(style or HERMES, is_native=style is not None and style.is_in(compiled.source))
         conversation = as_model_expects(conversation, compiled.source, dialect, own)
-        rendered, described_tools = _render_all(compiled, conversation, given, dialect)
+        rendered, described_tools = render_all(compiled, conversation, given, dialect)
         callables = None
         if tool_choice and functions:
             if described_tools:
@@ -134,34 +128,6 @@ class Chat:
                 verb = "has" if is_harmony else "lacks"
                 raise BadField(option, given, f"the model {verb} gpt-oss's vocabulary and template, so choose auto")
         return self._harmony if is_harmony else None
-
-
-def _render_all(
-    template: Template, conversation: Conversation, variables: Mapping[str, Any], dialect: Dialect
-) -> tuple[str, bool]:
-    """The prompt, and whether the tools are described in its system message rather than by the template."""
-    rewrites = find_rewrites(template.source, conversation, {**template.special_tokens, **variables}, dialect)
-    described_tools = tools_as_text in rewrites
-    if described_tools:
-        _say_once(
-            template.source,
-            "the chat template has no place for tools, so they are listed in the system message, and the model is "
-            f"asked for calls in the style {dialect.style.name}: it may not have been trained to make them",
-        )
-    if system_as_user in rewrites:
-        _say_once(template.source, "the chat template has no place for a system message, so it opens the user's first")
-    try:
-        return template.render(rewritten(conversation, rewrites, dialect), variables), described_tools
-    except TemplateRefusal:
-        if described_tools or not conversation.tools:
-            raise
-    # A template that walks through the tools' schemas can fail on valid ones, as Hermes' does on the type "null".
-    return _render_all(template, tools_as_text(conversation, dialect), variables, dialect)[0], True
-
-
-@functools.lru_cache(maxsize=64)
-def _say_once(_source: str, notice: str) -> None:
-    _log.warning("%s", notice)
 
 
 def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> None:

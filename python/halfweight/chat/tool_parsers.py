@@ -8,6 +8,7 @@ from halfweight.chat.call_readers import SPACE, Call, Functions, Reader, skip
 
 # Each attempt to read a call that fails costs a scan of the reply, so their number is limited.
 _MOST_FAILURES = 32
+_LONGEST_START = 64  # How much of a reply is searched for the start of a call that has no tag.
 
 
 class Parser(Protocol):
@@ -83,18 +84,18 @@ class TaggedCalls:
 class LeadingCalls:
     """Parses a reply that may be calls from its start, perhaps after a `tag`. Only tool names tell it from an answer.
 
-    Calls begin with `start`, but for white space. Any other reply goes to the parser that `otherwise` makes.
+    Calls begin with one of `starts`, but for white space. Any other reply goes to the parser that `otherwise` makes.
     """
 
     def __init__(
         self,
         functions: Functions,
         read: Reader,
-        start: str,
+        starts: Sequence[str],
         tag: str = "",
         otherwise: Callable[[Functions], Parser] | None = None,
     ) -> None:
-        self._functions, self._read, self._start, self._tag = functions, read, start, tag
+        self._functions, self._read, self._starts, self._tag = functions, read, starts, tag
         self._otherwise = otherwise(functions) if otherwise else None
         self._held: str | None = ""  # None once the reply has begun in another way.
 
@@ -102,7 +103,8 @@ class LeadingCalls:
         if self._held is not None:
             self._held = piece = self._held + piece
             text = piece.lstrip().removeprefix(self._tag).lstrip()
-            may_be_calls = self._start.startswith("".join(text[:64].split())[: len(self._start)])
+            begun = "".join(text[:_LONGEST_START].split())
+            may_be_calls = any(start.startswith(begun[: len(start)]) for start in self._starts)
             if not last and (may_be_calls or self._tag.startswith(text)):
                 return "", []
             if may_be_calls and (found := self._read(text, 0, self._functions)) and found.calls:

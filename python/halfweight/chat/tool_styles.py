@@ -12,6 +12,8 @@ from halfweight.chat.argument_syntax import JSON_ARGUMENTS, ArgumentSyntax, Json
 from halfweight.chat.call_readers import Functions, read_json, read_mistral, read_objects, read_python, read_xml
 from halfweight.chat.signs import Signs, has, has_either
 from halfweight.chat.tool_parsers import LeadingCalls, Parser, TaggedCalls
+from halfweight.errors import InvalidArgument
+from halfweight.grammar.limits import SOURCE_BYTES
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 """The tags put around a tool's result, for a template that has no place for one."""
@@ -54,10 +56,14 @@ class ToolStyle:
             "call: " + " | ".join(f"tool_{number}" for number in range(len(functions))),
         ]
         before, after = self.call.split("ARGUMENTS")
+        size = 0
         for number, (name, function) in enumerate(functions.items()):
             rule = f"arguments_{number}"
             rules.append(f"tool_{number}: {self.layout_lark(before, name)} {rule} {self.layout_lark(after)}")
-            rules += self.arguments.lark(rule, function)
+            for written in self.arguments.lark(rule, function):  # Each parameter may repeat the shared definitions.
+                if (size := size + len(written)) > SOURCE_BYTES:
+                    raise InvalidArgument(f"the tools' grammar has over {SOURCE_BYTES:,} bytes: simplify their schemas")
+                rules.append(written)
         return "\n".join(rules)
 
     def layout_lark(self, layout: str, name: str = "") -> str:
@@ -77,9 +83,9 @@ class ToolStyle:
 
 
 def _listed_after(*openings: str, closing: str = "") -> Callable[[Functions], Parser]:
-    """Calls in a JSON list after a tag, which the model may leave out if they open its reply."""
+    """Calls in a JSON list after a tag. A model may leave out the tag and the brackets if they open its reply."""
     tagged = partial(TaggedCalls, read=read_json, openings=openings, closing=closing)
-    return partial(LeadingCalls, read=read_json, start="[{", otherwise=tagged)
+    return partial(LeadingCalls, read=read_json, starts=["[{", '{"name"', '{"arguments"'], otherwise=tagged)
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
@@ -110,7 +116,7 @@ QWEN_XML = ToolStyle(
 LLAMA = ToolStyle(
     name="llama3_json",
     is_in=has("<|start_header_id|>", "tool_calls", without=_XML_CALLS),
-    parser=partial(LeadingCalls, read=read_objects, start="{", tag="<|python_tag|>"),
+    parser=partial(LeadingCalls, read=read_objects, starts=["{"], tag="<|python_tag|>"),
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     separator="; ",
 )

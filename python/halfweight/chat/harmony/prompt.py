@@ -15,6 +15,7 @@ from halfweight.chat.rewrites import Dialect, one_call_each
 from halfweight.chat.template import Template
 from halfweight.chat.tool_choice import CallableTools
 from halfweight.chat.tool_styles import HARMONY
+from halfweight.chat.whole_prompt import render_all
 from halfweight.grammar.spec import FramedOutputs
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.vocabulary.long_text import LengthLimit
@@ -65,7 +66,8 @@ class HarmonyPrompt(ChatPrompt):
             return StructuredOutputsParams(grammar=f"start: {before} calls\n{rules}", label="tools")
         final = f"{lark('<|channel|>final')} ({lark(' <|constrain|>json')})? {lark('<|message|>')} @answer"
         frame = f"start: {before} ({'calls | ' if self.callables else ''}{final})\n{rules}"
-        return FramedOutputs(**vars(answer) | {"frame": frame})
+        fields: dict[str, Any] = vars(answer) | {"frame": frame}
+        return FramedOutputs(**fields)
 
 
 def prepare(
@@ -81,9 +83,10 @@ def prepare(
     """`by_template` has the user's own template render the conversation, in place of the library."""
     from halfweight.chat.harmony.rendering import render  # It imports the library.
 
-    conversation = one_call_each(_with_plain_replies(conversation, model), Dialect(HARMONY, is_native=True))
+    dialect = Dialect(HARMONY, is_native=True)
+    conversation = one_call_each(_with_plain_replies(conversation, model), dialect)
     if by_template:
-        rendered = model.template.render(conversation, variables)
+        rendered, _ = render_all(model.template, conversation, variables, dialect)
     else:
         rendered = render(model.encoding, conversation, variables)
     start = Start.BEFORE_THOUGHT

@@ -25,6 +25,7 @@ _EFFORTS = {
 }
 _KEEP_THOUGHTS = library.RenderConversationConfig(auto_drop_analysis=False)  # It would miss all but the first turn's.
 _LONGEST_KEPT = 64  # A shorter string of a schema gets no stand-in, since it may be a keyword that the library reads.
+_ROOM_FOR_REFERENCES = 1 << 20  # In characters, for all tools together.
 _INSTRUCTING = ("system", "developer")
 
 
@@ -101,7 +102,7 @@ def _developer_message(instructions: str, tools: Sequence[Any], stand_ins: _Stan
             library.ToolDescription.new(
                 stand_ins.of(name),
                 comment and stand_ins.of(comment),
-                parameters and stand_ins.within(spelled_out(parameters)),
+                parameters and stand_ins.within(spelled_out(parameters, _ROOM_FOR_REFERENCES // len(tools))),
             )
         )
     if described:

@@ -9,13 +9,12 @@ from typing import Any
 
 from halfweight.chat.parameters import list_in, resolved
 
-_MOST_GROWTH = 20
-"""The most that references may add, in multiples of the schema's size. They could double it at each level."""
 
+def spelled_out(parameters: Mapping[str, Any], room: int) -> dict[str, Any]:
+    """`room` is about how many characters the references may add. They could double the schema at each level.
 
-def spelled_out(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A reference within its own definition stays, and so do those past the limit."""
-    room = _MOST_GROWTH * len(str(parameters))
+    A reference stays if there is no more room, or if it is within its own definition.
+    """
 
     def respelled(given: Any, within: tuple[str, ...]) -> Any:
         nonlocal room
