@@ -157,7 +157,9 @@ def test_references_and_optional_fields_are_shown_with_their_types(chat):
     text = shown({"node": reference("node"), "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, {"node": node})
     assert 'node?: { unit?: "m" | "ft", next?: any, }, note?: string | null,' in " ".join(text.split())
     doubling = {str(n): {"type": "object", "properties": dict.fromkeys("ab", reference(n + 1))} for n in range(30)}
-    assert len(shown({"a": reference(0)}, doubling)) < 3_000_000
+    assert len(shown({"a": reference(0)}, doubling)) < 2000
+    large = {"large": {"type": "string", "description": "a" * 100_000}}
+    assert len(shown({f"p{number}": reference("large") for number in range(1000)}, large)) < 500_000
 
 
 def nested(depth):

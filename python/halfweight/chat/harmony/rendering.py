@@ -25,7 +25,7 @@ _EFFORTS = {
 }
 _KEEP_THOUGHTS = library.RenderConversationConfig(auto_drop_analysis=False)  # It would miss all but the first turn's.
 _LONGEST_KEPT = 64  # A shorter string of a schema gets no stand-in, since it may be a keyword that the library reads.
-_ROOM_FOR_REFERENCES = 1 << 20  # In characters, for all tools together.
+_ROOM_FOR_REFERENCES = 1 << 18  # In characters, for all tools together.
 _INSTRUCTING = ("system", "developer")
 
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from halfweight.chat.parameters import list_in, resolved
 
+_DEEPEST = 4  # The most references within one another.
+
 
 def spelled_out(parameters: Mapping[str, Any], room: int) -> dict[str, Any]:
     """`room` is about how many characters the references may add. They could double the schema at each level.
 
-    A reference stays if there is no more room, or if it is within its own definition.
+    A reference stays past these limits, or if it is within its own definition.
     """
 
     def respelled(given: Any, within: tuple[str, ...]) -> Any:
@@ -21,7 +23,7 @@ def spelled_out(parameters: Mapping[str, Any], room: int) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             return given
         schema = dict(given)
-        if "$ref" in schema and schema["$ref"] not in within and room > 0:
+        if "$ref" in schema and schema["$ref"] not in within and len(within) < _DEEPEST and room > 0:
             within, schema = (*within, schema["$ref"]), dict(resolved(schema, parameters))
             room -= len(str(schema))
         if isinstance(properties := schema.get("properties"), Mapping):
