@@ -117,7 +117,7 @@ halfweight_layer(gpu
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
     exec/device_model.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
-    exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
+    exec/expander.cpp exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
     exec/experts.cpp kernels/experts/grouped_schedule.cpp
     layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
     measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp

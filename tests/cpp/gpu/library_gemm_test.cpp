@@ -1,6 +1,7 @@
-// The GEMMs that expand a matrix for the vendor's library and let it round its sums, against those that keep float32.
+// The GEMMs that expand a matrix for the vendor's library.
 #include "backend/gpu/exec/gemm_runner.h"
 #include "backend/gpu/kernels/elementwise/elementwise.h"
+#include "backend/gpu/runtime/graph.h"
 #include "format/samples.h"
 #include "gpu/fixture.h"
 
@@ -46,6 +47,52 @@ TEST_P(LibraryGemm, RoundsItsSumsOnlyWhereItMay) {
     const float up = rounded[gpu::gate_row(i) + gpu::kGatedRows];
     const float expected = gate / (1 + std::exp(-gate)) * up;
     ASSERT_NEAR(to_float(gated[i], kType), expected, 4 * bound((1 + std::abs(gate)) * (1 + std::abs(up)))) << i;
+  }
+}
+
+class ExpandedGemms : public GpuTest {};
+
+// Each GEMM takes far longer than an expansion, which would otherwise overwrite the weights that it reads.
+TEST_F(ExpandedGemms, GiveTheSameSumsWhenTheNextMatrixIsExpandedMeanwhile) {
+  if (!gpu::Blas::available()) GTEST_SKIP() << gpu::Blas::name() << " is not installed";
+  constexpr DType kType = DType::kBFloat16;
+  constexpr int kColumns = 1024;
+  constexpr int kTokens = 2048;
+  const gpu::DeviceBuffer<Half> x =
+      gpu::upload(random_sample(kTokens, kColumns, kType, uniform(0.5)).weights, stream());
+  std::vector<gpu::PackedMatrix> matrices;
+  std::vector<gpu::GemmUse> uses;
+  gpu::Tuning tuning;
+  for (const int rows : {1024, 64, 1536, 520, 1000}) {
+    const Half* const weights = gpu::row_at(x.data(), kTokens - rows, kColumns);
+    const gpu::MatrixShape shape =
+        matrices.emplace_back(gpu::pack(weights, rows, kColumns, kType, named("bitmap16"), stream())).shape();
+    uses.push_back({.matrix = shape, .max_tokens = kTokens, .may_expand_ahead = true});
+    tuning.matrices[shape] = {};
+  }
+  const gpu::GemmRunner runner(context(), uses, tuning);
+  const gpu::DeviceBuffer<float> out(std::size_t{kTokens} * 4144);
+  const auto enqueue = [&](bool ahead) {
+    gpu::check(cudaMemsetAsync(out.data(), 0, out.bytes(), stream()), "testing");
+    float* to = out.data();
+    for (const gpu::PackedMatrix& matrix : matrices) {
+      gpu::Gemm gemm{&matrix, x.data(), kTokens, runner.planner().schedule(matrix.shape(), kTokens)};
+      if (ahead && &matrix != &matrices.back()) gemm.next = &matrix + 1;
+      runner.launch(gemm, stream());
+      gpu::launch_sum(sums_of(gemm, runner.partials()), kTokens, to, stream());
+      to = gpu::row_at(to, kTokens, matrix.rows);
+    }
+  };
+  const auto sums = [&] { return gpu::download(out.data(), out.size(), stream()); };
+  enqueue(false);
+  const std::vector<float> expected = sums();
+
+  const gpu::Graph graph(stream(), [&] { enqueue(true); });
+  for (int round = 0; round < 2; ++round) {
+    graph.launch(stream());
+    EXPECT_TRUE(sums() == expected) << "as a graph";
+    enqueue(true);
+    EXPECT_TRUE(sums() == expected);
   }
 }
 

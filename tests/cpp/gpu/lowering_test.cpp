@@ -12,9 +12,9 @@ const gpu::DeviceInfo kH100{.multiprocessors = 132, .shared_bytes = 227 * 1024};
 
 class Lowering : public testing::Test {
  protected:
-  /// Lowers and fuses a step of two tokens. The result has a letter for each launch: Gemm, gatheR, Norm, Attention or
+  /// Lowers and fuses a step. The result has a letter for each launch: Gemm, gatheR, Norm, Attention or
   /// Sum. A persistent kernel shows as its tasks in brackets, each with the letter of its prologue.
-  std::string spell(const TinySpec& spec, bool fuses, const std::string& two_four_matrix = "") {
+  std::string spell(const TinySpec& spec, bool fuses, const std::string& two_four_matrix = "", int tokens = 2) {
     const Plan plan = tiny_plan(spec);
     weights_ = {.norms = std::vector<gpu::LoadedNorm>(plan.norms.size())};
     weights_.rope_frequencies.resize(plan.ropes.size());
@@ -22,7 +22,7 @@ class Lowering : public testing::Test {
       const format::Codec codec = named(matrix.name == two_four_matrix ? "two-four" : "bitmap12");
       weights_.matrices.push_back({.packed = {matrix.rows(), matrix.columns, plan.dtype, codec, {}, 8192}});
     }
-    const gpu::StepShape shape{.rows = 2, .samples = 2, .decode_items = 2};
+    const gpu::StepShape shape{.rows = tokens, .samples = 2, .decode_items = 2};
     const gpu::GemmPlanner planner(kH100, gpu::gemm_uses(plan, weights_, shape));
     const CacheGroups groups = cache_groups(plan, false);
     std::vector<gpu::Launch> launches;
@@ -65,6 +65,21 @@ class Fusing : public Lowering {
 TEST_F(Lowering, ListsTheKernelsOfAStepInOrder) {
   EXPECT_EQ(spell({.layers = 2}, false), "NGAGNGGNGAGNGGNGS");
   EXPECT_EQ(spell({.family = "opt", .layers = 1, .extra_config = kLikeOpt350m}, false), "RGNGAGNGGNGRGS");
+}
+
+TEST_F(Lowering, TellsEachExpandedGemmOfTheNext) {
+  if (!gpu::Blas::available()) GTEST_SKIP() << gpu::Blas::name() << " is not installed";
+  // A 2:4 matrix is never expanded, and neither is the head for two samples.
+  const std::string letters = spell({.layers = 2}, false, "layers.1.qkv", 1 << 16);
+  std::vector<const gpu::PackedMatrix*> expanded;
+  std::vector<const gpu::PackedMatrix*> announced;
+  for (int i = 0; i < std::ssize(letters); ++i) {
+    const auto* const gemm = std::get_if<gpu::Gemm>(&std::get<gpu::Launch>(fused(i)).work);
+    if (gemm != nullptr && gemm->schedule.splits == 0) expanded.push_back(gemm->matrix);
+    if (gemm != nullptr && gemm->next != nullptr) announced.push_back(gemm->next);
+  }
+  ASSERT_EQ(expanded.size(), 7);
+  EXPECT_THAT(announced, testing::ElementsAreArray(std::span(expanded).subspan(1)));
 }
 
 TEST_F(Fusing, JoinsTheBlocksAndGoesOnPastAMatrixThatItCannotDecode) {

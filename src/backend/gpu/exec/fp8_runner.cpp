@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/gpu/exec/grow.h"
 #include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/kernels/elementwise/rms_norm.h"
 #include "backend/gpu/kernels/gemm/expand.h"
@@ -32,13 +33,6 @@ std::vector<float> find_level_factors(const PackedMatrix& matrix, const std::vec
   std::ranges::transform(factors, rounding_scales, factors.begin(),
                          [](float own, float rounding) { return std::clamp(own / rounding, -kLargest, +kLargest); });
   return factors;
-}
-
-template <typename T>
-void grow(DeviceBuffer<T>& buffer, std::size_t size) {
-  if (buffer.size() >= size) return;
-  buffer = {};
-  buffer = DeviceBuffer<T>(size);
 }
 
 }  // namespace
@@ -78,7 +72,8 @@ void Fp8Runner::reserve(const PackedMatrix& matrix, const Fp8Matrix& fp8, int ma
   grow(levels_, fp8::Input::level_count(max_tokens, matrix.columns));
   grow(scales_, fp8::Input::scale_count(max_tokens));
   if (fp8.weights.tiles == nullptr) {
-    grow(tiles_, area(round_up(matrix.rows, format::kTileRows), round_up(matrix.columns, format::kTileColumns)));
+    expander_.reserve(area(round_up(matrix.rows, format::kTileRows), round_up(matrix.columns, format::kTileColumns)),
+                      /*ahead=*/true);
   }
   if (!reserved_.emplace(matrix.shape(), fp8.weights.layout.fields, max_tokens, has_epilogue).second) return;
   std::size_t sums = 0;
@@ -99,7 +94,8 @@ Fp8Gemm Fp8Runner::plan(const PackedMatrix& matrix, const Fp8Matrix& fp8, const 
                       .tokens = tokens,
                       .schedule = fp8::schedule(device_, fp8.weights, tokens, epilogue.out != nullptr),
                       .epilogue = epilogue,
-                      .sums = sums_.data()}};
+                      .sums = sums_.data()},
+          .slab = fp8.slab(matrix)};
 }
 
 void Fp8Runner::normalize(const NormArguments& norm, int tokens, Stream stream) const {
@@ -118,10 +114,7 @@ void Fp8Runner::launch(Fp8Gemm gemm, Stream stream) const {
   if constexpr (kHasKernels) {
     if (gemm.x != nullptr) fp8::launch_quantize(gemm.x, problem.tokens, matrix.columns, matrix.dtype, input(), stream);
   }
-  if (problem.weights.tiles == nullptr) {
-    launch_expand_to_fp8(matrix, problem.weights.row_scales, tiles_.data(), stream);
-    problem.weights.tiles = tiles_.data();
-  }
+  if (gemm.slab.matrix != nullptr) problem.weights.tiles = expander_.expand<std::uint8_t>(gemm.slab, gemm.next, stream);
   const Epilogue epilogue = problem.epilogue;
   if (!fp8::has_whole_bands(problem.schedule)) problem.epilogue.out = nullptr;
   if constexpr (kHasKernels) fp8::launch_gemm(problem, stream);

@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "backend/gpu/exec/expander.h"
 #include "backend/gpu/kernels/fp8_gemm/fp8_gemm.h"
 
 namespace halfweight::gpu {
@@ -19,6 +20,11 @@ struct Fp8Matrix {
   DeviceBuffer<float> rounding_scales;
   DeviceBuffer<float> level_factors;
 
+  /// What is rounded for each GEMM. It has no matrix if the GEMM reads the packed tiles.
+  [[nodiscard]] Slab slab(const PackedMatrix& matrix) const {
+    return weights.tiles == nullptr ? Slab{&matrix, 0, matrix.rows, weights.row_scales} : Slab{};
+  }
+
   /// Nothing if the GPU has no FP8 GEMM.
   static std::optional<Fp8Matrix> of(const PackedMatrix& matrix, Stream stream);
 };
@@ -29,6 +35,9 @@ struct Fp8Gemm {
   /// [token][pitch], or null if `Fp8Runner::normalize` has just made the input.
   const Half* x = nullptr;
   fp8::Problem problem;
+  /// What this GEMM rounds into scratch memory, if anything, and then what the step's next such GEMM does.
+  Slab slab;
+  Slab next;
 };
 
 /// Plans and launches FP8 GEMMs, and owns the scratch memory that they need.
@@ -55,7 +64,7 @@ class Fp8Runner {
   DeviceBuffer<Half> reordered_;
   DeviceBuffer<std::uint8_t> levels_;
   DeviceBuffer<Half> scales_;
-  DeviceBuffer<std::uint8_t> tiles_;
+  mutable Expander expander_;
   DeviceBuffer<Half> sums_;
 };
 

@@ -71,7 +71,7 @@ struct Fusion {
   bool try_add_task(const Launch& launch, Launch* next) {
     const auto* const gemm = std::get_if<Gemm>(&launch.work);
     if (gemm == nullptr || !kPersistentTile.makes(gemm->schedule) || !kernel.takes(device, *gemm->matrix)) return false;
-    const auto& [matrix, x, tokens, schedule, epilogue] = *gemm;
+    const auto& [matrix, x, tokens, schedule, epilogue, expanded_next] = *gemm;
     if (matrix->column_order.size() > 0 && tokens > persistent::kMaxReorderedTokens) return false;
     // A GEMM whose partial sums go to any other kernel, as the head's do, is launched by itself.
     const Prologue reader = epilogue.out == nullptr ? prologue_of(next) : Prologue::kNone;

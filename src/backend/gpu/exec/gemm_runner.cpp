@@ -18,6 +18,11 @@ int slab_rows(const MatrixShape& matrix) {
   return round_up(ceil_div(matrix.rows, static_cast<int>(slabs)), format::kTileRows);
 }
 
+Slab slab_of(const PackedMatrix* matrix, int first_row) {
+  if (matrix == nullptr) return {};
+  return {matrix, first_row, std::min(slab_rows(matrix->shape()), pitch_of(matrix->rows) - first_row)};
+}
+
 /// Whether an expanded GEMM with an epilogue takes a kernel of ours, which fuses it, in place of the library's.
 bool fuses_expanded(const DeviceInfo& device, const StreamK& schedule) {
   return schedule.splits == 0 && schedule.sum_type == DType::kBFloat16 && has_fp8_gemm(device);
@@ -35,15 +40,19 @@ GemmPlanner::GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const
   }
 }
 
+bool GemmPlanner::expands(const MatrixShape& matrix, int tokens) const {
+  return choices_.at(matrix).crossovers.path(tokens) == Path::kExpand && Blas::available();
+}
+
 StreamK GemmPlanner::schedule(const MatrixShape& matrix, int tokens) const {
   const auto& [crossovers, may_round_sums] = choices_.at(matrix);
-  const Path path = crossovers.path(tokens);
-  if (path == Path::kExpand && Blas::available()) {
+  if (expands(matrix, tokens)) {
     // The library writes only float32 or the type of its inputs, and float16 sums could overflow.
     const bool rounds = may_round_sums && matrix.dtype == DType::kBFloat16 && tokens >= kLeastRoundedTokens;
     return {.sum_type = rounds ? DType::kBFloat16 : DType::kAuto};
   }
-  const FlatTile tile = choose_tile(device_, matrix, tokens, path == Path::kGemv ? 1 : least_tile_tokens_);
+  const int least_tokens = crossovers.path(tokens) == Path::kGemv ? 1 : least_tile_tokens_;
+  const FlatTile tile = choose_tile(device_, matrix, tokens, least_tokens);
   StreamK schedule = schedule_flat(device_, matrix, tokens, tile);
   if (!may_round_sums) schedule.sum_type = DType::kAuto;
   return schedule;
@@ -53,19 +62,22 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
     : planner_(context.device(), uses, tuning) {
   std::size_t partials = 0;
   std::size_t mailboxes = 0;
-  std::size_t slab = 0;
   std::size_t reordered = 0;
   std::set<std::tuple<MatrixShape, int, bool>> seen;
-  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order, may_round_sums] : uses) {
+  for (const auto& [matrix, max_tokens, has_epilogue, has_column_order, may_round_sums, ahead] : uses) {
     if (has_column_order)
       reordered = std::max(reordered, static_cast<std::size_t>(max_tokens) * pitch_of(matrix.columns));
+    if (planner_.expands(matrix, max_tokens)) {
+      const bool has_several_slabs = slab_rows(matrix) < pitch_of(matrix.rows);
+      expander_.reserve(sizeof(Half) * slab_rows(matrix) * pitch_of(matrix.columns), ahead || has_several_slabs);
+      if (!blas_) blas_ = std::make_unique<Blas>(context);
+    }
     if (!seen.emplace(matrix, max_tokens, has_epilogue).second) continue;
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
       const StreamK schedule = planner_.schedule(matrix, tokens);
       if (fuses_epilogue(schedule)) mailboxes = std::max(mailboxes, schedule.mailbox_floats());
       if (fuses_epilogue(schedule) && has_epilogue) continue;
       const bool expands = schedule.splits == 0;
-      if (expands) slab = std::max(slab, static_cast<std::size_t>(slab_rows(matrix)) * pitch_of(matrix.columns));
       if (fuses_expanded(context.device(), schedule) && has_epilogue) continue;
       const std::size_t sums = expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats();
       partials = std::max(partials, expands && schedule.sum_type == DType::kBFloat16 ? sums / 2 : sums);
@@ -73,9 +85,7 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
   }
   partials_ = DeviceBuffer<float>(partials);
   mailboxes_ = make_mailboxes(mailboxes);
-  slab_ = DeviceBuffer<Half>(slab);
   reordered_ = DeviceBuffer<Half>(reordered);
-  if (slab > 0) blas_ = std::make_unique<Blas>(context);
 }
 
 void GemmRunner::launch(Gemm gemm, Stream stream) const {
@@ -84,7 +94,7 @@ void GemmRunner::launch(Gemm gemm, Stream stream) const {
                    gemm.tokens, stream);
     gemm.x = reordered_.data();
   }
-  const auto& [matrix, x, tokens, schedule, epilogue] = gemm;
+  const auto& [matrix, x, tokens, schedule, epilogue, next] = gemm;
   FlatProblem problem{.x = x, .tokens = tokens, .schedule = schedule};
   if (epilogue.out != nullptr && fuses_epilogue(schedule)) {
     problem.epilogue = epilogue;
@@ -106,22 +116,24 @@ PartialSums GemmRunner::multiply(const PackedMatrix& matrix, const Half* x, int 
 }
 
 template <typename Multiply>
-void GemmRunner::for_each_slab(const PackedMatrix& matrix, Stream stream, const Multiply& multiply) const {
-  const int pitch = pitch_of(matrix.rows);
-  for (int first = 0; first < pitch; first += slab_rows(matrix.shape())) {
-    const int rows = std::min(slab_rows(matrix.shape()), pitch - first);
-    launch_expand(matrix, first, rows, slab_.data(), stream);
-    multiply(first, rows);
+void GemmRunner::for_each_slab(const Gemm& gemm, Stream stream, const Multiply& multiply) const {
+  const int pitch = pitch_of(gemm.matrix->rows);
+  for (int first = 0; first < pitch;) {
+    const Slab slab = slab_of(gemm.matrix, first);
+    first += slab.rows;
+    const Slab next = first < pitch ? slab_of(gemm.matrix, first) : slab_of(gemm.next, 0);
+    multiply(slab, expander_.expand<Half>(slab, next, stream));
   }
 }
 
 void GemmRunner::expand_and_multiply(const Gemm& gemm, Stream stream) const {
   const bool rounds = gemm.schedule.sum_type == DType::kBFloat16;
-  for_each_slab(*gemm.matrix, stream, [&](int first, int rows) {
-    blas_->multiply({.weights = slab_.data(),
+  for_each_slab(gemm, stream, [&](const Slab& slab, const Half* weights) {
+    const int first = slab.first_row;
+    blas_->multiply({.weights = weights,
                      .x = gemm.x,
                      .out = partials() + (rounds ? first / 2 : first),
-                     .rows = rows,
+                     .rows = slab.rows,
                      .columns = gemm.matrix->columns,
                      .tokens = gemm.tokens,
                      .out_pitch = pitch_of(gemm.matrix->rows),
@@ -134,10 +146,11 @@ void GemmRunner::expand_and_multiply(const Gemm& gemm, Stream stream) const {
 void GemmRunner::expand_and_activate(const Gemm& gemm, Stream stream) const {
   const Epilogue& whole = gemm.epilogue;
   const int inputs = inputs_of(whole.activation);
-  for_each_slab(*gemm.matrix, stream, [&](int first, int rows) {
-    const fp8::PlainProblem problem{.weights = slab_.data(),
+  for_each_slab(gemm, stream, [&](const Slab& slab, const Half* weights) {
+    const int first = slab.first_row;
+    const fp8::PlainProblem problem{.weights = weights,
                                     .x = gemm.x,
-                                    .rows = rows,
+                                    .rows = slab.rows,
                                     .columns = gemm.matrix->columns,
                                     .tokens = gemm.tokens,
                                     .epilogue = {whole.bias == nullptr ? nullptr : whole.bias + first, whole.activation,

@@ -3,6 +3,7 @@
 #include <map>
 #include <span>
 
+#include "backend/gpu/exec/expander.h"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/runtime/blas.h"
 #include "backend/gpu/tuning/tuning.h"
@@ -18,6 +19,8 @@ struct GemmUse {
   bool has_column_order = false;
   /// Whether GEMMs of many tokens may round their sums to bfloat16. Logits need them in float32.
   bool may_round_sums = false;
+  /// Whether it may be some `Gemm::next`.
+  bool may_expand_ahead = false;
 };
 
 /// x W^T, for x as [token][pitch]. Unless the epilogue has an output, the result is left as `PartialSums`.
@@ -27,6 +30,8 @@ struct Gemm {
   int tokens = 0;
   StreamK schedule;
   Epilogue epilogue;
+  /// If this GEMM is expanded: the matrix of the step's next GEMM that is, or null. It is expanded meanwhile.
+  const PackedMatrix* next = nullptr;
 };
 
 /// Chooses each GEMM's `Path`, tile and splits. It needs no GPU. Without `Blas`, the flat kernel takes every GEMM.
@@ -34,7 +39,8 @@ class GemmPlanner {
  public:
   GemmPlanner(DeviceInfo device, std::span<const GemmUse> uses, const Tuning& tuning = {});
 
-  /// The result has no splits if the GEMM is to be expanded for `Blas`.
+  [[nodiscard]] bool expands(const MatrixShape& matrix, int tokens) const;
+  /// The result has no splits if the GEMM `expands`.
   [[nodiscard]] StreamK schedule(const MatrixShape& matrix, int tokens) const;
   /// Whether some GEMM would have been expanded, had `Blas` been there.
   [[nodiscard]] bool misses_blas() const { return misses_blas_; }
@@ -68,9 +74,9 @@ class GemmRunner {
                        Stream stream) const;
 
  private:
-  /// Expands the matrix a slab at a time, and calls `multiply(first_row, rows)` for each.
+  /// Expands the matrix a slab at a time, and calls `multiply(slab, weights)` for each.
   template <typename Multiply>
-  void for_each_slab(const PackedMatrix& matrix, Stream stream, const Multiply& multiply) const;
+  void for_each_slab(const Gemm& gemm, Stream stream, const Multiply& multiply) const;
   /// The first leaves the sums to the next kernel, and the second applies the epilogue itself.
   void expand_and_multiply(const Gemm& gemm, Stream stream) const;
   void expand_and_activate(const Gemm& gemm, Stream stream) const;
@@ -78,8 +84,7 @@ class GemmRunner {
   GemmPlanner planner_;
   DeviceBuffer<float> partials_;
   DeviceBuffer<float> mailboxes_;
-  /// A slab is as many rows of a matrix as are expanded at once.
-  DeviceBuffer<Half> slab_;
+  mutable Expander expander_;
   /// x, in the order of a matrix's columns.
   DeviceBuffer<Half> reordered_;
   std::unique_ptr<Blas> blas_;

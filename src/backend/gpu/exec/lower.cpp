@@ -6,6 +6,19 @@
 namespace halfweight::gpu {
 namespace {
 
+/// Whether a GEMM of this many tokens multiplies the matrix in FP8.
+bool takes_fp8(const LoadedMatrix& matrix, int tokens) { return matrix.fp8 && tokens >= matrix.fp8->least_tokens; }
+
+/// The matrices of the blocks that multiply all of a step's tokens, in the order of their GEMMs.
+std::vector<MatrixId> block_matrices(const Plan& plan) {
+  std::vector<MatrixId> ids;
+  for (const Block& block : plan.blocks) {
+    ids.insert(ids.end(), {block.attention.qkv, block.attention.out});
+    if (!block.mlp.router) ids.insert(ids.end(), {block.mlp.up, block.mlp.down});
+  }
+  return ids;
+}
+
 /// No kernel is launched just to update the residual: the embedding and the GEMMs that add to it only note their terms
 /// in `pending_`, and the next norm adds them on its way.
 class Lowering {
@@ -157,15 +170,40 @@ class Lowering {
     const LoadedMatrix& matrix = weights_.matrices[id];
     if (!pass_.taps.empty()) emit_({TapLaunch{pass_.taps[id], {x, tokens, plan_.dtype}}});
     const Epilogue epilogue{.bias = matrix.bias.data(), .activation = activation, .out = out};
-    if (matrix.fp8 && tokens >= matrix.fp8->least_tokens) {
+    if (takes_fp8(matrix, tokens)) {
       const Half* const input = std::exchange(is_input_rounded_, false) ? nullptr : x;
-      const Fp8Gemm gemm = workspace_.fp8->plan(matrix.packed, *matrix.fp8, input, tokens, epilogue);
+      Fp8Gemm gemm = workspace_.fp8->plan(matrix.packed, *matrix.fp8, input, tokens, epilogue);
+      if (gemm.slab.matrix != nullptr) gemm.next = next_rounded(id);
       emit_({gemm, stamp(Phase::kGemm, id)});
       return sums_of(gemm.problem);
     }
-    const Gemm gemm{&matrix.packed, x, tokens, gemms_.schedule(matrix.packed.shape(), tokens), epilogue};
+    Gemm gemm{&matrix.packed, x, tokens, gemms_.schedule(matrix.packed.shape(), tokens), epilogue};
+    if (gemm.schedule.splits == 0) gemm.next = next_expanded(id);
     emit_({gemm, stamp(Phase::kGemm, id)});
     return sums_of(gemm, workspace_.partials);
+  }
+
+  /// The `block_matrices` after this one. There are none if it is not among them.
+  [[nodiscard]] std::span<const MatrixId> after(MatrixId id) const {
+    const auto own = std::ranges::find(order_, id);
+    return {own == order_.end() ? own : own + 1, order_.end()};
+  }
+
+  [[nodiscard]] const PackedMatrix* next_expanded(MatrixId id) const {
+    for (const MatrixId later : after(id)) {
+      const LoadedMatrix& matrix = weights_.matrices[later];
+      if (!takes_fp8(matrix, rows()) && gemms_.expands(matrix.packed.shape(), rows())) return &matrix.packed;
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] Slab next_rounded(MatrixId id) const {
+    for (const MatrixId later : after(id)) {
+      const LoadedMatrix& matrix = weights_.matrices[later];
+      const Slab slab = takes_fp8(matrix, rows()) ? matrix.fp8->slab(matrix.packed) : Slab{};
+      if (slab.matrix != nullptr) return slab;
+    }
+    return {};
   }
 
   /// residual += matrix(intermediate).
@@ -204,7 +242,7 @@ class Lowering {
   void normalize(NormId id, MatrixId reader, int tokens) {
     prepare_norm(id);
     const LoadedMatrix& matrix = weights_.matrices[reader];
-    is_input_rounded_ = matrix.fp8 && tokens >= matrix.fp8->least_tokens && matrix.packed.column_order.size() == 0;
+    is_input_rounded_ = takes_fp8(matrix, tokens) && matrix.packed.column_order.size() == 0;
     update_residual(tokens, stamp(Phase::kNorm, reader));
   }
 
@@ -214,6 +252,7 @@ class Lowering {
   const Workspace& workspace_;
   const Pass& pass_;
   const EmitLaunch& emit_;
+  std::vector<MatrixId> order_ = block_matrices(plan_);
   NormArguments pending_;
   /// Whether the last norm rounds its output for the FP8 GEMM that comes next.
   bool is_input_rounded_ = false;
@@ -236,7 +275,8 @@ std::vector<GemmUse> gemm_uses(const Plan& plan, const Weights& weights, const S
                     .max_tokens = role == MatrixRole::kHead ? largest.samples : rows,
                     .has_epilogue = has_epilogue(role),
                     .has_column_order = weights.matrices[id].packed.column_order.size() > 0,
-                    .may_round_sums = plan.matrices[id].is_compressible()});
+                    .may_round_sums = plan.matrices[id].is_compressible(),
+                    .may_expand_ahead = plan.matrices[id].is_compressible()});
   }
   return uses;
 }

@@ -164,7 +164,12 @@ DeviceScope::~DeviceScope() {
 OwnedStream::OwnedStream(Context& context) : context_(&context) {
   const DeviceScope scope(context);
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting up");
+  // The default priority is the lowest. It is left to work that should yield to this stream's, as exec/expander.h's
+  // does.
+  int lowest = 0;
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "starting up");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "starting up");
   handle_.reset(stream);
 }
 

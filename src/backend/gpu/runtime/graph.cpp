@@ -38,7 +38,7 @@ Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
   if (failure) std::rethrow_exception(failure);
   check(status, "capturing a graph");
   cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph.get(), 0), "building a graph");
+  check(cudaGraphInstantiate(&executable, graph.get(), cudaGraphInstantiateFlagUseNodePriority), "building a graph");
   executable_.reset(executable);
 }
 

@@ -24,6 +24,7 @@ __device__ inline uint4 __ldcs(const uint4* from) { return *from; }
 #define cudaErrorMemoryAllocation hipErrorOutOfMemory
 #define cudaFreeHost hipHostFree
 #define cudaGraphInstantiate hipGraphInstantiateWithFlags
+#define cudaGraphInstantiateFlagUseNodePriority 0  // HIP has no such flag before ROCm 6.
 // Coherent, so that an event is enough to make a kernel's writes visible to the host.
 #define cudaMallocHost(data, bytes) hipHostMalloc(data, bytes, hipHostMallocCoherent)
 #define cudaStreamGetCaptureInfo hipStreamGetCaptureInfo_v2
@@ -44,6 +45,7 @@ __device__ inline uint4 __ldcs(const uint4* from) { return *from; }
 
 // These differ only in the prefix.
 #define cudaDeviceGetAttribute hipDeviceGetAttribute
+#define cudaDeviceGetStreamPriorityRange hipDeviceGetStreamPriorityRange
 #define cudaErrorStreamCaptureInvalidated hipErrorStreamCaptureInvalidated
 #define cudaError_t hipError_t
 #define cudaEventCreateWithFlags hipEventCreateWithFlags
@@ -84,6 +86,7 @@ __device__ inline uint4 __ldcs(const uint4* from) { return *from; }
 #define cudaStreamCaptureStatusInvalidated hipStreamCaptureStatusInvalidated
 #define cudaStreamCaptureStatusNone hipStreamCaptureStatusNone
 #define cudaStreamCreateWithFlags hipStreamCreateWithFlags
+#define cudaStreamCreateWithPriority hipStreamCreateWithPriority
 #define cudaStreamDestroy hipStreamDestroy
 #define cudaStreamEndCapture hipStreamEndCapture
 #define cudaStreamNonBlocking hipStreamNonBlocking
