@@ -171,11 +171,9 @@ Verdict verdict_of(double kl) {
 Comparison compare(const ModelSource& model, const ModelSource& source, const EvalText& text,
                    const CompareOptions& options, const EngineOptions& engine_options, const Progress& progress) {
   require(options.turn_bytes >= 0, "turn_bytes", options.turn_bytes, "positive, or 0 to load both models if they fit");
-  const auto open = [&](const ModelSource& which, DType dtype) {
-    return open_model(which, EngineOptions{.dtype = dtype, .max_model_len = engine_options.max_model_len});
-  };
-  const Model opened = open(model, engine_options.dtype);
-  const Model opened_source = open(source, options.source_dtype);
+  const Model opened = open_model(model, engine_options);
+  const Model opened_source =
+      open_model(source, EngineOptions{.dtype = options.source_dtype, .max_model_len = engine_options.max_model_len});
   if (opened.plan.vocab_size != opened_source.plan.vocab_size) {
     throw InvalidArgument(halfweight::text("the vocabularies differ: ", model.name.string(), " has ",
                                            opened.plan.vocab_size, " tokens and ", source.name.string(), " has ",
@@ -185,7 +183,7 @@ Comparison compare(const ModelSource& model, const ModelSource& source, const Ev
   const int context = std::min(eval::context_of(opened, engine_options), opened_source.max_positions);
   eval::Windows windows(text, {.window = options.window, .max_windows = options.max_windows}, context);
 
-  const EngineOptions one_window = eval::one_window_options(model, engine_options, windows.longest());
+  const EngineOptions one_window = eval::one_window_options(opened.plan, engine_options, windows.longest());
   const EngineOptions exact{.device = one_window.device,
                             .dtype = options.source_dtype,
                             .max_model_len = one_window.max_model_len,

@@ -77,15 +77,15 @@ EvalReport evaluate(Engine& engine, std::span<const std::vector<Token>> windows,
 
 EvalReport evaluate(const ModelSource& source, const EvalText& text, const EvalOptions& options,
                     const EngineOptions& engine_options, const Progress& progress) {
-  const EngineOptions opening{.dtype = engine_options.dtype, .max_model_len = engine_options.max_model_len};
-  const int context = eval::context_of(open_model(source, opening), engine_options);
+  const Model model = open_model(source, engine_options);
+  const int context = eval::context_of(model, engine_options);
   eval::Windows windows(text, options, context);
 
   int length = std::min(windows.longest() + 1, context);
   if (engine_options.kv_cache_tokens > 0) {  // A cache of exactly one window is enough.
     length = static_cast<int>(std::clamp<std::int64_t>(engine_options.kv_cache_tokens, windows.longest(), length));
   }
-  Engine engine(eval::load_for_scoring(source, eval::one_window_options(source, engine_options, length), progress));
+  Engine engine(eval::load_for_scoring(source, eval::one_window_options(model.plan, engine_options, length), progress));
   EvalReport report = score(engine, [&] { return windows.take(); }, windows.expected_tokens(), progress);
   windows.add_notices(report);
   return report;

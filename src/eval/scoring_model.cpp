@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "format/fp8_activations.h"
-#include "model/model.h"
 
 namespace halfweight::eval {
 namespace {
@@ -79,11 +78,10 @@ std::unique_ptr<Backend> make_scoring_backend(Device device, const Plan& plan, c
 
 }  // namespace
 
-EngineOptions one_window_options(const ModelSource& source, EngineOptions options, int context) {
+EngineOptions one_window_options(const Plan& plan, EngineOptions options, int context) {
   options.max_model_len = context;
   options.max_num_seqs = 1;
-  if (options.activations == Activations::kExact || !has_fp8_activations(open_model(source, options).plan))
-    return options;
+  if (!has_fp8_activations(plan)) return options;
   // A step scores at least as many tokens as it has slots, so this leaves less to pad.
   options.max_num_seqs = kFp8StepTokens;
   if (options.kv_cache_tokens == 0) options.kv_cache_tokens = context;

@@ -9,8 +9,8 @@
 namespace halfweight::eval {
 
 /// Returns `options` with the context and the batch that scoring needs. A model that is compared with this one must
-/// take the same sizes.
-EngineOptions one_window_options(const ModelSource& source, EngineOptions options, int context);
+/// take the same sizes. `plan` is that of the model as `options` open it.
+EngineOptions one_window_options(const Plan& plan, EngineOptions options, int context);
 
 /// All layers of the model use one page table.
 LoadedModel load_for_scoring(const ModelSource& source, const EngineOptions& options, const Progress& progress);
