@@ -10,6 +10,7 @@ import torch
 
 from checkpoints import CONTEXT, VOCAB_SIZE, edit_json, edit_tensors, write_model, write_sentencepiece_tokenizer
 from halfweight import LLM, GenerationError, InvalidArgument, SamplingParams, SyntheticModel
+from halfweight.engine.start_order import Job, start_order
 
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(max_tokens=48, temperature=2, seed=5, ignore_eos=True)
@@ -66,6 +67,27 @@ def test_each_prompt_can_have_its_own_parameters(llm):
     with pytest.raises(InvalidArgument, match="2 prompts and 1 sampling_params"):
         llm.generate(["a", "b"], [GREEDY])
     assert llm.generate([]) == []
+
+
+def test_a_late_long_output_starts_early_and_results_keep_their_order(llm):
+    prompts = [{"prompt_token_ids": [10 + number] * 3} for number in range(41)]
+    params = [dataclasses.replace(SAMPLED, max_tokens=count, n=2) for count in [4] * 40 + [60]]
+    before = llm.metrics().steps
+    results = llm.generate(prompts, params)
+    assert llm.metrics().steps - before == 60
+    for result, prompt, own in zip(results, prompts, params, strict=True):
+        assert result.prompt_token_ids == prompt["prompt_token_ids"]
+        assert [len(output.token_ids) for output in result.outputs] == [own.max_tokens] * 2
+
+
+def test_the_start_order_moves_only_what_would_end_late_and_keeps_shared_prefixes_together():
+    def questions(document, *limits):
+        return [Job([1] * 500 + [document] * 50 + [number], limit) for number, limit in enumerate(limits)]
+
+    jobs = [job for document in range(10, 20) for job in questions(document, 10, 20)] + questions(20, 10, 100)
+    order = start_order(jobs, slots=1, cache_tokens=10_000)
+    assert order == [*range(16), 20, 21, *range(16, 20)]
+    assert start_order([job._replace(max_tokens=5) for job in jobs], 1, 10_000) == list(range(22))
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])

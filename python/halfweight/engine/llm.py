@@ -12,11 +12,13 @@ from halfweight.base.progress import progress_bars
 from halfweight.engine.base_llm import BaseLLM, Params
 from halfweight.engine.output_processor import OutputProcessor
 from halfweight.engine.prompts import Prompt
+from halfweight.engine.start_order import Job, start_order
 from halfweight.engine.submission import Submission
 from halfweight.errors import Error, InvalidArgument, naming_prompt
 from halfweight.grammar.pool import GrammarPool
 from halfweight.grammar.supervisor import Compiled, Masks
 from halfweight.outputs import Delta, RequestOutput
+from halfweight.sampling_params import SamplingParams
 from halfweight.tokenizer import Message
 from halfweight.vocabulary.interface import Vocabulary
 
@@ -113,6 +115,8 @@ class LLM(BaseLLM[_native.Engine]):
         if lora_request is not None:
             raise InvalidArgument("lora_request is not supported: merge the adapter into the weights, and load those")
         submission = self._compiled(prompts, sampling_params)
+        if on_text is None:  # Whoever watches the text expects it in order.
+            self._shorten_tail(submission, self._for_each(len(submission.results), sampling_params))
         total = len(submission.unfinished)
 
         def run() -> None:
@@ -193,6 +197,14 @@ class LLM(BaseLLM[_native.Engine]):
             finally:
                 cancel()
         return submission
+
+    def _shorten_tail(self, submission: Submission, params: Sequence[SamplingParams]) -> None:
+        info = self.info
+        jobs = [
+            Job(result.prompt_token_ids, min(each.max_tokens or info.max_model_len, info.max_model_len), each.n)
+            for result, each in zip(submission.results, params, strict=True)
+        ]
+        submission.reorder(start_order(jobs, info.max_num_seqs, info.kv_cache_tokens))
 
     def _exclusively(self, work: Callable[[], Result]) -> Result:
         """Runs `work` while no other thread uses the engine. A nested call, as from `on_text`, is refused."""

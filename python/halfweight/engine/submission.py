@@ -51,6 +51,12 @@ class Submission:
         self.completions += completions
         self.unfinished.update(completions)
 
+    def reorder(self, order: list[int]) -> None:
+        """Makes the engine get the prompts with these indices in this order. The results keep theirs."""
+        places = {index: place for place, index in enumerate(order)}
+        self.requests = [self.requests[index] for index in order]
+        self.completions.sort(key=lambda completion: places[completion.prompt_index])
+
     def distinct_grammars(self) -> list[GrammarSpec]:
         return [grammar for grammar in dict.fromkeys(self.grammars) if grammar]
 
