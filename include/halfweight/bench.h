@@ -14,7 +14,7 @@
 
 namespace halfweight {
 
-class ProfilingBackend;
+struct ProfiledModel;
 
 struct DecodeWorkload {
   /// The batch sizes to time, one after another on one loaded engine.
@@ -84,6 +84,11 @@ class DecodeBench {
  public:
   DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress = {},
               Techniques techniques = {});
+  DecodeBench(DecodeBench&&) noexcept;
+  DecodeBench& operator=(DecodeBench&&) noexcept;
+  DecodeBench(const DecodeBench&) = delete;
+  DecodeBench& operator=(const DecodeBench&) = delete;
+  ~DecodeBench();
 
   /// After an `InvalidArgument`, as for a batch that does not fit, it can run another workload.
   DecodeReport run(const DecodeWorkload& workload, const Progress& progress = {});
@@ -91,12 +96,10 @@ class DecodeBench {
  private:
   DecodeReport::Batch measure(int batch, const DecodeWorkload& workload);
 
-  ModelSource source_;
   /// The fields that are the same in every run's report.
   DecodeReport loaded_;
+  std::unique_ptr<ProfiledModel> model_;
   std::unique_ptr<Engine> engine_;
-  /// `engine_` owns the back end.
-  ProfilingBackend* backend_ = nullptr;
 };
 
 /// A matrix with generated weights. `rows` counts its outputs.

@@ -5,9 +5,6 @@
 
 namespace halfweight {
 
-struct LoadedModel;
-struct Plan;
-
 /// Some requests of a step, which each compute `tokens` tokens after `cached` earlier ones. With 1 token they decode.
 struct StepPart {
   int requests = 1;
@@ -57,11 +54,7 @@ class StepBench {
   StepReport::Timing measure(const std::vector<StepPart>& parts);
 
   StepWorkload workload_;
-  double bytes_per_second_ = 0;
-  std::unique_ptr<Plan> plan_;
-  std::unique_ptr<LoadedModel> model_;
-  /// `model_` owns the back end.
-  ProfilingBackend* backend_ = nullptr;
+  std::unique_ptr<ProfiledModel> model_;
 };
 
 }  // namespace halfweight

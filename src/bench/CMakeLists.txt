@@ -1,3 +1,4 @@
 halfweight_layer(bench
-  SOURCES attention.cpp decode.cpp linear.cpp profile.cpp step.cpp tune.cpp synthetic/models.cpp synthetic/tensors.cpp
+  SOURCES attention.cpp decode.cpp linear.cpp profile.cpp profiled_model.cpp step.cpp tune.cpp
+          synthetic/models.cpp synthetic/tensors.cpp
   USES engine)

@@ -6,7 +6,7 @@
 #include "base/portable.h"
 #include "bench/batches.h"
 #include "bench/profile.h"
-#include "engine/loading.h"
+#include "bench/profiled_model.h"
 #include "engine/sizing.h"
 #include "engine/validation.h"
 #include "halfweight/bench.h"
@@ -136,9 +136,7 @@ SamplingParams sampling_of(const DecodeWorkload& workload) {
 std::int64_t cache_tokens_for(int batch, const DecodeWorkload& workload, int tokens_in_step) {
   const std::int64_t room = std::max(1, tokens_in_step - batch);
   const std::int64_t prompt_steps = ceil_div(std::int64_t{batch} * workload.prompt_tokens, room);
-  // The scheduler admits a request only while the earlier ones have room for this many tokens after their prompts.
-  constexpr std::int64_t kLeastGrowth = 64;
-  const std::int64_t length = workload.prompt_tokens + std::max(kLeastGrowth, prompt_steps + workload.new_tokens);
+  const std::int64_t length = workload.prompt_tokens + prompt_steps + workload.new_tokens;
   return batch * (round_up<std::int64_t>(length, kPageTokens) + kPageTokens);
 }
 
@@ -166,23 +164,22 @@ void check_workload(const DecodeWorkload& workload) {
 
 DecodeBench::DecodeBench(const ModelSource& source, const EngineOptions& options, const Progress& progress,
                          Techniques techniques)
-    : source_(source), loaded_{.baseline = "the memory floor of any dense 16-bit engine"} {
+    : loaded_{.baseline = "the memory floor of any dense 16-bit engine"} {
   require(options.num_speculative_tokens == 0, "num_speculative_tokens", options.num_speculative_tokens,
           "0 here, since random prompts say nothing about drafts; use benchmarks/speculation.py");
-  if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
-  const Device device = resolve_device(options.device);
-  // Measure the bandwidth first, since the engine's cache will leave no memory for that.
-  loaded_.bytes_per_second = device == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
-  if (device == Device::kCuda) gpu::reset_peak_bytes();
-  const auto start = Clock::now();
-  engine_ = std::make_unique<Engine>(load_model(source, options, 0, progress, [&](const auto&... arguments) {
-    std::unique_ptr<ProfilingBackend> backend = make_profiling_backend(arguments..., techniques);
-    backend_ = backend.get();
-    return backend;
-  }));
-  loaded_.load_seconds = seconds_since(start);
+  model_ = std::make_unique<ProfiledModel>(source, options, progress, techniques, /*frees_windows=*/true);
+  // All of a batch must run in every step, however long its requests could go on: they are stopped from outside.
+  model_->loaded.scheduling.rests_excess = false;
+  model_->loaded.scheduling.forecast_steps = 0;
+  engine_ = std::make_unique<Engine>(std::move(model_->loaded));
+  loaded_.bytes_per_second = model_->bytes_per_second;
+  loaded_.load_seconds = model_->load_seconds;
   loaded_.engine = engine_->info();
 }
+
+DecodeBench::DecodeBench(DecodeBench&&) noexcept = default;
+DecodeBench& DecodeBench::operator=(DecodeBench&&) noexcept = default;
+DecodeBench::~DecodeBench() = default;
 
 DecodeReport DecodeBench::run(const DecodeWorkload& workload, const Progress& progress) {
   check_workload(workload);
@@ -202,12 +199,12 @@ DecodeReport DecodeBench::run(const DecodeWorkload& workload, const Progress& pr
 
 DecodeReport::Batch DecodeBench::measure(int batch, const DecodeWorkload& workload) {
   const auto time = [&](int most_tokens, const SamplingParams& params, bool profiled = false) {
-    backend_->set_profiling(profiled);
-    return time_run(*engine_, profiled ? backend_ : nullptr, batch, workload.prompt_tokens,
+    model_->backend->set_profiling(profiled);
+    return time_run(*engine_, profiled ? model_->backend : nullptr, batch, workload.prompt_tokens,
                     std::min(most_tokens, workload.new_tokens), params);
   };
-  const Plan plan = open_model(source_, loaded_.engine.dtype).plan;
-  const Footprint footprint = backend_->footprint();
+  const Plan& plan = model_->plan;
+  const Footprint footprint = model_->backend->footprint();
   const SamplingParams greedy = sampling_of({});
   time(kWarmUpTokens, greedy);
   const DecodeTiming timing = time(workload.new_tokens, greedy);

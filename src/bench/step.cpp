@@ -2,11 +2,10 @@
 #include <numeric>
 #include <random>
 
-#include "backend/timing.h"
 #include "base/clock.h"
 #include "base/portable.h"
 #include "bench/profile.h"
-#include "engine/loading.h"
+#include "bench/profiled_model.h"
 #include "engine/validation.h"
 #include "halfweight/step_bench.h"
 #include "model/model.h"
@@ -117,30 +116,19 @@ StepBench::StepBench(const ModelSource& source, EngineOptions options, StepWorkl
       require(length <= context, "a request's length", length, "at most the model's context, ", context);
     }
   }
-  if (techniques != Techniques{}) require_gpu(options.device, "the CPU has no techniques to switch off");
-  bytes_per_second_ =
-      resolve_device(options.device) == Device::kCuda ? gpu::measure_bandwidth() : cpu::measure_bandwidth();
-  model_ = std::make_unique<LoadedModel>(load_model(
-      source, options, 0, progress,
-      [&](Device device, const Plan& plan, const auto&... arguments) {
-        std::unique_ptr<ProfilingBackend> backend = make_profiling_backend(device, plan, arguments..., techniques);
-        plan_ = std::make_unique<Plan>(plan);
-        backend_ = backend.get();
-        return backend;
-      },
-      /*frees_windows=*/false));
+  model_ = std::make_unique<ProfiledModel>(source, options, progress, techniques, /*frees_windows=*/false);
   // One short prompt gives the cache realistic values.
-  const EngineInfo& info = model_->info;
+  const EngineInfo& info = model_->loaded.info;
   const StepPart prompt{.tokens = std::min({info.max_model_len, info.max_num_batched_tokens, 4 * kPageTokens})};
-  backend_->submit(RandomStep({prompt}, info.vocab_size).get());
-  backend_->collect();
-  backend_->repeat_pages(pages_of(prompt));
+  model_->backend->submit(RandomStep({prompt}, info.vocab_size).get());
+  model_->backend->collect();
+  model_->backend->repeat_pages(pages_of(prompt));
 }
 
 StepBench::~StepBench() = default;
 
 StepReport StepBench::run(const Progress& progress) {
-  StepReport report{.engine = model_->info, .bytes_per_second = bytes_per_second_};
+  StepReport report{.engine = model_->loaded.info, .bytes_per_second = model_->bytes_per_second};
   for (const std::vector<StepPart>& parts : workload_.steps) {
     if (progress) progress("Timing", std::ssize(report.steps), std::ssize(workload_.steps));
     report.steps.push_back(measure(parts));
@@ -150,22 +138,22 @@ StepReport StepBench::run(const Progress& progress) {
 }
 
 StepReport::Timing StepBench::measure(const std::vector<StepPart>& parts) {
-  const EngineInfo& info = model_->info;
+  const EngineInfo& info = model_->loaded.info;
   const RandomStep made(parts, info.vocab_size);
   const Step& step = made.get();
-  const Footprint footprint = backend_->footprint();
+  const Footprint footprint = model_->backend->footprint();
   StepWork work{.matrix_bytes = footprint.matrix_bytes,
-                .bytes_per_second = bytes_per_second_,
+                .bytes_per_second = model_->bytes_per_second,
                 .tokens = static_cast<int>(step.tokens.size()),
                 .samples = static_cast<int>(step.samples.size())};
-  for (const Segment& segment : step.segments) work.add_attention(*plan_, info, segment.position, segment.count);
+  for (const Segment& segment : step.segments) work.add_attention(model_->plan, info, segment.position, segment.count);
 
   // The clock runs from the end of the warm-up's last step, with the next one already queued.
-  backend_->set_profiling(false);
+  model_->backend->set_profiling(false);
   int repeats = -kWarmUpSteps;
   auto start = Clock::now();
   repeat(
-      *backend_, step,
+      *model_->backend, step,
       [&](int submitted) { return submitted < kWarmUpSteps + 2 || seconds_since(start) < workload_.seconds; },
       [&] {
         if (++repeats == 0) start = Clock::now();
@@ -174,17 +162,17 @@ StepReport::Timing StepBench::measure(const std::vector<StepPart>& parts) {
       .tokens = work.tokens,
       .repeats = repeats,
       .microseconds = 1e6 * seconds_since(start) / repeats,
-      .floor_microseconds =
-          1e6 * (count_weight_reads(*plan_, footprint, work.tokens).packed + work.cache_bytes) / bytes_per_second_,
-      .operations = count_operations(*plan_, work)};
+      .floor_microseconds = 1e6 * (count_weight_reads(model_->plan, footprint, work.tokens).packed + work.cache_bytes) /
+                            model_->bytes_per_second,
+      .operations = count_operations(model_->plan, work)};
   if (!workload_.profile) return timing;
 
-  backend_->set_profiling(true);
+  model_->backend->set_profiling(true);
   std::vector<std::vector<PhaseMark>> marks;
   repeat(
-      *backend_, step, [](int submitted) { return submitted < kWarmUpSteps + kProfiledSteps; },
-      [&] { marks.push_back(backend_->marks()); });
-  timing.phases = summarize_phases(std::span(marks).subspan(kWarmUpSteps), *plan_, work);
+      *model_->backend, step, [](int submitted) { return submitted < kWarmUpSteps + kProfiledSteps; },
+      [&] { marks.push_back(model_->backend->marks()); });
+  timing.phases = summarize_phases(std::span(marks).subspan(kWarmUpSteps), model_->plan, work);
   return timing;
 }
 

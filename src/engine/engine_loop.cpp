@@ -20,16 +20,12 @@
 
 #include "base/clock.h"
 #include "engine/loading.h"
+#include "engine/mask_wait.h"
 #include "engine/outbox.h"
 #include "engine/validation.h"
 
 namespace halfweight {
 namespace {
-
-// A step waits a grace period for masks that are on their way. It lasts a third of the last step's time, up to a limit.
-// A GPU is still busy with the previous step meanwhile.
-constexpr int kGraceDivisor = 3;
-constexpr Clock::duration kLongestGrace = std::chrono::milliseconds(1);
 
 constexpr const char* kForked =
     "this process was forked from the one that loaded the engine, and does not have its thread; load the model after "
@@ -66,13 +62,12 @@ class EngineLoop::Impl {
 
   void run() {
     try {
-      Clock::duration grace{};
-      while (run_commands(Clock::now() + grace)) {
+      for (MaskWait wait; run_commands(wait);) {
         const auto start = Clock::now();
         watched_step_ = ++steps_;
         report(scheduler_.step());
         watched_step_ = 0;
-        grace = std::min((Clock::now() - start) / kGraceDivisor, kLongestGrace);
+        wait = MaskWait(start, Clock::now());
       }
     } catch (const std::exception& error) {
       stop(error.what());
@@ -100,22 +95,29 @@ class EngineLoop::Impl {
     }
   }
 
-  /// Runs commands until a step is due, waiting for masks until `deadline` at most. Returns false to stop the loop.
-  bool run_commands(Clock::time_point deadline) {
+  /// Runs commands until a step is due, which may wait a little for masks. Returns false to stop the loop.
+  bool run_commands(MaskWait& wait) {
     const auto has_news = [this] { return !commands_.empty() || failure_.has_value(); };
+    const auto next_deadline = [&] {
+      const Scheduler::LateDraws late = scheduler_.late_draws();
+      if (late.samples == 0) return scheduler_.awaits_masks() ? wait.before_step(Clock::now()) : std::nullopt;
+      if (late.without_mask == 0) return MaskWait::Deadline{};
+      return wait.before_late_draws(Clock::now(), late.device_works, late.without_mask, late.samples);
+    };
+    MaskWait::Deadline deadline = next_deadline();
     do {
-      const bool awaits_masks = scheduler_.awaits_masks();
       std::unique_lock lock(mutex_);
       if (scheduler_.stalled()) {
         news_.wait(lock, has_news);
-      } else if (awaits_masks) {
-        news_.wait_until(lock, deadline, has_news);
+      } else if (deadline) {
+        news_.wait_until(lock, *deadline, has_news);
       }
       if (failure_) return false;
       const std::vector<Command> commands = std::exchange(commands_, {});
       lock.unlock();
       for (const Command& command : commands) command();
-    } while (scheduler_.awaits_masks() && Clock::now() < deadline);
+      deadline = next_deadline();
+    } while (deadline);
     return true;
   }
 

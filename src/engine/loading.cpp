@@ -13,6 +13,9 @@
 namespace halfweight {
 namespace {
 
+/// In simulations, looking further ahead left the cache emptier, which cost as much as the preemptions that it saved.
+constexpr int kForecastSteps = 512;
+
 /// Counts the weights that a step multiplies by: all but the embedding tables.
 std::int64_t multiplied_weights(const Plan& plan) {
   std::int64_t weights = 0;
@@ -98,6 +101,8 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                          .mixed_tokens = options.max_mixed_tokens,
                          .attention_cost = attention_cost(model.plan, bounds.max_positions),
                          .token_multiple = defaults_of(options.device).token_multiple,
+                         .rests_excess = options.max_mixed_tokens == 0,
+                         .forecast_steps = kForecastSteps,
                          .draft_tokens = options.num_speculative_tokens,
                          .overflow_message = overflow_message(model.plan.dtype)},
           .stall_limits = options.device == Device::kCuda ? gpu_stall_limits(model.plan, bounds) : StallLimits{}};

@@ -65,6 +65,7 @@ class PageCache {
   /// Looks for the bundle that holds `tokens` after `before`. It may be evicted by the next `take`, unless borrowed.
   [[nodiscard]] std::optional<Hit> find(BundleKind kind, const Prefix& before, PageTokens tokens) const;
   void borrow(BundleId id);
+  [[nodiscard]] bool is_shared(BundleId id) const { return bundles_[id].users > 1; }
   /// Ends one `take` or `borrow`. Give a text's last bundle back first, so that it is evicted before the earlier ones.
   void give_back(BundleId id);
 

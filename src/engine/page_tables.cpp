@@ -19,6 +19,21 @@ int PageTables::held() const {
   return (policy.full * count(full_)) + (policy.windowed * (count(windowed_) - first_kept_));
 }
 
+int PageTables::held_alone() const {
+  // Whoever shares a page of a text also shares those before it.
+  const auto is_shared = [this](BundleId bundle) { return cache_->is_shared(bundle); };
+  if (full_.empty() || !is_shared(full_.front())) return held();
+  const auto shared = static_cast<int>(std::ranges::partition_point(full_, is_shared) - full_.begin());
+  const CachePolicy& policy = cache_->policy();
+  return held() - (policy.full * shared) - (policy.windowed * std::max(0, shared - first_kept_));
+}
+
+int PageTables::growth(int from, int to) const {
+  CachePolicy decoding = cache_->policy();
+  decoding.step_tokens = 1;
+  return static_cast<int>(decoding.pages_for(std::max(from, to)) - decoding.pages_for(from));
+}
+
 int PageTables::window_end(int pages) const {
   const CachePolicy& policy = cache_->policy();
   return policy.windowed == 0 ? 0

@@ -19,6 +19,10 @@ class PageTables {
   PageTables(PageCache& cache, Prefix empty_prefix) : cache_(&cache), prefix_(std::move(empty_prefix)) {}
 
   [[nodiscard]] int held() const;
+  /// About how many of those no other sequence holds, so that `release` would make them available.
+  [[nodiscard]] int held_alone() const;
+  /// The most pages that it comes to hold beyond those for `from` tokens, while it decodes up to `to` tokens.
+  [[nodiscard]] int growth(int from, int to) const;
   /// The pages that a text of this length needs for now, beyond those held.
   [[nodiscard]] int missing(int length) const;
   /// The length that the text can reach with all of the available pages. It must hold the pages of its last token.

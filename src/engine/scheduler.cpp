@@ -13,8 +13,14 @@ namespace {
 /// A sequence may pass one that waits for pages if it needs this many times fewer.
 constexpr int kBackfillRatio = 4;
 constexpr int kMostBackfillTries = 64;
+/// The forecast is not exact, and sequences take whole pages at uneven times, so each is left this many to spare.
+constexpr int kSparePages = 2;
+/// Owns a sample whose result is to be discarded.
+constexpr RequestId kNobody = -1;
 /// Prompts wait at most this many steps for others to fill their tile.
 constexpr int kMostDeferrals = 4;
+/// Decoding sequences rest only in a step whose prompts fill no more than this part of a tile.
+constexpr int kFewPromptTokensDivisor = 16;
 
 /// Whether a running sequence is in prefill: it has more than one token to compute, and may compute them now.
 bool is_prompt(const Sequence& sequence) { return sequence.ready() && sequence.backlog() > 1; }
@@ -28,6 +34,7 @@ std::uint64_t pending_key(std::uint64_t page_hash, const FairQueue::Entry& entry
 
 Scheduler::Scheduler(Backend& backend, SchedulerOptions options)
     : backend_(&backend),
+      late_drawing_(dynamic_cast<LateDrawing*>(&backend)),
       options_(std::move(options)),
       slots_(options_.backend.max_slots),
       pages_(options_.pages, options_.cache) {}
@@ -48,6 +55,8 @@ void Scheduler::add(RequestId first, const CheckedRequests& requests) {
 void Scheduler::remove(RequestId request) {
   Entry* entry = queue_.find(request);
   if (entry == nullptr) return;
+  const Sequence& ended = entry->sequence;
+  if (ended.has_drawn() && ended.most_to_come() > 0) lengths_.note_stop(ended.output_length());
   entry->sequence.release(slots_);
   queue_.erase(*entry);
   stalled_ = false;
@@ -59,6 +68,7 @@ void Scheduler::allow(RequestId request, std::vector<std::uint32_t> mask) {
 }
 
 std::vector<Output> Scheduler::step() {
+  if (std::exchange(has_late_draws_, false)) draw_late();
   while (std::ssize(in_flight_) < backend_->pipeline_depth() && submit()) {
   }
   stalled_ = in_flight_.empty();
@@ -71,6 +81,14 @@ std::vector<Output> Scheduler::step() {
 
 bool Scheduler::awaits_masks() const {
   return std::ranges::any_of(queue_.running(), &Sequence::awaits_mask, &Entry::sequence);
+}
+
+Scheduler::LateDraws Scheduler::late_draws() const {
+  if (!has_late_draws_) return {};
+  const auto lacks_mask = [](const Sequence& sequence) { return sequence.draws_late() && sequence.awaits_mask(); };
+  return {.samples = static_cast<int>(in_flight_.back().size()),
+          .without_mask = static_cast<int>(std::ranges::count_if(queue_.running(), lacks_mask, &Entry::sequence)),
+          .device_works = late_drawing_->is_working()};
 }
 
 EngineMetrics Scheduler::metrics() const {
@@ -103,6 +121,7 @@ bool Scheduler::submit() {
       if ((count == 1) != single) continue;
       sequence->advance(count, step_);
       sequence->settle_pages();
+      has_late_draws_ = has_late_draws_ || sequence->draws_late();
       owners.resize(step_.samples.size(), {.request = sequence->id(), .attempt = sequence->attempt()});
     }
   }
@@ -112,9 +131,28 @@ bool Scheduler::submit() {
   return true;
 }
 
+void Scheduler::draw_late() {
+  late_samples_.assign(step_.samples.size(), {.slot = -1});
+  late_masks_.clear();
+  for (std::size_t i = 0; i < step_.samples.size(); ++i) {
+    if (step_.samples[i].slot != LateDrawing::kDrawnLate) continue;
+    SampleOwner& owner = in_flight_.back()[i];
+    Entry* entry = queue_.find(owner.request);
+    if (entry == nullptr || !entry->sequence.draws_late()) continue;  // It has ended or restarted.
+    if (entry->sequence.awaits_mask()) {
+      entry->sequence.take_back();
+      owner.request = kNobody;
+    } else {
+      late_samples_[i] = entry->sequence.draw_late(step_.samples[i].row, late_masks_);
+    }
+  }
+  if (!late_masks_.empty()) late_drawing_->draw_late(late_samples_, late_masks_);
+}
+
 void Scheduler::grow_running() {
   prompts_.clear();
-  spare_pages_ = 0;
+  most_growth_ = 0;
+  has_forecast_ = false;
   FairQueue::Entries& running = queue_.running();
   for (auto place = running.begin(); place != running.end();) {
     Entry& entry = *place;
@@ -127,7 +165,7 @@ void Scheduler::grow_running() {
       continue;
     }
     entry.sequence.take_pages();
-    spare_pages_ += entry.sequence.spare_pages();
+    most_growth_ += most_growth(entry.sequence);
     if (is_prompt(entry.sequence)) prompts_.push_back(&entry);
     ++place;
   }
@@ -209,7 +247,8 @@ bool Scheduler::start(Entry& entry) {
   }
   sequence.start(slots_);
   sequence.take_pages();
-  spare_pages_ += sequence.spare_pages();
+  most_growth_ += most_growth(sequence);
+  if (has_forecast_) forecast_.add(expected_demand(sequence));
   queue_.start(entry);
   if (is_prompt(sequence)) prompts_.push_back(&entry);
   return true;
@@ -217,21 +256,48 @@ bool Scheduler::start(Entry& entry) {
 
 bool Scheduler::make_room(const Entry& entry) {
   const int needed = entry.sequence.missing_pages();
-  const auto fits = [&](std::int64_t spare) { return slots_.available() > 0 && needed + spare <= pages_.available(); };
-  // With spare pages for the running sequences, it is unlikely that the newcomer is soon preempted.
-  if (fits(spare_pages_ * options_.cache.groups())) return true;
-  // A sequence that may preempt others needs no spare pages, since it may preempt again. If it lacks pages, the
+  const auto fits = [&] { return slots_.available() > 0 && needed <= pages_.available(); };
+  if (fits() && has_room_to_grow(entry)) return true;
+  // A sequence that may preempt others needs no room to grow, since it may preempt again. If it lacks pages, the
   // victim's group must keep as many as it asks for, so that one long prompt cannot push out a whole group.
   while (Entry* victim = queue_.victim_for(entry, needed > pages_.available() ? needed : 0)) {
-    if (fits(0)) return true;
+    if (fits()) return true;
     preempt(*victim);
     queue_.hold_back(victim->group->size_class);
-    if (fits(0)) return true;
+    if (fits()) return true;
   }
   return false;
 }
 
+bool Scheduler::has_room_to_grow(const Entry& entry) {
+  const FairQueue::Entries& running = queue_.running();
+  const int room = pages_.available() - entry.sequence.missing_pages();
+  if (running.empty() || most_growth_ + most_growth(entry.sequence) <= room) return true;
+  // Only sequences that passed it are left, and more of them could keep it waiting for ever.
+  if (entry.blocked_at && running.front().started_at > entry.blocked_at) return true;
+  const std::int64_t spare = kSparePages * std::ssize(running) * options_.cache.groups();
+  if (spare > room) return false;
+  if (!std::exchange(has_forecast_, true)) {
+    lengths_.update();
+    std::vector<PageDemand> demands;
+    demands.reserve(running.size());
+    for (const Entry& other : running) demands.push_back(expected_demand(other.sequence));
+    forecast_.assign(std::move(demands));
+  }
+  return forecast_.peak_with(expected_demand(entry.sequence)) <= static_cast<double>(room - spare);
+}
+
+int Scheduler::most_growth(const Sequence& sequence) const {
+  return sequence.growth(std::min(sequence.most_to_come(), options_.forecast_steps));
+}
+
+PageDemand Scheduler::expected_demand(const Sequence& sequence) const {
+  const int most = std::min(sequence.most_to_come(), options_.forecast_steps);
+  return sequence.demand(lengths_.guess(sequence.output_length(), most, sequence.id()));
+}
+
 void Scheduler::preempt(Entry& entry) {
+  has_forecast_ = false;
   if (is_prompt(entry.sequence) && std::erase(prompts_, &entry) > 0) prompts_indexed_ = 0;
   requeue(entry);
   ++totals_.preemptions;
@@ -247,16 +313,39 @@ void Scheduler::schedule() {
   bool decodes = false;
   for (Entry& entry : queue_.running()) {
     Sequence& sequence = entry.sequence;
-    if (sequence.ready() && sequence.backlog() == 1) chunks_.push_back({.sequence = &sequence, .count = 1});
+    if (sequence.ready(late_drawing_ != nullptr) && sequence.backlog() == 1)
+      chunks_.push_back({.sequence = &sequence, .count = 1});
     decodes = decodes || sequence.has_drawn();
   }
-  if (prompts_.empty()) return schedule_drafts();
-  const bool paced = options_.mixed_tokens > 0 && decodes;
   const int singles = static_cast<int>(chunks_.size());
+  if (prompts_.empty()) {
+    rest_excess(singles);
+    return schedule_drafts();
+  }
+  const bool paced = options_.mixed_tokens > 0 && decodes;
   schedule_prompts({.tokens = options_.backend.max_tokens - singles,
                     .samples = options_.backend.max_samples - singles,
                     .cost = paced ? options_.mixed_tokens : std::numeric_limits<double>::infinity()});
   if (singles > 0) round_step_down(singles);
+  rest_excess(singles);
+}
+
+void Scheduler::rest_excess(int singles) {
+  const int multiple = options_.token_multiple;
+  if (!options_.rests_excess || singles < multiple) return;
+  int tokens = 0;
+  for (const Chunk& chunk : chunks_) tokens += chunk.count;
+  const int excess = tokens % multiple;
+  // On an H100, a tile that is half full costs about as much for each token as a full one.
+  if (2 * excess >= multiple || tokens - singles > multiple / kFewPromptTokensDivisor) return;
+  // While others wait for room, the youngest rest, so that the oldest make room sooner. After that all take turns, so
+  // that none is left to run on alone.
+  const auto end = chunks_.begin() + singles;
+  if (queue_.waiting() == 0) {
+    next_to_rest_ = (next_to_rest_ + excess) % singles;
+    std::rotate(chunks_.begin(), chunks_.begin() + next_to_rest_, end);
+  }
+  chunks_.erase(end - excess, end);
 }
 
 void Scheduler::round_step_down(int singles) {
@@ -381,6 +470,7 @@ std::vector<Output> Scheduler::collect() {
       output.finish_reason = FinishReason::kError;
       output.error = options_.overflow_message;
     }
+    lengths_.note_tokens(sequence.output_length(), static_cast<int>(output.tokens.size()));
     if (output.finish_reason != FinishReason::kNone) remove(id);
   }
   for (const Output& output : outputs) totals_.generated_tokens += std::ssize(output.tokens);

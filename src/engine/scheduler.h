@@ -7,6 +7,9 @@
 //
 // Layers with a sliding window take pages only for the window and one step, and free them as it moves (page_tables.h).
 //
+// A sequence also waits if the cache is unlikely to hold it and the running ones as they grow (cache_forecast.h). Their
+// lengths are guessed from those of earlier outputs (output_lengths.h).
+//
 // When a running sequence needs a page and none is available, the youngest sequence is preempted, or else one of a
 // larger group. The oldest always advances, since the cache can hold a whole context.
 //
@@ -14,10 +17,15 @@
 // half to the oldest prompt, so that it is sure to end, and the remainder to the groups with the fewest prompt tokens.
 //
 // A GEMM takes as long for a partly filled tile of tokens as for a full one. So while more prompt tokens are likely to
-// come, those that would start another tile wait for a later step, but only for a few steps in a row.
+// come, those that would start another tile wait for a later step, but only for a few steps in a row. Where only
+// throughput counts, a few decoding sequences that would start a tile sit the step out too.
 //
 // With speculative decoding, a step without prompts gives its spare rows to drafts. The next step depends on how many
 // draft tokens are accepted, so it cannot be submitted ahead.
+//
+// A constrained sequence's mask follows from its last token, but only its draw needs the mask. So its row is submitted
+// ahead like any other, and the caller works out the mask while the device runs the model. The draw is made late, just
+// before the next step is submitted. If the mask has not come by then, the row is computed again later.
 //
 // Steps run in order, so a slot or a page can be given away while a step that uses it is in flight, and a page can be
 // shared as soon as the step that fills it is submitted.
@@ -31,9 +39,11 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/late_drawing.h"
 #include "engine/checked_request.h"
 #include "engine/fair_queue.h"
 #include "engine/free_list.h"
+#include "engine/output_lengths.h"
 #include "engine/page_cache.h"
 #include "engine/sequence.h"
 
@@ -52,6 +62,11 @@ struct SchedulerOptions {
   double attention_cost = 0;
   /// A step takes the device about as long as if it were padded to a multiple of this many tokens.
   int token_multiple = 1;
+  /// Whether decoding sequences may sit out a step to spare it a tile. That raises throughput, but makes streams
+  /// uneven.
+  bool rests_excess = false;
+  /// How many steps ahead the use of the cache is forecast before a sequence starts. With 0, it starts if it fits now.
+  int forecast_steps = 0;
   /// The most tokens in a request's draft. 0 switches speculative decoding off.
   int draft_tokens = 0;
   /// The `Output::error` of a request whose logits are not finite.
@@ -76,6 +91,15 @@ class Scheduler {
   [[nodiscard]] bool stalled() const { return stalled_; }
   /// Whether a running request waits for `allow`.
   [[nodiscard]] bool awaits_masks() const;
+  struct LateDraws {
+    /// The samples of the step in flight, or 0 if none of them is a late draw.
+    int samples = 0;
+    /// The late draws that the next `step` takes back, unless their masks come first.
+    int without_mask = 0;
+    /// Whether the device is still computing their logits.
+    bool device_works = false;
+  };
+  [[nodiscard]] LateDraws late_draws() const;
   [[nodiscard]] EngineMetrics metrics() const;
   /// Whether `step` is waiting for the back end's results. Unlike the other methods, any thread may call it.
   [[nodiscard]] bool awaits_device() const { return awaits_device_.load(std::memory_order_relaxed); }
@@ -100,6 +124,8 @@ class Scheduler {
 
   /// Schedules and submits a step. Returns false if nothing can run, or not until a step has been collected.
   bool submit();
+  /// Makes the late draws of the newest step whose masks have come, and takes back the others.
+  void draw_late();
   std::vector<Output> collect();
 
   /// Gives the running sequences the pages that they need next, preempting some if it must. Also fills `prompts_`.
@@ -111,6 +137,11 @@ class Scheduler {
   bool start(Entry& entry);
   /// Preempts sequences of larger groups, if it may, until this one has a slot and its pages. Returns whether it has.
   bool make_room(const Entry& entry);
+  /// Whether the cache is likely to hold the running sequences and this one, for as long as this one runs.
+  bool has_room_to_grow(const Entry& entry);
+  /// The pages that a sequence takes within the forecast's steps, if it does not stop early.
+  [[nodiscard]] int most_growth(const Sequence& sequence) const;
+  [[nodiscard]] PageDemand expected_demand(const Sequence& sequence) const;
   void preempt(Entry& entry);
   void requeue(Entry& entry);
 
@@ -121,6 +152,8 @@ class Scheduler {
   /// Leaves the prompt tokens past a multiple of `token_multiple` to a later step, if that step is likely to fill them
   /// up.
   void round_step_down(int singles);
+  /// Leaves out a few of the step's first `singles` chunks, if they would start a tile that stays mostly empty.
+  void rest_excess(int singles);
   /// The largest chunk that fits, which may be empty.
   [[nodiscard]] Chunk fit(Sequence& sequence, const Budget& budget) const;
   /// Subtracts a chunk from the budget, or with a `sign` of -1 adds it back.
@@ -128,6 +161,8 @@ class Scheduler {
   [[nodiscard]] double token_cost(const Sequence& sequence) const;
 
   Backend* backend_;
+  /// The same back end, or null if it does not draw late.
+  LateDrawing* late_drawing_;
   SchedulerOptions options_;
   FreeList slots_;
   PageCache pages_;
@@ -136,8 +171,14 @@ class Scheduler {
   std::deque<std::vector<SampleOwner>> in_flight_;
   /// Whether the newest step in flight verifies drafts.
   bool verifying_ = false;
+  /// Whether it has late draws that have yet to be made, and the buffers for them.
+  bool has_late_draws_ = false;
+  std::vector<SampleRequest> late_samples_;
+  std::vector<std::uint32_t> late_masks_;
   /// How many steps in a row `round_step_down` has taken most of the prompt tokens from.
   int deferrals_ = 0;
+  /// Where among the decoding sequences the next turn to rest begins.
+  int next_to_rest_ = 0;
   bool stalled_ = true;
   std::atomic<bool> awaits_device_ = false;
   /// The cumulative metrics. `metrics` adds the others.
@@ -145,8 +186,12 @@ class Scheduler {
 
   /// The running sequences that have more than one token to compute, oldest first.
   std::vector<Entry*> prompts_;
-  /// The sum of `Sequence::spare_pages` over those that have run in this round of scheduling.
-  std::int64_t spare_pages_ = 0;
+  /// The sum of `most_growth` over the sequences that have run in this round of scheduling.
+  std::int64_t most_growth_ = 0;
+  OutputLengths lengths_;
+  /// It covers the running sequences if `has_forecast_`. Most rounds of scheduling need none.
+  CacheForecast forecast_;
+  bool has_forecast_ = false;
   /// The page that each of the first `prompts_indexed_` prompts computes next, by `pending_key`. The value is the least
   /// length that a sequence must have to gain by waiting for that page.
   std::unordered_map<std::uint64_t, int> pending_pages_;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "backend/late_drawing.h"
 #include "sampling/rules.h"
 
 namespace halfweight {
@@ -20,10 +21,8 @@ Sequence::Sequence(RequestId id, std::shared_ptr<const CheckedRequest> request, 
       pages_(pages, request_->empty_prefix),
       shares_pages_(shares_pages) {}
 
-int Sequence::spare_pages() const {
-  // Older sequences end about as fast as they grow, so a page each is enough. A burst of new ones only grows at first.
-  constexpr int kEarlyTokens = 64;
-  return std::max(1, (std::min(max_length_, prompt_length_ + kEarlyTokens) - length()) / kPageTokens);
+PageDemand Sequence::demand(int tokens) const {
+  return {.steps = std::max(1, tokens), .growth = growth(tokens), .freed = pages_.held_alone() + missing_pages()};
 }
 
 std::span<const std::uint64_t> Sequence::borrowable_hashes() const {
@@ -50,8 +49,9 @@ void Sequence::start(FreeList& slots) {
 }
 
 void Sequence::settle_pages() {
-  if (shares_pages_) pages_.publish(std::span(tokens_).first(std::min<std::size_t>(position_, tokens_.size())));
-  pages_.slide(position_);
+  const int settled = draws_late_ ? position_ - 1 : position_;  // That row may yet be taken back.
+  if (shares_pages_) pages_.publish(std::span(tokens_).first(std::min<std::size_t>(settled, tokens_.size())));
+  pages_.slide(settled);
 }
 
 void Sequence::release(FreeList& slots) {
@@ -96,13 +96,34 @@ void Sequence::advance(int count, Step& step) {
   position_ = end;
   if (end == length()) {
     SampleRequest& sample = step.samples.emplace_back(draw_request(row_of_position_zero + end - 1, end));
-    if (params().constrained) {
-      sample.mask = static_cast<int>(step.masks.size());
-      sample.bars_endings = sample.bars_endings && !mask_allows_only_endings();
-      step.masks.insert(step.masks.end(), mask_.begin(), mask_.end());
+    draws_late_ = params().constrained && awaits_draw();
+    if (draws_late_) {
+      sample.slot = LateDrawing::kDrawnLate;
+    } else if (params().constrained) {
+      apply_mask(sample, step.masks);
     }
     ++draws_in_flight_;
   }
+}
+
+SampleRequest Sequence::draw_late(int row, std::vector<std::uint32_t>& masks) {
+  draws_late_ = false;
+  SampleRequest sample = draw_request(row, position_);
+  apply_mask(sample, masks);
+  settle_pages();
+  return sample;
+}
+
+void Sequence::take_back() {
+  draws_late_ = false;
+  --draws_in_flight_;
+  --position_;
+}
+
+void Sequence::apply_mask(SampleRequest& sample, std::vector<std::uint32_t>& masks) const {
+  sample.mask = static_cast<int>(masks.size());
+  sample.bars_endings = sample.bars_endings && !mask_allows_only_endings();
+  masks.insert(masks.end(), mask_.begin(), mask_.end());
 }
 
 void Sequence::append_history(Step& step) const {
@@ -178,6 +199,7 @@ bool Sequence::recover() {
   if (!std::exchange(has_borrowed_, false)) return false;
   shares_pages_ = false;
   draws_in_flight_ = 0;
+  draws_late_ = false;
   scores_asked_ = scores_received_;
   ++attempt_;
   return true;

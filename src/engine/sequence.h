@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/cache_forecast.h"
 #include "engine/checked_request.h"
 #include "engine/free_list.h"
 #include "engine/page_tables.h"
@@ -42,8 +43,12 @@ class Sequence {
   /// The pages that the backlog and the draft need beyond those held.
   [[nodiscard]] int missing_pages() const { return pages_.missing(planned_length()); }
 
-  /// The pages that should be available for it to grow into, before another sequence is admitted.
-  [[nodiscard]] int spare_pages() const;
+  /// The number of output tokens, including those whose draw is in flight, and how many more it may get.
+  [[nodiscard]] int output_length() const { return length() - prompt_length_; }
+  [[nodiscard]] int most_to_come() const { return max_length_ - length(); }
+  /// What it needs beyond its backlog's pages, if it gets this many more tokens.
+  [[nodiscard]] int growth(int tokens) const { return pages_.growth(length(), length() + tokens - 1); }
+  [[nodiscard]] PageDemand demand(int tokens) const;
 
   /// The `page_hashes` of the prompt's pages that it could borrow.
   [[nodiscard]] std::span<const std::uint64_t> borrowable_hashes() const;
@@ -60,10 +65,19 @@ class Sequence {
   /// Frees its slot and its pages, if it holds any.
   void release(FreeList& slots);
 
-  /// A constrained request advances only when it has the mask for its next draw. A second mask is ignored.
+  /// Gives a constrained request the mask for its next draw. A second mask is ignored.
   void allow(std::vector<std::uint32_t> mask);
   [[nodiscard]] bool awaits_mask() const { return params().constrained && mask_.empty(); }
-  [[nodiscard]] bool ready() const { return !params().constrained || (!mask_.empty() && !awaits_draw()); }
+  /// A constrained request advances when it has its mask. If it may, it also advances while its last draw is in flight,
+  /// when the mask cannot be known yet. It then `draws_late`, until `draw_late` or `take_back` is called.
+  [[nodiscard]] bool ready(bool may_draw_late = false) const {
+    return !params().constrained || (awaits_draw() ? may_draw_late : !mask_.empty());
+  }
+  [[nodiscard]] bool draws_late() const { return draws_late_; }
+  /// Returns the request for the late draw, and appends its mask, which must have come.
+  SampleRequest draw_late(int row, std::vector<std::uint32_t>& masks);
+  /// Gives up the late draw. Its row is computed again once the mask has come.
+  void take_back();
 
   /// How many tokens of the backlog fit in a step with room for this many tokens and samples, both positive.
   [[nodiscard]] int chunk(int tokens, int samples) const;
@@ -102,6 +116,7 @@ class Sequence {
   [[nodiscard]] bool mask_allows_only_endings() const;
   /// The request to sample the token at `position`, without its mask.
   [[nodiscard]] SampleRequest draw_request(int row, int position) const;
+  void apply_mask(SampleRequest& sample, std::vector<std::uint32_t>& masks) const;
   void append_history(Step& step) const;
   void append_draft(Step& step) const;
   void append_token(SampleResult result, Output& output);
@@ -134,6 +149,7 @@ class Sequence {
 
   /// The mask for the next draw, which is kept until that draw's result has come.
   std::vector<std::uint32_t> mask_;
+  bool draws_late_ = false;
 
   bool draft_overflowed_ = false;
   PromptLookup lookup_;

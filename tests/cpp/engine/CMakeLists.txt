@@ -1,11 +1,13 @@
 halfweight_test(engine
-  SOURCES device_notice_test.cpp engine_loop_test.cpp engine_test.cpp fairness_test.cpp outbox_test.cpp
+  SOURCES device_notice_test.cpp engine_loop_test.cpp engine_test.cpp fairness_test.cpp forecast_test.cpp
+          mask_wait_test.cpp outbox_test.cpp
           scheduler_test.cpp sizing_test.cpp stall_detector_test.cpp validation_test.cpp windows_test.cpp
   USES engine)
 
 # The loop's threads and the thread pool again, under ThreadSanitizer. The program has its own copy of what they run on,
 # since the sanitizer must see all of it.
 set(loop_sources engine/checked_request.cpp engine/engine_loop.cpp engine/fair_queue.cpp engine/outbox.cpp
+                 engine/output_lengths.cpp
                  engine/page_cache.cpp engine/page_tables.cpp engine/prompt_lookup.cpp engine/scheduler.cpp
                  engine/sequence.cpp engine/validation.cpp sampling/sampler.cpp base/control_groups.cpp
                  base/parallel.cpp base/thread_pool.cpp)

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "engine/loading.h"
 #include "engine/on_each_device.h"
 #include "engine/refusal.h"
 
@@ -28,6 +29,13 @@ class TinyEngine : public test::OnEachDevice {
  protected:
   Engine load(const EngineOptions& options = {}, int token_count = 0) {
     return Engine(folder(), on_device(options), token_count);
+  }
+
+  /// This engine starts every request that fits for now, so it has to preempt in a small cache.
+  Engine load_without_forecast(const EngineOptions& options) {
+    LoadedModel model = load_model(folder(), on_device(options), 0, {});
+    model.scheduling.forecast_steps = 0;
+    return Engine(std::move(model));
   }
 };
 
@@ -82,7 +90,7 @@ TEST_P(TinyEngine, DecodingInACrowdedCacheAgreesWithScoringTheTextInOnePass) {
 
 TEST_P(TinyEngine, MinTokensHoldsOffTheEndAcrossDraftsAndPreemptions) {
   for (const int drafts : {0, 7}) {
-    Engine engine = load({.kv_cache_tokens = 192, .num_speculative_tokens = drafts});
+    Engine engine = load_without_forecast({.kv_cache_tokens = 192, .num_speculative_tokens = drafts});
     const Token end = engine.info().eos_token_ids.at(0);
     std::vector<Token> expected(100, 4);
     expected.push_back(end);
@@ -101,7 +109,8 @@ TEST_P(TinyEngine, PrefixHitsAndPreemptionStayWithinRoundingOfALoneRun) {
     test::write_tiny_checkpoint(folder(), {.family = "mistral", .window = window});
     std::vector<std::vector<Token>> prompts;
     for (const int length : {70, 64, 65, 33, 70, 17}) prompts.push_back(prompt_of(length));
-    Engine engine = load({.kv_cache_tokens = 176, .max_num_batched_tokens = 40, .max_mixed_tokens = 9});
+    Engine engine =
+        load_without_forecast({.kv_cache_tokens = 176, .max_num_batched_tokens = 40, .max_mixed_tokens = 9});
     const std::vector<Output> outputs = engine.generate(
         prompts, {.max_tokens = 40, .frequency_penalty = 1, .seed = 1, .ignore_eos = true, .logprobs = 0});
     EXPECT_GT(engine.metrics().preemptions, 0);

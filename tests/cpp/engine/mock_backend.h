@@ -9,6 +9,7 @@
 #include <set>
 
 #include "backend/backend.h"
+#include "backend/late_drawing.h"
 #include "base/portable.h"
 #include "engine/cache_policy.h"
 #include "sampling/sampler.h"
@@ -45,7 +46,7 @@ inline std::vector<float> mock_logits(std::span<const Token> tokens) {
   return cell.logits();
 }
 
-class MockBackend : public Backend {
+class MockBackend : public Backend, public LateDrawing {
  public:
   /// A window must be at least 2.
   MockBackend(const BackendOptions& options, int depth, const CachePolicy& policy = {})
@@ -79,11 +80,26 @@ class MockBackend : public Backend {
     EXPECT_EQ(rows.size(), step.tokens.size());
     for (const History& history : step.histories) sampler_.set_history(history);
     std::vector<SampleResult>& answers = answers_.emplace_back();
+    last_samples_.clear();
     for (const SampleRequest& query : step.samples) {
-      answers.push_back(sampler_.sample(rows.at(query.row).data(), 0, std::span(&query, 1), step.masks.data()).front());
+      const auto& [_, logits] = last_samples_.emplace_back(query, rows.at(query.row));
+      answers.push_back(query.slot == kDrawnLate ? SampleResult{.finite = false} : answer(query, logits, step.masks));
     }
     steps_.push_back(step.tokens);
   }
+
+  void draw_late(std::span<const SampleRequest> samples, std::span<const std::uint32_t> masks) override {
+    ASSERT_EQ(samples.size(), last_samples_.size());
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      if (samples[i].slot < 0) continue;
+      auto& [submitted, logits] = last_samples_[i];
+      EXPECT_EQ(std::exchange(submitted.slot, samples[i].slot), kDrawnLate);
+      EXPECT_EQ(submitted.position, samples[i].position);
+      answers_.at(answers_.size() - 1).at(i) = answer(samples[i], logits, masks);
+    }
+  }
+
+  [[nodiscard]] bool is_working() const override { return false; }
 
   std::vector<SampleResult> collect() override {
     std::vector<SampleResult> answers = std::move(answers_.at(0));
@@ -97,6 +113,10 @@ class MockBackend : public Backend {
   [[nodiscard]] const std::vector<std::vector<Token>>& steps() const { return steps_; }
 
  private:
+  SampleResult answer(const SampleRequest& query, std::span<const float> logits, std::span<const std::uint32_t> masks) {
+    return sampler_.sample(logits.data(), 0, std::span(&query, 1), masks.data()).front();
+  }
+
   MockCell& cell_of(const Segment& segment, int group, int position) {
     return cache_.at((segment.table(group)[position / kPageTokens] * kPageTokens) + (position % kPageTokens));
   }
@@ -159,6 +179,8 @@ class MockBackend : public Backend {
   sampling::Sampler sampler_;
   std::vector<MockCell> cache_;
   std::deque<std::vector<SampleResult>> answers_;
+  /// The samples of the newest step, with their logits.
+  std::vector<std::pair<SampleRequest, std::vector<float>>> last_samples_;
   std::vector<std::vector<Token>> steps_;
 };
 

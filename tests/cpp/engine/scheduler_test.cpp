@@ -76,7 +76,9 @@ TEST_P(Scheduling, EveryRequestGetsWhatItWouldGetAlone) {
              .prefix_caching = seed % 4 != 0,
              .mixed_tokens = one_of(random, {0, 1, 20}),
              .attention_cost = 0.02,
-             .token_multiple = seed % 5 == 0 ? 8 : 1,
+             .token_multiple = seed % 5 == 0 ? one_of(random, {3, 8}) : 1,
+             .rests_excess = true,
+             .forecast_steps = seed % 7 < 2 ? 40 : 0,
              .draft_tokens = speculates ? one_of(random, {1, 3, 7}) : 0});
     std::vector<Token> common(bounds.max_positions);
     for (Token& token : common) token = static_cast<Token>(random() % kPoison);
@@ -181,6 +183,17 @@ TEST_P(Scheduling, PromptTokensDoNotWaitForATileThatTheBudgetCannotFill) {
   rig.drain();
   // Cutting a step to 8 tokens would leave the prompt 1 of its 8.
   for (int step = 0; step < 10; ++step) EXPECT_THAT(rig.backend.steps()[step], SizeIs(15)) << step;
+}
+
+TEST_P(Scheduling, AFewDecodingRequestsPastAWholeTileTakeTurnsToRest) {
+  for (const auto& [batch, step_size] : {std::pair{10, 8}, {12, 12}}) {
+    Rig rig({.max_slots = 16, .max_tokens = 200, .max_samples = 16, .max_positions = 512}, 64, GetParam(),
+            {.token_multiple = 8, .rests_excess = true});
+    for (int i = 0; i < batch; ++i) rig.add({1}, exactly(40));
+    for (int step = 0; step < 20; ++step) rig.step();
+    EXPECT_THAT(rig.backend.steps(), testing::Each(SizeIs(step_size)));
+    for (int i = 0; i < batch; ++i) EXPECT_THAT(rig.transcripts[i].tokens, SizeIs(20 * step_size / batch));
+  }
 }
 
 TEST_P(Scheduling, ShortAndLongPromptsDoNotStarveEachOther) {
@@ -356,6 +369,25 @@ TEST(Pipeline, RunsAheadAsEverWhileThereIsNoDraft) {
     rig->drain();
   }
   EXPECT_EQ(hopeful.backend.steps(), plain.backend.steps());
+}
+
+TEST(Pipeline, RunsAConstrainedRowAheadOfItsMaskAndAgainIfTheMaskComesTooLate) {
+  Rig rig(kRoomy, 8, 2);
+  const RequestId id = rig.add({1, 2}, {.max_tokens = 4, .seed = 1, .constrained = true});
+  const auto draw = [&](Token token) {
+    rig.scheduler.allow(id, {1U << static_cast<unsigned>(token)});
+    EXPECT_THAT(rig.scheduler.step().at(0).tokens, ElementsAre(token));
+  };
+  draw(5);
+  EXPECT_EQ(rig.scheduler.late_draws().without_mask, 1);
+  draw(6);
+  EXPECT_THAT(rig.scheduler.step(), SizeIs(0));
+  EXPECT_THAT(rig.scheduler.step(), SizeIs(0));
+  EXPECT_TRUE(rig.scheduler.stalled());
+  draw(7);
+  draw(8);
+  const auto ahead = ElementsAre(kLastDrawn);
+  EXPECT_THAT(rig.backend.steps(), ElementsAre(ElementsAre(1, 2), ahead, ahead, ElementsAre(6), ahead));
 }
 
 TEST(PromptLookup, FollowsTheLongestRepeatAndTrustsLessAfterFailures) {

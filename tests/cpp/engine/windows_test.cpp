@@ -64,7 +64,8 @@ std::vector<Token> text_of(int length, int seed = 0) {
 }
 
 TEST(Windows, FourLongTextsRunAtOnceInTheRoomThatOneWouldFill) {
-  Rig rig(kBounds, kPolicy.groups() * 1024 / kPageTokens, 2, {.cache = kPolicy, .prefix_caching = true});
+  Rig rig(kBounds, kPolicy.groups() * 1024 / kPageTokens, 2,
+          {.cache = kPolicy, .prefix_caching = true, .forecast_steps = 512});
   for (int i = 0; i < 4; ++i) rig.add(text_of(800, i), exactly(220));
   rig.step();
   EXPECT_EQ(rig.scheduler.metrics().running, 4);
@@ -118,7 +119,7 @@ TEST_P(WindowsOnADevice, FreeingPagesHoldsALongerContextAndChangesNoResult) {
     EXPECT_EQ(freeing.info().max_model_len, 1024);
     EXPECT_EQ(freeing.info().kv_bytes_per_token, keeping.info().kv_bytes_per_token);
 
-    const std::vector prompts = {text_of(700), text_of(150, 1), text_of(690)};
+    const std::vector prompts = {text_of(700), text_of(690), text_of(150, 1)};
     const std::vector<Output> outputs =
         freeing.generate(prompts, {.max_tokens = 140, .seed = 1, .ignore_eos = true, .logprobs = 0});
     EXPECT_GT(freeing.metrics().cached_prompt_tokens, 600);

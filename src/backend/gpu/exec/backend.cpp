@@ -9,6 +9,7 @@
 #include "backend/gpu/kernels/sampling/device_sampler.h"
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/tuning/table.h"
+#include "backend/late_drawing.h"
 #include "base/text.h"
 #include "sampling/sampler.h"
 
@@ -37,6 +38,8 @@ struct Flight {
       : tables(layout),
         host_masks(static_cast<std::size_t>(options.max_slots) * mask_words(options.token_count)),
         device_masks(host_masks.size()),
+        host_late_samples(layout.largest().samples),
+        device_late_samples(host_late_samples.size()),
         results(layout.largest().samples),
         own_timeline(plan.matrices.size()) {}
 
@@ -46,6 +49,10 @@ struct Flight {
   TableBuffer tables;
   PinnedBuffer<std::uint32_t> host_masks;
   DeviceBuffer<std::uint32_t> device_masks;
+  /// How many words of those the step's own masks take. The late masks follow them.
+  std::size_t mask_words_used = 0;
+  PinnedBuffer<SampleRequest> host_late_samples;
+  DeviceBuffer<SampleRequest> device_late_samples;
   /// The sampler writes its results straight into host memory.
   PinnedBuffer<DeviceResult> results;
   /// A row of logits for each sample for which `downloads` holds.
@@ -87,7 +94,7 @@ StepLayout::SplitTargets split_targets(const DeviceInfo& device, const Plan& pla
           .persistent_items = persistent ? Tuning{}.attention_splits(device, heads) : 0};
 }
 
-class GpuBackend final : public ProfilingBackend {
+class GpuBackend final : public ProfilingBackend, public LateDrawing {
  public:
   GpuBackend(Context& context, const Plan& plan, const TensorSource& tensors, const BackendOptions& options,
              const Tuning& tuning, const Progress& progress)
@@ -135,6 +142,25 @@ class GpuBackend final : public ProfilingBackend {
     ++submitted_;
     if (persistent_shapes_.contains(pass.shape)) ++persistent_steps_;
     decoded_rows_ += step.verifies ? std::ssize(step.tokens) : std::ranges::count(step.segments, 1, &Segment::count);
+  }
+
+  void draw_late(std::span<const SampleRequest> samples, std::span<const std::uint32_t> masks) override {
+    const DeviceScope scope(context());
+    Flight& flight = flights_[(submitted_ - 1) % flights_.size()];
+    std::ranges::copy(samples, flight.host_late_samples.data());
+    copy(flight.device_late_samples.data(), flight.host_late_samples.data(), samples.size(), upload_stream_.get());
+    upload_masks(masks, flight.mask_words_used, flight);
+    sampler_.launch(executor_.logits(), pitch_of(vocab_size()), flight.device_late_samples.data(),
+                    static_cast<int>(samples.size()), flight.results.data(), stream(),
+                    flight.device_masks.data() + flight.mask_words_used);
+    check(cudaEventRecord(flight.done.get(), stream()), "drawing a step's tokens");
+  }
+
+  [[nodiscard]] bool is_working() const override {
+    const Flight& flight = flights_[(submitted_ - 1) % flights_.size()];
+    if (cudaEventQuery(flight.done.get()) != cudaErrorNotReady) return false;  // `collect` reports a failure.
+    static_cast<void>(cudaGetLastError());  // Some runtimes keep that status as if it were an error.
+    return true;
   }
 
   std::vector<SampleResult> collect() override {
@@ -213,11 +239,18 @@ class GpuBackend final : public ProfilingBackend {
   /// The copies have a stream of their own, so that they overlap the step before.
   Pass upload_tables(const Step& step, Flight& flight) {
     const Pass pass = flight.tables.upload(layout_, step, upload_stream_.get());
-    std::ranges::copy(step.masks, flight.host_masks.data());
-    copy(flight.device_masks.data(), flight.host_masks.data(), step.masks.size(), upload_stream_.get());
+    flight.mask_words_used = step.masks.size();
+    upload_masks(step.masks, 0, flight);
+    return pass;
+  }
+
+  /// Also makes the step's stream wait for all uploads so far.
+  void upload_masks(std::span<const std::uint32_t> masks, std::size_t first_word, Flight& flight) {
+    std::uint32_t* const staged = flight.host_masks.data() + first_word;
+    std::ranges::copy(masks, staged);
+    copy(flight.device_masks.data() + first_word, staged, masks.size(), upload_stream_.get());
     check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
     check(cudaStreamWaitEvent(stream(), flight.uploaded.get()), "starting a step");
-    return pass;
   }
 
   void download_logits(Flight& flight) {
