@@ -167,6 +167,8 @@ def main() -> None:
         ours = run(sys.executable, job, scratch)
 
         options = limits | {"kv_cache_memory_bytes": arguments.kv_cache_tokens * ours["kv_bytes_per_token"]}
+        # Given the cache's size, vLLM uses this share only to refuse a GPU of which less is free.
+        options |= {"gpu_memory_utilization": 0.01}
         options |= {"skip_tokenizer_init": True, "dtype": ours["dtype"]}
         options |= {"quantization": "fp8"} if arguments.values == "fp8" else {}
         options |= dummy_checkpoint(arguments, scratch) if arguments.shape else {}

@@ -94,4 +94,5 @@ def test_the_serving_benchmark_runs(tiny_model):
     report = json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)
     assert [row["streams"] for row in report["throughput"]] == [1, 3]
     assert report["prefix"]["cached_tokens"] == 128
-    assert report["long_prompt"]["longest_wait_ms"] > 0
+    assert report["long_prompts"][0]["longest_wait_ms"] > 0
+    assert report["structured"]["structured"]["output_tokens"] == 3 * 8

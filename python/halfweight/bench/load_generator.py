@@ -7,7 +7,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -120,8 +120,17 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def complete(self, prompt: Sequence[int], new_tokens: int, trace: Trace | None = None) -> Trace:
-        """Streams one greedy completion of exactly that length. A `trace` that is given fills as it runs."""
+    async def complete(
+        self,
+        prompt: Sequence[int],
+        new_tokens: int,
+        trace: Trace | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Trace:
+        """Streams one greedy completion of exactly that length. A `trace` that is given fills as it runs.
+
+        `fields` are added to the request.
+        """
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -130,6 +139,7 @@ class Client:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **(fields or {}),
         }
         trace = trace or Trace()
         try:
@@ -153,6 +163,7 @@ class Client:
         requests: Sequence[Lengths],
         max_seconds: float = math.inf,
         progress: Progress = no_progress,
+        fields: Mapping[str, Any] | None = None,
     ) -> LoadReport:
         """Keeps `concurrency` requests in flight, until all were sent or `max_seconds` have passed."""
         traces: list[Trace] = []
@@ -161,7 +172,7 @@ class Client:
 
         async def user() -> None:
             while time.perf_counter() - start < max_seconds and (lengths := next(unsent, None)):
-                traces.append(await self.complete(random_prompt(lengths.prompt), lengths.output))
+                traces.append(await self.complete(random_prompt(lengths.prompt), lengths.output, fields=fields))
                 progress(f"{concurrency} streams", len(traces), len(requests))
 
         await asyncio.gather(*(user() for _ in range(concurrency)))

@@ -13,6 +13,8 @@ import tokenizers
 
 from halfweight import SyntheticModel, _native
 
+_END = "<|end|>"
+
 
 @contextlib.contextmanager
 def with_tokenizer(source: Path | SyntheticModel, options: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -23,14 +25,16 @@ def with_tokenizer(source: Path | SyntheticModel, options: Mapping[str, Any]) ->
     config = json.loads(_native.synthetic_config(source.shape))
     with tempfile.TemporaryDirectory(prefix="halfweight-") as folder:
         _byte_level(config.get("padded_vocab_size") or config["vocab_size"]).save(f"{folder}/tokenizer.json")
+        Path(folder, "tokenizer_config.json").write_text(json.dumps({"eos_token": _END}))
         yield {**options, "tokenizer": folder}
 
 
 def _byte_level(size: int) -> tokenizers.Tokenizer:
-    """The 256 bytes, then made-up words of a space and four letters."""
+    """The 256 bytes, then made-up words of a space and four letters, then the end of text that grammars need."""
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     pieces = itertools.chain(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(pieces, range(size), strict=False)), []))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(pieces, range(size - 1), strict=False)), []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END])
     return tokenizer
