@@ -71,10 +71,14 @@ def test_the_library_is_loaded_from_the_models_vocabulary_alone(tokenizer, monke
     assert os.environ["TIKTOKEN_ENCODINGS_BASE"] == str(tmp_path)
 
 
-@given(st.lists(st.sampled_from(["a", " ", "\n", "é", "<|end|>", "<|start|>", "\ue0000\ue001", "b" * 70])).map("".join))
+PIECES = ["a", " ", "\n", "é", '"', "{text}", "<|end|>", "<|start|>", "\ue0000\ue001", "\ue0000\ue002", "b" * 70]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_text_gives_the_librarys_prompt_and_stays_text(chat, tokenizer, encoding, text):
     text = f"a{text}"
-    schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}, "required": [text]}
+    properties = {text: {"type": "string", "description": text}, "more": {"default": [text, {text: 1}]}}
+    schema = {"type": "object", "properties": properties, "required": [text]}
     function = {"name": "keep", "description": text, "parameters": schema}
     call = {"id": "a", "function": {"name": "keep", "arguments": json.dumps({"a": text})}}
     messages = [
@@ -173,6 +177,7 @@ def nested(depth):
         ({"variables": {"builtin_tools": ["browser"]}}, "runs no tools"),
         ({"continue_final_message": True}, "only continue an assistant's message"),
         ({"tools": [{"function": {"name": "a", "parameters": nested(150)}}]}, "tools cannot be shown"),
+        ({"tools": [{"function": {"name": "a b"}}], "tool_choice": ToolChoice()}, "'a b': gpt-oss ends a name"),
         ({"messages": [message("critic", "No.")]}, "role is 'critic'"),
         ({"messages": [message("user", "\ud800")]}, "not valid Unicode"),
     ],
@@ -183,16 +188,16 @@ def test_what_the_format_cannot_say_is_refused(chat, options, cause):
         chat.prepare(**{"messages": HI, **options})
 
 
-def test_a_long_word_never_reaches_the_librarys_tokenizer(chat, encoding, monkeypatch):
-    render, sizes = encoding.render_conversation_for_completion, []
-    monkeypatch.setattr(
-        encoding, render.__name__, lambda *given: sizes.append(len(given[0].to_json())) or render(*given)
-    )
+def test_the_library_gets_no_long_word_and_no_long_history(chat, encoding, monkeypatch):
+    sizes = []
+    for render in (encoding.render, encoding.render_conversation):
+        monkeypatch.setattr(encoding, render.__name__, lambda it, r=render: sizes.append(len(it.to_json())) or r(it))
     word = "a" * 100_000
-    tool = {"function": {"name": word, "description": word, "parameters": {"properties": {word: {"title": word}}}}}
+    properties = {word: {"title": word, "default": [[]] * 10_000}}
+    tool = {"function": {"name": word, "description": word, "parameters": {"properties": properties}}}
     with pytest.raises(PromptTooLong):
-        chat.prepare([message("user", word)], tools=[tool], limit=LengthLimit(1000))
-    assert sizes[0] < 2000
+        chat.prepare([message("user", word), *HI * 1000], tools=[tool], limit=LengthLimit(1000))
+    assert 0 < sum(sizes) < 2000
 
 
 def read(prompt, tokenizer, tokens, size=None):

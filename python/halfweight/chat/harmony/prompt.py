@@ -1,13 +1,14 @@
 """A conversation in the Harmony format, ready for the engine."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from halfweight.chat.harmony.encoding import Encoding
 from halfweight.chat.harmony.reply import HarmonyReplyParser, MessageReader, spelled_segments
-from halfweight.chat.messages import Conversation
+from halfweight.chat.messages import BadField, Conversation
 from halfweight.chat.prompt import ChatPrompt
 from halfweight.chat.reasoning import ANALYSIS, Start
 from halfweight.chat.reply import ReplyParser
@@ -83,6 +84,9 @@ def prepare(
     """`by_template` has the user's own template render the conversation, in place of the library."""
     from halfweight.chat.harmony.rendering import render  # It imports the library.
 
+    for name in callables.functions if callables else ():
+        if re.search(r"\s|<\|", name):  # A call's header could not be read.
+            raise BadField("a tool's name", name, "gpt-oss ends a name at white space or at <|, so rename the tool")
     dialect = Dialect(HARMONY, is_native=True)
     conversation = one_call_each(_with_plain_replies(conversation, model), dialect)
     if by_template:
@@ -94,8 +98,8 @@ def prepare(
         is_thinking = rendered.rpartition("<|start|>")[2].startswith(f"assistant{ANALYSIS.opening}")
         start = Start.IN_THOUGHT if is_thinking else Start.IN_ANSWER
     may_think = variables.get("enable_thinking", variables.get("reasoning_effort") != "none") is not False
-    if not may_think and variables.get("add_generation_prompt"):  # The model has no such mode, so its thought is given.
-        rendered += ANALYSIS.opening + _NEXT_MESSAGE
+    if not may_think and variables.get("add_generation_prompt"):
+        rendered += ANALYSIS.opening + _NEXT_MESSAGE  # gpt-oss always thinks, so give it an empty thought.
     token_ids, is_whole = model.template.encode(rendered, limit)
     return HarmonyPrompt(
         text=model.template.text(rendered) if is_whole else None,
@@ -111,7 +115,10 @@ def prepare(
 
 
 def _with_plain_replies(conversation: Conversation, model: Model) -> Conversation:
-    """Takes apart each past reply that is as `LLM.chat` returned it. In any other, control tokens stay text."""
+    """`LLM.chat` returns a reply with its headers. If one is sent back, this splits it into thought, content and calls.
+
+    In any other message of the assistant's, a control token's spelling stays text.
+    """
     escaper = model.template.escaper()
     messages = []
     for message in conversation.messages:

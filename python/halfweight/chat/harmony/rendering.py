@@ -1,18 +1,20 @@
 """Has the library write a conversation in the Harmony format.
 
 The library tokenizes whatever it renders. It does so without a limit, while it holds the GIL, and in quadratic time for
-a long word. So it gets short stand-ins for users' texts, and the prompt that results is tokenized like any other.
+a long word. So it gets short stand-ins for users' texts, and the prompt that results is tokenized like any other. It is
+also slow for each message, so after the instructions and the tools it writes each kind of message only once.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai_harmony as library
 
 from halfweight.chat.harmony.encoding import Encoding
-from halfweight.chat.harmony.schemas import spelled_out
+from halfweight.chat.harmony.schemas import JsonText, spelled_out
 from halfweight.chat.messages import BadField, Conversation
 from halfweight.chat.tool_choice import ToolChoice, read_functions
 from halfweight.chat.tool_styles import HARMONY
@@ -23,14 +25,17 @@ _EFFORTS = {
     "medium": library.ReasoningEffort.MEDIUM,
     **dict.fromkeys(("high", "xhigh", "max"), library.ReasoningEffort.HIGH),
 }
-_KEEP_THOUGHTS = library.RenderConversationConfig(auto_drop_analysis=False)  # It would miss all but the first turn's.
 _LONGEST_KEPT = 64  # A shorter string of a schema gets no stand-in, since it may be a keyword that the library reads.
 _ROOM_FOR_REFERENCES = 1 << 18  # In characters, for all tools together.
 _INSTRUCTING = ("system", "developer")
+_STAND_IN = re.compile('\ue000([0-9]+)\ue001|"?\ue000([0-9]+)\ue002"?')
 
 
 class _StandIns:
-    """A stand-in is a number between two characters of Unicode's private use area."""
+    """A stand-in is a number between two characters of Unicode's private use area.
+
+    That of a `JsonText` ends in another character, which shows that the library's quotes around it must go too.
+    """
 
     def __init__(self) -> None:
         self._texts: list[str] = []
@@ -40,42 +45,69 @@ class _StandIns:
         """Equal texts get the same one, as the library looks up a schema's properties among the required ones."""
         if (number := self._numbers.setdefault(text, len(self._texts))) == len(self._texts):
             self._texts.append(text)
-        return f"\ue000{number}\ue001"
+        return f"\ue000{number}" + ("\ue002" if isinstance(text, JsonText) else "\ue001")
 
     def within(self, value: Any) -> Any:
         """A copy of a schema, with stand-ins for its long strings and for those that could be taken for one."""
         if isinstance(value, str):
-            return self.of(value) if len(value) > _LONGEST_KEPT or "\ue000" in value else value
+            is_kept = len(value) <= _LONGEST_KEPT and "\ue000" not in value and not isinstance(value, JsonText)
+            return value if is_kept else self.of(value)
         if isinstance(value, dict):
             return {self.within(key): self.within(item) for key, item in value.items()}
         return list(map(self.within, value)) if isinstance(value, list) else value
 
     def restored(self, text: str) -> str:
-        return re.sub("\ue000([0-9]+)\ue001", lambda match: self._texts[int(match[1])], text)
+        return _STAND_IN.sub(lambda match: self._texts[int(match[1] or match[2])], text)
+
+
+class _Message(NamedTuple):
+    """A message of Harmony's that holds only text."""
+
+    role: library.Role
+    text: str
+    channel: str | None = None
+    function: str | None = None
+    """The function that it calls, or whose result it is."""
 
 
 def render(encoding: Encoding, conversation: Conversation, variables: Mapping[str, Any]) -> str:
     """The text of the prompt. `variables` have the meaning that they have for gpt-oss's template."""
-    stand_ins = _StandIns()
-    given, continues = conversation.messages, bool(variables.get("continue_final_message"))
-    if continues and variables.get("add_generation_prompt"):
+    given = conversation.messages
+    continues, asks_reply = (bool(variables.get(name)) for name in ("continue_final_message", "add_generation_prompt"))
+    if continues and asks_reply:
         raise InvalidArgument("continue_final_message and add_generation_prompt are both true: choose one")
     if continues and (given[-1]["role"] != "assistant" or "tool_calls" in given[-1]):
         raise InvalidArgument("gpt-oss can only continue an assistant's message without calls: end with one")
+    first = next((number for number, message in enumerate(given) if message["role"] not in _INSTRUCTING), len(given))
+    instructions = "\n\n".join(filter(None, (message["content"] for message in given[:first])))
+    text = _opening(encoding, instructions, conversation.tools or [], variables)
+    messages = list(_messages(given[first:], asks_reply=asks_reply))
+    text += "".join(
+        _layout(encoding, role, channel, names_function=function is not None).format(text=body, function=function)
+        for role, body, channel, function in messages
+    )
+    if asks_reply:
+        return f"{text}<|start|>assistant"
+    if continues:
+        return text.removesuffix("<|end|>")
+    return text.removesuffix("<|end|>") + "<|return|>" if messages and messages[-1].channel == "final" else text
+
+
+def _opening(encoding: Encoding, instructions: str, tools: Sequence[Any], variables: Mapping[str, Any]) -> str:
+    """Harmony's system message, and the developer's, which holds what OpenAI's API calls the system message."""
+    stand_ins = _StandIns()
     try:
-        messages = [_system_message(variables, stand_ins), *_messages(conversation, variables, stand_ins)]
-        whole = library.Conversation.from_messages(messages)
-        if variables.get("add_generation_prompt"):
-            tokens = encoding.render_conversation_for_completion(whole, library.Role.ASSISTANT, _KEEP_THOUGHTS)
-        else:
-            tokens = encoding.render_conversation_for_training(whole, _KEEP_THOUGHTS)
+        messages = [_system_message(variables, stand_ins)]
+        if instructions or tools:
+            messages.append(_developer_message(instructions, tools, stand_ins))
+        tokens = encoding.render_conversation(library.Conversation.from_messages(messages))
     except InvalidArgument:
         raise
     except (RecursionError, ValueError, library.HarmonyError) as error:
         raise InvalidArgument(
             f"the tools cannot be shown to gpt-oss ({first_line(error):.200}): simplify them"
         ) from None
-    return stand_ins.restored(encoding.decode(tokens[:-1] if continues else tokens))
+    return stand_ins.restored(encoding.decode(tokens))
 
 
 def _system_message(variables: Mapping[str, Any], stand_ins: _StandIns) -> library.Message:
@@ -110,45 +142,44 @@ def _developer_message(instructions: str, tools: Sequence[Any], stand_ins: _Stan
     return library.Message.from_role_and_content(library.Role.DEVELOPER, content)
 
 
-def _messages(
-    conversation: Conversation, variables: Mapping[str, Any], stand_ins: _StandIns
-) -> Iterator[library.Message]:
-    """Harmony's messages after the system's. What OpenAI's API calls a system message is the developer's here."""
+@functools.cache
+def _layout(encoding: Encoding, role: library.Role, channel: str | None, *, names_function: bool) -> str:
+    """One kind of `_Message` as the library writes it, with `{text}` and `{function}` for `str.format` to fill."""
+    is_developers = role is library.Role.DEVELOPER
+    content = library.DeveloperContent(instructions="{text}") if is_developers else library.TextContent(text="{text}")
+    message = library.Message(author=library.Author(role=role), content=[content], channel=channel)
+    if role is library.Role.TOOL:
+        message.author.name, message.recipient = "functions.{function}", "assistant"
+    elif names_function:
+        message.recipient, message.content_type = "functions.{function}", "<|constrain|>json"
+    return encoding.decode(encoding.render(message))
 
-    def written(author: library.Author, text: str, **header: str) -> library.Message:
-        return library.Message(author=author, content=[library.TextContent(text=stand_ins.of(text))], **header)
 
-    given, assistant = conversation.messages, library.Author(role=library.Role.ASSISTANT)
-    first = next((number for number, message in enumerate(given) if message["role"] not in _INSTRUCTING), len(given))
-    instructions = "\n\n".join(filter(None, (message["content"] for message in given[:first])))
-    if instructions or conversation.tools:
-        yield _developer_message(instructions, conversation.tools or [], stand_ins)
-
+def _messages(given: Sequence[Mapping[str, Any]], *, asks_reply: bool) -> Iterator[_Message]:
+    """Harmony's messages for those that follow the opening instructions."""
     # The model was trained to see its thoughts only until it has given the answer that they lead to.
-    past = given if variables.get("add_generation_prompt") else given[:-1]
+    past = given if asks_reply else given[:-1]
     answers = (number for number, m in enumerate(past) if m["role"] == "assistant" and "tool_calls" not in m)
     last_answer = max(answers, default=-1)
     names: dict[str | None, str] = {}  # Of the functions that were called, by the call's id. None is the latest.
-    for number, message in enumerate(given[first:], first):
+    for number, message in enumerate(given):
         role, content = message["role"], message["content"]
         if role in _INSTRUCTING:
-            yield _developer_message(content, [], stand_ins)
+            yield _Message(library.Role.DEVELOPER, content)
         elif role == "user":
-            yield written(library.Author(role=library.Role.USER), content)
+            yield _Message(library.Role.USER, content)
         elif role == "tool":
             name = names.get(message.get("tool_call_id")) or message.get("name") or names.get(None, "unknown")
-            author = library.Author.new(library.Role.TOOL, stand_ins.of(f"functions.{name}"))
-            yield written(author, content, channel="commentary", recipient="assistant")
+            yield _Message(library.Role.TOOL, content, "commentary", name)
         elif role == "assistant":
             thought = message.get("reasoning") if number > last_answer else None
             if has_thought := isinstance(thought, str) and bool(thought):
-                yield written(assistant, message["reasoning"], channel="analysis")
+                yield _Message(library.Role.ASSISTANT, message["reasoning"], "analysis")
             if content or not (has_thought or "tool_calls" in message):
-                yield written(assistant, content, channel="commentary" if "tool_calls" in message else "final")
+                yield _Message(library.Role.ASSISTANT, content, "commentary" if "tool_calls" in message else "final")
             for call in message.get("tool_calls", ()):
                 name = names[call.get("id")] = names[None] = call["function"]["name"]
                 arguments = HARMONY.arguments.write(call["function"]["arguments"])
-                header = {"recipient": stand_ins.of(f"functions.{name}"), "content_type": "<|constrain|>json"}
-                yield written(assistant, arguments, channel="commentary", **header)
+                yield _Message(library.Role.ASSISTANT, arguments, "commentary", name)
         else:
             raise BadField("a message's role", role, "gpt-oss knows only system, developer, user, assistant and tool")

@@ -4,12 +4,17 @@ The library writes `any` for a `$ref`, an `anyOf` or an `enum` without a type. p
 nested object and optional field, whose form the model would then have to guess.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from halfweight.chat.parameters import list_in, resolved
 
 _DEEPEST = 4  # The most references within one another.
+
+
+class JsonText(str):
+    """A list or an object as text, to be shown without quotes. The library would write it as one word of any length."""
 
 
 def spelled_out(parameters: Mapping[str, Any], room: int) -> dict[str, Any]:
@@ -37,6 +42,8 @@ def spelled_out(parameters: Mapping[str, Any], room: int) -> dict[str, Any]:
                 schema = {**others[0], **schema, "nullable": len(others) < len(branches)}
             elif others and "properties" not in schema:
                 schema["oneOf"] = others
+        if isinstance(default := schema.get("default"), list | dict):
+            schema["default"] = JsonText(json.dumps(default, ensure_ascii=False, separators=(",", ":")))
         if isinstance(schema.get("const"), str):
             schema["enum"] = [schema["const"]]
         if (choices := list_in(schema, "enum")) and all(isinstance(choice, str) for choice in choices):
