@@ -25,7 +25,7 @@ SCHEMA = {
         "count": {"type": "integer", "minimum": 3, "maximum": 9},
         "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
         "again": {"$ref": "#/properties/count"},
-        "sure": {"type": "boolean"},
+        "is sure": {"type": "boolean"},
     },
     "required": ["text", "count"],
     "additionalProperties": False,
@@ -46,8 +46,8 @@ def prepare(tokenizer, family, schema=SCHEMA, strict=True):
     return chat.prepare([message("user", "Hi")], tools=tools, tool_choice=choice, reasoning_effort="none")
 
 
-def arguments_in(prompt, text):
-    _, content, (call,) = prompt.reply_parser().add(text, last=True)
+def arguments_in(prompt, text, **options):
+    _, content, (call,) = prompt.reply_parser(**options).add(text, last=True)
     assert content == ""
     return json.loads(call.arguments)
 
@@ -86,7 +86,7 @@ def test_any_forced_call_is_read_as_arguments_of_its_schema(tokenizer, family, s
     prompt, chance = prepare(tokenizer, family, schema), random.Random(0)
     start, names = matcher_of(prompt, tokenizer), set()
     for _ in range(50):
-        arguments = arguments_in(prompt, random_reply(start, tokenizer, chance))
+        arguments = arguments_in(prompt, random_reply(start, tokenizer, chance), is_constrained=True)
         validator.validate(arguments)
         names |= arguments.keys()
     assert names >= schema.get("properties", {}).keys()
@@ -99,9 +99,9 @@ ARGUMENTS = st.fixed_dictionaries(
     optional={
         "note": TEXTS | st.none(),
         "unit": UNITS,
-        "code": st.just("123"),
+        "code": TEXTS | st.just("123"),
         "units": st.lists(UNITS, max_size=2),
-        "sure": st.booleans(),
+        "is sure": st.booleans(),
     },
 )
 
@@ -122,6 +122,9 @@ def test_arguments_are_read_as_they_were_written(tokenizer, family, arguments):
         ({"type": "object"}, "{'a': [1]}", {"a": [1]}),
         ({"type": "integer"}, "many", "many"),
         ({"type": ["string", "integer"]}, "true", "true"),
+        ({"type": "string", "minLength": 1}, '"a\\n"', '"a\\n"'),
+        ({"type": ["string", "array"]}, "'a'  # Python", "'a'  # Python"),
+        ({"enum": ["a"]}, '"a"', "a"),
         ({}, "1.5", 1.5),
         ({"$ref": "#/$defs/loop"}, "1", 1),
         ({"type": 7, "anyOf": 7, "enum": 7}, "a", "a"),

@@ -23,8 +23,8 @@ _XML_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?")
 # Models sometimes leave out a value's closing tag. That tag in the middle of a value does not end it.
 _XML_VALUE_END = re.compile(r"(?:\n?</parameter>\s*+|\n)(?=<parameter=|</function>)")
 
-_PYTHON_FUNCTION = re.compile(r"[\s,]*+([^\s(),<]++)\(\s*")
-_PYTHON_KEYWORD = re.compile(r"([^\s=(),]++)\s*=\s*")
+_PYTHON_FUNCTION = re.compile(r"[\s,]*+([^\n(),<]++)\(\s*")
+_PYTHON_KEYWORD = re.compile(r"([^\n=(),]++)=\s*")
 _PYTHON_PART = re.compile(r""" "(?:\\.|[^"\\])*+" | '(?:\\.|[^'\\])*+' | [^"'()\[\]{},]++ | [^"'] """, re.S | re.X)
 _NOT_A_VALUE = object()
 
@@ -119,19 +119,25 @@ def _literal(text: str) -> Any:
             return _NOT_A_VALUE
 
 
-def _typed(text: str, parameter: Parameter) -> Any:
+def _typed(text: str, parameter: Parameter, *, is_constrained: bool) -> Any:
     """The value of bare text. Only the schema can tell the string "12" from the number."""
     if text in parameter.choices:
         return text
     if parameter.is_free_text:
         return None if text in ("null", "None") and "null" in (parameter.types or ()) else text
     value = _literal(text)
+    if isinstance(value, str) and not is_constrained and value not in parameter.choices:
+        return text  # The quotes are a part of the string.
     fits = value is not _NOT_A_VALUE and (parameter.types is None or type_name(value) in parameter.types)
     return value if fits else text
 
 
-def read_xml(text: str, start: int, functions: Functions) -> Found | None:
-    """`<function=name>`, then `<parameter=name>value</parameter>` for each argument, and `</function>`."""
+def read_xml(text: str, start: int, functions: Functions, *, is_constrained: bool = False) -> Found | None:
+    """`<function=name>`, then `<parameter=name>value</parameter>` for each argument, and `</function>`.
+
+    A model writes every string bare. But if the call `is_constrained`, the grammar has put JSON's quotes around each
+    string whose schema says more than its type, such as its pattern or its length.
+    """
     if not (head := _XML_FUNCTION.match(text, start)):
         return None
     parameters, arguments, position = Parameters(functions.get(head[1], {})), {}, head.end()
@@ -139,7 +145,8 @@ def read_xml(text: str, start: int, functions: Functions) -> Found | None:
         # The search starts at the line break after the name, which is also the last one of an empty value.
         if not (end := _XML_VALUE_END.search(text, name.end(1) + 1)):
             return None
-        arguments[name[1]] = _typed(text[name.end() : end.start()], parameters[name[1]])
+        written = text[name.end() : end.start()]
+        arguments[name[1]] = _typed(written, parameters[name[1]], is_constrained=is_constrained)
         position = end.end()
     if not text.startswith("</function>", position):
         return None
@@ -167,7 +174,7 @@ def read_python(text: str, start: int, functions: Functions) -> Found | None:
             end = _python_value_end(text, keyword.end())
             if end is None or (value := _literal(text[keyword.end() : end])) is _NOT_A_VALUE:
                 return None
-            arguments[keyword[1]], position = value, skip(_SEPARATOR, text, end)
+            arguments[keyword[1].rstrip()], position = value, skip(_SEPARATOR, text, end)
         if not text.startswith(")", position):
             return None
         position += 1

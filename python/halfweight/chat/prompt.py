@@ -55,9 +55,11 @@ class ChatPrompt:
             return len(token_ids)
         return bisect.bisect_left(list(itertools.accumulate(map(len, pieces))), start + len(tag.encode())) + 1
 
-    def reply_parser(self) -> ReplyParser:
-        """Creates the parser for one completion."""
+    def reply_parser(self, *, is_constrained: bool = False) -> ReplyParser:
+        """Creates the parser for one completion. `is_constrained` says that `sampling_params` gave it a grammar."""
         splitter = None
         if self.has_reasoning or self.callables:
             splitter = ThoughtSplitter(self.thought, self.start, verbatim=not self.has_reasoning)
-        return TaggedReplyParser(splitter, self.callables, thought_apart=self.has_reasoning)
+        return TaggedReplyParser(
+            splitter, self.callables, thought_apart=self.has_reasoning, is_constrained=is_constrained
+        )

@@ -39,12 +39,17 @@ class TaggedReplyParser(ReplyParser):
     """First the thought is set apart by its tags, and then calls are looked for in the answer."""
 
     def __init__(
-        self, splitter: ThoughtSplitter | None, callables: CallableTools | None, *, thought_apart: bool
+        self,
+        splitter: ThoughtSplitter | None,
+        callables: CallableTools | None,
+        *,
+        thought_apart: bool,
+        is_constrained: bool,
     ) -> None:
         """Without `thought_apart`, the thought stays in the content. It is never searched for calls."""
         super().__init__(callables)
         self._splitter, self._thought_apart = splitter, thought_apart
-        self._parser = callables.style.parser(callables.functions) if callables and callables.style.parser else None
+        self._parser = callables.parser(is_constrained=is_constrained) if callables else None
 
     def _read(self, piece: str, token_ids: Sequence[int] | None, last: bool) -> ReplyPart:
         thought, content = self._splitter.add(piece, last=last) if self._splitter else ("", piece)

@@ -8,6 +8,7 @@ from typing import Any
 from halfweight.chat.argument_syntax import JSON_ARGUMENTS
 from halfweight.chat.call_readers import Functions
 from halfweight.chat.messages import BadField, as_object, string_in
+from halfweight.chat.tool_parsers import Parser
 from halfweight.chat.tool_styles import ToolStyle
 from halfweight.sampling_params import StructuredOutputsParams
 
@@ -37,6 +38,10 @@ class CallableTools:
     def lark(self) -> str:
         """Lark rules, of which `calls` matches the calls that a reply may make."""
         return self.style.lark(self.functions, several=self.choice.several)
+
+    def parser(self, *, is_constrained: bool) -> Parser | None:
+        create = (self.style.constrained_parser if is_constrained else None) or self.style.parser
+        return create(self.functions) if create else None
 
     def constraint(self, answer: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         """The grammar for the reply: a tool call, or, unless one is required, the structured `answer` instead."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from halfweight import grammar
 from halfweight.chat.argument_syntax import JSON_ARGUMENTS, ArgumentSyntax, JsonArguments, NamedArguments
-from halfweight.chat.call_readers import Functions, read_json, read_mistral, read_objects, read_python, read_xml
+from halfweight.chat.call_readers import Functions, Reader, read_json, read_mistral, read_objects, read_python, read_xml
 from halfweight.chat.signs import Signs, has, has_either
 from halfweight.chat.tool_parsers import LeadingCalls, Parser, TaggedCalls
 from halfweight.errors import InvalidArgument
@@ -29,6 +29,8 @@ class ToolStyle:
     """Whether a template's source teaches this style."""
     parser: Callable[[Functions], Parser] | None
     """Creates the parser for one reply. Harmony has none, since its calls are messages beside the answer."""
+    constrained_parser: Callable[[Functions], Parser] | None = None
+    """Takes the place of `parser` for a reply that follows the grammar, if that spells some values differently."""
     tags: tuple[str, ...] = ()
     """The parts of the layout that may be tokens of their own."""
     result_role: str = "tool"
@@ -88,6 +90,10 @@ def _listed_after(*openings: str, closing: str = "") -> Callable[[Functions], Pa
     return partial(LeadingCalls, read=read_json, starts=["[{", '{"name"', '{"arguments"'], otherwise=tagged)
 
 
+def _in_tool_call_tags(read: Reader) -> Callable[[Functions], Parser]:
+    return partial(TaggedCalls, read=read, openings=["<tool_call>"], closing="</tool_call>")
+
+
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 _XML_CALLS = ("<function=", "<arg_key>")
 """These are in Qwen3.5's, GLM-4.5's and Functionary's templates, which otherwise resemble Hermes' or Llama's."""
@@ -96,7 +102,7 @@ HERMES = ToolStyle(
     name="hermes",
     alias="granite4",
     is_in=has("<tool_call>", without=_XML_CALLS),
-    parser=partial(TaggedCalls, read=read_json, openings=["<tool_call>"], closing="</tool_call>"),
+    parser=_in_tool_call_tags(read_json),
     tags=("<tool_call>", "</tool_call>"),
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
     separator="\n",
@@ -105,7 +111,8 @@ QWEN_XML = ToolStyle(
     name="qwen3_xml",
     alias="qwen3_coder",
     is_in=has("<tool_call>", "<function=", "<parameter="),
-    parser=partial(TaggedCalls, read=read_xml, openings=["<tool_call>"], closing="</tool_call>"),
+    parser=_in_tool_call_tags(read_xml),
+    constrained_parser=_in_tool_call_tags(partial(read_xml, is_constrained=True)),
     tags=HERMES.tags,
     call="<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
     arguments=NamedArguments(

@@ -21,7 +21,7 @@ class ChatResponseBuilder(ResponseBuilder):
     def __init__(self, job: Job, results: Sequence[RequestOutput], model: ServedModel) -> None:
         super().__init__(job, results, model)
         assert job.chat is not None
-        self._parsers = [job.chat.reply_parser() for _ in range(job.choices)]
+        self._parsers = [job.reply_parser() for _ in range(job.choices)]
         self._has_reasoning = job.chat.has_reasoning
         self._ends_with_calls = job.chat.callables is not None and not job.chat.callables.choice.is_named
 

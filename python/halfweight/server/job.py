@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from halfweight.chat import ChatPrompt
+from halfweight.chat.reply import ReplyParser
 from halfweight.sampling_params import SamplingParams, StructuredOutputsParams
 from halfweight.server import limits
 from halfweight.server.body import parse_json
@@ -92,6 +93,11 @@ class Job:
         """The length limit of each prompt."""
         room = max(0, self.context - self.output_room)
         return LengthLimit(room, (room or None) if self.truncate == -1 else self.truncate)
+
+    def reply_parser(self) -> ReplyParser:
+        """Creates the parser for one completion of a chat."""
+        assert self.chat is not None
+        return self.chat.reply_parser(is_constrained=self.params.structured_outputs is not None)
 
     @contextlib.contextmanager
     def refusing_length(self, param: str) -> Iterator[None]:

@@ -48,7 +48,7 @@ class HarmonyPrompt(ChatPrompt):
             skip_special_tokens=False,  # Without its control tokens, a reply's messages would run together.
         )
 
-    def reply_parser(self) -> ReplyParser:
+    def reply_parser(self, *, is_constrained: bool = False) -> ReplyParser:
         functions = self.callables.functions if self.callables else ()
         reader = MessageReader(self.model.encoding, functions, self.start, thought_apart=self.has_reasoning)
         return HarmonyReplyParser(self.model.tokenizer, reader, self.callables)

@@ -38,7 +38,7 @@ class BlockBuilder(abc.ABC):
         assert job.chat is not None
         self._job, self._result, self._tokenizer = job, results[0], model.tokenizer
         self._output = self._result.outputs[0]
-        self._chat, self._parser = job.chat, job.chat.reply_parser()
+        self._chat, self._parser = job.chat, job.reply_parser()
         self._has_thought = False
         self._open: Block | None = None
         self._pieces: list[str] = []
