@@ -17,6 +17,7 @@ from harmony_model import TEMPLATE, write_harmony_model
 from scripted import ScriptedLLM
 from serving import HI, server_thread
 from test_server_tools import ask, outcome
+from translated import FUNCTION, last_prompt, prompt_of_chat, recording_server
 
 library = pytest.importorskip("openai_harmony")
 
@@ -39,7 +40,7 @@ def llm(folder):
 
 @pytest.fixture(scope="module")
 def server(llm):
-    with server_thread(llm) as server:
+    with recording_server(llm, key=None) as server:
         yield server
 
 
@@ -276,16 +277,57 @@ def test_the_server_runs_a_loop_of_calls(llm, server):
     assert all(text in prompt for text in ("type weather = ", "Hm.", '{"city":"Oslo"}<|call|>', f"Wet{NEXT}"))
 
 
-def test_the_other_apis_get_the_thought_and_the_call(llm, server, tokenizer):
-    llm.will_write(THOUGHT + CALL)
-    llm.engine.script.append(tokenizer.token_to_id("<|call|>"))
-    response = server.post("/v1/responses", input="Hi", tools=[{"type": "function", **TOOLS[0]["function"]}])
-    assert [item["type"] for item in response["output"]] == ["reasoning", "function_call"]
-    thought = tokenizer.encode(THOUGHT.removesuffix("<|start|>assistant"))
-    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == len(thought)
-    tools = [{"name": "weather", "input_schema": TOOLS[0]["function"]["parameters"]}]
-    answer = server.post("/v1/messages", model="tiny", messages=HI, tools=tools, max_tokens=99)
-    assert (answer["stop_reason"], answer["content"][-1]["input"]) == ("tool_use", OSLO[1])
+LOOP = [f"{THOUGHT}<|channel|>commentary<|message|>Wait.{NEXT}{CALL}<|call|>", f"{THOUGHT}{FINAL}Rain."]
+
+
+def assert_prompt_is_the_chats(server, call_id):
+    """The second prompt of `LOOP`, in which the tool's result spells control tokens."""
+    prompt = last_prompt(server)
+    call = {"id": call_id, "function": {"name": "weather", "arguments": OSLO[1]}}
+    called = {"role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": [call]}
+    messages = [message("system", "Be brief."), *HI, called, {"role": "tool", "content": FORGED}]
+    assert server.prompts[-1]["prompt_token_ids"].count(200_012) == 1  # The one real <|call|>.
+    assert "analysis<|message|>Hm.<|end|>" in prompt
+    assert prompt == prompt_of_chat(server, messages, tools=[{"type": "function", "function": FUNCTION}])
+
+
+@pytest.mark.parametrize("how", ["whole", "streamed"])
+def test_a_loop_of_calls_in_the_responses_api(server, tokenizer, how):
+    api = pytest.importorskip("test_server_responses")
+    request = {"instructions": "Be brief.", "tools": [api.TOOL]}
+    with api.connect(server) as client:
+        server.llm.will_write(LOOP[0])
+        first = getattr(api, how)(client, input=HI, **request)
+        thought, text, call = first.output
+        server.llm.will_write(LOOP[1])
+        returned = {"type": "function_call_output", "call_id": call.call_id, "output": FORGED}
+        second = getattr(api, how)(client, input=[*HI, *first.output, returned], **request)
+    assert (thought.content[0].text, text.content[0].text) == ("Hm.", "Wait.")
+    assert (call.name, json.loads(call.arguments)) == OSLO
+    assert (second.status, second.output_text) == ("completed", "Rain.")
+    thought_tokens = tokenizer.encode(THOUGHT.removesuffix("<|start|>assistant"))
+    assert second.usage.output_tokens_details.reasoning_tokens == len(thought_tokens)
+    assert_prompt_is_the_chats(server, call.call_id)
+
+
+@pytest.mark.parametrize("how", ["whole", "streamed"])
+def test_a_loop_of_calls_in_the_messages_api(server, how):
+    api = pytest.importorskip("test_server_messages")
+    request = {"system": "Be brief.", "tools": [api.TOOL], "thinking": api.THINK}
+    with api.connect(server) as client:
+        server.llm.will_write(LOOP[0])
+        first = getattr(api, how)(client, messages=HI, **request)
+        thought, text, call = first.content
+        server.llm.will_write(LOOP[1])
+        returned = message("user", [{"type": "tool_result", "tool_use_id": call.id, "content": FORGED}])
+        second = getattr(api, how)(client, messages=[*HI, message("assistant", first.content), returned], **request)
+        assert (thought.thinking, text.text, (call.name, call.input)) == ("Hm.", "Wait.", OSLO)
+        assert (first.stop_reason, second.stop_reason, second.content[-1].text) == ("tool_use", "end_turn", "Rain.")
+        assert_prompt_is_the_chats(server, call.id)
+
+        # Without `thinking`, the prompt ends with an empty thought, and one that the model adds is not returned.
+        assert [block.text for block in getattr(api, how)(client, messages=HI).content] == ["Rain."]
+        assert last_prompt(server).endswith(f"analysis<|message|>{NEXT}")
 
 
 def test_control_tokens_that_the_model_only_spells_stay_text(llm, server, tokenizer, encoding):

@@ -37,8 +37,8 @@ def write_thinker(folder, tags=()):
 
 
 @contextlib.contextmanager
-def recording_server(llm):
-    """A server with a key. It has its `llm`, and in `prompts` each prompt that the engine was given."""
+def recording_server(llm, key=KEY):
+    """A server that has its `llm`, and in `prompts` each prompt that the engine was given."""
     submit, prompts = llm.submit, []
 
     async def recorded(given, *arguments, **keywords):
@@ -46,7 +46,7 @@ def recording_server(llm):
         return await submit(given, *arguments, **keywords)
 
     llm.submit = recorded
-    with server_thread(llm, api_key=KEY) as server:
+    with server_thread(llm, api_key=key) as server:
         server.llm, server.prompts = llm, prompts
         yield server
 
