@@ -16,10 +16,11 @@ JSON = json.JSONDecoder(strict=False)
 THOUGHT_MARKS = tuple(f"{secrets.randbits(64):020}" for _ in range(2))
 """These stand around a thought that was given as a part of a message's content, until the model's tags replace them."""
 
-_ONLY_TEXT = "halfweight reads only text parts, also for a model that can see images"
-_MEDIA_KEYS = ("image_url", "image", "images", "input_audio", "audio_url", "video_url")
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+ONLY_TEXT = "halfweight reads only text parts, also for a model that can see images"
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 """For each type of part that is text, the key of its text."""
+
+_MEDIA_KEYS = ("image_url", "image", "images", "input_audio", "audio_url", "video_url")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MAX_NESTING = 64  # The deepest nesting of a tool call's arguments.
 _MAX_PARSED_VALUES = 100_000  # The most argument values in one message. Parsing more would hold the GIL too long.
@@ -139,7 +140,7 @@ def _refuse_media(fields: Mapping[str, Any], path: str) -> None:
     """Some clients send an image without a type, or beside the content."""
     for key in _MEDIA_KEYS:
         if fields.get(key) is not None and fields[key] != []:
-            raise BadField(f"{path}.{key}", "given", _ONLY_TEXT)
+            raise BadField(f"{path}.{key}", "given", ONLY_TEXT)
 
 
 def _read_part(given: object, path: str) -> str:
@@ -149,10 +150,10 @@ def _read_part(given: object, path: str) -> str:
     kind = part.get("type") or "text"
     if kind == "thinking":  # Mistral's form, also in the system message that it recommends for its reasoning models.
         return string_in(part, kind, path).join(THOUGHT_MARKS)
-    if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-        raise BadField(f"{path}.type", kind, _ONLY_TEXT)
+    if not isinstance(kind, str) or kind not in TEXT_PARTS:
+        raise BadField(f"{path}.type", kind, ONLY_TEXT)
     _refuse_media(part, path)
-    return string_in(part, _TEXT_PARTS[kind], path)
+    return string_in(part, TEXT_PARTS[kind], path)
 
 
 def _read_call(given: object, path: str) -> dict[str, Any]:

@@ -50,11 +50,12 @@ def compile_matcher(spec: bytes, vocabulary: GrammarVocabulary, rewrite: _Rewrit
     embedded: list[tuple[str, Any]] = []
     try:
         answer = _grammar(form, value, fields["strict"], vocabulary, rewrite, embedded)
+        frame = fields["frame"] and _expanded(fields["frame"], vocabulary, rewrite, embedded)
     except (TypeError, ValueError) as error:
         raise _refusal(label, cause_of(str(error))) from None
     grammars = [answer]
-    if fields["frame"] is not None:
-        grammars.insert(0, {"lark_grammar": _expanded(fields["frame"], vocabulary, rewrite, embedded)})
+    if frame:
+        grammars.insert(0, {"lark_grammar": frame})
     elif fields["thought_end"] is not None:
         grammars.insert(0, {"lark_grammar": _thought(fields["thought_start"], fields["thought_end"], vocabulary)})
     answer["name"] = "answer"

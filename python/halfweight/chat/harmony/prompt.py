@@ -125,7 +125,7 @@ def _with_plain_replies(conversation: Conversation, model: Model) -> Conversatio
         if message["role"] == "assistant":
             text = message["content"]
             message = {**message, "content": escaper.marked(text)}
-            if text.startswith(("<|channel|>", " to=")):
+            if text.startswith(("<|channel|>", " to=")) and "tool_calls" not in message:
                 reader = MessageReader(model.encoding, None, Start.BEFORE_THOUGHT)
                 thought, content, calls = reader.add(spelled_segments(text), last=True)
                 parts: dict[str, Any] = {"content": content}

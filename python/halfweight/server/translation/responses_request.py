@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from halfweight.chat.messages import ONLY_TEXT, TEXT_PARTS
 from halfweight.server import limits
 from halfweight.server.errors import ContextExceededError, StreamedError
 from halfweight.server.fields import Fields
@@ -17,9 +18,7 @@ _IGNORED = IGNORED | {"client_metadata", "stream_options", "access_programs", "s
 """`max_tool_calls` limits only built-in tools."""
 _UNSUPPORTED = {"background": False, "truncation": "disabled", "top_logprobs": 0, "context_management": []}
 _NAMES = {"messages": "input", "response_format": "text.format"}
-_TEXT_PARTS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text")
-_TEXT_PARTS["refusal"] = "refusal"
-"""For each type of part that is text, the key of its text."""
+_TEXT_PARTS = {**TEXT_PARTS, "reasoning_text": "text", "summary_text": "text"}
 _STATELESS = "halfweight stores nothing, so send the whole conversation as input, with store set to false"
 
 
@@ -113,5 +112,5 @@ def _text(item: Fields, name: str, *, is_needed: bool = False) -> str:
 
 def _part_text(part: Fields) -> str:
     if (kind := part.need("type", str)) not in _TEXT_PARTS:
-        part.refuse("type", "halfweight reads only text parts, also for a model that can see images")
+        part.refuse("type", ONLY_TEXT)
     return part.need(_TEXT_PARTS[kind], str)
