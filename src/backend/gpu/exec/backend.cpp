@@ -73,12 +73,11 @@ struct Flight {
 bool can_use_persistent_kernel(const Plan& plan, const Techniques& techniques, Stream stream,
                                std::vector<std::string>& notices) {
   if (!mixture_shapes(plan).empty()) return false;  // It would have to end and start again in every layer.
-  // That kernel has no other softmax than the unified one.
-  if (!techniques.persistent || !techniques.unified_softmax || !kernel_for(plan).exists(stream.device())) return false;
-  const auto is_separate = [](const Block& block) {
-    return block.attention.cache == CacheType::kFp8 || block.attention.norms_span_heads;
+  if (!techniques.persistent || !kernel_for(plan).exists(stream.device())) return false;
+  const auto attends = [&](const Block& block) {
+    return persistent::attends(block.attention.cache, techniques.unified_softmax, block.attention.norms_span_heads);
   };
-  if (std::ranges::any_of(plan.blocks, is_separate)) return false;
+  if (!std::ranges::all_of(plan.blocks, attends)) return false;
   const std::string obstacle = kernel_for(plan).obstacle(stream);
   if (obstacle.empty()) return true;
   notices.push_back(text("the persistent kernel cannot start (", obstacle, "), so batches of up to ",

@@ -39,12 +39,19 @@ struct Fusion {
   PersistentLaunch open;
   /// A norm or attention that is held back, since it becomes a prologue if the next launch becomes a task.
   const Launch* held = nullptr;
+  /// Consecutive kernels take consecutive parts of the arena, so that the first of them can clear it for all. These are
+  /// that kernel's index in `fused`, and the bytes that they have taken so far.
+  std::size_t clearer = 0;
+  std::size_t arena_bytes = 0;
 
   [[nodiscard]] Task& task(int index) const { return open.args->tasks[index]; }
 
   /// Ends the open kernel. A held launch follows it as a kernel of its own.
   void close() {
-    if (open.args) fused.emplace_back(std::exchange(open, {}));
+    if (open.args) {
+      fused.emplace_back(std::exchange(open, {}));
+      std::get<PersistentLaunch>(fused[clearer]).arena_bytes = arena_bytes;
+    }
     if (held != nullptr) fused.emplace_back(*std::exchange(held, nullptr));
   }
 
@@ -82,8 +89,11 @@ struct Fusion {
     const std::size_t bytes = (sizeof(float) * (schedule.floats() + started.sum_floats())) +
                               (sizeof(Half) * tokens * matrix->columns) + (std::size_t{3} * kLineBytes);
     if (bytes > kArenaBytes) return false;
-    if (!open.args || open.args->count == persistent::kMaxTasks || open.arena_bytes + bytes > kArenaBytes) {
+    const bool arena_is_full = arena_bytes + bytes > kArenaBytes;
+    if (!open.args || open.args->count == persistent::kMaxTasks || arena_is_full) {
       close();  // A kernel's first task has no prologue.
+      if (arena_is_full) arena_bytes = 0;
+      if (arena_bytes == 0) clearer = fused.size();
       open = {.args = std::make_unique<persistent::Arguments>(), .mean_tile = matrix->mean_tile()};
     }
 
@@ -147,8 +157,8 @@ struct Fusion {
 
   template <typename T>
   T* take(std::size_t count) {
-    T* const taken = reinterpret_cast<T*>(arena + open.arena_bytes);
-    open.arena_bytes += round_up<std::size_t>(count * sizeof(T), kLineBytes);
+    T* const taken = reinterpret_cast<T*>(arena + arena_bytes);
+    arena_bytes += round_up<std::size_t>(count * sizeof(T), kLineBytes);
     return taken;
   }
 };

@@ -13,7 +13,8 @@ struct PersistentLaunch {
   std::unique_ptr<persistent::Arguments> args;
   /// The mean size of the first matrix's tiles.
   int mean_tile = 0;
-  /// This much of the arena's start must be filled with empty mailboxes before the launch.
+  /// This much of the arena's start must be filled with empty mailboxes before the launch. It includes the parts
+  /// of the kernels that follow, up to the next one that clears any.
   std::size_t arena_bytes = 0;
 };
 
