@@ -2,6 +2,8 @@
 // they have released the last stage, it waits for them under a deadline.
 #pragma once
 
+#include <variant>
+
 #include "backend/gpu/kernels/gemm/flat_epilogue.cuh"
 
 namespace halfweight::gpu::flat {
@@ -40,10 +42,10 @@ class Consumer {
       } else if constexpr (K::kPersistent) {
         if constexpr (K::kLooksAhead) decoder_ = await_tile();
         current.decode(1, second);
+        // This frees the tiles before a wait that can be long. The stage's x is in use until the next release.
+        ring_.release(stage.empty());
         await_phase_watched<true>(stage.full(1), stage.parity());
-        sums.add(first, stage.x());
-        sums.add(second, stage.x() + K::kBoxBytes);
-        ring_.release(stage.empty());  // This frees the tiles. Its x is in use until the next release.
+        sums.add(first, second, stage.x());
         if (!K::kLooksAhead && left_ > 0) decoder_ = await_tile();
         sums.await();
       } else if constexpr (K::kWaitsOnce) {
@@ -79,7 +81,12 @@ class Consumer {
 
   __device__ __forceinline__ Decoder await_tile() const {
     await_phase_watched<K::kPersistent>(ring_.full(), ring_.parity());
-    return {ring_.tile(warp_ / format::kStrips), warp_ % format::kStrips, ring_.scratch(warp_), group_layout_};
+    const u32 tile = ring_.tile(warp_ / format::kStrips);
+    if constexpr (K::kScansOnTensorCores) {
+      return {tile, warp_ % format::kStrips, scan_};
+    } else {
+      return {tile, warp_ % format::kStrips, ring_.scratch(warp_), group_layout_};
+    }
   }
 
   Ring<K> ring_;
@@ -87,6 +94,7 @@ class Consumer {
   int left_;
   /// A copy, so that the compiler works out the records' offsets once, and not for each tile.
   format::GroupLayout group_layout_;
+  std::conditional_t<K::kScansOnTensorCores, BitmapScan, std::monostate> scan_;
   Decoder decoder_;
 };
 
@@ -101,7 +109,7 @@ __device__ __forceinline__ Place consume(const Work& args, const Ring<K>& ring, 
     BandEpilogue<K> epilogue(args, band, warp);
     const int band_start = band * args.schedule.items_per_band;
     const int end = min(last, band_start + args.schedule.items_per_band);
-    typename K::Sums sums;
+    auto sums = K::start_sums(args);
     consumer.accumulate(end - item, sums);
     adjust(sums.values);
     epilogue.deliver(sums.values, item == band_start);

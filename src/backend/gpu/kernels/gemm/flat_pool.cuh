@@ -64,6 +64,9 @@ class Pool {
   /// Where this lane's copy goes.
   __device__ u32 address(const Ring<K>& ring, const Fetch<K>& fetch) const { return ring.pool() + end_ - fetch.room(); }
 
+  /// The place at which this lane's tile ends.
+  __device__ u32 end() const { return lap_ + end_; }
+
   /// Gives the ring's stage to the item of this turn, and waits until the tiles in its way are released.
   __device__ __forceinline__ void claim(const Work& args, const Ring<K>& ring, const Fetch<K>& fetch, int turn) {
     const u32 start = start_of(fetch, turn);
@@ -71,7 +74,7 @@ class Pool {
     const int stage = lane_index();
     const bool reused = stage == ring.place().stage;
     if (reused || (stage < args.stages && end - stage_start_ > static_cast<u32>(args.pool_bytes))) {
-      await_phase<K::kPersistent>(ring.empty_of(stage), stage_parity_);
+      await_phase(ring.empty_of(stage), stage_parity_);
     }
     if (reused) stage_start_ = start, stage_parity_ ^= 1U;
     sync_warp();

@@ -21,7 +21,7 @@ __device__ __forceinline__ void request_tile(const Work& args, const Ring<K>& ri
   const int group = fetch.group();
   const u32 to = pool.address(ring, fetch);
   ring.tile(group) = to + fetch.lead();
-  const u32 x_bytes = group > 0 || K::kPersistent ? 0 : (K::kOverlaps ? 1 : format::kWords) * box_bytes;
+  const u32 x_bytes = group > 0 ? 0 : (K::kOverlaps ? 1 : format::kWords) * box_bytes;
   arrive_expecting(ring.full(), fetch.bytes() + x_bytes);
   const std::uint8_t* from = args.matrix.tile(fetch.start) - fetch.lead();
   stream_bulk(to, from, fetch.bytes(), ring.full());
@@ -35,47 +35,77 @@ __device__ void request_box(const Input& x, const Ring<K>& ring, int tile_column
            {(tile_column * format::kTileColumns) + (word * kBoxColumns), own_chunk() * K::kTokens, 0}, barrier);
 }
 
-/// `produce` for tiles of one size, which each have a fixed place in their stage. That spares the pool's bookkeeping,
-/// which takes nearly as long as memory does to deliver an item of 4-bit tiles.
+/// `produce` for tiles of one size, which each have a fixed place in their stage. That spares the pool's bookkeeping. A
+/// lone warp runs only about 170 instructions while memory delivers an item of 4-bit tiles, so it must take far fewer.
 template <typename K>
 __device__ void produce_uniform(const Work& args, const Input& x, Ring<K> ring, int first, int last) {
-  const u32 bytes = args.matrix.stride * format::kTileAlignment;
-  const u32 place_bytes = most_room(static_cast<int>(bytes));
+  constexpr u32 kLineUnits = kLineBytes / format::kTileAlignment;
+  const u32 stride = args.matrix.stride;
+  const u32 place_bytes = most_room(static_cast<int>(stride * format::kTileAlignment));
   const int columns = args.schedule.items_per_band;
   int band = first / columns;
   int column = first % columns;
-  const auto request_tiles = [&] {
+  // The first lanes each announce a group's tile, and one lane copies them all.
+  const int own_group = lane_index();
+  const u32 own_x_bytes = own_group == 0 ? K::kXBytes : 0;
+  u32 own_start = 0;
+  u32 starts[K::kGroups];
+  const auto find_tiles = [&] {
+    const auto start_of = [&](int group) { return ((tile_row_of<K>(args, band, group) * columns) + column) * stride; };
+    own_start = start_of(own_group);
 #pragma unroll
-    for (int group = 0; group < K::kGroups; ++group) {
-      const u32 start = ((tile_row_of<K>(args, band, group) * columns) + column) * args.matrix.stride;
-      const u32 lead = start * format::kTileAlignment % kLineBytes;
-      const u32 to = ring.pool() + (((ring.place().stage * K::kGroups) + group) * place_bytes);
-      if (elect_one()) {
-        ring.tile(group) = to + lead;
-        arrive_expecting(ring.full(), lead + bytes + (group == 0 ? K::kXBytes : 0));
-        stream_bulk(to, args.matrix.tile(start) - lead, lead + bytes, ring.full());
+    for (int group = 0; group < K::kGroups; ++group) starts[group] = start_of(group);
+  };
+  find_tiles();
+  const auto request_tiles = [&] {
+    const u32 places = ring.pool() + (ring.place().stage * K::kGroups * place_bytes);
+    if (own_group < K::kGroups) {
+      const u32 lead = own_start % kLineUnits * format::kTileAlignment;
+      ring.tile(own_group) = places + (own_group * place_bytes) + lead;
+      arrive_expecting(ring.full(), lead + (stride * format::kTileAlignment) + own_x_bytes);
+    }
+    sync_warp();
+    if (elect_one()) {
+#pragma unroll
+      for (int group = 0; group < K::kGroups; ++group) {
+        const u32 lead = starts[group] % kLineUnits;
+        stream_bulk(places + (group * place_bytes), args.matrix.tile(starts[group] - lead),
+                    (lead + stride) * format::kTileAlignment, ring.full());
       }
     }
+    sync_warp();
     ring.advance();
-    if (++column == columns) column = 0, ++band;
+    own_start += stride;
+#pragma unroll
+    for (u32& start : starts) start += stride;
+    if (++column == columns) column = 0, ++band, find_tiles();
   };
   const auto request_x = [&](const Ring<K>& stage, int tile_column) {
-    if (!elect_one()) return;
+    if (elect_one()) {
 #pragma unroll
-    for (int word = 0; word < format::kWords; ++word) request_box(x, stage, tile_column, word);
+      for (int word = 0; word < format::kWords; ++word) request_box(x, stage, tile_column, word);
+    }
+    sync_warp();
   };
 
   if (elect_one()) prefetch_map(x);
-  const int early = min(int{kEarlyStages}, last - first);
+  // 4-bit tiles are small enough for more of them to arrive while the kernel before still runs.
+  constexpr int kEarly = traits_of(K::kCodec.values).bits == 4 ? 5 : kEarlyStages;
+  const int early = min(min(kEarly, args.stages), last - first);
   Ring<K> opening = ring;
+  int opening_column = column;
 #pragma unroll 1
   for (int i = 0; i < early; ++i) request_tiles();
   await_inputs();
 #pragma unroll 1
-  for (int i = 0; i < early; ++i, opening.advance()) request_x(opening, (first + i) % columns);
+  for (int i = 0; i < early; ++i, opening.advance()) {
+    request_x(opening, opening_column);
+    if (++opening_column == columns) opening_column = 0;
+  }
 #pragma unroll 1
   for (int left = last - first - early; left > 0; --left) {
     await_phase(ring.empty(), ring.parity() ^ 1U);
+    sync_warp();
     request_x(ring, column);
     request_tiles();
   }

@@ -7,6 +7,7 @@
 
 #include "backend/gpu/kernels/common/ptx/bulk.cuh"
 #include "backend/gpu/kernels/gemm/accumulators.cuh"
+#include "backend/gpu/kernels/gemm/bitmap_scan.cuh"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 #include "backend/gpu/kernels/sync/barrier.cuh"
 
@@ -47,7 +48,14 @@ constexpr int fewest_tiles(int groups, int opening, bool ahead) {
 template <typename D, FlatTile Tile, bool Persistent = false, KernelSet On = kKernelSet>
 struct Config : D {
   static constexpr bool kOnHopper = On == KernelSet::kHopper;
+  /// With more tokens, a bitmap's scan would wait too long for the tensor cores. The persistent kernel has registers
+  /// for only one word's scan ahead of time.
+  static constexpr bool kScansOnTensorCores = kOnHopper && is_bitmap(D::kCodec) && Tile.tokens <= 64;
+  using Decoder =
+      std::conditional_t<kScansOnTensorCores, TensorScanDecoder<typename D::Decoder, Persistent ? 1 : format::kWords>,
+                         typename D::Decoder>;
   using Sums = std::conditional_t<Tile.is_gemv(), ScalarSums<D::kType, Tile.tokens>, TensorSums<D::kType, Tile.tokens>>;
+  static __device__ Sums start_sums(const Work& /*args*/) { return {}; }
   static constexpr int kTokens = Tile.tokens;
   static constexpr int kGroups = Tile.groups;
   static constexpr int kConsumerWarps = kGroups * format::kStrips;
@@ -73,7 +81,8 @@ struct Config : D {
     return kLooksAhead && kTokens == 32 ? 88 : 65536 / round_up(kThreads, kWarpgroupSize) / 8 * 8;
   }();
   static constexpr int kBoxBytes = box_rows(kTokens) * kSwizzleBytes;
-  static constexpr int kXBytes = format::kWords * kBoxBytes;
+  /// The persistent kernel's x has padding; see persistent/block.cuh.
+  static constexpr int kXBytes = (format::kWords * kBoxBytes) + (Persistent ? kBankBytes : 0);
   static constexpr int kScratchBytes = kConsumerWarps * D::Decoder::kScratchBytes;
 };
 
@@ -162,13 +171,15 @@ class Ring {
   u32 parity_;
 };
 
-/// The block's first threads call it, before a block barrier.
+/// Every thread calls it, before a block barrier. If threads other than the producer's bring x, `gatherers` is their
+/// count.
 template <typename K>
-__device__ void init_ring(RingControl& control) {
-  if (threadIdx.x >= (K::kOverlaps || K::kPersistent ? 4 : 2) * kMaxStages) return;
-  const unsigned kind = threadIdx.x / kMaxStages;
-  const int producers = kind == 0 ? K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1) : 1;
-  init_barrier(shared_address(&control.barriers[threadIdx.x]), kind % 2 == 0 ? producers : K::kConsumerWarps);
+__device__ void init_ring(RingControl& control, int gatherers = 0) {
+  init_barriers<K::kConsumerWarps>(control.barriers, (K::kOverlaps || K::kPersistent ? 4 : 2) * kMaxStages, [&](int i) {
+    const int kind = i / kMaxStages;
+    if (kind % 2 == 1) return K::kConsumerWarps;
+    return kind == 0 ? (K::kGroups * (K::kOnHopper ? 1 : kWarpSize + 1)) + gatherers : max(1, gatherers);
+  });
 }
 
 /// A warpgroup past the end of the matrix repeats the last row of tiles, into rows that nobody reads.

@@ -13,6 +13,11 @@ namespace halfweight::gpu {
 
 using DenseWord = Fragment[format::kStepsPerWord];
 
+/// For each step of a bitmap's word, the stream position from which a lane loads. Only the low 16 bits count.
+struct StepStarts {
+  u32 of[format::kStepsPerWord];
+};
+
 template <format::Mask M, format::ValueCode V, DType T>
 class WordDecoder {
   static constexpr bool kBitmap = M == format::Mask::kBitmap;
@@ -44,6 +49,7 @@ class WordDecoder {
   }
 
   __device__ uint2 pivots() const { return pivots_; }
+  __device__ u32 mask(int word) const { return word == 0 ? masks_.x : masks_.y; }
   /// Where the values of a bitmap word's steps start.
   __device__ uint2 positions(int word) const {
     return shared_at<uint2>(tile_ + format::position_at(strip_, word * kSteps));
@@ -56,8 +62,20 @@ class WordDecoder {
 
   /// The same, for a caller that has loaded the word's `positions` earlier.
   __device__ __forceinline__ void decode(int word, Word& a, uint2 positions) const {
+    StepStarts starts;
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      const u32 pair = j < 2 ? positions.x : positions.y;
+      starts.of[j] = dot_bytes(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j),
+                               j % 2 == 0 ? pair : dot_halves(pair, 0x100, 0, 0));
+    }
+    decode(word, a, starts);
+  }
+
+  /// The same, for a caller that has found the word's `starts` by itself, and gave the constructor no pivots.
+  __device__ __forceinline__ void decode(int word, Word& a, const StepStarts& starts) const {
     if constexpr (kBitmap) {
-      decode_bitmap(word, a, positions);
+      decode_bitmap(word, a, starts);
     } else if constexpr (V == format::ValueCode::kBits12) {
       decode_dense12(word, a);
     } else if constexpr (V == format::ValueCode::kInt8) {
@@ -125,23 +143,20 @@ class WordDecoder {
     return {cut(shared_at<u32>(at), middle), cut(middle, shared_at<u32>(at + 8))};
   }
 
-  __device__ __forceinline__ void decode_bitmap(int word, Word& a, uint2 positions) const {
-    const u32 mask = word == 0 ? masks_.x : masks_.y;
+  __device__ __forceinline__ void decode_bitmap(int word, Word& a, const StepStarts& starts) const {
     const u32 high_origin = tile_ + (header_.x & 0xFFFFU);
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
       // A product with 0x1110 counts the set bits below each nibble. That is the byte that a non-zero takes, counted
       // forwards from 0 or backwards from 3; a zero's nibble gets 4 more, which selects from the zero operand.
-      // Both factors are multiples of 4, so the bits of steps 1 and 2 need no shift. Only 16 bits of a selector count,
+      // Both factors are multiples of 4, so only the bits of step 3 need a shift. Only 16 bits of a selector count,
       // so one dot product with the mask's two high bytes both extracts and multiplies them.
-      const int shift = j % 3;
-      const u32 bits = (mask >> (j - shift)) & (kEachNibble << shift);
+      const int shift = j < 3 ? j : 2;
+      const u32 bits = (mask(word) >> (j - shift)) & (kEachNibble << shift);
       const u32 forward = (bits * ((0x1110 - 4) >> shift)) + in_register(0x4444);
       const u32 factor = (0x10000 - ((0x1110 + 4) >> shift));
       const u32 backward = dot_halves(factor + (factor << 24U), bits, 1, in_register(0x7777));
-      const u32 pair = j < 2 ? positions.x : positions.y;
-      const u32 start = dot_bytes(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j),
-                                  j % 2 == 0 ? pair : dot_halves(pair, 0x100, 0, 0));
+      const u32 start = starts.of[j];
       const auto cut_bytes = [&](u32 low, u32 high) { return byte_window(low, high, start); };
       const auto cut_codes = [&](u32 low, u32 high) {
         return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));

@@ -9,7 +9,8 @@
 namespace halfweight::gpu {
 namespace {
 
-__global__ void __launch_bounds__(kMaxNormThreads, 1) norm_in_cluster(const NormArguments args) {
+// With so few registers, two narrow blocks fit on an SM beside the flat GEMM, which would otherwise start late there.
+__global__ void __maxnreg__(72) norm_in_cluster(const NormArguments args) {
   __shared__ ClusterSums sums;
   release_next_kernel();
   if (threadIdx.x < 2) sums.sums[threadIdx.x].prepare();

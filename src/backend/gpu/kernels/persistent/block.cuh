@@ -15,7 +15,21 @@ using Any =
 inline constexpr int kFirstConsumer = kHeadWarps;
 inline constexpr int kTileWarp = kFirstConsumer + Any::kConsumerWarps;
 inline constexpr int kInputWarps = 3;
-inline constexpr int kThreads = (kTileWarp + 1 + kInputWarps) * kWarpSize;
+inline constexpr int kWarps = kTileWarp + 1 + kInputWarps;
+inline constexpr int kThreads = kWarps * kWarpSize;
+
+/// A stage's x lies as the tensor cores' B operands, in slices of 32 columns: [slice][token][lane % 4][register]. One
+/// load gives a lane its part of two steps. The lanes of absent tokens do not load, so shared memory serves one or two
+/// tokens in a cycle, where `ldmatrix` always takes four. The slices' padding spreads their writers over the banks.
+inline constexpr int kSliceColumns = 32;
+inline constexpr int kSliceBytes = (kWarpSize + 1) * sizeof(uint4);
+static_assert(format::kTileColumns / kSliceColumns * kSliceBytes <= Any::kXBytes);
+
+/// Where the two values from an even column on lie within a stage's x. The next two follow after `sizeof(uint4)`.
+__device__ inline u32 pair_of_x(int token, int column) {
+  return (column / kSliceColumns * kSliceBytes) + (((4 * token) + (column / 2 % 4)) * sizeof(uint4)) +
+         (column / 8 % 4 * sizeof(u32));
+}
 
 /// This block's items of a GEMM.
 struct Split {
@@ -45,9 +59,9 @@ struct Walker {
 /// All blocks end a GEMM at about the same time, so its sums are not worth a look before that.
 class Progress {
  public:
-  /// The block's first threads call it, before a block barrier.
+  /// Every thread calls it, before a block barrier.
   __device__ void init() {
-    if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&multiplied_[threadIdx.x]), 1);
+    init_barriers<kWarps>(multiplied_, kMaxTasks, [](int) { return 1; });
   }
   /// One thread calls it.
   __device__ void finish(int task) { arrive(shared_address(&multiplied_[task])); }

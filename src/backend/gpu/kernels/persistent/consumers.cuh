@@ -14,19 +14,16 @@ struct WarpSums {
   static constexpr int kValues = 4;
   float values[kValues] = {};
 
-  __device__ __forceinline__ void add(const DenseWord& a, u32 box) {
-    Fragment x[2];
-    load(x, box);
-#pragma unroll
-    for (int j = 0; j < format::kStepsPerWord; ++j)
-      mma<T>(j % 2 == 0 ? values : others_, a[j], x[j / 2][j % 2 * 2], x[j / 2][(j % 2 * 2) + 1]);
-  }
+  __device__ explicit WarpSums(int tokens) : end_(pair_of_x(tokens, 0)) {}
 
-  __device__ __forceinline__ void add(const SparseWord<1>& a, u32 box) {
-    Fragment x[2];
-    load(x, box);
-    sparse_mma<T, 0>(values, a.slots[0][0], x[0], a.metadata[0]);
-    sparse_mma<T, 1>(others_, a.slots[0][1], x[1], a.metadata[0]);
+  /// Adds an item's two words, times the stage's x.
+  template <typename Word>
+  __device__ __forceinline__ void add(const Word& first, const Word& second, u32 stage_x) {
+    Fragment x[2] = {};
+    load(x, stage_x);
+    multiply(first, x);
+    load(x, stage_x + (2 * kSliceBytes));
+    multiply(second, x);
   }
 
   __device__ __forceinline__ void await() {}
@@ -37,13 +34,30 @@ struct WarpSums {
   }
 
  private:
-  /// Loads each half of a box's 64 columns.
-  __device__ __forceinline__ void load(Fragment (&x)[2], u32 box) const {
-    load_matrices(x[0], box + piece_);
-    load_matrices(x[1], box + (piece_ ^ (kSwizzleBytes / 2)));
+  /// Loads a word's two slices. The lanes of absent tokens keep their zeros.
+  __device__ __forceinline__ void load(Fragment (&x)[2], u32 slices) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      asm volatile("{.reg .pred p; setp.ne.u32 p,%5,0; @p ld.shared.v4.u32 {%0,%1,%2,%3},[%4];}"
+                   : "+r"(x[i][0]), "+r"(x[i][1]), "+r"(x[i][2]), "+r"(x[i][3])
+                   : "r"(slices + (i * kSliceBytes) + part_), "r"(part_ < end_ ? 1 : 0));
+    }
   }
 
-  u32 piece_ = swizzled(lane_index() % 8, lane_index() / 8);
+  __device__ __forceinline__ void multiply(const DenseWord& a, const Fragment (&x)[2]) {
+#pragma unroll
+    for (int j = 0; j < format::kStepsPerWord; ++j)
+      mma<T>(j % 2 == 0 ? values : others_, a[j], x[j / 2][j % 2 * 2], x[j / 2][(j % 2 * 2) + 1]);
+  }
+
+  __device__ __forceinline__ void multiply(const SparseWord<1>& a, const Fragment (&x)[2]) {
+    sparse_mma<T, 0>(values, a.slots[0][0], x[0], a.metadata[0]);
+    sparse_mma<T, 1>(others_, a.slots[0][1], x[1], a.metadata[0]);
+  }
+
+  /// Where in a slice this lane's part lies, and where the last token's part ends.
+  u32 part_ = fresh_lane_index() * sizeof(uint4);
+  u32 end_;
   /// A second sum, so that an instruction need not wait for the one before it.
   float others_[kValues] = {};
 };
@@ -51,12 +65,16 @@ struct WarpSums {
 template <format::Mask M, format::ValueCode V, DType T>
 struct Config : flat::Config<Decoding<M, V, T>, kPersistentTile, true> {
   using Sums = WarpSums<T>;
+  static __device__ Sums start_sums(const flat::Work& args) { return Sums(args.tokens); }
 };
 
 /// For a grouped codec whose fields are known at compile time. Its decoder then has no branches, so all the loads of an
 /// item start together.
 template <typename K, format::GroupFields Fields>
 struct WithFields : K {
+  /// It is for int4, whose tiles are so small that the ring always has room for two items.
+  static constexpr bool kLooksAhead = true;
+
   struct Decoder : K::Decoder {
     __device__ __forceinline__ Decoder(u32 tile, int strip, u32 scratch, format::GroupLayout layout)
         : K::Decoder(tile, strip, scratch, {Fields, layout.records, layout.mask}) {}

@@ -18,6 +18,13 @@ __device__ __forceinline__ void publish_input(const flat::Ring<Any>& ring, int l
   if (lane == 0) arrive(ring.full(1));
 }
 
+/// Stores a token's consecutive pairs of values, from the place that `pair_of_x` gives for the first.
+template <int Count>
+__device__ __forceinline__ void store_pairs(u32 to, const u32 (&pairs)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) shared_at<u32>(to + (i * sizeof(uint4))) = pairs[i];
+}
+
 /// One warp's way through its items of a task.
 struct InputCursor {
   int item;
@@ -31,8 +38,8 @@ struct InputCursor {
   }
 };
 
-/// Waits for the x of the warp's next items, and puts it in their stages as swizzled boxes. One load brings two tokens
-/// of an item, and four loads share a trip to L2, so with few tokens that trip serves several items.
+/// Waits for the x of the warp's next items, and puts it in their stages. One load brings two tokens of an item, and
+/// four loads share a trip to L2, so with few tokens that trip serves several items.
 __device__ __forceinline__ void fetch_input(const Task& task, flat::Ring<Any>& ring, InputCursor& cursor, int last) {
   constexpr int kLoads = 4;
   constexpr int kTokensInLoad = kWarpSize / flat::kRowPieces;
@@ -70,7 +77,8 @@ __device__ __forceinline__ void fetch_input(const Task& task, flat::Ring<Any>& r
       look();
       deadline.check();
     }
-    shared_at<uint4>(ring.x() + flat::piece_of_x<Any>(token(i), piece)) = pieces[0][0];
+    const uint4 found = pieces[0][0];
+    store_pairs(ring.x() + pair_of_x(token(i), 8 * piece), {found.x, found.y, found.z, found.w});
     if ((i & last_load) == last_load) {
       publish_input(ring, lane);
       if (item == 0) stamp(task.gemm_stamp);
@@ -114,8 +122,8 @@ __device__ __forceinline__ void fetch_reordered_input(const Task& task, const fl
 #pragma unroll
   for (int token = 0; token < kMaxReorderedTokens; ++token) {
     const uint4 found = words[token];
-    shared_at<uint2>(ring.x() + flat::piece_of_x<Any>(token, lane / 2) + (lane % 2 * sizeof(uint2))) = {
-        pair(found.x, found.y, sources.x, sources.y), pair(found.z, found.w, sources.z, sources.w)};
+    store_pairs(ring.x() + pair_of_x(token, 4 * lane),
+                {pair(found.x, found.y, sources.x, sources.y), pair(found.z, found.w, sources.z, sources.w)});
   }
   publish_input(ring, lane);
 }

@@ -32,6 +32,7 @@ struct StaticMemory {
   flat::RingControl ring;
   Progress progress;
   DeferredScales scales;
+  RoundPlan plan;
 };
 
 template <DType T, int D>
@@ -56,7 +57,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
     consume<T>(args, walker, warp - kFirstConsumer, shared.progress, shared.scales);
   } else {
     shrink_registers<40>();
-    if (warp == kTileWarp) return fetch_tiles(args, walker);
+    if (warp == kTileWarp) return fetch_tiles(args, walker, shared.plan);
     fetch_inputs(args, walker, warp - kTileWarp - 1);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/norm/normalize.cuh"
-#include "backend/gpu/kernels/persistent/persistent.h"
+#include "backend/gpu/kernels/persistent/block.cuh"
 #include "backend/gpu/kernels/sync/barrier.cuh"
 
 namespace halfweight::gpu::persistent {
@@ -40,9 +40,9 @@ struct GridSums {
 /// sums depend on all that was scaled by the last. No barrier orders that reuse, so the accesses are relaxed ones.
 class DeferredScales {
  public:
-  /// The block's first threads call it, before a block barrier.
+  /// Every thread calls it, before a block barrier.
   __device__ void init() {
-    if (threadIdx.x < kMaxTasks) init_barrier(shared_address(&known_[threadIdx.x]), kGatherWarps);
+    init_barriers<kWarps>(known_, kMaxTasks, [](int) { return kGatherWarps; });
   }
 
   /// The prologues' warpgroup calls it to add up the sums of squares, which arrive when x does. `await` waits until

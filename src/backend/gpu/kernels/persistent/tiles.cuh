@@ -1,8 +1,8 @@
 // The warp of the persistent kernel that brings tiles into the ring.
 //
-// Memory delivers an item of int4 tiles in 0.7 us, and after a pause the warp must request them faster than that. So
-// its lanes never part: the compiler then keeps the ring in uniform registers, and issues an item's copies one right
-// after another. With `flat::keep_full`, whose lanes do part, an item took 0.6 us.
+// Memory delivers an item of int4 tiles in 0.7 us, and after a pause the warp must request them much faster than that.
+// But a lone warp runs only about 250 instructions in a microsecond. So its lanes plan a round of eight items at once,
+// a tile each, down to the barriers that each item waits for. What is left for an item is to wait and to copy.
 //
 // It paces its requests. About 50 KB on their way to each SM keep memory busy. More only lengthen the queues in which
 // every access to a mailbox waits too, and let some SMs fall behind the others. When the ring is full and memory would
@@ -14,149 +14,191 @@
 
 namespace halfweight::gpu::persistent {
 
+using TileFetch = flat::Fetch<Any>;
+
 /// Starts to bring data that is read once into L2.
 __device__ inline void prefetch_read_once(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(from), "r"(bytes), "l"(read_once()));
 }
 
+/// The plan of a round, in shared memory.
+struct RoundPlan {
+  /// Enough for a round's items and for those in the ring before them.
+  static constexpr u32 kRemembered = TileFetch::kRound + flat::kMaxStages;
+
+  struct alignas(sizeof(uint4)) Item {
+    /// For each tile, the shared address, the start within the matrix, and the size of its copy.
+    u32 to[Any::kGroups];
+    u32 from[Any::kGroups];
+    u32 bytes[Any::kGroups];
+    /// Two barriers, each followed by a parity: the release that makes room for the item, and the arrival of the
+    /// earlier item that its pace depends on.
+    u32 waits[Any::kGroups];
+  };
+
+  Item items[TileFetch::kRound];
+  /// Where in the pool the latest items start, by their number.
+  u32 starts[kRemembered];
+};
+
 class TileFetcher {
  public:
-  using Fetch = flat::Fetch<Any>;
-
-  __device__ TileFetcher(const Walker& walker, const Arguments& args)
+  __device__ TileFetcher(const Walker& walker, const Arguments& args, RoundPlan& plan)
       : next_(walker.ring<Any>(args.tasks[0])),
-        oldest_(next_),
-        stages_(args.tasks[0].gemm.stages),
-        capacity_(args.tasks[0].gemm.pool_bytes),
-        pacing_(args.pacing) {}
+        walker_(walker),
+        work_(args.tasks[0].gemm),
+        pacing_(args.pacing),
+        plan_(plan),
+        inverse_stages_(ceil_div(1 << kInverseBits, work_.stages)) {
+    plan.starts[lane_index() % RoundPlan::kRemembered] = 0;
+    sync_warp();
+  }
 
-  /// Requests a round's items, each as soon as there is room for it. The task has `left` items from this round on, and
-  /// `after` is its next round.
-  __device__ __forceinline__ void request(const flat::Work& gemm, const Fetch& fetch, const Fetch& after, int left) {
-    pool_.lay_out(gemm, fetch);
-    const u32 to = pool_.address(next_, fetch);
-    const u32 from = fetch.start - (fetch.lead() / format::kTileAlignment);
-    const u32 bytes = fetch.bytes();
-    const u32 wraps = __ballot_sync(kAllLanes, to == next_.pool() && bytes > 0);
-    const u32 start = ((laps_ + __popc(wraps << (kWarpSize - 1 - lane_index()))) * capacity_) + (to - next_.pool());
-    const u32 end = start + fetch.room();
-    laps_ += __popc(wraps);
+  /// Requests a round of `count` items, each as soon as there is room for it.
+  __device__ __forceinline__ void request(const TileView& matrix, const TileFetch& fetch, int count) {
+    plan(fetch, count);
+    const u32 tile = pool_.address(next_, fetch) + fetch.lead();
+    int prefetched = 0;
 #pragma unroll 1
-    for (int turn = 0; turn < min(left, Fetch::kRound); ++turn) {
-      const int first_lane = turn * Any::kGroups;
-      uint3 copies[Any::kGroups];
-#pragma unroll
-      for (int i = 0; i < Any::kGroups; ++i) {
-        copies[i] = {from_lane(to, first_lane + i), from_lane(from, first_lane + i), from_lane(bytes, first_lane + i)};
+    for (int turn = 0; turn < count; ++turn) {
+      const RoundPlan::Item& planned = plan_.items[turn];
+      if (pacing_.items_prefetched > 0) {
+        const int end = min(count, turn + pacing_.items_prefetched);
+        prefetched = max(prefetched, turn);
+        for (Deadline deadline; prefetched < end && !has_ended(planned.waits[0], planned.waits[1]); deadline.check()) {
+          if (prefetch_if_idle(matrix, plan_.items[prefetched])) ++prefetched;
+        }
       }
-      prefetched_ = max(prefetched_, turn);
-      claim(from_lane(start, first_lane), from_lane(end, first_lane + Any::kGroups - 1), [&] {
-        if (prefetched_ >= min(left, turn + pacing_.items_prefetched)) return false;
-        prefetch_if_idle(gemm, prefetched_ < Fetch::kRound ? fetch : after);
-        return true;
-      });
-      if (pacing_.items_in_flight < stages_) {
-        const flat::Ring<Any> earlier = requested_before(pacing_.items_in_flight);
-        await_phase<true>(earlier.full(), earlier.parity() ^ 1U);
-        sync_warp();
-      }
-      if (Fetch::turn() == turn) {
-        next_.tile(Fetch::group()) = to + fetch.lead();
-        arrive_expecting(next_.full(), bytes);
+      const RoundPlan::Item item = planned;
+      await_phase<true>(item.waits[0], item.waits[1]);
+      await_phase<true>(item.waits[2], item.waits[3]);
+      sync_warp();
+      if (TileFetch::turn() == turn) {
+        next_.tile(TileFetch::group()) = tile;
+        arrive_expecting(next_.full(), fetch.bytes());
       }
       sync_warp();
       if (elect_one()) {
 #pragma unroll
-        for (const uint3& copy : copies) stream_bulk(copy.x, gemm.matrix.tile(copy.y), copy.z, next_.full());
+        for (int i = 0; i < Any::kGroups; ++i)
+          stream_bulk(item.to[i], matrix.tile(item.from[i]), item.bytes[i], next_.full());
       }
       sync_warp();
       next_.advance();
     }
-    prefetched_ = max(0, prefetched_ - Fetch::kRound);
   }
 
   __device__ void finish() { next_.await_drained(); }
 
  private:
-  /// Waits until the next stage is free, and the pool from `start` to `end`. Consumers release the items in order.
-  /// Meanwhile it calls `work`, until that returns false.
-  template <typename Idle>
-  __device__ __forceinline__ void claim(u32 start, u32 end, const Idle& work) {
-#pragma unroll 1
-    for (; held_ > 0; --held_, oldest_.advance()) {
-      const bool overlaps = lane_index() == oldest_.place().stage && end - start_ > capacity_;
-      if (held_ < stages_ && __any_sync(kAllLanes, overlaps) == 0) break;
-      for (Deadline deadline; !has_ended(oldest_.empty(), oldest_.parity()) && work();) deadline.check();
-      await_phase<true>(oldest_.empty(), oldest_.parity());
-      sync_warp();
+  static constexpr int kInverseBits = 16;
+
+  __device__ __forceinline__ void plan(const TileFetch& fetch, int count) {
+    static_assert(Any::kGroups == 4 && flat::kMaxStages == 2 * Any::kGroups);
+    const int group = TileFetch::group();
+    const int turn = TileFetch::turn();
+    pool_.lay_out(work_, fetch);
+    RoundPlan::Item& item = plan_.items[turn];
+    item.to[group] = pool_.address(next_, fetch);
+    item.from[group] = fetch.start - (fetch.lead() / format::kTileAlignment);
+    item.bytes[group] = fetch.bytes();
+    const u32 number = requested_ + turn;
+    if (group == 0) plan_.starts[number % RoundPlan::kRemembered] = pool_.end() - fetch.room();
+    const u32 end = from_lane(pool_.end(), lane_index() | (Any::kGroups - 1));
+    sync_warp();
+
+    // The item's four lanes count how many of the items just before it fit in the pool beside it. Consumers release
+    // the items in order, so it waits only for the latest one that is in its way, or that has its stage.
+    int beside = 0;
+#pragma unroll
+    for (int first = 1; first <= flat::kMaxStages; first += Any::kGroups) {
+      const u32 start = plan_.starts[(number - first - group) % RoundPlan::kRemembered];
+      const u32 fit = __ballot_sync(kAllLanes, end - start <= static_cast<u32>(work_.pool_bytes));
+      beside += __popc(fit & (0xFU << (turn * Any::kGroups)));
     }
-    if (lane_index() == next_.place().stage) start_ = start;
-    ++held_;
+    const bool is_release = group < 2;
+    const flat::Ring<Any> earlier =
+        ring_at(turn - min(is_release ? beside + 1 : pacing_.items_in_flight, work_.stages));
+    item.waits[group] = group % 2 == 1 ? earlier.parity() : (is_release ? earlier.empty() : earlier.full());
+    requested_ += count;
+    sync_warp();
+  }
+
+  /// The place of the item that comes `offset` after the next one, which may be up to a lap before it. An item before
+  /// the first gets parity 1, which on a fresh barrier counts as ended.
+  __device__ flat::Ring<Any> ring_at(int offset) const {
+    const int stages = next_.place().stage + offset + work_.stages;
+    const int laps = (stages * inverse_stages_) >> kInverseBits;
+    return {work_, walker_.memory, walker_.control, {stages - (laps * work_.stages), (next_.parity() + laps + 1) % 2}};
   }
 
   static __device__ bool has_ended(u32 barrier, u32 parity) {
     return __all_sync(kAllLanes, has_phase_ended(barrier, parity)) != 0;
   }
 
-  /// The stage of an earlier item, with the parity of its next lap. Before the first item that is a fresh barrier,
-  /// which counts as ended.
-  __device__ flat::Ring<Any> requested_before(int items) const {
-    flat::Ring<Any> earlier = next_;
-    earlier.advance(stages_ - items);
-    return earlier;
-  }
-
-  /// Prefetches one more item into L2, if all that the ring has requested is there, and the last prefetch has had its
-  /// time.
-  __device__ __forceinline__ void prefetch_if_idle(const flat::Work& gemm, Fetch fetch) {
-    const flat::Ring<Any> last = requested_before(1);
+  /// Prefetches an item into L2, if all that the ring has requested is there, and the last prefetch has had its time.
+  __device__ __forceinline__ bool prefetch_if_idle(const TileView& matrix, const RoundPlan::Item& item) {
+    const flat::Ring<Any> last = ring_at(-1);
     const u32 now = uniform(sm_clock());
-    if (now - prefetched_at_ < pacing_.item_cycles || !has_ended(last.full(), last.parity() ^ 1U))
-      return __nanosleep(40);
-#pragma unroll
-    for (int i = 0; i < Any::kGroups; ++i) {
-      const int lane = (prefetched_ % Fetch::kRound * Any::kGroups) + i;
-      const u32 start = from_lane(fetch.start, lane);
-      const u32 bytes = from_lane(fetch.end - fetch.start, lane) * format::kTileAlignment;
-      if (elect_one()) prefetch_read_once(gemm.matrix.tile(start), bytes);
-      sync_warp();
+    if (now - prefetched_at_ < pacing_.item_cycles || !has_ended(last.full(), last.parity())) {
+      __nanosleep(40);
+      return false;
     }
-    ++prefetched_, prefetched_at_ = now;
+    if (elect_one()) {
+#pragma unroll
+      for (int i = 0; i < Any::kGroups; ++i) prefetch_read_once(matrix.tile(item.from[i]), item.bytes[i]);
+    }
+    sync_warp();
+    prefetched_at_ = now;
+    return true;
   }
 
   flat::Ring<Any> next_;
-  /// The first of the `held_` items that have been requested, and are not yet known to be released.
-  flat::Ring<Any> oldest_;
-  int held_ = 0;
-  int stages_;
-  u32 capacity_;
+  Walker walker_;
+  /// Any task's, for the size of the ring.
+  const flat::Work& work_;
   const Pacing& pacing_;
-  /// The items before this one, counted from the round's start, have been requested or prefetched.
-  int prefetched_ = 0;
-  u32 prefetched_at_ = 0;
+  RoundPlan& plan_;
+  int inverse_stages_;
   flat::Pool<Any> pool_;
-  /// Places in the pool are counted along all laps around it so far, modulo 2^32.
-  u32 laps_ = 0;
-  /// Lane s remembers where the item in stage s starts.
-  u32 start_ = 0;
+  u32 requested_ = 0;
+  u32 prefetched_at_ = 0;
 };
 
-__device__ inline void fetch_tiles(const Arguments& args, const Walker& walker) {
-  using Fetch = TileFetcher::Fetch;
-  TileFetcher fetcher(walker, args);
+/// The warp's way through the rounds of all tasks.
+struct Round {
+  int task = -1;
+  int first = 0;
+  /// The end of the block's items of the task.
+  int last = 0;
+
+  /// After the last round, `task` is the count of tasks.
+  __device__ __forceinline__ void advance(const Arguments& args) {
 #pragma unroll 1
-  for (int i = 0; i < args.count; ++i) {
-    const flat::Work& gemm = args.tasks[i].gemm;
-    const Split split(gemm.schedule);
-    Fetch next(gemm, split.first, split.last);
-#pragma unroll 1
-    for (int round = split.first; round < split.last; round += Fetch::kRound) {
-      const Fetch fetch = next;
-      if (round + Fetch::kRound < split.last) next = Fetch(gemm, round + Fetch::kRound, split.last);
-      sync_warp();
-      fetcher.request(gemm, fetch, next, split.last - round);
+    for (first += TileFetch::kRound; first >= last && ++task < args.count;) {
+      const Split split(args.tasks[task].gemm.schedule);
+      first = split.first, last = split.last;
     }
+  }
+  __device__ const flat::Work& gemm(const Arguments& args) const { return args.tasks[min(task, kMaxTasks - 1)].gemm; }
+};
+
+/// Looks up each round while the one before it is requested, since a tile's start may have to come from memory.
+__device__ inline void fetch_tiles(const Arguments& args, const Walker& walker, RoundPlan& plan) {
+  TileFetcher fetcher(walker, args, plan);
+  Round next;
+  next.advance(args);
+  TileFetch next_fetch(next.gemm(args), next.first, next.last);
+  sync_warp();
+#pragma unroll 1
+  while (next.task < args.count) {
+    const Round round = next;
+    const int count = min(round.last - round.first, +TileFetch::kRound);
+    const TileFetch fetch = next_fetch;
+    next.advance(args);
+    next_fetch = TileFetch(next.gemm(args), next.first, next.last);
     sync_warp();
+    fetcher.request(round.gemm(args).matrix, fetch, count);
   }
   fetcher.finish();
 }

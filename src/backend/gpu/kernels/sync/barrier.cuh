@@ -13,6 +13,18 @@ __device__ inline void init_barrier(u32 barrier, int arrivals) {
   if constexpr (kKernelSet == KernelSet::kHopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+/// Every thread of a block of at least `Warps` warps calls it, before a block barrier. `arrivals(i)` is the count of
+/// barrier i. The warps share the work: Hopper would take one warp's lanes in turn, at about 45 ns each.
+template <int Warps, typename Arrivals>
+__device__ __forceinline__ void init_barriers(u64* barriers, int count, const Arrivals& arrivals) {
+  const int warp = warp_index();
+  if (lane_index() != 0 || warp >= Warps) return;
+#pragma unroll
+  for (int first = 0; first < count; first += Warps) {
+    if (first + warp < count) init_barrier(shared_address(barriers + first + warp), arrivals(first + warp));
+  }
+}
+
 __device__ inline void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" ::"r"(barrier) : "memory");
 }
