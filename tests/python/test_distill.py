@@ -90,10 +90,20 @@ def test_a_model_that_the_engine_cannot_run(tmp_path, command):
     result = command.run("distill", source, tmp_path / "out", *QUICK, "--sparsity", "2:4")
     assert result.status == 0, result.err
     assert "transformers writes the training text" in result.err
+    assert "halfweight serve" not in (tmp_path / "out" / "README.md").read_text()
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     for block in model.transformer.h:
         for layer in (block.attn.c_attn, block.attn.c_proj, block.mlp.c_fc, block.mlp.c_proj):
             assert ((layer.weight.T.reshape(-1, 4) != 0).sum(-1) == 2).all()
+
+
+def test_a_weight_that_is_not_finite_is_named(source, tmp_path, command):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    model.save_pretrained(broken := tmp_path / "broken")
+    result = command.run("distill", write_byte_tokenizer(broken), tmp_path / "out", *QUICK)
+    assert result.status == 1
+    assert "model.layers.1.mlp.up_proj.weight holds a NaN" in result.err.splitlines()[-1]
 
 
 def test_experts_are_pruned_and_their_router_is_not(tmp_path, command):

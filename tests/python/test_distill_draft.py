@@ -77,7 +77,7 @@ def test_a_head_learns_the_sources_tokens(source, tmp_path, command, device, mon
     report = command.json("distill", write_byte_tokenizer(simple), out, *options)
     assert report["held_out_tokens_a_round"]["prose"] > 1.25  # Chance gives 1.01.
 
-    assert sorted(path.name for path in out.iterdir()) == ["README.md", "config.json", "model.safetensors"]
+    assert {path.name for path in out.iterdir()} == {"README.md", *(path.name for path in simple.iterdir())}
     config, tensors = json.loads((out / "config.json").read_text()), read_tensors(out)
     assert tensors["lm_head.weight"].shape == (config["draft_vocab_size"], 64) == (200, 64)
     assert (tensors["d2t"] + torch.arange(200)).tolist() == tensors["t2d"].nonzero().flatten().tolist()

@@ -53,10 +53,12 @@ def test_a_local_source_stays_unnamed_unless_halfweight_made_it(downloaded, tmp_
     assert "secret" not in card.content
 
     command.output("prune", downloaded, first, *MAGNITUDE)
-    command.output("prune", first, second, *MAGNITUDE)
+    command.output("quantize", first, second, "--values", "fp8", *SMALL)
     card = ModelCard.load(second / "README.md")
     assert card.data.base_model == "acme/tiny"
-    assert "a local checkpoint that was made from [acme/tiny]" in card.text
+    assert card.data.tags == ["halfweight", "pruned", "quantized"]
+    for fact in ("a local checkpoint that was made from [acme/tiny]", COMMIT, "the cost of the last step alone"):
+        assert fact in card.text
 
 
 def test_an_interrupted_measurement_leaves_a_card_that_says_so(tiny_model, tmp_path, command, monkeypatch):

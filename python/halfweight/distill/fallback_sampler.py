@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from halfweight.distill import loading
 from halfweight.distill.anatomy import text_config
 from halfweight.distill.ranks import Ranks
+from halfweight.errors import Error
 from halfweight.tokenizer import Tokenizer
 from halfweight.writing.sampler import Request
 
@@ -35,6 +36,9 @@ class _EachRequestsRules(LogitsProcessor):
 class TransformersSampler:
     def __init__(self, folder: Path, tokenizer: Tokenizer, ranks: Ranks, *, width: int, context: int) -> None:
         self._model: Any = torch.nn.Module.to(loading.load(folder, ranks.dtype), ranks.device)
+        for name, weight in self._model.named_parameters():
+            if not weight.isfinite().all():
+                raise Error(f"tensor {name} holds a NaN or an infinity; use a checkpoint with finite weights")
         self._device, self._token_count = ranks.device, tokenizer.token_count
         declared = self._model.generation_config.eos_token_id or text_config(self._model).eos_token_id
         ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]

@@ -45,16 +45,22 @@ class HeadShape:
 
     @staticmethod
     def for_model(model: PreTrainedModel) -> "HeadShape":
-        """The head has the source's attention heads, so that an engine can keep both in one kind of KV cache."""
+        """The head has the source's KV heads, so that an engine can keep both in one kind of KV cache."""
         config, (vocab_size, hidden_size), layers = text_config(model), embedding_shape(model), len(blocks_of(model))
         if layers < 3:
             raise InvalidArgument(f"a draft head reads three layers, and this model has {layers}: it needs no drafts")
         heads = config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        # A head's config is read as a Llama's, whose query heads must divide its hidden size.
+        if not (fitting := [count for count in range(kv_heads, heads + 1, kv_heads) if hidden_size % count == 0]):
+            raise InvalidArgument(
+                f"this model can have no draft head: its {kv_heads} KV heads do not divide its {hidden_size} channels"
+            )
         return HeadShape(
             hidden_size=hidden_size,
             intermediate_size=math.ceil(_MLP_RATIO * hidden_size / _MLP_MULTIPLE) * _MLP_MULTIPLE,
-            num_attention_heads=heads,
-            num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+            num_attention_heads=fitting[-1],
+            num_key_value_heads=kv_heads,
             head_dim=getattr(config, "head_dim", None) or hidden_size // heads,
             vocab_size=vocab_size,
             draft_vocab_size=min(vocab_size, _LARGEST_VOCABULARY),

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from halfweight import _native
 from halfweight.distill import loading
 from halfweight.distill.draft import checkpoint as head_files
 from halfweight.distill.draft.head import UNROLLED_DRAFTS, Head, HeadShape
@@ -127,6 +128,8 @@ class HeadTraining:
             weights = self._head.state_dict()
             weights["fc.weight"] = weights["fc.weight"] * self._state_scales
             head_files.save(folder, self._head.shape, weights, self._vocabulary)
+            # The head starts from the source's own, so the source's licence goes with it.
+            _native.copy_companions(self._settings.source, self._settings.tokenizer or self._settings.source, folder)
 
     def restore(self, checkpoint: Path | None) -> None:
         head = self._head
