@@ -68,7 +68,8 @@ def test_a_bad_sparsity_is_named(tiny_model, tmp_path, command, sparsity):
 
 
 def test_magnitude_follows_its_rule(tiny_model, tmp_path, command):
-    command.output("prune", tiny_model, tmp_path / "output", *MAGNITUDE)
+    result = command.run("prune", tiny_model, tmp_path / "output", *MAGNITUDE, "--values", "int8")
+    assert "--values int8 has no effect" in result.err
     for name, (original, pruned) in pruned_matrices(tiny_model, tmp_path / "output").items():
         # Stated on the sorted magnitudes, since ties may fall either way.
         expected = original.abs().flatten().sort().values

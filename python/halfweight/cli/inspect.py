@@ -46,7 +46,7 @@ def inspect(
 
 
 def _print_matrices(report: _native.ModelReport) -> None:
-    header = ["matrix", "shape", "format", "sparsity", "bits/weight", "residual", "size"]
+    header = ["matrix", "shape", "format", "sparsity", "bits/weight", "outliers", "size"]
     lines = [([m.name, f"{m.rows}x{m.columns}", m.format], m.summary) for m in report.matrices]
     lines += [(["all blocks", "", ""], report.blocks), (["all", "", ""], report.total)]
     if not report.total.three_layer.in_place:
@@ -54,7 +54,7 @@ def _print_matrices(report: _native.ModelReport) -> None:
         return
     header += ["in place", "slot-filled", "in CSR", "dummies"]
     print_table(header, ([*names, *_figures(summary), *_shares(summary.three_layer)] for names, summary in lines))
-    print("\nThe last four columns are shares of the non-zeros; `residual` is a share of all weights.")
+    print("\nThe last four columns are shares of the non-zeros; `outliers` is a share of all weights.")
 
 
 def _shares(layers: _native.LayerShares) -> list[str]:

@@ -34,7 +34,7 @@ def pack(
 
 @unwinding_on_termination()
 def unpack(model: Model, out: Out, *, revision: Revision = None, json: Json = False) -> None:
-    """Write a copy of a packed or masked model with plain tensors."""
+    """Write a copy of a packed, masked or quantized model with plain tensors."""
     folder = hub.model_folder(hub.checkpoint_folder(model, revision))  # It takes any architecture.
     with progress_bars() as progress:
         report = _native.unpack(folder, out, progress)

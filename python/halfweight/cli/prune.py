@@ -8,7 +8,7 @@ from halfweight.base.native_options import fields_of, fill
 from halfweight.base.progress import progress_bars
 from halfweight.base.signals import unwinding_on_termination
 from halfweight.cli.calibration import Calibration, CalibrationFlags, print_report
-from halfweight.cli.display import print_json
+from halfweight.cli.display import print_json, say
 from halfweight.cli.options import EngineFlags, Json, Model, Out
 from halfweight.cli.quality_report import Measure, report_quality
 from halfweight.quality.model_card import Card
@@ -42,6 +42,11 @@ def prune(
 ) -> None:
     """Write a copy of a model with its least useful weights zeroed."""
     amount = parse_sparsity(sparsity)
+    if engine.values != "exact":
+        say(
+            f"prune writes exact values, so --values {engine.values} has no effect here: give it when you run the "
+            "output, or use `halfweight quantize` on that"
+        )
     folder = hub.model_folder(model, engine.revision)
     calibration = Calibration(
         folder,

@@ -45,7 +45,7 @@ def linear(
     for report in reports:
         print(
             f"\n{report.name}, {report.rows}x{report.columns}: {report.format}, "
-            f"{report.bits_per_weight:.2f} bits a weight, residual {report.residual_share:.3%}"
+            f"{report.bits_per_weight:.2f} bits a weight, outliers {report.residual_share:.3%}"
         )
         print_table(header, map(_cells, report.batches))
 
