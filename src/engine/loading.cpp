@@ -23,6 +23,9 @@ std::int64_t multiplied_weights(const Plan& plan) {
   return weights;
 }
 
+/// Reading a mixture's experts takes most of a step whatever its size, so a smaller step saves little there.
+bool has_experts(const Plan& plan) { return std::ranges::any_of(plan.matrices, &PlannedMatrix::holds_experts); }
+
 /// The cost of attending to one earlier token, as a share of a prompt token's GEMMs. The GEMMs take one multiplication
 /// for each weight before the head, and attention takes two for each channel. A layer with a window counts for the
 /// share of the context that it sees.
@@ -101,7 +104,7 @@ LoadedModel load_model(const ModelSource& source, EngineOptions options, int tok
                          .mixed_tokens = options.max_mixed_tokens,
                          .attention_cost = attention_cost(model.plan, bounds.max_positions),
                          .token_multiple = defaults_of(options.device).token_multiple,
-                         .rests_excess = options.max_mixed_tokens == 0,
+                         .rests_excess = options.max_mixed_tokens == 0 && !has_experts(model.plan),
                          .forecast_steps = kForecastSteps,
                          .draft_tokens = options.num_speculative_tokens,
                          .overflow_message = overflow_message(model.plan.dtype)},

@@ -86,8 +86,14 @@ def test_the_start_order_moves_only_what_would_end_late_and_keeps_shared_prefixe
 
     jobs = [job for document in range(10, 20) for job in questions(document, 10, 20)] + questions(20, 10, 100)
     order = start_order(jobs, slots=1, cache_tokens=10_000)
-    assert order == [*range(16), 20, 21, *range(16, 20)]
+    assert order == [*range(18), 20, 21, 18, 19]
     assert start_order([job._replace(max_tokens=5) for job in jobs], 1, 10_000) == list(range(22))
+
+
+def test_a_refused_mask_fails_only_its_own_request(llm):
+    failure = InvalidArgument("the grammar failed")
+    errors = llm._processor.allow([(-1, b"\1"), (-2, b"\0"), (-3, failure), (-4, b"\1"), (-5, b"")])
+    assert [request for request, _ in errors] == [-3, -2, -5]
 
 
 @pytest.mark.parametrize("filters", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])

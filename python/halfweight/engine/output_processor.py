@@ -4,6 +4,7 @@ Ctrl-C can interrupt the main thread between any two calls. So `cancel` and `fai
 and `deliver` pass through, and can be called again if they are interrupted themselves.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from halfweight import _native
@@ -39,15 +40,18 @@ class OutputProcessor:
 
     def allow(self, masks: Iterable[tuple[int, bytes | Error]]) -> Masks:
         """Gives the engine the masks, and returns the errors, to be passed to `fail`. Thread-safe with `EngineLoop`."""
-        errors: Masks = []
-        for request, mask in masks:
-            if isinstance(mask, Error):
-                errors.append((request, mask))
-                continue
+        answers = list(masks)
+        errors: Masks = [(request, mask) for request, mask in answers if isinstance(mask, Error)]
+        valid = [(request, mask) for request, mask in answers if not isinstance(mask, Error)]
+        # C code makes the calls, so that no other thread runs between them. The engine would not wait for the last few.
+        calls = itertools.starmap(self._engine.allow, valid)
+        made: list[None] = []
+        while len(made) < len(valid):
             try:
-                self._engine.allow(request, mask)
+                made.extend(calls)
             except Error as error:
-                errors.append((request, error))
+                errors.append((valid[len(made)][0], error))
+                made.append(None)
         return errors
 
     def deliver(self, outputs: Iterable[_native.Output]) -> list[MaskRequest]:

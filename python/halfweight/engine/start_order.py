@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_HEAD_START = 2
+_HEAD_START = 1.5
 """A prompt starts this many times its `max_tokens` before the estimated end, which is late if outputs stop early."""
 
 

@@ -49,8 +49,8 @@ constexpr BackendOptions kForecastBounds{.max_slots = 32, .max_tokens = 200, .ma
 TEST(Forecast, LongOutputsWaitForRoomInPlaceOfBeingPreempted) {
   const auto preemptions = [](int forecast_steps) {
     Rig rig(kForecastBounds, 100, 2, {.forecast_steps = forecast_steps});
-    std::vector<Request> requests;
-    for (int i = 0; i < 60; ++i) requests.push_back({.prompt = {1, 2, 3}, .params = exactly(100 + (i * 37 % 150))});
+    std::vector<Request> requests(60);
+    for (int i = 0; Request& each : requests) each = {.prompt = {1, 2, 3}, .params = exactly(100 + (i++ * 37 % 150))};
     rig.add_group(requests);
     rig.drain();
     return rig.scheduler.metrics().preemptions;
