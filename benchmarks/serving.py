@@ -63,7 +63,7 @@ async def busy_streams(
     client: Client, options: argparse.Namespace, streams: int, fields: dict[str, Any] | None = None
 ) -> LoadReport:
     """The median run of that many requests at once, after a warm-up."""
-    reports = []
+    reports: list[LoadReport] = []
     for new_tokens in (WARM_UP_TOKENS, *[options.new_tokens] * options.repeats):
         report = await client.keep_busy(streams, [Lengths(options.prompt_tokens, new_tokens)] * streams, fields=fields)
         if report.failed:
