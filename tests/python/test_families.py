@@ -24,7 +24,7 @@ from checkpoints import (
 from halfweight import LLM, _native
 from halfweight.base.native_options import fill
 from halfweight.base.progress import no_progress
-from the_bar import BF16, FP16, PROMPTS, SMALL_ENGINE, assert_meets_the_bar, distance_ratios, run
+from the_bar import BF16, FP16, PROMPTS, SMALL_ENGINE, assert_meets_the_bar, compare, distance_ratios, forward, run
 
 
 def longrope(pairs):
@@ -123,6 +123,23 @@ def test_the_bar_notices_a_setting_that_is_not_applied(tmp_path, family, change)
     with edit_json(tmp_path / "config.json") as config:
         config |= change
     assert distance_ratios(tmp_path, BF16, runs).median() > 2
+
+
+@torch.no_grad()
+def test_the_bar_follows_another_expert_only_at_a_near_tie(tmp_path):
+    write_model(tmp_path, **MIXTURES["qwen3-moe"])
+    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), PROMPTS[1]
+    logits, experts = forward(model, tokens, {})[1].logits[0][:-1].topk(3)
+    gaps = logits[:, 1] - logits[:, 2]
+
+    def with_third_expert(token):
+        forced = {(0, int(token)): experts[token, [0, 2]].tolist()}
+        return forced, compare(tmp_path, BF16, [(tokens, forward(model, tokens, forced)[0])])[0]
+
+    forced, close = with_third_expert(gaps.argmin())
+    assert close.rerouted == forced
+    assert close.ratios.max() < 0.01
+    assert with_third_expert(gaps.argmax())[1].ratios.max() > 2
 
 
 def test_gemma3_as_transformers_4_spelled_it(tmp_path):

@@ -1,10 +1,12 @@
 """The accuracy bar that a model must meet: at every position of a prompt and of a decoded continuation, the distance
 of our logits from transformers' float32 logits is at most twice that of transformers' own 16-bit logits.
 
-Where two experts nearly tie, rounding may choose the other one, which moves the logits there and a little at later
-positions. So a mixture may miss the bar at a few positions, from a near tie on."""
+Where two experts nearly tie, rounding may choose the other one. That moves the token's logits by far more than rounding
+does, and through attention those of later tokens too. So transformers is made to take the experts that we took, which
+are found from our logits, and every position of a mixture is then held to the same bar."""
 
-import types
+import dataclasses
+import itertools
 
 import torch
 import transformers
@@ -13,7 +15,12 @@ from checkpoints import VOCAB_SIZE, model_class
 from halfweight import LLM, SamplingParams
 
 BF16, FP16 = torch.bfloat16, torch.float16
-MOST_MISSES_OF_A_MIXTURE = 0.1
+BAR = 2
+# Two router logits nearly tie within this many times the root mean square of what rounding does to a logit.
+NEAR_TIE = 6
+MOST_REROUTED_TOKENS = 0.1
+# A wrong engine misses everywhere, and this keeps its test from taking long to fail.
+MOST_TRIALS = 100
 # Steps of 32 tokens split the longer prompt into chunks, and mix them with the other's decoding.
 SMALL_ENGINE = {"kv_cache_tokens": 256, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 PROMPTS = [torch.randint(VOCAB_SIZE, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 75)]
@@ -35,59 +42,105 @@ def run(folder, device, prompts=PROMPTS, new_tokens=20, **options):
     return runs
 
 
+class Routing(torch.overrides.TorchFunctionMode):
+    """Records what a model's routers choose, and overrules them at the places in `forced`. A place is the index of a
+    router and that of a token. Routers differ in all else, but each calls `topk` once."""
+
+    def __init__(self, forced):
+        super().__init__()
+        self.forced = forced
+        self.logits = []
+        self.experts = {}
+
+    def __torch_function__(self, function, _types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function not in {torch.topk, torch.Tensor.topk}:
+            return result
+        scores, router, chosen = arguments[0], len(self.logits), result.indices
+        for token in range(len(chosen)):
+            if (router, token) in self.forced:
+                chosen[token] = torch.tensor(self.forced[router, token])
+            self.experts[router, token] = chosen[token].tolist()
+        logits = scores.double().log() if (scores >= 0).all() else scores.double()  # Some rank after their softmax.
+        self.logits.append(logits - logits.mean(dim=1, keepdim=True))
+        return type(result)((scores.gather(1, chosen), chosen))
+
+
+def forward(model, tokens, forced):
+    """The logits after each token but the last, and the `Routing` that led to them."""
+    with Routing(forced) as routing:
+        return model(torch.tensor([tokens])).logits[0, :-1].double(), routing
+
+
+def _distances(logits, others):
+    # Log-probabilities are logits less a constant, which the standard deviation does not see.
+    return (logits - others).std(dim=-1)
+
+
+def _swaps(exact, rounded, last):
+    """The other choices that rounding could explain, as a place and its experts, from the token `last` backwards."""
+    margins = [NEAR_TIE * (a - b).square().mean().sqrt() for a, b in zip(exact.logits, rounded.logits, strict=True)]
+    for token, router in itertools.product(range(last, -1, -1), range(len(margins))):
+        logits, experts = exact.logits[router][token], exact.experts[router, token]
+        for chosen in experts:
+            for rival in (logits > logits[chosen] - margins[router]).nonzero().flatten().tolist():
+                if rival not in experts:
+                    yield (router, token), [rival if expert == chosen else expert for expert in experts]
+
+
+@dataclasses.dataclass
+class Comparison:
+    ratios: torch.Tensor
+    """For each position, our distance from float32 over that of transformers in 16 bits."""
+    rerouted: dict
+    """The places at which transformers was made to take other experts than its own, with those experts."""
+
+
+def _compare_sequence(exact, rounded, tokens, ours):
+    rerouted, trials = {}, 0
+    while True:
+        truth, routing = forward(exact, tokens, rerouted)
+        theirs, their_routing = forward(rounded, tokens, routing.experts)
+        distances, usual = _distances(ours, truth), _distances(theirs, truth)
+        misses = (distances > BAR * usual).nonzero().flatten().tolist()
+        if not misses:
+            return Comparison(distances / usual, rerouted)
+        # A swap is judged by all positions up to the first miss, and must remove a third of that one's squared error.
+        miss, best = misses[0], None
+        least = distances[: miss + 1].square().sum() - distances[miss] ** 2 / 3
+        for place, experts in itertools.islice(_swaps(routing, their_routing, miss), MOST_TRIALS - trials):
+            trials += 1
+            trial = rerouted | {place: experts}
+            after = _distances(ours[: miss + 1], forward(exact, tokens[: miss + 2], trial)[0])
+            if after.square().sum() < least:
+                least, best = after.square().sum(), trial
+                if after[miss] <= BAR * usual[miss]:
+                    break
+        if best is None:
+            return Comparison(distances / usual, rerouted)
+        rerouted = best
+
+
 @torch.no_grad()
 def compare(folder, dtype, runs):
-    """Two values for each position: our distance from float32 over that of transformers in `dtype`, and whether a miss
-    there may come from a near tie of experts."""
+    """A `Comparison` for each of the runs."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    chosen = getattr(config, "num_experts_per_tok", 0)
     exact, rounded = (
         model_class(config).from_pretrained(folder, dtype=kind, attn_implementation="eager")
         for kind in (torch.float32, dtype)
     )
-    ratios, excused = [], []
-    for tokens, ours in runs:
-        truth, theirs = (_forward(model, tokens) for model in (exact, rounded))
-        # Log-probabilities are logits less a constant, which the standard deviation does not see.
-        ratios.append((ours - truth.logits).std(dim=1) / (theirs.logits - truth.logits).std(dim=1))
-        ties = _near_ties(truth.routers, theirs.routers, chosen) if chosen else False
-        excused.append(((ratios[-1] > 2) & ties).cumsum(0) > 0)
-    return torch.cat(ratios), torch.cat(excused)
-
-
-def _forward(model, tokens):
-    """The logits after each token but the last, and the routers' logits for them as [layer, token, expert]."""
-    routers = []
-
-    def record(_module, _input, outputs):
-        # Routers differ in the order of their outputs. Only the logits have a column for every expert.
-        routers.append(max(outputs, key=lambda output: output.shape[-1])[:-1].double())
-
-    hooks = [
-        module.register_forward_hook(record) for module in model.modules() if type(module).__name__.endswith("Router")
-    ]
-    logits = model(torch.tensor([tokens])).logits[0, :-1].double()
-    for hook in hooks:
-        hook.remove()
-    return types.SimpleNamespace(logits=logits, routers=torch.stack(routers) if routers else None)
-
-
-def _near_ties(exact, rounded, chosen):
-    """For each token, whether some router's last choice leads by so little that rounding could undo it."""
-    best = exact.topk(chosen + 1).values
-    usual_error = (rounded - exact).abs().flatten(1).median(dim=1, keepdim=True).values
-    return (best[..., -2] - best[..., -1] < 6 * usual_error).any(dim=0)
+    return [_compare_sequence(exact, rounded, tokens, ours) for tokens, ours in runs]
 
 
 def distance_ratios(folder, dtype, runs):
-    return compare(folder, dtype, runs)[0]
+    return torch.cat([each.ratios for each in compare(folder, dtype, runs)])
 
 
 def assert_meets_the_bar(folder, dtype, runs):
-    ratios, excused = compare(folder, dtype, runs)
-    misses = ~(ratios <= 2)
-    summary = (
-        f"positions {misses.nonzero().flatten().tolist()} of {len(ratios)}; the median ratio is {ratios.median():.2f}"
-    )
-    assert not (misses & ~excused).any(), summary
-    assert misses.float().mean() <= MOST_MISSES_OF_A_MIXTURE, summary
+    comparisons = compare(folder, dtype, runs)
+    ratios = torch.cat([each.ratios for each in comparisons])
+    misses = (~(ratios <= BAR)).nonzero().flatten().tolist()
+    rerouted = [each.rerouted for each in comparisons]
+    summary = f"{misses} of {len(ratios)} positions miss; the median ratio is {ratios.median():.2f}; {rerouted=}"
+    assert not misses, summary
+    assert sum(len({token for _, token in each}) for each in rerouted) <= MOST_REROUTED_TOKENS * len(ratios), summary

@@ -12,6 +12,8 @@ namespace {
 constexpr double kFarOff = 2.5;
 // Two logits nearly tie within this many times the root mean square of what rounding does to a logit.
 constexpr double kNearTie = 8;
+// A swap must remove this share of the squared error of the answer that it is tried for.
+constexpr double kLeastGain = 1.0 / 3;
 // A wrong back end is far off everywhere, and this keeps its test from taking long to fail.
 constexpr int kMostTrials = 200;
 
@@ -61,6 +63,15 @@ double logit_error(const Circumstances& exact, const Circumstances& rounded) {
   return std::sqrt(squares / static_cast<double>(exact.routes.size()));
 }
 
+// The sum of the squared distances of the answers from `rows`, as far as those go.
+double squared_error(const std::map<int, std::vector<double>>& answers, std::span<const std::vector<double>> rows) {
+  double sum = 0;
+  for (const auto& [position, answer] : answers) {
+    if (position < std::ssize(rows)) sum += std::pow(distance(answer, rows[position]), 2);
+  }
+  return sum;
+}
+
 double median_distance(const Expected& expected) {
   std::vector<double> distances(expected.exact.size());
   std::ranges::transform(expected.exact, expected.rounded, distances.begin(), distance);
@@ -87,15 +98,22 @@ Expected expected_answers(const Reference& exact, const Reference& rounded, std:
   const double margin = kNearTie * logit_error(circumstances, after_rounding);
   const double far_off = kFarOff * median_distance(expected);
   int trials = 0;
-  // Makes the swap that helps the answer most, and returns whether there is one. The first that suffices is taken.
+  // Makes the swap that helps most, and returns whether there is one. The first that suffices is taken. A swap is
+  // judged by all answers so far, since one that spoils its own token's answer may by chance help a later one a little.
   const auto improve = [&](std::size_t position, const std::vector<double>& answer) {
-    double least = 0.8 * distance(answer, expected.exact[position]);
+    double least = squared_error(answers, std::span(expected.exact).first(position + 1)) -
+                   (kLeastGain * std::pow(distance(answer, expected.exact[position]), 2));
     std::optional<Circumstances> best;
+    bool suffices = false;
     for (const Swap& swap : near_ties(exact.plan(), circumstances, position, margin)) {
-      if (++trials > kMostTrials || (best && (least <= far_off || swap.place.first < position))) break;
+      if (++trials > kMostTrials || (best && (suffices || swap.place.first < position))) break;
       Circumstances trial = with_swap(circumstances, swap);
-      const double error = distance(answer, exact.log_probabilities(tokens.first(position + 1), trial).back());
-      if (error < least) least = error, best = std::move(trial);
+      const Rows rows = exact.log_probabilities(tokens.first(position + 1), trial);
+      const double error = squared_error(answers, rows);
+      if (error >= least) continue;
+      least = error;
+      best = std::move(trial);
+      suffices = distance(answer, rows.back()) <= far_off;
     }
     if (!best) return false;
     circumstances = *std::move(best);

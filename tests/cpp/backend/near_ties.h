@@ -20,7 +20,8 @@ struct Expected {
 };
 
 /// `answers` are the back end's log-probabilities, by position. Experts are swapped only where their logits differ by
-/// no more than rounding explains, and only if that brings the reference nearer to an answer that was far off.
+/// no more than rounding explains, and only if that brings the reference nearer to an answer that was far off,
+/// without taking it further from the earlier ones.
 Expected expected_answers(const Reference& exact, const Reference& rounded, std::span<const Token> tokens,
                           const std::vector<int>& step_tokens, const std::map<int, std::vector<double>>& answers);
 
