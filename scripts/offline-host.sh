@@ -4,7 +4,9 @@
 #   scripts/offline-host.sh gather [--model]   where there is a network: fills .offline/ with nlohmann/json, Eigen
 #                                              and GoogleTest; --model adds the tests' real model (270 MB), for
 #                                              which halfweight must be installed
-#   scripts/offline-host.sh install            on the host, once the checkout and .offline/ are copied there
+#   scripts/offline-host.sh install            on the host, once the checkout and .offline/ are copied there. It
+#                                              compiles only the kernels for the host's GPUs; set KERNELS=all to
+#                                              build and test every set
 #   scripts/offline-host.sh test [PYTEST ARGS] on the host: the C++ and Python tests
 #
 # The host needs a compiler, the CUDA toolkit, CMake, Ninja, and a Python (set PYTHON to choose it) with nanobind,
@@ -35,6 +37,7 @@ case ${1:-} in
     CMAKE_PREFIX_PATH=$supplies/python/nlohmann_json:$supplies/eigen:$supplies/googletest:${CMAKE_PREFIX_PATH:-} \
       "$PYTHON" -m pip install --no-index --no-build-isolation --no-deps . --config-settings=build-dir="$build" \
       --config-settings=cmake.define.HALFWEIGHT_TESTS=ON \
+      --config-settings=cmake.define.HALFWEIGHT_KERNELS="${KERNELS:-native}" \
       --config-settings=cmake.define.HALFWEIGHT_CUDA="${HALFWEIGHT_CUDA:-ON}"
     ;;
   test)
