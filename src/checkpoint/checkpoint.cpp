@@ -217,6 +217,14 @@ void Checkpoint::require_unquantized(std::string_view command) const {
                    "or the dequantized copy that `halfweight unpack MODEL OUT` writes"));
 }
 
+void Checkpoint::require_original_weights(std::string_view command) const {
+  const auto is_original = [](const auto& entry) {
+    const std::optional<Quantization>& quantization = entry.second.tensor->info.quantization;
+    return !quantization || quantization->type == LevelType::kFp4;
+  };
+  if (!std::ranges::all_of(places_, is_original)) require_unquantized(command);
+}
+
 std::vector<const TensorInfo*> Checkpoint::tensors() const {
   std::vector<const TensorInfo*> all;
   for (const SafetensorsFile& shard : files_) {

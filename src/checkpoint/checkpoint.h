@@ -50,6 +50,8 @@ class Checkpoint : public TensorSource {
   [[nodiscard]] bool is_quantized() const;
   /// Refuses a quantized checkpoint on behalf of a `command` that needs plain weights.
   void require_unquantized(std::string_view command) const;
+  /// The same, but it accepts MXFP4: gpt-oss was trained in that format and has no better release.
+  void require_original_weights(std::string_view command) const;
 
   [[nodiscard]] bool contains(const std::string& name) const { return places_.contains(name); }
   [[nodiscard]] const TensorInfo& info(const std::string& name) const override { return place(name).tensor->info; }

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/parallel.h"
 #include "base/text.h"
+#include "checkpoint/strided_copy.h"
 #include "halfweight/error.h"
 
 namespace halfweight {
@@ -26,8 +26,8 @@ constexpr const char* kWeightsFileKey = "transformers_weights";
 constexpr const char* kNotForTransformers =
     "these weights are packed, which transformers cannot read; `halfweight unpack MODEL OUT` writes a copy that it can";
 constexpr const char* kExpertsNotForTransformers =
-    "these experts are stored one by one, which transformers cannot read for this architecture; run the model with "
-    "halfweight or vLLM, or load the one that it was made from";
+    "these experts are stored one by one, which transformers cannot read for this architecture; `halfweight unpack "
+    "MODEL OUT` writes a copy that it can";
 
 // The lower-case prefixes of the files that are copied with a model. The model card and other copies of the weights
 // describe the source, so they are left out. The Python files are those that transformers runs for ChatGLM2.
@@ -73,11 +73,6 @@ void copy_matching(const fs::path& from, const fs::path& to, std::span<const std
   }
 }
 
-std::string output_name(const std::map<std::string, std::string>& renamed, const std::string& name) {
-  const auto found = renamed.find(name);
-  return found == renamed.end() ? name : found->second;
-}
-
 std::vector<TensorInfo> output_tensors(const Checkpoint& source, const SafetensorsFile& shard, const Packing& packing) {
   std::vector<TensorInfo> tensors;
   for (const StoredTensor& tensor : shard.tensors) {
@@ -86,7 +81,6 @@ std::vector<TensorInfo> output_tensors(const Checkpoint& source, const Safetenso
     } else {
       TensorInfo& plain = tensors.emplace_back(tensor.info);
       if (source.is_transposed_when_plain(plain.name)) std::swap(plain.shape[1], plain.shape[2]);
-      plain.name = output_name(packing.renamed, plain.name);
     }
   }
   return tensors;
@@ -101,20 +95,18 @@ std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
 }
 
 // The JSON value of the output's `kWeightsFileKey`.
-std::string message_for_transformers(const JsonObject& config, const Packing& packing) {
-  const bool is_marked =
-      config.is_string(kWeightsFileKey) && config.find<std::string>(kWeightsFileKey) == kExpertsNotForTransformers;
-  if (packing.has_foreign_experts || is_marked) return json_string(kExpertsNotForTransformers);
+std::string message_for_transformers(const Packing& packing) {
+  if (packing.has_foreign_experts) return json_string(kExpertsNotForTransformers);
   return packing.stops_transformers ? json_string(kNotForTransformers) : "null";
 }
 
 std::string changed_config(const Checkpoint& source, const Packing& packing) {
   const JsonObject config = read_config(source.folder());
   if (packing.parts.empty() && !declares_encodings(config)) return {};
-  std::string removals = text("{", json_string(kWeightsFileKey), ":", message_for_transformers(config, packing));
+  std::string removals = text("{", json_string(kWeightsFileKey), ":", message_for_transformers(packing));
   for (const char* key : kCompressionKeys) removals += text(",", json_string(key), ":null");
   std::string plain = config.patched(JsonObject::parse(removals + "}", kConfigName));
-  if (packing.parts.empty()) return plain;
+  if (packing.config.empty()) return plain;
   const std::string addition = text("{", json_string(kCompressionKeys.front()), ":", packing.config, "}");
   return JsonObject::parse(plain, kConfigName).patched(JsonObject::parse(addition, kConfigName));
 }
@@ -133,13 +125,9 @@ std::string changed_index(const Checkpoint& source, const Packing& packing) {
 }
 
 std::vector<std::byte> transposed(std::span<const std::byte> matrix, std::int64_t rows, std::int64_t columns) {
-  const std::int64_t width = std::ssize(matrix) / (rows * columns);
+  const auto width = static_cast<int>(std::ssize(matrix) / (rows * columns));
   std::vector<std::byte> out(matrix.size());
-  parallel_for(columns, [&](std::int64_t column) {
-    for (std::int64_t row = 0; row < rows; ++row) {
-      std::copy_n(&matrix[((row * columns) + column) * width], width, &out[((column * rows) + row) * width]);
-    }
-  });
+  copy_strided({matrix.data(), columns}, {out.data(), 1, rows}, rows, columns, width);
   return out;
 }
 
@@ -156,6 +144,10 @@ void write_or_copy(const fs::path& from, const fs::path& to, const char* name, c
 void copy_companions(const fs::path& model, const fs::path& tokenizer, const fs::path& to) {
   copy_matching(model, to, kModelFiles);
   copy_matching(tokenizer.empty() ? model : tokenizer, to, kTokenizerFiles);
+}
+
+bool has_foreign_experts(const JsonObject& config) {
+  return config.is_string(kWeightsFileKey) && config.find<std::string>(kWeightsFileKey) == kExpertsNotForTransformers;
 }
 
 void refuse_existing(const fs::path& target) {
@@ -205,7 +197,6 @@ CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& out
     : source_(&source),
       config_(changed_config(source, packing)),
       index_(changed_index(source, packing)),
-      renamed_(packing.renamed),
       folder_(output, output_bytes(source, packing)) {
   copy_companions(source.folder(), tokenizer, folder_.path());
   for (const SafetensorsFile& shard : source.files()) {
@@ -226,7 +217,7 @@ void CheckpointWriter::copy(const TensorInfo& tensor, const std::function<void(s
     source_->read_stored(tensor.name, first, bytes);
     if (transposes) bytes = transposed(bytes, tensor.shape[1], tensor.shape[2]);
     if (check) check(bytes);
-    write(output_name(renamed_, tensor.name), bytes);
+    write(tensor.name, bytes);
   }
 }
 

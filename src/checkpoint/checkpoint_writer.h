@@ -40,18 +40,19 @@ class StagedFolder : Immovable {
   std::filesystem::path staging_;
 };
 
-/// The tensors to write encoded. `parts` maps each one's name to the tensors that replace it in the output.
+/// The tensors to write encoded, or under other names. `parts` maps each one's name to the tensors that replace it.
 struct Packing {
   std::map<std::string, std::vector<TensorInfo>> parts;
-  /// The JSON of the `quantization_config` that describes them.
+  /// The JSON of the `quantization_config` that describes them, if any is encoded.
   std::string config;
   /// Marks the config so that transformers refuses the output. It is for an encoding that transformers would skip.
   bool stops_transformers = false;
-  /// Does the same for a layout of experts that transformers would skip. All later copies keep this mark.
+  /// Does the same for a layout of experts that transformers would skip.
   bool has_foreign_experts = false;
-  /// The new names of some tensors that are not encoded.
-  std::map<std::string, std::string> renamed;
 };
+
+/// Whether a model was written with `Packing::has_foreign_experts`.
+bool has_foreign_experts(const JsonObject& config);
 
 /// Writes a model folder like `source`, with new values for its tensors: the same shards, config, tokenizer, chat
 /// template, custom code and licence files. Every tensor that `packing` does not list is written plain, however
@@ -76,7 +77,6 @@ class CheckpointWriter {
   /// The output's config and index. Each is empty if the source's file can be copied unchanged.
   std::string config_;
   std::string index_;
-  std::map<std::string, std::string> renamed_;
   StagedFolder folder_;
   std::deque<SafetensorsWriter> shards_;
   std::map<std::string, SafetensorsWriter*> shard_of_;

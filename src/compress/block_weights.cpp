@@ -1,69 +1,54 @@
 #include "compress/block_weights.h"
 
 #include <algorithm>
-#include <cstring>
+#include <tuple>
 #include <utility>
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "model/expert_layouts.h"
 
 namespace halfweight {
 namespace {
 
-// A transposition handles this many rows together, so that it uses whole cache lines on both sides.
-constexpr std::int64_t kRowsAtOnce = 32;
-
 bool is_fused(const StoredMatrix& matrix) { return matrix.place.layout != TensorLayout::kMatrix; }
 
-// A tensor of fused experts has a slice for each expert, which holds one or two of its matrices. Calls
-// `copy(own, stored, size)` for each run of the matrix's bytes, with its offsets in the matrix and in the slice.
-void for_each_run(const StoredMatrix& matrix, const TensorInfo& tensor, const auto& copy) {
-  const MatrixPart& place = matrix.place;
-  const std::int64_t slice_rows = tensor.shape[1] * tensor.shape[2] / matrix.columns();
-  const auto stored_row = [&](std::int64_t row) { return (place.first_row % slice_rows) + (row * place.row_stride); };
-  if (place.layout == TensorLayout::kExperts) {
-    const std::int64_t size = matrix.row_bytes();
-    for (std::int64_t row = 0; row < matrix.rows(); ++row) copy(row * size, stored_row(row) * size, size);
-    return;
+// Divides the matrices into the longest runs with one value of `key`.
+template <typename Matrix>
+std::vector<std::span<Matrix>> runs_of(std::span<Matrix> matrices, const auto& key) {
+  std::vector<std::span<Matrix>> runs;
+  for (auto first = matrices.begin(); first != matrices.end(); first += std::ssize(runs.back())) {
+    const auto is_another = [&](const StoredMatrix& matrix) { return key(matrix) != key(*first); };
+    runs.emplace_back(first, std::find_if(first, matrices.end(), is_another));
   }
-  const auto transpose = [&, rows = matrix.rows(), columns = matrix.columns()](auto size) {
-    for (std::int64_t first = 0; first < rows; first += kRowsAtOnce) {
-      for (std::int64_t column = 0; column < columns; ++column) {
-        for (std::int64_t row = first; row < std::min(rows, first + kRowsAtOnce); ++row) {
-          copy(((row * columns) + column) * size, ((column * slice_rows) + stored_row(row)) * size, size);
-        }
-      }
-    }
-  };
-  // With a constant size, each copy is one load and one store.
-  if (tensor.type.bytes == 2) return transpose(std::integral_constant<int, 2>{});
-  transpose(std::integral_constant<int, 4>{});
+  return runs;
 }
 
-void read_matrix(const Checkpoint& checkpoint, StoredMatrix& matrix) {
-  const TensorInfo& tensor = checkpoint.info(matrix.info.name);
-  if (!is_fused(matrix)) {
-    matrix.bytes = checkpoint.read_stored(tensor.name);
+const std::string& tensor_of(const StoredMatrix& matrix) { return matrix.info.name; }
+auto slice_of(const StoredMatrix& matrix) { return std::tie(matrix.info.name, matrix.expert); }
+
+// `matrices` are all those of one slice.
+void read_matrices(const Checkpoint& checkpoint, std::span<StoredMatrix> matrices) {
+  StoredMatrix& first = matrices.front();
+  const auto columns = static_cast<int>(first.columns());
+  std::vector<std::byte> slice = read_slice(checkpoint, first.place, columns);
+  if (!is_fused(first)) {
+    first.bytes = std::move(slice);
     return;
   }
-  std::vector<std::byte> slice(tensor.bytes() / tensor.shape[0]);
-  checkpoint.read_stored(tensor.name, matrix.expert * tensor.shape[1] * tensor.shape[2], slice);
-  matrix.bytes.resize(matrix.info.bytes());
-  for_each_run(matrix, tensor, [to = matrix.bytes.data(), from = slice.data()](auto own, auto stored, auto size) {
-    std::memcpy(to + own, from + stored, size);
-  });
+  for (StoredMatrix& matrix : matrices) matrix.bytes = take_from_slice(slice, matrix.place, columns, matrix.info.type);
 }
 
 // `matrices` are all those of one tensor, expert by expert.
-void write_tensor(const TensorInfo& tensor, std::span<const StoredMatrix> matrices, CheckpointWriter& writer) {
+void write_tensor(const Checkpoint& checkpoint, std::span<const StoredMatrix> matrices, CheckpointWriter& writer) {
+  const TensorInfo& tensor = checkpoint.info(matrices.front().info.name);
   if (!is_fused(matrices.front())) return writer.write(tensor.name, matrices.front().bytes);
-  const std::int64_t parts = std::ssize(matrices) / tensor.shape[0];
   std::vector<std::byte> slice(tensor.bytes() / tensor.shape[0]);
-  for (; !matrices.empty(); matrices = matrices.subspan(parts)) {
-    for (const StoredMatrix& matrix : matrices.first(parts)) {
-      for_each_run(matrix, tensor, [to = slice.data(), from = matrix.bytes.data()](auto own, auto stored, auto size) {
-        std::memcpy(to + stored, from + own, size);
-      });
+  for (const std::span<const StoredMatrix> own : runs_of(matrices, slice_of)) {
+    for (const StoredMatrix& matrix : own) {
+      MatrixPart place = matrix.place;
+      if (checkpoint.is_transposed_when_plain(tensor.name)) place.layout = TensorLayout::kExpertsTransposed;
+      put_into_slice(matrix.bytes, place, static_cast<int>(matrix.columns()), slice);
     }
     writer.write(tensor.name, slice);
   }
@@ -76,11 +61,13 @@ BlockWeights::BlockWeights(Plan block, const Checkpoint& checkpoint)
   for (MatrixId id = 0; id < plan_.matrices.size(); ++id) {
     if (plan_.matrices[id].is_compressible()) list_parts(id);
   }
-  parallel_for(std::ssize(matrices_), [&](std::int64_t i) { read_matrix(checkpoint, matrices_[i]); });
+  const auto slices = runs_of(matrices(), slice_of);
+  parallel_for(std::ssize(slices), [&](std::int64_t i) { read_matrices(checkpoint, slices[i]); });
 }
 
 void BlockWeights::list_parts(MatrixId id) {
   PlannedMatrix& planned = plan_.matrices[id];
+  planned.quantization.reset();  // Its weights are held dequantized.
   const std::vector<float> bias = planned.read_bias(*checkpoint_);
   for (int row = 0; MatrixPart& part : planned.parts) {
     const int first_row = std::exchange(row, row + part.rows);
@@ -88,6 +75,7 @@ void BlockWeights::list_parts(MatrixId id) {
     if (indexes_.contains(part.weight)) continue;
     const int expert = first_row / planned.expert_rows();
     StoredMatrix matrix{.info = checkpoint_->info(part.weight), .id = id, .expert = expert, .place = part};
+    matrix.info.quantization.reset();
     if (is_fused(matrix)) {
       matrix.info.shape = {part.rows, planned.columns};
       part = {.weight = text(part.weight, "[", first_row, "]"), .rows = part.rows};
@@ -107,14 +95,8 @@ std::span<StoredMatrix> BlockWeights::matrices(MatrixId id, int expert) {
 }
 
 void BlockWeights::write(CheckpointWriter& writer) const {
-  std::vector<std::span<const StoredMatrix>> tensors;
-  for (auto first = matrices_.begin(); first != matrices_.end(); first += std::ssize(tensors.back())) {
-    const auto is_another = [&](const StoredMatrix& matrix) { return matrix.info.name != first->info.name; };
-    tensors.emplace_back(first, std::find_if(first, matrices_.end(), is_another));
-  }
-  parallel_for(std::ssize(tensors), [&](std::int64_t i) {
-    write_tensor(checkpoint_->info(tensors[i].front().info.name), tensors[i], writer);
-  });
+  const auto tensors = runs_of(std::span(matrices_), tensor_of);
+  parallel_for(std::ssize(tensors), [&](std::int64_t i) { write_tensor(*checkpoint_, tensors[i], writer); });
 }
 
 const TensorInfo& BlockWeights::info(const std::string& name) const {

@@ -4,6 +4,7 @@
 #include <future>
 #include <map>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "backend/devices.h"
@@ -14,7 +15,8 @@
 namespace halfweight {
 namespace {
 
-// The experts' Hessians take at most a quarter of the free memory. The rest is for the weights of the blocks in flight.
+// The experts' Hessians take at most a quarter of the free memory, and so do their solvers. The rest is for the weights
+// of the blocks in flight.
 constexpr std::int64_t kHessianShare = 4;
 
 // Reports the progress of one stage. Repeating the same count gives the caller a chance to cancel during long work.
@@ -34,14 +36,15 @@ struct Stage {
 };
 
 // Copies all but the blocks' matrices. What the model uses is checked to be finite, so that the output loads.
-void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, CheckpointWriter& writer,
-                        const Progress& progress) {
+void copy_dense_tensors(const Pipeline& pipeline, const Plan& plan, const Checkpoint& checkpoint,
+                        CheckpointWriter& writer, const Progress& progress) {
   std::map<std::string, TensorRole> roles;
   for (const PlannedTensor& tensor : tensors_of(plan)) roles[tensor.name] = tensor.role;
   std::vector<const TensorInfo*> dense = checkpoint.tensors();
   std::erase_if(dense, [&](const TensorInfo* tensor) {
     const auto role = roles.find(tensor->name);
-    return role != roles.end() && role->second == TensorRole::kBlockMatrix;
+    return pipeline.packing.parts.contains(tensor->name) ||
+           (role != roles.end() && role->second == TensorRole::kBlockMatrix);
   });
 
   Stage stage{&progress, "Copying dense tensors", std::ssize(dense)};
@@ -54,6 +57,7 @@ void copy_dense_tensors(const Plan& plan, const Checkpoint& checkpoint, Checkpoi
     });
     stage.advance();
   }
+  write_moves(pipeline.moves, checkpoint, writer);
 }
 
 void count_experts(std::span<const std::int64_t> expert_tokens, CompressionReport& report) {
@@ -88,7 +92,9 @@ void change_blocks(const Pipeline& pipeline, std::span<const Plan> blocks, const
   const std::int64_t steps = 1 + (calibration != nullptr ? 2 * calibration->batches() : 0);
   Stage stage{&progress, pipeline.stage, steps * std::ssize(blocks)};
   const Tick step = [&] { stage.advance(); };
-  const Tick poll = [&] { stage.report(); };
+  const Tick poll = [&, caller = std::this_thread::get_id()] {
+    if (std::this_thread::get_id() == caller) stage.report();
+  };
   stage.report();
   const std::int64_t hessian_bytes = calibration != nullptr ? calibration->workbench().free_bytes() / kHessianShare : 0;
   int overdamped = 0;
@@ -142,7 +148,7 @@ CompressionReport run_pipeline(const Pipeline& pipeline, const CheckpointModel& 
     report.calibration_tokens = calibration->tokens();
     for (const std::string& notice : model.notices) report.notices.push_back("in calibration, " + notice);
   }
-  copy_dense_tensors(model.plan, checkpoint, writer, progress);
+  copy_dense_tensors(pipeline, model.plan, checkpoint, writer, progress);
   change_blocks(pipeline, block_plans(model.plan), checkpoint, calibration ? &*calibration : nullptr, progress, writer,
                 report);
 

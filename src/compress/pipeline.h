@@ -8,6 +8,7 @@
 #include "checkpoint/checkpoint_writer.h"
 #include "compress/methods.h"
 #include "halfweight/compression.h"
+#include "model/expert_layouts.h"
 
 namespace halfweight {
 
@@ -19,6 +20,8 @@ struct Pipeline {
   /// These two are as for a `CheckpointWriter`.
   std::filesystem::path tokenizer;
   Packing packing;
+  /// The tensors that `packing` gives other names or shapes, apart from the blocks' compressible matrices.
+  std::span<const MovedPart> moves;
   /// Writes the matrices of a block that `method` has changed.
   std::function<void(BlockWeights&, CheckpointWriter&)> write;
 };

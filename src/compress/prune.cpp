@@ -48,7 +48,7 @@ PruneReport prune(const std::filesystem::path& model, const std::filesystem::pat
                           .tokenizer = options.tokenizer,
                           .write = &BlockWeights::write};
   const CheckpointModel source = open_checkpoint(model, options.dtype);
-  source.checkpoint->require_unquantized("prune");
+  source.checkpoint->require_original_weights("prune");
   PruneReport report{run_pipeline(pipeline, source, output, options.calibration_options(), progress), method};
   if (!pipeline.needs_calibration && !options.calibration.empty()) {
     report.notices.emplace_back("magnitude pruning does not use the calibration text");

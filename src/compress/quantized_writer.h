@@ -3,12 +3,15 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/checkpoint_writer.h"
 #include "format/quantized.h"
+#include "model/expert_layouts.h"
 
 namespace halfweight {
 
@@ -27,23 +30,45 @@ format::Quantization choose_quantization(Values values, int group_size, std::spa
 struct QuantizedLayers {
   /// From `choose_quantization`.
   format::Quantization quantization;
-  /// The names of the tensors that are quantized, each of which ends with ".weight".
+  /// The names of the tensors that are quantized. Each is fused experts, or else ends with ".weight".
   std::vector<std::string> matrices;
-  /// The model's other linear layers, as module names or as compressed-tensors' "re:" patterns.
+  /// The model's other linear layers but its routers, as module names or as compressed-tensors' "re:" patterns.
   std::vector<std::string> plain_modules;
 };
 
-/// The tensors that take the place of `matrix`.
-std::vector<TensorInfo> quantized_parts(const TensorInfo& matrix, const format::Quantization& quantization);
-/// The JSON of the `quantization_config`. `plain_modules` is as in `QuantizedLayers`.
-std::string quantization_config(const format::Quantization& quantization, std::span<const std::string> plain_modules);
+/// A pattern for every module whose name ends as this one's does. A checkpoint may lack the prefix that transformers
+/// gives its names.
+std::string pattern_of_last_name(const std::string& module);
 
-/// Writes the tensors that take the place of `matrix`. Each scale must be a value of the matrix's type.
-void write_quantized(const TensorInfo& matrix, const format::Quantization& quantization,
-                     const format::QuantizedRows& rows, CheckpointWriter& writer);
+/// The tensors and the config of a quantized copy. No library reads fused experts in int4, so it has them one by one.
+class QuantizedTensors {
+ public:
+  /// `experts` is from `moves_to_separate_experts`.
+  QuantizedTensors(const Checkpoint& source, QuantizedLayers layers, ExpertMoves experts);
+
+  [[nodiscard]] const format::Quantization& quantization() const { return quantization_; }
+  [[nodiscard]] const Packing& packing() const { return packing_; }
+  /// The tensors that the caller must write with `write_moves`.
+  [[nodiscard]] std::span<const MovedPart> moves() const { return moves_; }
+  /// The matrices of one of the source's tensors that are quantized.
+  [[nodiscard]] std::vector<MatrixPart> matrices_in(const std::string& tensor) const;
+
+  /// Writes the tensors that take the place of the source's matrix at `place`. Each scale must be a value of its type.
+  void write(const MatrixPart& place, const format::QuantizedRows& rows, CheckpointWriter& writer) const;
+
+ private:
+  void add(const MatrixPart& place, const TensorInfo& target);
+
+  format::Quantization quantization_;
+  Packing packing_;
+  std::vector<MovedPart> moves_;
+  /// By the name of its tensor in the source and its first row there: a matrix's place, and its plain form in the copy.
+  std::map<std::string, std::map<int, std::pair<MatrixPart, TensorInfo>>> matrices_;
+};
 
 /// Copies the checkpoint in the folder `model` to the new folder `output`, with each of the layers' matrices replaced
-/// by what `levels_of` returns for its name. The model need not be one that the engine can run.
+/// by what `levels_of` returns for its name. The rows of fused experts are their outputs, through all experts. Unless
+/// it has those, the model need not be one that the engine can run.
 void write_quantized_copy(const std::filesystem::path& model, const std::filesystem::path& output,
                           const QuantizedLayers& layers,
                           const std::function<format::QuantizedRows(const std::string&)>& levels_of);

@@ -8,6 +8,7 @@
 #include "engine/validation.h"
 #include "format/survey.h"
 #include "model/model.h"
+#include "model/quantization_of.h"
 
 namespace halfweight {
 namespace {
@@ -44,9 +45,8 @@ std::int64_t cpu_bytes_of(const PlannedMatrix& planned, const WeightSummary& sum
 
 /// The memory that `survey_of` needs. Quantized weights are also held as levels, with up to five bytes for each group.
 std::int64_t survey_bytes(const PlannedMatrix& planned) {
-  const bool has_levels = planned.quantization || format::rounding_of(planned.storage.values(), planned.columns);
   const std::int64_t level_bytes = planned.weights() + (5 * planned.weights() / format::kGroupMultiple);
-  return (planned.weights() * kHalfBytes) + (has_levels ? level_bytes : 0);
+  return (planned.weights() * kHalfBytes) + (quantization_of(planned) ? level_bytes : 0);
 }
 
 format::Survey survey_of(const Model& model, const PlannedMatrix& planned, Half* buffer) {

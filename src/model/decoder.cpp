@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "checkpoint/encodings/encodings.h"
 
 namespace halfweight {
 namespace {
@@ -63,8 +64,9 @@ struct PlanBuilder {
       for (int index = 0; const std::string& matrix : matrices) {
         MatrixPart part{.weight = expert_tensor(decoder, stored, layer, expert, matrix), .rows = rows};
         part.layout = stored.layout;
-        if (mixture.biases) part.bias = part.weight + "_bias";
-        if (stored.layout != TensorLayout::kMatrix) {
+        const bool is_fused = stored.layout != TensorLayout::kMatrix;
+        if (mixture.biases) part.bias = is_fused ? part.weight + "_bias" : module_of(part.weight) + ".bias";
+        if (is_fused) {
           part.first_row = (expert * parts * rows) + (stored.interleaved ? index : index * rows);
           part.row_stride = stored.interleaved ? parts : 1;
         }

@@ -70,7 +70,8 @@ struct Mixture {
   ExpertWeighting weighting = ExpertWeighting::kSoftmaxOfChosen;
   /// The router and the experts have biases.
   bool biases = false;
-  /// Every way in which the family is saved. A plan uses the first.
+  /// Every way in which the family is saved, the published one first. One of them has `TensorLayout::kMatrix`. A plan
+  /// uses the first.
   std::vector<ExpertNames> names;
 };
 

@@ -196,12 +196,14 @@ CheckpointModel open_for_context(const std::filesystem::path& folder, DType dtyp
   settle_context(context, decoder);
   settle_prefixes(*checkpoint, decoder.names);
   const std::string root = decoder_prefix(decoder.names);
-  settle_experts(*checkpoint, decoder);
   settle_tied_head(*checkpoint, config, decoder);
+  auto as_published = std::make_shared<const Decoder>(decoder);
+  settle_experts(*checkpoint, decoder);
 
   Model model{.family = decoder.family, .tensors = checkpoint, .max_positions = decoder.max_positions};
   model.notices = decoder.notices;
-  model.declares_fp8_activations = read_quantization(config).value_or(QuantizationConfig{}).has_fp8_activations;
+  model.declares_fp8_activations =
+      checkpoint->is_quantized() && read_folder_quantization(folder).value_or(QuantizationConfig{}).has_fp8_activations;
   model.plan = make_plan(decoder, DType::kBFloat16);
   const std::vector<PlannedTensor> planned = tensors_of(model.plan);
   check_planned(*checkpoint, planned);
@@ -215,7 +217,7 @@ CheckpointModel open_for_context(const std::filesystem::path& folder, DType dtyp
   model.eos_token_ids = special_tokens(configs, "eos_token_id", decoder.vocab_size);
   const std::vector<Token> starts = special_tokens(configs, "bos_token_id", decoder.vocab_size);
   if (!starts.empty()) model.bos_token_id = starts.front();
-  return {std::move(model), checkpoint};
+  return {std::move(model), checkpoint, std::move(as_published)};
 }
 
 Model open_source(const ModelSource& source, DType dtype, int context) {
@@ -228,16 +230,15 @@ CheckpointModel open_checkpoint(const std::filesystem::path& folder, DType dtype
   return open_for_context(folder, dtype, 0);
 }
 
-std::optional<SeparateExperts> separate_experts(const CheckpointModel& source) {
-  const JsonObject config = read_config(source.checkpoint->folder());
-  Decoder decoder = describe_decoder(config);
-  settle_prefixes(*source.checkpoint, decoder.names);
-  settle_tied_head(*source.checkpoint, config, decoder);
-  std::vector<ExpertNames>& names = decoder.mixture.names;
-  const auto separate = std::ranges::find(names, TensorLayout::kMatrix, &ExpertNames::layout);
-  if (separate == names.end()) return std::nullopt;
-  std::iter_swap(separate, names.begin());
-  return SeparateExperts{make_plan(decoder, source.model.plan.dtype), separate == names.begin()};
+std::vector<std::string> unplanned_modules(const CheckpointModel& source) {
+  std::set<std::string> planned;
+  for (const PlannedTensor& tensor : tensors_of(source.model.plan)) planned.insert(tensor.name);
+  std::vector<std::string> modules;
+  for (const TensorInfo* tensor : source.checkpoint->tensors()) {
+    const bool is_matrix = tensor->shape.size() == 2 && tensor->name.ends_with(".weight");
+    if (is_matrix && !planned.contains(tensor->name)) modules.push_back(module_of(tensor->name));
+  }
+  return modules;
 }
 
 Model open_model(const ModelSource& source, DType dtype) { return open_source(source, dtype, 0); }

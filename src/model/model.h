@@ -13,6 +13,7 @@
 namespace halfweight {
 
 class Checkpoint;
+struct Decoder;
 
 /// A model that is ready to load: every tensor that its plan names exists and has the right shape.
 struct Model {
@@ -33,14 +34,8 @@ struct Model {
 struct CheckpointModel {
   Model model;
   std::shared_ptr<const Checkpoint> checkpoint;
-};
-
-/// A mixture with a tensor for each matrix of each expert, under the names that vLLM reads.
-struct SeparateExperts {
-  /// It differs from the checkpoint's plan only in the names and places of the experts' and routers' parts.
-  Plan plan;
-  /// transformers reads separate experts only of a family that is published that way.
-  bool loads_in_transformers = false;
+  /// What the plan was made from, except that its layouts of experts start with the published one.
+  std::shared_ptr<const Decoder> decoder;
 };
 
 /// Builds a model in memory, for a `ModelSource` that does not name a folder.
@@ -55,7 +50,7 @@ Model open_model(const ModelSource& source, DType dtype);
 /// A model whose RoPE changes with the length of the context gets the RoPE for `options.max_model_len`.
 Model open_model(const ModelSource& source, const EngineOptions& options);
 
-/// Returns nothing if the checkpoint's family has no such layout.
-std::optional<SeparateExperts> separate_experts(const CheckpointModel& source);
+/// The linear modules that a checkpoint holds and its plan does not use, such as those of an image encoder.
+std::vector<std::string> unplanned_modules(const CheckpointModel& source);
 
 }  // namespace halfweight

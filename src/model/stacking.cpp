@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/portable.h"
 #include "base/text.h"
+#include "checkpoint/strided_copy.h"
 #include "model/plan.h"
 
 namespace halfweight {
@@ -77,11 +78,9 @@ void read_transposed(const TensorSource& source, const std::vector<Piece>& piece
                         .columns = piece.span()};
     std::vector<Half> stored(region.rows * region.columns);
     source.read_region(piece.part->weight, region, dtype, stored.data());
-    for (std::int64_t row = 0; row < piece.rows; ++row) {
-      Half* const to = &out[((piece.out_row + row) * columns) + first_column];
-      for (std::int64_t i = 0; i < region.rows; ++i)
-        to[i] = stored[(i * region.columns) + (row * piece.part->row_stride)];
-    }
+    copy_strided({std::as_bytes(std::span(stored)).data(), piece.part->row_stride, region.columns},
+                 {std::as_writable_bytes(out.subspan((piece.out_row * columns) + first_column)).data(), columns},
+                 piece.rows, region.rows, sizeof(Half));
   });
 }
 

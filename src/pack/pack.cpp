@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "checkpoint/checkpoint_writer.h"
 #include "checkpoint/encodings/bitmask.h"
-#include "model/model.h"
+#include "model/expert_layouts.h"
 #include "pack/compress.h"
 
 namespace halfweight {
@@ -22,16 +22,14 @@ std::span<const std::byte> read_whole(const Checkpoint& checkpoint, const Tensor
 }
 
 // The linear modules that stay as they are, including those outside the language model, such as an image encoder's.
-std::set<std::string> dense_modules(const std::vector<PlannedTensor>& planned, const Checkpoint& checkpoint,
-                                    const Packing& packing) {
+std::set<std::string> dense_modules(const CheckpointModel& source, const Packing& packing) {
   std::set<std::string> modules = {"lm_head"};  // A tied head has no tensor of its own.
-  for (const TensorInfo* tensor : checkpoint.tensors()) {
-    if (tensor->shape.size() == 2 && tensor->name.ends_with(".weight") && !packing.parts.contains(tensor->name)) {
-      modules.insert(module_of(tensor->name));
+  for (std::string& module : unplanned_modules(source)) modules.insert(std::move(module));
+  for (const PlannedTensor& tensor : tensors_of(source.model.plan)) {
+    const bool is_linear = tensor.role == TensorRole::kBlockMatrix || tensor.role == TensorRole::kOuterMatrix;
+    if (is_linear && tensor.shape.size() == 2 && !packing.parts.contains(tensor.name)) {
+      modules.insert(module_of(tensor.name));
     }
-  }
-  for (const PlannedTensor& tensor : planned) {
-    if (tensor.role == TensorRole::kTable && module_of(tensor.name) != "lm_head") modules.erase(module_of(tensor.name));
   }
   return modules;
 }
@@ -46,14 +44,15 @@ std::string packing_config(const std::set<std::string>& dense_modules, double sp
 }
 
 // A file's header gives the size of each tensor, so the zeros are counted before anything is written.
-Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackOptions& options, PackReport& report,
+Packing plan_packing(const CheckpointModel& source, const PackOptions& options, PackReport& report,
                      const Progress& progress) {
+  const Checkpoint& checkpoint = *source.checkpoint;
   Packing packing{.stops_transformers = true};
   std::int64_t weights = 0;
   std::int64_t zeros = 0;
   std::int64_t stored_zeros = 0;
   std::vector<std::byte> buffer;
-  const std::vector<PlannedTensor> planned = tensors_of(plan);
+  const std::vector<PlannedTensor> planned = tensors_of(source.model.plan);
   for (std::int64_t done = 0; const PlannedTensor& tensor : planned) {
     if (progress) progress("Counting zeros", ++done, std::ssize(planned));
     if (tensor.role != TensorRole::kBlockMatrix) continue;
@@ -85,7 +84,7 @@ Packing plan_packing(const Plan& plan, const Checkpoint& checkpoint, const PackO
                                   " zeros are -0.0 and take room, so that unpacking restores their sign; ",
                                   "--drop-negative-zeros packs them as 0.0"));
   }
-  packing.config = packing_config(dense_modules(planned, checkpoint, packing), sparsity);
+  packing.config = packing_config(dense_modules(source, packing), sparsity);
   return packing;
 }
 
@@ -97,25 +96,43 @@ void write_packed(const TensorInfo& matrix, const CompressedMatrix& packed, std:
   writer.write(parts[3].name, std::as_bytes(std::span(packed.row_offsets)));
 }
 
-// Returns the size of the weight files.
-std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::path& output, const Packing& packing,
-                          const PackOptions& options, const Progress& progress) {
+// `packed` lists the matrices to pack, and `moves` those that get another place. Returns the size of the weight files.
+std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::path& output, const Packing& packed,
+                          const PackOptions& options, std::span<const MovedPart> moves, const Progress& progress) {
+  Packing packing = packed;
+  list_moves(moves, packing);
   CheckpointWriter writer(checkpoint, output, {}, packing);
   writer.copy_card();
-  std::vector<std::byte> buffer;
   const std::vector<const TensorInfo*> tensors = checkpoint.tensors();
   std::int64_t total = 0;
   for (const TensorInfo* tensor : tensors) total += tensor->bytes();
-  for (std::int64_t done = 0; const TensorInfo* tensor : tensors) {
-    if (const auto parts = packing.parts.find(tensor->name); parts != packing.parts.end()) {
+  std::int64_t done = 0;
+  const auto advance = [&](const TensorInfo& tensor) {
+    done += tensor.bytes();
+    if (progress) progress("Writing tensors", done, total);
+  };
+
+  std::vector<std::byte> buffer;
+  for (const TensorInfo* tensor : tensors) {
+    if (const auto parts = packed.parts.find(tensor->name); parts != packed.parts.end()) {
       write_packed(*tensor, compress(*tensor, read_whole(checkpoint, *tensor, buffer), options), parts->second, writer);
+    } else if (packing.parts.contains(tensor->name)) {
+      continue;
     } else {
       writer.copy(*tensor);
     }
-    done += tensor->bytes();
-    if (progress) progress("Writing tensors", done, total);
+    advance(*tensor);
   }
+  write_moves(moves, checkpoint, writer, advance);
   return writer.publish();
+}
+
+// Puts experts that were written one by one back where transformers looks for them.
+std::vector<MovedPart> moves_for_transformers(const std::filesystem::path& model) {
+  if (!has_foreign_experts(read_config(model))) return {};
+  ExpertMoves moves = moves_to_published_experts(open_checkpoint(model, DType::kAuto));
+  moves.weights.insert(moves.weights.end(), moves.routers_and_biases.begin(), moves.routers_and_biases.end());
+  return std::move(moves.weights);
 }
 
 }  // namespace
@@ -123,19 +140,19 @@ std::int64_t write_folder(const Checkpoint& checkpoint, const std::filesystem::p
 PackReport pack(const std::filesystem::path& model, const std::filesystem::path& output, const PackOptions& options,
                 const Progress& progress) {
   const Clock::time_point start = Clock::now();
-  const auto [source, checkpoint] = open_checkpoint(model, DType::kAuto);
-  checkpoint->require_unquantized("pack");
+  const CheckpointModel source = open_checkpoint(model, DType::kAuto);
+  source.checkpoint->require_unquantized("pack");
   refuse_existing(output);
   PackReport report;
-  const Packing packing = plan_packing(source.plan, *checkpoint, options, report, progress);
-  report.bytes = write_folder(*checkpoint, output, packing, options, progress);
+  const Packing packing = plan_packing(source, options, report, progress);
+  report.bytes = write_folder(*source.checkpoint, output, packing, options, {}, progress);
   report.seconds = seconds_since(start);
   return report;
 }
 
 PackReport unpack(const std::filesystem::path& model, const std::filesystem::path& output, const Progress& progress) {
   const Clock::time_point start = Clock::now();
-  read_config(model);
+  const std::vector<MovedPart> moves = moves_for_transformers(model);
   const Checkpoint checkpoint(model);
   PackReport report{.packed_bytes = checkpoint.encoded_bytes()};
   for (const TensorInfo* tensor : checkpoint.tensors()) {
@@ -150,7 +167,7 @@ PackReport unpack(const std::filesystem::path& model, const std::filesystem::pat
         "the model is quantized, so the output holds its dequantized weights, which are "
         "larger but no more accurate");
   }
-  report.bytes = write_folder(checkpoint, output, {}, {}, progress);
+  report.bytes = write_folder(checkpoint, output, {}, {}, moves, progress);
   report.seconds = seconds_since(start);
   return report;
 }

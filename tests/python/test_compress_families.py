@@ -11,7 +11,7 @@ import transformers
 from checkpoints import edit_tensors, model_class, read_tensors, write_byte_tokenizer, write_model
 from halfweight.tokenizer import Tokenizer
 from pruning import file_windows, keep_best
-from test_families import DENSE, FAMILIES, MIXTURES, write_multimodal
+from test_families import DENSE, FAMILIES, MIXTURES, use_mxfp4, write_multimodal
 from the_bar import BF16, assert_meets_the_bar, distance_ratios, run
 
 SAMPLES, WINDOW = 4, 128
@@ -204,39 +204,34 @@ def test_quantized_experts_are_written_one_by_one_from_any_layout(tmp_path, comp
     assert first == second
 
 
-def test_transformers_refuses_granites_quantized_experts_and_every_copy_of_them(tmp_path, compress, command, device):
-    source = model_in(tmp_path / "source", "granite-moe", sparsity=0.5)
-    output, report = compress("quantize", source, "--values", "int4")
-    assert any("transformers" in notice for notice in report["notices"])
+@pytest.mark.parametrize(("family", "values"), [("granite-moe", "int4"), ("gpt-oss", "int4"), ("gpt-oss", "fp8")])
+def test_unpack_gives_transformers_the_quantized_experts_that_it_refuses(
+    tmp_path, compress, command, device, family, values
+):
+    source = model_in(tmp_path / "source", family)
+    output, report = compress("quantize", source, "--values", values)
+    assert any("unpack" in notice for notice in report["notices"])
     command.output("unpack", output, plain := tmp_path / "plain")
-    command.output("pack", plain, packed := tmp_path / "packed", "--drop-negative-zeros")
-    command.output("unpack", packed, again := tmp_path / "again")
-    for folder in (plain, again):
-        with pytest.raises(ValueError, match="stored one by one"):
-            load(folder)
-
-    # The source's layout, with the quantized weights, is the reference.
-    with edit_tensors(source) as tensors:
-        separate = read_tensors(plain)
-        for name in tensors:
-            prefix = name.rsplit(".", 2)[0]
-            parts = {"input_linear": ["w1", "w3"], "output_linear": ["w2"]}.get(name.split(".")[-2])
-            if parts is None:
-                tensors[name] = separate[name]
-                continue
-            joined = torch.cat([separate[f"{prefix}.experts.{i}.{part}.weight"] for i in range(8) for part in parts])
-            assert (joined.view_as(tensors[name]) - tensors[name]).norm() < 0.2 * tensors[name].norm()
-            tensors[name] = joined.view_as(tensors[name])
-    assert_meets_the_bar(source, BF16, run(output, device))
+    assert read_tensors(plain).keys() == read_tensors(source).keys()
+    before, after = load(source), load(plain)
+    for old, new in zip(block_matrices(before), block_matrices(after), strict=True):
+        assert 0 < (old - new).norm() < 0.2 * old.norm()
+        old.copy_(new)
+    torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert_meets_the_bar(plain, BF16, run(output, device))
     pytest.importorskip("compressed_tensors", minversion="0.20")
     with pytest.raises(ValueError, match="stored one by one"):
         load(output)
 
 
-def test_quantize_refuses_experts_that_no_other_library_would_read(tmp_path, command):
+@pytest.mark.parametrize("arguments", [["prune"], ["quantize", "--values", "int4"]], ids=" ".join)
+def test_gpt_oss_as_it_is_published_gives_what_its_unpacked_copy_gives(tmp_path, compress, arguments):
     source = model_in(tmp_path / "source", "gpt-oss")
-    assert "--values" in command.error("quantize", source, tmp_path / "out", "--values", "int4")
-    assert not (tmp_path / "out").exists()
+    plain = use_mxfp4(source)
+    outputs = [compress(arguments[0], folder, *arguments[1:])[0] for folder in (source, plain)]
+    torch.testing.assert_close(*map(read_tensors, outputs), rtol=0, atol=0)
+    first, second = (json.loads((output / "config.json").read_text()) for output in outputs)
+    assert first == second
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in {"phi3", "qwen3-moe-with-a-dense-layer"}])

@@ -272,7 +272,8 @@ def quantize_experts(folder, config, store):
     return plain
 
 
-def test_mxfp4_experts(tmp_path, device, command):
+def use_mxfp4(folder):
+    """Gives a gpt-oss random experts in MXFP4, and returns its plain copy."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def store(name, tensor):
@@ -281,8 +282,12 @@ def test_mxfp4_experts(tmp_path, device, command):
         scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
         return convert_moe_packed_tensors(blocks, scales), {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
+    return quantize_experts(folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, store)
+
+
+def test_mxfp4_experts(tmp_path, device, command):
     folder = write_model(tmp_path / "model", **MIXTURES["gpt-oss"])
-    plain = quantize_experts(folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, store)
+    plain = use_mxfp4(folder)
     assert_meets_the_bar(plain, BF16, run(folder, device))
     sizes = [LLM(each, device=device, **SMALL_ENGINE).info.weight_bytes for each in (folder, plain)]
     assert sizes[0] < sizes[1]

@@ -3,13 +3,10 @@
 #include "base/parallel.h"
 #include "format/fp8_activations.h"
 #include "format/fp8_cache.h"
+#include "model/quantization_of.h"
 
 namespace halfweight::cpu {
 namespace {
-
-std::optional<Quantization> quantization_of(const PlannedMatrix& planned) {
-  return planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns);
-}
 
 bool needs_fp8_copy(const PlannedMatrix& planned, int max_tokens) {
   return planned.fp8_activations && !format::keeps_fp8_levels(quantization_of(planned)) &&

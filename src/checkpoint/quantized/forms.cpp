@@ -61,17 +61,6 @@ QuantizationConfig read_section(const JsonObject& section, const std::string& fa
   return form->read(section);
 }
 
-std::optional<QuantizationConfig> read_folder_quantization(const fs::path& folder) {
-  if (is_listed(folder / kConfigName)) {
-    if (auto config = read_quantization(JsonObject::read(folder / kConfigName))) return config;
-  }
-  for (const Form& form : kForms) {
-    if (form.own_file == nullptr || !is_listed(folder / form.own_file)) continue;
-    return read_section(JsonObject::read(folder / form.own_file), std::string(form.method));
-  }
-  return std::nullopt;
-}
-
 // The largest plain weight is the embedding, unless that is quantized too.
 ElementType plain_type_of(const Parts& parts) {
   const TensorInfo* largest = nullptr;
@@ -112,6 +101,17 @@ std::optional<QuantizationConfig> read_quantization(const JsonObject& config) {
     if (!found || found->schemes.empty()) found = std::move(read);
   }
   return found;
+}
+
+std::optional<QuantizationConfig> read_folder_quantization(const fs::path& folder) {
+  if (is_listed(folder / kConfigName)) {
+    if (auto config = read_quantization(JsonObject::read(folder / kConfigName))) return config;
+  }
+  for (const Form& form : kForms) {
+    if (form.own_file == nullptr || !is_listed(folder / form.own_file)) continue;
+    return read_section(JsonObject::read(folder / form.own_file), std::string(form.method));
+  }
+  return std::nullopt;
 }
 
 std::vector<std::unique_ptr<QuantizedTensor>> take_quantized_tensors(Parts& parts, const fs::path& folder) {

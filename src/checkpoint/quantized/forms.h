@@ -19,6 +19,8 @@ inline constexpr const char* kGptqConfigName = "quantize_config.json";
 
 /// How a model's config says that its weights are stored, if it says so. Refuses by name a form that has no reader.
 std::optional<QuantizationConfig> read_quantization(const JsonObject& config);
+/// The same for a model's folder, where some libraries say it in a file of their own.
+std::optional<QuantizationConfig> read_folder_quantization(const std::filesystem::path& folder);
 
 /// Takes the parts of every quantized matrix out of `parts`. Also drops the scales of activations and of the KV cache,
 /// which are not used. If there are such parts, it reads their config from the model's `folder`.

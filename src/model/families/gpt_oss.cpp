@@ -28,7 +28,8 @@ Decoder describe_gpt_oss(const JsonObject& file) {
                             .gate = "gate_up_proj",
                             .up = "gate_up_proj",
                             .layout = TensorLayout::kExpertsTransposed,
-                            .interleaved = true}};
+                            .interleaved = true},
+                           {.router = "mlp.router"}};
   return decoder;
 }
 

@@ -9,6 +9,7 @@
 
 #include "format/fp8_activations.h"
 #include "format/fp8_cache.h"
+#include "model/quantization_of.h"
 
 namespace halfweight::test {
 namespace {
@@ -63,8 +64,7 @@ Reference::Matrix Reference::load(const PlannedMatrix& planned, const TensorSour
   std::ranges::transform(halves, matrix.weights.begin(), [&](Half half) { return to_float(half, plan_.dtype); });
   if (!planned.fp8_activations) return matrix;
 
-  const std::optional<Quantization> quantization =
-      planned.quantization ? planned.quantization : format::rounding_of(planned.storage.values(), planned.columns);
+  const std::optional<Quantization> quantization = quantization_of(planned);
   const bool keeps_levels = format::keeps_fp8_levels(quantization);
   matrix.fp8_from = format::least_fp8_tokens(quantization);
   matrix.fp8_weights = matrix.weights;

@@ -194,7 +194,7 @@ TEST_F(PruneTest, ABlockIsCalibratedOnThePrunedBlocksBeforeIt) {
 TEST_F(PruneTest, ExpertsComeOutTheSameHoweverManyPassesTheirHessiansNeed) {
   const fs::path folder = model.parent_path() / "mixture";
   test::write_tiny_checkpoint(folder, {.family = "gpt_oss", .layers = 1});
-  const auto [mixture, checkpoint] = open_checkpoint(folder, DType::kAuto);
+  const auto [mixture, checkpoint, decoder] = open_checkpoint(folder, DType::kAuto);
   const Plan block = block_plans(mixture.plan).front();
   Calibration calibration(mixture, random_windows({50, 60}), resolve_device(Device::kAuto), {});
   const auto pruned = [&, &checkpoint = checkpoint](std::int64_t hessian_bytes) {

@@ -113,6 +113,8 @@ TEST_F(ModelTest, ActivationsAreFp8ByDefaultOnlyWhereTheCheckpointDeclaresThem) 
   EXPECT_EQ(fp8_matrices(with_inputs(R"({"type": "int", "num_bits": 8})"), Activations::kAuto), 0);
   EXPECT_EQ(fp8_matrices(declared, Activations::kExact), 0);
   EXPECT_EQ(fp8_matrices(with_inputs("null"), Activations::kFp8), 8);
+  write_new_file(folder.path() / "hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})");
+  EXPECT_EQ(fp8_matrices("null", Activations::kAuto), 1) << "ModelOpt declares them in a file of its own";
 }
 
 TEST_F(ModelTest, SaysWhenWeightsAreRounded) {
