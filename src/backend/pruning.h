@@ -54,7 +54,8 @@ class AdmmSolver : public Solver {
   virtual void multiply() = 0;
 };
 
-/// Sums X^T X in fp32, where X is the input of a matrix, with a row for each token.
+/// Sums X^T X in fp32, where X is the input of a matrix, with a row for each token. Threads may work on different
+/// Hessians at once. Once its sums are complete, a Hessian and its solvers are changed by one thread only.
 class Hessian : public Tap {
  public:
   /// The diagonal of the sums, or after `factorize` that of the factor.

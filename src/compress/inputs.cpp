@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "checkpoint/json.h"
 #include "halfweight/error.h"
@@ -15,6 +16,18 @@ namespace {
 
 using pruning::Hessian;
 using pruning::Workbench;
+
+// An expert with more weights than this keeps a device busy by itself, as Mixtral's do.
+constexpr std::int64_t kLargestSmallExpert = 1 << 25;
+constexpr std::int64_t kMostExpertsAtOnce = 32;
+// What a solver holds for each weight, at most.
+constexpr std::int64_t kSolverBytesPerWeight = 20;
+
+// How many experts are measured in one pass over the tokens, and how many of those are changed at once.
+struct ExpertSchedule {
+  int per_pass = 1;
+  int at_once = 1;
+};
 
 // What is added to the sums of an input: `weight` times those of `layer`, if there is one, and `diagonal` to each
 // square.
@@ -82,25 +95,26 @@ class Passes {
 
   // An expert's inputs depend on no other expert. So as long as the other matrices are changed last, a later pass
   // measures what the first would have.
-  std::vector<std::int64_t> run(int experts_per_pass) {
+  std::vector<std::int64_t> run(ExpertSchedule schedule) {
     const int experts = mlp_.router ? mlp_.router->experts : 0;
     std::vector<MatrixId> others;
     for (MatrixId id = 0; id < plan_.matrices.size(); ++id) {
       if (!plan_.matrices[id].holds_experts()) others.push_back(id);
     }
     for (const MatrixId id : others) start(id, 0);
-    int end = std::min(experts_per_pass, experts);
+    int end = std::min(schedule.per_pass, experts);
     measure(0, end, job_.step);
     std::map<MatrixId, std::unique_ptr<Kind>> sums;
     for (const MatrixId id : others) sums[id] = finish(id, 0).tap;
 
     std::vector<std::int64_t> tokens;
-    for (int expert = 0; expert < experts; ++expert) {
-      if (expert == end) {
-        end = std::min(end + experts_per_pass, experts);
-        measure(expert, end, job_.poll);
+    for (int first = 0; first < experts; first = static_cast<int>(tokens.size())) {
+      if (first == end) {
+        end = std::min(end + schedule.per_pass, experts);
+        measure(first, end, job_.poll);
       }
-      tokens.push_back(change_expert(expert, *sums.at(mlp_.router->matrix)));
+      change_experts(first, std::min(first + schedule.at_once, end), *sums.at(mlp_.router->matrix), tokens);
+      job_.poll();
     }
     for (auto& [id, tap] : sums) {
       if (plan_.matrices[id].is_compressible()) change_(*tap, {}, job_.weights->matrices(id, 0));
@@ -135,15 +149,23 @@ class Passes {
              plan_.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
   }
 
-  // `layer` holds the sums of the router's input, which is that of all tokens. Returns the expert's number of tokens.
-  std::int64_t change_expert(int expert, const Kind& layer) {
-    const auto [up, tokens] = finish(mlp_.up, expert);
-    const std::unique_ptr<Kind> down = finish(mlp_.down, expert).tap;
+  // Changes these experts, each on a thread of its own, and appends their numbers of tokens to `tokens`. `layer` holds
+  // the sums of the router's input, which is that of all tokens.
+  void change_experts(int first, int end, const Kind& layer, std::vector<std::int64_t>& tokens) {
+    std::vector<std::pair<std::unique_ptr<Kind>, std::unique_ptr<Kind>>> sums;
+    for (int expert = first; expert < end; ++expert) {
+      auto [up, own_tokens] = finish(mlp_.up, expert);
+      sums.emplace_back(std::move(up), finish(mlp_.down, expert).tap);
+      tokens.push_back(own_tokens);
+    }
     const double layer_weight = kLayerPriorTokens / static_cast<double>(job_.calibration->tokens());
-    change_(*up, {.layer = &layer, .weight = layer_weight}, job_.weights->matrices(mlp_.up, expert));
-    change_(*down, {.diagonal = flat_prior(down->squares(), tokens)}, job_.weights->matrices(mlp_.down, expert));
-    job_.poll();
-    return tokens;
+    parallel_for(end - first, [&](std::int64_t i) {
+      const int expert = first + static_cast<int>(i);
+      const auto [up, down] = std::move(sums[i]);
+      change_(*up, {.layer = &layer, .weight = layer_weight}, job_.weights->matrices(mlp_.up, expert));
+      change_(*down, {.diagonal = flat_prior(down->squares(), tokens[expert])},
+              job_.weights->matrices(mlp_.down, expert));
+    });
   }
 
   const BlockJob& job_;
@@ -153,6 +175,25 @@ class Passes {
   Change change_;
   std::vector<std::unique_ptr<Splitter<Kind>>> splitters_;
 };
+
+ExpertSchedule schedule_for_hessians(const BlockJob& job) {
+  const Plan& plan = job.weights->plan();
+  const Mlp& mlp = plan.blocks.front().mlp;
+  std::int64_t hessian_bytes = 0;
+  std::int64_t weights = 0;
+  for (const MatrixId id : {mlp.up, mlp.down}) {
+    const PlannedMatrix& matrix = plan.matrices[id];
+    hessian_bytes += std::int64_t{sizeof(float)} * matrix.columns * matrix.columns;
+    weights += matrix.weights() / matrix.experts;
+  }
+  const auto affordable = [&](std::int64_t bytes, std::int64_t most) {
+    return static_cast<int>(std::clamp<std::int64_t>(job.hessian_bytes / bytes, 1, most));
+  };
+  const std::int64_t threads =
+      weights > kLargestSmallExpert ? 1 : std::min<std::int64_t>(thread_count(), kMostExpertsAtOnce);
+  return {.per_pass = affordable(hessian_bytes, plan.matrices[mlp.up].experts),
+          .at_once = affordable(hessian_bytes + (kSolverBytesPerWeight * weights), threads)};
+}
 
 }  // namespace
 
@@ -165,7 +206,8 @@ std::vector<std::int64_t> change_by_squares(
     for (std::size_t i = 0; i < squares.size(); ++i) squares[i] += (prior.weight * layer[i]) + prior.diagonal;
     change(squares, readers);
   };
-  return Passes<Tap>(job, &Workbench::make_tap, with_prior).run(job.weights->plan().matrices.back().experts);
+  return Passes<Tap>(job, &Workbench::make_tap, with_prior)
+      .run({.per_pass = job.weights->plan().matrices.back().experts});
 }
 
 std::vector<std::int64_t> change_by_hessians(const BlockJob& job,
@@ -175,14 +217,7 @@ std::vector<std::int64_t> change_by_hessians(const BlockJob& job,
     if (prior.diagonal > 0) hessian.add_to_diagonal(static_cast<float>(prior.diagonal));
     change(hessian, readers);
   };
-  const Plan& plan = job.weights->plan();
-  const Mlp& mlp = plan.blocks.front().mlp;
-  std::int64_t expert_bytes = 0;
-  for (const MatrixId id : {mlp.up, mlp.down}) {
-    expert_bytes += std::int64_t{sizeof(float)} * plan.matrices[id].columns * plan.matrices[id].columns;
-  }
-  const auto per_pass = std::clamp<std::int64_t>(job.hessian_bytes / expert_bytes, 1, plan.matrices[mlp.up].experts);
-  return Passes<Hessian>(job, &Workbench::make_hessian, with_prior).run(static_cast<int>(per_pass));
+  return Passes<Hessian>(job, &Workbench::make_hessian, with_prior).run(schedule_for_hessians(job));
 }
 
 }  // namespace halfweight

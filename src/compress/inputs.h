@@ -27,16 +27,18 @@ struct BlockJob {
   /// Holds the block's input. It is null for magnitude pruning.
   Calibration* calibration = nullptr;
   /// The most bytes that the experts' Hessians may take. Experts beyond that wait for another pass over the tokens.
+  /// Those that are changed at once may take as much again.
   std::int64_t hessian_bytes = 0;
   /// Called after each batch of the first pass.
   Tick step;
-  /// Called now and then during other long work. Both may throw to cancel.
+  /// Called now and then during other long work, from any thread. Both may throw to cancel.
   Tick poll;
 };
 
 /// Both call `change` for each input of the block's compressible matrices, with its statistics and the matrices that
 /// read it, such as q, k and v. As in the papers, all inputs are those of the unchanged block. The first gives each
-/// channel's sum of squares. They return how many tokens each of the block's experts got.
+/// channel's sum of squares. The second changes small experts on several threads at once. They return how many tokens
+/// each of the block's experts got.
 std::vector<std::int64_t> change_by_squares(
     const BlockJob& job, const std::function<void(std::span<const double>, std::span<StoredMatrix>)>& change);
 std::vector<std::int64_t> change_by_hessians(

@@ -1,6 +1,8 @@
 #include "compress/methods.h"
 
+#include <atomic>
 #include <span>
+#include <utility>
 
 #include "compress/admm.h"
 #include "compress/gptq.h"
@@ -35,14 +37,16 @@ Method with_squares(decltype(&prune_by_wanda) prune, Sparsity sparsity) {
 // `prepare` runs once for each input, however many matrices read it. `goal` is a sparsity or a quantization.
 Method with_hessians(Factorized (*prepare)(pruning::Hessian&), auto solve, const auto& goal) {
   return [=](const BlockJob& job) {
-    BlockResult result;
-    result.expert_tokens = change_by_hessians(job, [&](pruning::Hessian& hessian, std::span<StoredMatrix> readers) {
-      const Factorized prepared = prepare(hessian);
-      if (prepared.overdamped) ++result.overdamped;
-      job.poll();
-      for (StoredMatrix& matrix : readers) result.zeros += solve(matrix, prepared, goal, job.poll);
-    });
-    return result;
+    std::atomic<std::int64_t> zeros = 0;
+    std::atomic<int> overdamped = 0;
+    std::vector<std::int64_t> tokens =
+        change_by_hessians(job, [&](pruning::Hessian& hessian, std::span<StoredMatrix> readers) {
+          const Factorized prepared = prepare(hessian);
+          if (prepared.overdamped) ++overdamped;
+          job.poll();
+          for (StoredMatrix& matrix : readers) zeros += solve(matrix, prepared, goal, job.poll);
+        });
+    return BlockResult{zeros, overdamped, std::move(tokens)};
   };
 }
 

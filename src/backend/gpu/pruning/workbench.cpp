@@ -1,6 +1,8 @@
 // The GPU's share of pruning; backend/pruning.h states the contracts.
 #include <algorithm>
-#include <optional>
+#include <map>
+#include <mutex>
+#include <thread>
 #include <utility>
 
 #include "backend/gpu/gpu.h"
@@ -23,6 +25,30 @@ void copy_strided(float* to, std::size_t to_stride, const float* from, std::size
   synchronize(stream);
 }
 
+/// A stream and the libraries' handles for each thread that asks, so that the threads' small kernels run side by side.
+class ThreadQueues {
+ public:
+  struct Queue {
+    explicit Queue(Context& context) : stream(context) {}
+
+    OwnedStream stream;
+    Algebra algebra{stream.get()};
+  };
+
+  explicit ThreadQueues(Context& context) : context_(context) {}
+
+  const Queue& own() {
+    const std::scoped_lock lock(mutex_);
+    const DeviceScope scope(context_);
+    return queues_.try_emplace(std::this_thread::get_id(), context_).first->second;
+  }
+
+ private:
+  Context& context_;
+  std::mutex mutex_;
+  std::map<std::thread::id, Queue> queues_;
+};
+
 class Squares final : public Tap {
  public:
   Squares(int columns, Stream stream) : sums_(columns), stream_(stream) {}
@@ -42,90 +68,91 @@ class Squares final : public Tap {
 
 class Hessian final : public pruning::Hessian {
  public:
-  Hessian(int columns, const Algebra& algebra, Stream stream)
-      : size_(columns), values_(size_ * size_), algebra_(algebra), stream_(stream) {}
+  Hessian(int columns, ThreadQueues& queues) : size_(columns), values_(size_ * size_), queues_(queues) {}
 
   void add(const TapInput& input) override {
-    algebra_.add_gram_matrix(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
+    algebra().add_gram_matrix(std::get<GpuTapInput>(input), static_cast<int>(size_), values_.data());
   }
 
   [[nodiscard]] std::vector<double> diagonal() const override {
-    const DeviceScope scope(*stream_.context);
+    const DeviceScope scope(*stream().context);
     std::vector<float> entries(size_);
-    copy_strided(entries.data(), 1, values_.data(), size_ + 1, size_, stream_);
+    copy_strided(entries.data(), 1, values_.data(), size_ + 1, size_, stream());
     return {entries.begin(), entries.end()};
   }
 
   void add_sums(const pruning::Hessian& other, float weight) override {
-    const DeviceScope scope(*stream_.context);
-    launch_add(dynamic_cast<const Hessian&>(other).values_.data(), size_ * size_, weight, values_.data(), stream_);
+    const DeviceScope scope(*stream().context);
+    launch_add(dynamic_cast<const Hessian&>(other).values_.data(), size_ * size_, weight, values_.data(), stream());
   }
 
   void add_to_diagonal(float term) override {
-    const DeviceScope scope(*stream_.context);
+    const DeviceScope scope(*stream().context);
     std::vector<float> sums(size_);
     std::ranges::transform(diagonal(), sums.begin(), [term](double sum) { return static_cast<float>(sum) + term; });
     set_diagonal(values_, sums);
   }
 
   void reorder(std::span<const std::int32_t> order) override {
-    const DeviceScope scope(*stream_.context);
-    const auto on_device = upload(std::vector(order.begin(), order.end()), stream_);
+    const DeviceScope scope(*stream().context);
+    const auto on_device = upload(std::vector(order.begin(), order.end()), stream());
     DeviceBuffer<float> reordered(values_.size());
-    launch_reorder(values_.data(), size_, on_device.data(), reordered.data(), stream_);
-    synchronize(stream_);
+    launch_reorder(values_.data(), size_, on_device.data(), reordered.data(), stream());
+    synchronize(stream());
     values_ = std::move(reordered);
   }
 
   bool factorize(float scale, std::span<const float> diagonal) override {
-    const DeviceScope scope(*stream_.context);
+    const DeviceScope scope(*stream().context);
     DeviceBuffer<float> other(values_.size());
-    launch_reverse(values_.data(), size_ * size_, scale, other.data(), stream_);
+    launch_reverse(values_.data(), size_ * size_, scale, other.data(), stream());
     set_diagonal(other, {diagonal.rbegin(), diagonal.rend()});
-    if (!algebra_.cholesky(other.data(), size_)) return false;
-    check(cudaMemsetAsync(values_.data(), 0, values_.bytes(), stream_), "clearing memory");
+    if (!algebra().cholesky(other.data(), size_)) return false;
+    check(cudaMemsetAsync(values_.data(), 0, values_.bytes(), stream()), "clearing memory");
     set_diagonal(values_, std::vector<float>(size_, 1));
-    algebra_.solve_transposed(other.data(), size_, values_.data());  // Read by rows, that is L^-1.
-    launch_reverse(values_.data(), size_ * size_, 1, other.data(), stream_);
-    synchronize(stream_);
+    algebra().solve_transposed(other.data(), size_, values_.data());  // Read by rows, that is L^-1.
+    launch_reverse(values_.data(), size_ * size_, 1, other.data(), stream());
+    synchronize(stream());
     values_ = std::move(other);
     return true;
   }
 
   std::unique_ptr<pruning::SweepSolver> make_sweep_solver(std::span<float> weights) override {
-    return gpu::make_sweep_solver(weights, values_.data(), size_, algebra_, stream_);
+    return gpu::make_sweep_solver(weights, values_.data(), size_, algebra(), stream());
   }
 
   void invert() override {
-    const DeviceScope scope(*stream_.context);
+    const DeviceScope scope(*stream().context);
     DeviceBuffer<float> inverse(values_.size());
     // Read by columns, the upper factor is the lower one, and the inverse is that times its transpose.
-    algebra_.multiply({.m = size_,
-                       .n = size_,
-                       .k = size_,
-                       .a = {.values = values_.data(), .pitch = size_},
-                       .b = {.values = values_.data(), .pitch = size_, .transposed = true},
-                       .out = inverse.data(),
-                       .out_pitch = size_,
-                       .allow_tf32 = true});
-    synchronize(stream_);
+    algebra().multiply({.m = size_,
+                        .n = size_,
+                        .k = size_,
+                        .a = {.values = values_.data(), .pitch = size_},
+                        .b = {.values = values_.data(), .pitch = size_, .transposed = true},
+                        .out = inverse.data(),
+                        .out_pitch = size_,
+                        .allow_tf32 = true});
+    synchronize(stream());
     values_ = std::move(inverse);
   }
 
   std::unique_ptr<pruning::AdmmSolver> make_admm_solver(std::span<float> weights,
                                                         std::span<const float> norms) override {
-    return gpu::make_admm_solver(weights, norms, values_.data(), algebra_, stream_);
+    return gpu::make_admm_solver(weights, norms, values_.data(), algebra(), stream());
   }
 
  private:
+  [[nodiscard]] Stream stream() const { return queues_.own().stream.get(); }
+  [[nodiscard]] const Algebra& algebra() const { return queues_.own().algebra; }
+
   void set_diagonal(const DeviceBuffer<float>& matrix, const std::vector<float>& diagonal) const {
-    copy_strided(matrix.data(), size_ + 1, diagonal.data(), 1, size_, stream_);
+    copy_strided(matrix.data(), size_ + 1, diagonal.data(), 1, size_, stream());
   }
 
   std::int64_t size_;
   DeviceBuffer<float> values_;
-  const Algebra& algebra_;
-  Stream stream_;
+  ThreadQueues& queues_;
 };
 
 class Workbench final : public pruning::Workbench {
@@ -148,8 +175,7 @@ class Workbench final : public pruning::Workbench {
 
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override {
     const DeviceScope scope(context_);
-    if (!algebra_) algebra_.emplace(stream_.get());
-    return std::make_unique<Hessian>(columns, *algebra_, stream_.get());
+    return std::make_unique<Hessian>(columns, queues_);
   }
 
   void split(const PlannedMatrix& matrix, const TapInput& input, const pruning::ExpertVisitor& visit) const override {
@@ -171,7 +197,7 @@ class Workbench final : public pruning::Workbench {
   /// Each block asks for what the one before it gave back, and mapping that anew is slow.
   std::shared_ptr<void> retention_ = context_.allocator().retain();
   DeviceBuffer<float> residual_;
-  std::optional<Algebra> algebra_;
+  ThreadQueues queues_{context_};
 };
 
 }  // namespace
