@@ -245,3 +245,21 @@ def test_the_engine_runs_what_distill_writes(tmp_path, command, family):
     assert blocks["weights"] == report["weights"]
     assert blocks["sparsity"] == pytest.approx(0.1, abs=0.01)
     assert distance_ratios(output, BF16, run(output, "cpu")).median() < 2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granite-moe", "gpt-oss"])
+def test_distill_quantizes_experts(tmp_path, command, family):
+    tiny = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    source, output, plain = model_in(tmp_path / "source", family, **tiny), tmp_path / "output", tmp_path / "plain"
+    options = "--tokens", 512, "--window", 32, "--device", "cpu", "--values", "int4", "--no-measure"
+    command.output("distill", source, output, *options)
+    command.output("unpack", output, plain)
+    for old, new in zip(block_matrices(load(source)), block_matrices(load(plain)), strict=True):
+        assert 0 < (old - new).norm() < 0.2 * old.norm()
+    formats = {
+        matrix["format"] for matrix in command.json("inspect", output)["matrices"] if "experts" in matrix["name"]
+    }
+    assert formats == {"int4"}
+    assert_meets_the_bar(plain, BF16, run(output, "cpu"))
+    if family == "mixtral":
+        assert_transformers_reads_what_we_do(output, plain)

@@ -125,19 +125,20 @@ class LatentOptimizer:
         for stack in self._stacks:
             assert stack.grids is not None
             kept = torch.where(stack.weights == 0, 0, stack.weights.float() + stack.remainder)
-            costs = stack.columns**self._recipe.error_cost_power
+            costs = (stack.rows if stack.transposed else stack.columns) ** self._recipe.error_cost_power
             quantization.fit(kept, costs, stack.grids, self._recipe.clipping, self._squared_errors)
 
     def grids_of(self, weight: Tensor) -> Grids:
         """A view of the grids of this process's shard of a matrix."""
         stack, index = self._places[id(weight)]
         assert stack.grids is not None
-        return Grids(stack.grids.scales[index], stack.grids.group_size)
+        return stack.grids._replace(scales=stack.share_of(index, stack.grids.scales))
 
     def storable_latent(self, weight: Tensor) -> Tensor:
         """What a checkpoint keeps of this process's shard of a quantized matrix."""
         stack, index = self._places[id(weight)]
-        return quantization.storable_latent(stack.weights[index], stack.remainder[index], self.grids_of(weight))
+        weights, remainder = (stack.share_of(index, whole) for whole in (stack.weights, stack.remainder))
+        return quantization.storable_latent(weights, remainder, self.grids_of(weight))
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

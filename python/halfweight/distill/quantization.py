@@ -27,25 +27,35 @@ class Grids(NamedTuple):
     """The grids of a matrix or a stack of them."""
 
     scales: Tensor
-    """In float32, of ... x rows x groups x 1."""
+    """In float32, of ... x outputs x groups x 1."""
     group_size: int
+    transposed: bool = False
+    """Whether the weights are held as inputs x outputs, so that a group is part of a column."""
+
+    def grouped(self, weights: Tensor) -> Tensor:
+        """A view of the weights as ... x outputs x groups x `group_size`."""
+        groups: Tensor = (weights.mT if self.transposed else weights).unflatten(-1, (-1, self.group_size))
+        return groups
+
+    def ungrouped(self, groups: Tensor) -> Tensor:
+        return groups.flatten(-2).mT if self.transposed else groups.flatten(-2)
 
 
 def _steps(weights: Tensor, grids: Grids) -> Tensor:
     """For each weight, the integer of its nearest grid value. The result has a dimension for the groups."""
-    exact = weights.float().unflatten(-1, (-1, grids.group_size)) / grids.scales
+    exact = grids.grouped(weights.float()) / grids.scales
     steps: Tensor = exact.round().clamp(_LOWEST_STEP, _HIGHEST_STEP)
     return steps
 
 
 def levels(weights: Tensor, grids: Grids) -> Tensor:
-    """Each weight's place in its grid, from 0 to 15, as a checkpoint stores it."""
-    return (_steps(weights, grids) - _LOWEST_STEP).flatten(-2).to(torch.uint8)
+    """Each weight's place in its grid, from 0 to 15, which is what a checkpoint stores."""
+    return grids.ungrouped(_steps(weights, grids) - _LOWEST_STEP).to(torch.uint8)
 
 
 def rounded(weights: Tensor, grids: Grids, dtype: torch.dtype) -> Tensor:
     """The nearest value of each weight's grid, as `dtype` holds it, which is float32 or bfloat16. It is a float32."""
-    return rounded_to((_steps(weights, grids) * grids.scales).flatten(-2), dtype)
+    return rounded_to(grids.ungrouped(_steps(weights, grids) * grids.scales), dtype)
 
 
 def dithered(values: Tensor, dither: Tensor) -> Tensor:
@@ -58,9 +68,9 @@ def dithered(values: Tensor, dither: Tensor) -> Tensor:
 
 
 def squared_errors(weights: Tensor, costs: Tensor, grids: Grids) -> Tensor:
-    """For each group, the sum of its squared rounding errors, each times the cost of its column."""
-    errors = weights.unflatten(-1, (-1, grids.group_size)) - _steps(weights, grids) * grids.scales
-    weighted: Tensor = errors.square() * costs.unflatten(-1, (-1, grids.group_size))
+    """For each group, the sum of its squared rounding errors, each times the cost of its input."""
+    errors = grids.grouped(weights) - _steps(weights, grids) * grids.scales
+    weighted: Tensor = errors.square() * grids.grouped(costs)
     return weighted.sum(-1, keepdim=True)
 
 
@@ -69,20 +79,20 @@ def fit(weights: Tensor, costs: Tensor, grids: Grids, clipping: float, errors_of
 
     The finest candidate spans only `1 - clipping` of the group's largest weight.
     """
-    lowest, highest = weights.unflatten(-1, (-1, grids.group_size)).aminmax(dim=-1, keepdim=True)
+    lowest, highest = grids.grouped(weights).aminmax(dim=-1, keepdim=True)
     spanning = torch.where(highest > -lowest, highest, lowest) / _LOWEST_STEP
     least = torch.full_like(spanning, torch.inf)
     for multiple in torch.linspace(_LARGEST_MULTIPLE, 1 - clipping, _CANDIDATES).tolist():
         scales = _storable(spanning * multiple)
         scales = torch.where(scales == 0, _LEAST_SCALE, scales)
-        errors = errors_of(weights, costs, Grids(scales, grids.group_size))
+        errors = errors_of(weights, costs, grids._replace(scales=scales))
         torch.where(errors < least, scales, grids.scales, out=grids.scales)
         least = torch.minimum(errors, least)
 
 
 def storable_latent(weights: Tensor, remainder: Tensor, grids: Grids) -> Tensor:
     """The latent weights in 16 bits. One that would then round to another level than the model's is moved nearer."""
-    reach = (_SAFE_DISTANCE * grids.scales.abs()).repeat_interleave(grids.group_size, -1).flatten(-2)
+    reach = grids.ungrouped((_SAFE_DISTANCE * grids.scales.abs()).repeat_interleave(grids.group_size, -1))
     exact, wanted = rounded(weights, grids, torch.float32), levels(weights, grids)
     result = _storable(exact)
     for better in (exact + remainder.float().clamp(-reach, reach), weights.float() + remainder):

@@ -11,6 +11,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from halfweight import _native
 from halfweight.distill import loading, quantization
@@ -24,17 +25,32 @@ from halfweight.errors import Error, InvalidArgument, first_line
 _GRIDS = "grids.safetensors"
 
 
-def group_size_for(model: nn.Module, asked: int | None) -> int:
+def group_size_for(model: PreTrainedModel, asked: int | None) -> int:
     """Chooses the size of the groups, and refuses a model whose quantized form other engines would not load."""
     matrices = matrices_of(model)
     uses = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     for matrix in matrices:
-        if not isinstance(matrix.module, nn.Linear) or uses.count(id(matrix.weight)) > 1:
+        is_experts = matrix.weight.ndim == 3
+        if not (isinstance(matrix.module, nn.Linear) or is_experts) or uses.count(id(matrix.weight)) > 1:
             raise InvalidArgument(
-                f"--values takes blocks that have linear layers of their own, but {type(model).__name__} has "
-                f"weights in {type(matrix.module).__name__}, or shares them: leave --values out, to prune it"
+                f"--values takes blocks that have linear layers or experts of their own, but {type(model).__name__} "
+                f"has weights in {type(matrix.module).__name__}, or shares them: leave --values out, to prune it"
             )
-    return _native.int4_group_size(asked or 0, [matrix.weight.shape[1] for matrix in matrices])
+    if any(matrix.weight.ndim == 3 for matrix in matrices):
+        _require_known_experts(Path(model.name_or_path))
+    widths = [matrix.weight.shape[-2 if matrix.transposed else -1] for matrix in matrices]
+    return _native.int4_group_size(asked or 0, widths)
+
+
+def _require_known_experts(folder: Path) -> None:
+    """Quantized experts are written one by one, under names that only the engine's description of a family has."""
+    try:
+        _native.context_length(folder)
+    except Error as error:
+        raise InvalidArgument(
+            f"--values takes only the mixtures of experts that the engine runs ({first_line(error)}): "
+            "leave --values out, to prune it"
+        ) from None
 
 
 def save_grids(folder: Path, weights: Sequence[Tensor], grids: Sequence[Grids], ranks: Ranks) -> None:
@@ -60,16 +76,17 @@ def restore_grids(folder: Path, weights: Sequence[Tensor], grids: Sequence[Grids
 def write_output(checkpoint: Path, folder: Path, group_size: int, device: torch.device) -> None:
     """Writes the checkpoint's model in the format of compressed-tensors, in place of any earlier attempt."""
     model, saved = loading.load(checkpoint), safetensors.torch.load_file(checkpoint / _GRIDS)
-    numbers = {matrix.module: number for number, matrix in enumerate(matrices_of(model))}
-    linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-    quantized = {f"{path}.weight": module for path, module in linear.items() if module in numbers}
+    matrices, paths = matrices_of(model), {module: path for path, module in model.named_modules()}
+    numbers = {f"{paths[matrix.module]}.{matrix.attribute}": number for number, matrix in enumerate(matrices)}
 
     def levels_of(name: str) -> tuple[Tensor, Tensor]:
-        module = quantized[name]
-        scales = saved[str(numbers[module])]
-        return quantization.levels(module.weight.to(device), Grids(scales.to(device), group_size)).cpu(), scales
+        matrix, scales = matrices[numbers[name]], saved[str(numbers[name])]
+        levels = quantization.levels(matrix.weight.to(device), Grids(scales.to(device), group_size, matrix.transposed))
+        return (levels.mT if matrix.transposed else levels).contiguous().cpu(), scales
 
     for earlier in folder.parent.glob(f"{folder.name}*"):
         shutil.rmtree(earlier)
-    plain = [path for path, module in linear.items() if module not in numbers]
-    _native.write_int4_copy(checkpoint, folder, group_size, list(quantized), plain, levels_of)
+    plain = [
+        path for module, path in paths.items() if isinstance(module, nn.Linear) and f"{path}.weight" not in numbers
+    ]
+    _native.write_int4_copy(checkpoint, folder, group_size, list(numbers), plain, levels_of)

@@ -44,7 +44,8 @@ class Stack:
         """The row and column factors of the momentum's running mean square, as in Adafactor."""
         self.grids: Grids | None = None
         if group_size is not None:
-            self.grids = Grids(self.size.new_ones(count, rows, columns // group_size, 1), group_size)
+            outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
+            self.grids = Grids(self.size.new_ones(count, outputs, inputs // group_size, 1), group_size, self.transposed)
         self.sample = (torch.empty(0),) * 3
         self.reset()
 
@@ -64,6 +65,11 @@ class Stack:
     def whole_count(self) -> int:
         """The number of its weights, summed over all processes."""
         return sum(weight.numel() for weight in self.members)
+
+    def share_of(self, index: int, whole: Tensor) -> Tensor:
+        """One member's view of a tensor that has an entry for each matrix. A member may be a stack of experts."""
+        share = whole.chunk(len(self.members))[index]
+        return share if self.members[index].ndim == 3 else share[0]
 
     def choose_sample(self, share: float) -> None:
         """Picks a stratified random sample of the weights, to estimate quantiles. All processes pick equally many."""
