@@ -66,7 +66,11 @@ struct ModelReport {
   std::int64_t dense_bytes = 0;
   /// The memory that the weights need on the CPU.
   std::int64_t cpu_bytes = 0;
+  /// Of a token that every layer holds.
   std::int64_t kv_bytes_per_token = 0;
+  /// The KV cache that the options ask for, or else the least that holds one request with the longest context. Layers
+  /// with a sliding window hold only the end of a request.
+  std::int64_t kv_cache_bytes = 0;
   /// One line for each thing that the user should be told.
   std::vector<std::string> notices;
 };

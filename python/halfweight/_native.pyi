@@ -415,6 +415,7 @@ class ModelReport:
     dense_bytes: int
     cpu_bytes: int
     kv_bytes_per_token: int
+    kv_cache_bytes: int
     notices: list[str]
 
 def inspect(source: _Source, options: EngineOptions, progress: _Progress, /) -> ModelReport: ...

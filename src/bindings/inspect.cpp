@@ -47,6 +47,7 @@ void bind_inspect(nb::module_& module) {
       .def_ro("dense_bytes", &ModelReport::dense_bytes)
       .def_ro("cpu_bytes", &ModelReport::cpu_bytes)
       .def_ro("kv_bytes_per_token", &ModelReport::kv_bytes_per_token)
+      .def_ro("kv_cache_bytes", &ModelReport::kv_cache_bytes)
       .def_ro("notices", &ModelReport::notices);
 
   module.def("inspect", &inspect, ReleaseGil());

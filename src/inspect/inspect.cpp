@@ -61,6 +61,12 @@ format::Survey survey_of(const Model& model, const PlannedMatrix& planned, Half*
   return {.codec = "table16", .nonzeros = format::count_nonzeros(weights), .bytes = std::ssize(weights) * kHalfBytes};
 }
 
+/// Layers with a window hold a step's tokens beside it. Unless the options name the CPU, this is a GPU's step.
+int longest_step(EngineOptions options) {
+  if (options.device == Device::kAuto) options.device = Device::kCuda;
+  return step_tokens(options);
+}
+
 MatrixReport survey_matrix(const Model& model, const PlannedMatrix& planned, Half* buffer) {
   const format::Survey survey = survey_of(model, planned, buffer);
   return {.name = planned.name,
@@ -81,14 +87,21 @@ double WeightSummary::residual_share() const { return ratio(residuals, weights);
 ModelReport inspect(const ModelSource& source, const EngineOptions& options, const Progress& progress) {
   check_options(options, 0);
   const Model model = open_model(source, options);
-  check_context(options, model.max_positions);
   const Plan& plan = model.plan;
+  const CacheGroups groups = cache_groups(plan, /*frees_windows=*/true);
+  const CachePolicy policy = CachePolicy::of(groups, longest_step(options));
+  check_context(options, model.max_positions, policy);
   ModelReport report{.family = model.family,
                      .dtype = plan.dtype,
                      .layers = static_cast<int>(plan.blocks.size()),
                      .max_model_len = model.max_positions,
                      .kv_bytes_per_token = 2 * plan.cache_channel_bytes() * plan.kv_heads * plan.head_dim,
                      .notices = model.notices};
+  const std::int64_t pages =
+      options.kv_cache_tokens > 0
+          ? ceil_div<std::int64_t>(options.kv_cache_tokens, kPageTokens) * policy.groups()
+          : policy.pages_for(options.max_model_len > 0 ? options.max_model_len : model.max_positions);
+  report.kv_cache_bytes = pages * kPageTokens * groups.layers * report.kv_bytes_per_token / report.layers;
 
   const std::int64_t largest = std::ranges::max_element(plan.matrices, {}, &PlannedMatrix::weights)->weights();
   require_memory(survey_bytes(*std::ranges::max_element(plan.matrices, {}, survey_bytes)), "the model's largest matrix",

@@ -41,7 +41,7 @@ def inspect(
     )
     print(
         f"KV cache: {size_text(report.kv_bytes_per_token)} a token, "
-        f"{size_text(report.kv_bytes_per_token * context)} for {context:,} tokens"
+        f"{size_text(report.kv_cache_bytes)} for {context:,} tokens"
     )
 
 

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "backend/backend.h"
 #include "halfweight/engine.h"
 #include "support/tiny_model.h"
 
@@ -89,6 +90,21 @@ TEST_F(InspectTest, PredictsTheMemoryOfTheCpuEngine) {
     EXPECT_EQ(predicted.kv_bytes_per_token, info.kv_bytes_per_token);
     EXPECT_EQ(predicted.dense_bytes, 2 * (predicted.total.weights - (tied ? 256 * 512 : 0)));
   }
+}
+
+TEST_F(InspectTest, CountsOnlyTheEndOfARequestInLayersWithAWindow) {
+  constexpr int kContext = 4096;
+  test::write_tiny_checkpoint(folder.path(), {.family = "gemma2", .max_positions = kContext, .window = 64});
+  EngineOptions options{.device = Device::kCpu, .max_model_len = kContext, .max_num_seqs = 1};
+  options.max_num_batched_tokens = 32;
+  const ModelReport predicted = inspect(folder.path(), options);
+  const EngineInfo info = Engine(folder.path(), options).info();
+  EXPECT_NEAR(predicted.kv_cache_bytes, info.kv_cache_tokens * info.kv_bytes_per_token,
+              kPageTokens * info.kv_bytes_per_token);
+  EXPECT_LT(predicted.kv_cache_bytes, 0.55 * kContext * predicted.kv_bytes_per_token);
+
+  options.kv_cache_tokens = 3200;  // That is less than the context, and yet holds it.
+  EXPECT_EQ(inspect(folder.path(), options).kv_cache_bytes, 3200 * predicted.kv_bytes_per_token);
 }
 
 }  // namespace
