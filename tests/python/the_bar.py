@@ -77,15 +77,25 @@ def _distances(logits, others):
     return (logits - others).std(dim=-1)
 
 
-def _swaps(exact, rounded, last):
-    """The other choices that rounding could explain, as a place and its experts, from the token `last` backwards."""
-    margins = [NEAR_TIE * (a - b).square().mean().sqrt() for a, b in zip(exact.logits, rounded.logits, strict=True)]
-    for token, router in itertools.product(range(last, -1, -1), range(len(margins))):
-        logits, experts = exact.logits[router][token], exact.experts[router, token]
-        for chosen in experts:
-            for rival in (logits > logits[chosen] - margins[router]).nonzero().flatten().tolist():
-                if rival not in experts:
-                    yield (router, token), [rival if expert == chosen else expert for expert in experts]
+def _margins(exact, rounded):
+    """For each router, the gap within which two logits nearly tie."""
+    return [NEAR_TIE * (a - b).square().mean().sqrt() for a, b in zip(exact.logits, rounded.logits, strict=True)]
+
+
+def _trials(model, tokens, forced, routing, margins, places=None):
+    """Yields `forced` with other choices that rounding could explain, the latest first, and the logits of each."""
+    if places is None:
+        places = [(router, token) for token in reversed(range(len(tokens) - 1)) for router in range(len(margins))]
+    for router, token in places:
+        logits, experts = routing.logits[router][token], routing.experts[router, token]
+        for chosen, rival in itertools.product(experts, set(range(len(logits))) - set(experts)):
+            if logits[chosen] - logits[rival] < margins[router]:
+                trial = forced | {(router, token): [rival if expert == chosen else expert for expert in experts]}
+                result, after = forward(model, tokens, trial)
+                yield trial, result
+                # A swap moves the token's later routers, and may help only together with a near tie among those.
+                later = [(other, token) for other in range(router + 1, len(margins))]
+                yield from _trials(model, tokens, trial, after, margins, later)
 
 
 @dataclasses.dataclass
@@ -108,10 +118,10 @@ def _compare_sequence(exact, rounded, tokens, ours):
         # A swap is judged by all positions up to the first miss, and must remove a third of that one's squared error.
         miss, best = misses[0], None
         least = distances[: miss + 1].square().sum() - distances[miss] ** 2 / 3
-        for place, experts in itertools.islice(_swaps(routing, their_routing, miss), MOST_TRIALS - trials):
+        tried = _trials(exact, tokens[: miss + 2], rerouted, routing, _margins(routing, their_routing))
+        for trial, logits in itertools.islice(tried, MOST_TRIALS - trials):
             trials += 1
-            trial = rerouted | {place: experts}
-            after = _distances(ours[: miss + 1], forward(exact, tokens[: miss + 2], trial)[0])
+            after = _distances(ours[: miss + 1], logits)
             if after.square().sum() < least:
                 least, best = after.square().sum(), trial
                 if after[miss] <= BAR * usual[miss]:

@@ -154,5 +154,27 @@ TEST(NearTies, AreFoundFromTheAnswersAlone) {
   }
 }
 
+// Here the second router's tie arises only after the first one's swap, and that swap alone takes the answer further
+// off.
+TEST(NearTies, AreFoundAtTwoRoutersOfOneToken) {
+  const TinySpec spec{.family = "gpt_oss", .head_dim = 64, .window = 24};
+  Plan plan = tiny_plan(spec);
+  use_fp8_cache(plan);
+  const auto tensors = tiny_tensors(spec);
+  const Reference exact(plan, *tensors, Rounding::kNone);
+  const std::vector<Token> tokens = {138, 58, 63, 29, 137, 156, 167, 83, 4, 7, 150, 125};
+  Circumstances taken;
+  Rows actual = exact.log_probabilities(tokens, taken);
+  for (const Block& block : plan.blocks) {
+    const auto route = taken.routes.find({6, block.mlp.router.value_or(Router{}).matrix});
+    std::swap(route->second.order[1], route->second.order[2]);
+    taken.routes.erase(std::next(route), taken.routes.end());
+    actual = exact.log_probabilities(tokens, taken);
+  }
+  std::map<int, std::vector<double>> answers;
+  for (const std::vector<double>& row : actual) answers.emplace(answers.size(), row);
+  EXPECT_EQ(expected_answers(exact, Reference(plan, *tensors, Rounding::kHalf), tokens, {}, answers).exact, actual);
+}
+
 }  // namespace
 }  // namespace halfweight::test

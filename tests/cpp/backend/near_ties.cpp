@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -15,7 +16,7 @@ constexpr double kNearTie = 8;
 // A swap must remove this share of the squared error of the answer that it is tried for.
 constexpr double kLeastGain = 1.0 / 3;
 // A wrong back end is far off everywhere, and this keeps its test from taking long to fail.
-constexpr int kMostTrials = 200;
+constexpr int kMostTrials = 400;
 
 using Place = std::pair<std::size_t, MatrixId>;
 
@@ -105,15 +106,23 @@ Expected expected_answers(const Reference& exact, const Reference& rounded, std:
                    (kLeastGain * std::pow(distance(answer, expected.exact[position]), 2));
     std::optional<Circumstances> best;
     bool suffices = false;
-    for (const Swap& swap : near_ties(exact.plan(), circumstances, position, margin)) {
-      if (++trials > kMostTrials || (best && (suffices || swap.place.first < position))) break;
-      Circumstances trial = with_swap(circumstances, swap);
+    // A swap changes the logits of its token's later routers, and may help only together with a near tie among those.
+    const std::function<void(const Circumstances&, const Swap&)> try_swap = [&](const auto& before, const Swap& swap) {
+      if (suffices || ++trials > kMostTrials) return;
+      Circumstances trial = with_swap(before, swap);
       const Rows rows = exact.log_probabilities(tokens.first(position + 1), trial);
-      const double error = squared_error(answers, rows);
-      if (error >= least) continue;
-      least = error;
-      best = std::move(trial);
-      suffices = distance(answer, rows.back()) <= far_off;
+      if (const double error = squared_error(answers, rows); error < least) {
+        least = error;
+        best = trial;
+        suffices = distance(answer, rows.back()) <= far_off;
+      }
+      for (const Swap& next : near_ties(exact.plan(), trial, swap.place.first, margin)) {
+        if (next.place > swap.place) try_swap(trial, next);
+      }
+    };
+    for (const Swap& swap : near_ties(exact.plan(), circumstances, position, margin)) {
+      if (best && swap.place.first < position) break;
+      try_swap(circumstances, swap);
     }
     if (!best) return false;
     circumstances = *std::move(best);
