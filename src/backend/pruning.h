@@ -41,6 +41,8 @@ class SweepSolver : public Solver {
 
   /// Gives the arrays of a `Grids`, for `round`. They are in host memory, and must outlive the solver.
   virtual void set_grids(std::span<const format::LevelGrid> of_groups, std::span<const std::int32_t> column_groups) = 0;
+  /// Before the first band. The sweep then aims at the weights plus these, which are in host memory.
+  virtual void set_updates(std::span<const float> updates) = 0;
   /// GPTQ's counterpart of `move_to` and `sweep`: rounds the band's weights, and updates all later columns.
   virtual void round(int first, int width) = 0;
 };
@@ -85,6 +87,15 @@ class Hessian : public Tap {
                                                                      std::span<const float> norms) = 0;
 };
 
+/// Sums E^T X in fp32, where X is the input of a matrix and E is what its output lacks, with a row for each token.
+class ErrorSums : public Interface {
+ public:
+  /// E is `wanted` minus `actual`, which lie on the host or the device.
+  virtual void add(const TapInput& input, std::span<const float> wanted, std::span<const float> actual) = 0;
+  /// The sums times H^-1, row-major. `factorized` is of the same workbench, and after `Hessian::factorize`.
+  [[nodiscard]] virtual std::vector<float> times_inverse(const Hessian& factorized) const = 0;
+};
+
 /// Takes the inputs of one expert, and the number of tokens that they come from.
 using ExpertVisitor = std::function<void(int expert, const TapInput& input, int tokens)>;
 
@@ -94,12 +105,15 @@ class Workbench : public Interface {
   /// Room for the residual stream in the device's own memory, or nothing if it is better left in the host's.
   /// Call once.
   [[nodiscard]] virtual std::span<float> allocate_residual(std::int64_t count) = 0;
+  /// Copies values of the residual stream, wherever they lie.
+  virtual void copy_residual(std::span<const float> from, std::span<float> to) const = 0;
   /// How much of the memory that holds Hessians is free.
   [[nodiscard]] virtual std::int64_t free_bytes() const = 0;
 
   /// A tap that sums only the square of each input channel, which is the Hessian's diagonal.
   [[nodiscard]] virtual std::unique_ptr<Tap> make_tap(int columns) = 0;
   [[nodiscard]] virtual std::unique_ptr<Hessian> make_hessian(int columns) = 0;
+  [[nodiscard]] virtual std::unique_ptr<ErrorSums> make_error_sums(int rows, int columns) = 0;
 
   /// Divides what the tap of `matrix` was given among the experts that have any of it. A matrix that holds no experts
   /// counts as expert 0.

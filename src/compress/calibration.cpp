@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/portable.h"
 #include "base/text.h"
@@ -19,6 +20,18 @@ constexpr int kCpuBatchTokens = 1024;
 constexpr int kGpuBatchTokens = 8192;
 constexpr int kBatchWindows = 32;
 
+// A tap that has no sums of its own.
+class CallingTap final : public Tap {
+ public:
+  explicit CallingTap(std::function<void(const TapInput&)> call) : call_(std::move(call)) {}
+
+  void add(const TapInput& input) override { call_(input); }
+  [[nodiscard]] std::vector<double> squares() const override { return {}; }
+
+ private:
+  std::function<void(const TapInput&)> call_;
+};
+
 // Returns the number of tokens in all windows.
 std::int64_t check_windows(const Windows& windows, const Model& model, Device device) {
   std::int64_t tokens = 0;
@@ -35,9 +48,8 @@ std::int64_t check_windows(const Windows& windows, const Model& model, Device de
   return tokens;
 }
 
-void require_host_memory(std::int64_t tokens, const Model& model) {
-  require_memory(tokens * model.plan.hidden_size * std::int64_t{sizeof(float)},
-                 text("a calibration of ", tokens, " tokens"), kRemedy);
+void require_host_memory(std::int64_t tokens, std::int64_t values) {
+  require_memory(values * std::int64_t{sizeof(float)}, text("a calibration of ", tokens, " tokens"), kRemedy);
 }
 
 }  // namespace
@@ -47,25 +59,35 @@ void check_calibration_size(std::int64_t tokens, const Model& model, Device devi
     throw InvalidArgument(
         text("a calibration of ", tokens, " tokens is past the limit of ", kMaxTokens, "; ", kRemedy));
   }
-  if (device == Device::kCpu) require_host_memory(tokens, model);
+  if (device == Device::kCpu) require_host_memory(tokens, tokens * model.plan.hidden_size);
 }
 
-Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress)
+Calibration::Calibration(const Model& model, const Windows& windows, Device device, const Progress& progress,
+                         bool follows_source)
     : device_(device), workbench_(pruning::make_workbench(device)), hidden_size_(model.plan.hidden_size) {
   const std::int64_t tokens = check_windows(windows, model, device);
   plan_batches(windows);
   const std::int64_t values = tokens * hidden_size_;
-  residual_ = workbench_->allocate_residual(values);
-  if (residual_.empty()) {
-    require_host_memory(tokens, model);
-    host_residual_ = Buffer<float>(values, Paging::kHuge);
-    residual_ = std::span(host_residual_.data(), values);
+  const std::int64_t batch_values = options_.max_tokens * hidden_size_;
+  const std::int64_t held = follows_source ? (2 * values) + batch_values : values;
+  std::span<float> memory = workbench_->allocate_residual(held);
+  if (memory.empty()) {
+    require_host_memory(tokens, held);
+    host_residual_ = Buffer<float>(held, Paging::kHuge);
+    memory = std::span(host_residual_.data(), held);
   }
+  residual_ = memory.first(values);
 
   std::int64_t done = 0;
-  run(embedding_plan(model.plan), *model.tensors, {}, [&] {
-    if (progress) progress("Embedding calibration text", ++done, batches());
-  });
+  const Tick tick = [&] {
+    if (progress) progress("Embedding calibration text", ++done, batches() * (follows_source ? 2 : 1));
+  };
+  const Plan embedding = embedding_plan(model.plan);
+  run(embedding, *model.tensors, residual_, {}, tick);
+  if (!follows_source) return;
+  source_residual_ = memory.subspan(values, values);
+  block_output_ = memory.last(batch_values);
+  run(embedding, *model.tensors, source_residual_, {}, tick);
 }
 
 // Every batch reuses the KV cache's pages from the first on. A window that is longer than a batch fills whole batches,
@@ -101,23 +123,51 @@ void Calibration::plan_batches(const Windows& windows) {
 
 void Calibration::observe(const Plan& block, const TensorSource& tensors, std::span<Tap* const> taps,
                           const Tick& tick) {
-  run(block, tensors, taps, tick);
+  run(block, tensors, residual_, taps, tick);
 }
 
 void Calibration::advance(const Plan& block, const TensorSource& tensors, const Tick& tick) {
-  run(block, tensors, {}, tick);
+  run(block, tensors, residual_, {}, tick);
 }
 
-void Calibration::run(Plan part, const TensorSource& tensors, std::span<Tap* const> taps, const Tick& tick) {
+void Calibration::advance_source(const Plan& block, const TensorSource& tensors, const Tick& tick) {
+  if (!source_residual_.empty()) run(block, tensors, source_residual_, {}, tick);
+}
+
+// A run gives either the block's output or its taps' inputs, so each batch runs twice.
+void Calibration::observe_drift(const Plan& block, const TensorSource& tensors, MatrixId id, const DriftVisitor& visit,
+                                const Tick& tick) {
+  const auto observe_batch = [&](CalibrationRunner& runner, const Step& batch, std::size_t first) {
+    const std::span<float> input = residual_.subspan(first, values_of(batch));
+    const std::span<float> output = block_output_.first(input.size());
+    workbench_->copy_residual(input, output);
+    runner.run(batch, output, {});
+
+    CallingTap ignoring([](const TapInput&) {});
+    CallingTap visiting([&](const TapInput& x) { visit(x, source_residual_.subspan(first, input.size()), output); });
+    std::vector<Tap*> taps(block.matrices.size(), &ignoring);
+    taps[id] = &visiting;
+    runner.run(batch, input, taps);
+  };
+  for_each_batch(block, tensors, observe_batch, tick);
+}
+
+void Calibration::for_each_batch(Plan part, const TensorSource& tensors, const Body& body, const Tick& tick) {
   assign_storage(part, Format::kDense);  // Long batches are bound by arithmetic, not by the weights' size.
   const auto runner = make_calibration_runner(device_, part, tensors, options_, static_cast<int>(pages_.size()));
-  std::span<float> rest = residual_;
-  for (const Step& step : batches_) {
-    const std::span<float> rows = rest.first(step.tokens.size() * hidden_size_);
-    rest = rest.subspan(rows.size());
-    runner->run(step, rows, taps);
+  for (std::size_t first = 0; const Step& batch : batches_) {
+    body(*runner, batch, first);
+    first += values_of(batch);
     tick();
   }
+}
+
+void Calibration::run(const Plan& part, const TensorSource& tensors, std::span<float> residual,
+                      std::span<Tap* const> taps, const Tick& tick) {
+  const auto run_batch = [&](CalibrationRunner& runner, const Step& batch, std::size_t first) {
+    runner.run(batch, residual.subspan(first, values_of(batch)), taps);
+  };
+  for_each_batch(part, tensors, run_batch, tick);
 }
 
 }  // namespace halfweight

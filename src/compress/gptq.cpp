@@ -21,14 +21,6 @@ constexpr double kMostMedians = 8;
 // The sums of those massive channels have rounding errors that are larger than the damping, and this covers them.
 constexpr double kDampingOfEntry = 1e-4;
 
-// `order` sorts `squares` from the largest down.
-Damping damping_for(std::span<const double> squares, std::span<const std::int32_t> order) {
-  const auto active = std::ranges::count_if(squares, [](double sum) { return sum > 0; });
-  const double mean = std::reduce(squares.begin(), squares.end()) / static_cast<double>(squares.size());
-  const double share = active == 0 ? 1 : std::min(1.0, kMostMedians * squares[order[active / 2]] / mean);
-  return {.of_mean = kDampingOfMean * share, .of_entry = kDampingOfEntry};
-}
-
 // For each of the model's columns, what a squared error in it costs once the later columns have compensated for it.
 std::vector<float> error_costs(const Factorized& factorized) {
   const std::vector<double> pivots = factorized.hessian->diagonal();
@@ -43,11 +35,22 @@ std::vector<float> error_costs(const Factorized& factorized) {
   return costs;
 }
 
-// Rounds `weights`, whose columns are in activation order, to their grids.
-void round_bands(pruning::Hessian& hessian, std::span<float> weights, std::span<const LevelGrid> grids,
-                 std::span<const std::int32_t> column_groups, const std::function<void()>& tick) {
+// Adds a row's correction to those of its weights that are not zero, and then puts it into activation order.
+void apply_correction(std::span<float> correction, std::span<const std::int32_t> order, std::span<float> weights) {
+  const std::vector<float> natural(correction.begin(), correction.end());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] != 0) weights[i] += natural[i];
+    correction[i] = natural[order[i]];
+  }
+}
+
+// Rounds `weights` to their grids. Their columns are in activation order, and so are those of `correction`.
+void round_bands(pruning::Hessian& hessian, std::span<float> weights, std::span<const float> correction,
+                 std::span<const LevelGrid> grids, std::span<const std::int32_t> column_groups,
+                 const std::function<void()>& tick) {
   const auto solver = hessian.make_sweep_solver(weights);
   solver->set_grids(grids, column_groups);
+  if (!correction.empty()) solver->set_updates(correction);
   const auto columns = static_cast<int>(column_groups.size());
   for (int first = 0; first < columns; first += pruning::kBandColumns) {
     solver->round(first, std::min(pruning::kBandColumns, columns - first));
@@ -58,19 +61,28 @@ void round_bands(pruning::Hessian& hessian, std::span<float> weights, std::span<
 
 }  // namespace
 
+Damping damping_of_usual_entry(std::vector<double> squares, double share) {
+  const double mean = std::reduce(squares.begin(), squares.end()) / static_cast<double>(squares.size());
+  std::erase(squares, 0.0);
+  std::ranges::sort(squares, std::greater{});
+  const double usual = squares.empty() ? 1 : std::min(1.0, kMostMedians * squares[squares.size() / 2] / mean);
+  return {.of_mean = share * usual, .of_entry = kDampingOfEntry};
+}
+
 Factorized factorize_for_gptq(pruning::Hessian& hessian) {
   const std::vector<double> squares = hessian.squares();
   std::vector<std::int32_t> order(squares.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::int32_t column) { return std::pair(-squares[column], column); });
   hessian.reorder(order);
-  Factorized factorized = damp_and_factorize(hessian, damping_for(squares, order));
+  Factorized factorized = damp_and_factorize(hessian, damping_of_usual_entry(squares, kDampingOfMean));
   factorized.column_order = std::move(order);
   return factorized;
 }
 
 std::int64_t quantize_by_gptq(StoredMatrix& matrix, const Factorized& factorized,
-                              const format::Quantization& quantization, const std::function<void()>& tick) {
+                              const format::Quantization& quantization, const std::function<void()>& tick,
+                              std::span<float> correction) {
   const std::vector<std::int32_t>& order = factorized.column_order;
   const auto columns = static_cast<int>(matrix.columns());
   const int group_columns = quantization.group_columns(columns);
@@ -92,15 +104,17 @@ std::int64_t quantize_by_gptq(StoredMatrix& matrix, const Factorized& factorized
         body(index, row, std::vector(row.begin(), row.end()));
       });
     };
-    for_each_row([&](std::int64_t index, std::span<float> row, std::span<const float> source) {
+    for_each_row([&](std::int64_t index, std::span<float> row, std::vector<float> target) {
+      for (int i = 0; i < columns; ++i) row[i] = target[order[i]];
+      if (!correction.empty()) apply_correction(correction.subspan(index * columns, columns), order, target);
       for (std::int64_t group = 0; group < groups; ++group) {
         const std::int64_t first = group * group_columns;
-        grids[(index * groups) + group] = search_grid(quantization.type, source.subspan(first, group_columns),
-                                                      std::span(costs).subspan(first, group_columns), scale_type);
+        grids[(index * groups) + group] =
+            search_grid(quantization.type, std::span(target).subspan(first, group_columns),
+                        std::span(costs).subspan(first, group_columns), scale_type);
       }
-      for (int i = 0; i < columns; ++i) row[i] = source[order[i]];
     });
-    round_bands(*factorized.hessian, weights, grids, column_groups, tick);
+    round_bands(*factorized.hessian, weights, correction, grids, column_groups, tick);
     for_each_row([&](std::int64_t index, std::span<float> row, std::span<const float> rounded) {
       for (int i = 0; i < columns; ++i) {
         row[order[i]] = rounded[i];

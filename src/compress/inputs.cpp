@@ -48,6 +48,17 @@ double flat_prior(std::vector<double> squares, std::int64_t tokens) {
   return *median * kFlatPriorTokens / static_cast<double>(tokens);
 }
 
+void require_finite_sums(const Tap& tap, BlockWeights& weights, MatrixId id, int expert) {
+  const auto is_finite = [](double sum) { return sum <= std::numeric_limits<float>::max(); };
+  if (std::ranges::all_of(tap.squares(), is_finite)) return;
+  const Plan& plan = weights.plan();
+  const std::span<StoredMatrix> readers = weights.matrices(id, expert);
+  throw Error(
+      text("the input of ", shown(readers.empty() ? plan.matrices[id].parts[0].weight : readers[0].info.name),
+           " overflowed during calibration; ",
+           plan.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
+}
+
 // The tap of one of a plan's matrices. It passes each expert's inputs on to that expert's sums, if it has any now.
 template <typename Kind>
 class Splitter final : public Tap {
@@ -99,7 +110,7 @@ class Passes {
     const int experts = mlp_.router ? mlp_.router->experts : 0;
     std::vector<MatrixId> others;
     for (MatrixId id = 0; id < plan_.matrices.size(); ++id) {
-      if (!plan_.matrices[id].holds_experts()) others.push_back(id);
+      if (!plan_.matrices[id].holds_experts() && id != job_.postponed) others.push_back(id);
     }
     for (const MatrixId id : others) start(id, 0);
     int end = std::min(schedule.per_pass, experts);
@@ -140,13 +151,8 @@ class Passes {
 
   typename Splitter<Kind>::Sums finish(MatrixId id, int expert) {
     auto sums = splitters_[id]->finish(expert);
-    const auto is_finite = [](double sum) { return sum <= std::numeric_limits<float>::max(); };
-    if (std::ranges::all_of(sums.tap->squares(), is_finite)) return sums;
-    const std::span<StoredMatrix> readers = job_.weights->matrices(id, expert);
-    throw Error(
-        text("the input of ", shown(readers.empty() ? plan_.matrices[id].parts[0].weight : readers[0].info.name),
-             " overflowed during calibration; ",
-             plan_.dtype == DType::kFloat16 ? "use --dtype bfloat16" : "check the checkpoint's weights and config"));
+    require_finite_sums(*sums.tap, *job_.weights, id, expert);
+    return sums;
   }
 
   // Changes these experts, each on a thread of its own, and appends their numbers of tokens to `tokens`. `layer` holds
@@ -218,6 +224,22 @@ std::vector<std::int64_t> change_by_hessians(const BlockJob& job,
     change(hessian, readers);
   };
   return Passes<Hessian>(job, &Workbench::make_hessian, with_prior).run(schedule_for_hessians(job));
+}
+
+void change_by_drift(const BlockJob& job,
+                     const std::function<void(Hessian&, const pruning::ErrorSums&, StoredMatrix&)>& change) {
+  if (!job.postponed) return;
+  const MatrixId id = *job.postponed;
+  const PlannedMatrix& matrix = job.weights->plan().matrices[id];
+  const auto hessian = job.calibration->workbench().make_hessian(matrix.columns);
+  const auto drift = job.calibration->workbench().make_error_sums(matrix.rows(), matrix.columns);
+  const auto add = [&](const TapInput& input, std::span<const float> source, std::span<const float> own) {
+    hessian->add(input);
+    drift->add(input, source, own);
+  };
+  job.calibration->observe_drift(job.weights->plan(), *job.weights, id, add, job.poll);
+  require_finite_sums(*hessian, *job.weights, id, 0);
+  change(*hessian, *drift, job.weights->matrices(id, 0).front());
 }
 
 }  // namespace halfweight

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -33,6 +34,8 @@ struct BlockJob {
   Tick step;
   /// Called now and then during other long work, from any thread. Both may throw to cancel.
   Tick poll;
+  /// A matrix that `change_by_hessians` leaves for `change_by_drift`.
+  std::optional<MatrixId> postponed;
 };
 
 /// Both call `change` for each input of the block's compressible matrices, with its statistics and the matrices that
@@ -43,5 +46,10 @@ std::vector<std::int64_t> change_by_squares(
     const BlockJob& job, const std::function<void(std::span<const double>, std::span<StoredMatrix>)>& change);
 std::vector<std::int64_t> change_by_hessians(
     const BlockJob& job, const std::function<void(pruning::Hessian&, std::span<StoredMatrix>)>& change);
+
+/// Calls `change` for the postponed matrix, with its input in the block as that is now, and with what the block's
+/// output lacks of the unchanged model's.
+void change_by_drift(const BlockJob& job,
+                     const std::function<void(pruning::Hessian&, const pruning::ErrorSums&, StoredMatrix&)>& change);
 
 }  // namespace halfweight

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compress/admm.h"
+#include "compress/drift.h"
 #include "compress/gptq.h"
 #include "compress/masks.h"
 #include "compress/sparsegpt.h"
@@ -70,7 +71,22 @@ Method pruning_method(PruneMethod method, Sparsity sparsity) {
 }
 
 Method gptq_method(const format::Quantization& quantization) {
-  return with_hessians(factorize_for_gptq, quantize_by_gptq, quantization);
+  const auto plain = [](StoredMatrix& matrix, const Factorized& factorized, const format::Quantization& goal,
+                        const Tick& tick) { return quantize_by_gptq(matrix, factorized, goal, tick); };
+  return [=, others = with_hessians(factorize_for_gptq, plain, quantization)](BlockJob job) {
+    Calibration& calibration = *job.calibration;
+    const Plan& plan = job.weights->plan();
+    calibration.advance_source(plan, *job.weights, job.poll);
+    job.postponed = drift_corrector(plan.blocks.front());
+    BlockResult result = others(job);
+    change_by_drift(job, [&](pruning::Hessian& hessian, const pruning::ErrorSums& drift, StoredMatrix& matrix) {
+      std::vector<float> correction = drift_correction(calibration.workbench(), hessian, drift, calibration.tokens());
+      const Factorized factorized = factorize_for_gptq(hessian);
+      if (factorized.overdamped) ++result.overdamped;
+      result.zeros += quantize_by_gptq(matrix, factorized, quantization, job.poll, correction);
+    });
+    return result;
+  };
 }
 
 }  // namespace halfweight

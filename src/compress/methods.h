@@ -22,6 +22,7 @@ struct BlockResult {
 using Method = std::function<BlockResult(const BlockJob& job)>;
 
 Method pruning_method(PruneMethod method, Sparsity sparsity);
+/// Its calibration must follow the source, if any block has a `drift_corrector`.
 Method gptq_method(const format::Quantization& quantization);
 
 }  // namespace halfweight

@@ -143,7 +143,7 @@ CompressionReport run_pipeline(const Pipeline& pipeline, const CheckpointModel& 
     const Windows windows = options.windows.empty()
                                 ? write_calibration(checkpoint.folder(), model, report.device, options, progress)
                                 : options.windows;
-    calibration.emplace(model, windows, report.device, progress);
+    calibration.emplace(model, windows, report.device, progress, pipeline.follows_source);
     report.calibration_windows = calibration->windows();
     report.calibration_tokens = calibration->tokens();
     for (const std::string& notice : model.notices) report.notices.push_back("in calibration, " + notice);

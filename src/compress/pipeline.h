@@ -17,6 +17,8 @@ struct Pipeline {
   std::string_view stage;
   Method method;
   bool needs_calibration = true;
+  /// As for a `Calibration`.
+  bool follows_source = false;
   /// These two are as for a `CheckpointWriter`.
   std::filesystem::path tokenizer;
   Packing packing;

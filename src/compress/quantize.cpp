@@ -9,6 +9,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "compress/drift.h"
 #include "compress/pipeline.h"
 #include "compress/quantized_writer.h"
 
@@ -68,8 +69,10 @@ QuantizeReport quantize(const std::filesystem::path& model, const std::filesyste
       tensors.write(matrix.place, matrix.quantized, writer);
     });
   };
+  const auto corrects_drift = [](const Block& block) { return drift_corrector(block).has_value(); };
   const Pipeline pipeline{.stage = "Quantizing blocks",
                           .method = gptq_method(tensors.quantization()),
+                          .follows_source = std::ranges::any_of(source.model.plan.blocks, corrects_drift),
                           .tokenizer = options.tokenizer,
                           .packing = tensors.packing(),
                           .moves = tensors.moves(),

@@ -37,7 +37,8 @@ Factorized damp_and_factorize(pruning::Hessian& hessian, Damping damping) {
   // Scaling the Hessian changes no result, and a mean diagonal of 1 keeps all that follows within fp32's range.
   const double mean = std::reduce(squares.begin(), squares.end()) / static_cast<double>(squares.size());
   const double scale = 1 / std::max<double>(mean, std::numeric_limits<float>::min());
-  Factorized result{.hessian = &hessian, .diagonal = std::vector<float>(squares.size())};
+  Factorized result{
+      .hessian = &hessian, .diagonal = std::vector<float>(squares.size()), .scale = static_cast<float>(scale)};
   const auto attempt = [&](double of_mean, double coupling) {
     std::ranges::transform(squares, result.diagonal.begin(), [&](double sum) {
       const double entry = sum > 0 ? (sum * scale * (1 + damping.of_entry)) + of_mean : 0;

@@ -25,6 +25,8 @@ struct Factorized {
   pruning::Hessian* hessian = nullptr;
   /// The diagonal of the Hessian as it was factorized: scaled to a mean of 1, and then damped.
   std::vector<float> diagonal;
+  /// What the Hessian was multiplied by.
+  float scale = 1;
   /// Whether it needed more damping than was asked for.
   bool overdamped = false;
   /// If not empty, the Hessian was reordered: its column i is the matrices' column `column_order[i]`.

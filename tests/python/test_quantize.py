@@ -6,6 +6,7 @@ import string
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
 
 import the_bar
@@ -56,14 +57,33 @@ def rounding_of(stored, name):
     return round_to_int4
 
 
-def gptq(weight, inputs, rounding):
-    """Frantar et al., arXiv 2210.17323, in float64, in activation order and with our damping. Zeros stay zero."""
+def damped_hessian(inputs, share):
     hessian = inputs.double().T @ inputs.double()
-    order = hessian.diag().argsort(descending=True, stable=True)
     diagonal = hessian.diag()
-    hessian += torch.diag(0.1 * min(diagonal.mean(), 8 * diagonal.median()) + 1e-4 * diagonal)
+    return hessian + torch.diag(share * min(diagonal.mean(), 8 * diagonal.median()) + 1e-4 * diagonal)
+
+
+@torch.no_grad()
+def drift_correction(source, windows, quantized, name):
+    """A down matrix's inputs once all before it is quantized, and the ridge regression of its block's drift on them."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    block, seen = model.get_submodule(name.removesuffix(".mlp.down_proj.weight")), []
+    block.mlp.down_proj.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].flatten(0, 1).double()))
+    block.register_forward_hook(lambda _, _arguments, output: seen.append(output.flatten(0, 1).double()))
+    model(torch.tensor(windows))
+    model.load_state_dict({key: value for key, value in quantized.items() if key != name}, strict=False)
+    model(torch.tensor(windows))
+    _, wanted, inputs, actual = seen
+    hessian = damped_hessian(inputs, 0.05 + 2 * inputs.shape[1] / len(inputs))
+    return inputs.float(), torch.linalg.solve(hessian, inputs.T @ (wanted - actual)).T.float()
+
+
+def gptq(weight, inputs, rounding, correction):
+    """Frantar et al., arXiv 2210.17323, in float64, in activation order and with our damping. Zeros stay zero."""
+    hessian = damped_hessian(inputs, 0.1)
+    order = hessian.diag().argsort(descending=True, stable=True)
     factor = torch.linalg.cholesky(torch.linalg.inv(hessian[order][:, order]), upper=True)
-    columns = weight.double().T[order]
+    columns = (weight + correction).double().T[order]
     for i, column in enumerate(order):
         rounded = rounding(columns[i, :, None], column[None])[:, 0] * (weight[:, column] != 0)
         columns[i:].addr_(factor[i, i:], (columns[i] - rounded) / factor[i, i], alpha=-1)
@@ -75,7 +95,8 @@ def gptq(weight, inputs, rounding):
     [
         ("int4", {}),
         ("int4", {"family": "qwen2", "dtype": torch.float16, "intermediate_size": 288, "sparsity": 0.5}),
-        ("fp8", {"intermediate_size": 277}),
+        # FP8 drifts so little that the roundings of bfloat16 would show in the correction.
+        ("fp8", {"intermediate_size": 277, "dtype": torch.float16}),
     ],
 )
 def test_it_follows_gptq_and_beats_rounding(tmp_path, quantize, device, values, settings):
@@ -84,10 +105,13 @@ def test_it_follows_gptq_and_beats_rounding(tmp_path, quantize, device, values, 
     stored, ours = read_tensors(output), dequantized(output)
     windows = file_windows(tmp_path / "text", Tokenizer(source), SAMPLES, WINDOW)
     gains, zeros = [], 0
-    for name, weight, inputs in calibrated_layers(source, windows, ours):
+    for name, weight, unchanged_inputs in calibrated_layers(source, windows, ours):
+        is_down = name.endswith("down_proj.weight")
+        inputs, correction = drift_correction(source, windows, ours, name) if is_down else (unchanged_inputs, 0)
         rounding = rounding_of(stored, name)
-        results = ours[name], gptq(weight, inputs, rounding), rounding(weight.double(), torch.arange(weight.shape[1]))
-        error, papers, nearest = ((inputs @ (weight - each.float()).T).square().sum() for each in results)
+        plain = rounding(weight.double(), torch.arange(weight.shape[1]))
+        results = ours[name], gptq(weight, inputs, rounding, correction), plain
+        error, papers, nearest = ((inputs @ (weight + correction - each.float()).T).square().sum() for each in results)
         assert error / papers == pytest.approx(1, abs=0.04), name
         assert not ours[name][weight == 0].any(), name
         gains.append(error / nearest)

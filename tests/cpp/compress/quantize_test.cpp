@@ -2,6 +2,9 @@
 
 #include <random>
 
+#include "backend/devices.h"
+#include "compress/calibration.h"
+#include "compress/drift.h"
 #include "compress/grid_search.h"
 #include "compress/quantized_writer.h"
 #include "support/errors.h"
@@ -79,6 +82,42 @@ TEST(ChooseQuantizationTest, GroupsAreTheLargestThatDivideEveryWidth) {
   EXPECT_THAT(error_of([&] { group_size(0, {128, 344}); }), HasSubstr("344 columns"));
   EXPECT_THAT(error_of([&] { choose_quantization(Values::kFp8, 64, {}); }), HasSubstr("leave it out"));
   EXPECT_THAT(error_of([&] { choose_quantization(Values::kExact, 0, {}); }), HasSubstr("int4 and fp8"));
+}
+
+// The only cause of the drift is a change in the down matrix itself, so the correction must undo that change.
+TEST(DriftTest, TheCorrectionUndoesAKnownError) {
+  const test::TinySpec spec{.hidden_size = 72, .layers = 1, .ffn_size = 40};
+  const Model source = test::tiny_model(spec);
+  const Plan block = block_plans(source.plan).front();
+  const MatrixId down = block.blocks.front().mlp.down;
+  const auto changed = test::tiny_tensors(spec);
+  std::vector<float>& weights = changed->values(block.matrices[down].parts.front().weight);
+  const std::vector<float> before = weights;
+  for (std::size_t i = 0; i < weights.size(); i += 7) weights[i] = 0.5F;
+
+  Windows windows(40, std::vector<Token>(50));
+  for (std::minstd_rand random(1); std::vector<Token>& window : windows) {
+    std::ranges::generate(window, [&] { return random() % spec.vocab_size; });
+  }
+  Calibration calibration(source, windows, resolve_device(Device::kAuto), {}, /*follows_source=*/true);
+  calibration.advance_source(block, *source.tensors, [] {});
+  const auto hessian = calibration.workbench().make_hessian(spec.ffn_size);
+  const auto drift = calibration.workbench().make_error_sums(spec.hidden_size, spec.ffn_size);
+  const auto add = [&](const TapInput& input, std::span<const float> wanted, std::span<const float> actual) {
+    hessian->add(input);
+    drift->add(input, wanted, actual);
+  };
+  calibration.observe_drift(block, *changed, down, add, [] {});
+
+  const std::vector<float> correction = drift_correction(calibration.workbench(), *hessian, *drift, 2000);
+  ASSERT_EQ(correction.size(), weights.size());
+  double error = 0;
+  double left = 0;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    error += std::pow(weights[i] - before[i], 2);
+    left += std::pow(weights[i] + correction[i] - before[i], 2);
+  }
+  EXPECT_LT(left, 0.05 * error);  // The ridge leaves about a tenth of each weight's error.
 }
 
 class QuantizeTest : public testing::Test {

@@ -67,6 +67,8 @@ class SweepSolver final : public pruning::SweepSolver {
     grids_ = {of_groups.data(), column_groups.data(), std::ssize(of_groups) / band_.rows};
   }
 
+  void set_updates(std::span<const float> updates) override { std::ranges::copy(updates, band_.updates); }
+
   void round(int first, int width) override {
     band_.first = first;
     band_.width = width;

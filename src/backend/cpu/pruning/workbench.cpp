@@ -129,18 +129,62 @@ class Hessian final : public pruning::Hessian {
     return cpu::make_admm_solver(weights, norms, inverse_->view());
   }
 
+  /// After `factorize`. Read by columns, the upper factor is a lower one, F, and H^-1 is F F^T.
+  [[nodiscard]] DenseView lower_factor() const { return {values_.data(), size_, size_, size_}; }
+
  private:
   std::int64_t size_;
   Buffer<float> values_;
   std::optional<Matrix> inverse_;
 };
 
+/// It holds the negated sums, column-major.
+class ErrorSums final : public pruning::ErrorSums {
+ public:
+  ErrorSums(int rows, int columns) : rows_(rows), columns_(columns), negated_(checked_buffer(rows_ * columns_)) {}
+
+  void add(const TapInput& input, std::span<const float> wanted, std::span<const float> actual) override {
+    std::vector<float> excess(wanted.size());
+    std::ranges::transform(actual, wanted, excess.begin(), std::minus{});
+    run_tasks(ceil_div(columns_, kDepth), [&](std::int64_t block) {
+      const DenseView x = block_of(input, block, columns_);
+      add_outer_product({excess.data(), rows_, x.columns, rows_}, x, negated_.data() + (block * kDepth * rows_), rows_);
+    });
+  }
+
+  [[nodiscard]] std::vector<float> times_inverse(const pruning::Hessian& factorized) const override {
+    constexpr std::int64_t kRowsPerTask = 64;
+    const DenseView factor = dynamic_cast<const Hessian&>(factorized).lower_factor();
+    pruning::require_solver_memory(rows_ * columns_);
+    std::vector<float> result(rows_ * columns_);
+    run_tasks(ceil_div(rows_, kRowsPerTask), [&](std::int64_t task) {
+      const std::int64_t first = task * kRowsPerTask;
+      const std::int64_t rows = std::min(kRowsPerTask, rows_ - first);
+      std::vector<float> times_factor(rows * columns_);
+      subtract_product({negated_.data() + first, rows, columns_, rows_}, factor, times_factor.data(), rows);
+      add_outer_product(factor, {times_factor.data(), rows, columns_, rows}, &result[first * columns_], columns_);
+    });
+    return result;
+  }
+
+ private:
+  std::int64_t rows_;
+  std::int64_t columns_;
+  Buffer<float> negated_;
+};
+
 class Workbench final : public pruning::Workbench {
  public:
   std::span<float> allocate_residual(std::int64_t /*count*/) override { return {}; }
+  void copy_residual(std::span<const float> from, std::span<float> to) const override {
+    std::ranges::copy(from, to.begin());
+  }
   [[nodiscard]] std::int64_t free_bytes() const override { return free_memory(); }
   std::unique_ptr<Tap> make_tap(int columns) override { return std::make_unique<Squares>(columns); }
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override { return std::make_unique<Hessian>(columns); }
+  std::unique_ptr<pruning::ErrorSums> make_error_sums(int rows, int columns) override {
+    return std::make_unique<ErrorSums>(rows, columns);
+  }
 
   void split(const PlannedMatrix& /*matrix*/, const TapInput& input,
              const pruning::ExpertVisitor& visit) const override {

@@ -47,6 +47,14 @@ __global__ void __launch_bounds__(kWarpSize* kTokenLanes) squares(const GpuTapIn
   sums[column + warp] += total;
 }
 
+/// A block for each token.
+__global__ void widen_input(const GpuTapInput input, int columns, float* to) {
+  const std::int64_t token = blockIdx.x;
+  for (auto column = static_cast<int>(threadIdx.x); column < columns; column += kThreads) {
+    to[(token * columns) + column] = widen_half(input.values[(token * pitch_of(columns)) + column], input.dtype);
+  }
+}
+
 __global__ void add_scaled(const float* from, std::int64_t count, float scale, float* to) {
   const std::int64_t i = (std::int64_t{blockIdx.x} * kThreads) + threadIdx.x;
   if (i < count) to[i] += scale * from[i];
@@ -114,6 +122,11 @@ void check_launch() { check(cudaGetLastError(), "pruning"); }
 void launch_squares(const GpuTapInput& input, int columns, double* sums) {
   squares<<<ceil_div(columns, 2 * kWarpSize), dim3(kWarpSize, kTokenLanes), 0,
             static_cast<cudaStream_t>(input.stream)>>>(input, columns, sums);
+  check_launch();
+}
+
+void launch_widen(const GpuTapInput& input, int columns, float* to) {
+  widen_input<<<blocks_for(input.tokens), kThreads, 0, static_cast<cudaStream_t>(input.stream)>>>(input, columns, to);
   check_launch();
 }
 

@@ -14,6 +14,9 @@ namespace halfweight::gpu {
 /// Adds each channel's sum of squares to `sums`, on the input's stream.
 void launch_squares(const GpuTapInput& input, int columns, double* sums);
 
+/// Writes the input's values as floats, without padding, on the input's stream.
+void launch_widen(const GpuTapInput& input, int columns, float* to);
+
 /// to[i] += scale * from[i].
 void launch_add(const float* from, std::int64_t count, float scale, float* to, cudaStream_t stream);
 

@@ -85,6 +85,12 @@ class SweepSolver final : public pruning::SweepSolver {
     column_groups_ = upload(std::vector(column_groups.begin(), column_groups.end()), arrays_.stream());
   }
 
+  void set_updates(std::span<const float> updates) override {
+    const DeviceScope scope(arrays_.context());
+    copy(band_.updates, updates.data(), updates.size(), arrays_.stream());
+    synchronize(arrays_.stream());
+  }
+
   void round(int first, int width) override {
     const DeviceScope scope(arrays_.context());
     band_.first = first;

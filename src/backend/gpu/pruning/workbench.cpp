@@ -142,6 +142,9 @@ class Hessian final : public pruning::Hessian {
     return gpu::make_admm_solver(weights, norms, values_.data(), algebra(), stream());
   }
 
+  /// After `factorize`. Read by columns, the upper factor is a lower one, F, and H^-1 is F F^T.
+  [[nodiscard]] const float* lower_factor() const { return values_.data(); }
+
  private:
   [[nodiscard]] Stream stream() const { return queues_.own().stream.get(); }
   [[nodiscard]] const Algebra& algebra() const { return queues_.own().algebra; }
@@ -155,6 +158,62 @@ class Hessian final : public pruning::Hessian {
   ThreadQueues& queues_;
 };
 
+/// Its sums are row-major and BLAS's matrices are column-major, so each GEMM here is the transposed one.
+class ErrorSums final : public pruning::ErrorSums {
+ public:
+  ErrorSums(int rows, int columns, const ThreadQueues::Queue& queue)
+      : rows_(rows), columns_(columns), sums_(rows_ * columns_), algebra_(queue.algebra), stream_(queue.stream.get()) {}
+
+  void add(const TapInput& tapped, std::span<const float> wanted, std::span<const float> actual) override {
+    const DeviceScope scope(*stream_.context);
+    const auto& input = std::get<GpuTapInput>(tapped);
+    const DeviceBuffer<float> x(input.tokens * columns_);
+    launch_widen(input, static_cast<int>(columns_), x.data());
+    synchronize(static_cast<cudaStream_t>(input.stream));
+
+    const DeviceBuffer<float> errors(wanted.size());
+    const DeviceBuffer<float> subtracted(actual.size());
+    copy(errors.data(), wanted.data(), wanted.size(), stream_);
+    copy(subtracted.data(), actual.data(), actual.size(), stream_);
+    launch_add(subtracted.data(), std::ssize(actual), -1, errors.data(), stream_);
+    algebra_.multiply({.m = columns_,
+                       .n = rows_,
+                       .k = input.tokens,
+                       .a = {.values = x.data(), .pitch = columns_},
+                       .b = {.values = errors.data(), .pitch = rows_, .transposed = true},
+                       .out = sums_.data(),
+                       .out_pitch = columns_,
+                       .allow_tf32 = true});
+    synchronize(stream_);
+  }
+
+  [[nodiscard]] std::vector<float> times_inverse(const pruning::Hessian& factorized) const override {
+    const DeviceScope scope(*stream_.context);
+    const float* factor = dynamic_cast<const Hessian&>(factorized).lower_factor();
+    const auto multiply = [&](bool transposed, const DeviceBuffer<float>& by, const DeviceBuffer<float>& out) {
+      algebra_.multiply({.m = columns_,
+                         .n = rows_,
+                         .k = columns_,
+                         .a = {.values = factor, .pitch = columns_, .transposed = transposed},
+                         .b = {.values = by.data(), .pitch = columns_},
+                         .out = out.data(),
+                         .out_pitch = columns_});
+    };
+    const DeviceBuffer<float> times_factor(sums_.size());
+    const DeviceBuffer<float> result(sums_.size());
+    multiply(true, sums_, times_factor);
+    multiply(false, times_factor, result);
+    return download(result.data(), result.size(), stream_);
+  }
+
+ private:
+  std::int64_t rows_;
+  std::int64_t columns_;
+  DeviceBuffer<float> sums_;
+  const Algebra& algebra_;
+  Stream stream_;
+};
+
 class Workbench final : public pruning::Workbench {
  public:
   explicit Workbench(Context& context) : context_(context) {}
@@ -164,6 +223,12 @@ class Workbench final : public pruning::Workbench {
     if (count * std::int64_t{sizeof(float)} > context_.free_bytes() / kResidualShare) return {};
     residual_ = DeviceBuffer<float>(count);
     return {residual_.data(), residual_.size()};
+  }
+
+  void copy_residual(std::span<const float> from, std::span<float> to) const override {
+    const DeviceScope scope(context_);
+    copy(to.data(), from.data(), from.size(), stream_.get());
+    synchronize(stream_.get());
   }
 
   [[nodiscard]] std::int64_t free_bytes() const override { return context_.free_bytes(); }
@@ -176,6 +241,11 @@ class Workbench final : public pruning::Workbench {
   std::unique_ptr<pruning::Hessian> make_hessian(int columns) override {
     const DeviceScope scope(context_);
     return std::make_unique<Hessian>(columns, queues_);
+  }
+
+  std::unique_ptr<pruning::ErrorSums> make_error_sums(int rows, int columns) override {
+    const DeviceScope scope(context_);
+    return std::make_unique<ErrorSums>(rows, columns, queues_.own());
   }
 
   void split(const PlannedMatrix& matrix, const TapInput& input, const pruning::ExpertVisitor& visit) const override {
