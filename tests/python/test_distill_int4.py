@@ -149,7 +149,7 @@ def test_a_run_resumes_with_the_model_that_it_had(source, tmp_path, command, mon
     step, stepped_from = trainer.Trainer.step, []
 
     def step_until_half(self):
-        stepped_from.append({n: w.clone() for n, w in matrices(self.models.student.state_dict()).items()})
+        stepped_from.append({n: w.clone() for n, w in matrices(self._trainee._models.student.state_dict()).items()})
         if len(stepped_from) == 6:
             monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", (1e9, 1e9))
             raise KeyboardInterrupt

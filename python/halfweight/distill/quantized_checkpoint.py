@@ -37,7 +37,7 @@ def group_size_for(model: PreTrainedModel, asked: int | None) -> int:
                 f"has weights in {type(matrix.module).__name__}, or shares them: leave --values out, to prune it"
             )
     if any(matrix.weight.ndim == 3 for matrix in matrices):
-        _require_known_experts(Path(model.name_or_path))
+        _require_known_experts(Path(str(model.name_or_path)))
     widths = [matrix.weight.shape[-2 if matrix.transposed else -1] for matrix in matrices]
     return _native.int4_group_size(asked or 0, widths)
 
