@@ -109,6 +109,7 @@ def main() -> None:
         start_from_text(written, trial)
         report = run.distill(trial, time.monotonic(), no_progress, tell)
         assert report is not None
+        assert report.held_out_kl is not None
         ours = perplexity(out)
         shutil.rmtree(out)
         loss = math.log(ours / dense) + report.held_out_kl.get("chat", 0)
