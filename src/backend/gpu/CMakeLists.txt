@@ -91,7 +91,7 @@ if(hopper IN_LIST HALFWEIGHT_KERNEL_SETS)
   halfweight_flat_kernels(hopper ${codecs})
   halfweight_kernels(hopper kernels/fp8_gemm/gemm.cu kernels/fp8_gemm/quantize.cu kernels/elementwise/rms_norm.cu)
   halfweight_grouped_kernels(hopper ${codecs})
-  halfweight_kernels(hopper kernels/experts/norm_and_choose.cu)
+  halfweight_kernels(hopper kernels/experts/norm_and_choose.cu kernels/experts/fused_experts.cu)
 endif()
 math(EXPR built_sets ${built_sets})
 
@@ -118,7 +118,7 @@ halfweight_layer(gpu
     exec/device_model.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
     exec/expander.cpp exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
-    exec/experts.cpp kernels/experts/grouped_schedule.cpp
+    exec/experts.cpp kernels/experts/fused_schedule.cpp kernels/experts/grouped_schedule.cpp
     layer/layer.cpp layer/scratch_pool.cpp pruning/solvers.cpp pruning/workbench.cpp
     measure/attention.cpp measure/attention_rig.cpp measure/choice.cpp measure/linear.cpp measure/linear_rig.cpp
     measure/tuner.cpp measure/workload.cpp

@@ -73,9 +73,12 @@ struct Outcome {
   std::vector<float> x;
   std::vector<std::uint16_t> experts;
   std::vector<float> weights;
+  /// Each choice's row. It is empty if the step had no sort, and so has a row for each choice in their own order.
   std::vector<int> rows;
   std::vector<float> activations;
   std::vector<float> result;
+  /// Whether the result was left in bfloat16.
+  bool is_rounded = false;
 
   bool operator==(const Outcome&) const = default;
 };
@@ -124,8 +127,9 @@ class Rig {
     const auto device_residual = gpu::upload(residual, stream_);
     const auto device_weight = gpu::upload(norm_weight, stream_);
     const gpu::ExpertWorkspace& workspace = memory_.workspace();
+    // This gives NaNs or huge values, which do not pass for empty mailboxes.
     const auto spoil = [&](void* memory, std::size_t bytes) {
-      gpu::check(cudaMemsetAsync(memory, 0xFF, bytes, stream_), "testing");
+      gpu::check(cudaMemsetAsync(memory, 0x7F, bytes, stream_), "testing");
     };
     const std::size_t choices = static_cast<std::size_t>(tokens) * shape_.chosen;
     spoil(workspace.rows, choices * pitch_ * sizeof(Half));
@@ -143,16 +147,18 @@ class Rig {
                                   .dtype = dtype(),
                                   .weight = device_weight.data(),
                                   .out = x_.data()};
-    const gpu::PartialSums sums =
-        launch_mixture(mixture, {x_.data(), padded, device_rows.data(), is_tapped}, norm, memory_, runner_, stream_);
+    const gpu::MixtureInput input{x_.data(), padded, device_rows.data(), is_tapped};
+    const gpu::PartialSums sums = launch_mixture(mixture, input, norm, memory_, runner_, stream_);
     gpu::launch_sum(sums, tokens, result_.data(), stream_);
     const std::size_t values = static_cast<std::size_t>(tokens) * pitch_;
+    const bool sorts = gpu::lower_mixture(mixture, input, workspace).route.args.sorts;
     return {.x = widen(gpu::download(x_.data(), values, stream_)),
             .experts = gpu::download(workspace.routing.experts, choices, stream_),
             .weights = gpu::download(workspace.routing.weights, choices, stream_),
-            .rows = gpu::download(workspace.routing.rows, choices, stream_),
+            .rows = sorts ? gpu::download(workspace.routing.rows, choices, stream_) : std::vector<int>{},
             .activations = widen(gpu::download(workspace.activations, choices * pitch_of(shape_.width), stream_)),
-            .result = gpu::download(result_.data(), values, stream_)};
+            .result = gpu::download(result_.data(), values, stream_),
+            .is_rounded = sums.schedule.sum_type == DType::kBFloat16};
   }
 
   void check(int tokens) const {
@@ -161,7 +167,7 @@ class Rig {
     const Outcome outcome = run(residual, tokens);
     std::vector<int> order(outcome.rows.size());
     std::iota(order.begin(), order.end(), 0);
-    if (tokens > 1) std::ranges::stable_sort(order, {}, [&](int choice) { return outcome.experts[choice]; });
+    std::ranges::stable_sort(order, {}, [&](int choice) { return outcome.experts[choice]; });
     for (int row = 0; row < std::ssize(order); ++row) ASSERT_EQ(outcome.rows[order[row]], row);
 
     std::atomic<int> choices = 0;
@@ -224,7 +230,8 @@ class Rig {
   }
 
   [[nodiscard]] const float* activations_of(const Outcome& outcome, int choice) const {
-    return row_at(outcome.activations.data(), outcome.rows[choice], pitch_of(shape_.width));
+    return row_at(outcome.activations.data(), outcome.rows.empty() ? choice : outcome.rows[choice],
+                  pitch_of(shape_.width));
   }
 
   [[nodiscard]] int wrong_activations(const Outcome& outcome, int token, int stride) const {
@@ -253,6 +260,7 @@ class Rig {
         expected += outcome.weights[choice] * output.value;
         error += outcome.weights[choice] * (output.error + (1.1 * rounding(output.value)));
       }
+      if (outcome.is_rounded) error += 1.1 * rounding(expected);
       if (!(std::abs(row_at(outcome.result.data(), token, pitch_)[channel] - expected) <= error)) ++wrong;
     }
     return wrong;
@@ -293,12 +301,22 @@ INSTANTIATE_TEST_SUITE_P(, GpuExpertCodecs, testing::ValuesIn(every_coding()),
 
 TEST_F(GpuExperts, TakeMoreBandsThanBlocks) {
   check({.shape = {.experts = 128, .chosen = 8, .hidden_size = 1024, .width = 256}, .has_biases = false},
-        {1, 2, 16, 64, 300, 2048});
+        {1, 2, 16, 32, 64, 300, 2048});
 }
 
-TEST_F(GpuExperts, LeaveOneTokensSumsToTheNextKernels) {
-  check({.shape = {.experts = 9, .chosen = 8, .hidden_size = 2048, .width = 768}}, {1});
-  check({.shape = {.experts = 9, .chosen = 3, .hidden_size = 1000, .width = 384}}, {1});
+// In the fused kernel, a row of tiles is shared within a block and between blocks, and a block has several chunks.
+TEST_F(GpuExperts, ShareFewTokensAmongAllBlocks) {
+  check({.shape = {.experts = 9, .chosen = 8, .hidden_size = 2048, .width = 768}}, {1, 2, 16});
+  check({.shape = {.experts = 9, .chosen = 3, .hidden_size = 1000, .width = 384}}, {1, 4});
+  check({.shape = {.experts = 40, .chosen = 12, .hidden_size = 200, .width = 1100}}, {1, 16});
+}
+
+TEST_F(GpuExperts, GiveAPopularExpertSeveralChunks) {
+  check({.shape = {.experts = 40, .chosen = 4, .hidden_size = 256, .width = 128}, .is_skewed = true}, {9, 25, 32});
+}
+
+TEST_F(GpuExperts, TakeExpertsTooWideForTheFusedKernel) {
+  check({.shape = {.experts = 4, .chosen = 2, .hidden_size = 256, .width = 3200}}, {1, 6});
 }
 
 TEST_F(GpuExperts, TakeFewLargeExperts) {
@@ -333,6 +351,7 @@ TEST_F(GpuExperts, IgnoreWhatPadsAStep) {
     const Outcome outcome = rig.run(residual, tokens);
     std::fill(residual.begin() + (std::ptrdiff_t{tokens} * kSmallCase.shape.hidden_size), residual.end(), NAN);
     EXPECT_TRUE(rig.run(residual, tokens) == outcome);
+    if (outcome.rows.empty()) continue;
     EXPECT_EQ(gpu::download(rig.workspace().routing.first_rows, 17, stream()).back(), 4 * tokens);
   }
 }

@@ -17,12 +17,15 @@ constexpr int kRepeats = 30;
 constexpr const char* kTallGate = "llama-3.1-8b:layers=6,hidden=2304,heads=18,kv_heads=6,ffn=12808,vocab=64";
 // Here a band of the gate has a dozen senders, and blocks agree on each LayerNorm's mean and scale.
 constexpr const char* kShortGate = "opt-6.7b:layers=6,hidden=2304,heads=18,ffn=2568,vocab=64";
+// The prompts take every size of chunk in the grouped GEMMs, and the batches take the fused kernel. There a row of
+// tiles is shared by several blocks.
+constexpr const char* kMixture = "qwen3-30b-a3b:layers=4,hidden=1152,heads=8,experts=32,chosen=8,ffn=640,vocab=64";
 
 void soak(const char* shape, Techniques techniques) {
   SCOPED_TRACE(shape);
   const Model model = open_model(SyntheticModel{shape}, DType::kBFloat16);
   Script script = changing_batches(100);
-  script.contexts = {250, 140, 70};  // The first two have their attention split.
+  script.contexts = {250, 140, 70, 20};  // The first two have their attention split.
   Player player(model.plan, *model.tensors, techniques);
   const Answers first = player.play(script);
   for (const std::vector<double>& row : joined(first)) ASSERT_EQ(row.size(), 1);
@@ -39,6 +42,8 @@ TEST_F(GpuSoak, ThePersistentKernelRepeatsItself) {
 TEST_F(GpuSoak, SeparateKernelsRepeatThemselves) {
   for (const char* shape : {kTallGate, kShortGate}) soak(shape, kSeparate);
 }
+
+TEST_F(GpuSoak, MixturesRepeatThemselves) { soak(kMixture, kSeparate); }
 
 }  // namespace
 }  // namespace halfweight::test

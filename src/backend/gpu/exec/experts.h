@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backend/gpu/exec/weights.h"
+#include "backend/gpu/kernels/experts/fused_experts.h"
 #include "backend/gpu/kernels/experts/grouped_gemm.h"
 
 namespace halfweight::gpu {
@@ -33,6 +34,8 @@ struct ExpertWorkspace {
   /// The mixture's result, or its terms.
   float* sums = nullptr;
   float* mailboxes = nullptr;
+  /// See `Handover`.
+  std::uint32_t* inboxes = nullptr;
 };
 
 /// Owns an `ExpertWorkspace` for steps of up to `max_tokens`. It takes no memory if there are no mixtures.
@@ -45,6 +48,7 @@ class ExpertMemory {
  private:
   std::vector<DeviceBuffer<std::byte>> buffers_;
   DeviceBuffer<float> mailboxes_;
+  DeviceBuffer<float> inboxes_;
   ExpertWorkspace workspace_;
 };
 
@@ -78,8 +82,8 @@ struct RouteLaunch {
 struct GroupedGemm {
   const PackedMatrix* matrix = nullptr;
   GroupedProblem problem;
-  /// If it has splits, the GEMM leaves these sums, and a second kernel applies its activation.
-  PartialSums sums;
+  /// If the first GEMM has this, one kernel does both GEMMs. Neither has a `matrix` then.
+  std::optional<FusedExperts> fused;
 };
 
 /// In the order in which they run.

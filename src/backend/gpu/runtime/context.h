@@ -87,6 +87,8 @@ struct Grid {
   unsigned cluster = 1;
   /// Hopper only. All blocks start together, once the kernels before have ended, and so may wait for each other.
   bool cooperative = false;
+  /// Whether a cooperative kernel may still start before the one before it has ended. It cannot have clusters.
+  bool starts_early = false;
 };
 
 /// Launches a kernel that has one parameter. It may use all the shared memory that the stream's `DeviceInfo` names.

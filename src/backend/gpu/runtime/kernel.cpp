@@ -40,15 +40,16 @@ void launch_kernel(const void* function, const Grid& grid, Stream stream, const 
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  if (grid.cooperative) attributes[0] = {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {.x = grid.cluster, .y = 1, .z = 1};
+  if (grid.cooperative)
+    attributes[grid.starts_early ? 1 : 0] = {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
                                   .attrs = attributes.data(),
-                                  .numAttrs = grid.cluster > 1 ? 2U : 1U};
+                                  .numAttrs = grid.cluster > 1 || grid.starts_early ? 2U : 1U};
   check(cudaLaunchKernelExC(&config, function, &parameters), "launching a kernel");
 #endif
 }

@@ -17,7 +17,16 @@ __device__ inline int sort_key(float logit) {
 
 __device__ inline float logit_of(int key) { return key < 0 ? -__int_as_float(-key) : __int_as_float(key); }
 
-/// The shared memory that `choose_experts` works in.
+/// It takes two instructions, where the compiler would take three.
+__device__ inline void count_if_above(int& count, int key, int bar) {
+#ifdef HALFWEIGHT_HIP
+  count += key > bar ? 1 : 0;
+#else
+  asm("{.reg .pred p; setp.gt.s32 p,%1,%2; @p add.s32 %0,%0,1;}" : "+r"(count) : "r"(key), "r"(bar));
+#endif
+}
+
+/// The shared memory in which a block ranks the experts.
 class Ranking {
  public:
   static HALFWEIGHT_SHARED int bytes(int experts) { return 3 * round_up(experts, 4) * int{sizeof(int)}; }
@@ -33,13 +42,19 @@ class Ranking {
   /// Gives the expert its place among the sorted ones, once all logits are set.
   __device__ void rank(int expert) const {
     const int own = keys_[expert];
-    int ahead = 0;
+    // An equal key beats this one if its expert comes first. The loop settles that for whole groups of four experts.
+    const int own_group = expert / 4 * 4;
+    const int4 near = *reinterpret_cast<const int4*>(keys_ + own_group);
+    const auto ties = [&](int key, int i) { return key == own && own_group + i < expert ? 1 : 0; };
+    int counts[4] = {ties(near.x, 0), ties(near.y, 1), ties(near.z, 2), 0};
 #pragma unroll 8
     for (int first = 0; first < padded_; first += 4) {
       const int4 keys = *reinterpret_cast<const int4*>(keys_ + first);
-      const auto beats = [&](int key, int i) { return key > own - (first + i < expert ? 1 : 0) ? 1 : 0; };
-      ahead += beats(keys.x, 0) + beats(keys.y, 1) + beats(keys.z, 2) + beats(keys.w, 3);
+      const int bar = first < own_group ? own - 1 : own;
+      count_if_above(counts[0], keys.x, bar), count_if_above(counts[1], keys.y, bar);
+      count_if_above(counts[2], keys.z, bar), count_if_above(counts[3], keys.w, bar);
     }
+    const int ahead = counts[0] + counts[1] + counts[2] + counts[3];
     keys_[padded_ + ahead] = own;
     keys_[(2 * padded_) + ahead] = expert;
   }
@@ -54,14 +69,18 @@ class Ranking {
 };
 
 /// The whole block calls it, when its threads have set all logits.
-__device__ __forceinline__ void choose_experts(const RouteArguments& args, int token, bool pads,
-                                               const Ranking& ranking) {
-  const RoutingShape& shape = args.shape;
+__device__ __forceinline__ void rank_experts(int experts, const Ranking& ranking) {
   __syncthreads();
-  for (auto expert = static_cast<int>(threadIdx.x); expert < shape.experts; expert += static_cast<int>(blockDim.x)) {
+  for (auto expert = static_cast<int>(threadIdx.x); expert < experts; expert += static_cast<int>(blockDim.x)) {
     ranking.rank(expert);
   }
   __syncthreads();
+}
+
+/// Writes the token's part of the routing, once the experts are ranked.
+__device__ __forceinline__ void write_choices(const RouteArguments& args, int token, bool pads,
+                                              const Ranking& ranking) {
+  const RoutingShape& shape = args.shape;
   if (threadIdx.x >= kWarpSize) return;
 
   static_assert(kMaxChosen <= kWarpSize);
@@ -79,7 +98,7 @@ __device__ __forceinline__ void choose_experts(const RouteArguments& args, int t
   const float weight = exponential(slot) / total;
   routing.experts[(token * shape.chosen) + slot] = pads ? kNoExpert : expert;
   routing.weights[(token * shape.chosen) + slot] = weight;
-  if (args.gathered != nullptr) return;
+  if (args.sorts || args.handover.inboxes != nullptr) return;
   routing.chunks[slot] = {.first_row = slot, .expert = static_cast<std::int16_t>(expert), .rows = 1};
   routing.terms[slot] = {.index = slot, .weight = weight};
   routing.rows[slot] = slot;

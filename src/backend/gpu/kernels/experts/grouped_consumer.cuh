@@ -80,16 +80,6 @@ __device__ __forceinline__ void multiply_run(const Work& args, flat::Consumer<K>
     const auto mailbox = [&](int split) {
       return flat::mailbox_of<K>(args, split, warp, lane) + (first / 8 * K::kConsumerWarps * kWarpSize);
     };
-    if (can_write_terms(K::kTokens) && args.separates_splits) {
-      // With one token, a chunk's first row is its slot.
-      if (writes_terms) {
-        term.index = (run.chunk.first_row * args.band_splits) + (flat::own_split() % args.band_splits);
-        return write_terms(args.partials, args.pitch, values, term, rows, row, lane);
-      }
-      term.index = flat::own_split() + (run.chunk.first_row * ceil_div(args.expert_tile_rows, K::kGroups)) + run.band;
-      return write_terms(args.partials, K::kGroups * format::kTileRows, values, term, rows, warp * format::kStepSize,
-                         lane);
-    }
     if (senders < 0) {
       flat::send_sums<K>(mailbox(flat::own_split()), values);
       continue;

@@ -3,14 +3,14 @@
 // It has the warps, the ring and the barriers of gemm/flat_gemm.cu, and one block an SM. share.h divides the work.
 //
 // - Only the producer reads the list of chunks. It tells the consumers of each run of items through shared memory.
-// - The block that starts a band collects the sums of its other splits in a fixed order, and applies the epilogue. Only
-//   with one token may the splits leave their sums apart; see `GroupedProblem::separate_splits`.
+// - The block that starts a band collects the sums of its other splits in a fixed order, and applies the epilogue.
+// - With large chunks, grouped_gather.cuh fetches the first GEMM's x.
 // - Dependent launch. A layer's first GEMM awaits the routing before it releases the next kernel. So the second may
 //   read the routing as soon as it starts, and awaits only its x.
 #include <stdexcept>
 
 #include "backend/gpu/kernels/experts/grouped_consumer.cuh"
-#include "backend/gpu/kernels/experts/grouped_producer.cuh"
+#include "backend/gpu/kernels/experts/grouped_gather.cuh"
 
 namespace halfweight::gpu {
 namespace grouped {
@@ -24,7 +24,8 @@ template <typename K>
 __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Arguments args) {
   extern __shared__ std::uint8_t ring_memory[];
   __shared__ Control control;
-  flat::init_ring<K>(control.ring);
+  const bool gathers = K::kTokens == kLargeChunk && args.ungathered != nullptr;
+  flat::init_ring<K>(control.ring, gathers ? kGatherWarps * kWarpSize : 0);
   const int warp = warp_index();
   const flat::Ring<K> ring(args, uniform(round_up<u32>(shared_address(ring_memory), kSwizzleGroupBytes)),
                            uniform(shared_address(&control.ring)));
@@ -36,6 +37,9 @@ __global__ void __maxnreg__(K::kRegisters) multiply(const __grid_constant__ Argu
     const Job<K> job(args);
     if (producer == 0) control.items = job.share.items();
     sync_named(0, K::kThreads);
+    if constexpr (K::kTokens == kLargeChunk) {
+      if (producer > 0 && gathers) return gather<K>(job, ring, producer - 1);
+    }
     if (job.share.items() > 0) produce<K>(job, args.x, ring, control, producer);
   } else {
     if constexpr (K::kWide) grow_registers<K::kGroups == 3 ? 160 : 224>();

@@ -47,19 +47,11 @@ struct GroupedProblem {
   float* terms = nullptr;
   /// From `make_mailboxes`.
   float* mailboxes = nullptr;
-  /// Unless it is 0, the step has one token, and each band has about this many splits, none of which waits for another.
-  /// With an epilogue, they leave partial sums in `terms`, as `single_token_schedule` lays them out, and only the
-  /// epilogue's bias applies. Without one, each band has exactly this many, and each slot as many terms.
-  int separate_splits = 0;
   /// Whether it follows a grouped GEMM with the same routing. It can then fetch weights while that one still runs.
   bool follows = false;
-  /// If set, the chosen experts of this stack are fetched into L2 as the GEMM ends. That needs `shares_x`.
-  const PackedMatrix* next = nullptr;
+  /// If set, `x` is not used, and the kernel gathers each chunk's rows from these tokens. That needs `kLargeChunk`.
+  const Half* ungathered = nullptr;
 };
-
-/// How Hopper splits a GEMM of one token, seen as an ordinary one whose matrix is the chosen experts, slot by slot. It
-/// has no splits if there are enough bands for every block.
-StreamK single_token_schedule(const DeviceInfo& device, const PackedMatrix& matrix, const GroupedProblem& problem);
 
 void launch_grouped(const PackedMatrix& matrix, const GroupedProblem& problem, Stream stream);
 template <KernelSet, format::Codec>
@@ -74,13 +66,11 @@ struct Work : flat::Work {
   /// The count of chunks if the host knows it, and otherwise 0.
   int known_chunks;
   int expert_tile_rows;
-  int band_splits;
-  bool separates_splits;
   bool shares_x;
   bool follows;
-  /// The stack to fetch into L2, if it has tiles, and the tiles of each of its experts.
-  TileView next;
-  int next_expert_tiles;
+  /// If set, the kernel gathers x from these `tokens`.
+  const Half* ungathered;
+  int x_pitch;
 };
 
 /// Fills in all but the ring, which the kernel's launch sizes.

@@ -7,7 +7,7 @@
 #ifdef HALFWEIGHT_AMPERE
 #include "backend/gpu/kernels/gemm/flat_producer_ampere.cuh"
 #else
-#include "backend/gpu/kernels/common/ptx/box_store.cuh"
+#include "backend/gpu/kernels/experts/prefetch_index.cuh"
 #include "backend/gpu/kernels/gemm/flat_producer_hopper.cuh"
 #endif
 
@@ -34,7 +34,7 @@ struct Job {
   __device__ explicit Job(const Work& work)
       : args(work),
         expert_bands(ceil_div(work.expert_tile_rows, K::kGroups)),
-        share(expert_bands * count_chunks(work), work.matrix.tiles_per_row, work.band_splits,
+        share(expert_bands * count_chunks(work), work.matrix.tiles_per_row, most_band_splits(K::kTokens),
               static_cast<int>(gridDim.y), flat::own_split()) {}
 
   // NOLINTNEXTLINE(google-explicit-constructor): the pool takes it in place of the flat kernel's arguments.
@@ -87,28 +87,10 @@ __device__ inline void prepare_fetching(const Work& /*args*/, const flat::Input&
 
 #else
 
-/// Asks L2 for this block's part of some memory, which starts and ends at multiples of 16 bytes.
-__device__ inline void prefetch_part(const void* memory, u32 pieces) {
-  const u32 each = ceil_div(pieces, gridDim.y);
-  const u32 first = each * blockIdx.y;
-  if (first >= pieces) return;
-  prefetch_bulk(static_cast<const uint4*>(memory) + first, min(each, pieces - first) * u32{sizeof(uint4)});
-}
-
-/// Which entries of the stacks' indices are needed is not known yet. Memory is idle, though, so L2 gets them all.
 __device__ inline void prepare_fetching(const Work& args, const flat::Input& x) {
-  if (lane_index() == 0) prefetch_map(x);
-  const TileView& stack = lane_index() == 0 ? args.matrix : args.next;
-  if (lane_index() > 1 || args.follows || stack.tiles == nullptr || stack.stride != 0) return;
-  prefetch_part(stack.starts, stack.tile_rows * stack.tiles_per_row / 4);
-}
-
-/// Keeps memory busy between this GEMM and the next. A lane takes each of the token's experts.
-__device__ inline void prefetch_next(const Work& args) {
-  if (args.next.tiles == nullptr || lane_index() >= args.known_chunks) return;
-  const u32* const starts =
-      args.next.starts + (load_routed(args.routing.chunks + lane_index()).expert * args.next_expert_tiles);
-  prefetch_part(args.next.tile(starts[0]), starts[args.next_expert_tiles] - starts[0]);
+  if (lane_index() > 0) return;
+  prefetch_map(x);
+  if (!args.follows) prefetch_index(args.matrix, blockIdx.y, gridDim.y);
 }
 
 template <typename K>
@@ -116,12 +98,13 @@ __device__ u32 box_bytes(const Fetch<K>& fetch) {
   return round_up(int{fetch.run.chunk.rows}, kRowStep<K>) * kSwizzleBytes;
 }
 
-/// Requests this lane's tile. The first group's lane also tells the consumers of the run.
+/// Requests this lane's tile. The first group's lane also tells the consumers of the run, and has the stage wait for
+/// boxes of x of this size.
 template <typename K>
 __device__ __forceinline__ void request_tile(const Work& args, const flat::Ring<K>& ring, const flat::Pool<K>& pool,
-                                             Control& control, const Fetch<K>& fetch) {
+                                             Control& control, const Fetch<K>& fetch, u32 x_box_bytes) {
   if (fetch.group() == 0) control.runs[ring.place().stage] = fetch.run;
-  flat::request_tile<K>(args, ring, pool, fetch, box_bytes(fetch));
+  flat::request_tile<K>(args, ring, pool, fetch, x_box_bytes);
 }
 
 /// Requests one word's columns of the chunk's rows.
@@ -151,7 +134,7 @@ __device__ void produce(const Job<K>& job, const flat::Input& x, flat::Ring<K> r
     const int early = min(flat::kEarlyStages, job.share.items());
     flat::Ring<K> own = ring;
     own.advance(fetch.turn());
-    if (fetch.turn() < early) request_tile(args, own, pool, control, fetch);
+    if (fetch.turn() < early) request_tile(args, own, pool, control, fetch, box_bytes(fetch));
     sync_warp();
     pool.claim_first(fetch, early);
     ring.advance(early);
@@ -162,8 +145,12 @@ __device__ void produce(const Job<K>& job, const flat::Input& x, flat::Ring<K> r
   };
   const auto request = [&](const Fetch<K>& fetch, int turn) {
     const bool owns = fetch.turn() == turn;
+    if (K::kTokens == kLargeChunk && args.ungathered != nullptr) {
+      if (owns) request_tile(args, ring, pool, control, fetch, 0);
+      return;
+    }
     if (owns && fetch.group() < (K::kOverlaps ? 1 : format::kWords)) request_rows(args, x, ring, fetch, fetch.group());
-    if (owns) request_tile(args, ring, pool, control, fetch);
+    if (owns) request_tile(args, ring, pool, control, fetch, box_bytes(fetch));
     if constexpr (K::kOverlaps) {
       sync_warp();
       await_phase(ring.empty(1), ring.parity() ^ 1U);
@@ -171,7 +158,6 @@ __device__ void produce(const Job<K>& job, const flat::Input& x, flat::Ring<K> r
     }
   };
   flat::keep_full<K, Fetch<K>>(job, ring, pool, 0, job.share.items(), request, open);
-  if constexpr (K::kTokens == kSmallChunk) prefetch_next(args);
   sync_warp();
   ring.await_drained();
 }

@@ -42,6 +42,6 @@ __device__ T load_routed(const T* from) {
 
 /// A chunk's rows are copied and multiplied in multiples of this.
 template <typename K>
-inline constexpr int kRowStep = std::min(K::kTokens, 32);
+inline constexpr int kRowStep = std::min(K::kTokens, kChunkStep);
 
 }  // namespace halfweight::gpu::grouped

@@ -1,14 +1,12 @@
 #include "backend/gpu/kernels/experts/grouped_gemm.h"
-#include "backend/gpu/kernels/experts/share.h"
 
 namespace halfweight::gpu {
 
 bool can_norm_and_choose(const DeviceInfo& device, const MatrixShape& router, int tokens) {
-  constexpr int kMostTiles = 8;  // Of one block, which holds them in shared memory.
   const int columns = ceil_div(router.columns, kRouterBlocks * format::kTileColumns);
   return device.kernel_set == KernelSet::kHopper && router.codec == kRouterCodec && columns <= kMaxRouterColumns &&
-         columns * ceil_div(router.rows, format::kTileRows) <= kMostTiles &&
-         tokens * kRouterBlocks <= device.multiprocessors;
+         columns * ceil_div(router.rows, format::kTileRows) <= kMaxRouterTiles &&
+         tokens * kRouterBlocks <= 2 * device.multiprocessors;
 }
 
 int choose_chunk_rows(const DeviceInfo& device, int tokens, int experts, int chosen) {
@@ -24,34 +22,27 @@ int choose_chunk_rows(const DeviceInfo& device, int tokens, int experts, int cho
 
 std::size_t grouped_mailbox_floats(const DeviceInfo& device) {
   if (device.kernel_set == KernelSet::kPortable) return 0;
-  return std::size_t{format::kTileRows} * 3 * kLargeChunk * device.multiprocessors;
-}
-
-StreamK single_token_schedule(const DeviceInfo& device, const PackedMatrix& matrix, const GroupedProblem& problem) {
-  const int band_rows = grouped_tile(KernelSet::kHopper, matrix.codec, kSmallChunk).groups * format::kTileRows;
-  const int bands = problem.shape.chosen * ceil_div(problem.expert_rows, band_rows);
-  if (bands >= device.multiprocessors) return {};
-  StreamK schedule =
-      grouped::split_bands(bands, matrix.view().tiles_per_row, most_band_splits(kSmallChunk), device.multiprocessors);
-  schedule.band_rows = band_rows, schedule.chunk_tokens = 1, schedule.chunks = 1;
-  return schedule;
+  int most = 0;
+  format::for_each_codec([&]<format::Codec C>() {
+    for (const int rows : {kSmallChunk, kMediumChunk, kLargeChunk}) {
+      most = std::max(most, grouped_tile(device.kernel_set, C, rows).groups * rows);
+    }
+  });
+  return std::size_t{format::kTileRows} * most * device.multiprocessors;
 }
 
 grouped::Work grouped::work_for(const PackedMatrix& matrix, const GroupedProblem& problem) {
-  const int experts = problem.shape.experts;
-  const TileView next = problem.next != nullptr ? problem.next->view() : TileView{};
   Work work{flat::work_for(matrix,
                            {.partials = problem.terms, .epilogue = problem.epilogue, .mailboxes = problem.mailboxes})};
   work.pitch = problem.expert_rows;
   work.routing = problem.routing;
   work.known_chunks = problem.shape.tokens == 1 ? problem.shape.chosen : 0;
-  work.expert_tile_rows = work.matrix.tile_rows / experts;
-  work.separates_splits = problem.separate_splits > 0;
-  work.band_splits = work.separates_splits ? problem.separate_splits : most_band_splits(problem.shape.chunk_rows);
+  work.expert_tile_rows = work.matrix.tile_rows / problem.shape.experts;
   work.shares_x = problem.shares_x;
   work.follows = problem.follows;
-  work.next = next;
-  work.next_expert_tiles = next.tile_rows / experts * next.tiles_per_row;
+  work.tokens = problem.shape.tokens;
+  work.ungathered = problem.ungathered;
+  work.x_pitch = pitch_of(matrix.columns);
   return work;
 }
 

@@ -14,6 +14,10 @@ namespace {
 constexpr int kThreads = kMaxRouterColumns * kWarpSize;
 static_assert(kRouterBlocks <= kMaxCluster && kMaxRouterColumns == format::kStrips);
 static_assert(4 * kWarpSize == format::kTileColumns, "a warp normalizes the channels of one column of tiles");
+/// A block has to fit on an SM beside one of fused_experts.cu.
+constexpr int kRegisters = 112;
+/// The norm has this many sums in flight. On 132 SMs, a GEMM of 2048 rows leaves 16 or 17 for each.
+constexpr int kDepth = 17;
 
 struct Arguments {
   NormArguments norm;
@@ -23,28 +27,77 @@ struct Arguments {
   int block_columns;
 };
 
-/// Returns the logits of rows lane / 4 and lane / 4 + 8 of a strip, from some consecutive tiles and their part of x.
+/// Sends a token's experts to every inbox of a `Handover`. A thread takes one slot of several inboxes.
+class ChoiceSender {
+ public:
+  __device__ ChoiceSender(const RouteArguments& route, int token)
+      : slot_(static_cast<int>(threadIdx.x % route.shape.chosen)),
+        stride_(kThreads / route.shape.chosen),
+        first_(static_cast<int>(threadIdx.x / route.shape.chosen)),
+        end_(first_ < stride_ ? route.handover.blocks : 0),
+        to_(route.handover.inboxes + (token * route.shape.chosen) + slot_) {}
+
+  __device__ void send_from(const Ranking& ranking, bool pads) const {
+    const u32 expert = pads ? kNoExpert : ranking.expert_at(slot_);
+    for (int block = first_; block < end_; block += stride_) send(row_at(to_, block, kInboxWords), expert);
+  }
+
+ private:
+  int slot_;
+  int stride_;
+  int first_;
+  int end_;
+  u32* to_;
+};
+
+/// The blocks that do not choose call it.
+__device__ void empty_activations(const RouteArguments& route, int token) {
+  const int pieces = route.shape.chosen * route.handover.pitch * int{sizeof(Half)} / int{sizeof(uint4)};
+  uint4* const boxes = row_at(reinterpret_cast<uint4*>(route.handover.activations), token, pieces);
+  for (u32 piece = ((blockIdx.x - 1) * kThreads) + threadIdx.x; piece < pieces;
+       piece += (kRouterBlocks - 1) * kThreads) {
+    empty(boxes + piece);
+  }
+}
+
+/// Adds up the logits of a strip in each of two rows of tiles, from some consecutive tiles and their part of x. Lane
+/// 4 * i + j returns that of row i + j % 2 * 8 in the strip of `rows[j / 2]`.
 template <DType T>
-__device__ float2 multiply_strip(u32 tiles, u32 tile_bytes, int columns, u32 x) {
+__device__ float multiply_strips(const u32 (&rows)[2], u32 tile_bytes, int columns, u32 x) {
   const int lane = lane_index();
-  float sums[2][4] = {};
-  for (int column = 0; column < columns; ++column, tiles += tile_bytes, x += format::kTileColumns * sizeof(Half)) {
+  float sums[2][2][4] = {};
+#pragma unroll 1
+  for (int column = 0; column < columns; ++column) {
 #pragma unroll
-    for (int step = 0; step < format::kSteps; ++step) {
-      const uint4 a = shared_at<uint4>(tiles + format::dense16_at(warp_index(), step, lane));
-      const u32 b = x + (((step * format::kStepSize) + (lane % 4 * 2)) * sizeof(Half));
-      mma<T>(sums[step % 2], {a.x, a.y, a.z, a.w}, shared_at<u32>(b), shared_at<u32>(b + (8 * sizeof(Half))));
+    for (int step = 0; step < format::kSteps; step += 2) {
+      // Every row of the four matrices is the token, so every column of the sums is the same.
+      Fragment b;
+      load_matrices(
+          b, x + (((column * format::kTileColumns) + (step * format::kStepSize) + (lane / 8 * 8)) * sizeof(Half)));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint4 a = shared_at<uint4>(rows[i / 2] + (column * tile_bytes) +
+                                         format::dense16_at(warp_index(), step + (i % 2), lane));
+        mma<T>(sums[i / 2][i % 2], {a.x, a.y, a.z, a.w}, b[i % 2 * 2], b[(i % 2 * 2) + 1]);
+      }
     }
   }
-  return {sums[0][0] + sums[1][0], sums[0][2] + sums[1][2]};
+  const auto logit = [&](const float (&parts)[2][4]) {
+    const float upper = parts[0][0] + parts[1][0];
+    const float lower = parts[0][2] + parts[1][2];
+    return lane % 2 == 0 ? upper : lower;
+  };
+  const float first = logit(sums[0]);
+  const float second = logit(sums[1]);
+  return lane % 4 < 2 ? first : second;
 }
 
 template <DType T>
-__global__ void __launch_bounds__(kThreads, 1) norm_and_choose(const __grid_constant__ Arguments args) {
+__global__ void __maxnreg__(kRegisters) norm_and_choose(const __grid_constant__ Arguments args) {
   // The block's tiles, row by row; the partial logits, as [block][expert]; and the ranking.
   extern __shared__ __align__(kBankBytes) std::uint8_t memory[];
   __shared__ ClusterSums sums;
-  __shared__ uint2 x[kThreads];
+  __shared__ alignas(uint4) uint2 x[kThreads];
   __shared__ u64 barriers[2];
   release_next_kernel();
   const TileView& router = args.router;
@@ -76,27 +129,28 @@ __global__ void __launch_bounds__(kThreads, 1) norm_and_choose(const __grid_cons
   // A warp without a column gets channels past the end, which count as zeros.
   const int channel = warp_index() < columns ? (first_column * format::kTileColumns) + (4 * thread) : kMaxHiddenSize;
   uint2 normed{};
-  const auto await = [] {
+  const ChoiceSender sender(args.route, token);
+  const auto await = [&] {
     __syncwarp();
     meet_cluster();
     await_inputs();
   };
-  normalize<false>(args.norm, token, channel, sums, await, &normed);
+  normalize<false, 1, kDepth>(args.norm, token, channel, sums, await, &normed);
   x[thread] = normed;
   __syncthreads();
 
   await_phase(fetched, 0);
-  for (int row = 0; row < router.tile_rows; ++row) {
-    const float2 logits =
-        multiply_strip<T>(shared_address(memory) + (row * row_bytes), tile_bytes, columns, shared_address(x));
-    // All four lanes of a row have the same logits.
-    const int half = lane_index() % 4;
-    const int expert = (row * format::kTileRows) + (warp_index() * format::kStepSize) + (8 * half) + (lane_index() / 4);
-    if (half < 2)
-      post(0, shared_address(parts + (blockIdx.x * padded_experts) + expert), half == 0 ? logits.x : logits.y, posted);
+#pragma unroll 1
+  for (int first = 0; first < router.tile_rows; first += 2) {
+    const auto tiles = [&](int row) { return shared_address(memory) + (min(row, router.tile_rows - 1) * row_bytes); };
+    const float logit = multiply_strips<T>({tiles(first), tiles(first + 1)}, tile_bytes, columns, shared_address(x));
+    const int lane = lane_index();
+    const int row = first + (lane % 4 / 2);
+    const int expert = (row * format::kTileRows) + (warp_index() * format::kStepSize) + (lane % 2 * 8) + (lane / 4);
+    if (row < router.tile_rows) post(0, shared_address(parts + (blockIdx.x * padded_experts) + expert), logit, posted);
     __syncwarp();
   }
-  if (blockIdx.x > 0) return;
+  if (blockIdx.x > 0) return empty_activations(args.route, token);
 
   await_phase(posted, 0);
   for (int expert = thread; expert < args.route.shape.experts; expert += kThreads) {
@@ -105,7 +159,10 @@ __global__ void __launch_bounds__(kThreads, 1) norm_and_choose(const __grid_cons
     for (int block = 0; block < kRouterBlocks; ++block) logit += parts[(block * padded_experts) + expert];
     ranking.set_logit(expert, logit);
   }
-  choose_experts(args.route, token, pads, ranking);
+  rank_experts(args.route.shape.experts, ranking);
+  // The fused kernel counts on a single token's choices.
+  sender.send_from(ranking, pads && args.route.shape.tokens > 1);
+  write_choices(args.route, token, pads, ranking);
 }
 
 }  // namespace

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kChooseThreads) choose(const RouteArguments ar
     ranking.set_logit(first, logits[0].x);
     if (first + 1 < args.shape.experts) ranking.set_logit(first + 1, logits[0].y);
   }
-  choose_experts(args, token, pads, ranking);
+  rank_experts(args.shape.experts, ranking);
+  write_choices(args, token, pads, ranking);
 }
 
 struct SortArguments : RouteArguments {
@@ -73,10 +74,12 @@ __device__ void lay_out_rows(const RouteArguments& args, int* before, const int*
     if (exists) before[expert] += first_row;
     if (exists && blockIdx.x == 0) {
       routing.first_rows[expert] = first_row;
+      // Decoding alone bounds a short chunk, and arithmetic a long one, so chunks of equal length are the fastest.
+      const int each = min(most, round_up(ceil_div(rows, max(chunks, 1)), kChunkStep));
       for (int i = 0; i < chunks; ++i) {
-        routing.chunks[first_chunk + i] = {.first_row = first_row + (i * most),
+        routing.chunks[first_chunk + i] = {.first_row = first_row + (i * each),
                                            .expert = static_cast<std::int16_t>(expert),
-                                           .rows = static_cast<std::int16_t>(min(most, rows - (i * most)))};
+                                           .rows = static_cast<std::int16_t>(min(each, rows - (i * each)))};
       }
     }
   }
@@ -140,7 +143,7 @@ __global__ void __launch_bounds__(kSortThreads) sort(const SortArguments args) {
     args.routing.rows[choice] = rows[thread] = row;
   }
   __syncthreads();
-  gather_rows(args, first_token, tokens, rows);
+  if (args.gathered != nullptr) gather_rows(args, first_token, tokens, rows);
 }
 
 /// A thread takes eight channels of a token.
@@ -175,6 +178,12 @@ __global__ void __launch_bounds__(kCombineThreads) combine(const CombineArgument
         sums[j] = fmaf(weights[i], widen_half(pairs[j / 2] >> (j % 2 * 16), args.dtype), sums[j]);
       }
     }
+  }
+  if (args.rounds) {
+    const auto pair = [&](int first) { return pack_halves(sums[first], sums[first + 1], DType::kBFloat16); };
+    Half* const out = row_at(reinterpret_cast<Half*>(args.out), blockIdx.x, args.pitch) + channel;
+    *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
+    return;
   }
   auto* const out = reinterpret_cast<float4*>(row_at(args.out, blockIdx.x, args.pitch) + channel);
   out[0] = {sums[0], sums[1], sums[2], sums[3]};

@@ -21,6 +21,9 @@ inline constexpr std::uint16_t kNoExpert = 0xFFFF;
 /// Choices are loaded this many at a time, so their array is padded to a multiple of it.
 inline constexpr int kChoicesAtOnce = 8;
 
+/// A chunk of more rows than this is multiplied in steps of this many.
+inline constexpr int kChunkStep = 32;
+
 /// Consecutive rows that one expert multiplies at once.
 struct alignas(8) Chunk {
   int first_row;
@@ -56,8 +59,22 @@ struct RoutingShape {
   int chunk_rows = 0;
 
   [[nodiscard]] HALFWEIGHT_SHARED int choices() const { return tokens * chosen; }
-  /// Each expert has at most one chunk that is not full.
+  /// An expert has no more chunks than its rows need.
   [[nodiscard]] int most_chunks() const { return std::min(choices(), experts + (choices() / chunk_rows)); }
+};
+
+/// The most choices that a `Handover` takes.
+inline constexpr int kInboxWords = 256;
+
+/// The mailboxes through which `launch_norm_and_choose` starts the kernel of fused_experts.h, which gets the choices
+/// about a microsecond sooner that way than by awaiting the end of the routing.
+struct Handover {
+  /// [block][`kInboxWords`]: a copy of `Routing::experts` for each block of that kernel, which empties its own.
+  std::uint32_t* inboxes = nullptr;
+  int blocks = 0;
+  /// [choice][pitch]: where that kernel's blocks send each other their activations. The routing empties it.
+  Half* activations = nullptr;
+  int pitch = 0;
 };
 
 struct RouteArguments {
@@ -69,11 +86,14 @@ struct RouteArguments {
   /// The step's rows, which tell the tokens that only pad it. It may be null if there are none.
   const TokenRow* step_rows = nullptr;
   Routing routing;
-  /// The tokens, as [token][pitch], and where each is copied to its rows. A single token can do without `gathered`,
-  /// which saves the sort: its rows are then its slots, and `Routing::first_rows` is not written.
+  /// A single token can do without the sort: its rows are then its slots, and `Routing::first_rows` is not written.
+  bool sorts = false;
+  /// The tokens, as [token][pitch], and where the sort copies each to its rows, if anywhere.
   const Half* x = nullptr;
   int pitch = 0;
   Half* gathered = nullptr;
+  /// If it has inboxes, only the routing's experts and weights are written.
+  Handover handover;
 };
 
 /// Writes each token's experts and weights.
@@ -86,6 +106,8 @@ inline constexpr format::Codec kRouterCodec{format::Mask::kDense, format::ValueC
 /// `launch_norm_and_choose` has this many blocks for a token, each with up to this many columns of the router's tiles.
 inline constexpr int kRouterBlocks = 8;
 inline constexpr int kMaxRouterColumns = 4;
+/// The most tiles of such a block, which holds them in shared memory.
+inline constexpr int kMaxRouterTiles = 8;
 
 /// Whether `launch_norm_and_choose` takes such a step, and is faster than its three parts.
 bool can_norm_and_choose(const DeviceInfo& device, const MatrixShape& router, int tokens);
@@ -105,8 +127,9 @@ struct CombineArguments {
   const Half* rows = nullptr;
   int pitch = 0;
   DType dtype = DType::kBFloat16;
-  /// [token][pitch].
+  /// [token][pitch], in float32 or, if `rounds`, in bfloat16.
   float* out = nullptr;
+  bool rounds = false;
 };
 
 void launch_combine(const CombineArguments& args, Stream stream);

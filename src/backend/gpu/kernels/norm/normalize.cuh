@@ -53,7 +53,7 @@ struct BlockSums {
 /// `sums.total(which, part)` adds up one part from each warp that has the token; `which` is 1 for the values'
 /// squares, and 0 for the sum that precedes that one: of a LayerNorm's values, or of the addend's squares.
 /// The persistent kernel's `sums` may defer the scale, and then only `post` the squares.
-template <bool Persistent, int Quads = 1, typename Sums, typename Await>
+template <bool Persistent, int Quads = 1, int Depth = kAddendDepth, typename Sums, typename Await>
 __device__ __forceinline__ void normalize(const NormArguments& args, int row, int first_channel, Sums& sums,
                                           const Await& await, uint2* kept = nullptr) {
   const int pitch = pitch_of(args.hidden_size);
@@ -68,7 +68,7 @@ __device__ __forceinline__ void normalize(const NormArguments& args, int row, in
   const auto residual = [&](int channel) {
     return reinterpret_cast<float4*>(row_at(args.residual, token, pitch) + channel);
   };
-  Reduction<float4, Quads, kAddendDepth / Quads, Persistent> addend;
+  Reduction<float4, Quads, Depth / Quads, Persistent> addend;
   float4 weight[Quads] = {};
   float4 bias[Quads] = {};
   const auto load_factors = [&](int i, int channel) {
