@@ -115,6 +115,7 @@ void Fp8Runner::launch(Fp8Gemm gemm, Stream stream) const {
     if (gemm.x != nullptr) fp8::launch_quantize(gemm.x, problem.tokens, matrix.columns, matrix.dtype, input(), stream);
   }
   if (gemm.slab.matrix != nullptr) problem.weights.tiles = expander_.expand<std::uint8_t>(gemm.slab, gemm.next, stream);
+  problem.yields_idle_sms = gemm.next.matrix != nullptr;
   const Epilogue epilogue = problem.epilogue;
   if (!fp8::has_whole_bands(problem.schedule)) problem.epilogue.out = nullptr;
   if constexpr (kHasKernels) fp8::launch_gemm(problem, stream);

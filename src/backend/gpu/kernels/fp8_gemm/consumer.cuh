@@ -23,6 +23,7 @@ class Consumer {
       : args_(args), shared_(shared), ring_(shared), group_(warp / format::kStrips), strip_(warp % format::kStrips) {}
 
   __device__ __forceinline__ void run() {
+    ResultWriter<Memory> writer(args_, shared_, group_, strip_);
     for (Assignment assignment = next_assignment(); assignment.items > 0; assignment = next_assignment()) {
       const SegmentEpilogue<Memory, !kIsPlain> epilogue(args_, shared_, assignment, group_, strip_);
       const Tiles tiles(args_.weights, within_matrix(args_.weights, tile_row_of(assignment.band, group_)), strip_);
@@ -32,14 +33,23 @@ class Consumer {
 #pragma unroll 1
         for (int left = assignment.items; left > 0; --left) add_group(tiles, sums, totals);
       } else if constexpr (kIsPlain) {
-        add_span(tiles, assignment.items, sums, totals);  // The accumulators of 16-bit operands are float32.
+        multiply_span(tiles, assignment.items, sums);  // The accumulators of 16-bit operands are float32.
+        totals.add(sums);
       } else {
+        // Until the first span ends, the last segment's results can stay in the totals' registers.
+        multiply_span(tiles, min(assignment.items, kSpanItems), sums);
+        writer.flush();
+        totals.add(sums);
 #pragma unroll 1
-        for (int left = assignment.items; left > 0; left -= kSpanItems)
-          add_span(tiles, min(left, kSpanItems), sums, totals);
+        for (int left = assignment.items - kSpanItems; left > 0; left -= kSpanItems) {
+          multiply_span(tiles, min(left, kSpanItems), sums);
+          totals.add(sums);
+        }
       }
-      epilogue.deliver(totals);
+      epilogue.deliver(totals, writer);
+      if (Tiles::kHasGroupScales || kIsPlain) writer.flush();
     }
+    writer.flush();
     await_box_reads();
   }
 
@@ -53,7 +63,7 @@ class Consumer {
     return {uniform(items), uniform(band), uniform(first_token), uniform(partial)};
   }
 
-  __device__ __forceinline__ void add_span(const Tiles& tiles, int items, Sums& sums, Totals& totals) {
+  __device__ __forceinline__ void multiply_span(const Tiles& tiles, int items, Sums& sums) {
     u32 held = 0;
 #pragma unroll 1
     do {
@@ -74,7 +84,6 @@ class Consumer {
     await_wgmmas<0>();
     pin(sums);
     release(held);
-    totals.add(sums);
   }
 
   /// While one warpgroup applies its scales, the tensor cores work for the other.

@@ -13,6 +13,83 @@ inline constexpr int kBoxTokens = kTokenMultiple;
 /// The outputs that a warpgroup makes from its row of tiles.
 HALFWEIGHT_SHARED constexpr int box_columns(bool is_gated) { return format::kTileRows / (is_gated ? 2 : 1); }
 
+/// Writes a warpgroup's results through its staging memory. A pair holds two tokens of one output. Unless they are
+/// gated, a lane's pairs alternate between its two rows.
+template <typename S>
+class ResultWriter {
+ public:
+  __device__ ResultWriter(const Arguments& args, S& shared, int group, int strip)
+      : args_(args), staging_(shared_address(shared.staging[group])), group_(group), strip_(strip) {}
+
+  /// Waits until the last boxes have left the staging memory. Only the thread that stored them has any to wait for.
+  __device__ void await_staging() const {
+    await_box_reads();
+    sync_group();
+  }
+
+  /// Writes as much as the staging memory holds, which must be free, and keeps the rest for `flush`.
+  template <bool Gated>
+  __device__ __forceinline__ void write(const u32* pairs, const Assignment& assignment) {
+    constexpr int kColumns = box_columns(Gated);
+    corner_ = has_whole_bands(args_.schedule)
+                  ? int3{tile_row_of(assignment.band, group_) * kColumns, assignment.first_token, 0}
+                  : int3{tile_row_of(0, group_) * kColumns, 0, assignment.partial};
+    tokens_left_ = min(args_.tokens - assignment.first_token, +S::kTokens);
+    write_round<Gated, Gated ? S::kTokens : kRoundTokens>(pairs);
+#pragma unroll
+    for (int i = 0; i < kRestTokens / 4; ++i) rest_[i] = Gated ? 0 : pairs[(kRoundTokens / 4) + i];
+  }
+
+  /// The later it is called, the less it waits for the first part to leave.
+  __device__ __forceinline__ void flush() {
+    if constexpr (kRestTokens > 0) {
+      if (tokens_left_ <= 0) return;
+      await_staging();
+      write_round<false, kRestTokens>(rest_);
+    }
+  }
+
+ private:
+  /// What the staging memory holds of results that are not gated.
+  static constexpr int kRoundTokens = kStagingBytes / (box_columns(false) * sizeof(Half));
+  static constexpr int kRestTokens = S::kTokens - kRoundTokens;
+  static_assert(kRestTokens >= 0 && kRestTokens <= kRoundTokens);
+
+  __device__ void sync_group() const { sync_named(1 + group_, kWarpgroupSize); }
+
+  template <bool Gated, int Tokens>
+  __device__ __forceinline__ void write_round(const u32* pairs) {
+    constexpr int kRowBytes = box_columns(Gated) * sizeof(Half);
+    constexpr int kStoreTokens = Gated ? 32 : 16;
+    const int lane = fresh_lane_index();
+    const u32 to = staging_ + (Gated ? (lane * kRowBytes) + ((strip_ ^ (lane / 2 % 4)) * 16)
+                                     : swizzled((lane / 16 * 8) + (lane % 8), (2 * strip_) + (lane / 8 % 2)));
+#pragma unroll
+    for (int token = 0; token < Tokens; token += kStoreTokens) {
+      store_matrices_transposed(to + (token * kRowBytes), pairs + (token / kStoreTokens * 4));
+    }
+    fence_bulk_copies();
+    sync_group();
+    if (strip_ == 0 && lane == 0) {
+#pragma unroll 1
+      for (int token = 0; token < min(Tokens, tokens_left_); token += kBoxTokens) {
+        store_box(args_.out, {corner_.x, corner_.y + token, corner_.z}, staging_ + (token * kRowBytes));
+      }
+    }
+    sync_warp();
+    corner_.y += Tokens;
+    tokens_left_ -= Tokens;
+  }
+
+  const Arguments& args_;
+  u32 staging_;
+  int group_;
+  int strip_;
+  int3 corner_{};
+  int tokens_left_ = 0;
+  u32 rest_[std::max(kRestTokens / 4, 1)] = {};
+};
+
 /// `Arguments::epilogue` must have no bias or activation if it has no output.
 template <typename S, bool HasScales>
 class SegmentEpilogue {
@@ -43,9 +120,9 @@ class SegmentEpilogue {
   }
 
   template <typename Totals>
-  __device__ __forceinline__ void deliver(const Totals& totals) const {
+  __device__ __forceinline__ void deliver(const Totals& totals, ResultWriter<S>& writer) const {
     await_copies<0>();
-    await_staging();
+    writer.await_staging();
     const int lane = fresh_lane_index();
     const Factors& factors = shared_.factors[group_];
     const int row = (strip_ * format::kStepSize) + (lane / 4);
@@ -67,10 +144,10 @@ class SegmentEpilogue {
       for (int i = 0; i < kTokens / 8; ++i) {
         const float2 gate = scaled(2 * i);
         const float2 up = scaled((2 * i) + 1);
-        pairs[i] = pack_halves(gated<A>(gate.x, up.x), gated<A>(gate.y, up.y), args_.weights.dtype);
+        pairs[i] = pack_halves(activate<A>(gate.x, up.x), activate<A>(gate.y, up.y), args_.weights.dtype);
       }
     });
-    if (is_gated) return write<true>(pairs, lane);
+    if (is_gated) return writer.template write<true>(pairs, assignment_);
     if (args_.epilogue.out == nullptr) {
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) pairs[i] = pack_halves(scaled(i).x, scaled(i).y, DType::kBFloat16);
@@ -83,48 +160,21 @@ class SegmentEpilogue {
         pairs[i] = pack_halves(activated(scaled(i).x), activated(scaled(i).y), args_.weights.dtype);
       }
     }
-    write<false>(pairs, lane);
+    writer.template write<false>(pairs, assignment_);
   }
 
  private:
-  __device__ void sync_group() const { sync_named(1 + group_, kWarpgroupSize); }
-
-  /// Waits until the last boxes have left the staging memory. Only the thread that stored them has any to wait for.
-  __device__ void await_staging() const {
-    await_box_reads();
-    sync_group();
-  }
-
-  /// A pair holds two tokens of one output. Unless `Gated`, a lane's pairs alternate between its two rows.
-  template <bool Gated>
-  __device__ __forceinline__ void write(const u32* pairs, int lane) const {
-    constexpr int kRowBytes = box_columns(Gated) * sizeof(Half);
-    constexpr int kRoundTokens = kStagingBytes / kRowBytes;
-    constexpr int kStoreTokens = Gated ? 32 : 16;
-    const u32 staging = shared_address(shared_.staging[group_]);
-    const u32 to = staging + (Gated ? (lane * kRowBytes) + ((strip_ ^ (lane / 2 % 4)) * 16)
-                                    : swizzled((lane / 16 * 8) + (lane % 8), (2 * strip_) + (lane / 8 % 2)));
-    const int first_token = assignment_.first_token;
-    const int3 corner = has_whole_bands(args_.schedule)
-                            ? int3{tile_row_of(assignment_.band, group_) * box_columns(Gated), first_token, 0}
-                            : int3{tile_row_of(0, group_) * box_columns(Gated), 0, assignment_.partial};
-#pragma unroll
-    for (int first = 0; first < kTokens; first += kRoundTokens) {
-      const int tokens = min(kRoundTokens, kTokens - first);
-      if (first > 0) await_staging();
-#pragma unroll
-      for (int token = 0; token < tokens; token += kStoreTokens) {
-        store_matrices_transposed(to + (token * kRowBytes), pairs + ((first + token) / kStoreTokens * 4));
-      }
-      fence_bulk_copies();
-      sync_group();
-      if (strip_ == 0 && lane == 0) {
-#pragma unroll 1
-        for (int token = 0; token < min(tokens, args_.tokens - first_token - first); token += kBoxTokens) {
-          store_box(args_.out, {corner.x, corner.y + first + token, corner.z}, staging + (token * kRowBytes));
-        }
-      }
-      sync_warp();
+  /// The special-function units limit a gated epilogue. A sigmoid takes them half as long by way of the hardware's
+  /// tanh, which is good to 11 bits, and so far more exact than a sum of FP8 products.
+  template <Activation A>
+  static __device__ __forceinline__ float activate(float gate, float up) {
+    if constexpr (HasScales && A != Activation::kClampedSwiGlu) {
+      const float half = gate / 2;
+      float tanh = A == Activation::kSwiGlu ? half : half * fmaf(kGeluCubic * gate, gate, kGeluLinear);
+      asm("tanh.approx.f32 %0,%0;" : "+f"(tanh));
+      return fmaf(half, tanh, half) * up;
+    } else {
+      return gated<A>(gate, up);
     }
   }
 

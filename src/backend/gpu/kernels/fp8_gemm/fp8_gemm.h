@@ -121,6 +121,8 @@ struct Problem {
   Epilogue epilogue;
   /// Otherwise the sums go here in bfloat16: as [token][pitch] if the bands are whole, and else as `StreamK` lays them.
   Half* sums = nullptr;
+  /// Whether the SMs that finish first are left to other streams. Otherwise the next kernel's blocks wait on them.
+  bool yields_idle_sms = false;
 };
 
 /// What the next kernel reads of a GEMM without an epilogue.

@@ -27,12 +27,14 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
   using S = typename Consumer<Tokens, Tiles>::Memory;
   using Items = std::conditional_t<Consumer<Tokens, Tiles>::kIsPlain, PlainItems<S>, PackedItems<S>>;
   auto& shared = *reinterpret_cast<S*>(memory);
-  release_next_kernel();
-  if (threadIdx.x < S::kStages) {
-    init_barrier(shared_address(shared.full + threadIdx.x), 1);
-    init_barrier(shared_address(shared.empty + threadIdx.x), kClusterBlocks * kConsumerWarps);
-  }
+  if (!args.yields_idle_sms) release_next_kernel();
   const int warp = warp_index();
+  // The lanes of one warp would initialize their barriers one after the other.
+  static_assert(S::kStages <= kThreads / kWarpSize);
+  if (warp < S::kStages && elect_one()) {
+    init_barrier(shared_address(shared.full + warp), 1);
+    init_barrier(shared_address(shared.empty + warp), kClusterBlocks * kConsumerWarps);
+  }
   meet_cluster();
 
   if (warp >= kConsumerWarps) {
