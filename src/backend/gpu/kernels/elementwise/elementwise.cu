@@ -2,6 +2,7 @@
 #define HALFWEIGHT_PORTABLE
 
 #include "backend/gpu/kernels/common/clock.cuh"
+#include "backend/gpu/kernels/common/pieces.h"
 #include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/kernels/gemm/activation.cuh"
 #include "backend/gpu/kernels/gemm/reduce.cuh"
@@ -63,8 +64,6 @@ void launch_sum_partials(const Arguments& args, int tokens, Stream stream) {
                               args);
 }
 
-/// The values in a 16-byte access.
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
 constexpr int kGatedPieces = 2;
 
 /// The usual end of an expanded GEMM: a gated activation in bfloat16, of whole sums without a bias. Memory limits it,

@@ -1,6 +1,7 @@
 // Rounds a GEMM's input to FP8. A block takes a token. Its 16-bit values wait in shared memory until their largest is
 // known, so they cross global memory once, or not at all if a norm makes them.
 #include "backend/gpu/kernels/common/fp8_levels.cuh"
+#include "backend/gpu/kernels/common/pieces.h"
 #include "backend/gpu/kernels/common/ptx/operand.cuh"
 #include "backend/gpu/kernels/fp8_gemm/fp8_gemm.h"
 #include "backend/gpu/kernels/norm/normalize.cuh"
@@ -12,8 +13,6 @@ extern __shared__ uint4 row[];
 
 namespace {
 
-/// A piece is 16 bytes: this many values, or twice as many levels.
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
 constexpr int kTilePieces = format::kTileColumns / kPieceValues;
 constexpr int kMaxThreads = 512;
 

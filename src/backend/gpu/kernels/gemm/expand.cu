@@ -5,13 +5,13 @@
 #include "backend/gpu/kernels/gemm/expand.h"
 
 #include "backend/gpu/kernels/common/fp8_levels.cuh"
+#include "backend/gpu/kernels/common/pieces.h"
 #include "backend/gpu/kernels/gemm/decoder.cuh"
 #include "backend/gpu/kernels/gemm/flat_gemm.h"
 
 namespace halfweight::gpu {
 namespace {
 
-constexpr int kPieceValues = sizeof(uint4) / sizeof(Half);
 constexpr int kRowPieces = format::kTileColumns / kPieceValues;
 
 struct Arguments {
