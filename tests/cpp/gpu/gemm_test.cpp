@@ -279,7 +279,7 @@ TEST_P(GpuGemm, MultipliesEveryBatchSize) {
                                     [&](auto row, auto column) { return column > 11000 ? 1 : density(row, column); });
   check_gemms(doubled(wide, 6), {1, 2, 9, 17, 33, 65, 97, 129, 193, 257}, {.gemv_tokens = 1, .flat_tokens = 257});
   check_gemms(random_sample(520, 700, dtype(), density),
-              {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 161, 193, 256, 257, 600});
+              {2, 8, 16, 17, 32, 33, 64, 65, 97, 128, 129, 145, 161, 177, 193, 209, 225, 256, 257, 600});
   check_gemms(random_sample(520, 700, dtype(), density), {1, 2, 3, 4, 5, 300}, {.gemv_tokens = 4, .flat_tokens = 4});
 }
 

@@ -80,7 +80,7 @@ GemmRunner::GemmRunner(Context& context, std::span<const GemmUse> uses, const Tu
       const bool expands = schedule.splits == 0;
       if (fuses_expanded(context.device(), schedule) && has_epilogue) continue;
       const std::size_t sums = expands ? static_cast<std::size_t>(tokens) * pitch_of(matrix.rows) : schedule.floats();
-      partials = std::max(partials, expands && schedule.sum_type == DType::kBFloat16 ? sums / 2 : sums);
+      partials = std::max(partials, schedule.sum_type == DType::kBFloat16 ? sums / 2 : sums);
     }
   }
   partials_ = DeviceBuffer<float>(partials);

@@ -15,11 +15,12 @@ Crossovers built_in(const DeviceInfo& device, const MatrixShape& matrix, bool ha
     return {.flat_tokens = device.kernel_set == KernelSet::kAmpere ? 128 : 16};
   if (matrix.codec.mask == format::Mask::kTwoFour) return {.flat_tokens = kAlways};
   if (matrix.codec.mask == format::Mask::kThreeLayer) return {.flat_tokens = 1024};
-  if (!has_epilogue) return {.flat_tokens = is_bitmap(matrix.codec) ? 2048 : 4096};
   if (!is_bitmap(matrix.codec)) return {.flat_tokens = kAlways};
   // An expanded bfloat16 matrix has a fused epilogue too. In float16, each output then takes a trip through memory,
   // which matters more the fewer columns there are.
-  return {.flat_tokens = matrix.dtype == DType::kBFloat16 ? 3072 : std::max(2048, 6144 * 4096 / matrix.columns)};
+  constexpr int kBitmapTokens = 3072;
+  if (!has_epilogue || matrix.dtype == DType::kBFloat16) return {.flat_tokens = kBitmapTokens};
+  return {.flat_tokens = std::max(kBitmapTokens, 6144 * 4096 / matrix.columns)};
 }
 
 }  // namespace

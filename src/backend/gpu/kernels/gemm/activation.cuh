@@ -1,14 +1,25 @@
 // The activations of model/activation.h, in float32. In each of them, a NaN stays a NaN.
 #pragma once
 
+#include <numbers>
+
 #include "model/activation.h"
 
 namespace halfweight::gpu {
 
 static_assert(kActivations == 5, "apply the new activation here");
 
-/// value * sigmoid(argument).
-__device__ inline float times_sigmoid(float value, float argument) { return __fdividef(value, 1 + __expf(-argument)); }
+/// value * sigmoid(argument). NVIDIA's intrinsics would double its instructions to handle subnormals, which do not
+/// matter here: 1 absorbs such a power, and such a sigmoid becomes 0.
+__device__ inline float times_sigmoid(float value, float argument) {
+#ifdef HALFWEIGHT_HIP
+  return __fdividef(value, 1 + __expf(-argument));
+#else
+  float sigmoid = -std::numbers::log2e_v<float> * argument;
+  asm("ex2.approx.ftz.f32 %0,%0; add.f32 %0,%0,1.0; rcp.approx.ftz.f32 %0,%0;" : "+f"(sigmoid));
+  return value * sigmoid;
+#endif
+}
 
 /// An activation of two inputs.
 template <Activation A = Activation::kSwiGlu>

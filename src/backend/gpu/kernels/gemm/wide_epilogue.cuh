@@ -2,8 +2,8 @@
 // partial sums, or the split that starts the band collects them through mailboxes and applies the fused epilogue.
 //
 // Sums leave the block as `StreamK::sum_type` says. Rounding each of an output's partial sums to bfloat16 adds about as
-// much error as rounding their total once. 16-bit results pass through shared memory, and so are written in whole
-// lines.
+// much error as rounding their total once. 16-bit results replace the x in the two boxes of the segment's last
+// item, from where bulk copies write them out while the next segment is multiplied.
 #pragma once
 
 #include "backend/gpu/kernels/common/ptx/box_store.cuh"
@@ -14,68 +14,59 @@
 namespace halfweight::gpu::wide {
 
 /// A thread's sums, in the order of accumulators.cuh.
-using Values = float[kWideTile.tokens / 2];
+template <int N>
+using Values = float[N / 2];
 
-/// A warpgroup's results are staged `kWideStep` tokens at a time, in two buffers that take turns.
-inline constexpr int kStagedBytes = kWideStep * kSwizzleBytes;
-inline constexpr int kStagingBytes = kGroups * 2 * kStagedBytes;
+/// Results are staged this many tokens at a time, so a box has room for a multiple of it.
+inline constexpr int kStagedTokens = 32;
 
-template <typename D>
+template <typename D, int N>
 class BandEpilogue {
+  using Values = wide::Values<N>;
+
  public:
   /// Fetches the rows' scales, so construct it before the sums are computed. `warp` counts within the block.
-  __device__ __forceinline__ BandEpilogue(const Arguments& args, int band, int warp, u32 staging)
-      : args_(args), band_(band), warp_(warp), staging_(staging) {
+  __device__ __forceinline__ BandEpilogue(const Arguments& args, int band, int warp)
+      : args_(args), band_(band), warp_(warp) {
     if constexpr (D::kHasRowScales) {
       const float* scales = args.matrix.scales + (own_tile_row(args, band, group()) * format::kTileRows) + lane_row();
       scales_[0] = scales[0], scales_[1] = scales[8];
     }
   }
 
-  __device__ __forceinline__ void deliver(Values& values, bool starts_band) {
+  /// `boxes` are those of the segment's last item. Gated results of both warpgroups go into the second.
+  __device__ __forceinline__ void deliver(Values& values, bool starts_band, uint2 boxes) {
     lane_ = fresh_lane_index();
     const Epilogue& epilogue = args_.epilogue;
-    const int row = (band_ * kBandRows) + group_row();
     if constexpr (D::kHasRowScales) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) values[i] *= scales_[i / 2 % 2];
     }
 
-    Target target{
-        .first = reinterpret_cast<Half*>(args_.partials) + partial_offset(), .pitch = kBandRows, .columns = kBandRows};
     if (epilogue.out == nullptr) {
       if (!rounds()) return write_floats(values);
     } else {
       if (!starts_band) return rounds() ? send_sums<true>(values) : send_sums<false>(values);
-      if (epilogue.bias != nullptr) add_bias(values, row + lane_row());
+      if (epilogue.bias != nullptr) add_bias(values);
       rounds() ? receive_sums<true>(values) : receive_sums<false>(values);
-      const auto write_gated = [&]<Activation A>() {
-        write_staged<1>(output(row / 2, args_.pitch / 2), [&](int i) { return gated<A>(values[i], values[i + 2]); });
+      const auto stage_gated = [&]<Activation A>() {
+        stage<1>(boxes.y, warp_, [&](int i) { return gated<A>(values[i], values[i + 2]); });
       };
-      if (with_gated_activation(epilogue.activation, write_gated)) return;
+      if (with_gated_activation(epilogue.activation, stage_gated)) return;
       if (epilogue.activation == Activation::kRelu) {
 #pragma unroll
         for (float& value : values) value = rectified(value);
       }
-      target = output(row, args_.pitch);
     }
-    write_staged<2>(target, [&](int i) { return values[i]; });
+    stage<2>(group() == 0 ? boxes.x : boxes.y, 2 * (warp_ % format::kStrips), [&](int i) { return values[i]; });
   }
 
  private:
   static constexpr int kValues = sizeof(Values) / sizeof(float);
-  static constexpr int kBandRows = kWideTile.groups * format::kTileRows;
   static constexpr int kClusterThreads = kWideTile.groups * kWarpgroupSize;
   /// A message is 16 bytes of one thread's sums, for `2 * kMessageValues` tokens.
   template <bool Rounded>
   static constexpr int kMessageValues = Rounded ? 8 : 4;
-
-  /// Where a warpgroup's 16-bit results go, as [token][pitch]. `columns` of them lie before the end of a row.
-  struct Target {
-    Half* first;
-    int pitch;
-    int columns;
-  };
 
   __device__ bool rounds() const { return D::kType == DType::kBFloat16 && args_.schedule.sum_type == DType::kBFloat16; }
   __device__ int group() const { return warp_ / format::kStrips; }
@@ -88,12 +79,10 @@ class BandEpilogue {
     return (std::int64_t{schedule.partial_index(own_chunk(), own_split(), band_)} * schedule.partial_floats()) +
            group_row();
   }
-  __device__ Target output(int column, int pitch) const {
-    return {row_at(args_.epilogue.out, first_token(args_), pitch) + column, pitch, pitch - column};
-  }
 
-  __device__ __forceinline__ void add_bias(Values& values, int row) const {
-    const auto bias_of = [&](int own) { return own < args_.pitch ? args_.epilogue.bias[own] : 0; };
+  __device__ __forceinline__ void add_bias(Values& values) const {
+    const auto bias_of = [&](int row) { return row < args_.pitch ? args_.epilogue.bias[row] : 0; };
+    const int row = (band_ * kBandRows) + group_row() + lane_row();
     const float bias[] = {bias_of(row), bias_of(row + 8)};
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] += bias[i / 2 % 2];
@@ -109,44 +98,26 @@ class BandEpilogue {
     }
   }
 
-  /// The whole warpgroup writes its results. Each warp has `Halves` times eight of them for a token, and
+  /// Puts the warp's results into a box, as `Pieces` pieces of eight for each token, from `first_piece` on.
   /// `result(i)` is the one in the place of value i.
-  template <int Halves, typename Result>
-  __device__ __forceinline__ void write_staged(Target target, const Result& result) const {
-    constexpr int kPieces = format::kStrips * Halves;
-    constexpr int kPassTokens = kWarpgroupSize / kPieces;
-    const int strip = warp_ % format::kStrips;
-    const int thread = (strip * kWarpSize) + lane_;
-    const int piece = thread % kPieces;
+  template <int Pieces, typename Result>
+  __device__ __forceinline__ void stage(u32 box, int first_piece, const Result& result) const {
     const int tokens = own_tokens(args_);
-    const int writable = 8 * piece < target.columns ? tokens - (thread / kPieces) : 0;
-    Half* const out = row_at(target.first, thread / kPieces, target.pitch) + (8 * piece);
-    const u32 buffers = staging_ + (group() * 2 * kStagedBytes);
-    const u32 to = buffers + swizzled((lane_ / 8 / Halves * 8) + (lane_ % 8), (strip * Halves) + (lane_ / 8 % Halves));
-    const u32 from = buffers + swizzled(thread / kPieces, piece);
-    sync_named(kEpilogueBarriers + group(),
-               kWarpgroupSize);  // Another warp may still be reading the last band's results.
+    const u32 to = box + swizzled((lane_ / 8 / Pieces * 8) + (lane_ % 8), first_piece + (lane_ / 8 % Pieces));
+    sync_named(kEpilogueBarrier, kConsumerThreads);  // The other warps may still be multiplying the box.
 #pragma unroll
-    for (int first = 0; first < kWideTile.tokens; first += kWideStep) {
-      if (first >= tokens) break;
-      const int buffer = first / kWideStep % 2 * kStagedBytes;
+    for (int token = 0; token < N; token += kWarpSize / Pieces) {
+      if (token >= kWideLeastTokens && token % kStagedTokens == 0 && token >= tokens) break;
+      u32 matrices[4];
 #pragma unroll
-      for (int token = 0; token < kWideStep; token += kPassTokens) {
-        u32 matrices[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int at = ((first + token) / 2) + (i / Halves * 4) + (i % Halves * 2);
-          matrices[i] = pack_halves(result(at), result(at + 1), D::kType);
-        }
-        store_matrices_transposed(to + buffer + (token * kSwizzleBytes), matrices);
+      for (int i = 0; i < 4; ++i) {
+        const int at = (token / 2) + (i / Pieces * 4) + (i % Pieces * 2);
+        matrices[i] = at >= kValues ? 0 : pack_halves(result(at), result(at + 1), D::kType);
       }
-      sync_named(kEpilogueBarriers + group(), kWarpgroupSize);
-#pragma unroll
-      for (int token = 0; token < kWideStep; token += kPassTokens) {
-        const uint4 results = shared_at<uint4>(from + buffer + (token * kSwizzleBytes));
-        if (first + token < writable) *reinterpret_cast<uint4*>(row_at(out, first + token, target.pitch)) = results;
-      }
+      store_matrices_transposed(to + (token * kSwizzleBytes), matrices);
     }
+    fence_bulk_copies();
+    sync_warp();
   }
 
   /// This thread's place in the mailbox of one of its chunk's splits.
@@ -177,7 +148,8 @@ class BandEpilogue {
   /// Adds the sums of the band's other splits, and empties their mailboxes.
   template <bool Rounded>
   __device__ __forceinline__ void receive_sums(Values& values) const {
-    constexpr int kBatch = 8;
+    constexpr int kMessages = kValues / kMessageValues<Rounded>;
+    constexpr int kBatch = ceil_div(kMessages, ceil_div(kMessages, 8));
     const int messages = ceil_div(own_tokens(args_), 2 * kMessageValues<Rounded>);
     const int last = args_.schedule.last_split(band_);
 #pragma unroll 1
@@ -194,6 +166,7 @@ class BandEpilogue {
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
+          if ((first + i) * kMessageValues<Rounded> >= kValues) break;
           if (first + i < messages) empty(box + ((first + i) * kClusterThreads));
           add<Rounded>(received[i], values + ((first + i) * kMessageValues<Rounded>));
         }
@@ -219,7 +192,6 @@ class BandEpilogue {
   const Arguments& args_;
   int band_;
   int warp_;
-  u32 staging_;
   int lane_ = fresh_lane_index();
   float scales_[2] = {1, 1};
 };

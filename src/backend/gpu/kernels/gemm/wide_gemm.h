@@ -9,8 +9,8 @@ namespace halfweight::gpu {
 inline constexpr int kWideBlocks = 2;
 /// What a cluster accumulates at most. A chunk may have any multiple of `kWideStep` tokens from `kWideLeastTokens` on.
 inline constexpr FlatTile kWideTile{.tokens = 256, .groups = 4, .is_wide = true};
-inline constexpr int kWideStep = 32;
-inline constexpr int kWideLeastTokens = 160;
+inline constexpr int kWideStep = 16;
+inline constexpr int kWideLeastTokens = 144;
 
 /// Chooses the width of the chunks, and the splits.
 StreamK schedule_wide(const DeviceInfo& device, const MatrixShape& matrix, int tokens);

@@ -12,7 +12,7 @@ int clusters_of(const DeviceInfo& device) { return std::max(1, device.multiproce
 double item_cycles(format::Codec codec, int width) {
   const double multiplying = (codec.mask == format::Mask::kTwoFour ? 6.0 : 8.0) * width;
   const bool decodes_slowly = is_bitmap(codec) || codec.mask == format::Mask::kThreeLayer;
-  return std::max(multiplying, decodes_slowly ? 2100.0 : 1300.0);
+  return std::max(multiplying, decodes_slowly ? 1750.0 : 1300.0);
 }
 
 /// Estimates the cycles of a GEMM and of adding up its partial sums. The constants are roughly those of an H100.

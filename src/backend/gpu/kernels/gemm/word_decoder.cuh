@@ -48,7 +48,6 @@ class WordDecoder {
     if constexpr (kBitmap) masks_ = shared_at<uint2>(tile + format::mask_at(strip, 0, lane_));
   }
 
-  __device__ uint2 pivots() const { return pivots_; }
   __device__ u32 mask(int word) const { return word == 0 ? masks_.x : masks_.y; }
   /// Where the values of a bitmap word's steps start.
   __device__ uint2 positions(int word) const {
@@ -64,18 +63,15 @@ class WordDecoder {
   __device__ __forceinline__ void decode(int word, Word& a, uint2 positions) const {
     StepStarts starts;
 #pragma unroll
-    for (int j = 0; j < kSteps; ++j) {
-      const u32 pair = j < 2 ? positions.x : positions.y;
-      starts.of[j] = dot_bytes(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j),
-                               j % 2 == 0 ? pair : dot_halves(pair, 0x100, 0, 0));
-    }
+    for (int j = 0; j < kSteps; ++j) starts.of[j] = step_start(word, j, positions);
     decode(word, a, starts);
   }
 
   /// The same, for a caller that has found the word's `starts` by itself, and gave the constructor no pivots.
   __device__ __forceinline__ void decode(int word, Word& a, const StepStarts& starts) const {
     if constexpr (kBitmap) {
-      decode_bitmap(word, a, starts);
+#pragma unroll
+      for (int j = 0; j < kSteps; ++j) decode_step(word, j, load_step(starts.of[j]), a[j]);
     } else if constexpr (V == format::ValueCode::kBits12) {
       decode_dense12(word, a);
     } else if constexpr (V == format::ValueCode::kInt8) {
@@ -88,7 +84,81 @@ class WordDecoder {
         a[j][0] = values.x, a[j][1] = values.y, a[j][2] = values.z, a[j][3] = values.w;
       }
     }
+    patch(word, a);
+  }
+
+  // A caller that has other work to put between them can take a bitmap's word through three stages: `load_step` and
+  // `decode_step` for each step j, and then `patch`.
+
+  /// The words of each plane that hold a lane's values. The low half of `start` is the position of the first.
+  struct Window {
+    u32 start;
+    uint3 low;
+    uint3 high;
+  };
+
+  __device__ __forceinline__ u32 step_start(int word, int j, uint2 positions) const {
+    const u32 pair = j < 2 ? positions.x : positions.y;
+    return dot_bytes(word == 0 ? pivots_.x : pivots_.y, 1U << (8 * j),
+                     j % 2 == 0 ? pair : dot_halves(pair, 0x100, 0, 0));
+  }
+
+  __device__ __forceinline__ Window load_step(u32 start) const {
+    const auto load = [&](u32 origin) {
+      const u32 at = origin + (start & 0xFFFCU);
+      return uint3{shared_at<u32>(at), shared_at<u32>(at + 4), shared_at<u32>(at + 8)};
+    };
+    return {start, load(tile_ + format::kLowOrigin),
+            V == format::ValueCode::kInt8 ? uint3{} : load(tile_ + (header_.x & 0xFFFFU))};
+  }
+
+  __device__ __forceinline__ void decode_step(int word, int j, const Window& window, Fragment& a) const {
+    // A product with 0x1110 counts the set bits below each nibble. That is the byte that a non-zero takes, counted
+    // forwards from 0 or backwards from 3; a zero's nibble gets 4 more, which selects from the zero operand.
+    // Both factors are multiples of 4, so only the bits of step 3 need a shift. Only 16 bits of a selector count,
+    // so one dot product with the mask's two high bytes both extracts and multiplies them.
+    const int shift = j < 3 ? j : 2;
+    const u32 bits = (mask(word) >> (j - shift)) & (kEachNibble << shift);
+    const u32 forward = (bits * ((0x1110 - 4) >> shift)) + in_register(0x4444);
+    const u32 factor = (0x10000 - ((0x1110 + 4) >> shift));
+    const u32 backward = dot_halves(factor + (factor << 24U), bits, 1, in_register(0x7777));
+    const auto cut_bytes = [&](u32 low, u32 high) { return byte_window(low, high, window.start); };
+    const auto cut_codes = [&](u32 low, u32 high) {
+      return high_bytes(__funnelshift_r(low, high, (window.start * 8) + format::code_shift(strip_)));
+    };
+    const uint2 low = around_pivot(window.low, cut_bytes);
+    if constexpr (V == format::ValueCode::kInt8) {
+      constexpr u32 kZeros = format::kLevelBias * kEachByte;
+      widen_levels(permute(low.y, kZeros, forward), a);
+      widen_levels(permute(low.x, kZeros, backward), a + 2);
+    } else {
+      static_assert(V == format::ValueCode::kBits12 || V == format::ValueCode::kBits16,
+                    "the bitmap's decoder lacks this value code");
+      const uint2 high =
+          V == format::ValueCode::kBits12 ? around_pivot(window.high, cut_codes) : around_pivot(window.high, cut_bytes);
+      interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a);
+      interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a + 2);
+    }
+  }
+
+  /// Whether `patch` has anything to do for a bitmap's word. It is the same for the whole warp.
+  __device__ bool needs_patch(int word) const {
+    const u32 middle = header_.y & 0xFFFFU;
+    return V == format::ValueCode::kBits12 && middle != (word == 0 ? header_.x : header_.y) >> 16U;
+  }
+
+  __device__ __forceinline__ void patch(int word, Word& a) const {
     if constexpr (V == format::ValueCode::kBits12) apply_outliers(word, a);
+  }
+
+  /// The distances from the previous lane's pivot to this one's, a byte for each of a word's steps. Between the two lie
+  /// that lane's elements 0 to 3 and this one's 7 to 4.
+  static __device__ u32 pivot_distances(u32 mask, u32 mask_before) {
+    const u32 between = permute(mask_before, mask, 0x7610);
+    u32 counts = __popc(between & kEachNibble);
+#pragma unroll
+    for (int j = 1; j < kSteps; ++j) counts = multiply_add(__popc(between & (kEachNibble << j)), 1U << (8 * j), counts);
+    return counts;
   }
 
  private:
@@ -124,57 +194,10 @@ class WordDecoder {
     return and_or(codes, format::kCodeBits * kEachByte, format::kCodeBase * kEachByte);
   }
 
-  /// The distances from the previous lane's pivot to this one's, a byte for each of a word's steps. Between the two lie
-  /// that lane's elements 0 to 3 and this one's 7 to 4.
-  static __device__ u32 pivot_distances(u32 mask, u32 mask_before) {
-    const u32 between = permute(mask_before, mask, 0x7610);
-    u32 counts = __popc(between & kEachNibble);
-#pragma unroll
-    for (int j = 1; j < kSteps; ++j) counts = multiply_add(__popc(between & (kEachNibble << j)), 1U << (8 * j), counts);
-    return counts;
-  }
-
-  /// The four bytes of a plane before a lane's pivot, and the four after it. The low half of `start` is the first one's
-  /// position, and `cut(a, b)` takes four bytes out of two words.
+  /// The four bytes of a plane before a lane's pivot, and the four after it. `cut(a, b)` takes four out of two words.
   template <typename Cut>
-  static __device__ uint2 window(u32 origin, u32 start, const Cut& cut) {
-    const u32 at = origin + (start & 0xFFFCU);
-    const u32 middle = shared_at<u32>(at + 4);
-    return {cut(shared_at<u32>(at), middle), cut(middle, shared_at<u32>(at + 8))};
-  }
-
-  __device__ __forceinline__ void decode_bitmap(int word, Word& a, const StepStarts& starts) const {
-    const u32 high_origin = tile_ + (header_.x & 0xFFFFU);
-#pragma unroll
-    for (int j = 0; j < kSteps; ++j) {
-      // A product with 0x1110 counts the set bits below each nibble. That is the byte that a non-zero takes, counted
-      // forwards from 0 or backwards from 3; a zero's nibble gets 4 more, which selects from the zero operand.
-      // Both factors are multiples of 4, so only the bits of step 3 need a shift. Only 16 bits of a selector count,
-      // so one dot product with the mask's two high bytes both extracts and multiplies them.
-      const int shift = j < 3 ? j : 2;
-      const u32 bits = (mask(word) >> (j - shift)) & (kEachNibble << shift);
-      const u32 forward = (bits * ((0x1110 - 4) >> shift)) + in_register(0x4444);
-      const u32 factor = (0x10000 - ((0x1110 + 4) >> shift));
-      const u32 backward = dot_halves(factor + (factor << 24U), bits, 1, in_register(0x7777));
-      const u32 start = starts.of[j];
-      const auto cut_bytes = [&](u32 low, u32 high) { return byte_window(low, high, start); };
-      const auto cut_codes = [&](u32 low, u32 high) {
-        return high_bytes(__funnelshift_r(low, high, (start * 8) + format::code_shift(strip_)));
-      };
-      const uint2 low = window(tile_ + format::kLowOrigin, start, cut_bytes);
-      if constexpr (V == format::ValueCode::kInt8) {
-        constexpr u32 kZeros = format::kLevelBias * kEachByte;
-        widen_levels(permute(low.y, kZeros, forward), a[j]);
-        widen_levels(permute(low.x, kZeros, backward), a[j] + 2);
-      } else {
-        static_assert(V == format::ValueCode::kBits12 || V == format::ValueCode::kBits16,
-                      "the bitmap's decoder lacks this value code");
-        const uint2 high = V == format::ValueCode::kBits12 ? window(high_origin, start, cut_codes)
-                                                           : window(high_origin, start, cut_bytes);
-        interleave(permute(low.y, 0, forward), permute(high.y, 0, forward), a[j]);
-        interleave(permute(low.x, 0, backward), permute(high.x, 0, backward), a[j] + 2);
-      }
-    }
+  static __device__ uint2 around_pivot(uint3 words, const Cut& cut) {
+    return {cut(words.x, words.y), cut(words.y, words.z)};
   }
 
   __device__ __forceinline__ void decode_dense8(int word, Word& a) const {
