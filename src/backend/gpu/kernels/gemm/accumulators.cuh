@@ -9,12 +9,14 @@
 
 namespace halfweight::gpu {
 
-/// Starts to add a decoded word, times its box of x, to the first `Tokens / 2` of a thread's `values`.
+/// Starts to add a decoded word, times its box of x, to the first `Tokens / 2` of a thread's `values`. A dense
+/// word can be added in parts, each of the steps from `first` up to `end`.
 template <DType T, int Tokens>
-__device__ __forceinline__ void multiply_word(float* values, const DenseWord& a, u32 box) {
+__device__ __forceinline__ void multiply_word(float* values, const DenseWord& a, u32 box, int first = 0,
+                                              int end = format::kStepsPerWord) {
   begin_wgmmas();
 #pragma unroll
-  for (int j = 0; j < format::kStepsPerWord; ++j) {
+  for (int j = first; j < end; ++j) {
     wgmma<T, Tokens>(values, a[j], swizzled_operand(box, j * format::kStepSize * int{sizeof(Half)}));
   }
   commit_wgmmas();

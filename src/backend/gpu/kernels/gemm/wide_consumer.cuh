@@ -2,11 +2,27 @@
 // only two of them, so what counts is how long one warp's instructions wait for each other, and not how many there are.
 #pragma once
 
+#include "backend/gpu/kernels/gemm/accumulators.cuh"
 #include "backend/gpu/kernels/gemm/wide_epilogue.cuh"
 #include "backend/gpu/kernels/gemm/wide_producer.cuh"
-#include "backend/gpu/kernels/gemm/wide_wgmma.cuh"
 
 namespace halfweight::gpu::wide {
+
+/// The step between the widths among which one kernel chooses as it goes. Finer ones would cost more in branches.
+inline constexpr int kWidthStep = 32;
+
+/// Takes the narrowest width from `Least` to `Most` that holds the tokens.
+template <DType T, int Least, int Most, typename Word>
+__device__ __forceinline__ void multiply_fitted(float* values, const Word& a, u32 box, int tokens) {
+  constexpr int kMiddle = (Least + Most) / 2 / kWidthStep * kWidthStep;
+  if constexpr (Least == Most) {
+    multiply_word<T, Most>(values, a, box);
+  } else if (tokens > kMiddle) {
+    multiply_fitted<T, kMiddle + kWidthStep, Most>(values, a, box, tokens);
+  } else {
+    multiply_fitted<T, Least, kMiddle>(values, a, box, tokens);
+  }
+}
 
 /// A consumer warp's place in the two rings.
 struct Feed {
@@ -194,7 +210,7 @@ class Consumer<D, N> {
 
   /// Starts to multiply half of a word, and waits for the word before, which frees its registers and its box.
   static __device__ __forceinline__ void start(Values<N>& values, const DenseWord& word, u32 box, u32 box_before) {
-    multiply_steps<D::kType, N>(values, word, box, 0, 2);
+    multiply_word<D::kType, N>(values, word, box, 0, 2);
     await_wgmmas<1>();
     Feed::release_box(box_before);
   }
@@ -205,7 +221,7 @@ class Consumer<D, N> {
   static __device__ __forceinline__ void finish(Values<N>& values, const DenseWord& word, u32 box,
                                                 const Decode& decode) {
     decode(0), decode(1);
-    multiply_steps<D::kType, N>(values, word, box, 2, 4);
+    multiply_word<D::kType, N>(values, word, box, 2, 4);
     decode(2), decode(3);
   }
 

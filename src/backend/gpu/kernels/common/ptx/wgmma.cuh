@@ -24,7 +24,8 @@ __device__ inline u64 swizzled_operand(u32 address, int offset) {
 #define HALFWEIGHT_LIST128 \
   HALFWEIGHT_LIST112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define HALFWEIGHT_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define HALFWEIGHT_D16(i) HALFWEIGHT_D4(i), HALFWEIGHT_D4((i) + 4), HALFWEIGHT_D4((i) + 8), HALFWEIGHT_D4((i) + 12)
+#define HALFWEIGHT_D8(i) HALFWEIGHT_D4(i), HALFWEIGHT_D4((i) + 4)
+#define HALFWEIGHT_D16(i) HALFWEIGHT_D8(i), HALFWEIGHT_D8((i) + 8)
 #define HALFWEIGHT_D32(i) HALFWEIGHT_D16(i), HALFWEIGHT_D16((i) + 16)
 #define HALFWEIGHT_WGMMA_AS(n, type, operands, metadata, choice, ...)                                               \
   if constexpr (Kind == Operand::kPlain || Kind == Operand::kTransposed) {                                          \
@@ -63,15 +64,28 @@ __device__ inline void wgmma(float* d, const Fragment& a, u64 b, u32 positions =
   } else if constexpr (N == 128) {
     HALFWEIGHT_WGMMA("128", "{" HALFWEIGHT_LIST64 "},{%64,%65,%66,%67},%68", "%70", "%69", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32))
+  } else if constexpr (N == 144) {
+    HALFWEIGHT_WGMMA("144", "{" HALFWEIGHT_LIST64 ",%64,%65,%66,%67,%68,%69,%70,%71},{%72,%73,%74,%75},%76", "%78",
+                     "%77", HALFWEIGHT_D32(0), HALFWEIGHT_D32(32), HALFWEIGHT_D8(64))
   } else if constexpr (N == 160) {
     HALFWEIGHT_WGMMA("160", "{" HALFWEIGHT_LIST80 "},{%80,%81,%82,%83},%84", "%86", "%85", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32), HALFWEIGHT_D16(64))
+  } else if constexpr (N == 176) {
+    HALFWEIGHT_WGMMA("176", "{" HALFWEIGHT_LIST80 ",%80,%81,%82,%83,%84,%85,%86,%87},{%88,%89,%90,%91},%92", "%94",
+                     "%93", HALFWEIGHT_D32(0), HALFWEIGHT_D32(32), HALFWEIGHT_D16(64), HALFWEIGHT_D8(80))
   } else if constexpr (N == 192) {
     HALFWEIGHT_WGMMA("192", "{" HALFWEIGHT_LIST96 "},{%96,%97,%98,%99},%100", "%102", "%101", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32), HALFWEIGHT_D32(64))
+  } else if constexpr (N == 208) {
+    HALFWEIGHT_WGMMA("208", "{" HALFWEIGHT_LIST96 ",%96,%97,%98,%99,%100,%101,%102,%103},{%104,%105,%106,%107},%108",
+                     "%110", "%109", HALFWEIGHT_D32(0), HALFWEIGHT_D32(32), HALFWEIGHT_D32(64), HALFWEIGHT_D8(96))
   } else if constexpr (N == 224) {
     HALFWEIGHT_WGMMA("224", "{" HALFWEIGHT_LIST112 "},{%112,%113,%114,%115},%116", "%118", "%117", HALFWEIGHT_D32(0),
                      HALFWEIGHT_D32(32), HALFWEIGHT_D32(64), HALFWEIGHT_D16(96))
+  } else if constexpr (N == 240) {
+    HALFWEIGHT_WGMMA(
+        "240", "{" HALFWEIGHT_LIST112 ",%112,%113,%114,%115,%116,%117,%118,%119},{%120,%121,%122,%123},%124", "%126",
+        "%125", HALFWEIGHT_D32(0), HALFWEIGHT_D32(32), HALFWEIGHT_D32(64), HALFWEIGHT_D16(96), HALFWEIGHT_D8(112))
   } else {
     static_assert(N == 256);
     HALFWEIGHT_WGMMA("256", "{" HALFWEIGHT_LIST128 "},{%128,%129,%130,%131},%132", "%134", "%133", HALFWEIGHT_D32(0),
