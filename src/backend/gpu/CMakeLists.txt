@@ -115,7 +115,7 @@ halfweight_layer(gpu
     kernels/dispatch.cpp kernels/gemm/flat_schedule.cpp kernels/gemm/wide_schedule.cpp kernels/persistent/model_kernel.cpp
     kernels/sampling/device_sampler.cpp tuning/table.cpp tuning/tuning.cpp
     exec/backend.cpp exec/calibration.cpp exec/executor.cpp exec/fuse.cpp exec/gemm_runner.cpp exec/lower.cpp
-    exec/device_model.cpp
+    exec/device_model.cpp exec/step_graphs.cpp
     exec/step_layout.cpp exec/uploader.cpp exec/weights.cpp
     exec/expander.cpp exec/fp8_runner.cpp kernels/fp8_gemm/schedule.cpp
     exec/experts.cpp kernels/experts/fused_schedule.cpp kernels/experts/grouped_schedule.cpp

@@ -1,7 +1,7 @@
 if(HALFWEIGHT_HAS_CUDA OR HALFWEIGHT_HIP)
   halfweight_test(gpu SOURCES experts_test.cpp
                               attention_test.cpp gemm_test.cpp lowering_test.cpp persistent_test.cpp sampler_test.cpp
-                              library_gemm_test.cpp soak_test.cpp step_layout_test.cpp tuning_test.cpp
+                              library_gemm_test.cpp soak_test.cpp step_graphs_test.cpp step_layout_test.cpp tuning_test.cpp
                   USES backend_harness bench PRIVATE $<IF:$<BOOL:${HALFWEIGHT_HIP}>,halfweight_hip,CUDA::cudart_static>)
   set_target_properties(gpu_test PROPERTIES UNITY_BUILD OFF) # Its sources share file-local names.
 endif()

@@ -29,10 +29,10 @@ Splits split(const std::vector<int>& contexts, gpu::StepLayout::SplitTargets tar
                                {.heads = kLlama}, targets);
   Step step;
   for (const int context : contexts) step.segments.push_back({.position = context - 1, .count = 1, .pages = pages});
-  Splits splits{
-      .shape = layout.shape_of(step), .largest = layout.largest(), .counts = std::vector<int>(contexts.size())};
   std::vector<std::byte> block(layout.max_bytes());
-  layout.write(step, splits.shape, block.data());
+  Splits splits{.shape = layout.write(step, block.data()).shape,
+                .largest = layout.largest(),
+                .counts = std::vector<int>(contexts.size())};
   const gpu::DecodeItem* items = layout.locate(splits.shape, block.data()).decode_items;
   for (const gpu::DecodeItem& item : std::span(items, splits.shape.decode_items)) {
     if (item.splits > 0) {
@@ -55,11 +55,12 @@ TEST(StepTables, GivesEachBlockOfThePersistentKernelOneSplitAtMost) {
 
 TEST(StepTables, IsPersistentOnlyIfItsSamplesAreItsRows) {
   const auto is_persistent = [](const std::vector<int>& queried_rows) {
-    Step step{.segments = std::vector(3, Segment{.count = 1})};
+    const std::vector<int> pages(1);
+    Step step{.segments = std::vector(3, Segment{.count = 1, .pages = pages})};
     for (const int row : queried_rows) step.samples.push_back({.row = row});
-    return gpu::StepLayout(kGpu, {.max_slots = 3}, {.heads = kLlama}, {.items = 16, .persistent_items = 16})
-        .shape_of(step)
-        .persistent;
+    const gpu::StepLayout layout(kGpu, {.max_slots = 3, .max_positions = 1}, {.heads = kLlama},
+                                 {.items = 16, .persistent_items = 16});
+    return layout.write(step, std::vector<std::byte>(layout.max_bytes()).data()).shape.persistent;
   };
   EXPECT_TRUE(is_persistent({0, 1, 2}));
   EXPECT_TRUE(is_persistent({}));
@@ -89,29 +90,28 @@ TEST(StepTables, InterleavesThePageTablesOfGroups) {
   const Step step{.segments = {{.position = 20, .count = 1, .pages = pages[0], .more_pages = {&pages[1], 1}},
                                {.count = 1, .pages = pages[2], .more_pages = {&pages[3], 1}}}};
   std::vector<std::byte> block(layout.max_bytes());
-  layout.write(step, layout.shape_of(step), block.data());
-  const gpu::StepTables tables = layout.locate(layout.shape_of(step), block.data());
+  const gpu::StepTables tables = layout.locate(layout.write(step, block.data()).shape, block.data());
   EXPECT_THAT(std::vector(tables.pages, tables.pages + 6), testing::ElementsAre(1, 3, 2, 4, 5, 6));
   EXPECT_EQ(tables.rows[1].pages * tables.page_stride, 4);
 }
 
 TEST(StepTables, WidensAnFp8CacheOnlyForPromptsThatReadItOftenAndFitTheCopy) {
-  static const std::vector<int> pages(1 << 13);
+  static const std::vector<int> pages(1 << 14);
   const auto widens = [](CacheType cache, int position, int count) {
-    const gpu::StepLayout layout(kGpu, {.max_slots = 2, .max_tokens = 2048, .max_positions = 1 << 17},
+    const gpu::StepLayout layout(kGpu, {.max_slots = 2, .max_tokens = 2048, .max_positions = 1 << 18},
                                  {.heads = kLlama, .cache = cache}, {.items = 16});
     const Step step{.segments = {{.position = 100000, .count = 1, .pages = pages},
                                  {.position = position, .count = count, .pages = pages}}};
-    const gpu::StepShape shape = layout.shape_of(step);
     std::vector<std::byte> block(layout.max_bytes());
-    layout.write(step, shape, block.data());
+    const gpu::StepShape shape = layout.write(step, block.data()).shape;
     EXPECT_EQ(layout.locate(shape, block.data()).rows[1].pages, 0);
     return shape.widened_pages >= gpu::pages_of(step.segments[1]);
   };
   EXPECT_TRUE(widens(CacheType::kFp8, 0, 1024));
   EXPECT_TRUE(widens(CacheType::kFp8, 60000, 512));
   EXPECT_FALSE(widens(CacheType::kFp8, 60000, 8));
-  EXPECT_FALSE(widens(CacheType::kFp8, 100000, 2000));
+  EXPECT_TRUE(widens(CacheType::kFp8, 129000, 2000));
+  EXPECT_FALSE(widens(CacheType::kFp8, 200000, 2000));
   EXPECT_FALSE(widens(CacheType::kHalf, 0, 1024));
 }
 
@@ -130,9 +130,9 @@ class Listed {
       options.max_positions = std::max(options.max_positions, position + count);
     }
     const gpu::StepLayout layout({.multiprocessors = blocks}, options, {.heads = heads}, {.items = 16});
-    const gpu::StepShape shape = layout.shape_of(step);
     std::vector<std::byte> block(2 * layout.max_bytes());
-    EXPECT_LE(layout.write(step, shape, block.data()), layout.max_bytes());
+    const auto [shape, bytes] = layout.write(step, block.data());
+    EXPECT_LE(bytes, layout.max_bytes());
     const gpu::PrefillTables list(layout.locate(shape, block.data()), shape);
     for (int i = 0; i < blocks; ++i) items.emplace_back(list.items + list.starts[i], list.items + list.starts[i + 1]);
     merges.assign(list.merges, list.merges + list.counts->merges);

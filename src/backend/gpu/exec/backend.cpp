@@ -4,12 +4,14 @@
 #include <set>
 
 #include "backend/gpu/exec/executor.h"
+#include "backend/gpu/exec/step_graphs.h"
 #include "backend/gpu/exec/table_buffer.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/sampling/device_sampler.h"
 #include "backend/gpu/runtime/graph.h"
 #include "backend/gpu/tuning/table.h"
 #include "backend/late_drawing.h"
+#include "base/clock.h"
 #include "base/text.h"
 #include "sampling/sampler.h"
 
@@ -18,8 +20,6 @@ namespace {
 
 // Memory left free for what is allocated at first use: graphs, and the kernels that CUDA loads lazily.
 constexpr std::int64_t kReservedBytes = std::int64_t{384} << 20U;
-// The most graphs kept for each of the steps that can be in flight. Contexts give a batch size several shapes.
-constexpr std::size_t kMaxGraphs = 128;
 
 /// A step's graph that notes when each phase begins, and the timeline that it writes to.
 struct ProfiledGraph {
@@ -59,9 +59,9 @@ struct Flight {
   PinnedBuffer<float> logits;
   bool keeps_logits = false;
   std::vector<SampleRequest> samples;
-  std::map<StepShape, Graph> graphs;
+  StepGraphs graphs;
   std::map<StepShape, ProfiledGraph> profiled_graphs;
-  /// For profiled steps that are not graphs.
+  /// For profiled steps with prompts, which are launched kernel by kernel.
   Timeline own_timeline;
   /// Null unless this step is profiled.
   const Timeline* timeline = nullptr;
@@ -132,8 +132,9 @@ class GpuBackend final : public ProfilingBackend, public LateDrawing {
     Pass pass = upload_tables(step, flight);
     pass.last_drawn = sampler_.last_drawn();
     for (const History& history : step.histories) sampler_.set_history(history, stream());
-    // Steps with prompt tokens come in too many shapes for graphs. Padding them would cost more than a graph saves.
+    const auto start = Clock::now();
     launch_step(pass, pass.shape.prefill_blocks == 0 || step.verifies, flight);
+    launch_seconds_ = seconds_since(start);
     flight.samples = step.samples;
     flight.keeps_logits = step.keeps_logits;
     download_logits(flight);
@@ -164,8 +165,10 @@ class GpuBackend final : public ProfilingBackend, public LateDrawing {
 
   std::vector<SampleResult> collect() override {
     const Flight& flight = flights_[collected_++ % flights_.size()];
+    const auto start = Clock::now();
     // This cannot hang: every wait inside a kernel has a deadline (kernels/sync/deadline.cuh).
     check(cudaEventSynchronize(flight.done.get()), "running a step");
+    waited_seconds_ = seconds_since(start);
     marks_.clear();
     if (flight.timeline != nullptr) {
       const DeviceScope scope(context());
@@ -207,7 +210,12 @@ class GpuBackend final : public ProfilingBackend, public LateDrawing {
   [[nodiscard]] const Plan& plan() const { return model_.plan(); }
   [[nodiscard]] int vocab_size() const { return plan().vocab_size; }
 
-  void launch_step(Pass pass, bool as_graph, Flight& flight) {
+  /// How long the host may take to launch a step before the GPU runs out of work, if this step goes as the last did.
+  [[nodiscard]] double spare_seconds() const {
+    return submitted_ > collected_ && is_working() ? launch_seconds_ + waited_seconds_ : 0;
+  }
+
+  void launch_step(Pass pass, bool is_padded, Flight& flight) {
     const auto enqueue = [&](Timeline* timeline) {
       const auto mark = [&](Phase phase) {
         if (timeline != nullptr) launch_stamp(timeline->begin(phase, plan().head->matrix), stream());
@@ -220,18 +228,19 @@ class GpuBackend final : public ProfilingBackend, public LateDrawing {
       mark(Phase::kEnd);
     };
     flight.timeline = nullptr;
-    if (!as_graph) {
-      flight.own_timeline.clear();
-      enqueue(profiling_ ? &flight.own_timeline : nullptr);
-      flight.timeline = pass.timeline;
-    } else if (profiling_) {
+    if (!profiling_ && is_padded) {
+      flight.graphs.replay(pass.shape, stream(), [&] { enqueue(nullptr); });
+    } else if (!profiling_) {
+      flight.graphs.launch(pass.shape, spare_seconds(), stream(), [&] { enqueue(nullptr); });
+    } else if (is_padded) {
       const std::size_t matrices = plan().matrices.size();
       const auto& profiled = flight.profiled_graphs.try_emplace(pass.shape, matrices, stream(), enqueue).first->second;
       profiled.graph.launch(stream());
       flight.timeline = &profiled.timeline;
     } else {
-      if (flight.graphs.size() >= kMaxGraphs && !flight.graphs.contains(pass.shape)) flight.graphs.clear();
-      flight.graphs.try_emplace(pass.shape, stream(), [&] { enqueue(nullptr); }).first->second.launch(stream());
+      flight.own_timeline.clear();
+      enqueue(&flight.own_timeline);
+      flight.timeline = &flight.own_timeline;
     }
   }
 
@@ -274,6 +283,9 @@ class GpuBackend final : public ProfilingBackend, public LateDrawing {
   std::array<Flight, 2> flights_;
   std::size_t submitted_ = 0;
   std::size_t collected_ = 0;
+  /// How long the host last took to launch a step, and how long it last waited for one.
+  double launch_seconds_ = 0;
+  double waited_seconds_ = 0;
   std::int64_t decoded_rows_ = 0;
   /// The shapes whose launches, and so whose graphs, include the persistent kernel.
   std::set<StepShape> persistent_shapes_;

@@ -19,7 +19,7 @@ constexpr int kMinSplitContext = 256;
 /// A 16-bit copy of an FP8 cache pays if the step's tiles of queries read each key this many times on average.
 constexpr int kMinReadsToWiden = 5;
 /// The copy has room for one context of this length, beside the step's other prompts.
-constexpr int kLongestWidenedContext = 1 << 16;
+constexpr int kLongestWidenedContext = 1 << 17;
 
 /// Each count of items needs a graph of its own, so counts are rounded up a little. Empty items take time too.
 int padded_items(int items) {
@@ -79,7 +79,7 @@ std::size_t StepLayout::max_bytes() const {
          (sizeof(int) * layers_.page_tables * options_.max_slots * ceil_div(options_.max_positions, kPageTokens));
 }
 
-StepShape StepLayout::shape_of(const Step& step) const {
+StepShape StepLayout::shape_of(const Step& step, std::vector<Decoded>& decoded) const {
   StepShape shape{.samples = static_cast<int>(step.samples.size())};
   for (const Segment& segment : step.segments) {
     shape.rows += segment.count;
@@ -92,17 +92,12 @@ StepShape StepLayout::shape_of(const Step& step) const {
     shape.rows = padded_batch(shape.rows);
     if (shape.samples > 0) shape.samples = std::max(shape.samples, shape.rows);
   }
-  std::vector<Decoded> decoded = decoded_rows(step);
   shape.persistent = shape.prefill_blocks == 0 && !step.verifies && shape.rows <= kMaxPersistentRows &&
                      samples_are_rows(step) && total_pages(decoded) < 2 * targets_.persistent_items * kLongSplitPages;
+  split(decoded, shape.persistent);
+  for (const Decoded& each : decoded) shape.decode_items += each.splits;
   // A token whose share of the items is less than one still gets one.
-  if (shape.persistent) {
-    shape.decode_items = targets_.persistent_items + shape.rows - 1;
-  } else {
-    split(decoded, false);
-    for (const Decoded& each : decoded) shape.decode_items += each.splits;
-    shape.decode_items = padded_items(shape.decode_items);
-  }
+  shape.decode_items = shape.persistent ? targets_.persistent_items + shape.rows - 1 : padded_items(shape.decode_items);
   return shape;
 }
 
@@ -176,14 +171,16 @@ int StepLayout::splits_of(int pages, std::int64_t total_pages, bool persistent) 
   return !persistent && 2 * doubled >= 3 * single ? doubled : single;
 }
 
-std::size_t StepLayout::write(const Step& step, const StepShape& shape, std::byte* block) const {
+StepLayout::Written StepLayout::write(const Step& step, std::byte* block) const {
+  std::vector<Decoded> decoded = decoded_rows(step);
+  const StepShape shape = shape_of(step, decoded);
   const StepTables tables = locate(shape, block);
   std::fill(std::ranges::copy(step.samples, tables.samples).out, tables.samples + shape.samples,
             SampleRequest{.slot = -1});
   std::size_t bytes = write_rows(step, shape, tables);
-  write_decode_items(step, shape, tables);
+  write_decode_items(std::move(decoded), shape, tables);
   if (shape.prefill_blocks > 0 && !is_portable_) bytes = write_prefill(step, shape, tables, bytes);
-  return fixed_bytes(shape) + bytes;
+  return {shape, fixed_bytes(shape) + bytes};
 }
 
 std::size_t StepLayout::write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const {
@@ -211,9 +208,7 @@ std::size_t StepLayout::write_rows(const Step& step, const StepShape& shape, con
   return sizeof(int) * next_of_decode * tables.page_stride;
 }
 
-void StepLayout::write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const {
-  std::vector<Decoded> decoded = decoded_rows(step);
-  split(decoded, shape.persistent);
+void StepLayout::write_decode_items(std::vector<Decoded> decoded, const StepShape& shape, const StepTables& tables) {
   // Blocks start in this order, so the kernel ends with short ones.
   std::ranges::stable_sort(decoded, std::greater{}, [](const Decoded& each) { return each.pages / each.splits; });
   DecodeItem* item = tables.decode_items;

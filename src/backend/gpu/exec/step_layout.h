@@ -33,19 +33,22 @@ class StepLayout {
     int persistent_items = 0;
   };
 
+  struct Written {
+    /// A step without a prompt is padded to one of a few sizes.
+    StepShape shape;
+    std::size_t bytes = 0;
+  };
+
   StepLayout(const DeviceInfo& device, const BackendOptions& options, const Layers& layers, SplitTargets targets);
 
   /// No step's shape exceeds this in any field.
   [[nodiscard]] StepShape largest() const;
   [[nodiscard]] std::size_t max_bytes() const;
 
-  /// A step without a prompt is padded to one of a few sizes.
-  [[nodiscard]] StepShape shape_of(const Step& step) const;
   /// Where the tables of a step of this shape lie in a block of memory.
   [[nodiscard]] StepTables locate(const StepShape& shape, std::byte* block) const;
-  /// Fills the tables, and returns the bytes used. If the step has no tokens, its rows get token 0. The shape may have
-  /// more rows, samples and decode items than `shape_of` gave, up to the `largest`, and may set `merges`.
-  std::size_t write(const Step& step, const StepShape& shape, std::byte* block) const;
+  /// Fills the tables, in a block of `max_bytes`. If the step has no tokens, its rows get token 0.
+  Written write(const Step& step, std::byte* block) const;
 
  private:
   /// A row that takes decode attention.
@@ -56,6 +59,8 @@ class StepLayout {
     int splits = 0;
   };
 
+  /// Also gives the `decoded` rows their splits.
+  [[nodiscard]] StepShape shape_of(const Step& step, std::vector<Decoded>& decoded) const;
   [[nodiscard]] bool decodes(const Step& step, const Segment& segment) const;
   [[nodiscard]] int prefill_pages(const Step& step) const;
   /// The room for a 16-bit copy of an FP8 cache, and whether the step is to make one.
@@ -70,7 +75,7 @@ class StepLayout {
 
   /// Writes the rows and the page tables, and returns the size of those tables.
   [[nodiscard]] std::size_t write_rows(const Step& step, const StepShape& shape, const StepTables& tables) const;
-  void write_decode_items(const Step& step, const StepShape& shape, const StepTables& tables) const;
+  static void write_decode_items(std::vector<Decoded> decoded, const StepShape& shape, const StepTables& tables);
   /// Returns the size of the page tables and the list's items together.
   [[nodiscard]] std::size_t write_prefill(const Step& step, const StepShape& shape, const StepTables& tables,
                                           std::size_t page_table_bytes) const;

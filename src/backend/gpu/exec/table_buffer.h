@@ -12,8 +12,8 @@ class TableBuffer {
 
   /// Writes the step's tables and queues their copy. The result has only the shape and the tables.
   [[nodiscard]] Pass upload(const StepLayout& layout, const Step& step, Stream stream) const {
-    const StepShape shape = layout.shape_of(step);
-    copy(device_.data(), host_.data(), layout.write(step, shape, host_.data()), stream);
+    const auto [shape, bytes] = layout.write(step, host_.data());
+    copy(device_.data(), host_.data(), bytes, stream);
     return {.shape = shape, .tables = layout.locate(shape, device_.data())};
   }
 

@@ -73,9 +73,8 @@ void AttentionRig::set_splits(int attention_splits) {
   }
   const StepLayout layout(stream_.device(), bounds, {.heads = problem_.shape, .cache = problem_.cache},
                           {.items = attention_splits});
-  step_shape_ = layout.shape_of(step_);
   std::vector<std::byte> tables(layout.max_bytes());
-  layout.write(step_, step_shape_, tables.data());
+  step_shape_ = layout.write(step_, tables.data()).shape;
 
   splits_.assign(step_.segments.size(), 0);
   const DecodeItem* items = layout.locate(step_shape_, tables.data()).decode_items;

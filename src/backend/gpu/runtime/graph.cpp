@@ -1,8 +1,13 @@
 #include "backend/gpu/runtime/graph.h"
 
+#include <bit>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
+
+#ifndef HALFWEIGHT_HIP
+#include "backend/gpu/runtime/nvidia/driver_api.h"
+#endif
 
 namespace halfweight::gpu {
 namespace {
@@ -23,7 +28,7 @@ void CUDART_CB drop(void* kept) {
 
 }  // namespace
 
-Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
+Recording::Recording(cudaStream_t stream, const std::function<void()>& enqueue) {
   // The capture is relaxed, because a kernel's first launch loads and configures it.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a graph");
   std::exception_ptr failure;
@@ -34,12 +39,49 @@ Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
   }
   cudaGraph_t recorded = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream, &recorded);
-  const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
+  graph_.reset(recorded);
   if (failure) std::rethrow_exception(failure);
   check(status, "capturing a graph");
+}
+
+Recording::Outline Recording::outline() const {
+  std::size_t count = 0;
+  check(cudaGraphGetNodes(get(), nullptr, &count), "capturing a graph");
+  Outline outline(count);
+#ifndef HALFWEIGHT_HIP
+  // The runtime's own function knows only the kernels that it loaded, and so not those of cuBLASLt.
+  static const auto get_parameters = HALFWEIGHT_DRIVER(cuGraphKernelNodeGetParams);
+  std::vector<cudaGraphNode_t> nodes(count);
+  if (count > 0) check(cudaGraphGetNodes(get(), nodes.data(), &count), "capturing a graph");
+  for (std::size_t i = 0; i < count; ++i) {
+    cudaGraphNodeType type{};
+    check(cudaGraphNodeGetType(nodes[i], &type), "capturing a graph");
+    if (type != cudaGraphNodeTypeKernel) continue;
+    cudaLaunchAttributeValue value{};
+    check(cudaGraphKernelNodeGetAttribute(nodes[i], cudaLaunchAttributeClusterDimension, &value), "capturing a graph");
+    CUDA_KERNEL_NODE_PARAMS parameters{};
+    check(static_cast<cudaError_t>(get_parameters(nodes[i], &parameters)), "capturing a graph");
+    outline[i] = {std::bit_cast<std::uintptr_t>(parameters.func), value.clusterDim.x, value.clusterDim.y,
+                  value.clusterDim.z};
+  }
+#endif
+  return outline;
+}
+
+Graph::Graph(const Recording& recording) {
   cudaGraphExec_t executable = nullptr;
-  check(cudaGraphInstantiate(&executable, graph.get(), cudaGraphInstantiateFlagUseNodePriority), "building a graph");
+  check(cudaGraphInstantiate(&executable, recording.get(), cudaGraphInstantiateFlagUseNodePriority),
+        "building a graph");
   executable_.reset(executable);
+}
+
+void Graph::update(const Recording& recording) {
+#ifndef HALFWEIGHT_HIP
+  cudaGraphExecUpdateResultInfo result{};
+  if (cudaGraphExecUpdate(executable_.get(), recording.get(), &result) == cudaSuccess) return;
+  cudaGetLastError();
+#endif
+  *this = Graph(recording);
 }
 
 void Graph::launch(cudaStream_t stream) const { check(cudaGraphLaunch(executable_.get(), stream), "starting a graph"); }

@@ -1,6 +1,7 @@
 // CUDA graphs: our own, and those that another framework captures around our kernels.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 
@@ -8,11 +9,29 @@
 
 namespace halfweight::gpu {
 
+/// What `enqueue` puts on a stream, captured without running it.
+class Recording {
+ public:
+  Recording(cudaStream_t stream, const std::function<void()>& enqueue);
+
+  /// What `Graph::update` cannot change: each node's kernel and the dimensions of its clusters.
+  using Outline = std::vector<std::array<std::uintptr_t, 4>>;
+  [[nodiscard]] Outline outline() const;
+  [[nodiscard]] cudaGraph_t get() const { return graph_.get(); }
+
+ private:
+  Owned<cudaGraph_t, cudaGraphDestroy> graph_;
+};
+
 /// Kernel launches, captured once and replayed with one call.
 class Graph {
  public:
-  /// Captures what `enqueue` puts on the stream, without running it.
-  Graph(cudaStream_t stream, const std::function<void()>& enqueue);
+  explicit Graph(const Recording& recording);
+  Graph(cudaStream_t stream, const std::function<void()>& enqueue) : Graph(Recording(stream, enqueue)) {}
+
+  /// Replaces what it replays, which is quick if only grids and arguments differ. The outline must stay the same: CUDA
+  /// 13.0 accepts kernels with other clusters too, but the graph then computes wrong results.
+  void update(const Recording& recording);
   void launch(cudaStream_t stream) const;
 
  private:

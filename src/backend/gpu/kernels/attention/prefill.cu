@@ -29,9 +29,9 @@ template <DType T, int D>
 __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ PrefillArguments args) {
   const int first_item = args.list.starts[blockIdx.x];
   if (first_item == args.list.starts[blockIdx.x + 1]) return;
-  if (threadIdx.x < Tile<D>::kStages) {
-    init_barrier(TileRing<D>().full(threadIdx.x), full_arrivals(args.cache_type));
-    init_barrier(TileRing<D>().empty(threadIdx.x), kConsumerWarps);
+  if (const int stage = warp_index(); stage < Tile<D>::kStages && lane_index() == 0) {
+    init_barrier(TileRing<D>().full(stage), full_arrivals(args.cache_type));
+    init_barrier(TileRing<D>().empty(stage), kConsumerWarps);
   }
   if (warp_index() == 1) warm_caches<D>(args, args.list.items[first_item]);
   __syncthreads();

@@ -36,7 +36,7 @@ class Consumer {
     start_scores();
     await_wgmmas<0>();
     finish_scores();
-    weigh();
+    weigh(true);
     pack_weights();
 
 #pragma unroll 1
@@ -51,7 +51,7 @@ class Consumer {
       pass_turn();
       await_wgmmas<1>();
       finish_scores();
-      const bool raised = weigh();
+      const bool raised = weigh(ends_item);
       finish_values(turn_ - 1);
       pack_weights();
       if (ends_item) {
@@ -72,6 +72,8 @@ class Consumer {
  private:
   using Layout = Tile<D>;
   static constexpr int kScores = Layout::kKeys / 2;
+  /// With small heads the softmax is the limit, and there are registers to keep the scores beside their exponentials.
+  static constexpr bool kKeepsScores = Layout::kHopper && D == 64;
 
   [[nodiscard]] __device__ int group() const { return warp_ / 4; }
   [[nodiscard]] __device__ int first_query() const { return 16 * warp_; }
@@ -127,8 +129,14 @@ class Consumer {
     commit_wgmmas();
   }
 
+  /// `pin`, with a loop over indices: nvcc 13.0 fails to unroll that function's loop here, and spills all registers.
+  static __device__ __forceinline__ void pin_scores(float (&values)[kScores]) {
+#pragma unroll
+    for (int i = 0; Layout::kHopper && i < kScores; ++i) asm volatile("" : "+f"(values[i])::"memory");
+  }
+
   __device__ __forceinline__ void finish_scores() {
-    pin(scores_);
+    pin_scores(scores_);
     release(turn_);
     if (--tiles_left_ > 0 || item_ + 1 == end_item_) return;
     sync_named(kQueryBarrier + group(), kWarpgroupSize);
@@ -153,7 +161,7 @@ class Consumer {
   }
 
   /// Turns the scores into weights. Returns whether a shift rose, so that earlier sums must be multiplied by `shrink_`.
-  __device__ __forceinline__ bool weigh() {
+  __device__ __forceinline__ bool weigh(bool is_first_tile) {
     float scale = scale_;
     if (args_.score_cap != 0) {
 #pragma unroll
@@ -161,19 +169,45 @@ class Consumer {
       scale = 1;
     }
     mask();
-    const bool raised = raise_shifts(scale);
-    float totals[4] = {softmax_.weight[0], 0, softmax_.weight[1], 0};
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      scores_[i] = fast_exp2((scores_[i] * scale) - softmax_.shift[i / 2 % 2]);
-      totals[i % 4] += scores_[i];
+    bool raised = false;
+    if (!kKeepsScores || is_first_tile || !try_old_shifts(scale)) {
+      raised = raise_shifts(scale);
+      const float2 totals = exponentiate(scale, {softmax_.weight[0], softmax_.weight[1]});
+      softmax_.weight[0] = totals.x, softmax_.weight[1] = totals.y;
     }
-    softmax_.weight[0] = totals[0] + totals[1], softmax_.weight[1] = totals[2] + totals[3];
-    pin(scores_);
+    pin_scores(exponentials());
     // These values are needed only in the next round. But without a branch here, ptxas would move the wait for the
     // earlier values' GEMM up before the exponentials, which are to run beside it.
     await_phase_watched(ring_.full(turn_ + 1), ring_.parity(turn_ + 1));
     return raised;
+  }
+
+  __device__ __forceinline__ auto& exponentials() {
+    if constexpr (kKeepsScores) {
+      return exponentials_;
+    } else {
+      return scores_;
+    }
+  }
+
+  /// Adds the exponentials of each of the lane's two queries to its total.
+  __device__ __forceinline__ float2 exponentiate(float scale, float2 before) {
+    float totals[4] = {before.x, 0, before.y, 0};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      exponentials()[i] = fast_exp2((scores_[i] * scale) - softmax_.shift[i / 2 % 2]);
+      totals[i % 4] += exponentials()[i];
+    }
+    return {totals[0] + totals[1], totals[2] + totals[3]};
+  }
+
+  /// Weighs the scores without looking for the largest. It fails if the weights show that a shift may have to rise.
+  __device__ __forceinline__ bool try_old_shifts(float scale) {
+    constexpr auto kLargestWeight = static_cast<float>(u64{1} << static_cast<unsigned>(headroom_of(T)));
+    const float2 totals = exponentiate(scale, {});
+    if (__any_sync(kAllLanes, totals.x > kLargestWeight || totals.y > kLargestWeight) != 0) return false;
+    softmax_.weight[0] += totals.x, softmax_.weight[1] += totals.y;
+    return true;
   }
 
   __device__ __forceinline__ void mask() {
@@ -216,7 +250,9 @@ class Consumer {
 
   __device__ __forceinline__ void pack_weights() {
 #pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) weights_[i / 4][i % 4] = pack_halves(scores_[2 * i], scores_[(2 * i) + 1], T);
+    for (int i = 0; i < kScores / 2; ++i) {
+      weights_[i / 4][i % 4] = pack_halves(exponentials()[2 * i], exponentials()[(2 * i) + 1], T);
+    }
   }
 
   __device__ __forceinline__ void write(int item, const RunningSoftmax& softmax) const {
@@ -238,6 +274,7 @@ class Consumer {
   RunningSoftmax softmax_;
   float shrink_[2] = {};
   float scores_[kScores];
+  float exponentials_[kKeepsScores ? kScores : 1];
   Fragment weights_[Layout::kPages];
   float out_[D / 2];
 };

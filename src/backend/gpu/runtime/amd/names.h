@@ -68,6 +68,7 @@ __device__ inline uint4 __ldcs(const uint4* from) { return *from; }
 #define cudaGraphDestroy hipGraphDestroy
 #define cudaGraphExecDestroy hipGraphExecDestroy
 #define cudaGraphExec_t hipGraphExec_t
+#define cudaGraphGetNodes hipGraphGetNodes
 #define cudaGraphLaunch hipGraphLaunch
 #define cudaGraph_t hipGraph_t
 #define cudaLaunchKernel hipLaunchKernel
