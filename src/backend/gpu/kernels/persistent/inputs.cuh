@@ -30,9 +30,11 @@ struct InputCursor {
   int item;
   /// The item's column of tiles.
   int column;
+  /// The count of warps that take turns.
+  int warps;
 
   __device__ void advance(const Task& task) {
-    item += kInputWarps, column += kInputWarps;
+    item += warps, column += warps;
 #pragma unroll 1
     while (column >= task.gemm.schedule.items_per_band) column -= task.gemm.schedule.items_per_band;
   }
@@ -82,8 +84,8 @@ __device__ __forceinline__ void fetch_input(const Task& task, flat::Ring<Any>& r
     if ((i & last_load) == last_load) {
       publish_input(ring, lane);
       if (item == 0) stamp(task.gemm_stamp);
-      ring.advance(kInputWarps);
-      item += kInputWarps;
+      ring.advance(cursor.warps);
+      item += cursor.warps;
     }
 #pragma unroll
     for (int j = 0; j + 1 < kLoads; ++j) pieces[j][0] = pieces[j + 1][0], offsets[j] = offsets[j + 1];
@@ -128,14 +130,15 @@ __device__ __forceinline__ void fetch_reordered_input(const Task& task, const fl
   publish_input(ring, lane);
 }
 
-__device__ inline void fetch_inputs(const Arguments& args, Walker walker, int turn) {
+__device__ inline void fetch_inputs(const Arguments& args, Walker walker, int turn, int warps) {
   walker.place.stage = turn;
 #pragma unroll 1
   for (int i = 0; i < args.count; ++i) {
     const Task& task = args.tasks[i];
     const Split split(task.gemm.schedule);
     flat::Ring<Any> ring = walker.ring<Any>(task);
-    InputCursor cursor{.item = split.first + turn, .column = (split.first + turn) % task.gemm.schedule.items_per_band};
+    InputCursor cursor{
+        .item = split.first + turn, .column = (split.first + turn) % task.gemm.schedule.items_per_band, .warps = warps};
 #pragma unroll 1
     while (cursor.item < split.last) {
       if (task.column_order == nullptr) {
@@ -143,7 +146,7 @@ __device__ inline void fetch_inputs(const Arguments& args, Walker walker, int tu
       } else {
         fetch_reordered_input(task, ring, cursor.column);
         if (cursor.item == 0) stamp(task.gemm_stamp);
-        ring.advance(kInputWarps);
+        ring.advance(cursor.warps);
         cursor.advance(task);
       }
       sync_warp();

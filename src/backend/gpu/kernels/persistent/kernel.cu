@@ -3,6 +3,7 @@
 //
 // - Warps. A block on each SM has a warpgroup for the prologues (prologues.cuh), and four that decode and multiply
 //   (consumers.cuh). One warp fetches tiles, which depend on nothing (tiles.cuh), and three fetch x (inputs.cuh).
+//   One of those three may prefetch tiles instead (prefetch.cuh).
 // - Between blocks. There is no barrier and no fence, each of which would cost a trip through a saturated L2: the data
 //   is its own flag (sync/mailbox.cuh). Each task has an x of its own that starts empty, and partial sums carry a tag.
 //   Every output depends on the whole of its x, so a task's readers are done before the task after the next one writes
@@ -16,6 +17,7 @@
 #include "backend/gpu/kernels/persistent/inputs.cuh"
 #include "backend/gpu/kernels/persistent/prologues.cuh"
 #include "backend/gpu/kernels/persistent/tiles.cuh"
+#include "backend/gpu/runtime/memory_speed.h"
 
 namespace halfweight::gpu::persistent {
 namespace {
@@ -33,6 +35,7 @@ struct StaticMemory {
   Progress progress;
   DeferredScales scales;
   RoundPlan plan;
+  ItemCount requested;
 };
 
 template <DType T, int D>
@@ -41,6 +44,7 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
   __builtin_assume(threadIdx.x < kThreads);
   extern __shared__ __align__(kBankBytes) uint4 memory[];
   __shared__ StaticMemory<D> shared;
+  if (threadIdx.x == 0) shared.requested.set(0);
   shared.progress.init();
   shared.scales.init();
   flat::init_ring<Any>(shared.ring);
@@ -57,8 +61,10 @@ __global__ void __maxnreg__(80) run_tasks(const __grid_constant__ Arguments args
     consume<T>(args, walker, warp - kFirstConsumer, shared.progress, shared.scales);
   } else {
     shrink_registers<40>();
-    if (warp == kTileWarp) return fetch_tiles(args, walker, shared.plan);
-    fetch_inputs(args, walker, warp - kTileWarp - 1);
+    if (warp == kTileWarp) return fetch_tiles(args, walker, shared.plan, shared.requested);
+    const int input_warps = kInputWarps - (args.pacing.items_ahead > 0 ? 1 : 0);
+    if (warp > kTileWarp + input_warps) return prefetch_tiles(args, shared.requested);
+    fetch_inputs(args, walker, warp - kTileWarp - 1, input_warps);
   }
 }
 
@@ -73,13 +79,20 @@ int ring_bytes(const DeviceInfo& device) {
 
 /// The figures are those that did best on an H100. Prefetching gains where the ring holds only a few items, and the
 /// consumers are so much faster than memory that they catch up afterwards. Those of a bitmap are not.
-Pacing pacing_for(format::Codec codec, int item_bytes) {
+/// A warp of its own prefetches int4 for one token; with more tokens, x cannot spare the warp.
+Pacing pacing_for(const Task& first, int item_bytes, Stream stream) {
   constexpr int kBytesInFlight = 48 * 1024;
   constexpr int kLargeItemBytes = 32 * 1024;
   constexpr int kBytesPerCycle = 13;  // An SM's share of memory's speed.
+  constexpr double kShareOfNominalSpeed = 0.82;
+  const format::Codec codec = format::kCodecs.at(first.codec).codec;
+  const double speed = kShareOfNominalSpeed * stream.context->shared<MemorySpeed>().bytes_per_second;
+  const bool is_int4 = codec == format::Codec{format::Mask::kDense, format::ValueCode::kInt4};
   return {.items_in_flight = std::max(2, ceil_div(kBytesInFlight, std::max(1, item_bytes))),
           .items_prefetched = item_bytes >= kLargeItemBytes && !is_bitmap(codec) ? 2 : 0,
-          .item_cycles = static_cast<std::uint32_t>(item_bytes / kBytesPerCycle)};
+          .item_cycles = static_cast<std::uint32_t>(item_bytes / kBytesPerCycle),
+          .items_ahead = is_int4 && first.gemm.tokens == 1 && speed > 0 ? 8 : 0,
+          .byte_nanoseconds = static_cast<float>(1e9 * stream.device().multiprocessors / speed)};
 }
 
 }  // namespace
@@ -99,7 +112,7 @@ void Kernel<T, D>::launch(Arguments& args, int mean_tile, Stream stream) {
   // With fewer stages than warps for x, a warp could get two laps ahead, which a barrier's parity cannot show.
   const int stages = std::clamp(ceil_div(ring, Any::kXBytes + item_bytes), kInputWarps, flat::kMaxStages);
   for (Task& task : args.tasks) task.gemm.stages = stages, task.gemm.pool_bytes = ring - (stages * Any::kXBytes);
-  args.pacing = pacing_for(format::kCodecs.at(args.tasks[0].codec).codec, item_bytes);
+  args.pacing = pacing_for(args.tasks[0], item_bytes, stream);
   gpu::launch<run_tasks<T, D>>({.blocks = dim3(1, stream.device().multiprocessors),
                                 .threads = kThreads,
                                 .shared_bytes = static_cast<std::size_t>(kOtherBytes<D> + ring),

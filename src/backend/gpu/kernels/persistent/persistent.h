@@ -62,7 +62,7 @@ constexpr bool attends(CacheType cache, bool unified_softmax, bool norms_span_he
   return cache == CacheType::kHalf && unified_softmax && !norms_span_heads;
 }
 
-/// How a block's requests for tiles are spread over time; see tiles.cuh.
+/// How a block's requests for tiles are spread over time; see tiles.cuh and prefetch.cuh.
 struct Pacing {
   /// The most items that are on their way from memory into the ring.
   int items_in_flight = 0;
@@ -70,6 +70,10 @@ struct Pacing {
   int items_prefetched = 0;
   /// The SM's cycles from one prefetch to the next.
   std::uint32_t item_cycles = 0;
+  /// If not 0, a warp of its own prefetches up to this many items ahead of the ring, and one warp fewer fetches x.
+  int items_ahead = 0;
+  /// The time that a byte takes in that warp's schedule.
+  float byte_nanoseconds = 0;
 };
 
 struct Arguments {

@@ -9,17 +9,9 @@
 // idle, as at the end of attention, the warp may prefetch the next items into L2, at no more than memory's speed.
 #pragma once
 
-#include "backend/gpu/kernels/gemm/flat_pool.cuh"
-#include "backend/gpu/kernels/persistent/block.cuh"
+#include "backend/gpu/kernels/persistent/prefetch.cuh"
 
 namespace halfweight::gpu::persistent {
-
-using TileFetch = flat::Fetch<Any>;
-
-/// Starts to bring data that is read once into L2.
-__device__ inline void prefetch_read_once(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0],%1,%2;" ::"l"(from), "r"(bytes), "l"(read_once()));
-}
 
 /// The plan of a round, in shared memory.
 struct RoundPlan {
@@ -55,8 +47,9 @@ class TileFetcher {
   }
 
   /// Requests a round of `count` items, each as soon as there is room for it.
-  __device__ __forceinline__ void request(const TileView& matrix, const TileFetch& fetch, int count) {
-    plan(fetch, count);
+  __device__ __forceinline__ void request(const TileView& matrix, const TileFetch& fetch, int count,
+                                          ItemCount& requested) {
+    plan(fetch);
     const u32 tile = pool_.address(next_, fetch) + fetch.lead();
     int prefetched = 0;
 #pragma unroll 1
@@ -84,6 +77,7 @@ class TileFetcher {
           stream_bulk(item.to[i], matrix.tile(item.from[i]), item.bytes[i], next_.full());
       }
       sync_warp();
+      requested.set(static_cast<int>(++requested_));
       next_.advance();
     }
   }
@@ -93,7 +87,7 @@ class TileFetcher {
  private:
   static constexpr int kInverseBits = 16;
 
-  __device__ __forceinline__ void plan(const TileFetch& fetch, int count) {
+  __device__ __forceinline__ void plan(const TileFetch& fetch) {
     static_assert(Any::kGroups == 4 && flat::kMaxStages == 2 * Any::kGroups);
     const int group = TileFetch::group();
     const int turn = TileFetch::turn();
@@ -120,7 +114,6 @@ class TileFetcher {
     const flat::Ring<Any> earlier =
         ring_at(turn - min(is_release ? beside + 1 : pacing_.items_in_flight, work_.stages));
     item.waits[group] = group % 2 == 1 ? earlier.parity() : (is_release ? earlier.empty() : earlier.full());
-    requested_ += count;
     sync_warp();
   }
 
@@ -165,41 +158,11 @@ class TileFetcher {
   u32 prefetched_at_ = 0;
 };
 
-/// The warp's way through the rounds of all tasks.
-struct Round {
-  int task = -1;
-  int first = 0;
-  /// The end of the block's items of the task.
-  int last = 0;
-
-  /// After the last round, `task` is the count of tasks.
-  __device__ __forceinline__ void advance(const Arguments& args) {
-#pragma unroll 1
-    for (first += TileFetch::kRound; first >= last && ++task < args.count;) {
-      const Split split(args.tasks[task].gemm.schedule);
-      first = split.first, last = split.last;
-    }
-  }
-  __device__ const flat::Work& gemm(const Arguments& args) const { return args.tasks[min(task, kMaxTasks - 1)].gemm; }
-};
-
-/// Looks up each round while the one before it is requested, since a tile's start may have to come from memory.
-__device__ inline void fetch_tiles(const Arguments& args, const Walker& walker, RoundPlan& plan) {
+__device__ inline void fetch_tiles(const Arguments& args, const Walker& walker, RoundPlan& plan, ItemCount& requested) {
   TileFetcher fetcher(walker, args, plan);
-  Round next;
-  next.advance(args);
-  TileFetch next_fetch(next.gemm(args), next.first, next.last);
-  sync_warp();
-#pragma unroll 1
-  while (next.task < args.count) {
-    const Round round = next;
-    const int count = min(round.last - round.first, +TileFetch::kRound);
-    const TileFetch fetch = next_fetch;
-    next.advance(args);
-    next_fetch = TileFetch(next.gemm(args), next.first, next.last);
-    sync_warp();
-    fetcher.request(round.gemm(args).matrix, fetch, count);
-  }
+  for_each_round(args, [&](const TileView& matrix, const TileFetch& fetch, int count) {
+    fetcher.request(matrix, fetch, count, requested);
+  });
   fetcher.finish();
 }
 
