@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <utility>
 
 #include "base/clock.h"
 
@@ -26,20 +27,24 @@ class MaskWait {
 
   /// For a step in flight, of whose `samples` some are late draws `without_mask`. Waiting is free while the device
   /// works. After that it delays the other samples, whereas going on costs each of those without a mask another step.
-  /// So the loop waits until both losses are equal.
+  /// So the loop waits until both losses are equal. It counts anew whenever a mask comes, since masks come in bursts,
+  /// and otherwise the last few of each burst would always miss their step.
   Deadline before_late_draws(Clock::time_point now, bool device_works, int without_mask, int samples) {
+    if (without_mask < std::exchange(without_mask_, without_mask)) last_mask_ = now;
     if (device_works) {
       last_seen_working_ = now;
       return ahead_of(now, std::min(now + kPollInterval, step_end_ + kLongestWait));
     }
-    const Clock::duration idle = (last_seen_working_ - step_end_) * without_mask / std::max(1, samples - without_mask);
-    return ahead_of(now, last_seen_working_ + std::min(idle, kLongestIdle));
+    const Clock::duration fair = (last_seen_working_ - step_end_) * without_mask / std::max(1, samples - without_mask);
+    const Clock::time_point until = std::max(last_seen_working_ + fair, last_mask_ + std::max(fair, kGapInBurst));
+    return ahead_of(now, std::min(until, last_seen_working_ + kLongestIdle));
   }
 
  private:
   static constexpr int kGraceDivisor = 3;
   static constexpr Clock::duration kLongestGrace = std::chrono::milliseconds(1);
   static constexpr Clock::duration kPollInterval = std::chrono::microseconds(50);
+  static constexpr Clock::duration kGapInBurst = std::chrono::microseconds(250);
   static constexpr Clock::duration kLongestIdle = std::chrono::milliseconds(10);
   /// The watchdog sees a stuck device only during a step.
   static constexpr Clock::duration kLongestWait = std::chrono::seconds(1);
@@ -50,6 +55,8 @@ class MaskWait {
 
   Clock::time_point step_end_;
   Clock::time_point last_seen_working_;
+  Clock::time_point last_mask_;
+  int without_mask_ = 0;
   Clock::duration grace_{};
 };
 

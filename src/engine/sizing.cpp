@@ -59,14 +59,13 @@ EngineOptions for_serving(EngineOptions options, Device device) {
 }
 
 EngineOptions for_throughput(const EngineOptions& options, std::int64_t gpu_memory) {
-  // On an H100, each doubling of the slots or of a step's tokens gives a few percent more tokens a second. It also
-  // doubles their buffers, of about 1 GB at the device's defaults, which a smaller card needs for its cache.
+  // On an H100, twice the slots, and each doubling of a step's tokens up to four times, give a few percent more tokens
+  // a second. Their buffers take 2 to 3 GB, which a smaller card needs for its cache.
   constexpr std::int64_t kLargeGpu = 40'000'000'000;
   constexpr std::int64_t kHugeGpu = 75'000'000'000;
   if (gpu_memory < kLargeGpu) return options;
-  const int factor = gpu_memory < kHugeGpu ? 2 : 4;
   const DeviceDefaults defaults = defaults_of(options.device);
-  return with_batch(options, factor * defaults.slots, factor * defaults.step_tokens);
+  return with_batch(options, 2 * defaults.slots, (gpu_memory < kHugeGpu ? 2 : 4) * defaults.step_tokens);
 }
 
 BackendOptions backend_options(const EngineOptions& options, int model_positions, int vocab_size, int token_count,

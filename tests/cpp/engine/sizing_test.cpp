@@ -38,7 +38,7 @@ TEST(Sizing, OnlyOfflineWorkOnALargeGpuTakesLargerBatches) {
     return std::pair(limits.max_slots, limits.max_tokens);
   };
   const EngineOptions open{.device = Device::kCuda, .max_num_seqs = 0};
-  EXPECT_EQ(sizes(open, 80), std::pair(1024, 8192));
+  EXPECT_EQ(sizes(open, 80), std::pair(512, 8192));
   EXPECT_EQ(sizes(open, 48), std::pair(512, 4096));
   EXPECT_EQ(sizes(open, 24), std::pair(256, 2048));
   EXPECT_EQ(sizes(for_serving(open, Device::kCuda), 80), std::pair(256, 2048));
