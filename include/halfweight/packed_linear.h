@@ -45,6 +45,8 @@ class PackedLinear {
   /// Packs `dense` after the work that is queued on `stream`. The caller may free `dense` once this returns.
   explicit PackedLinear(const DenseLinear& dense, Format format = Format::kAuto, void* stream = nullptr);
   PackedLinear(const DenseLinear& dense, Format format, Values values, void* stream = nullptr);
+  /// For the library's own use: wraps a layer that a back end has made.
+  explicit PackedLinear(std::shared_ptr<const LinearLayer> layer);
 
   /// The name of the layout that was chosen, such as "bitmap12".
   [[nodiscard]] std::string_view layout() const;

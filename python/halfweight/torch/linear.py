@@ -14,7 +14,7 @@ _PARAMETERS = ("weight", "bias")
 
 
 class PackedLinear(nn.Module):
-    """What `pack_linears` turns an `nn.Linear` into. It is for inference only."""
+    """What `pack_linears` and `load_quantized` turn an `nn.Linear` into. It is for inference only."""
 
     in_features: int
     out_features: int

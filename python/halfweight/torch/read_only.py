@@ -1,7 +1,7 @@
 """What a packed layer shows as its `weight` and its `bias`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -20,13 +20,11 @@ class ReadOnlyTensor(Tensor):
 
     fetch: Callable[[], Tensor]
 
-    @staticmethod
-    def of(fetch: Callable[[], Tensor], like: Tensor, shape: Sequence[int] | None = None) -> "ReadOnlyTensor":
+    @classmethod
+    def of(cls, fetch: Callable[[], Tensor], like: Tensor, shape: Sequence[int] | None = None) -> Self:
         """A tensor with the type, device and layout of `like`, or a contiguous one of `shape` if that is given."""
         layout: dict[str, Any] = {} if shape else {"strides": like.stride(), "storage_offset": like.storage_offset()}
-        tensor = Tensor._make_wrapper_subclass(
-            ReadOnlyTensor, shape or like.shape, dtype=like.dtype, device=like.device, **layout
-        )
+        tensor = Tensor._make_wrapper_subclass(cls, shape or like.shape, dtype=like.dtype, device=like.device, **layout)
         tensor.fetch = fetch
         return tensor
 

@@ -15,6 +15,9 @@ from halfweight.torch.linear import PackedLinear, become_dense, become_packed
 from halfweight.torch.weights import PackedWeights, obstacle
 
 _Names = dict[nn.Linear, list[str]]
+# The names under which the libraries behind transformers' quantized layers hold their levels or scales.
+_QUANTIZED_PARTS = {"qweight", "weight_packed", "weight_scale", "weight_scale_inv"}
+_QUANTIZED = "it is quantized; to keep its levels, load the checkpoint with halfweight.torch.load_quantized"
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,14 @@ def _excluded(names: _Names, patterns: Iterable[str]) -> list[nn.Linear]:
     return layers
 
 
+def _is_quantized(module: nn.Module) -> bool:
+    return not _QUANTIZED_PARTS.isdisjoint([*module._parameters, *module._buffers])
+
+
 def _peculiarity(layer: nn.Linear) -> str | None:
     """Why the layer might compute something other than a plain matrix multiplication, or None."""
+    if _is_quantized(layer):
+        return _QUANTIZED
     if type(layer) is not nn.Linear:
         return f"a subclass, {type(layer).__name__}"
     if "forward" in vars(layer):
@@ -118,7 +127,9 @@ def _other_matrices(model: nn.Module) -> dict[str, str]:
     reasons = {}
     for name, module in model.named_modules():
         matrices = [key for key, tensor in module.named_parameters(recurse=False) if tensor.ndim > 1]
-        if matrices and not isinstance(module, nn.Linear | PackedLinear | nn.Embedding | nn.EmbeddingBag):
+        if _is_quantized(module) and not isinstance(module, nn.Linear):
+            reasons[name] = _QUANTIZED
+        elif matrices and not isinstance(module, nn.Linear | PackedLinear | nn.Embedding | nn.EmbeddingBag):
             reasons[name] = f"a {type(module).__name__}, not an nn.Linear, holds {', '.join(matrices)}"
     return reasons
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfweight import _native
 from halfweight.errors import Error, InvalidArgument
+from halfweight.torch.stored import QuantizedWeight
 
 _DTYPES = {torch.bfloat16: _native.DType.bfloat16, torch.float16: _native.DType.float16}
 _DEVICES = {"cpu": _native.Device.cpu, "cuda": _native.Device.cuda}
@@ -29,7 +30,7 @@ def obstacle(weight: Tensor) -> str | None:
         return f"is {weight.dtype}; convert it to torch.bfloat16 or torch.float16"
     if max(weight.shape) > _native.PackedLinear.max_features:
         return f"has a side of {max(weight.shape):,}; split it into at most {_native.PackedLinear.max_features:,}"
-    if not all(map(math.isfinite, torch.aminmax(weight.detach()))):
+    if not isinstance(weight, QuantizedWeight) and not all(map(math.isfinite, torch.aminmax(weight.detach()))):
         return "holds a NaN or an infinity; use finite weights"
     return None
 
@@ -38,28 +39,24 @@ class PackedWeights:
     """A packed matrix and its bias. They never change, so layers and their copies can share them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, format: _native.Format, values: _native.Values) -> None:
-        """The caller has checked `weight` with `obstacle`."""
+        """The caller has checked `weight` with `obstacle`. A `QuantizedWeight` ignores `format` and `values`."""
         self.rows, self.columns = weight.shape
         self.dtype, self.device, self.format, self.values = weight.dtype, weight.device, format, values
         self.bias = None if bias is None else bias.detach().clone()
         self._gpu = weight.device.index if weight.is_cuda else None
         self._row_pitch, self._column_pitch = map(_native.PackedLinear.pitch, weight.shape)
-        weight = weight.detach().contiguous()
-        self.native = _native.PackedLinear(
-            weight.data_ptr(),
-            self.rows,
-            self.columns,
-            [] if bias is None else bias.tolist(),
-            _DEVICES[self.device.type],
-            self._gpu or 0,
-            _DTYPES[self.dtype],
-            format,
-            values,
-            self._stream(),
-        )
+        self._quantized = weight if isinstance(weight, QuantizedWeight) else None
+        common = [] if bias is None else bias.tolist(), _DEVICES[self.device.type], self._gpu or 0, _DTYPES[self.dtype]
+        if isinstance(weight, QuantizedWeight):
+            self.native = weight.checkpoint.load_layer(weight.stored.name, *common, self._stream())
+        else:
+            weight = weight.detach().contiguous()
+            self.native = _native.PackedLinear(
+                weight.data_ptr(), self.rows, self.columns, *common, format, values, self._stream()
+            )
         # Operators know the weights by this tensor's address. A number would be compiled in as a constant, so that
         # the blocks of a model could not share their code.
-        self.handle = weight.new_zeros(1)
+        self.handle = torch.zeros(1, dtype=self.dtype, device=self.device)
         _handles.append(self.handle)
         _by_handle[self.handle.data_ptr()] = self
         self._conversions: weakref.WeakValueDictionary[object, PackedWeights] = weakref.WeakValueDictionary()
@@ -92,11 +89,15 @@ class PackedWeights:
         return out if self._column_pitch == self.columns else _trimmed(out, self.columns)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "PackedWeights":
-        """Packs the weights again for another device or type. Layers that share them also share the result."""
+        """Packs the weights again for another device or type. Layers that share them also share the result.
+
+        A checkpoint's levels are read again from its files, since rounding the unpacked weights would change them.
+        """
         if (device, dtype) == (self.device, self.dtype):
             return self
         if (converted := self._conversions.get((device, dtype))) is None:
-            weight = self.unpack().to(device, dtype)
+            quantized = self._quantized
+            weight = self.unpack().to(device, dtype) if quantized is None else quantized.placed(device, dtype)
             if obstacle(weight):
                 raise InvalidArgument(f"cannot pack these weights as {dtype} on {device}; call unpack_linears first")
             bias = None if self.bias is None else self.bias.to(device, dtype)

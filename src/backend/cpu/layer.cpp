@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/multiplier.h"
 #include "backend/cpu/tasks.h"
+#include "backend/quantized_linear.h"
 
 namespace halfweight::cpu {
 namespace {
@@ -23,13 +25,7 @@ Multiplier& multiplier_for(std::int64_t columns) {
 
 class Layer final : public LinearLayer {
  public:
-  Layer(const DenseLinear& dense, Storage storage)
-      : matrix_(dense.rows, dense.columns, dense.dtype, storage,
-                [&](std::int64_t first_row, std::span<Half> out) {
-                  std::copy_n(static_cast<const Half*>(dense.weights) + (first_row * dense.columns), out.size(),
-                              out.begin());
-                }),
-        bias_(dense.bias.begin(), dense.bias.end()) {}
+  Layer(Matrix matrix, std::span<const float> bias) : matrix_(std::move(matrix)), bias_(bias.begin(), bias.end()) {}
 
   [[nodiscard]] std::string_view layout() const override { return name_of(matrix_.view().codec); }
   [[nodiscard]] std::int64_t bytes() const override { return matrix_.bytes(); }
@@ -76,7 +72,14 @@ class Layer final : public LinearLayer {
 }  // namespace
 
 std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage) {
-  return std::make_shared<Layer>(dense, storage);
+  const auto read = [&](std::int64_t first_row, std::span<Half> out) {
+    std::copy_n(static_cast<const Half*>(dense.weights) + (first_row * dense.columns), out.size(), out.begin());
+  };
+  return std::make_shared<Layer>(Matrix(dense.rows, dense.columns, dense.dtype, storage, read), dense.bias);
+}
+
+std::shared_ptr<const LinearLayer> load_layer(const QuantizedLinear& layer, const TensorSource& tensors) {
+  return std::make_shared<Layer>(load_matrix(layer.matrix, tensors, layer.dtype), layer.bias);
 }
 
 }  // namespace halfweight::cpu

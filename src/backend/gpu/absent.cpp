@@ -1,5 +1,6 @@
 // Stands in for the GPU back end in a build with neither CUDA nor HIP.
 #include "backend/gpu/gpu.h"
+#include "backend/quantized_linear.h"
 #include "backend/timing.h"
 #include "halfweight/error.h"
 
@@ -18,6 +19,9 @@ std::unique_ptr<CalibrationRunner> make_runner(const Plan&, const TensorSource&,
   throw Error(obstacle());
 }
 std::shared_ptr<const LinearLayer> make_layer(const DenseLinear&, Storage, void*) { throw Error(obstacle()); }
+std::shared_ptr<const LinearLayer> load_layer(const QuantizedLinear&, const TensorSource&, void*) {
+  throw Error(obstacle());
+}
 std::unique_ptr<pruning::Workbench> make_workbench() { throw Error(obstacle()); }
 
 LinearReport time_linear(const PlannedMatrix&, const TensorSource&, DType, std::span<const int>, bool) {

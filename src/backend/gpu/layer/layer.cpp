@@ -5,10 +5,14 @@
 // touch x, out and scratch afterwards. A kernel that follows either starts when ours has ended, or awaits it likewise.
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "backend/gpu/gpu.h"
 
+#include "backend/gpu/exec/uploader.h"
+#include "backend/gpu/kernels/elementwise/elementwise.h"
 #include "backend/gpu/layer/scratch_pool.h"
+#include "backend/quantized_linear.h"
 
 namespace halfweight::gpu {
 namespace {
@@ -25,19 +29,38 @@ PackedMatrix pack_padded(const DenseLinear& dense, Storage storage, Stream strea
   return pack(padded.data(), rows, dense.columns, dense.dtype, storage, stream);
 }
 
-DeviceBuffer<float> upload_bias(const DenseLinear& dense, cudaStream_t stream) {
-  std::vector<float> bias(dense.bias.begin(), dense.bias.end());
+DeviceBuffer<float> upload_bias(std::span<const float> values, cudaStream_t stream) {
+  std::vector<float> bias(values.begin(), values.end());
   bias.resize(pitch_of(static_cast<int>(bias.size())));
   return upload(bias, stream);
 }
 
+/// Unpacks the first `rows` rows of a matrix that has a `column_order`, with the columns in the model's order.
+void expand_reordered(const PackedMatrix& matrix, int rows, Half* out, Stream stream) {
+  constexpr int kRowsAtOnce = 16 * format::kTileRows;
+  if (Capture::of(stream)) {
+    throw InvalidArgument("cannot unpack a layer with reordered columns while a graph is captured; unpack it first");
+  }
+  const std::vector<std::int32_t> order = download(matrix.column_order.data(), matrix.columns, stream);
+  const int pitch = pitch_of(matrix.columns);
+  std::vector<std::int32_t> inverse(pitch);
+  for (int column = 0; column < matrix.columns; ++column) inverse[order[column]] = column;
+  const DeviceBuffer<std::int32_t> places = upload(inverse, stream);
+  const DeviceBuffer<Half> stored(static_cast<std::size_t>(std::min(rows, kRowsAtOnce)) * pitch);
+  for (int first = 0; first < rows; first += kRowsAtOnce) {
+    const int count = std::min(kRowsAtOnce, rows - first);
+    launch_expand(matrix, first, count, stored.data(), stream);
+    launch_reorder(
+        {.x = stored.data(), .order = places.data(), .columns = matrix.columns, .out = row_at(out, first, pitch)},
+        count, stream);
+    synchronize(stream);  // The kernels are done with `stored` before it is written again or freed.
+  }
+}
+
 class Layer final : public LinearLayer, public std::enable_shared_from_this<Layer> {
  public:
-  Layer(const DenseLinear& dense, Storage storage, Stream stream)
-      : context_(*stream.context),
-        rows_(dense.rows),
-        matrix_(pack_padded(dense, storage, stream)),
-        bias_(upload_bias(dense, stream)) {}
+  Layer(PackedMatrix matrix, int rows, std::span<const float> bias, Stream stream)
+      : context_(*stream.context), rows_(rows), matrix_(std::move(matrix)), bias_(upload_bias(bias, stream)) {}
 
   ~Layer() override {
     const DeviceScope scope(context_);
@@ -62,7 +85,10 @@ class Layer final : public LinearLayer, public std::enable_shared_from_this<Laye
   }
 
   void unpack(Half* out, void* stream) const override {
-    run(0, stream, [&](const GemmRunner&, Stream own) { launch_expand(matrix_, 0, rows_, out, own); });
+    run(0, stream, [&](const GemmRunner&, Stream own) {
+      if (matrix_.column_order.size() > 0) return expand_reordered(matrix_, rows_, out, own);
+      launch_expand(matrix_, 0, rows_, out, own);
+    });
   }
 
  private:
@@ -81,18 +107,28 @@ class Layer final : public LinearLayer, public std::enable_shared_from_this<Laye
   DeviceBuffer<float> bias_;
 };
 
-}  // namespace
-
-std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage, void* stream) {
-  const Stream own{&Context::of(dense.gpu), static_cast<cudaStream_t>(stream)};
+/// `source` is a `DenseLinear` or a `QuantizedLinear`, and `pack_on` packs its matrix on a stream.
+std::shared_ptr<const LinearLayer> add_layer(const auto& source, int rows, void* stream, const auto& pack_on) {
+  const Stream own{&Context::of(source.gpu), static_cast<cudaStream_t>(stream)};
   const DeviceScope scope(*own.context);
   const RelaxedScope relaxed;
   if (Capture::of(own)) {
     throw InvalidArgument("cannot pack a layer while a graph is being captured; pack it first");
   }
-  const auto layer = std::make_shared<Layer>(dense, storage, own);
+  const auto layer = std::make_shared<Layer>(pack_on(own), rows, source.bias, own);
   own.context->shared<ScratchPool>().add(layer->matrix());
   return layer;
+}
+
+}  // namespace
+
+std::shared_ptr<const LinearLayer> make_layer(const DenseLinear& dense, Storage storage, void* stream) {
+  return add_layer(dense, dense.rows, stream, [&](Stream own) { return pack_padded(dense, storage, own); });
+}
+
+std::shared_ptr<const LinearLayer> load_layer(const QuantizedLinear& layer, const TensorSource& tensors, void* stream) {
+  return add_layer(layer, layer.matrix.rows(), stream,
+                   [&](Stream own) { return Uploader(tensors, layer.dtype, own).packed(layer.matrix); });
 }
 
 }  // namespace halfweight::gpu

@@ -70,8 +70,10 @@ ScratchPool::Scratch ScratchPool::make_scratch(int tokens) const {
   std::vector<GemmUse> uses;
   uses.reserve(matrices_.size());
   for (const PackedMatrix* matrix : matrices_)
-    uses.push_back(
-        {.matrix = matrix->shape(), .max_tokens = std::min(tokens, max_tokens(*matrix)), .has_epilogue = true});
+    uses.push_back({.matrix = matrix->shape(),
+                    .max_tokens = std::min(tokens, max_tokens(*matrix)),
+                    .has_epilogue = true,
+                    .has_column_order = matrix->column_order.size() > 0});
   return {.runner = std::make_unique<GemmRunner>(context_, uses, tuning_), .matrices = added_, .tokens = tokens};
 }
 
