@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Earlier releases have known ways for a crafted file to get past `weights_only`.
 _OLDEST_TORCH = "2.10"
-_TYPES = {
+ELEMENT_TYPES = {
     "torch.bfloat16": "BF16",
     "torch.float16": "F16",
     "torch.float32": "F32",
@@ -39,7 +39,8 @@ def convert_file(shard: Path, output: Path, progress: Progress) -> list[str]:
         tensors = _load(shard, mapped=False)
     import torch
 
-    writer = _native.SafetensorsWriter(output, [(n, _TYPES[str(t.dtype)], list(t.shape)) for n, t in tensors.items()])
+    entries = [(name, ELEMENT_TYPES[str(tensor.dtype)], list(tensor.shape)) for name, tensor in tensors.items()]
+    writer = _native.SafetensorsWriter(output, entries)
     for done, (name, tensor) in enumerate(tensors.items(), 1):
         values = tensor.detach().contiguous().as_strided([tensor.numel()], [1])  # A lone value may have any stride.
         writer.write(name, values.view(torch.uint8))
@@ -80,7 +81,7 @@ def _load(shard: Path, *, mapped: bool) -> "dict[str, Tensor]":
         raise Error(f"{shard} does not hold tensors by name: save the model's state_dict")
     for name, tensor in content.items():
         is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta
-        if not (isinstance(name, str) and name.isprintable() and is_plain and str(tensor.dtype) in _TYPES):
+        if not (isinstance(name, str) and name.isprintable() and is_plain and str(tensor.dtype) in ELEMENT_TYPES):
             raise Error(f"{name!r:.80} in {shard} is not a dense, unquantized tensor: save the model's state_dict")
         # A saved view can repeat a few values without bound. Real ones, such as position ids, are tiny.
         if tensor.nbytes > max(tensor.untyped_storage().nbytes(), 1 << 20):

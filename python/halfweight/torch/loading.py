@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from halfweight import _native, hub
 from halfweight.base.packages import require_packages
 from halfweight.errors import Error, InvalidArgument, first_line
+from halfweight.hub.bin_weights import as_safetensors
 from halfweight.torch.linear import become_packed
 from halfweight.torch.read_only import ReadOnlyTensor
 from halfweight.torch.stored import QuantizedWeight, dtype_of, read
@@ -42,7 +43,7 @@ def load_quantized(
     if dtype not in (None, torch.bfloat16, torch.float16):
         raise InvalidArgument(f"dtype is {dtype!r}; give torch.bfloat16 or torch.float16")
     place = torch.empty(0, device=device).device  # Unlike "cuda", it has an index.
-    folder = hub.as_safetensors(hub.checkpoint_folder(model, revision))
+    folder = as_safetensors(hub.checkpoint_folder(model, revision))
     checkpoint = _native.Checkpoint(folder)
     tensors = checkpoint.tensors()
     quantized = [stored for stored in tensors if stored.is_quantized]
@@ -112,9 +113,9 @@ def _settle_weights(model: nn.Module, device: torch.device) -> set[str]:
     """Packs or dequantizes each parameter that is still unread. Returns the checkpoint's names for the packed ones."""
     users: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if isinstance(parameter, ReadOnlyTensor):
-                users[parameter].append((module, key))
+        for key, held in module.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(held, ReadOnlyTensor):
+                users[held].append((module, key))
     packed = set()
     for parameter, uses in users.items():
         layers = [module for module, key in uses if type(module) is nn.Linear and key == "weight"]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfweight import _native
 from halfweight.errors import Error
-from halfweight.hub.bin_file import _TYPES as ELEMENT_TYPES
+from halfweight.hub.bin_file import ELEMENT_TYPES
 from halfweight.torch.read_only import ReadOnlyTensor
 
 _TORCH_TYPES = {stored: getattr(torch, name.removeprefix("torch.")) for name, stored in ELEMENT_TYPES.items()}
