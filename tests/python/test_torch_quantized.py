@@ -1,6 +1,7 @@
 """`load_quantized` gives a transformers model whose packed layers hold the checkpoint's own levels."""
 
 import copy
+import os
 import pickle
 import shutil
 from functools import partial
@@ -128,13 +129,16 @@ def test_moving_keeps_the_levels_even_after_the_folder_is_deleted(gptq, device, 
         layer.float()
 
 
-def test_moving_is_refused_after_the_file_is_overwritten(gptq, tmp_path):
-    model = load_quantized(folder := shutil.copytree(gptq[0], tmp_path / "copy"))
+def test_moving_is_refused_after_the_file_is_overwritten(tmp_path):
+    """It takes FP8, since GPTQ's reader could still serve so small a model from its cache."""
+    folder, plain = write_quantized(tmp_path, OTHER_FORMS["fp8-tensor"], num_hidden_layers=1)
+    os.utime(folder / "model.safetensors", (0, 0))  # A coarse clock could give both writes one time.
+    model = load_quantized(folder)
     file = folder / "model.safetensors"
     file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(Error, match=r"model\.safetensors.* changed"):
-        model.get_submodule(UP).to(BF16)
-    assert_runs_as(model, gptq[1])
+        model.get_submodule(UP).to(FP16)
+    assert_runs_as(model, plain)
 
 
 def test_the_model_compiles_copies_saves_and_unpacks(gptq, device, tmp_path):
