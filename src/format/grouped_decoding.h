@@ -88,6 +88,7 @@ class GroupedDecoding {
     } else if constexpr (L == LevelType::kInt8) {
       return Machine::permute(levels, kBase, nth == 0 ? 0x5250 : 0x5351);
     } else {
+      static_assert(is_float(L));
       // The exponent's bits become the lowest of the wider exponent.
       constexpr int kShift = int{float_format(T).mantissa_bits} - int{float_format(L).mantissa_bits};
       constexpr Pair kMagnitudes = ((float_format(L).sign() - 1) << kShift) * kTwice;

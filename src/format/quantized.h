@@ -27,9 +27,27 @@ inline constexpr float kLargestFp8 = 448;
 inline constexpr float kLargestFp4 = 6;
 
 HALFWEIGHT_SHARED constexpr int bits_of(LevelType type) {
-  return type == LevelType::kInt4 || type == LevelType::kFp4 ? 4 : 8;
+  switch (type) {
+    case LevelType::kInt4:
+    case LevelType::kFp4:
+      return 4;
+    case LevelType::kInt8:
+    case LevelType::kFp8:
+      break;
+  }
+  return 8;
 }
-HALFWEIGHT_SHARED constexpr bool is_float(LevelType type) { return type == LevelType::kFp8 || type == LevelType::kFp4; }
+HALFWEIGHT_SHARED constexpr bool is_float(LevelType type) {
+  switch (type) {
+    case LevelType::kFp8:
+    case LevelType::kFp4:
+      return true;
+    case LevelType::kInt4:
+    case LevelType::kInt8:
+      break;
+  }
+  return false;
+}
 /// The format and the largest value of a type that `is_float`.
 HALFWEIGHT_SHARED constexpr SmallFloat float_format(LevelType type) {
   return type == LevelType::kFp8 ? e4m3() : e2m1();
@@ -178,9 +196,20 @@ ValueCode value_code_of(const Quantization& quantization);
 
 /// The levels of a grouped value code.
 HALFWEIGHT_SHARED constexpr LevelType level_type_of(ValueCode code) {
-  if (code == ValueCode::kInt4) return LevelType::kInt4;
-  if (code == ValueCode::kFp4) return LevelType::kFp4;
-  return code == ValueCode::kFp8 ? LevelType::kFp8 : LevelType::kInt8;
+  switch (code) {
+    case ValueCode::kInt4:
+      return LevelType::kInt4;
+    case ValueCode::kFp4:
+      return LevelType::kFp4;
+    case ValueCode::kFp8:
+      return LevelType::kFp8;
+    case ValueCode::kGroupedInt8:
+    case ValueCode::kBits16:  // These three are not grouped.
+    case ValueCode::kBits12:
+    case ValueCode::kInt8:
+      break;
+  }
+  return LevelType::kInt8;
 }
 
 }  // namespace halfweight::format
