@@ -1,4 +1,4 @@
-// Learns how long outputs are from the requests that an engine has served, to guess how long a running one will go on.
+// Learns how long outputs are from the requests of a busy engine, to guess how long a running one will go on.
 //
 // It estimates the hazard of stopping, which is the number of stops for each token that was generated, in bins of the
 // output's length so far. So outputs that are still running, or were cut off by `max_tokens`, count as far as they got.

@@ -40,6 +40,13 @@ Scheduler::Scheduler(Backend& backend, SchedulerOptions options)
       pages_(options_.pages, options_.cache) {}
 
 void Scheduler::add(RequestId first, const CheckedRequests& requests) {
+  // What shares a step changes rounding. So an idle engine forgets its past, and a repeated call gets the same steps.
+  if (queue_.empty()) {
+    lengths_ = {};
+    first_since_idle_ = first;
+    deferrals_ = 0;
+    next_to_rest_ = 0;
+  }
   std::vector<Sequence> sequences;
   sequences.reserve(count_completions(requests));
   for (const auto& request : requests) {
@@ -293,7 +300,7 @@ int Scheduler::most_growth(const Sequence& sequence) const {
 
 PageDemand Scheduler::expected_demand(const Sequence& sequence) const {
   const int most = std::min(sequence.most_to_come(), options_.forecast_steps);
-  return sequence.demand(lengths_.guess(sequence.output_length(), most, sequence.id()));
+  return sequence.demand(lengths_.guess(sequence.output_length(), most, sequence.id() - first_since_idle_));
 }
 
 void Scheduler::preempt(Entry& entry) {

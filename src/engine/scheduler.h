@@ -189,6 +189,8 @@ class Scheduler {
   /// The sum of `most_growth` over the sequences that have run in this round of scheduling.
   std::int64_t most_growth_ = 0;
   OutputLengths lengths_;
+  /// The first request that was added after the scheduler last had none.
+  RequestId first_since_idle_ = 0;
   /// It covers the running sequences if `has_forecast_`. Most rounds of scheduling need none.
   CacheForecast forecast_;
   bool has_forecast_ = false;

@@ -68,17 +68,31 @@ TEST(Forecast, RequestsThatFitExactlyAllStartAtOnce) {
 
 TEST(Forecast, ALooseLimitHoldsNobodyBackOnceOutputsHaveProvedShort) {
   Rig rig(kForecastBounds, 100, 2, {.forecast_steps = 512});
-  const auto start_batch = [&] {
-    const SamplingParams params{.max_tokens = 500, .seed = 1, .logit_bias = {{kEos, 100.0F}}, .min_tokens = 3};
-    rig.add_group({{.prompt = {1, 2, 3}, .params = params, .n = 24}});
-    rig.step();
-    const int running = rig.scheduler.metrics().running;
+  const SamplingParams params{.max_tokens = 500, .seed = 1, .logit_bias = {{kEos, 100.0F}}, .min_tokens = 3};
+  rig.add_group({{.prompt = {1, 2, 3}, .params = params, .n = 120}});
+  rig.drain();
+  EXPECT_LT(rig.backend.steps().front().size(), 8);
+  EXPECT_THAT(rig.backend.steps(), testing::Contains(testing::SizeIs(testing::Gt(12))));
+}
+
+TEST(Forecast, ARepeatedCallGetsTheSameSteps) {
+  Rig rig(kForecastBounds, 100, 2, {.token_multiple = 4, .rests_excess = true, .forecast_steps = 512});
+  std::vector<Request> requests(41);
+  for (int i = 0; Request& each : requests) {
+    each = {
+        .prompt = {1, 2, 3},
+        .params = {.max_tokens = 500, .seed = 1, .logit_bias = {{kEos, 100.0F}}, .min_tokens = 5 + (i++ * 37 % 90)}};
+  }
+  const auto step_sizes = [&] {
+    const std::size_t first = rig.backend.steps().size();
+    rig.add_group(requests);
     rig.drain();
-    return running;
+    std::vector<std::size_t> sizes;
+    for (std::size_t i = first; i < rig.backend.steps().size(); ++i) sizes.push_back(rig.backend.steps()[i].size());
+    return sizes;
   };
-  EXPECT_LT(start_batch(), 8);
-  start_batch();
-  EXPECT_GT(start_batch(), 12);
+  const std::vector<std::size_t> first_call = step_sizes();
+  EXPECT_EQ(step_sizes(), first_call);
 }
 
 TEST(Forecast, ShortRequestsCannotKeepALongOneWaitingForEver) {
