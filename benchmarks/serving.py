@@ -69,7 +69,8 @@ async def busy_streams(
         if report.failed:
             raise RuntimeError(report.first_error)
         reports.append(report)
-    return sorted(reports[1:], key=lambda report: report.tokens_per_second)[options.repeats // 2]
+    timed = sorted(reports[1:], key=lambda report: report.tokens_per_second)
+    return timed[len(timed) // 2]
 
 
 async def structured(client: Client, options: argparse.Namespace) -> dict[str, Any]:

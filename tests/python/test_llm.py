@@ -74,7 +74,8 @@ def test_a_late_long_output_starts_early_and_results_keep_their_order(llm):
     params = [dataclasses.replace(SAMPLED, max_tokens=count, n=2) for count in [4] * 40 + [60]]
     before = llm.metrics().steps
     results = llm.generate(prompts, params)
-    assert llm.metrics().steps - before == 60
+    # In the order given, it would take 100 steps. A GPU frees each slot a step later than the CPU does.
+    assert 60 <= llm.metrics().steps - before < 70
     for result, prompt, own in zip(results, prompts, params, strict=True):
         assert result.prompt_token_ids == prompt["prompt_token_ids"]
         assert [len(output.token_ids) for output in result.outputs] == [own.max_tokens] * 2

@@ -70,9 +70,14 @@ TEST(Forecast, ALooseLimitHoldsNobodyBackOnceOutputsHaveProvedShort) {
   Rig rig(kForecastBounds, 100, 2, {.forecast_steps = 512});
   const SamplingParams params{.max_tokens = 500, .seed = 1, .logit_bias = {{kEos, 100.0F}}, .min_tokens = 3};
   rig.add_group({{.prompt = {1, 2, 3}, .params = params, .n = 120}});
-  rig.drain();
-  EXPECT_LT(rig.backend.steps().front().size(), 8);
-  EXPECT_THAT(rig.backend.steps(), testing::Contains(testing::SizeIs(testing::Gt(12))));
+  rig.step();
+  EXPECT_LT(rig.scheduler.metrics().running, 8);
+  int most_running = 0;
+  while (rig.scheduler.metrics().waiting > 0) {
+    rig.step();
+    most_running = std::max(most_running, rig.scheduler.metrics().running);
+  }
+  EXPECT_GT(most_running, 12);
 }
 
 TEST(Forecast, ARepeatedCallGetsTheSameSteps) {
