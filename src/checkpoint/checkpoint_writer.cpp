@@ -25,9 +25,10 @@ constexpr std::int64_t kElementsPerCopy = 1 << 21;
 constexpr const char* kWeightsFileKey = "transformers_weights";
 constexpr const char* kNotForTransformers =
     "these weights are packed, which transformers cannot read; `halfweight unpack MODEL OUT` writes a copy that it can";
-constexpr const char* kExpertsNotForTransformers =
-    "these experts are stored one by one, which transformers cannot read for this architecture; `halfweight unpack "
-    "MODEL OUT` writes a copy that it can";
+// Stored checkpoints are recognized by the first part, so it must stay as it is.
+constexpr std::string_view kForeignExperts = "these experts are stored one by one";
+constexpr std::string_view kForeignExpertsRemedy =
+    ", which transformers cannot read for this architecture; `halfweight unpack MODEL OUT` writes a copy that it can";
 
 // The lower-case prefixes of the files that are copied with a model. The model card and other copies of the weights
 // describe the source, so they are left out. The Python files are those that transformers runs for ChatGLM2.
@@ -96,7 +97,7 @@ std::int64_t output_bytes(const Checkpoint& source, const Packing& packing) {
 
 // The JSON value of the output's `kWeightsFileKey`.
 std::string message_for_transformers(const Packing& packing) {
-  if (packing.has_foreign_experts) return json_string(kExpertsNotForTransformers);
+  if (packing.has_foreign_experts) return json_string(text(kForeignExperts, kForeignExpertsRemedy));
   return packing.stops_transformers ? json_string(kNotForTransformers) : "null";
 }
 
@@ -147,7 +148,8 @@ void copy_companions(const fs::path& model, const fs::path& tokenizer, const fs:
 }
 
 bool has_foreign_experts(const JsonObject& config) {
-  return config.is_string(kWeightsFileKey) && config.find<std::string>(kWeightsFileKey) == kExpertsNotForTransformers;
+  return config.is_string(kWeightsFileKey) &&
+         config.find<std::string>(kWeightsFileKey).value_or("").starts_with(kForeignExperts);
 }
 
 void refuse_existing(const fs::path& target) {

@@ -25,7 +25,8 @@ _USE_WHEN_PRUNED = (
 )
 _USE_WHEN_QUANTIZED = (
     "Unless it has since been unpacked, this checkpoint has the format of compressed-tensors. vLLM reads that, and so "
-    "does transformers if the `compressed-tensors` package is installed."
+    "does transformers if the `compressed-tensors` package is installed. Both read quantized experts only for some "
+    "families."
 )
 _USE_OF_A_HEAD = (
     "A head works only with the model that it was trained for, whose tokens it does not change. "
