@@ -12,16 +12,12 @@ import pytest
 import torch
 import transformers
 
-from checkpoints import read_tensors, write_byte_tokenizer, write_hollow_model, write_model
+from checkpoints import read_tensors, write_byte_tokenizer, write_hollow_model
+from distilling import distill_in_two_processes, small_model
 from halfweight import _native
 from halfweight.distill import ranks, teacher_student, trainer
 
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 QUICK = ("--tokens", 6144, "--window", 64, "--device", "cpu")
-
-
-def small_model(folder, family="llama", **settings):
-    return write_byte_tokenizer(write_model(folder, family, **(SMALL | settings)))
 
 
 @pytest.fixture(scope="module")
@@ -256,11 +252,7 @@ def test_folders_that_are_in_the_way_stay(source, tmp_path, command):
 def test_two_processes_share_a_run(tmp_path, command):
     """The 97 rows of the MLP do not divide evenly between them."""
     source, out = small_model(tmp_path / "source", intermediate_size=97, tie_word_embeddings=True), tmp_path / "out"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--standalone"]
-    arguments = ["--nproc-per-node=2", "-m", "halfweight", "distill", source, out, *QUICK, "--tokens", 16000, "--json"]
-    result = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
+    report = distill_in_two_processes(source, out, *QUICK, "--tokens", 16000)
     assert report["processes"] == 2
     assert share_of_zeros(block_matrices(out)) == report["zeros"] / report["weights"] == pytest.approx(0.5, abs=0.01)
     alone = command.json("distill", source, tmp_path / "alone", *QUICK, "--tokens", 16000)

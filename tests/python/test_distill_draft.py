@@ -2,29 +2,23 @@
 
 import itertools
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
 from transformers.models.llama import modeling_llama as llama
 
-from checkpoints import read_tensors, write_byte_tokenizer, write_model
+from checkpoints import read_tensors, write_byte_tokenizer
+from distilling import distill_in_two_processes, small_model
 from halfweight.distill import trainer
 from halfweight.distill.draft import head, training
 
 QUICK = ("--draft", "--tokens", 2560, "--window", 64, "--device", "cpu")
 
 
-def small_model(folder, family="llama", **settings):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 3}
-    return write_byte_tokenizer(write_model(folder, family, **(sizes | settings)))
-
-
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return small_model(tmp_path_factory.mktemp("source"))
+    return small_model(tmp_path_factory.mktemp("source"), num_hidden_layers=3)
 
 
 def decoded_drafts(folder, states, embeddings, position):
@@ -112,12 +106,8 @@ def test_a_stopped_run_resumes_with_its_weights(source, tmp_path, command, monke
     assert resumed < (first + stopped) / 2 < first
 
 
-def test_two_processes_share_a_head(source, tmp_path, command):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--standalone"]
-    arguments = ["--nproc-per-node=2", "-m", "halfweight", "distill", source, tmp_path / "out", *QUICK, "--json"]
-    result = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["processes"] == 2
+def test_two_processes_share_a_head(source, tmp_path):
+    assert distill_in_two_processes(source, tmp_path / "out", *QUICK)["processes"] == 2
     assert all(tensor.isfinite().all() for tensor in read_tensors(tmp_path / "out").values())
 
 

@@ -1,9 +1,5 @@
 """`distill --values int4`: its rounding, its optimizer, and whole runs on models small enough to train in seconds."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 import torch
 import transformers
@@ -11,14 +7,14 @@ from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkpoints import read_tensors, write_byte_tokenizer, write_model
+from checkpoints import read_tensors
+from distilling import distill_in_two_processes, small_model
 from halfweight.distill import quantization, quantized_checkpoint, ranks, teacher_student, trainer
 from halfweight.distill.anatomy import Matrix
 from halfweight.distill.optimizer import LatentOptimizer
 from halfweight.distill.settings import Recipe
 from quantized_outputs import dequantized
 
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 QUICK = ("--values", "int4", "--tokens", 3072, "--window", 64, "--device", "cpu")
 
 
@@ -70,10 +66,6 @@ def test_steps_far_smaller_than_a_level_add_up_and_only_pruned_weights_stay_zero
         optimizer.step(rate=5e-5 / values.float().square().mean().sqrt().item())  # A fifth of float16's gap at 0.3.
     assert holder.weight[0, :5].tolist() == [-8, 7, 0, 0, 1]
     assert optimizer.storable_latent(holder.weight)[0, 2:4].tolist() == pytest.approx([0, 0.27], abs=0.002)
-
-
-def small_model(folder, family="llama", **settings):
-    return write_byte_tokenizer(write_model(folder, family, **(SMALL | settings)))
 
 
 @pytest.fixture(scope="module")
@@ -186,11 +178,8 @@ def test_a_run_that_diverges_goes_back(source, tmp_path, command, monkeypatch):
 
 
 def test_two_processes_share_a_run(source, tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--standalone"]
-    arguments = ["--nproc-per-node=2", "-m", "halfweight", "distill", source, tmp_path / "out", *QUICK, "--json"]
-    result = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    report, ours = json.loads(result.stdout), dequantized(tmp_path / "out")
+    report = distill_in_two_processes(source, tmp_path / "out", *QUICK)
+    ours = dequantized(tmp_path / "out")
     assert report["zeros"] == sum(int((matrix == 0).sum()) for matrix in matrices(ours).values())
     for name, matrix in matrices(read_tensors(source)).items():
         assert (ours[name] - matrix).norm() < 0.1 * matrix.float().norm()
